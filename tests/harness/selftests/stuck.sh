@@ -1,0 +1,12 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+#
+# Planted: a task that sleeps in the kernel for good.
+#
+# kernels: debug
+# timeout: 8
+# shellcheck source=tests/lib.sh
+. "${0%/*}/../../lib.sh"
+
+plan 1
+check "the module loads" load_module ibal_fault fault=hang

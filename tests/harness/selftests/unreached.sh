@@ -1,0 +1,11 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+#
+# Planted: a script that the hang before it keeps from running.
+#
+# kernels: debug
+# shellcheck source=tests/lib.sh
+. "${0%/*}/../../lib.sh"
+
+plan 1
+check "the checkout is found" test -e "$TOP/tests/lib.sh"

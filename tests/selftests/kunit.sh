@@ -1,0 +1,18 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+#
+# The KUnit suites in ibal.ko and in the modules of tests/kunit.
+#
+# kernels: debug
+# timeout: 600
+# shellcheck source=tests/lib.sh
+. "${0%/*}/../lib.sh"
+# shellcheck source=tests/runner/kunit.sh
+. "$TOP/tests/runner/kunit.sh"
+
+need_rxe
+sources=("$TOP/rust")
+[ ! -d "$TOP/tests/kunit" ] || sources+=("$TOP/tests/kunit")
+modules=$(sed -nE 's|^[^:]*/tests/kunit/([^:]*/)?([^:/.]+)\.ko[^:]*:.*|\2|p' \
+	"/lib/modules/$(uname -r)/modules.dep")
+run_kunit "ibal $modules" "${sources[@]}"
