@@ -76,5 +76,7 @@ install: modules
 	@$(MAKE) $(kbuild) INSTALL_MOD_PATH=$(root) modules_install
 	install -D -m 644 -t $(for_ulps)/include/rdma rust/include/rdma/*.h
 	install -m 644 -t $(for_ulps) $(output)/Module.symvers $(output)/rust/*.rmeta
+# Kbuild skips depmod where the kernel tree has no System.map.
+	$(if $(root),,depmod $(release))
 
 endif
