@@ -1,0 +1,159 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The free-list engine under every pool. It knows nothing of RDMA.
+//!
+//! A [`Pool`] has one limit, one lock and one queue of waiters, and any number of [`Shelf`]s,
+//! each a free list of interchangeable entries. Its [`Stock`] makes and retires the entries.
+//!
+//! A shelf keeps idle entries in lock-free per-CPU magazines, over a depot under the pool's lock.
+//! Whatever needs an exact answer (is it empty, is anything out, who is next) first *seals* the
+//! magazines: their entries move to the depot, and every get and put takes the lock until the
+//! shelf has been calm for long enough to pay for the next seal.
+//!
+//! Lock order: `Pool::calling`, `Pool::upkeep`, a tree node's spinlock, `Pool::ledger`.
+
+mod entry;
+mod ledger;
+mod lifecycle;
+mod magazine;
+mod queue;
+mod share;
+mod shelf;
+mod upkeep;
+mod wait;
+
+pub(crate) use entry::{entry_bytes, Batch, Held, ENTRY_OVERHEAD};
+pub(crate) use queue::Waiter;
+pub(crate) use shelf::Shelf;
+
+use crate::sys::{shrinker::Shrinker, work::Job};
+use kernel::{
+    alloc::Flags,
+    prelude::*,
+    sync::{CondVar, Mutex, SpinLockIrq},
+};
+use ledger::Ledger;
+
+/// What a pool holds, and how it is made.
+///
+/// The last reference to a stock, label, item or private part can go in any context, so none of
+/// their destructors may sleep.
+pub(crate) trait Stock: Send + Sync + Sized + 'static {
+    /// The part of an entry that the pool can reach even while the entry is out.
+    type Item: Send + Sync;
+    /// The part of an entry that only its holder can reach.
+    type Private: Default + Send + Sync;
+    /// What the entries of one shelf have in common.
+    type Label: Send + Sync;
+
+    /// Whether [`Stock::make`] sleeps only if its flags allow it. A get that finds the pool empty
+    /// then makes an entry on the spot.
+    const MAKES_ATOMICALLY: bool = false;
+
+    /// Makes an item for the shelf with `label`.
+    fn make(&self, label: &Self::Label, flags: Flags) -> impl PinInit<Self::Item, Error>;
+
+    /// Frees the hardware of `item`. Called once, where sleeping is allowed. The entry may be out
+    /// if its shelf is being released.
+    fn retire(&self, item: &Self::Item, label: &Self::Label);
+
+    /// Whether an idle entry of `from` can serve a get on `to`. Called under the pool's lock.
+    /// Shelves are asked in the order in which they were added.
+    fn fit(&self, _from: &Self::Label, _to: &Self::Label) -> Fit {
+        Fit::No
+    }
+
+    /// Converts an idle item for [`Fit::Refit`], under the pool's lock. After a failure the item
+    /// is retired, with the label `from`.
+    fn refit(&self, _item: &Self::Item, _from: &Self::Label, _to: &Self::Label) -> Result {
+        Ok(())
+    }
+
+    /// The last entry came back to an abandoned shelf, or with `None` to the abandoned pool.
+    /// Called in any context, without the pool's lock.
+    fn drained(&self, _shelf: Option<&Self::Label>) {}
+}
+
+/// How an entry of one shelf can serve another.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Fit {
+    /// It cannot. At `max` it may be destroyed to make room.
+    No,
+    /// It is lent unchanged, and returns to its own shelf.
+    AsIs,
+    /// It moves for good, through [`Stock::refit`].
+    Refit,
+}
+
+/// The size of a pool.
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    /// Entries that are always kept, on whichever shelf. They are made on the first.
+    pub(crate) min: usize,
+    /// The most entries that exist at any time.
+    pub(crate) max: usize,
+    /// The step in which an empty shelf grows.
+    pub(crate) grow: usize,
+    /// Roughly what an entry costs outside the pool, to refuse sizes that cannot fit in memory.
+    pub(crate) extra_bytes: usize,
+    /// Entries above the reserve go after about this long unused; 0 leaves them to the shrinker.
+    pub(crate) idle_msecs: u32,
+    /// One magazine for each CPU, or else one for all, as suits a pool for a single queue.
+    pub(crate) per_cpu: bool,
+}
+
+/// A snapshot of a pool or a shelf. It is exact while no get or put runs.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Stats {
+    /// Entries that are idle or out.
+    pub(crate) allocated: usize,
+    /// Entries that are out.
+    pub(crate) out: usize,
+    /// Entries handed out so far. Gets that interrupt each other may count as one.
+    pub(crate) gets: u64,
+    /// Gets that found too few entries.
+    pub(crate) misses: u64,
+    /// Entries that their holders discarded.
+    pub(crate) discards: u64,
+}
+
+/// A bounded set of entries. Its owner must end it with [`Pool::release`].
+#[pin_data]
+pub(crate) struct Pool<S: Stock> {
+    stock: S,
+    limits: Limits,
+    #[pin]
+    ledger: SpinLockIrq<Ledger<S>>,
+    /// Signalled when no entry is being made.
+    #[pin]
+    made: CondVar,
+    /// Held to add or release a shelf and to retire entries. Nothing under it starts I/O.
+    #[pin]
+    upkeep: Mutex<()>,
+    /// Held while a waiter's callback runs.
+    #[pin]
+    calling: Mutex<()>,
+    #[pin]
+    shrinker: Mutex<Option<Shrinker<Self>>>,
+    /// Makes and retires entries.
+    keeper: Job,
+    /// Runs callbacks, which must not wait behind an allocation.
+    herald: Job,
+    /// Looks for entries that have gone unused.
+    sweeper: Job,
+}
+
+impl<S: Stock> Pool<S> {
+    pub(crate) fn stock(&self) -> &S {
+        &self.stock
+    }
+
+    pub(crate) fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    /// The figures of all shelves together, released ones included.
+    pub(crate) fn stats(&self) -> Stats {
+        self.ledger.lock().stats()
+    }
+}

@@ -1,0 +1,264 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Who gets which entries when a magazine cannot help: borrowing, making room, and fairness.
+//!
+//! Waiters are served in order. One that cannot be served yet *claims* the shelves that could
+//! help it, and nobody behind it takes from those. Other shelves, such as a reserve, carry on.
+
+use super::{
+    entry::Stack,
+    ledger::{Bin, Ledger, Phase, HOME},
+    Fit, Shelf, Stock,
+};
+use kernel::{prelude::*, sync::Arc};
+
+fn fit<S: Stock>(from: &Bin<S>, to: &Shelf<S>) -> Fit {
+    if from.shelf.index == to.index {
+        return Fit::AsIs;
+    }
+    to.pool().stock.fit(from.shelf.label(), to.label())
+}
+
+/// Why a request was not met.
+pub(super) enum Refusal {
+    /// It lacks this many entries.
+    Short(usize),
+    Failed(Error),
+}
+
+impl<S: Stock> Ledger<S> {
+    /// The indices of all bins, starting with that of `shelf`.
+    fn sources(&self, shelf: &Shelf<S>) -> impl Iterator<Item = usize> {
+        let own = shelf.index;
+        let others = (0..self.bins.len()).filter(move |&index| index != own);
+        Iterator::chain(core::iter::once(own), others)
+    }
+
+    /// Refuses a `count` that `shelf` could never supply.
+    pub(super) fn check_count(&mut self, shelf: &Shelf<S>, count: usize) -> Result {
+        self.open_bin(shelf)?;
+        let barred = self.bins().filter(|bin| fit(bin, shelf) == Fit::No);
+        let barred: usize = barred.map(|bin| bin.floor).sum();
+        if count == 0 || count > shelf.pool().limits.max.saturating_sub(barred) {
+            return Err(EINVAL);
+        }
+        Ok(())
+    }
+
+    /// Brings `count` entries for `shelf` into depots, and returns how many it could not find.
+    fn gather(&mut self, shelf: &Shelf<S>, count: usize) -> usize {
+        let mut short = count;
+        for index in self.sources(shelf) {
+            let Some(bin) = self.at(index) else { continue };
+            if bin.claimed || fit(bin, shelf) == Fit::No {
+                continue;
+            }
+            if bin.depot.len() < short {
+                bin.seal();
+            }
+            short = short.saturating_sub(bin.depot.len());
+            if short == 0 {
+                break;
+            }
+        }
+        short
+    }
+
+    /// Takes `count` entries for `shelf`, or none.
+    pub(super) fn take(
+        &mut self,
+        shelf: &Arc<Shelf<S>>,
+        count: usize,
+    ) -> Result<Stack<S>, Refusal> {
+        self.open_bin(shelf).map_err(Refusal::Failed)?;
+        let short = self.gather(shelf, count);
+        if short > 0 {
+            return Err(Refusal::Short(short));
+        }
+        let mut taken = Stack::new();
+        for index in self.sources(shelf) {
+            if let Err(error) = self.draw(index, shelf, count, &mut taken) {
+                while let Some(token) = taken.pop() {
+                    self.shelve(token);
+                }
+                return Err(Refusal::Failed(error));
+            }
+            if taken.len() == count {
+                break;
+            }
+        }
+        if let Some(bin) = self.bin(shelf) {
+            bin.counts.gets = bin.counts.gets.wrapping_add(count as u64);
+        }
+        Ok(taken)
+    }
+
+    /// Adds entries for `shelf` from the depot at `index`, until `taken` has `count`.
+    fn draw(
+        &mut self,
+        index: usize,
+        shelf: &Arc<Shelf<S>>,
+        count: usize,
+        taken: &mut Stack<S>,
+    ) -> Result {
+        let how = match self.at(index) {
+            Some(bin) if !bin.claimed && bin.depot.len() > 0 => fit(bin, shelf),
+            _ => Fit::No,
+        };
+        if how == Fit::No {
+            return Ok(());
+        }
+        while taken.len() < count {
+            let Some(mut token) = self.at(index).and_then(Bin::pop) else {
+                break;
+            };
+            if how == Fit::Refit {
+                token = self.refit(token, shelf)?;
+            }
+            taken.push(token);
+        }
+
+        // Living off another shelf is slow, so grow out of it while there is room.
+        let target = self.bin(shelf).map_or(shelf.index, |bin| bin.grows_on);
+        let drained = index != HOME && self.at(index).is_some_and(|bin| bin.depot.len() == 0);
+        if index != shelf.index && index != target && (how == Fit::AsIs || drained) {
+            self.order(shelf, 1);
+        }
+        Ok(())
+    }
+
+    /// Asks for `short` new entries for `shelf`, in whole steps, if `max` leaves any room.
+    fn order(&mut self, shelf: &Shelf<S>, short: usize) {
+        let pool = shelf.pool();
+        if self.live >= pool.limits.max {
+            return;
+        }
+        let target = self.bin(shelf).map(|bin| bin.grows_on);
+        let Some(bin) = target.and_then(|index| self.at(index)) else {
+            return;
+        };
+        bin.unwanted = 0;
+        if bin.wanted < short {
+            let more = short - bin.wanted;
+            bin.wanted += more
+                .checked_next_multiple_of(pool.limits.grow)
+                .unwrap_or(more);
+            pool.keeper.schedule();
+        }
+    }
+
+    /// Dooms idle entries that are of no use to `shelf` until `count` more fit under `max`.
+    /// Returns whether they do.
+    pub(super) fn make_room(&mut self, shelf: &Shelf<S>, count: usize, any_fit: bool) -> bool {
+        let pool = shelf.pool();
+        for index in self.sources(shelf).skip(1) {
+            while self.live + count > pool.limits.max {
+                let victim = self.at(index).and_then(|bin| {
+                    let useless = any_fit || fit(bin, shelf) == Fit::No;
+                    if bin.claimed || bin.above_floor() == 0 || !useless {
+                        return None;
+                    }
+                    if bin.depot.len() == 0 {
+                        bin.seal();
+                    }
+                    bin.pop()
+                });
+                let Some(token) = victim else { break };
+                self.doom(token);
+                pool.keeper.schedule();
+            }
+        }
+        self.live + count <= pool.limits.max
+    }
+
+    /// Starts whatever can supply the `short` entries that `shelf` lacks. Returns whether growth
+    /// alone will do.
+    pub(super) fn provide(&mut self, shelf: &Shelf<S>, short: usize) -> bool {
+        let fits = self.make_room(shelf, short, false);
+        self.order(shelf, short);
+        fits
+    }
+
+    /// As [`Ledger::take`] for a newcomer, with `None` if it has to wait or try again.
+    pub(super) fn request(
+        &mut self,
+        shelf: &Arc<Shelf<S>>,
+        count: usize,
+    ) -> Result<Option<Stack<S>>> {
+        match self.take(shelf, count) {
+            Ok(taken) => {
+                self.relax(shelf, false);
+                Ok(Some(taken))
+            }
+            Err(Refusal::Failed(error)) => Err(error),
+            Err(Refusal::Short(short)) => {
+                self.check_count(shelf, count)?;
+                self.open_bin(shelf)?.counts.misses += 1;
+                self.provide(shelf, short);
+                Ok(None)
+            }
+        }
+    }
+
+    /// Answers the waiters that can be answered, and renews the claims of the rest. It follows
+    /// every change to the queue, and every one that could help a waiter.
+    pub(super) fn serve(&mut self) {
+        if !self.queue.take_attention() {
+            return;
+        }
+        for bin in self.bins() {
+            // No put may pass a waiter unseen.
+            bin.seal();
+            bin.claimed = false;
+            bin.blocked = false;
+        }
+        let mut blocked = 0;
+        let mut cursor = self.queue.first();
+        while let Some(place) = cursor {
+            // SAFETY: `place` is from this queue, and only `answer` below has removed any since.
+            let (shelf, count, next) = unsafe { self.queue.read(place) };
+            cursor = next;
+            if self.bin(&shelf).is_some_and(|bin| bin.blocked) {
+                continue;
+            }
+            let answer = match self.take(&shelf, count) {
+                Ok(taken) => Ok(taken),
+                Err(Refusal::Failed(error)) => Err(error),
+                // A reserve that was added meanwhile can put a request out of reach.
+                Err(Refusal::Short(short)) => match self.check_count(&shelf, count) {
+                    Err(error) => Err(error),
+                    Ok(()) => {
+                        self.claim(&shelf, short);
+                        blocked += 1;
+                        if blocked == self.bins().count() {
+                            break;
+                        }
+                        continue;
+                    }
+                },
+            };
+            // SAFETY: As above.
+            unsafe { self.queue.answer(place, answer) };
+        }
+    }
+
+    fn claim(&mut self, shelf: &Shelf<S>, short: usize) {
+        let needs_room = !self.provide(shelf, short);
+        for bin in self.bins() {
+            bin.claimed |= fit(bin, shelf) != Fit::No || (needs_room && bin.above_floor() > 0);
+            bin.blocked |= bin.shelf.index == shelf.index;
+        }
+    }
+
+    /// Moves the pool and all its shelves out of [`Phase::Open`], and fails the waiters.
+    pub(super) fn close(&mut self, phase: Phase) {
+        self.phase = phase;
+        for bin in self.bins() {
+            bin.seal();
+            if bin.phase == Phase::Open {
+                bin.phase = Phase::Closed;
+            }
+        }
+        self.serve();
+    }
+}

@@ -1,0 +1,65 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A completion that can be waited for killably, with a time-out, and more than once.
+
+use kernel::{
+    bindings,
+    prelude::*,
+    time::{msecs_to_jiffies, Jiffies},
+    types::Opaque,
+};
+
+/// `MAX_SCHEDULE_TIMEOUT`.
+const FOREVER: Jiffies = c_long::MAX as Jiffies;
+
+/// The time left for a series of waits.
+pub(crate) struct Patience(Jiffies);
+
+impl Patience {
+    /// `None` never runs out.
+    pub(crate) fn new(msecs: Option<u32>) -> Self {
+        Self(msecs.map_or(FOREVER, msecs_to_jiffies))
+    }
+}
+
+/// Each signal ends one wait, present or future.
+#[pin_data]
+pub(crate) struct Event {
+    #[pin]
+    inner: Opaque<bindings::completion>,
+}
+
+// SAFETY: A completion is not tied to a thread.
+unsafe impl Send for Event {}
+// SAFETY: A completion does its own locking.
+unsafe impl Sync for Event {}
+
+impl Event {
+    pub(crate) fn new() -> impl PinInit<Self> {
+        pin_init!(Self {
+            // SAFETY: `slot` is valid for writes, and pinned.
+            inner <- Opaque::ffi_init(|slot| unsafe { bindings::init_completion(slot) }),
+        })
+    }
+
+    /// Any context.
+    pub(crate) fn signal(&self) {
+        // SAFETY: The completion is initialised.
+        unsafe { bindings::complete(self.inner.get()) };
+    }
+
+    /// Fails with `ETIMEDOUT` when `patience` runs out, and with `EINTR` on a fatal signal.
+    pub(crate) fn wait_killable(&self, patience: &mut Patience) -> Result {
+        // SAFETY: The completion is initialised.
+        match unsafe {
+            bindings::wait_for_completion_killable_timeout(self.inner.get(), patience.0)
+        } {
+            0 => Err(ETIMEDOUT),
+            ..0 => Err(EINTR),
+            left => {
+                patience.0 = left.unsigned_abs();
+                Ok(())
+            }
+        }
+    }
+}
