@@ -1,0 +1,14 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* The C headers that the bindings are made from. */
+
+#include <linux/mmu_notifier.h>
+#include <linux/module.h>
+#include <linux/ratelimit.h>
+#include <linux/shrinker.h>
+#include <linux/workqueue.h>
+#include <rdma/ib_cache.h>
+#include <rdma/ib_mad.h>
+#include <rdma/ib_verbs.h>
+#include <rdma/rdma_cm.h>
+
+#include <rdma/ibal.h>

@@ -1,0 +1,8 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Callable forms of the macros and inline functions that Rust needs. They hold no logic. */
+
+#include "headers.h"
+#include "trace.h"
+
+#include "helpers/sys.h"
+#include "helpers/verbs.h"

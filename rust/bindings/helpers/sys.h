@@ -1,0 +1,56 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+
+void ibal_helper_init_delayed_work(struct delayed_work *work, work_func_t run)
+{
+	INIT_DELAYED_WORK(work, run);
+}
+
+void ibal_helper_init_delayed_work_onstack(struct delayed_work *work, work_func_t run)
+{
+	INIT_DELAYED_WORK_ONSTACK(work, run);
+}
+
+void ibal_helper_destroy_delayed_work_on_stack(struct delayed_work *work)
+{
+	destroy_delayed_work_on_stack(work);
+}
+
+bool ibal_helper_queue_delayed_work(struct workqueue_struct *queue, struct delayed_work *work,
+				    unsigned long delay)
+{
+	return queue_delayed_work(queue, work, delay);
+}
+
+bool ibal_helper_mod_delayed_work(struct workqueue_struct *queue, struct delayed_work *work,
+				  unsigned long delay)
+{
+	return mod_delayed_work(queue, work, delay);
+}
+
+struct workqueue_struct *ibal_helper_alloc_workqueue(const char *name, unsigned int flags,
+						     int max_active)
+{
+	return alloc_workqueue("%s", flags, max_active, name);
+}
+
+int ibal_helper_ratelimit(void)
+{
+	static DEFINE_RATELIMIT_STATE(ibal, DEFAULT_RATELIMIT_INTERVAL, DEFAULT_RATELIMIT_BURST);
+
+	return __ratelimit(&ibal);
+}
+
+void ibal_helper_module_get(void)
+{
+	__module_get(THIS_MODULE);
+}
+
+void ibal_helper_module_put(void)
+{
+	module_put(THIS_MODULE);
+}
+
+void ibal_helper_trace_object(u64 id, const char *type, const char *owner, const char *state)
+{
+	trace_ibal_object(id, type, owner, state);
+}

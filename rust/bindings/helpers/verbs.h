@@ -1,0 +1,64 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+
+int ibal_helper_ib_post_send(struct ib_qp *qp, const struct ib_send_wr *wr,
+			     const struct ib_send_wr **bad)
+{
+	return ib_post_send(qp, wr, bad);
+}
+
+int ibal_helper_ib_post_recv(struct ib_qp *qp, const struct ib_recv_wr *wr,
+			     const struct ib_recv_wr **bad)
+{
+	return ib_post_recv(qp, wr, bad);
+}
+
+u64 ibal_helper_ib_dma_map_single(struct ib_device *device, void *cpu, size_t size, int direction)
+{
+	return ib_dma_map_single(device, cpu, size, direction);
+}
+
+int ibal_helper_ib_dma_mapping_error(struct ib_device *device, u64 address)
+{
+	return ib_dma_mapping_error(device, address);
+}
+
+void ibal_helper_ib_dma_unmap_single(struct ib_device *device, u64 address,
+				     size_t size, int direction)
+{
+	ib_dma_unmap_single(device, address, size, direction);
+}
+
+bool ibal_helper_rdma_is_port_valid(const struct ib_device *device, u32 port)
+{
+	return rdma_is_port_valid(device, port);
+}
+
+u32 ibal_helper_rdma_start_port(const struct ib_device *device)
+{
+	return rdma_start_port(device);
+}
+
+u32 ibal_helper_rdma_end_port(const struct ib_device *device)
+{
+	return rdma_end_port(device);
+}
+
+bool ibal_helper_rdma_protocol_iwarp(const struct ib_device *device, u32 port)
+{
+	return rdma_protocol_iwarp(device, port);
+}
+
+bool ibal_helper_rdma_protocol_roce(const struct ib_device *device, u32 port)
+{
+	return rdma_protocol_roce(device, port);
+}
+
+unsigned int ibal_helper_rdma_ah_find_type(struct ib_device *device, u32 port)
+{
+	return rdma_ah_find_type(device, port);
+}
+
+void ibal_helper_rdma_ah_set_dlid(struct rdma_ah_attr *attr, u32 dlid)
+{
+	rdma_ah_set_dlid(attr, dlid);
+}

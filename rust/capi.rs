@@ -1,0 +1,80 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The C API. It only translates: `include/rdma/` has the contracts, and the logic is elsewhere.
+//!
+//! Every entry point is `unsafe`, and its caller must keep to the kernel-doc of its declaration.
+//! In short, a pointer is null or valid, and a handle has not been put.
+
+#![allow(clippy::missing_safety_doc)]
+
+mod client;
+mod domain;
+mod object;
+
+use crate::{
+    object::{Handle, Node, Resource},
+    sys::log::explain,
+};
+use core::mem::ManuallyDrop;
+use kernel::prelude::*;
+
+/// Fails the build unless each function has the type that its header declares.
+macro_rules! check_prototypes {
+    ($($function:ident),* $(,)?) => {
+        $(const _: () = {
+            let _ = [$crate::bindings::$function, $function];
+        };)*
+    };
+}
+use check_prototypes;
+
+/// Whether `pointer` is neither null nor an error pointer.
+#[inline]
+fn is_pointer<C>(pointer: *const C) -> bool {
+    const MAX_ERRNO: usize = 4095;
+    pointer.addr().wrapping_add(MAX_ERRNO) > MAX_ERRNO
+}
+
+/// The tag that `handle` starts with, if it is not null or an error pointer.
+///
+/// # Safety
+///
+/// `handle` is null, an error pointer, or points to at least four aligned, readable bytes.
+#[inline]
+unsafe fn tag_of<C>(handle: *const C) -> Option<u32> {
+    // SAFETY: By this function's contract.
+    is_pointer(handle).then(|| unsafe { *handle.cast() })
+}
+
+#[cold]
+fn not_a(kind: &CStr) -> Error {
+    explain(EINVAL, fmt!("a handle is null or is no {}", kind))
+}
+
+/// Borrows the caller's handle for the length of a call.
+///
+/// # Safety
+///
+/// `handle` is null, an error pointer, or something of ibal's that stays valid during the borrow.
+#[inline]
+unsafe fn borrow<T: Resource, C>(handle: *const C) -> Result<ManuallyDrop<Handle<T>>> {
+    // SAFETY: All that ibal gives to C starts with a tag.
+    if unsafe { tag_of(handle) } != Some(T::kind().tag) {
+        return Err(not_a(T::kind().name));
+    }
+    // SAFETY: Only a `Handle<T>` has this tag, and the result is never dropped.
+    Ok(ManuallyDrop::new(unsafe {
+        Handle::from_raw(handle.cast::<Node>())
+    }))
+}
+
+/// Gives C the handle that `create` makes, or its error as an error pointer.
+fn export<T: Resource, C>(create: impl FnOnce() -> Result<Handle<T>>) -> *mut C {
+    create().map_or_else(Error::to_ptr, |handle| handle.into_raw().cast_mut().cast())
+}
+
+/// Gives C the outcome of `call` as 0 or a negative errno.
+#[inline]
+fn errno(call: impl FnOnce() -> Result) -> c_int {
+    call().map_or_else(Error::to_errno, |()| 0)
+}

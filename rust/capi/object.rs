@@ -1,0 +1,135 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The calls that take a handle of any type.
+
+use super::{borrow, check_prototypes, errno, is_pointer, not_a, tag_of};
+use crate::{
+    bindings,
+    object::{AnyHandle, Node, Resource},
+    sys::{callback::Callback, log::explain},
+    verbs::{client::ClientInner, kinds},
+};
+use core::mem::ManuallyDrop;
+use kernel::prelude::*;
+
+check_prototypes!(
+    ibal_get,
+    ibal_put,
+    ibal_is_live,
+    ibal_destroy,
+    ibal_try_destroy,
+    ibal_destroy_async,
+    ibal_when_released,
+    ibal_id,
+    ibal_find,
+);
+
+/// # Safety
+///
+/// As for [`borrow`].
+unsafe fn borrow_any(object: *const c_void) -> Result<ManuallyDrop<AnyHandle>> {
+    // SAFETY: All that ibal gives to C starts with a tag.
+    if !unsafe { tag_of(object) }.is_some_and(kinds::is_c_handle) {
+        return Err(not_a(c"object"));
+    }
+    // SAFETY: Only handles have these tags, and the result is not dropped by itself.
+    unsafe { AnyHandle::from_any_raw(object.cast::<Node>()) }
+        .map(ManuallyDrop::new)
+        .ok_or(EINVAL)
+}
+
+/// # Safety
+///
+/// As for [`borrow`].
+unsafe fn borrow_destroyable(object: *const c_void) -> Result<ManuallyDrop<AnyHandle>> {
+    // SAFETY: By this function's contract.
+    let handle = unsafe { borrow_any(object) }?;
+    if handle.node().tag() == kinds::DEVICE.tag || handle.node().owner().module().is_none() {
+        return Err(explain(
+            EPERM,
+            fmt!("{} is not the caller's to destroy", &**handle.node()),
+        ));
+    }
+    Ok(handle)
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_get(object: *mut c_void) -> *mut c_void {
+    // SAFETY: The caller passes a handle.
+    let handle = unsafe { borrow_any(object) };
+    handle.map_or_else(Error::to_ptr, |handle| {
+        AnyHandle::clone(&handle).into_raw().cast_mut().cast()
+    })
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_put(object: *mut c_void) {
+    if is_pointer(object) {
+        // SAFETY: The caller passes a handle, and gives it up.
+        drop(unsafe { borrow_any(object) }.map(ManuallyDrop::into_inner));
+    }
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_is_live(object: *const c_void) -> bool {
+    // SAFETY: The caller passes a handle.
+    unsafe { borrow_any(object) }.is_ok_and(|handle| handle.node().is_live())
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_destroy(object: *mut c_void) -> c_int {
+    // SAFETY: The caller passes a handle.
+    errno(|| unsafe { borrow_destroyable(object) }.map(|handle| handle.node().destroy()))
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_try_destroy(object: *mut c_void) -> c_int {
+    // SAFETY: The caller passes a handle.
+    errno(|| unsafe { borrow_destroyable(object) }?.node().try_destroy())
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_destroy_async(object: *mut c_void) -> c_int {
+    // SAFETY: The caller passes a handle.
+    errno(|| unsafe { borrow_destroyable(object) }.map(|handle| handle.node().destroy_async()))
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_when_released(
+    object: *mut c_void,
+    done: Option<unsafe extern "C" fn(*mut c_void)>,
+    context: *mut c_void,
+) -> c_int {
+    errno(|| {
+        // SAFETY: The caller passes a handle.
+        let handle = unsafe { borrow_any(object) }?;
+        // SAFETY: The caller allows the one call, until its client is closed.
+        let notice = unsafe { Callback::from_c(done.ok_or(EINVAL)?, context) };
+        handle.node().when_released(notice)
+    })
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_id(object: *mut c_void, id: *mut u64) -> c_int {
+    errno(|| {
+        // SAFETY: The caller passes a handle, and a place for the ID.
+        let (handle, id) = unsafe { (borrow_any(object)?, id.as_mut().ok_or(EINVAL)?) };
+        *id = handle.node().publish()?;
+        Ok(())
+    })
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_find(
+    client: *mut bindings::ibal_client,
+    kind: bindings::ibal_type,
+    id: u64,
+) -> *mut c_void {
+    // SAFETY: The caller passes a handle.
+    let found = unsafe { borrow::<ClientInner, _>(client) }.and_then(|client| {
+        let node = client.node().owner().published(id)?;
+        let wanted = kinds::is_c_handle(node.tag()) && node.tag() == kinds::tag(kind);
+        wanted.then(|| node.any_handle()).flatten().ok_or(ENOENT)
+    });
+    found.map_or_else(Error::to_ptr, |handle| handle.into_raw().cast_mut().cast())
+}

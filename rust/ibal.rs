@@ -1,0 +1,58 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The RDMA access layer for in-kernel upper-layer protocols (ULPs).
+//!
+//! A ULP opens a [`Client`], which gives it a [`Device`] for each RDMA adapter. On a device it
+//! makes a [`Domain`], and in that its [`Queue`]s and memory pools. All of these are [`Object`]s in
+//! one tree, which ibal tears down in order when the ULP lets go of them or the device is removed.
+
+mod bindings;
+mod capi;
+mod object;
+mod sys;
+mod verbs;
+
+pub use object::{Destroy, Object};
+pub use verbs::public::*;
+
+use kernel::{debugfs, fmt, prelude::*, sync::Arc};
+
+module! {
+    type: Ibal,
+    name: "ibal",
+    description: "RDMA access layer for in-kernel protocols",
+    license: "GPL",
+}
+
+/// The fields drop in this order.
+#[pin_data]
+struct Ibal {
+    #[pin]
+    _debugfs: debugfs::Scope<Arc<object::Node>>,
+    #[pin]
+    hotplug: verbs::Hotplug,
+    _lanes: sys::work::Lanes,
+}
+
+fn objects(root: &Arc<object::Node>, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    root.print_objects(f)
+}
+
+fn stats(root: &Arc<object::Node>, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    root.print_counters(f)
+}
+
+impl kernel::InPlaceModule for Ibal {
+    fn init(_module: &'static ThisModule) -> impl PinInit<Self, Error> {
+        try_pin_init!(Self {
+            // SAFETY: This is the only call. The field is made first and dropped last.
+            _lanes: unsafe { sys::work::Lanes::new() }?,
+            // SAFETY: This is the only call, and comes before any ULP can be loaded.
+            hotplug <- unsafe { verbs::Hotplug::register() },
+            _debugfs <- debugfs::Scope::dir(hotplug.root(), c"ibal", |root, dir| {
+                dir.read_callback_file(c"objects", root, &objects);
+                dir.read_callback_file(c"stats", root, &stats);
+            }),
+        })
+    }
+}

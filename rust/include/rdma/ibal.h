@@ -1,0 +1,9 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* ibal, the RDMA access layer for in-kernel protocols: the whole C API. */
+
+#ifndef _RDMA_IBAL_H
+#define _RDMA_IBAL_H
+
+#include <rdma/ibal_core.h>
+
+#endif /* _RDMA_IBAL_H */

@@ -1,0 +1,103 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The life cycle as ULPs in Rust see it.
+
+use super::{Node, Owner};
+use crate::sys::callback::Callback;
+use kernel::{prelude::*, sync::Arc};
+
+/// Carries a private value through [`Sealed`], whose methods other crates can name.
+pub struct Unsealed<T>(pub(crate) T);
+
+/// Keeps other crates from implementing [`Object`].
+pub trait Sealed: Sized {
+    #[doc(hidden)]
+    #[allow(private_interfaces)]
+    fn unseal(&self) -> Unsealed<&Arc<Node>>;
+
+    #[doc(hidden)]
+    #[allow(private_interfaces)]
+    fn find(owner: Unsealed<&Owner>, id: u64) -> Result<Self>;
+}
+
+/// A handle to an object in ibal's tree.
+///
+/// A handle may be dropped in any context but NMI. When an object has no handle left, and no
+/// other object needs it, it is torn down in the background. It also goes with the object above
+/// it, its client or its device. Its handles then stay valid, and calls on them give `ENODEV`.
+pub trait Object: Sealed {
+    /// Whether the object still takes new work. Any context.
+    fn is_live(&self) -> bool {
+        self.unseal().0.is_live()
+    }
+
+    /// Gives the object an ID that [`Client::find`](crate::Client::find) knows. Sleeps.
+    ///
+    /// The ID is never zero, never names another object, and does not keep this one alive. Every
+    /// call returns the same ID.
+    fn id(&self) -> Result<u64> {
+        self.unseal().0.publish()
+    }
+
+    /// Has `done` called once the object's hardware is released, whatever the cause. Any context.
+    ///
+    /// `done` may sleep, but must not wait for a teardown. Fails with `ENODEV` if the hardware is
+    /// released already, `EALREADY` if the object has such a callback, or `ENOMEM`.
+    fn when_released(&self, done: impl FnOnce() + Send + 'static) -> Result {
+        self.unseal().0.when_released(Callback::new(done)?)
+    }
+}
+
+/// An object that can be torn down while handles to it remain.
+///
+/// The sleeping forms wait for callbacks, so a callback of this object, or of one below it, must
+/// use [`Destroy::destroy_async`].
+pub trait Destroy: Object {
+    /// Tears down the object and all that is below it or uses it, and stops the queues that use
+    /// its memory. Sleeps until the hardware is released.
+    fn destroy(&self) {
+        self.unseal().0.destroy();
+    }
+
+    /// Starts [`Destroy::destroy`], whose end [`Object::when_released`] reports. Any context.
+    fn destroy_async(&self) {
+        self.unseal().0.destroy_async();
+    }
+
+    /// Like [`Destroy::destroy`], but fails with `EBUSY` and changes nothing if it is in use.
+    fn try_destroy(&self) -> Result {
+        self.unseal().0.try_destroy()
+    }
+}
+
+/// Implements [`Object`] for a `struct Public(Handle<Inner>)`.
+macro_rules! impl_object {
+    ($public:ty) => {
+        #[allow(private_interfaces)]
+        impl $crate::object::Sealed for $public {
+            fn unseal(&self) -> $crate::object::Unsealed<&kernel::sync::Arc<$crate::object::Node>> {
+                $crate::object::Unsealed($crate::object::Resource::node(&*self.0))
+            }
+
+            fn find(
+                owner: $crate::object::Unsealed<&$crate::object::Owner>,
+                id: u64,
+            ) -> kernel::error::Result<Self> {
+                owner.0.find(id).map(Self)
+            }
+        }
+
+        impl $crate::object::Object for $public {}
+    };
+}
+pub(crate) use impl_object;
+
+/// Implements [`Object`] and [`Destroy`] for a `struct Public(Handle<Inner>)`.
+macro_rules! impl_destroy {
+    ($public:ty) => {
+        $crate::object::impl_object!($public);
+
+        impl $crate::object::Destroy for $public {}
+    };
+}
+pub(crate) use impl_destroy;

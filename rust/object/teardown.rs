@@ -1,0 +1,211 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Teardown, in three passes over everything below an object: refuse, stop, release.
+//!
+//! Each step of each object is run by whichever thread reaches it first, and the others wait for
+//! that thread. Nobody waits for work that is merely queued, so a busy workqueue blocks no teardown.
+
+use super::{
+    node::{Phase, State},
+    Node, Resource,
+};
+use crate::sys::{
+    callback::Callback,
+    work::{with_watchdog, Lane},
+};
+use kernel::{
+    prelude::*,
+    sync::Arc,
+    task::might_sleep,
+    workqueue::{impl_has_work, WorkItem},
+};
+
+const STUCK_AFTER_MSECS: u32 = 10_000;
+
+impl_has_work! {
+    impl HasWork<Self> for Node { self.work }
+}
+
+impl WorkItem for Node {
+    type Pointer = Arc<Self>;
+
+    fn run(node: Arc<Self>) {
+        node.destroy();
+    }
+}
+
+impl Node {
+    /// Tears down the object and all below it, and returns when their hardware is released.
+    pub(crate) fn destroy(self: &Arc<Self>) {
+        might_sleep();
+        self.doom();
+        self.watched(|| {
+            if let Some(resource) = self.resource() {
+                resource.farewell();
+            }
+            self.refuse_below();
+            self.stop_all();
+            self.release_all();
+        });
+    }
+
+    /// Refuses new work at once, and leaves the rest to a workqueue. Any context.
+    pub(crate) fn destroy_async(self: &Arc<Self>) {
+        if self.doom() {
+            // Only the first caller gets here, so the work cannot be pending.
+            let _ = Lane::Teardown.queue().enqueue(self.clone());
+        }
+    }
+
+    /// Like [`Node::destroy`], but fails with `EBUSY`, changing nothing, if the object is in use.
+    pub(crate) fn try_destroy(self: &Arc<Self>) -> Result {
+        // What is on its way out already is not a use.
+        for node in self.below() {
+            node.settle();
+        }
+        {
+            let mut state = self.state.lock();
+            if state.phase == Phase::Live {
+                let idle = |resource: &Arc<dyn Resource>| resource.try_close();
+                if !state.below.is_empty() || !state.resource.as_ref().is_none_or(idle) {
+                    return Err(EBUSY);
+                }
+                self.refuse(&mut state);
+            }
+        }
+        self.destroy();
+        Ok(())
+    }
+
+    /// Stops the object and all below it, but leaves them in the tree. Sleeps.
+    pub(crate) fn stop(&self) {
+        might_sleep();
+        self.refuse(&mut self.state.lock());
+        self.watched(|| {
+            self.refuse_below();
+            self.stop_all();
+        });
+    }
+
+    /// Has `notice` called once the hardware is released, before any teardown from above goes on.
+    ///
+    /// Fails with `ENODEV` if it is released already, and `EALREADY` if there is a notice.
+    pub(crate) fn when_released(&self, notice: Callback) -> Result {
+        let mut state = self.state.lock();
+        if state.released {
+            Err(ENODEV)
+        } else if state.notice.is_some() {
+            Err(EALREADY)
+        } else {
+            state.notice = Some(notice);
+            Ok(())
+        }
+    }
+
+    /// Finishes the teardowns that were asked for at or below this object.
+    fn settle(self: &Arc<Self>) {
+        for node in self.below() {
+            node.settle();
+        }
+        if self.state.lock().doomed {
+            self.destroy();
+        }
+    }
+
+    fn watched(&self, body: impl FnOnce()) {
+        with_watchdog(STUCK_AFTER_MSECS, &|| self.report_stuck(), body);
+    }
+
+    /// Returns whether this is the first request for the release.
+    fn doom(&self) -> bool {
+        let mut state = self.state.lock();
+        self.refuse(&mut state);
+        !core::mem::replace(&mut state.doomed, true)
+    }
+
+    fn refuse(&self, state: &mut State) {
+        if state.phase == Phase::Live {
+            self.advance(state, Phase::Closing);
+            self.gate.close();
+            if let Some(resource) = &state.resource {
+                resource.refuse();
+            }
+        }
+    }
+
+    fn refuse_below(&self) {
+        for node in self.below() {
+            node.refuse(&mut node.state.lock());
+            node.refuse_below();
+        }
+    }
+
+    fn stop_all(&self) {
+        // This also waits for the creators of children, which are inside the gate.
+        self.gate.drain();
+        for node in self.below() {
+            node.stop_all();
+        }
+        self.step(Phase::Stopping, Phase::Stopped, |resource| resource.stop());
+    }
+
+    fn release_all(self: &Arc<Self>) {
+        // Losing its last hold on the way must not queue a second teardown.
+        self.doom();
+        for node in self.below() {
+            node.release_all();
+        }
+        self.step(Phase::Releasing, Phase::Dead, |resource| {
+            resource.release();
+            self.leave_tree();
+        });
+    }
+
+    /// Runs `action` if nobody has, and returns once it has been run.
+    fn step(&self, doing: Phase, done: Phase, action: impl FnOnce(&dyn Resource)) {
+        let mut state = self.state.lock();
+        while state.phase == doing {
+            self.advanced.wait(&mut state);
+        }
+        if state.phase >= done {
+            return;
+        }
+        self.advance(&mut state, doing);
+        let resource = state.resource.clone();
+        drop(state);
+
+        if let Some(resource) = &resource {
+            action(&**resource);
+        }
+
+        let mut state = self.state.lock();
+        self.advance(&mut state, done);
+        if done == Phase::Dead {
+            // `resource` still counts, so nothing is freed under the lock.
+            state.resource = None;
+        }
+        drop(state);
+        self.advanced.notify_all();
+    }
+
+    fn leave_tree(self: &Arc<Self>) {
+        self.owner.withdraw(self.id);
+        let (notice, kept) = {
+            let mut state = self.state.lock();
+            state.released = true;
+            (state.notice.take(), core::mem::take(&mut state.kept))
+        };
+        if let Some(notice) = notice {
+            notice.call();
+        }
+        if kept {
+            self.drop_hold();
+        }
+        // Holds go before links: whoever sees a link gone may count on the module being unpinned.
+        self.above.iter().for_each(|above| above.drop_hold());
+        for above in &self.above {
+            let link = above.state.lock().below.remove_node(&self.id);
+            drop(link);
+        }
+    }
+}

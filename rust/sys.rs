@@ -1,0 +1,14 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! General building blocks that the kernel crate lacks.
+
+pub(crate) mod callback;
+pub(crate) mod gate;
+pub(crate) mod hint;
+pub(crate) mod inline_fn;
+pub(crate) mod latch;
+pub(crate) mod log;
+pub(crate) mod memory;
+pub(crate) mod module;
+pub(crate) mod trace;
+pub(crate) mod work;

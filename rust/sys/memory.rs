@@ -1,0 +1,47 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Large allocations that may be freed in any context but NMI. `vfree` sleeps, even under a spinlock.
+
+use crate::bindings;
+use core::{alloc::Layout, ptr::NonNull};
+use kernel::{
+    alloc::{allocator::KVmalloc, AllocError, Allocator, Flags, NumaNode},
+    prelude::*,
+};
+
+/// # Safety
+///
+/// `start` is a non-empty allocation from `Kmalloc`, `Vmalloc` or `KVmalloc`, and is given up.
+pub(crate) unsafe fn free_anywhere(start: NonNull<u8>) {
+    // SAFETY: By this function's contract.
+    unsafe { bindings::kvfree_atomic(start.as_ptr().cast()) }
+}
+
+/// `KVmalloc`, with a `free` that does not sleep.
+pub(crate) struct Anywhere;
+
+/// A vector of any size that may be dropped anywhere.
+pub(crate) type AnyVec<T> = Vec<T, Anywhere>;
+
+// SAFETY: `KVmalloc` does the allocating, and `free_anywhere` frees whatever that returns.
+unsafe impl Allocator for Anywhere {
+    const MIN_ALIGN: usize = KVmalloc::MIN_ALIGN;
+
+    unsafe fn realloc(
+        ptr: Option<NonNull<u8>>,
+        layout: Layout,
+        old_layout: Layout,
+        flags: Flags,
+        nid: NumaNode,
+    ) -> Result<NonNull<[u8]>, AllocError> {
+        // SAFETY: The contracts are the same, and `ptr` came from `KVmalloc`.
+        unsafe { KVmalloc::realloc(ptr, layout, old_layout, flags, nid) }
+    }
+
+    unsafe fn free(ptr: NonNull<u8>, layout: Layout) {
+        if layout.size() != 0 {
+            // SAFETY: The allocation is non-empty and from `KVmalloc`, and the caller gives it up.
+            unsafe { free_anywhere(ptr) }
+        }
+    }
+}

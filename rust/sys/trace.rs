@@ -1,0 +1,12 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Tracepoints. The kernel crate's `declare_trace!` reaches only the kernel's own.
+
+use crate::bindings;
+use kernel::prelude::*;
+
+pub(crate) fn object(id: u64, kind: &CStr, owner: &CStr, state: &CStr) {
+    let [kind, owner, state] = [kind, owner, state].map(CStr::as_char_ptr);
+    // SAFETY: The strings are valid for the call, and the event copies them.
+    unsafe { bindings::ibal_helper_trace_object(id, kind, owner, state) }
+}

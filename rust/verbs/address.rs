@@ -1,0 +1,227 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Paths through the fabric, and address handles for datagrams.
+
+use super::{
+    adapter::Adapter,
+    device::Device,
+    domain::{Domain, DomainInner},
+    kinds,
+    wr::{Segment, SendWr},
+    Hardware,
+};
+use crate::{
+    bindings,
+    object::{impl_object, Handle, Kind, Node, Place, Resource},
+    sys::log::explain,
+};
+use core::{net::Ipv6Addr, ptr::null_mut};
+use kernel::{
+    error::{from_err_ptr, to_result},
+    prelude::*,
+    sync::Arc,
+};
+
+const HOP_LIMIT: u8 = 64;
+
+/// The way from a local port to another port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Path {
+    /// The local port.
+    pub port: u32,
+    /// Where the source address is in the local port's GID table.
+    pub source_gid_index: u8,
+    /// The destination's GID, which RoCE requires. An IPv4 address is given in its mapped form.
+    pub gid: Option<Ipv6Addr>,
+    /// The destination's LID, on InfiniBand.
+    pub lid: u32,
+    /// The service level.
+    pub service_level: u8,
+}
+
+impl Path {
+    /// A path from `port` whose other fields are still to be set.
+    pub const fn from_port(port: u32) -> Self {
+        Self {
+            port,
+            source_gid_index: 0,
+            gid: None,
+            lid: 0,
+            service_level: 0,
+        }
+    }
+
+    /// The path from `port` of `device` back to itself. Sleeps.
+    ///
+    /// Fails with `EINVAL` for no such port, `EOPNOTSUPP` on iWARP, or `EADDRNOTAVAIL` if a RoCE
+    /// port has no address.
+    pub fn loopback(device: &Device, port: u32) -> Result<Self> {
+        Self::loopback_on(&device.0.adapter, port)
+    }
+
+    pub(crate) fn loopback_on(adapter: &Adapter, port: u32) -> Result<Self> {
+        let _pass = adapter.node().enter()?;
+        let attr = adapter.query_port(port)?;
+        let mut path = Self::from_port(port);
+        path.lid = attr.lid;
+        if adapter.is_iwarp() {
+            return Err(explain(
+                EOPNOTSUPP,
+                fmt!("iWARP has no paths without a connection"),
+            ));
+        }
+        if !adapter.is_roce(port) {
+            return Ok(path);
+        }
+        // The link-local default GID is in the table even if the interface has no such address.
+        let rank = |gid: &Ipv6Addr| match gid.to_ipv4_mapped() {
+            _ if gid.is_unicast_link_local() => 0,
+            Some(_) => 1,
+            None => 2,
+        };
+        let (index, gid) = (0..=u8::MAX)
+            .take(attr.gid_tbl_len.try_into()?)
+            .filter_map(|index| Some((index, adapter.gid(port, index).ok()?)))
+            .max_by_key(|(_, gid)| rank(gid))
+            .ok_or(EADDRNOTAVAIL)?;
+        path.source_gid_index = index;
+        path.gid = Some(gid);
+        Ok(path)
+    }
+
+    pub(super) fn to_raw(self, adapter: &Adapter) -> Result<bindings::rdma_ah_attr> {
+        let _pass = adapter.node().enter()?;
+        adapter.check_port(self.port)?;
+        let mut attr: bindings::rdma_ah_attr = pin_init::zeroed();
+        // SAFETY: The device is valid inside the gate, and has that port.
+        let kind = unsafe { bindings::ibal_helper_rdma_ah_find_type(adapter.as_raw(), self.port) };
+        attr.type_ = kind;
+        attr.port_num = self.port;
+        attr.sl = self.service_level;
+        // SAFETY: `attr` is valid, and has its type.
+        unsafe { bindings::ibal_helper_rdma_ah_set_dlid(&mut attr, self.lid) };
+        if let Some(gid) = self.gid {
+            attr.ah_flags = bindings::IB_AH_GRH as u8;
+            attr.grh.dgid.raw = gid.octets();
+            attr.grh.sgid_index = self.source_gid_index;
+            attr.grh.hop_limit = HOP_LIMIT;
+        }
+        Ok(attr)
+    }
+}
+
+impl Adapter {
+    /// Sleeps.
+    pub(crate) fn query_port(&self, port: u32) -> Result<bindings::ib_port_attr> {
+        let _pass = self.node().enter()?;
+        let mut attr = pin_init::zeroed();
+        // SAFETY: The device is valid inside the gate, and the core checks the port.
+        to_result(unsafe { bindings::ib_query_port(self.as_raw(), port, &mut attr) })?;
+        Ok(attr)
+    }
+
+    pub(crate) fn gid(&self, port: u32, index: u8) -> Result<Ipv6Addr> {
+        let _pass = self.node().enter()?;
+        // SAFETY: The device is valid inside the gate, and the core checks the port and index.
+        let entry = unsafe { bindings::rdma_get_gid_attr(self.as_raw(), port, index.into()) };
+        let entry = from_err_ptr(entry.cast_mut())?;
+        // SAFETY: The entry is held, and any bytes are a GID.
+        let gid = unsafe { (*entry).gid.raw };
+        // SAFETY: This pairs with the get above.
+        unsafe { bindings::rdma_put_gid_attr(entry) };
+        Ok(gid.into())
+    }
+
+    fn is_roce(&self, port: u32) -> bool {
+        let valid = self.check_port(port).and_then(|()| self.node().enter());
+        // SAFETY: The device is valid inside the gate, and has that port.
+        valid.is_ok_and(|_pass| unsafe {
+            bindings::ibal_helper_rdma_protocol_roce(self.as_raw(), port)
+        })
+    }
+}
+
+pub(crate) struct AddressInner {
+    node: Arc<Node>,
+    pub(crate) domain: Arc<DomainInner>,
+    ah: Hardware<bindings::ib_ah>,
+}
+
+impl AddressInner {
+    pub(crate) fn create(domain: &Arc<DomainInner>, path: &Path) -> Result<Handle<Self>> {
+        let mut attr = path.to_raw(&domain.adapter)?;
+        let init = |node| {
+            Ok(Self {
+                node,
+                domain: domain.clone(),
+                ah: Hardware::new(),
+            })
+        };
+        Place::under(domain.node()).create(init, |this| {
+            // Of the two verbs, only this one finds a RoCE destination's MAC address. Without
+            // udata it makes a kernel handle.
+            // SAFETY: The PD is valid inside the domain's gate, and so is `attr`.
+            let ah =
+                unsafe { bindings::rdma_create_user_ah(domain.as_raw_pd(), &mut attr, null_mut()) };
+            this.ah.set(ah)
+        })
+    }
+}
+
+impl Resource for AddressInner {
+    fn kind() -> Kind {
+        kinds::ADDRESS
+    }
+
+    fn node(&self) -> &Arc<Node> {
+        &self.node
+    }
+
+    fn release(&self) {
+        let Some(ah) = self.ah.made() else { return };
+        let flags = bindings::RDMA_DESTROY_AH_SLEEPABLE;
+        // SAFETY: The handle is ours. A send holds it until it completes, or the domain goes and
+        // has stopped its queues.
+        if let Err(error) =
+            to_result(unsafe { bindings::rdma_destroy_ah_user(ah, flags, null_mut()) })
+        {
+            explain(error, fmt!("{} leaks its address handle", &*self.node));
+        }
+    }
+}
+
+/// An address handle: a [`Path`] that datagram queues in one domain can send along.
+#[derive(Clone)]
+pub struct Address(pub(crate) Handle<AddressInner>);
+
+impl_object!(Address);
+
+impl Address {
+    /// Sleeps; on RoCE, while it resolves the destination.
+    pub fn new(domain: &Domain, path: &Path) -> Result<Self> {
+        AddressInner::create(domain.0.arc(), path).map(Self)
+    }
+}
+
+/// The receiver of a datagram.
+#[derive(Clone, Copy)]
+pub struct Destination<'a> {
+    /// The way to the receiver's port.
+    pub address: &'a Address,
+    /// The number of the receiving queue.
+    pub queue: u32,
+    /// The key that the receiving queue expects.
+    pub qkey: u32,
+}
+
+impl SendWr {
+    /// The request is valid while `to.address` is held and its domain is not released.
+    pub(crate) fn datagram(from: Segment, to: &Destination<'_>) -> Self {
+        let mut this = Self::send(from, None);
+        this.wr.ud.ah = to.address.0.ah.get();
+        this.wr.ud.remote_qpn = to.queue;
+        this.wr.ud.remote_qkey = to.qkey;
+        this
+    }
+}

@@ -1,0 +1,289 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Connections, through `rdma_cm`.
+//!
+//! No ULP code runs in the connection manager's callbacks, and none of them asks the manager to
+//! destroy an ID: only the tree does that.
+
+mod raw;
+
+pub(super) use raw::{RawId, Request, SocketAddress};
+
+use super::{
+    client::{Client, ClientInner},
+    device::{Device, DeviceInner},
+    kinds,
+};
+use crate::{
+    bindings,
+    object::{impl_destroy, Handle, Kind, Node, Place, Resource},
+    sys::{hint::Hint, latch::Latch},
+};
+use core::net::SocketAddr;
+use kernel::{
+    error::to_result,
+    fmt,
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        new_spinlock_irq, Arc, SpinLockIrq,
+    },
+};
+
+const RESOLVE_MSECS: c_ulong = 5_000;
+/// A backstop: the connection manager reports its own time-outs well before this.
+const ANSWER_MSECS: u32 = 120_000;
+const RETRIES: u8 = 7;
+
+/// What the peer said when it asked for, or agreed to, the connection.
+#[derive(Clone, Copy)]
+pub(super) struct Greeting {
+    data: [u8; u8::MAX as usize],
+    len: u8,
+    responder_resources: u8,
+    initiator_depth: u8,
+}
+
+impl Greeting {
+    const NONE: Self = Self {
+        data: [0; u8::MAX as usize],
+        len: 0,
+        responder_resources: u8::MAX,
+        initiator_depth: u8::MAX,
+    };
+}
+
+struct Progress {
+    /// The first thing that went wrong, which ends the connection.
+    failure: Option<Error>,
+    greeting: Greeting,
+    /// The object to tear down then. Resolving comes before there is one.
+    node: Option<Arc<Node>>,
+}
+
+/// What the connection manager has reported on one ID. A failure sets every latch.
+#[pin_data]
+pub(super) struct Events {
+    #[pin]
+    progress: SpinLockIrq<Progress>,
+    #[pin]
+    address: Latch,
+    #[pin]
+    route: Latch,
+    #[pin]
+    established: Latch,
+}
+
+impl Events {
+    pub(super) fn new(greeting: Greeting) -> Result<Arc<Self>> {
+        let events = pin_init!(Self {
+            progress <- new_spinlock_irq!(Progress { failure: None, greeting, node: None }),
+            address <- Latch::new(),
+            route <- Latch::new(),
+            established <- Latch::new(),
+        });
+        Arc::pin_init(events, GFP_KERNEL)
+    }
+
+    fn record(&self, error: Error) {
+        self.progress.lock().failure.get_or_insert(error);
+        [&self.address, &self.route, &self.established].map(Latch::set);
+    }
+
+    fn fail(&self, error: Error) {
+        self.record(error);
+        let node = self.progress.lock().node.clone();
+        if let Some(node) = node {
+            node.destroy_async();
+        }
+    }
+
+    /// Has a failure tear `node` down, or returns the one that came already.
+    pub(super) fn watch(&self, node: &Arc<Node>) -> Result {
+        let mut progress = self.progress.lock();
+        progress.node = Some(node.clone());
+        progress.failure.map_or(Ok(()), Err)
+    }
+
+    fn wait(&self, latch: &Latch) -> Result {
+        latch
+            .wait_killable(ANSWER_MSECS)
+            .inspect_err(|error| self.fail(*error))?;
+        self.progress.lock().failure.map_or(Ok(()), Err)
+    }
+}
+
+pub(crate) struct CmIdInner {
+    node: Arc<Node>,
+    device: Arc<DeviceInner>,
+    id: RawId,
+    passive: bool,
+    peer: Option<SocketAddr>,
+    has_queue: Atomic<bool>,
+    answered: Hint<bool>,
+}
+
+impl CmIdInner {
+    /// Puts `id`, which is bound to a device, into the tree.
+    pub(super) fn adopt(client: &ClientInner, id: RawId, passive: bool) -> Result<Handle<Self>> {
+        let device = client.device_for(id.device())?;
+        let init = |node| {
+            Ok(Self {
+                node,
+                device: device.arc().clone(),
+                peer: id.peer(),
+                id,
+                passive,
+                has_queue: Atomic::new(false),
+                answered: Hint::new(false),
+            })
+        };
+        Place::under(device.node()).create(init, |this| this.id.events().watch(&this.node))
+    }
+
+    /// Valid until the object is released.
+    pub(super) fn as_raw(&self) -> *mut bindings::rdma_cm_id {
+        self.id.as_raw()
+    }
+
+    /// Makes the ID's one QP, which `rdma_destroy_qp` must destroy before the ID is released.
+    ///
+    /// # Safety
+    ///
+    /// Called inside the ID's gate, with a valid `pd` and valid CQs in `attr` that outlive the QP.
+    pub(super) unsafe fn create_qp(
+        &self,
+        pd: *mut bindings::ib_pd,
+        attr: &mut bindings::ib_qp_init_attr,
+    ) -> Result<*mut bindings::ib_qp> {
+        if self.has_queue.xchg(true, Relaxed) {
+            return Err(EISCONN);
+        }
+        // SAFETY: By this function's contract; the ID has no QP yet.
+        to_result(unsafe { bindings::rdma_create_qp(self.as_raw(), pd, attr) })
+            .inspect_err(|_| self.has_queue.store(false, Relaxed))?;
+        // SAFETY: The ID is valid, and only this thread has set its QP.
+        Ok(unsafe { (*self.as_raw()).qp })
+    }
+
+    /// The result points into `data`.
+    fn parameters(&self, data: &[u8]) -> Result<bindings::rdma_conn_param> {
+        let _pass = self.node.enter()?;
+        // SAFETY: The device is valid inside the gate.
+        let attrs = unsafe { &(*self.device.adapter.as_raw()).attrs };
+        let greeting = self.id.events().progress.lock().greeting;
+        let within =
+            |asked: u8, limit: u32| u8::try_from(limit).map_or(asked, |limit| limit.min(asked));
+        Ok(bindings::rdma_conn_param {
+            private_data: if data.is_empty() {
+                core::ptr::null()
+            } else {
+                data.as_ptr().cast()
+            },
+            private_data_len: data.len().try_into().map_err(|_| EMSGSIZE)?,
+            responder_resources: within(greeting.responder_resources, attrs.max_qp_rd_atom),
+            initiator_depth: within(greeting.initiator_depth, attrs.max_qp_init_rd_atom),
+            retry_count: RETRIES,
+            rnr_retry_count: RETRIES,
+            ..pin_init::zeroed()
+        })
+    }
+
+    /// Called inside the gate of the ID's queue. Calls `accepting` just before the peer is told.
+    pub(super) fn accept(&self, data: &[u8], accepting: impl FnOnce()) -> Result {
+        let mut parameters = self.parameters(data)?;
+        let _pass = self.node.enter()?;
+        let _lock = self.id.lock_handler();
+        if !self.passive || self.answered.get() {
+            return Err(EINVAL);
+        }
+        self.answered.set(true);
+        accepting();
+        // SAFETY: The ID is valid inside the gate, its handler is locked, and `data` is borrowed.
+        to_result(unsafe { bindings::rdma_accept(self.as_raw(), &mut parameters) })
+            .inspect_err(|error| self.id.events().fail(*error))
+    }
+
+    /// Called inside the gate of the ID's queue, whose refusal calls [`CmIdInner::abort_connect`].
+    pub(super) fn connect(&self, data: &[u8]) -> Result {
+        let mut parameters = self.parameters(data)?;
+        let pass = self.node.enter()?;
+        // SAFETY: The ID is valid inside the gate, and `data` is borrowed. The call checks that
+        // the ID is resolved and not connecting already.
+        to_result(unsafe { bindings::rdma_connect(self.as_raw(), &mut parameters) })?;
+        drop(pass);
+        let events = self.id.events();
+        events.wait(&events.established)
+    }
+
+    /// Wakes whoever waits in [`CmIdInner::connect`]. Any context.
+    pub(super) fn abort_connect(&self) {
+        if self.has_queue.load(Relaxed) {
+            self.id.events().record(ENODEV);
+        }
+    }
+}
+
+impl Resource for CmIdInner {
+    fn kind() -> Kind {
+        kinds::CM_ID
+    }
+
+    fn node(&self) -> &Arc<Node> {
+        &self.node
+    }
+
+    fn release(&self) {
+        // SAFETY: The gate has drained, and the queue has destroyed its QP.
+        unsafe { self.id.destroy() };
+    }
+
+    fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.peer.map_or(Ok(()), |peer| write!(f, " peer={peer}"))
+    }
+}
+
+/// One end of a connection: a request from a [`Listener`](crate::Listener), or a resolved address.
+///
+/// [`QueueBuilder::connected`](crate::QueueBuilder::connected) gives it its one queue. A request
+/// that goes without being accepted is rejected.
+#[derive(Clone)]
+pub struct CmId(pub(crate) Handle<CmIdInner>);
+
+impl_destroy!(CmId);
+
+impl CmId {
+    /// Finds the device and the route that lead to `peer`. Sleeps, killably.
+    ///
+    /// Fails with `EHOSTUNREACH` or another errno of the network stack, or `ENODEV`.
+    pub fn resolve(client: &Client, peer: SocketAddr) -> Result<Self> {
+        let id = RawId::new(None)?;
+        let (raw, events) = (id.as_raw(), id.events());
+        let mut peer = SocketAddress::from(peer);
+        let (source, timeout) = (core::ptr::null_mut(), RESOLVE_MSECS);
+        // SAFETY: The ID is valid, and so is the address.
+        to_result(unsafe { bindings::rdma_resolve_addr(raw, source, peer.as_raw(), timeout) })?;
+        events.wait(&events.address)?;
+        // SAFETY: The ID is valid.
+        to_result(unsafe { bindings::rdma_resolve_route(raw, timeout) })?;
+        events.wait(&events.route)?;
+        CmIdInner::adopt(&client.0, id, false).map(Self)
+    }
+
+    /// The device to make the connection's domain on. Fails with `ENODEV` once that is gone.
+    pub fn device(&self) -> Result<Device> {
+        self.0.device.node().handle().map(Device).ok_or(ENODEV)
+    }
+
+    /// Copies what the peer sent with its request or its answer, and returns the length copied.
+    ///
+    /// InfiniBand and RoCE pad that data with zeros.
+    pub fn peer_data(&self, into: &mut [u8]) -> usize {
+        let greeting = self.0.id.events().progress.lock().greeting;
+        let data = greeting.data.iter().take(greeting.len.into());
+        into.iter_mut()
+            .zip(data)
+            .map(|(to, from)| *to = *from)
+            .count()
+    }
+}

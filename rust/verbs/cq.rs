@@ -1,0 +1,140 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Completion queues.
+
+use super::{adapter::Adapter, device::Device, kinds, queue::Ring, Hardware, RESOURCE_OWNER};
+use crate::{
+    bindings,
+    object::{impl_destroy, Handle, Kind, Node, Place, Resource},
+    sys::log::explain,
+};
+use kernel::{
+    fmt,
+    prelude::*,
+    sync::{new_spinlock_irq, Arc, SpinLockIrq},
+};
+
+/// Where completion callbacks run. Those of one CQ never overlap.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Poll {
+    /// On a workqueue. A callback may sleep, which delays the CQ's other callbacks.
+    #[default]
+    Workqueue,
+    /// In a softirq. A callback must not sleep.
+    Softirq,
+}
+
+struct Room {
+    /// Entries that no queue has claimed. Claiming them all beforehand rules out an overflow.
+    free: u32,
+    /// Rings whose QP was destroyed undrained, and that late completions may still point into.
+    parked: Option<Arc<Ring>>,
+}
+
+#[pin_data]
+pub(crate) struct CqInner {
+    node: Arc<Node>,
+    pub(super) cq: Hardware<bindings::ib_cq>,
+    entries: u32,
+    #[pin]
+    room: SpinLockIrq<Room>,
+}
+
+impl CqInner {
+    /// `parent` is `adapter` or one of its devices.
+    pub(crate) fn create(
+        parent: &Arc<Node>,
+        adapter: &Adapter,
+        entries: u32,
+        poll: Poll,
+    ) -> Result<Handle<Self>> {
+        let context = match poll {
+            Poll::Workqueue => bindings::IB_POLL_UNBOUND_WORKQUEUE,
+            Poll::Softirq => bindings::IB_POLL_SOFTIRQ,
+        };
+        let init = |node| {
+            try_pin_init!(Self {
+                node,
+                cq: Hardware::new(),
+                entries,
+                room <- new_spinlock_irq!(Room { free: *entries, parked: None }),
+            })
+        };
+        Place::under(parent).create(init, |this| {
+            let device = adapter.as_raw();
+            // SAFETY: The device is valid inside `parent`'s gate.
+            let limit = unsafe { (*device).attrs.max_cqe };
+            if !(1..=limit).contains(&entries) {
+                return Err(explain(
+                    EINVAL,
+                    fmt!("a CQ has 1 to {limit} entries, not {entries}"),
+                ));
+            }
+            let (private, name) = (core::ptr::null_mut(), RESOURCE_OWNER.as_char_ptr());
+            let entries = entries.try_into()?;
+            // SAFETY: The device is valid, and the name is static.
+            this.cq.set(unsafe {
+                bindings::__ib_alloc_cq_any(device, private, entries, context, name)
+            })
+        })
+    }
+
+    pub(super) fn claim(&self, entries: u32) -> Result {
+        let mut room = self.room.lock();
+        room.free = room.free.checked_sub(entries).ok_or(ENOSPC)?;
+        Ok(())
+    }
+
+    pub(super) fn unclaim(&self, entries: u32) {
+        self.room.lock().free += entries;
+    }
+
+    /// Keeps `ring` allocated until the CQ is freed.
+    pub(super) fn park(&self, ring: Arc<Ring>) {
+        let mut room = self.room.lock();
+        *ring.next_parked.lock() = room.parked.take();
+        room.parked = Some(ring);
+    }
+}
+
+impl Resource for CqInner {
+    fn kind() -> Kind {
+        kinds::CQ
+    }
+
+    fn node(&self) -> &Arc<Node> {
+        &self.node
+    }
+
+    fn release(&self) {
+        if let Some(cq) = self.cq.made() {
+            // SAFETY: The CQ is ours, and the queues that used it are released.
+            unsafe { bindings::ib_free_cq(cq) };
+        }
+        // One at a time, so that a long chain does not drop recursively.
+        let mut parked = self.room.lock().parked.take();
+        while let Some(ring) = parked {
+            parked = ring.next_parked.lock().take();
+        }
+    }
+
+    fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, " entries={}", self.entries)
+    }
+}
+
+/// A completion queue, for queues that are to share one.
+#[derive(Clone)]
+pub struct Cq(pub(crate) Handle<CqInner>);
+
+impl_destroy!(Cq);
+
+impl Cq {
+    /// Sleeps. Each queue on the CQ claims its send and receive depths out of `entries`.
+    ///
+    /// Fails with `EINVAL` if `entries` is 0 or past the device's limit.
+    pub fn new(device: &Device, entries: u32, poll: Poll) -> Result<Self> {
+        CqInner::create(device.0.node(), &device.0.adapter, entries, poll).map(Self)
+    }
+}

@@ -1,0 +1,40 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The types of object. They are listed in one place because each needs a tag of its own.
+
+use crate::{bindings, object::Kind};
+use kernel::prelude::*;
+
+/// Makes it unlikely that a stray pointer passes for a handle.
+const MAGIC: u32 = 0x1ba1_0000;
+/// Types that C never sees are numbered from here.
+const INTERNAL: u32 = 0x100;
+
+const fn kind(number: u32, name: &'static CStr) -> Kind {
+    Kind {
+        tag: tag(number),
+        name,
+    }
+}
+
+/// The tag for an `enum ibal_type`.
+pub(crate) const fn tag(number: u32) -> u32 {
+    MAGIC ^ number
+}
+
+/// Whether `tag` is that of a type that C has handles for.
+pub(crate) const fn is_c_handle(tag: u32) -> bool {
+    matches!(tag ^ MAGIC, 1..INTERNAL)
+}
+
+pub(crate) const CLIENT: Kind = kind(bindings::IBAL_TYPE_CLIENT, c"client");
+pub(crate) const DEVICE: Kind = kind(bindings::IBAL_TYPE_DEVICE, c"device");
+pub(crate) const DOMAIN: Kind = kind(bindings::IBAL_TYPE_DOMAIN, c"domain");
+pub(crate) const QUEUE: Kind = kind(bindings::IBAL_TYPE_QUEUE, c"queue");
+
+pub(crate) const ROOT: Kind = kind(INTERNAL + 1, c"root");
+pub(crate) const ADAPTER: Kind = kind(INTERNAL + 2, c"adapter");
+pub(crate) const CQ: Kind = kind(INTERNAL + 3, c"cq");
+pub(crate) const CM_ID: Kind = kind(INTERNAL + 4, c"cm_id");
+pub(crate) const LISTENER: Kind = kind(INTERNAL + 5, c"listener");
+pub(crate) const ADDRESS: Kind = kind(INTERNAL + 6, c"address");

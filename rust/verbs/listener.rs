@@ -1,0 +1,176 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Listening for connections.
+
+use super::{
+    client::{Client, ClientInner},
+    cm::{CmId, CmIdInner, RawId, Request, SocketAddress},
+    kinds,
+};
+use crate::{
+    bindings,
+    object::{impl_destroy, Handle, Kind, Node, Place, Resource},
+    sys::{
+        log::explain,
+        work::{Job, Lane, Run},
+    },
+};
+use core::net::SocketAddr;
+use kernel::{
+    error::to_result,
+    fmt,
+    prelude::*,
+    sync::{new_mutex, Arc, Mutex},
+};
+
+/// Requests that may wait for the handler. Further ones are rejected.
+const BACKLOG: usize = 128;
+
+/// Carries requests out of the connection manager's callback, whose locks the handler must not hold.
+#[pin_data]
+struct Backlog {
+    /// Oldest first. It never grows past its capacity.
+    #[pin]
+    requests: Mutex<KVec<RawId>>,
+    deliver: Job,
+}
+
+impl Request for Backlog {
+    fn offer(&self, take: &mut dyn FnMut() -> Result<RawId>) -> Result {
+        let mut requests = self.requests.lock();
+        if requests.len() >= BACKLOG {
+            return Err(explain(EBUSY, fmt!("a listener's backlog is full")));
+        }
+        requests.push_within_capacity(take()?)?;
+        self.deliver.schedule();
+        Ok(())
+    }
+}
+
+impl Backlog {
+    fn new() -> Result<Arc<Self>> {
+        let requests = KVec::with_capacity(BACKLOG, GFP_KERNEL)?;
+        let backlog = try_pin_init!(Self {
+            requests <- new_mutex!(requests),
+            deliver: Job::new(Lane::Callbacks)?,
+        });
+        Arc::pin_init(backlog, GFP_KERNEL)
+    }
+
+    fn pop(&self) -> Option<RawId> {
+        self.requests.lock().remove(0).ok()
+    }
+}
+
+struct Delivery<F> {
+    client: Arc<ClientInner>,
+    backlog: Arc<Backlog>,
+    handler: F,
+}
+
+impl<F: Fn(CmId) -> Result + Send + Sync + 'static> Run for Delivery<F> {
+    fn run(&self) {
+        while let Some(request) = self.backlog.pop() {
+            let Ok(id) = CmIdInner::adopt(&self.client, request, true) else {
+                continue;
+            };
+            let node = id.node().clone();
+            if let Err(error) = (self.handler)(CmId(id)) {
+                explain(
+                    error,
+                    fmt!("{} turned a connection down", node.owner().name()),
+                );
+                node.destroy_async();
+            }
+        }
+    }
+}
+
+pub(crate) struct ListenerInner {
+    node: Arc<Node>,
+    address: SocketAddr,
+    id: RawId,
+    backlog: Arc<Backlog>,
+}
+
+impl ListenerInner {
+    fn create(
+        client: &ClientInner,
+        address: SocketAddr,
+        backlog: Arc<Backlog>,
+        delivery: Arc<dyn Run>,
+    ) -> Result<Handle<Self>> {
+        let id = RawId::new(Some(backlog.clone()))?;
+        let init = |node| {
+            Ok(Self {
+                node,
+                address,
+                id,
+                backlog,
+            })
+        };
+        Place::under(client.node()).create(init, |this| {
+            let id = this.id.as_raw();
+            this.id.events().watch(&this.node)?;
+            this.backlog.deliver.start(delivery);
+            // SAFETY: The ID is valid and not yet bound.
+            to_result(unsafe { bindings::rdma_set_afonly(id, address.is_ipv4().into()) })?;
+            // SAFETY: The ID is valid, and so is the address.
+            to_result(unsafe {
+                bindings::rdma_bind_addr(id, SocketAddress::from(address).as_raw())
+            })?;
+            // SAFETY: The ID is valid.
+            to_result(unsafe { bindings::rdma_listen(id, BACKLOG as c_int) })
+        })
+    }
+}
+
+impl Resource for ListenerInner {
+    fn kind() -> Kind {
+        kinds::LISTENER
+    }
+
+    fn node(&self) -> &Arc<Node> {
+        &self.node
+    }
+
+    fn stop(&self) {
+        // SAFETY: A listening ID has no QP, and only `create` uses it otherwise.
+        unsafe { self.id.destroy() };
+        self.backlog.deliver.stop();
+        while self.backlog.pop().is_some() {}
+    }
+
+    fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, " address={}", self.address)
+    }
+}
+
+/// Takes connection requests on an address. Its connections do not end with it.
+#[derive(Clone)]
+pub struct Listener(pub(crate) Handle<ListenerInner>);
+
+impl_destroy!(Listener);
+
+impl Listener {
+    /// Listens on `address`. Sleeps. Fails with `EADDRINUSE` or `EADDRNOTAVAIL`.
+    ///
+    /// An unspecified address covers all devices, present and future, and `[::]` covers IPv4 too.
+    /// A listener on a device's own address goes with that device.
+    ///
+    /// `handler` gets one request at a time, and may sleep. An error ends that connection.
+    pub fn bind(
+        client: &Client,
+        address: SocketAddr,
+        handler: impl Fn(CmId) -> Result + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let backlog = Backlog::new()?;
+        let delivery = Delivery {
+            client: client.0.arc().clone(),
+            backlog: backlog.clone(),
+            handler,
+        };
+        ListenerInner::create(&client.0, address, backlog, Arc::new(delivery, GFP_KERNEL)?)
+            .map(Self)
+    }
+}

@@ -1,0 +1,131 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Queues: QPs that ibal makes and drives, and QPs that a ULP lends it.
+
+mod builder;
+mod lent;
+mod own;
+mod ring;
+mod transfer;
+
+pub use builder::QueueBuilder;
+pub(crate) use lent::Lent;
+pub(crate) use own::Own;
+pub(crate) use ring::Ring;
+pub use transfer::{Received, Refused};
+
+use super::{domain::DomainInner, kinds, Hardware};
+use crate::{
+    bindings,
+    object::{impl_destroy, Handle, Kind, Node, Resource},
+    sys::hint::Hint,
+};
+use kernel::{fmt, prelude::*, sync::Arc};
+
+/// Who posts to a queue, and so who stops it.
+pub(crate) enum Driver {
+    Own(Own),
+    Lent(Lent),
+}
+
+/// # Invariants
+///
+/// `qp` is a QP in `domain`'s PD until the queue has stopped. Nothing is posted to it outside the
+/// queue's gate, unless it is lent and its `stop` has not returned.
+pub(crate) struct QueueInner {
+    node: Arc<Node>,
+    pub(crate) domain: Arc<DomainInner>,
+    pub(crate) driver: Driver,
+    qp: Hardware<bindings::ib_qp>,
+    number: Hint<u32>,
+}
+
+impl QueueInner {
+    fn new(node: Arc<Node>, domain: &Arc<DomainInner>, driver: Driver) -> Result<Self> {
+        Ok(Self {
+            node,
+            domain: domain.clone(),
+            driver,
+            qp: Hardware::new(),
+            number: Hint::new(0),
+        })
+    }
+
+    /// # Safety
+    ///
+    /// `qp` is an error pointer, or meets the type's invariant.
+    unsafe fn set_qp(&self, qp: *mut bindings::ib_qp) -> Result {
+        self.qp.set(qp)?;
+        // SAFETY: `qp` is valid.
+        self.number.set(unsafe { (*qp).qp_num });
+        Ok(())
+    }
+
+    /// Fails with `EOPNOTSUPP` for a lent queue, which ibal never posts to.
+    #[inline]
+    pub(crate) fn own(&self) -> Result<&Own> {
+        match &self.driver {
+            Driver::Own(own) => Ok(own),
+            Driver::Lent(_) => Err(EOPNOTSUPP),
+        }
+    }
+}
+
+impl Resource for QueueInner {
+    fn kind() -> Kind {
+        kinds::QUEUE
+    }
+
+    fn node(&self) -> &Arc<Node> {
+        &self.node
+    }
+
+    fn try_close(&self) -> bool {
+        match &self.driver {
+            Driver::Own(own) => own.try_close(),
+            Driver::Lent(_) => self.node.gate().try_close(),
+        }
+    }
+
+    fn refuse(&self) {
+        if let Driver::Own(own) = &self.driver {
+            own.refuse();
+        }
+    }
+
+    fn stop(&self) {
+        match &self.driver {
+            // SAFETY: The queue stops once, after its gate has drained.
+            Driver::Own(own) => unsafe { own.stop(self.qp.made()) },
+            // SAFETY: As above.
+            Driver::Lent(lent) => unsafe { lent.stop(self.qp.made()) },
+        }
+    }
+
+    fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, " qpn={}", self.number.get())?;
+        match &self.driver {
+            Driver::Own(own) => own.describe(f),
+            Driver::Lent(_) => f.write_str(" qp=lent"),
+        }
+    }
+}
+
+/// A queue pair: a reliable connection, or a datagram endpoint.
+///
+/// An operation takes its memory and a closure. If it is accepted, the closure is called exactly
+/// once, with the outcome and the memory: in the CQ's [`Poll`](crate::Poll) context, or by the
+/// task that tears the queue down. A closure may capture up to 64 bytes.
+///
+/// Once the queue has failed, or its connection has ended, operations end with `ECANCELED`.
+#[derive(Clone)]
+pub struct Queue(pub(crate) Handle<QueueInner>);
+
+impl_destroy!(Queue);
+
+impl Queue {
+    /// The QP number.
+    pub fn number(&self) -> u32 {
+        self.0.number.get()
+    }
+}

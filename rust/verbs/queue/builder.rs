@@ -1,0 +1,275 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Making a QP of ibal's own, and bringing it up.
+
+use super::{own::Transport, Driver, Own, Queue, QueueInner, Ring};
+use crate::{
+    bindings,
+    object::{Handle, Node, Place, Resource},
+    sys::{hint::Hint, log::explain},
+    verbs::{
+        address::Path,
+        cm::CmId,
+        cq::{Cq, CqInner, Poll},
+        domain::{Domain, DomainInner},
+        RESOURCE_OWNER,
+    },
+};
+use kernel::{error::to_result, prelude::*, sync::Arc};
+
+const DEFAULT_DEPTH: u32 = 64;
+/// 4.096 us times 2 to this power, about 67 ms.
+const ACK_TIMEOUT: u8 = 14;
+const RETRIES: u8 = 7;
+
+/// The settings for a new [`Queue`]. The three calls that make one sleep.
+///
+/// They fail with `EINVAL` for a depth that the device cannot give or a part from another device,
+/// and with `ENOSPC` if the CQ has too few entries left.
+#[must_use]
+pub struct QueueBuilder<'a> {
+    domain: &'a Arc<DomainInner>,
+    cq: Option<&'a Cq>,
+    send_depth: u32,
+    recv_depth: u32,
+}
+
+impl Queue {
+    /// Starts on a queue in `domain`, with depths of 64 and a workqueue-polled CQ of its own.
+    pub fn builder(domain: &Domain) -> QueueBuilder<'_> {
+        QueueBuilder::new(domain.0.arc())
+    }
+
+    /// Accepts the request that the queue was made for. Post receives first. Sleeps.
+    ///
+    /// `data` goes to the peer. Fails with `EINVAL` if the queue was not made for a request.
+    pub fn accept(&self, data: &[u8]) -> Result {
+        let (own, _pass) = (self.0.own()?, self.0.node.enter()?);
+        let Transport::Connected(cm) = &own.transport else {
+            return Err(EINVAL);
+        };
+        // The peer's first message can complete, and be answered, before the accept returns.
+        cm.accept(data, || own.can_send.set(true))
+    }
+
+    /// Connects to the address that the queue's [`CmId`] resolved. Sleeps, killably, for the answer.
+    ///
+    /// `data` goes to the peer. Fails with `ECONNREFUSED`, `EHOSTUNREACH` or `ETIMEDOUT`, after
+    /// which the queue is dead, or with `EINVAL` if the ID is not a resolved one.
+    pub fn connect(&self, data: &[u8]) -> Result {
+        let (own, _pass) = (self.0.own()?, self.0.node.enter()?);
+        let Transport::Connected(cm) = &own.transport else {
+            return Err(EINVAL);
+        };
+        cm.connect(data)?;
+        own.can_send.set(true);
+        Ok(())
+    }
+}
+
+impl<'a> QueueBuilder<'a> {
+    pub(crate) fn new(domain: &'a Arc<DomainInner>) -> Self {
+        Self {
+            domain,
+            cq: None,
+            send_depth: DEFAULT_DEPTH,
+            recv_depth: DEFAULT_DEPTH,
+        }
+    }
+
+    /// How many work requests may be on the send queue at once.
+    pub fn send_depth(self, send_depth: u32) -> Self {
+        Self { send_depth, ..self }
+    }
+
+    /// How many receives may be posted at once.
+    pub fn recv_depth(self, recv_depth: u32) -> Self {
+        Self { recv_depth, ..self }
+    }
+
+    /// Completes operations on `cq`.
+    pub fn cq(self, cq: &'a Cq) -> Self {
+        Self {
+            cq: Some(cq),
+            ..self
+        }
+    }
+
+    /// Makes a reliable queue for `id`, ready for [`Queue::accept`] or [`Queue::connect`].
+    ///
+    /// The queue is torn down when the connection ends, and tearing it down disconnects.
+    pub fn connected(self, id: &CmId) -> Result<Queue> {
+        self.build(Transport::Connected(id.0.arc().clone()), 0, |_| Ok(()))
+    }
+
+    /// Makes a reliable queue that is connected to itself on `port`. Fails with `EOPNOTSUPP` on iWARP.
+    pub fn loopback(self, port: u32) -> Result<Queue> {
+        let adapter = &self.domain.adapter;
+        let ah_attr = Path::loopback_on(adapter, port)?.to_raw(adapter)?;
+        let path_mtu = adapter.query_port(port)?.active_mtu;
+        self.build(Transport::Loopback, port, |queue| {
+            let access = bindings::IB_ACCESS_REMOTE_READ | bindings::IB_ACCESS_REMOTE_WRITE;
+            let attr = bindings::ib_qp_attr {
+                port_num: port,
+                qp_access_flags: access as c_int,
+                ah_attr,
+                path_mtu,
+                dest_qp_num: queue.number.get(),
+                max_rd_atomic: 1,
+                max_dest_rd_atomic: 1,
+                min_rnr_timer: 1,
+                timeout: ACK_TIMEOUT,
+                retry_cnt: RETRIES,
+                rnr_retry: RETRIES,
+                ..pin_init::zeroed()
+            };
+            use bindings::*;
+            let to_receive = IB_QP_AV
+                | IB_QP_PATH_MTU
+                | IB_QP_DEST_QPN
+                | IB_QP_RQ_PSN
+                | IB_QP_MAX_DEST_RD_ATOMIC
+                | IB_QP_MIN_RNR_TIMER;
+            let to_send =
+                IB_QP_TIMEOUT | IB_QP_RETRY_CNT | IB_QP_RNR_RETRY | IB_QP_MAX_QP_RD_ATOMIC;
+            queue.bring_up(attr, [IB_QP_ACCESS_FLAGS, to_receive, to_send])
+        })
+    }
+
+    /// Makes a datagram queue on `port` that takes messages with `qkey`.
+    ///
+    /// Fails with `EOPNOTSUPP` on iWARP.
+    pub fn datagram(self, port: u32, qkey: u32) -> Result<Queue> {
+        self.domain.adapter.check_port(port)?;
+        if self.domain.adapter.is_iwarp() {
+            return Err(explain(EOPNOTSUPP, fmt!("iWARP has no datagram queues")));
+        }
+        self.build(Transport::Datagram, port, |queue| {
+            let attr = bindings::ib_qp_attr {
+                port_num: port,
+                qkey,
+                ..pin_init::zeroed()
+            };
+            queue.bring_up(attr, [bindings::IB_QP_QKEY, 0, 0])
+        })
+    }
+
+    fn check_depths(&self) -> Result {
+        let _pass = self.domain.node().enter()?;
+        // SAFETY: The device is valid inside the domain's gate.
+        let limit = unsafe { (*self.domain.adapter.as_raw()).attrs.max_qp_wr };
+        match [self.send_depth, self.recv_depth]
+            .iter()
+            .find(|depth| !(1..=limit).contains(depth))
+        {
+            Some(depth) => Err(explain(
+                EINVAL,
+                fmt!("a queue's depth is 1 to {limit}, not {depth}"),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    fn build(
+        &self,
+        transport: Transport,
+        port: u32,
+        bring_up: impl FnOnce(&QueueInner) -> Result,
+    ) -> Result<Queue> {
+        self.check_depths()?;
+        let domain = self.domain;
+        let entries = self.send_depth.checked_add(self.recv_depth).ok_or(EINVAL)?;
+        let cq: Handle<CqInner> = match self.cq {
+            Some(cq) => cq.0.clone(),
+            None => CqInner::create(&domain.parent, &domain.adapter, entries, Poll::Workqueue)?,
+        };
+        let cm = match &transport {
+            Transport::Connected(cm) => Some(cm.clone()),
+            _ => None,
+        };
+        // Another client's closing must not take this queue, nor its callbacks outlive this one.
+        let ours = |node: &Node| node.is_child_of(&domain.parent);
+        if !ours(cq.node()) || !cm.iter().all(|cm| ours(cm.node())) {
+            return Err(explain(
+                EINVAL,
+                fmt!("a queue's CQ and CM ID must be on its domain's device"),
+            ));
+        }
+        let own = Own {
+            transport,
+            cq: cq.arc().clone(),
+            ring: Ring::new(self.send_depth, self.recv_depth)?,
+            claimed: Hint::new(0),
+            can_send: Hint::new(false),
+            lost_post: Hint::new(false),
+        };
+        let place = Place::under(domain.node()).using(cq.node());
+        let place = cm.iter().map(|cm| cm.node()).fold(place, Place::using);
+        let init = |node| QueueInner::new(node, domain, Driver::Own(own));
+        let queue = place.create(init, |queue| {
+            let own = queue.own()?;
+            own.cq.claim(entries)?;
+            own.claimed.set(entries);
+            queue.create_qp(own, port)?;
+            bring_up(queue)
+        });
+        queue.map(Queue)
+    }
+}
+
+impl QueueInner {
+    /// Runs inside the gates of the domain, the CQ and the CM ID.
+    fn create_qp(&self, own: &Own, port: u32) -> Result {
+        let (max_send_wr, max_recv_wr) = own.ring.depths();
+        let mut attr = bindings::ib_qp_init_attr {
+            send_cq: own.cq.cq.get(),
+            recv_cq: own.cq.cq.get(),
+            cap: bindings::ib_qp_cap {
+                max_send_wr,
+                max_recv_wr,
+                max_send_sge: 1,
+                max_recv_sge: 1,
+                ..pin_init::zeroed()
+            },
+            sq_sig_type: bindings::IB_SIGNAL_REQ_WR,
+            qp_type: if own.is_datagram() {
+                bindings::IB_QPT_UD
+            } else {
+                bindings::IB_QPT_RC
+            },
+            port_num: port,
+            ..pin_init::zeroed()
+        };
+        let pd = self.domain.as_raw_pd();
+        let qp = match &own.transport {
+            // SAFETY: The PD and the CQ are valid inside their gates, and outlive the queue.
+            Transport::Connected(cm) => unsafe { cm.create_qp(pd, &mut attr) }?,
+            // SAFETY: As above, and the name is static.
+            _ => unsafe {
+                bindings::ib_create_qp_kernel(pd, &mut attr, RESOURCE_OWNER.as_char_ptr())
+            },
+        };
+        // SAFETY: The QP was just made in the domain's PD, and `Own::stop` destroys it.
+        unsafe { self.set_qp(qp) }
+    }
+
+    /// Moves a new QP through INIT and RTR to RTS, setting at each step what its mask adds.
+    fn bring_up(&self, attr: bindings::ib_qp_attr, [init, rtr, rts]: [u32; 3]) -> Result {
+        let steps = [
+            (
+                bindings::IB_QPS_INIT,
+                init | bindings::IB_QP_PKEY_INDEX | bindings::IB_QP_PORT,
+            ),
+            (bindings::IB_QPS_RTR, rtr),
+            (bindings::IB_QPS_RTS, rts | bindings::IB_QP_SQ_PSN),
+        ];
+        for (qp_state, mask) in steps {
+            let mut attr = bindings::ib_qp_attr { qp_state, ..attr };
+            let mask = (mask | bindings::IB_QP_STATE) as c_int;
+            // SAFETY: The QP is valid while the queue is being made, and so is `attr`.
+            to_result(unsafe { bindings::ib_modify_qp(self.qp.get(), &mut attr, mask) })?;
+        }
+        self.own()?.can_send.set(true);
+        Ok(())
+    }
+}

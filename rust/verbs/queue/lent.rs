@@ -1,0 +1,76 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! QPs that a ULP lends to ibal, and goes on driving itself.
+
+use super::{Driver, QueueInner};
+use crate::{
+    bindings,
+    object::{Handle, Place, Resource},
+    sys::{hint::Hint, log::explain},
+    verbs::domain::{DomainInner, Origin},
+};
+use kernel::{prelude::*, sync::Arc};
+
+/// The ULP's way to stop its QP.
+pub(crate) struct Lent {
+    stop: Option<unsafe extern "C" fn(*mut c_void)>,
+    context: Hint<*mut c_void>,
+}
+
+impl Lent {
+    /// Takes `qp` on loan. Without a `stop`, the QP is stopped by `ib_drain_qp`.
+    ///
+    /// # Safety
+    ///
+    /// `qp` is valid until the queue has stopped. Any thread may call `stop(context)` once until
+    /// then, and afterwards nothing is queued on `qp` or will be posted to it. Without a `stop`,
+    /// the ULP posts only inside the queue's gate, and meets the needs of `ib_drain_qp`.
+    pub(crate) unsafe fn create(
+        domain: &Arc<DomainInner>,
+        qp: *mut bindings::ib_qp,
+        stop: Option<unsafe extern "C" fn(*mut c_void)>,
+        context: *mut c_void,
+    ) -> Result<Handle<QueueInner>> {
+        // SAFETY: `qp` is valid, and so are its CQs.
+        let (pd, cqs) = unsafe { ((*qp).pd, [(*qp).send_cq.as_ref(), (*qp).recv_cq.as_ref()]) };
+        if !matches!(domain.origin, Origin::Lent) || pd != domain.as_raw_pd() {
+            return Err(explain(
+                EINVAL,
+                fmt!("a lent QP must be in its domain's lent PD"),
+            ));
+        }
+        // Only `ib_alloc_cq` gives a CQ this array.
+        let polled_by_core = |cq: &Option<&bindings::ib_cq>| cq.is_some_and(|cq| !cq.wc.is_null());
+        if stop.is_none() && !cqs.iter().all(polled_by_core) {
+            return Err(explain(
+                EINVAL,
+                fmt!("a QP whose CQs are not from ib_alloc_cq needs a stop"),
+            ));
+        }
+        let lent = Self {
+            stop,
+            context: Hint::new(context),
+        };
+        let init = |node| QueueInner::new(node, domain, Driver::Lent(lent));
+        // The QP is set only once nothing can fail, so that a refused loan leaves it running. The
+        // domain's gate keeps a teardown from stopping the queue before that.
+        let _pass = domain.node().enter()?;
+        let queue = Place::under(domain.node()).create(init, |_| Ok(()))?;
+        // SAFETY: By this function's contract, and the check above.
+        unsafe { queue.set_qp(qp) }?;
+        Ok(queue)
+    }
+
+    /// # Safety
+    ///
+    /// Called once, with the queue's QP, after the queue's gate has drained.
+    pub(super) unsafe fn stop(&self, qp: Option<*mut bindings::ib_qp>) {
+        match (qp, self.stop) {
+            (None, _) => {}
+            // SAFETY: The caller of `create` allowed this one call.
+            (_, Some(stop)) => unsafe { stop(self.context.get()) },
+            // SAFETY: The QP is valid, and with the gate drained nobody posts to it.
+            (Some(qp), None) => unsafe { bindings::ib_drain_qp(qp) },
+        }
+    }
+}

@@ -1,0 +1,229 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Posting to, and stopping, a QP of ibal's own.
+
+use super::{
+    ring::{Reservation, Ring},
+    QueueInner,
+};
+use crate::{
+    bindings,
+    sys::{gate::Pass, hint::Hint, log::explain},
+    verbs::{
+        cm::CmIdInner,
+        cq::CqInner,
+        wr::{Completion, Segment, SendWr},
+    },
+};
+use core::ptr::{null, null_mut};
+use kernel::{error::to_result, fmt, prelude::*, sync::Arc};
+
+/// How long a device gets to flush, before its QP is destroyed to the same effect.
+const FLUSH_MSECS: u32 = 2_000;
+
+/// How a queue reaches its peers.
+pub(crate) enum Transport {
+    Connected(Arc<CmIdInner>),
+    Loopback,
+    Datagram,
+}
+
+pub(crate) struct Own {
+    pub(super) transport: Transport,
+    pub(super) cq: Arc<CqInner>,
+    pub(super) ring: Arc<Ring>,
+    /// The CQ entries that `stop` gives back.
+    pub(super) claimed: Hint<u32>,
+    /// Posting to the send queue any earlier is an error that would end the queue.
+    pub(super) can_send: Hint<bool>,
+    /// The device refused a post, so a flush would not complete every operation.
+    pub(super) lost_post: Hint<bool>,
+}
+
+impl Own {
+    pub(crate) fn is_datagram(&self) -> bool {
+        matches!(self.transport, Transport::Datagram)
+    }
+
+    pub(super) fn try_close(&self) -> bool {
+        self.ring.in_flight.try_close()
+    }
+
+    pub(super) fn refuse(&self) {
+        if let Transport::Connected(cm) = &self.transport {
+            cm.abort_connect();
+        }
+    }
+
+    /// Completes every operation, and destroys the QP.
+    ///
+    /// Every operation ends in a signalled request, so the flush completes them all. That needs
+    /// none of the spare slots that `ib_drain_qp` does, and can give up on a dead device.
+    ///
+    /// # Safety
+    ///
+    /// Called once, with the queue's QP, after the queue's gate has drained.
+    pub(super) unsafe fn stop(&self, qp: Option<*mut bindings::ib_qp>) {
+        if let Some(qp) = qp {
+            // SAFETY: The QP is valid.
+            let flushing = unsafe { enter_error_state(qp) }.is_ok() && !self.lost_post.get();
+            let in_flight = &self.ring.in_flight;
+            let drained = in_flight.drain_for(if flushing { FLUSH_MSECS } else { 0 });
+            // SAFETY: The QP is ours, and nothing uses it after this.
+            let destroyed = unsafe { self.destroy_qp(qp) };
+            if !drained {
+                self.cq.park(self.ring.clone());
+                if destroyed.is_ok() {
+                    // SAFETY: The QP is destroyed.
+                    unsafe { self.ring.cancel_all() };
+                }
+                in_flight.drain();
+                // Late completions may still take their entries.
+                return;
+            }
+        }
+        self.cq.unclaim(self.claimed.get());
+    }
+
+    /// # Safety
+    ///
+    /// `qp` is this queue's, and is not used again.
+    unsafe fn destroy_qp(&self, qp: *mut bindings::ib_qp) -> Result {
+        if let Transport::Connected(cm) = &self.transport {
+            // SAFETY: The ID made this QP, and is released after the queue, which uses it.
+            unsafe { bindings::rdma_destroy_qp(cm.as_raw()) };
+            return Ok(());
+        }
+        // SAFETY: By this function's contract.
+        to_result(unsafe { bindings::ib_destroy_qp_user(qp, null_mut()) })
+            .map_err(|error| explain(error, fmt!("a QP cannot be destroyed")))
+    }
+
+    pub(super) fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = match self.transport {
+            Transport::Connected(_) => "connected",
+            Transport::Loopback => "loopback",
+            Transport::Datagram => "datagram",
+        };
+        let (send, recv) = self.ring.depths();
+        let in_flight = self.ring.in_flight.users();
+        write!(
+            f,
+            " qp={kind} send_depth={send} recv_depth={recv} in_flight={in_flight}"
+        )
+    }
+}
+
+/// # Safety
+///
+/// `qp` is valid.
+unsafe fn enter_error_state(qp: *mut bindings::ib_qp) -> Result {
+    let mut attr = bindings::ib_qp_attr {
+        qp_state: bindings::IB_QPS_ERR,
+        ..pin_init::zeroed()
+    };
+    // SAFETY: Both pointers are valid.
+    to_result(unsafe { bindings::ib_modify_qp(qp, &mut attr, bindings::IB_QP_STATE as c_int) })
+}
+
+/// The right to post one operation. While it exists, the queue and all above it do not stop.
+///
+/// Posting cannot fail. If the device refuses, the queue is torn down, which completes the
+/// operation with `ECANCELED`.
+pub(crate) struct Ticket<'a, const SEND: bool> {
+    queue: &'a QueueInner,
+    own: &'a Own,
+    reservation: Reservation<'a>,
+    _pass: Pass<'a>,
+}
+
+impl QueueInner {
+    /// Takes room for a chain of `requests`. Any context.
+    ///
+    /// Fails with `ENODEV`, `ENOTCONN`, `EAGAIN` while the queue is full, or `ENOSPC` if the chain
+    /// is longer than the queue.
+    #[inline]
+    pub(crate) fn reserve_send(&self, requests: u32) -> Result<Ticket<'_, true>> {
+        let (own, pass) = (self.own()?, self.node.enter()?);
+        if !own.can_send.get() {
+            return Err(ENOTCONN);
+        }
+        Ok(Ticket {
+            queue: self,
+            own,
+            reservation: own.ring.reserve_send(requests)?,
+            _pass: pass,
+        })
+    }
+
+    /// Takes room for one receive. Any context. Fails like [`QueueInner::reserve_send`].
+    #[inline]
+    pub(crate) fn reserve_recv(&self) -> Result<Ticket<'_, false>> {
+        let (own, pass) = (self.own()?, self.node.enter()?);
+        Ok(Ticket {
+            queue: self,
+            own,
+            reservation: own.ring.reserve_recv()?,
+            _pass: pass,
+        })
+    }
+
+    #[cold]
+    fn post_refused(&self, own: &Own, errno: c_int) {
+        explain(
+            Error::from_errno(errno),
+            fmt!("{} ends: its device refused a post", &*self.node),
+        );
+        own.lost_post.set(true);
+        self.node.destroy_async();
+    }
+}
+
+impl Ticket<'_, true> {
+    /// Posts `chain`; `done` gets the completion of its last request, perhaps before this returns.
+    ///
+    /// # Safety
+    ///
+    /// `chain` is as long as was reserved, and suits the queue's transport. All that it names
+    /// stays valid, and no reference is made to memory that the device may write, until `done`.
+    #[inline]
+    pub(crate) unsafe fn post(
+        self,
+        chain: &mut [SendWr],
+        done: impl FnOnce(&Completion) + Send + 'static,
+    ) {
+        let first = SendWr::link(chain, self.reservation.fill(done));
+        let mut bad = null();
+        // SAFETY: The QP is valid inside the gate, and the caller vouches for the chain.
+        match unsafe { bindings::ibal_helper_ib_post_send(self.queue.qp.get(), first, &mut bad) } {
+            0 => {}
+            errno => self.queue.post_refused(self.own, errno),
+        }
+    }
+}
+
+impl Ticket<'_, false> {
+    /// Posts a receive; `done` gets its completion, perhaps before this returns.
+    ///
+    /// # Safety
+    ///
+    /// `into` stays valid, and no reference to its bytes is made, until `done` is called.
+    #[inline]
+    pub(crate) unsafe fn post(
+        self,
+        into: Segment,
+        done: impl FnOnce(&Completion) + Send + 'static,
+    ) {
+        let mut sge = into.to_raw();
+        let mut wr: bindings::ib_recv_wr = pin_init::zeroed();
+        wr.__bindgen_anon_1.wr_cqe = self.reservation.fill(done);
+        wr.sg_list = &mut sge;
+        wr.num_sge = 1;
+        let mut bad = null();
+        // SAFETY: The QP is valid inside the gate, and the caller vouches for the segment.
+        match unsafe { bindings::ibal_helper_ib_post_recv(self.queue.qp.get(), &wr, &mut bad) } {
+            0 => {}
+            errno => self.queue.post_refused(self.own, errno),
+        }
+    }
+}

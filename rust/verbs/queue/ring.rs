@@ -1,0 +1,265 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The operations in flight on one of our own QPs, each with the closure that completes it.
+
+use crate::{
+    bindings,
+    sys::{
+        gate::{Gate, Pass},
+        hint::Hint,
+        inline_fn::InlineFn,
+        memory::AnyVec,
+    },
+    verbs::wr::Completion,
+};
+use core::{cell::UnsafeCell, mem::ManuallyDrop};
+use kernel::{
+    prelude::*,
+    sync::{
+        atomic::{Acquire, Atomic, Full, Release},
+        new_spinlock_irq, Arc, SpinLockIrq,
+    },
+};
+
+const FREE: u32 = 0;
+/// A poster is filling the slot, or a completer is emptying it.
+const OWNED: u32 = 1;
+const POSTED: u32 = 2;
+
+/// # Invariants
+///
+/// Whoever moved `state` to `OWNED` has exclusive access to `operation`. While it is `POSTED`,
+/// `operation` is filled in and has a detached pass of its ring's `in_flight`.
+#[repr(C)]
+struct Slot {
+    /// First, so that a work completion leads back to the slot.
+    cqe: bindings::ib_cqe,
+    state: Atomic<u32>,
+    operation: UnsafeCell<Operation>,
+}
+
+struct Operation {
+    /// The work requests that the operation took out of `side.room`.
+    requests: u32,
+    side: *const Side,
+    in_flight: *const Gate,
+    done: InlineFn<Completion>,
+}
+
+// SAFETY: The closures are `Send`, and the pointers lead into the ring that owns the slot.
+unsafe impl Send for Slot {}
+// SAFETY: By the invariant, `state` hands `operation` from one thread to the next.
+unsafe impl Sync for Slot {}
+
+/// The send queue or the receive queue.
+///
+/// # Invariants
+///
+/// At least `room` slots are free, beyond those that reservations are about to take.
+struct Side {
+    room: Atomic<u32>,
+    depth: u32,
+    /// Where to look for a free slot. Operations complete in order, so it is usually right.
+    next: Hint<usize>,
+    slots: AnyVec<Slot>,
+}
+
+impl Side {
+    fn new(depth: u32) -> Result<Self> {
+        let mut slots = AnyVec::with_capacity(depth as usize, GFP_KERNEL | __GFP_NOWARN)?;
+        for _ in 0..depth {
+            slots.push_within_capacity(Slot {
+                cqe: bindings::ib_cqe {
+                    done: Some(Slot::completed),
+                },
+                state: Atomic::new(FREE),
+                operation: UnsafeCell::new(Operation {
+                    requests: 0,
+                    side: core::ptr::null(),
+                    in_flight: core::ptr::null(),
+                    done: InlineFn::empty(),
+                }),
+            })?;
+        }
+        Ok(Self {
+            room: Atomic::new(depth),
+            depth,
+            next: Hint::new(0),
+            slots,
+        })
+    }
+
+    #[inline]
+    fn take_room(&self, requests: u32) -> Result {
+        if !(1..=self.depth).contains(&requests) {
+            return Err(ENOSPC);
+        }
+        let mut room = self.depth;
+        loop {
+            let left = room.checked_sub(requests).ok_or(EAGAIN)?;
+            match self.room.cmpxchg(room, left, Acquire) {
+                Ok(_) => return Ok(()),
+                Err(actual) => room = actual,
+            }
+        }
+    }
+
+    /// The caller has taken room, so by the invariant the search ends.
+    #[inline]
+    fn take_slot(&self) -> &Slot {
+        let mut index = self.next.get();
+        loop {
+            let Some(slot) = self.slots.get(index) else {
+                index = 0;
+                continue;
+            };
+            index += 1;
+            if slot.state.cmpxchg(FREE, OWNED, Acquire).is_ok() {
+                self.next.set(index);
+                return slot;
+            }
+        }
+    }
+}
+
+impl Slot {
+    /// # Safety
+    ///
+    /// `wc` is a valid completion whose `wr_cqe` is that of a slot in a ring that is allocated.
+    unsafe extern "C" fn completed(_cq: *mut bindings::ib_cq, wc: *mut bindings::ib_wc) {
+        // SAFETY: By this function's contract; `cqe` is the slot's first field.
+        let (slot, completion) = unsafe {
+            (
+                &*(*wc).__bindgen_anon_1.wr_cqe.cast::<Self>(),
+                Completion::from_raw(wc),
+            )
+        };
+        slot.complete(completion);
+    }
+
+    /// Runs the closure, unless somebody else has.
+    #[inline]
+    fn complete(&self, completion: &Completion) {
+        if self.state.cmpxchg(POSTED, OWNED, Acquire).is_err() {
+            return;
+        }
+        let operation = self.operation.get();
+        // SAFETY: The slot is ours and was posted, so its pointers lead into its ring.
+        let (requests, side, in_flight) = unsafe {
+            (
+                (*operation).requests,
+                &*(*operation).side,
+                &*(*operation).in_flight,
+            )
+        };
+        // SAFETY: A posted slot has a detached pass. Dropping it is the last use of the ring.
+        let _pass = unsafe { in_flight.reattach() };
+        // The room comes back before the closure runs, so that the closure can post again.
+        let vacated = || {
+            self.state.store(FREE, Release);
+            side.room.fetch_add(requests, Full);
+        };
+        // SAFETY: The slot is ours until `vacated` frees it.
+        unsafe { InlineFn::run(&raw mut (*operation).done, completion, &vacated) };
+    }
+}
+
+#[pin_data]
+pub(crate) struct Ring {
+    send: Side,
+    recv: Side,
+    /// Each operation is inside from its reservation until its closure has returned.
+    #[pin]
+    pub(super) in_flight: Gate,
+    #[pin]
+    pub(crate) next_parked: SpinLockIrq<Option<Arc<Ring>>>,
+}
+
+impl Ring {
+    pub(super) fn new(send_depth: u32, recv_depth: u32) -> Result<Arc<Self>> {
+        let ring = try_pin_init!(Self {
+            send: Side::new(send_depth)?,
+            recv: Side::new(recv_depth)?,
+            in_flight <- Gate::new(),
+            next_parked <- new_spinlock_irq!(None),
+        });
+        Arc::pin_init(ring, GFP_KERNEL)
+    }
+
+    pub(super) fn depths(&self) -> (u32, u32) {
+        (self.send.depth, self.recv.depth)
+    }
+
+    /// Fails with `EAGAIN` while there is no room, and `ENOSPC` if there never will be.
+    #[inline]
+    pub(super) fn reserve_send(&self, requests: u32) -> Result<Reservation<'_>> {
+        self.reserve(&self.send, requests)
+    }
+
+    #[inline]
+    pub(super) fn reserve_recv(&self) -> Result<Reservation<'_>> {
+        self.reserve(&self.recv, 1)
+    }
+
+    #[inline]
+    fn reserve<'a>(&'a self, side: &'a Side, requests: u32) -> Result<Reservation<'a>> {
+        let pass = self.in_flight.enter()?;
+        side.take_room(requests)?;
+        Ok(Reservation {
+            ring: self,
+            side,
+            requests,
+            _pass: pass,
+        })
+    }
+
+    /// Completes, as flushed, whatever the device has not.
+    ///
+    /// # Safety
+    ///
+    /// The QP is destroyed, so the device no longer uses any operation's memory.
+    pub(super) unsafe fn cancel_all(&self) {
+        for slot in [&self.send, &self.recv]
+            .into_iter()
+            .flat_map(|side| &side.slots)
+        {
+            slot.complete(&Completion::flushed());
+        }
+    }
+}
+
+/// Room for one operation. Dropping it gives the room back.
+pub(super) struct Reservation<'a> {
+    ring: &'a Ring,
+    side: &'a Side,
+    requests: u32,
+    _pass: Pass<'a>,
+}
+
+impl Reservation<'_> {
+    /// Stores `done`, and returns the `wr_cqe` for the operation's last work request.
+    #[inline]
+    pub(super) fn fill(
+        self,
+        done: impl FnOnce(&Completion) + Send + 'static,
+    ) -> *mut bindings::ib_cqe {
+        // The room and the pass now belong to the slot.
+        let this = ManuallyDrop::new(self);
+        let slot = this.side.take_slot();
+        // SAFETY: `take_slot` made the slot ours.
+        let operation = unsafe { &mut *slot.operation.get() };
+        operation.requests = this.requests;
+        operation.side = this.side;
+        operation.in_flight = &this.ring.in_flight;
+        operation.done.put(done);
+        // INVARIANT: The operation is filled in, and `_pass` is never dropped.
+        slot.state.store(POSTED, Release);
+        core::ptr::from_ref(slot).cast_mut().cast()
+    }
+}
+
+impl Drop for Reservation<'_> {
+    fn drop(&mut self) {
+        self.side.room.fetch_add(self.requests, Full);
+    }
+}
