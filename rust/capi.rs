@@ -9,6 +9,7 @@
 
 mod client;
 mod domain;
+mod mad;
 mod object;
 
 use crate::{

@@ -8,10 +8,14 @@
 
 mod bindings;
 mod capi;
+mod mad;
 mod object;
+#[expect(dead_code, reason = "parts of the engine serve only MR pools")]
+mod pool;
 mod sys;
 mod verbs;
 
+pub use mad::public::*;
 pub use object::{Destroy, Object};
 pub use verbs::public::*;
 

@@ -117,6 +117,17 @@ pub(crate) struct Stats {
     pub(crate) discards: u64,
 }
 
+impl Stats {
+    /// Names each figure, for `ibal/stats`.
+    pub(crate) fn report(&self, report: &mut dyn FnMut(&'static str, u64)) {
+        report("allocated", self.allocated as u64);
+        report("out", self.out as u64);
+        report("gets", self.gets);
+        report("misses", self.misses);
+        report("discards", self.discards);
+    }
+}
+
 /// A bounded set of entries. Its owner must end it with [`Pool::release`].
 #[pin_data]
 pub(crate) struct Pool<S: Stock> {

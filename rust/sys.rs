@@ -3,6 +3,7 @@
 //! General building blocks that the kernel crate lacks.
 
 pub(crate) mod callback;
+pub(crate) mod event;
 pub(crate) mod gate;
 pub(crate) mod hint;
 pub(crate) mod inline_fn;
@@ -10,5 +11,8 @@ pub(crate) mod latch;
 pub(crate) mod log;
 pub(crate) mod memory;
 pub(crate) mod module;
+pub(crate) mod reclaim;
+pub(crate) mod shrinker;
+pub(crate) mod slot;
 pub(crate) mod trace;
 pub(crate) mod work;

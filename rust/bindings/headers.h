@@ -4,6 +4,7 @@
 #include <linux/mmu_notifier.h>
 #include <linux/module.h>
 #include <linux/ratelimit.h>
+#include <linux/sched/mm.h>
 #include <linux/shrinker.h>
 #include <linux/workqueue.h>
 #include <rdma/ib_cache.h>

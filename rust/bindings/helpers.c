@@ -4,5 +4,6 @@
 #include "headers.h"
 #include "trace.h"
 
+#include "helpers/mad.h"
 #include "helpers/sys.h"
 #include "helpers/verbs.h"

@@ -2,6 +2,8 @@
 
 //! DMA mappings for an adapter.
 
+mod lasting;
+
 use super::adapter::Adapter;
 use crate::bindings;
 use kernel::{dma::DataDirection, prelude::*};

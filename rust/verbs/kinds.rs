@@ -31,6 +31,8 @@ pub(crate) const CLIENT: Kind = kind(bindings::IBAL_TYPE_CLIENT, c"client");
 pub(crate) const DEVICE: Kind = kind(bindings::IBAL_TYPE_DEVICE, c"device");
 pub(crate) const DOMAIN: Kind = kind(bindings::IBAL_TYPE_DOMAIN, c"domain");
 pub(crate) const QUEUE: Kind = kind(bindings::IBAL_TYPE_QUEUE, c"queue");
+pub(crate) const MAD_POOL: Kind = kind(bindings::IBAL_TYPE_MAD_POOL, c"mad_pool");
+pub(crate) const POOL_KEY: Kind = kind(bindings::IBAL_TYPE_POOL_KEY, c"pool_key");
 
 pub(crate) const ROOT: Kind = kind(INTERNAL + 1, c"root");
 pub(crate) const ADAPTER: Kind = kind(INTERNAL + 2, c"adapter");

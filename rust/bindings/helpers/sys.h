@@ -54,3 +54,13 @@ void ibal_helper_trace_object(u64 id, const char *type, const char *owner, const
 {
 	trace_ibal_object(id, type, owner, state);
 }
+
+unsigned int ibal_helper_memalloc_noio_save(void)
+{
+	return memalloc_noio_save();
+}
+
+void ibal_helper_memalloc_noio_restore(unsigned int flags)
+{
+	memalloc_noio_restore(flags);
+}

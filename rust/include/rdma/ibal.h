@@ -5,5 +5,6 @@
 #define _RDMA_IBAL_H
 
 #include <rdma/ibal_core.h>
+#include <rdma/ibal_mad.h>
 
 #endif /* _RDMA_IBAL_H */

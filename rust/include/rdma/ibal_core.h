@@ -34,12 +34,16 @@ struct ibal_queue;
  * @IBAL_TYPE_DEVICE: &struct ibal_device
  * @IBAL_TYPE_DOMAIN: &struct ibal_domain
  * @IBAL_TYPE_QUEUE: &struct ibal_queue
+ * @IBAL_TYPE_MAD_POOL: &struct ibal_mad_pool
+ * @IBAL_TYPE_POOL_KEY: &struct ibal_pool_key
  */
 enum ibal_type {
 	IBAL_TYPE_CLIENT = 1,
 	IBAL_TYPE_DEVICE = 2,
 	IBAL_TYPE_DOMAIN = 3,
 	IBAL_TYPE_QUEUE = 4,
+	IBAL_TYPE_MAD_POOL = 5,
+	IBAL_TYPE_POOL_KEY = 6,
 };
 
 /**

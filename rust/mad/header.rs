@@ -1,0 +1,132 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Typed views of the headers at the start of a MAD. Their fields are big-endian on the wire.
+
+use kernel::prelude::*;
+
+/// Defines a view of `$len` bytes at `$offset`, with a getter and a setter for each field.
+macro_rules! view {
+    (
+        $(#[$doc:meta])*
+        $view:ident[$offset:literal; $len:literal] {
+            $($what:literal $get:ident, $set:ident: $type:ty = $at:literal;)*
+        }
+    ) => {
+        $(#[$doc])*
+        #[repr(transparent)]
+        pub struct $view([u8; $len]);
+
+        impl $view {
+            /// The header in `mad`, which is a whole MAD. Fails with `EMSGSIZE` if it is too short.
+            #[inline]
+            pub fn of(mad: &[u8]) -> Result<&Self> {
+                let bytes = mad.get($offset..).and_then(<[u8]>::first_chunk::<$len>);
+                // SAFETY: The view is a transparent wrapper of such an array.
+                Ok(unsafe { &*core::ptr::from_ref(bytes.ok_or(EMSGSIZE)?).cast() })
+            }
+
+            /// As [`Self::of`], for writing.
+            #[inline]
+            pub fn of_mut(mad: &mut [u8]) -> Result<&mut Self> {
+                let bytes = mad.get_mut($offset..).and_then(<[u8]>::first_chunk_mut::<$len>);
+                // SAFETY: The view is a transparent wrapper of such an array.
+                Ok(unsafe { &mut *core::ptr::from_mut(bytes.ok_or(EMSGSIZE)?).cast() })
+            }
+
+            $(
+                #[doc = concat!("Returns the ", $what, ".")]
+                #[inline]
+                pub fn $get(&self) -> $type {
+                    const_assert!($at + size_of::<$type>() <= $len);
+                    <$type>::from_be_bytes(core::array::from_fn(|index| self.0[$at + index]))
+                }
+
+                #[doc = concat!("Sets the ", $what, ".")]
+                #[inline]
+                pub fn $set(&mut self, value: $type) -> &mut Self {
+                    self.0[$at..$at + size_of::<$type>()].copy_from_slice(&value.to_be_bytes());
+                    self
+                }
+            )*
+        }
+    };
+}
+
+view! {
+    /// The header that every MAD starts with.
+    MadHeader[0; 24] {
+        "version of the MAD format" base_version, set_base_version: u8 = 0;
+        "management class" class, set_class: u8 = 1;
+        "version of the class" class_version, set_class_version: u8 = 2;
+        "method, whose top bit marks a response" method, set_method: u8 = 3;
+        "status" status, set_status: u16 = 4;
+        "field that the class defines" class_specific, set_class_specific: u16 = 6;
+        "transaction ID" transaction_id, set_transaction_id: u64 = 8;
+        "attribute ID" attribute_id, set_attribute_id: u16 = 16;
+        "attribute modifier" attribute_modifier, set_attribute_modifier: u32 = 20;
+    }
+}
+
+view! {
+    /// The header of the reliable multi-packet protocol, which follows the [`MadHeader`].
+    RmppHeader[24; 12] {
+        "version of RMPP" version, set_version: u8 = 0;
+        "packet type" packet_type, set_packet_type: u8 = 1;
+        "status" status, set_status: u8 = 3;
+        "segment number" segment, set_segment: u32 = 4;
+        "payload length, or in an ACK the window's end" length_or_window, set_length_or_window: u32 = 8;
+    }
+}
+
+view! {
+    /// The header of the vendor classes 0x30 to 0x4f, which follows the [`RmppHeader`].
+    VendorHeader[36; 4] {}
+}
+
+const FLAG_BITS: u32 = 3;
+const FLAG_MASK: u8 = (1 << FLAG_BITS) - 1;
+
+impl RmppHeader {
+    /// Returns the three flags: 1 for active, 2 for first and 4 for last.
+    #[inline]
+    pub fn flags(&self) -> u8 {
+        self.0[2] & FLAG_MASK
+    }
+
+    /// Sets the flags to the low three bits of `flags`.
+    #[inline]
+    pub fn set_flags(&mut self, flags: u8) -> &mut Self {
+        self.0[2] = self.0[2] & !FLAG_MASK | flags & FLAG_MASK;
+        self
+    }
+
+    /// Returns the five-bit code of the response time.
+    #[inline]
+    pub fn response_time(&self) -> u8 {
+        self.0[2] >> FLAG_BITS
+    }
+
+    /// Sets the response time to the low five bits of `code`.
+    #[inline]
+    pub fn set_response_time(&mut self, code: u8) -> &mut Self {
+        self.0[2] = code << FLAG_BITS | self.flags();
+        self
+    }
+}
+
+impl VendorHeader {
+    /// Returns the vendor's 24-bit IEEE identifier.
+    #[inline]
+    pub fn oui(&self) -> u32 {
+        let [_reserved, high, middle, low] = self.0;
+        u32::from_be_bytes([0, high, middle, low])
+    }
+
+    /// Sets the vendor's identifier to the low 24 bits of `oui`.
+    #[inline]
+    pub fn set_oui(&mut self, oui: u32) -> &mut Self {
+        let [_, high, middle, low] = oui.to_be_bytes();
+        self.0 = [self.0[0], high, middle, low];
+        self
+    }
+}

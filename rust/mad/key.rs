@@ -1,0 +1,181 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Pool keys: a MAD pool's registration with a domain.
+
+use super::{
+    element::Mad,
+    pool::{MadPool, MadPoolInner, Sizing},
+    storage::{Binding, Elements},
+};
+use crate::{
+    object::{impl_destroy, Handle, Kind, Node, Place, Resource},
+    pool::Shelf,
+    sys::log::explain,
+    verbs::{
+        domain::{Domain, DomainInner, Origin},
+        kinds,
+        queue::QueueInner,
+    },
+};
+use kernel::{fmt, prelude::*, sync::Arc, time::Delta};
+
+pub(crate) struct PoolKeyInner {
+    node: Arc<Node>,
+    shelf: Arc<Shelf<Elements>>,
+    domain: Arc<Node>,
+    lkey: u32,
+}
+
+impl PoolKeyInner {
+    pub(crate) fn register(pool: &MadPoolInner, domain: &DomainInner) -> Result<Handle<Self>> {
+        if !Arc::ptr_eq(pool.node().owner(), domain.node().owner()) {
+            let why = "the pool and the domain belong to different clients";
+            return Err(explain(EINVAL, fmt!("{}", why)));
+        }
+        let global = match &domain.origin {
+            Origin::Alias(shared) => Some(Self::global(shared)?),
+            _ => None,
+        };
+        Self::create(pool, domain, global.as_deref())
+    }
+
+    /// The adapter's one key on its `shared` domain, which lasts while somebody holds it.
+    fn global(shared: &DomainInner) -> Result<Handle<Self>> {
+        let adapter = &shared.adapter;
+        let pool = adapter.shared(adapter.node(), || {
+            MadPoolInner::create(adapter.node(), Sizing::default())
+        })?;
+        adapter.shared(shared.node(), || Self::create(&pool, shared, None))
+    }
+
+    fn create(
+        pool: &MadPoolInner,
+        domain: &DomainInner,
+        global: Option<&Self>,
+    ) -> Result<Handle<Self>> {
+        let lkey = global.map_or(domain.dma_lkey(), |global| global.lkey);
+        let add_shelf = |node| {
+            // SAFETY: `release` releases the shelf, and a key is released before its adapter.
+            let binding = unsafe { Binding::new(node, domain.dma(), lkey) }?;
+            pool.elements.add_shelf(Some(binding), 0, None)
+        };
+        // The shelf is made last and in place, so that nothing can fail without releasing it.
+        let init = |own: Arc<Node>| {
+            try_init!(Self {
+                node: own.clone(),
+                domain: domain.node().clone(),
+                lkey,
+                shelf: add_shelf(own)?,
+            })
+        };
+        let place = Place::under(domain.node()).using(pool.node());
+        let place = global.map(Self::node).into_iter().fold(place, Place::using);
+        place.create(init, |_| Ok(()))
+    }
+
+    #[inline]
+    pub(crate) fn get(&self) -> Result<Mad> {
+        self.shelf.get().map(Mad::fresh)
+    }
+
+    pub(crate) fn get_wait(&self, timeout_msecs: Option<u32>) -> Result<Mad> {
+        let mut one = self.shelf.get_wait(1, timeout_msecs, || Ok(()))?;
+        one.next().map(Mad::fresh).ok_or(EAGAIN)
+    }
+
+    pub(crate) fn outstanding(&self) -> usize {
+        self.shelf.stats().out
+    }
+}
+
+/// Stops the queues in `domain`, and in its aliases.
+fn stop_queues(domain: &Node) {
+    for queue in domain.below_of::<QueueInner>() {
+        queue.node().stop();
+    }
+    for alias in domain.below_of::<DomainInner>() {
+        stop_queues(alias.node());
+    }
+}
+
+impl Resource for PoolKeyInner {
+    fn kind() -> Kind {
+        kinds::POOL_KEY
+    }
+
+    fn node(&self) -> &Arc<Node> {
+        &self.node
+    }
+
+    fn abandon(&self) -> bool {
+        self.shelf.abandon()
+    }
+
+    fn try_close(&self) -> bool {
+        self.shelf.try_close()
+    }
+
+    fn refuse(&self) {
+        self.shelf.refuse();
+    }
+
+    fn stop(&self) {
+        // The lkey cannot be revoked, and an element that is out may be on any of these queues.
+        if !self.shelf.try_close() {
+            stop_queues(&self.domain);
+        }
+    }
+
+    fn release(&self) {
+        self.shelf.release();
+    }
+
+    fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, " lkey={:#x} out={}", self.lkey, self.outstanding())
+    }
+
+    fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
+        self.shelf.stats().report(report);
+    }
+}
+
+/// A [`MadPool`]'s registration with a [`Domain`], through which its elements are got.
+///
+/// The key holds both, and goes before either. Its elements hold it in turn. If it is destroyed
+/// while some are out, the domain's queues are stopped and those elements are unmapped; their
+/// holders can still read them and drop them.
+#[derive(Clone)]
+pub struct PoolKey(pub(crate) Handle<PoolKeyInner>);
+
+impl_destroy!(PoolKey);
+
+impl PoolKey {
+    /// Registers `pool` with `domain`. Sleeps.
+    ///
+    /// Fails with `ENODEV`, `ENOMEM`, or `EINVAL` if the two belong to different clients.
+    pub fn new(pool: &MadPool, domain: &Domain) -> Result<Self> {
+        PoolKeyInner::register(&pool.0, &domain.0).map(Self)
+    }
+
+    /// Gets an element without waiting. Any context but NMI.
+    ///
+    /// Fails with `EAGAIN` if the pool is empty and cannot grow now, `ENOMEM` if the element
+    /// cannot be mapped, or `ENODEV`.
+    #[inline]
+    pub fn get(&self) -> Result<Mad> {
+        self.0.get()
+    }
+
+    /// Gets an element, and sleeps for one if the pool is empty. Waiters are served in order.
+    ///
+    /// Fails with `ETIMEDOUT`, `EINTR` on a fatal signal, or `ENOMEM` or `ENODEV` as for `get`.
+    pub fn get_wait(&self, timeout: Option<Delta>) -> Result<Mad> {
+        let msecs = |timeout: Delta| timeout.as_millis().clamp(0, i32::MAX.into()) as u32;
+        self.0.get_wait(timeout.map(msecs))
+    }
+
+    /// How many of the key's elements are out; none once it is destroyed. Any context.
+    pub fn outstanding(&self) -> usize {
+        self.0.outstanding()
+    }
+}
