@@ -3,6 +3,7 @@
 //! General building blocks that the kernel crate lacks.
 
 pub(crate) mod callback;
+pub(crate) mod cpu;
 pub(crate) mod event;
 pub(crate) mod gate;
 pub(crate) mod hint;

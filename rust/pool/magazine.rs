@@ -10,12 +10,9 @@ use super::{
     entry::{Stack, Token},
     Limits, Stock,
 };
-use crate::sys::{hint::Hint, slot::Slot};
+use crate::sys::{cpu, hint::Hint, slot::Slot};
 use core::{marker::PhantomData, ptr};
-use kernel::{
-    cpu::{nr_cpu_ids, CpuId},
-    prelude::*,
-};
+use kernel::{cpu::nr_cpu_ids, prelude::*};
 
 const MAX_SLOTS: usize = 64;
 const CACHE_LINE: usize = 64;
@@ -82,8 +79,7 @@ impl<S: Stock> Magazines<S> {
 
     #[inline]
     fn local(&self) -> Option<&Magazine> {
-        self.all
-            .get((CpuId::current().as_u32() & self.cpu_mask) as usize)
+        self.all.get((cpu::current_hint() & self.cpu_mask) as usize)
     }
 
     #[inline]

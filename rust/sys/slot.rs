@@ -7,7 +7,7 @@ use kernel::{
     sync::atomic::{Atomic, Full},
 };
 
-/// An atomic pointer whose plain read is inlined, which that of [`Atomic`] is not.
+/// An atomic pointer whose hot operations are inlined, which those of [`Atomic`] are not.
 #[repr(transparent)]
 pub(crate) struct Slot(Atomic<*mut c_void>);
 
@@ -31,9 +31,29 @@ impl Slot {
 
     /// Stores `new` if the slot holds `expected`, and then returns what it held. Success is fully
     /// ordered.
+    #[cfg(any(not(CONFIG_X86_64), CONFIG_KCSAN))]
     #[inline]
     pub(crate) fn replace(&self, expected: *mut c_void, new: *mut c_void) -> Option<*mut c_void> {
         self.0.cmpxchg(expected, new, Full).ok()
+    }
+
+    /// The same, as the instruction itself. Calling out to C for it costs three times as much.
+    #[cfg(all(CONFIG_X86_64, not(CONFIG_KCSAN)))]
+    #[inline]
+    pub(crate) fn replace(&self, expected: *mut c_void, new: *mut c_void) -> Option<*mut c_void> {
+        let held: *mut c_void;
+        // SAFETY: The slot is a valid, aligned word. This is the kernel's own `cmpxchg()` on this
+        // architecture: a full barrier, and one for the compiler too.
+        unsafe {
+            core::arch::asm!(
+                "lock cmpxchg qword ptr [{slot}], {new}",
+                slot = in(reg) self.0.as_ptr(),
+                new = in(reg) new,
+                inout("rax") expected => held,
+                options(nostack),
+            );
+        }
+        (held == expected).then_some(held)
     }
 
     /// Stores `new` and returns what the slot held, fully ordered.

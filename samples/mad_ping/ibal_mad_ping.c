@@ -34,6 +34,7 @@ struct transfer {
 	struct ib_cqe cqe;
 	struct completion done;
 	struct ibal_mad *mad;
+	bool posted;
 };
 
 struct ping {
@@ -50,12 +51,13 @@ static void transfer_done(struct ib_cq *cq, struct ib_wc *wc)
 	struct transfer *transfer = container_of(wc->wr_cqe, struct transfer, cqe);
 
 	ibal_mad_complete(transfer->mad, wc);
-	complete(&transfer->done);
+	complete_all(&transfer->done);
 }
 
 static int transfer_start(struct transfer *transfer, struct ibal_pool_key *key)
 {
 	ibal_mad_put(transfer->mad);
+	transfer->posted = false;
 	transfer->cqe.done = transfer_done;
 	init_completion(&transfer->done);
 	transfer->mad = ibal_mad_get(key);
@@ -105,13 +107,28 @@ static int post(struct ping *ping)
 	if (err)
 		return err;
 	err = ibal_mad_recv_sge(ping->recv.mad, &recv_sge) ?:
-	      ibal_mad_send_sge(ping->send.mad, &send_sge) ?:
-	      ib_post_recv(ping->qp, &recv, NULL) ?:
+	      ib_post_recv(ping->qp, &recv, NULL);
+	ping->recv.posted = !err;
+	err = err ?: ibal_mad_send_sge(ping->send.mad, &send_sge) ?:
 	      ib_post_send(ping->qp, &send.wr, NULL);
+	ping->send.posted = !err;
 	ibal_queue_leave(ping->queue);
 	if (!err)
 		ping->lkey = send_sge.lkey;
 	return err;
+}
+
+/* ib_drain_qp() posts an RDMA write, which a UD QP refuses, so wait for the flushes here. */
+static void stop_qp(void *context)
+{
+	struct ib_qp_attr error = { .qp_state = IB_QPS_ERR };
+	struct ping *ping = context;
+
+	ib_modify_qp(ping->qp, &error, IB_QP_STATE);
+	if (ping->send.posted)
+		wait_for_completion(&ping->send.done);
+	if (ping->recv.posted)
+		wait_for_completion(&ping->recv.done);
 }
 
 static int exchange(struct ping *ping, unsigned int number)
@@ -147,7 +164,7 @@ static int run(struct ping *ping, struct ibal_client *client, struct ib_pd *pd)
 {
 	struct ibal_device *view = ibal_device_get(client, pd->device);
 	struct ibal_mad_pool_attr size = { .min = 8, .max = 64 };
-	struct ibal_queue_attr loan = { .qp = ping->qp };
+	struct ibal_queue_attr loan = { .qp = ping->qp, .stop = stop_qp, .context = ping };
 	struct ibal_mad_pool *pool;
 	struct ibal_domain *domain;
 	ktime_t start;
@@ -174,7 +191,7 @@ static int run(struct ping *ping, struct ibal_client *client, struct ib_pd *pd)
 			ktime_us_delta(ktime_get(), start), ping->lkey,
 			ibal_mad_pool_allocated(pool));
 
-	/* This drains the QP, so the elements are ours again even after an error. */
+	/* This stops the QP, so the elements are ours again even after an error. */
 	ibal_destroy(domain);
 	ibal_mad_put(ping->send.mad);
 	ibal_mad_put(ping->recv.mad);
@@ -224,9 +241,8 @@ static int start_qp(struct ib_qp *qp, u32 port)
 
 static int ping_device(struct ibal_client *client, struct ib_device *ib_device)
 {
-	/* One request each way, and a spare slot each way for the drain. */
 	struct ib_qp_init_attr attr = {
-		.cap = { .max_send_wr = 2, .max_recv_wr = 2, .max_send_sge = 1, .max_recv_sge = 1 },
+		.cap = { .max_send_wr = 1, .max_recv_wr = 1, .max_send_sge = 1, .max_recv_sge = 1 },
 		.sq_sig_type = IB_SIGNAL_REQ_WR,
 		.qp_type = IB_QPT_UD,
 	};
@@ -243,7 +259,7 @@ static int ping_device(struct ibal_client *client, struct ib_device *ib_device)
 	err = PTR_ERR_OR_ZERO(ping.ah);
 	if (err)
 		goto free_pd;
-	cq = ib_alloc_cq_any(ib_device, NULL, 4, IB_POLL_SOFTIRQ);
+	cq = ib_alloc_cq_any(ib_device, NULL, 2, IB_POLL_SOFTIRQ);
 	err = PTR_ERR_OR_ZERO(cq);
 	if (err)
 		goto free_ah;
