@@ -37,7 +37,7 @@ macro_rules! view {
                 #[doc = concat!("Returns the ", $what, ".")]
                 #[inline]
                 pub fn $get(&self) -> $type {
-                    const_assert!($at + size_of::<$type>() <= $len);
+                    const_assert!(usize::saturating_add($at, size_of::<$type>()) <= $len);
                     <$type>::from_be_bytes(core::array::from_fn(|index| self.0[$at + index]))
                 }
 
