@@ -24,6 +24,8 @@ KERNEL_ARGS = [
     "panic=-1", "oops=panic", "kasan_multi_shot",
     # Timer and clock checks misfire on a busy host.
     "no_timer_check", "tsc=reliable",
+    # Devices that nothing uses, and that take the debug kernel seconds to make.
+    "pty.legacy_count=0", "loop.max_loop=0",
 ]
 
 
@@ -61,7 +63,9 @@ def qemu_command(options: argparse.Namespace, exchange: Path, initramfs: Path,
     kernel_args = KERNEL_ARGS + (["intel_iommu=on"] if options.iommu else []) + options.append
     command = [
         "qemu-system-x86_64", "-nodefaults", "-no-user-config", "-no-reboot",
-        "-display", "none", "-nic", "none", "-machine", "q35,sata=off,smbus=off",
+        "-display", "none", "-nic", "none",
+        # Only q35 takes an IOMMU, but its ACPI tables are slower to load.
+        "-machine", "q35,sata=off,smbus=off" if options.iommu else "pc",
         "-accel", "kvm" if kvm_works() and not options.icount else "tcg",
         # Instruction counts depend on the CPU model.
         "-cpu", "qemu64", "-smp", str(options.cpus), "-m", "2G",
@@ -75,6 +79,9 @@ def qemu_command(options: argparse.Namespace, exchange: Path, initramfs: Path,
         command += ["-icount", "shift=0"]
     if options.iommu:
         command += ["-device", "intel-iommu"]
+    else:
+        command += ["-global", "PIIX4_PM.acpi-root-pci-hotplug=off",
+                    "-global", "PIIX4_PM.acpi-pci-hotplug-with-bridge-support=off"]
     disk = escaped(options.guest / "root.img")
     command += ["-drive", f"file={disk},format=raw,if=virtio,snapshot=on"]
     tags = {f"share{index}": path for index, path in enumerate(options.share)}

@@ -34,13 +34,15 @@ flatten_kunit_results() {
 # run_kunit "MODULE..." SOURCE_DIR...: a whole test script, plan included.
 run_kunit() {
 	local filter=/sys/module/kunit/parameters/filter_glob
-	local module suite verdict text old_filter declared results=$SCRATCH/results
+	local module suite verdict text old_filter declared foreign results=$SCRATCH/results
 	[ -e $filter ] || skip_all "needs a kernel with KUnit"
 	old_filter=$(<$filter)
 	defer _set_kunit_filter "${old_filter/(null)/*}"
 	_set_kunit_filter '*'
 
 	declared=$(declared_kunit_suites "${@:2}")
+	# The kernel's own suites are not ours to count.
+	foreign=$(ls /sys/kernel/debug/kunit)
 	{
 		for module in $1; do
 			load_module "$module" >&2 && verdict=pass || verdict=fail
@@ -50,7 +52,9 @@ run_kunit() {
 		# Results are found by name, so a twin would hide a suite.
 		uniq -d <<<"$declared" | sed 's/.*/fail & is declared once/'
 		for suite in $({ echo "$declared"; ls /sys/kernel/debug/kunit; } | sort -u); do
-			if [ -e "/sys/kernel/debug/kunit/$suite" ]; then
+			if grep -qxF "$suite" <<<"$foreign" && ! grep -qxF "$suite" <<<"$declared"; then
+				continue
+			elif [ -e "/sys/kernel/debug/kunit/$suite" ]; then
 				flatten_kunit_results "$suite"
 			else
 				echo "fail $suite is in the source, but reported nothing"
