@@ -2,16 +2,16 @@
 #
 # Usage: awk -f reuse.awk KERNEL_BINDINGS OUR_BINDINGS
 #
-# Prints our bindings without the types that the kernel crate has, so that those
-# are the kernel crate's, and are not compiled twice. RDMA types stay, since the
-# kernel crate only declares the few that it has.
+# Prints our bindings without the types that the kernel crate has, and without
+# those that only such types lead to. RDMA types stay, since the kernel crate
+# only declares the few that it has.
 
-# The word of `text` that follows the first match of `before`.
-function word_after(before, text) {
-	if (!match(text, before))
+# The word of `line` that follows the first match of `before`.
+function word_after(before, line) {
+	if (!match(line, before))
 		return ""
-	text = substr(text, RSTART + RLENGTH)
-	return match(text, /^[A-Za-z0-9_]+/) ? substr(text, 1, RLENGTH) : ""
+	line = substr(line, RSTART + RLENGTH)
+	return match(line, /^[A-Za-z0-9_]+/) ? substr(line, 1, RLENGTH) : ""
 }
 
 FNR == NR {
@@ -28,9 +28,26 @@ FNR == NR {
 	name = word_after("(^|\n)(pub (struct|union|type|const [A-Za-z0-9_]+:)|impl) ", item)
 	if (name == "")
 		name = word_after("\"Size of ", item)
-	if (!(name in known))
-		printf "%s", item
+	type[++count] = name
+	text[count] = item
+	about[name] = about[name] item
 	item = ""
 }
 
-END { printf "%s", item }
+function need(name,    word, words) {
+	if (name in needed || name in known || !(name in about))
+		return
+	needed[name] = 1
+	for (words = split(about[name], word, /[^A-Za-z0-9_]+/); words; words--)
+		need(word[words])
+}
+
+# Functions, statics and plain constants belong to no type.
+END {
+	for (name in about)
+		if (name == "" || name ~ /^([ui][0-9]+|__Bindgen.*|(ib|ibal|rdma)_.*)$/)
+			need(name)
+	for (at = 1; at <= count; at++)
+		if (type[at] in needed)
+			printf "%s", text[at]
+}

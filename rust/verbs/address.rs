@@ -90,7 +90,7 @@ impl Path {
         Ok(path)
     }
 
-    pub(super) fn to_raw(self, adapter: &Adapter) -> Result<bindings::rdma_ah_attr> {
+    fn to_raw(self, adapter: &Adapter) -> Result<bindings::rdma_ah_attr> {
         let _pass = adapter.node().enter()?;
         adapter.check_port(self.port)?;
         let mut attr: bindings::rdma_ah_attr = pin_init::zeroed();
@@ -121,16 +121,42 @@ impl Adapter {
         Ok(attr)
     }
 
-    pub(crate) fn gid(&self, port: u32, index: u8) -> Result<Ipv6Addr> {
+    /// Calls `read` with an entry of a port's GID table, which is valid for that call.
+    fn with_gid_entry<T>(
+        &self,
+        port: u32,
+        index: u8,
+        read: impl FnOnce(*const bindings::ib_gid_attr) -> Result<T>,
+    ) -> Result<T> {
         let _pass = self.node().enter()?;
         // SAFETY: The device is valid inside the gate, and the core checks the port and index.
         let entry = unsafe { bindings::rdma_get_gid_attr(self.as_raw(), port, index.into()) };
-        let entry = from_err_ptr(entry.cast_mut())?;
-        // SAFETY: The entry is held, and any bytes are a GID.
-        let gid = unsafe { (*entry).gid.raw };
+        let value = read(from_err_ptr(entry.cast_mut())?);
         // SAFETY: This pairs with the get above.
         unsafe { bindings::rdma_put_gid_attr(entry) };
-        Ok(gid.into())
+        value
+    }
+
+    pub(crate) fn gid(&self, port: u32, index: u8) -> Result<Ipv6Addr> {
+        // SAFETY: The entry is valid, and any bytes are a GID.
+        self.with_gid_entry(port, index, |entry| Ok(unsafe { (*entry).gid.raw }.into()))
+    }
+
+    /// The address of `port` itself, for a QP. `ib_modify_qp` resolves no MAC for a kernel caller.
+    pub(super) fn loopback_address(&self, port: u32) -> Result<bindings::rdma_ah_attr> {
+        let path = Path::loopback_on(self, port)?;
+        let mut attr = path.to_raw(self)?;
+        if self.is_roce(port) {
+            let mut dmac = [0; 6];
+            self.with_gid_entry(port, path.source_gid_index, |entry| {
+                // SAFETY: The entry is valid, the VLAN is optional, and `dmac` holds a MAC address.
+                to_result(unsafe {
+                    bindings::rdma_read_gid_l2_fields(entry, null_mut(), dmac.as_mut_ptr())
+                })
+            })?;
+            attr.__bindgen_anon_1.roce = bindings::roce_ah_attr { dmac };
+        }
+        Ok(attr)
     }
 
     fn is_roce(&self, port: u32) -> bool {
@@ -183,9 +209,8 @@ impl Resource for AddressInner {
         let flags = bindings::RDMA_DESTROY_AH_SLEEPABLE;
         // SAFETY: The handle is ours. A send holds it until it completes, or the domain goes and
         // has stopped its queues.
-        if let Err(error) =
-            to_result(unsafe { bindings::rdma_destroy_ah_user(ah, flags, null_mut()) })
-        {
+        let destroyed = unsafe { bindings::rdma_destroy_ah_user(ah, flags, null_mut()) };
+        if let Err(error) = to_result(destroyed) {
             explain(error, fmt!("{} leaks its address handle", &*self.node));
         }
     }

@@ -8,7 +8,6 @@ use crate::{
     object::{Handle, Node, Place, Resource},
     sys::{hint::Hint, log::explain},
     verbs::{
-        address::Path,
         cm::CmId,
         cq::{Cq, CqInner, Poll},
         domain::{Domain, DomainInner},
@@ -105,7 +104,7 @@ impl<'a> QueueBuilder<'a> {
     /// Makes a reliable queue that is connected to itself on `port`. Fails with `EOPNOTSUPP` on iWARP.
     pub fn loopback(self, port: u32) -> Result<Queue> {
         let adapter = &self.domain.adapter;
-        let ah_attr = Path::loopback_on(adapter, port)?.to_raw(adapter)?;
+        let ah_attr = adapter.loopback_address(port)?;
         let path_mtu = adapter.query_port(port)?.active_mtu;
         self.build(Transport::Loopback, port, |queue| {
             let access = bindings::IB_ACCESS_REMOTE_READ | bindings::IB_ACCESS_REMOTE_WRITE;
