@@ -167,6 +167,22 @@ kernel_log_mark() {
 }
 kernel_log() { dmesg --notime | sed "1,/^$_mark\$/d"; }
 
+# logged REGEX...: whether each matches a line of kernel_log.
+logged() {
+	local text pattern
+	text=$(kernel_log)
+	for pattern; do
+		grep -qE -- "$pattern" <<<"$text" || return
+	done
+}
+
+# ibal's tree
+
+OBJECTS=/sys/kernel/debug/ibal/objects
+
+# object_types: the types that are in the tree, sorted, on one line.
+object_types() { awk '{ print $1 }' $OBJECTS | sort -u | xargs; }
+
 # The rxe link
 
 # need_rxe: sets $RXE_LINK, $RXE_NETDEV, $RXE_IP4 and $RXE_IP6. It finds the link

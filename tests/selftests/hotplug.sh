@@ -1,0 +1,68 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+#
+# Devices come and go under ULPs that keep every handle, however those hear of it.
+# shellcheck source=tests/lib.sh
+. "${0%/*}/../lib.sh"
+
+need_rxe
+plan 25
+
+# ibal's remove comes before rdma_cm's event, so by then the queue is dead.
+for way in ibal:1 ib_client:1 "$RXE_IP4:0"; do
+	learn=${way%:*}
+	kernel_log_mark
+	require "a ULP that learns from $learn lends its QP" load_module ibal_test_lender "learn=$learn"
+	check "the link is deleted" rxe_delete
+	check_match "stop was called once, and the handles outlive the PD and QP" \
+		"lent on $RXE_LINK: 0.*took back on $RXE_LINK: was_live=${way##*:} stops=1 flushed=1 enter=-19" \
+		"$(kernel_log)"
+	check_equal "only the client is left" client "$(object_types)"
+	rxe_add
+	unload_module ibal_test_lender
+done
+
+kernel_log_mark
+load_module ibal_test_lender
+ip link set "$RXE_NETDEV" down
+check "the client hears that the port is down" wait_until 30 logged 'event 2 on port 1'
+ip link set "$RXE_NETDEV" up
+ip address replace "$RXE_IP6/64" dev "$RXE_NETDEV" nodad
+check "and that it is up" wait_until 30 logged 'event 1 on port 1'
+check "and that its addresses changed" wait_until 30 logged 'event 3 on port 1'
+
+echo 1 >/sys/module/ibal_test_lender/parameters/stall
+spawn rxe_delete
+deleting=$!
+check "a stuck teardown names what holds it up" \
+	wait_until 60 logged 'held up by queue id=[0-9]+ owner=lender state=stopping'
+check "and goes on waiting" kill -0 $deleting
+echo 0 >/sys/module/ibal_test_lender/parameters/stall
+check "and ends when stop returns" wait $deleting
+unload_module ibal_test_lender
+
+load_module ibal_test_load
+rounds=0
+for _ in 1 2 3 4 5; do
+	kernel_log_mark
+	rxe_add && wait_until 60 logged "busy on $RXE_LINK" && rxe_delete &&
+		[ "$(object_types)" = client ] &&
+		wait_until 60 logged "ended on $RXE_LINK with ENODEV, settled=true" &&
+		rounds=$((rounds + 1))
+done
+check_equal "T1: each deletion under load ends, and later calls fail cleanly" 5 $rounds
+kernel_log_mark
+rxe_add
+wait_until 60 logged "busy on $RXE_LINK"
+check "the ULP unloads under load" unload_module ibal_test_load
+
+kernel_log_mark
+load_module ibal_test_forgetful
+handle=$(</sys/module/ibal_test_forgetful/parameters/handle)
+unload_module ibal_test_forgetful
+check "a forgotten client is told of its devices going" logged "remove $RXE_LINK"
+check_equal "and is closed with its module" adapter "$(object_types)"
+check_fails "ibal stays loaded under the leaked handle" "in use" unload_module ibal
+load_module ibal_test_forgetful "handle=$handle"
+check "the handle is still valid" logged 'the leaked client is closed'
+check "once it is put, ibal unloads" unload_module ibal_test_forgetful ibal

@@ -1,0 +1,45 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+#
+# What debugfs, the tracepoints and "rdma resource" show.
+# shellcheck source=tests/lib.sh
+. "${0%/*}/../lib.sh"
+
+TRACING=/sys/kernel/tracing
+
+need_rxe
+plan 9
+
+require "ibal loads" load_module ibal
+check_match "it finds a device that was there before it" \
+	"^adapter id=[0-9]+ owner=ibal state=live refs=1 name=$RXE_LINK\$" "$(<"$OBJECTS")"
+
+echo >$TRACING/trace
+echo 1 >$TRACING/events/ibal/ibal_object/enable
+load_module ibal_test_lender
+check_equal "the tree has one line for each object" \
+	"adapter id=N owner=ibal state=live refs=2 name=$RXE_LINK
+client id=N owner=lender state=live refs=2
+  device id=N owner=lender state=live refs=3 uses=N name=$RXE_LINK
+    domain id=N owner=lender state=live refs=2 pd=lent
+      queue id=N owner=lender state=live refs=1 qpn=N qp=lent" \
+	"$(sed -E 's/(id|uses|qpn)=[0-9]+/\1=N/g' "$OBJECTS")"
+unload_module ibal_test_lender
+echo 0 >$TRACING/events/ibal/ibal_object/enable
+check_equal "a tracepoint follows each change of state" \
+	"live closing stopping stopped releasing dead" \
+	"$(sed -nE 's/.*ibal_object: queue id=[0-9]+ owner=lender state=//p' $TRACING/trace | xargs)"
+
+kernel_log_mark
+load_module ibal_test_load
+wait_until 60 logged "busy on $RXE_LINK"
+check_match "rdma resource shows our PDs" 'comm \[ibal\]' "$(rdma resource show pd)"
+check_match "and our QPs" 'type RC state RTS.* comm \[ibal\]' "$(rdma resource show qp)"
+unload_module ibal_test_load
+check_fails "and none after the ULP has gone" '' grep -F '[ibal]' <(rdma resource show pd)
+
+forged=$'x\nclient id=1'
+require "a device is renamed" rdma dev set "$RXE_LINK" name "$forged"
+defer rdma dev set "$forged" name "$RXE_LINK"
+check_match "its name cannot forge a line" '^adapter [^'$'\n'']* name=x\\x0aclient\\x20id\\x3d1$' \
+	"$(<"$OBJECTS")"

@@ -1,0 +1,124 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Small tools for the test modules, each of which includes this file.
+
+#![allow(dead_code)]
+
+use kernel::{
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Full, Relaxed},
+        new_spinlock_irq, Arc, SpinLockIrq,
+    },
+    time::{delay::fsleep, Delta, Instant, Monotonic},
+    workqueue,
+};
+
+pub(crate) struct Counter(Atomic<usize>);
+
+impl Default for Counter {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Counter {
+    pub(crate) const fn new() -> Self {
+        Self(Atomic::new(0))
+    }
+
+    pub(crate) fn get(&self) -> usize {
+        self.0.load(Relaxed)
+    }
+
+    /// Returns the old value.
+    pub(crate) fn set(&self, value: usize) -> usize {
+        self.0.xchg(value, Full)
+    }
+
+    /// Returns the new value.
+    pub(crate) fn bump(&self) -> usize {
+        self.0.fetch_add(1, Full) + 1
+    }
+}
+
+/// A seeded linear congruential generator.
+pub(crate) struct Random(pub(crate) u64);
+
+impl Random {
+    pub(crate) fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1);
+        (self.0 >> 33) as usize % bound
+    }
+}
+
+pub(crate) fn sleep_ms(msecs: i64) {
+    fsleep(Delta::from_millis(msecs));
+}
+
+/// Whether `condition` comes true. The limit only keeps a failing test from hanging.
+pub(crate) fn eventually(mut condition: impl FnMut() -> bool) -> bool {
+    let start = Instant::<Monotonic>::now();
+    while !condition() {
+        if start.elapsed() > Delta::from_secs(120) {
+            return false;
+        }
+        sleep_ms(1);
+    }
+    true
+}
+
+/// Runs `task` on another thread.
+pub(crate) fn spawn(task: impl FnOnce() + Send + 'static) -> Result {
+    Ok(workqueue::system_long().try_spawn(GFP_KERNEL, task)?)
+}
+
+/// Runs `task(0)` to `task(threads - 1)` side by side, and waits for them.
+pub(crate) fn in_parallel(threads: usize, task: impl Fn(usize) + Send + Sync + 'static) -> Result {
+    let shared = Arc::new((task, Counter::new()), GFP_KERNEL)?;
+    for thread in 0..threads {
+        let shared = shared.clone();
+        spawn(move || {
+            (shared.0)(thread);
+            shared.1.bump();
+        })?;
+    }
+    eventually(|| shared.1.get() == threads)
+        .then_some(())
+        .ok_or(ETIMEDOUT)
+}
+
+/// Carries values out of callbacks, from any context, oldest first.
+pub(crate) struct Mailbox<T>(Arc<SpinLockIrq<KVec<T>>>);
+
+impl<T> Clone for Mailbox<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T: Unpin> Mailbox<T> {
+    pub(crate) fn new() -> Result<Self> {
+        Arc::pin_init(new_spinlock_irq!(KVec::new()), GFP_KERNEL).map(Self)
+    }
+
+    pub(crate) fn post(&self, value: T) {
+        if self.0.lock().push(value, GFP_ATOMIC).is_err() {
+            pr_err!("a mailbox lost a value\n");
+        }
+    }
+
+    pub(crate) fn try_take(&self) -> Option<T> {
+        self.0.lock().remove(0).ok()
+    }
+
+    /// Waits for the next value.
+    pub(crate) fn take(&self) -> Result<T> {
+        eventually(|| self.count() != 0);
+        self.try_take().ok_or(ETIMEDOUT)
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.0.lock().len()
+    }
+}
