@@ -60,7 +60,7 @@ pub(crate) fn sleep_ms(msecs: i64) {
 pub(crate) fn eventually(mut condition: impl FnMut() -> bool) -> bool {
     let start = Instant::<Monotonic>::now();
     while !condition() {
-        if start.elapsed() > Delta::from_secs(120) {
+        if start.elapsed() > Delta::from_secs(30) {
             return false;
         }
         sleep_ms(1);

@@ -142,7 +142,7 @@ impl CmIdInner {
     }
 
     /// Valid until the object is released.
-    pub(super) fn as_raw(&self) -> *mut bindings::rdma_cm_id {
+    fn as_raw(&self) -> *mut bindings::rdma_cm_id {
         self.id.as_raw()
     }
 
@@ -218,9 +218,18 @@ impl CmIdInner {
 
     /// Wakes whoever waits in [`CmIdInner::connect`]. Any context.
     pub(super) fn abort_connect(&self) {
-        if self.has_queue.load(Relaxed) {
-            self.id.events().record(ENODEV);
-        }
+        self.id.events().record(ENODEV);
+    }
+
+    /// Destroys the QP that [`CmIdInner::create_qp`] made, and with it ends the connection.
+    ///
+    /// # Safety
+    ///
+    /// The ID is not released, and its QP exists and is not used again.
+    pub(super) unsafe fn destroy_qp(&self) {
+        // SAFETY: By this function's contract.
+        unsafe { bindings::rdma_destroy_qp(self.as_raw()) };
+        self.node.destroy_async();
     }
 }
 

@@ -88,7 +88,8 @@ impl Resource for QueueInner {
     }
 
     fn refuse(&self) {
-        if let Driver::Own(own) = &self.driver {
+        // A queue that got no QP has no part in its ID's connection.
+        if let (Driver::Own(own), Some(_)) = (&self.driver, self.qp.made()) {
             own.refuse();
         }
     }

@@ -122,9 +122,9 @@ fn work(device: Device, kept: &Mailbox<(Domain, Option<Arc<Traffic>>)>) -> Resul
         traffic.wrong.get() == 0 && eventually(|| traffic.posted.get() == traffic.completed.get())
     });
     pr_info!(
-        "ended on {} with {:?}, settled={}\n",
+        "ended on {} with {}, settled={}\n",
         device,
-        error,
+        error.to_errno(),
         settled
     );
     kept.post((domain, traffic));

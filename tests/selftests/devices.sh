@@ -23,7 +23,7 @@ kernel_log_mark
 load_module ibal_test_load
 load_module ibal_test_lender
 require "siw arrives beside rxe" rdma link add siw_ibal type siw netdev ibal_second
-check "both are busy" wait_until 60 logged "busy on $RXE_LINK" 'busy on siw_ibal'
+check "both are busy" wait_until 30 logged "busy on $RXE_LINK" 'busy on siw_ibal'
 check_equal "each client has both" "$RXE_LINK siw_ibal, $RXE_LINK siw_ibal" \
 	"$(devices_of load), $(devices_of lender)"
 
@@ -37,5 +37,5 @@ spawn rxe_delete
 first=$!
 check "both go at once" rdma link delete siw_ibal
 check "the other deletion ends too" wait $first
-check "every loan and thread ends" wait_until 60 logged \
-	'took back on siw_ibal: was_live=1 stops=1 flushed=1' 'ended on siw_ibal with ENODEV'
+check "every loan and thread ends" wait_until 30 logged \
+	'took back on siw_ibal: was_live=1 stops=1 flushed=1' 'ended on siw_ibal with -19'

@@ -35,7 +35,7 @@ echo 1 >/sys/module/ibal_test_lender/parameters/stall
 spawn rxe_delete
 deleting=$!
 check "a stuck teardown names what holds it up" \
-	wait_until 60 logged 'held up by queue id=[0-9]+ owner=lender state=stopping'
+	wait_until 30 logged 'held up by queue id=[0-9]+ owner=lender state=stopping'
 check "and goes on waiting" kill -0 $deleting
 echo 0 >/sys/module/ibal_test_lender/parameters/stall
 check "and ends when stop returns" wait $deleting
@@ -45,15 +45,15 @@ load_module ibal_test_load
 rounds=0
 for _ in 1 2 3 4 5; do
 	kernel_log_mark
-	rxe_add && wait_until 60 logged "busy on $RXE_LINK" && rxe_delete &&
+	rxe_add && wait_until 30 logged "busy on $RXE_LINK" && rxe_delete &&
 		[ "$(object_types)" = client ] &&
-		wait_until 60 logged "ended on $RXE_LINK with ENODEV, settled=true" &&
+		wait_until 30 logged "ended on $RXE_LINK with -19, settled=true" &&
 		rounds=$((rounds + 1))
 done
 check_equal "T1: each deletion under load ends, and later calls fail cleanly" 5 $rounds
 kernel_log_mark
 rxe_add
-wait_until 60 logged "busy on $RXE_LINK"
+wait_until 30 logged "busy on $RXE_LINK"
 check "the ULP unloads under load" unload_module ibal_test_load
 
 kernel_log_mark

@@ -32,7 +32,7 @@ check_equal "a tracepoint follows each change of state" \
 
 kernel_log_mark
 load_module ibal_test_load
-wait_until 60 logged "busy on $RXE_LINK"
+wait_until 30 logged "busy on $RXE_LINK"
 check_match "rdma resource shows our PDs" 'comm \[ibal\]' "$(rdma resource show pd)"
 check_match "and our QPs" 'type RC state RTS.* comm \[ibal\]' "$(rdma resource show qp)"
 unload_module ibal_test_load

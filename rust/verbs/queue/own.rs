@@ -91,7 +91,7 @@ impl Own {
     unsafe fn destroy_qp(&self, qp: *mut bindings::ib_qp) -> Result {
         if let Transport::Connected(cm) = &self.transport {
             // SAFETY: The ID made this QP, and is released after the queue, which uses it.
-            unsafe { bindings::rdma_destroy_qp(cm.as_raw()) };
+            unsafe { cm.destroy_qp() };
             return Ok(());
         }
         // SAFETY: By this function's contract.

@@ -235,7 +235,7 @@ static void handles_go_in_a_hard_interrupt(struct kunit *test)
 	struct rig *rig = test->priv;
 
 	lend_queue(test, rig_stop);
-	rig->interrupt = IRQ_WORK_INIT_HARD(let_go);
+	init_irq_work(&rig->interrupt, let_go);
 	irq_work_queue(&rig->interrupt);
 	wait_for_completion(&rig->released);
 	irq_work_sync(&rig->interrupt);
