@@ -185,7 +185,11 @@ impl<S: Stock> Magazines<S> {
 
     /// Counts the entries, slot by slot.
     pub(super) fn count(&self) -> usize {
-        self.slots().filter(|slot| is_entry(slot.peek())).count()
+        let mut count = 0;
+        for slot in self.slots() {
+            count += usize::from(is_entry(slot.peek()));
+        }
+        count
     }
 
     /// Guesses the number of entries in unsealed magazines, with one read for each CPU.

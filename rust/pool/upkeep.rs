@@ -47,19 +47,22 @@ impl<S: Stock> Ledger<S> {
         let below_min = self.live < pool.limits.min;
         let first = self.queue.first_shelf();
         let first = first.and_then(|index| Some(self.at(index)?.grows_on));
-        let open = self.bins().filter(|bin| bin.phase == Phase::Open);
-        let ranked = open.filter_map(|bin| {
+        let mut best = None;
+        for bin in self.bins() {
             let index = bin.shelf.index;
             let rank = match bin.wanted {
+                _ if bin.phase != Phase::Open => continue,
                 _ if bin.owned < bin.floor => 0,
                 1.. if first == Some(index) => 1,
                 1.. => 2,
                 0 if below_min && index == HOME => 3,
-                0 => return None,
+                0 => continue,
             };
-            Some((rank, &bin.shelf))
-        });
-        Some(ranked.min_by_key(|(rank, _)| *rank)?.1.clone())
+            if best.is_none_or(|(least, _)| rank < least) {
+                best = Some((rank, &bin.shelf));
+            }
+        }
+        best.map(|(_, shelf)| shelf.clone())
     }
 
     /// Dooms one entry that a shrinker or a sweep has marked, if one is still idle and spare.
