@@ -255,7 +255,7 @@ static void use_in_irq(struct irq_work *work)
 static void works_in_hard_irq(struct kunit *test)
 {
 	struct in_irq in = {
-		.work = IRQ_WORK_INIT_HARD(use_in_irq),
+		.work = IRQ_WORK_INIT(use_in_irq),
 		.key = new_key(test, new_pool(test, 5, 5)),
 	};
 
