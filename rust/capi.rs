@@ -9,6 +9,7 @@
 
 mod client;
 mod domain;
+mod fast_reg;
 mod mad;
 mod object;
 

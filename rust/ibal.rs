@@ -9,6 +9,7 @@
 mod bindings;
 mod capi;
 mod mad;
+mod mr;
 mod object;
 #[expect(dead_code, reason = "parts of the engine serve only MR pools")]
 mod pool;
@@ -16,6 +17,7 @@ mod sys;
 mod verbs;
 
 pub use mad::public::*;
+pub use mr::public::*;
 pub use object::{Destroy, Object};
 pub use verbs::public::*;
 

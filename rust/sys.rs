@@ -12,6 +12,7 @@ pub(crate) mod latch;
 pub(crate) mod log;
 pub(crate) mod memory;
 pub(crate) mod module;
+pub(crate) mod random;
 pub(crate) mod reclaim;
 pub(crate) mod shrinker;
 pub(crate) mod slot;

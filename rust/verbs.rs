@@ -15,7 +15,9 @@ pub(crate) mod domain;
 mod hotplug;
 pub(crate) mod kinds;
 pub(crate) mod listener;
+pub(crate) mod mr;
 pub(crate) mod queue;
+pub(crate) mod watch;
 pub(crate) mod wr;
 
 pub(crate) use hotplug::Hotplug;
@@ -30,6 +32,7 @@ pub(crate) mod public {
     pub use super::device::{Device, Event};
     pub use super::domain::Domain;
     pub use super::listener::Listener;
+    pub use super::mr::{Memory, Source};
     pub use super::queue::{Queue, QueueBuilder, Received, Refused};
     pub use super::wr::Remote;
 }

@@ -240,6 +240,30 @@ rxe_add() {
 # rxe_delete: returns when every client has let go of the device.
 rxe_delete() { rdma link delete "$RXE_LINK"; }
 
+# The siw link
+
+# need_siw: makes $SIW_LINK, with the addresses $SIW_IP4 and $SIW_IP6.
+need_siw() {
+	[ $EUID = 0 ] || skip_all "needs root"
+	export SIW_LINK=siw_ibal SIW_NETDEV=ibal_siw SIW_IP4=203.0.113.1 SIW_IP6=2001:db8:2::1
+	_make_siw || skip_all "cannot make a siw link"
+}
+
+_make_siw() {
+	modprobe -a dummy siw rdma_ucm && ip link add "$SIW_NETDEV" type dummy || return
+	defer ip link delete "$SIW_NETDEV"
+	defer _remove_siw
+	ip address add "$SIW_IP4/24" dev "$SIW_NETDEV" &&
+		ip address add "$SIW_IP6/64" dev "$SIW_NETDEV" nodad &&
+		ip link set "$SIW_NETDEV" up && siw_add
+}
+
+_remove_siw() { [ ! -e "/sys/class/infiniband/$SIW_LINK" ] || siw_delete; }
+
+# siw_add, siw_delete: as for rxe.
+siw_add() { rdma link add "$SIW_LINK" type siw netdev "$SIW_NETDEV"; }
+siw_delete() { rdma link delete "$SIW_LINK"; }
+
 _finish() {
 	local status=$? step
 	for step in "${_deferred[@]}"; do

@@ -5,5 +5,6 @@
 #include "trace.h"
 
 #include "helpers/mad.h"
+#include "helpers/mr.h"
 #include "helpers/sys.h"
 #include "helpers/verbs.h"

@@ -157,6 +157,21 @@ impl Node {
         self.tag
     }
 
+    /// Names the object for good.
+    #[inline]
+    pub(crate) fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub(crate) fn has_stopped(&self) -> bool {
+        self.state.lock().phase >= Phase::Stopped
+    }
+
+    /// The object with `id`, if it is directly below this one and not dead.
+    pub(crate) fn find_below(&self, id: u64) -> Option<Arc<Node>> {
+        self.state.lock().below.get(&id).cloned()
+    }
+
     pub(crate) fn owner(&self) -> &Arc<Owner> {
         &self.owner
     }

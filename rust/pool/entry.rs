@@ -3,7 +3,11 @@
 //! Entries, and the ways to own them.
 
 use super::{Shelf, Stock};
-use core::{cell::UnsafeCell, mem::ManuallyDrop, ptr::NonNull};
+use core::{
+    cell::UnsafeCell,
+    mem::{offset_of, ManuallyDrop},
+    ptr::NonNull,
+};
 use kernel::{
     alloc::Flags,
     list::{impl_list_arc_safe, impl_list_item, ListArc, ListLinks},
@@ -209,6 +213,22 @@ impl<S: Stock> Held<S> {
     pub(crate) fn into_raw(self) -> NonNull<c_void> {
         // SAFETY: It points into an `Arc`.
         unsafe { NonNull::new_unchecked(self.into_token().into_raw()) }
+    }
+
+    /// Like [`Held::into_raw`], but the pointer is to the item.
+    #[inline]
+    pub(crate) fn into_item(self) -> NonNull<S::Item> {
+        // SAFETY: The item is a field of the entry that the pointer is to.
+        unsafe { self.into_raw().byte_add(offset_of!(Entry<S>, item)) }.cast()
+    }
+
+    /// # Safety
+    ///
+    /// `item` came from [`Held::into_item`] for the same `S`, and the caller owns it.
+    #[inline]
+    pub(crate) unsafe fn from_item(item: NonNull<S::Item>) -> Self {
+        // SAFETY: This undoes `into_item`.
+        unsafe { Self::from_raw(item.byte_sub(offset_of!(Entry<S>, item)).cast()) }
     }
 
     /// What [`Held::into_raw`] would return.

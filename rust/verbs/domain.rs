@@ -6,7 +6,9 @@ use super::{
     adapter::Adapter,
     device::{Device, DeviceInner},
     dma::Dma,
-    kinds, Hardware, RESOURCE_OWNER,
+    kinds,
+    watch::Watchers,
+    Hardware, RESOURCE_OWNER,
 };
 use crate::{
     bindings,
@@ -32,6 +34,7 @@ pub(crate) struct DomainInner {
     /// The device that the domain is under, or the adapter for the shared one.
     pub(crate) parent: Arc<Node>,
     pub(crate) origin: Origin,
+    pub(crate) watchers: Watchers,
     pd: Hardware<bindings::ib_pd>,
     lkey: Hint<u32>,
 }
@@ -94,6 +97,7 @@ impl DomainInner {
                 adapter: adapter.clone(),
                 parent: parent.clone(),
                 origin,
+                watchers: Watchers::new()?,
                 pd: Hardware::new(),
                 lkey: Hint::new(0),
             })

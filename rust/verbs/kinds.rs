@@ -33,6 +33,10 @@ pub(crate) const DOMAIN: Kind = kind(bindings::IBAL_TYPE_DOMAIN, c"domain");
 pub(crate) const QUEUE: Kind = kind(bindings::IBAL_TYPE_QUEUE, c"queue");
 pub(crate) const MAD_POOL: Kind = kind(bindings::IBAL_TYPE_MAD_POOL, c"mad_pool");
 pub(crate) const POOL_KEY: Kind = kind(bindings::IBAL_TYPE_POOL_KEY, c"pool_key");
+pub(crate) const FAST_REG_POOL: Kind = kind(bindings::IBAL_TYPE_FAST_REG_POOL, c"fast_reg_pool");
+
+/// Not an object, but C holds it.
+pub(crate) const MR_TAG: u32 = tag(INTERNAL + 16);
 
 pub(crate) const ROOT: Kind = kind(INTERNAL + 1, c"root");
 pub(crate) const ADAPTER: Kind = kind(INTERNAL + 2, c"adapter");

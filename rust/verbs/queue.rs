@@ -3,14 +3,16 @@
 //! Queues: QPs that ibal makes and drives, and QPs that a ULP lends it.
 
 mod builder;
+mod chain;
 mod lent;
 mod own;
 mod ring;
 mod transfer;
 
 pub use builder::QueueBuilder;
+pub(crate) use chain::Chain;
 pub(crate) use lent::Lent;
-pub(crate) use own::Own;
+pub(crate) use own::{Own, Ticket};
 pub(crate) use ring::Ring;
 pub use transfer::{Received, Refused};
 
@@ -92,6 +94,7 @@ impl Resource for QueueInner {
         if let (Driver::Own(own), Some(_)) = (&self.driver, self.qp.made()) {
             own.refuse();
         }
+        self.domain.watchers.queue_closed();
     }
 
     fn stop(&self) {

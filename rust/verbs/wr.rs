@@ -80,6 +80,22 @@ impl SendWr {
         Self::new(bindings::IB_WR_RDMA_READ, Some(into)).at(from)
     }
 
+    /// A read that invalidates the key of `into` when it is done. Only iWARP has it.
+    #[inline]
+    pub(crate) fn read_and_invalidate(into: Segment, from: Remote) -> Self {
+        let mut this = Self::new(bindings::IB_WR_RDMA_READ_WITH_INV, Some(into)).at(from);
+        this.wr.plain.ex.invalidate_rkey = into.lkey;
+        this
+    }
+
+    /// Invalidates a key of our own.
+    #[inline]
+    pub(crate) fn invalidate(rkey: u32) -> Self {
+        let mut this = Self::new(bindings::IB_WR_LOCAL_INV, None);
+        this.wr.plain.ex.invalidate_rkey = rkey;
+        this
+    }
+
     #[inline]
     pub(crate) fn write(from: Segment, into: Remote) -> Self {
         Self::new(bindings::IB_WR_RDMA_WRITE, Some(from)).at(into)
@@ -92,11 +108,11 @@ impl SendWr {
         self
     }
 
-    /// Links `chain` in place, and returns its head. Only the last request is signalled.
+    /// Links `chain` in place, and returns its head. With `last_cqe`, the last one is signalled.
     #[inline]
     pub(super) fn link(
         chain: &mut [Self],
-        last_cqe: *mut bindings::ib_cqe,
+        mut last_cqe: Option<*mut bindings::ib_cqe>,
     ) -> *mut bindings::ib_send_wr {
         let mut next: *mut bindings::ib_send_wr = null_mut();
         for request in chain.iter_mut().rev() {
@@ -104,8 +120,8 @@ impl SendWr {
             let wr = unsafe { &mut request.wr.plain };
             wr.sg_list = &raw mut request.sge;
             wr.next = next;
-            if next.is_null() {
-                wr.__bindgen_anon_1.wr_cqe = last_cqe;
+            if let Some(cqe) = last_cqe.take() {
+                wr.__bindgen_anon_1.wr_cqe = cqe;
                 wr.send_flags |= bindings::IB_SEND_SIGNALED as c_int;
             } else {
                 wr.__bindgen_anon_1.wr_cqe = (&raw const UNSIGNALLED).cast_mut();
@@ -145,8 +161,12 @@ impl Completion {
 
     /// Stands in for a completion that the device never gave.
     pub(super) fn flushed() -> Self {
+        Self::with_status(bindings::IB_WC_WR_FLUSH_ERR)
+    }
+
+    pub(super) fn with_status(status: bindings::ib_wc_status) -> Self {
         Self(bindings::ib_wc {
-            status: bindings::IB_WC_WR_FLUSH_ERR,
+            status,
             ..pin_init::zeroed()
         })
     }

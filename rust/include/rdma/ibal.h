@@ -5,6 +5,7 @@
 #define _RDMA_IBAL_H
 
 #include <rdma/ibal_core.h>
+#include <rdma/ibal_fast_reg.h>
 #include <rdma/ibal_mad.h>
 
 #endif /* _RDMA_IBAL_H */

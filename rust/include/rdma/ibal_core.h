@@ -36,6 +36,7 @@ struct ibal_queue;
  * @IBAL_TYPE_QUEUE: &struct ibal_queue
  * @IBAL_TYPE_MAD_POOL: &struct ibal_mad_pool
  * @IBAL_TYPE_POOL_KEY: &struct ibal_pool_key
+ * @IBAL_TYPE_FAST_REG_POOL: &struct ibal_fast_reg_pool
  */
 enum ibal_type {
 	IBAL_TYPE_CLIENT = 1,
@@ -44,6 +45,7 @@ enum ibal_type {
 	IBAL_TYPE_QUEUE = 4,
 	IBAL_TYPE_MAD_POOL = 5,
 	IBAL_TYPE_POOL_KEY = 6,
+	IBAL_TYPE_FAST_REG_POOL = 16,
 };
 
 /**

@@ -194,17 +194,21 @@ impl<'a> QueueBuilder<'a> {
                 fmt!("a queue's CQ and CM ID must be on its domain's device"),
             ));
         }
-        let own = Own {
-            transport,
-            cq: cq.arc().clone(),
-            ring: Ring::new(self.send_depth, self.recv_depth)?,
-            claimed: Hint::new(0),
-            can_send: Hint::new(false),
-            lost_post: Hint::new(false),
+        let own = |node| {
+            Ok::<_, Error>(Own {
+                transport,
+                cq: cq.arc().clone(),
+                ring: Ring::new(node, self.send_depth, self.recv_depth)?,
+                claimed: Hint::new(0),
+                can_send: Hint::new(false),
+                lost_post: Hint::new(false),
+            })
         };
         let place = Place::under(domain.node()).using(cq.node());
         let place = cm.iter().map(|cm| cm.node()).fold(place, Place::using);
-        let init = |node| QueueInner::new(node, domain, Driver::Own(own));
+        let init = |node: Arc<Node>| {
+            own(node.clone()).and_then(|own| QueueInner::new(node, domain, Driver::Own(own)))
+        };
         let queue = place.create(init, |queue| {
             let own = queue.own()?;
             own.cq.claim(entries)?;

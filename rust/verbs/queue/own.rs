@@ -78,6 +78,9 @@ impl Own {
                     unsafe { self.ring.cancel_all() };
                 }
                 in_flight.drain();
+            }
+            self.ring.run_postponed();
+            if !drained {
                 // Late completions may still take their entries.
                 return;
             }
@@ -131,9 +134,9 @@ unsafe fn enter_error_state(qp: *mut bindings::ib_qp) -> Result {
 /// Posting cannot fail. If the device refuses, the queue is torn down, which completes the
 /// operation with `ECANCELED`.
 pub(crate) struct Ticket<'a, const SEND: bool> {
-    queue: &'a QueueInner,
-    own: &'a Own,
-    reservation: Reservation<'a>,
+    pub(super) queue: &'a QueueInner,
+    pub(super) own: &'a Own,
+    pub(super) reservation: Reservation<'a>,
     _pass: Pass<'a>,
 }
 
@@ -168,6 +171,22 @@ impl QueueInner {
         })
     }
 
+    /// Returns whether the device took the requests. If not, the queue is being torn down.
+    ///
+    /// # Safety
+    ///
+    /// Called inside the gate, with requests that meet the contract of [`Ticket::post`].
+    #[inline]
+    pub(super) unsafe fn post_linked(&self, own: &Own, first: *mut bindings::ib_send_wr) -> bool {
+        let mut bad = null();
+        // SAFETY: The QP is valid inside the gate, and the caller vouches for the requests.
+        let errno = unsafe { bindings::ibal_helper_ib_post_send(self.qp.get(), first, &mut bad) };
+        if errno != 0 {
+            self.post_refused(own, errno);
+        }
+        errno == 0
+    }
+
     #[cold]
     fn post_refused(&self, own: &Own, errno: c_int) {
         explain(
@@ -192,13 +211,9 @@ impl Ticket<'_, true> {
         chain: &mut [SendWr],
         done: impl FnOnce(&Completion) + Send + 'static,
     ) {
-        let first = SendWr::link(chain, self.reservation.fill(done));
-        let mut bad = null();
-        // SAFETY: The QP is valid inside the gate, and the caller vouches for the chain.
-        match unsafe { bindings::ibal_helper_ib_post_send(self.queue.qp.get(), first, &mut bad) } {
-            0 => {}
-            errno => self.queue.post_refused(self.own, errno),
-        }
+        let first = SendWr::link(chain, Some(self.reservation.fill(done, false)));
+        // SAFETY: The ticket has the gate, and the caller vouches for the chain.
+        unsafe { self.queue.post_linked(self.own, first) };
     }
 }
 
@@ -216,7 +231,7 @@ impl Ticket<'_, false> {
     ) {
         let mut sge = into.to_raw();
         let mut wr: bindings::ib_recv_wr = pin_init::zeroed();
-        wr.__bindgen_anon_1.wr_cqe = self.reservation.fill(done);
+        wr.__bindgen_anon_1.wr_cqe = self.reservation.fill(done, false);
         wr.sg_list = &mut sge;
         wr.num_sge = 1;
         let mut bad = null();

@@ -4,6 +4,7 @@
 
 use crate::{
     bindings,
+    object::Node,
     sys::{
         gate::{Gate, Pass},
         hint::Hint,
@@ -25,11 +26,14 @@ const FREE: u32 = 0;
 /// A poster is filling the slot, or a completer is emptying it.
 const OWNED: u32 = 1;
 const POSTED: u32 = 2;
+/// The operation has failed, and its closure waits for the queue to stop.
+const POSTPONED: u32 = 3;
 
 /// # Invariants
 ///
 /// Whoever moved `state` to `OWNED` has exclusive access to `operation`. While it is `POSTED`,
-/// `operation` is filled in and has a detached pass of its ring's `in_flight`.
+/// `operation` is filled in and has a detached pass of its ring's `in_flight`. While it is
+/// `POSTPONED`, it is filled in and has none.
 #[repr(C)]
 struct Slot {
     /// First, so that a work completion leads back to the slot.
@@ -42,7 +46,9 @@ struct Operation {
     /// The work requests that the operation took out of `side.room`.
     requests: u32,
     side: *const Side,
-    in_flight: *const Gate,
+    ring: *const Ring,
+    /// Set if the closure sleeps on a failure, and then to the status of that failure.
+    postpone: Option<bindings::ib_wc_status>,
     done: InlineFn<Completion>,
 }
 
@@ -76,7 +82,8 @@ impl Side {
                 operation: UnsafeCell::new(Operation {
                     requests: 0,
                     side: core::ptr::null(),
-                    in_flight: core::ptr::null(),
+                    ring: core::ptr::null(),
+                    postpone: None,
                     done: InlineFn::empty(),
                 }),
             })?;
@@ -145,15 +152,23 @@ impl Slot {
         }
         let operation = self.operation.get();
         // SAFETY: The slot is ours and was posted, so its pointers lead into its ring.
-        let (requests, side, in_flight) = unsafe {
+        let (requests, side, ring) = unsafe {
             (
                 (*operation).requests,
                 &*(*operation).side,
-                &*(*operation).in_flight,
+                &*(*operation).ring,
             )
         };
         // SAFETY: A posted slot has a detached pass. Dropping it is the last use of the ring.
-        let _pass = unsafe { in_flight.reattach() };
+        let _pass = unsafe { ring.in_flight.reattach() };
+        if completion.0.status != bindings::IB_WC_SUCCESS {
+            // SAFETY: The slot is ours.
+            if let Some(status) = unsafe { &mut (*operation).postpone } {
+                *status = completion.0.status;
+                self.state.store(POSTPONED, Release);
+                return ring.queue.destroy_async();
+            }
+        }
         // The room comes back before the closure runs, so that the closure can post again.
         let vacated = || {
             self.state.store(FREE, Release);
@@ -166,6 +181,7 @@ impl Slot {
 
 #[pin_data]
 pub(crate) struct Ring {
+    queue: Arc<Node>,
     send: Side,
     recv: Side,
     /// Each operation is inside from its reservation until its closure has returned.
@@ -176,8 +192,9 @@ pub(crate) struct Ring {
 }
 
 impl Ring {
-    pub(super) fn new(send_depth: u32, recv_depth: u32) -> Result<Arc<Self>> {
+    pub(super) fn new(queue: Arc<Node>, send_depth: u32, recv_depth: u32) -> Result<Arc<Self>> {
         let ring = try_pin_init!(Self {
+            queue,
             send: Side::new(send_depth)?,
             recv: Side::new(recv_depth)?,
             in_flight <- Gate::new(),
@@ -226,6 +243,21 @@ impl Ring {
             slot.complete(&Completion::flushed());
         }
     }
+
+    /// Runs the closures that waited for the queue to stop, once `in_flight` has drained. Sleeps.
+    pub(super) fn run_postponed(&self) {
+        for slot in &self.send.slots {
+            if slot.state.cmpxchg(POSTPONED, OWNED, Acquire).is_err() {
+                continue;
+            }
+            let operation = slot.operation.get();
+            // SAFETY: The slot is ours.
+            let status = unsafe { (*operation).postpone };
+            let failure = status.map_or_else(Completion::flushed, Completion::with_status);
+            // SAFETY: The slot stays ours.
+            unsafe { InlineFn::run(&raw mut (*operation).done, &failure, &|| ()) };
+        }
+    }
 }
 
 /// Room for one operation. Dropping it gives the room back.
@@ -238,10 +270,13 @@ pub(super) struct Reservation<'a> {
 
 impl Reservation<'_> {
     /// Stores `done`, and returns the `wr_cqe` for the operation's last work request.
+    ///
+    /// With `postpone`, a failure tears the queue down, and is left to [`Ring::run_postponed`].
     #[inline]
     pub(super) fn fill(
         self,
         done: impl FnOnce(&Completion) + Send + 'static,
+        postpone: bool,
     ) -> *mut bindings::ib_cqe {
         // The room and the pass now belong to the slot.
         let this = ManuallyDrop::new(self);
@@ -250,7 +285,8 @@ impl Reservation<'_> {
         let operation = unsafe { &mut *slot.operation.get() };
         operation.requests = this.requests;
         operation.side = this.side;
-        operation.in_flight = &this.ring.in_flight;
+        operation.ring = this.ring;
+        operation.postpone = postpone.then_some(bindings::IB_WC_SUCCESS);
         operation.done.put(done);
         // INVARIANT: The operation is filled in, and `_pass` is never dropped.
         slot.state.store(POSTED, Release);

@@ -1,0 +1,207 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Making a pool.
+
+use super::{
+    stock::{Class, Commons, MrStock},
+    FastRegInner, FastRegPool, Shelves,
+};
+use crate::{
+    mr::cursor::Shape,
+    object::{Node, Place, Resource},
+    pool::{Limits, Pool},
+    sys::log::explain,
+    verbs::{
+        domain::{Domain, DomainInner},
+        mr::{MrLimits, PageList},
+    },
+};
+use kernel::{alloc::NumaNode, page::PAGE_SIZE, prelude::*, sync::Arc, types::ScopeGuard};
+
+const DEFAULT_MIN: u32 = 16;
+const DEFAULT_MAX: u32 = 1024;
+const DEFAULT_PAGES: u32 = 256;
+const GROWTH: usize = 16;
+const IDLE_MSECS: u32 = 10_000;
+/// Keeps an MR's addresses within the 4 GiB that each registration has to itself.
+const MAX_PAGE_SIZE: u32 = 1 << 30;
+/// A guess at what a provider keeps for an MR, and for each of its pages.
+const PROVIDER_BYTES: (usize, usize) = (512, 16);
+
+pub(crate) const SMALL_CLASSES: usize = 3;
+
+/// The settings for a new [`FastRegPool`].
+#[must_use]
+pub struct FastRegBuilder<'a> {
+    domain: &'a Arc<DomainInner>,
+    min: Option<u32>,
+    max: Option<u32>,
+    max_pages: u32,
+    /// 0 marks a free place.
+    small_classes: [u32; SMALL_CLASSES],
+    bad_class: bool,
+    page_size: u32,
+    node: Option<NumaNode>,
+    gaps: bool,
+}
+
+impl FastRegPool {
+    /// Starts on a pool in `domain`, of 16 to 1,024 MRs with 256 pages each.
+    pub fn builder(domain: &Domain) -> FastRegBuilder<'_> {
+        FastRegBuilder::new(domain.0.arc())
+    }
+}
+
+impl<'a> FastRegBuilder<'a> {
+    pub(crate) fn new(domain: &'a Arc<DomainInner>) -> Self {
+        Self {
+            domain,
+            min: None,
+            max: None,
+            max_pages: DEFAULT_PAGES,
+            small_classes: [0; SMALL_CLASSES],
+            bad_class: false,
+            page_size: PAGE_SIZE as u32,
+            node: None,
+            gaps: false,
+        }
+    }
+
+    /// How many MRs of the largest class the pool always has, whatever the memory pressure.
+    pub fn min(self, min: u32) -> Self {
+        let min = Some(min);
+        Self { min, ..self }
+    }
+
+    /// The most MRs that the pool has, of all classes together.
+    pub fn max(self, max: u32) -> Self {
+        let max = Some(max);
+        Self { max, ..self }
+    }
+
+    /// The pages in an MR of the largest class. The device may allow fewer.
+    pub fn max_pages(self, max_pages: u32) -> Self {
+        Self { max_pages, ..self }
+    }
+
+    /// Adds a class of MRs with `pages` pages, so that small I/O does not hold large MRs.
+    ///
+    /// There can be three. One that is not smaller than the largest class is left out.
+    pub fn size_class(mut self, pages: u32) -> Self {
+        match self.small_classes.iter_mut().find(|place| **place == 0) {
+            Some(place) if pages != 0 => *place = pages,
+            _ => self.bad_class = true,
+        }
+        self
+    }
+
+    /// The size of an MR's pages, if not the CPU's. Only the first and last may be partly used.
+    pub fn page_size(self, page_size: u32) -> Self {
+        Self { page_size, ..self }
+    }
+
+    /// The NUMA node for the page lists, if not the device's.
+    pub fn numa_node(self, node: NumaNode) -> Self {
+        let node = Some(node);
+        Self { node, ..self }
+    }
+
+    /// Asks for MRs that can cover fragments with gaps, if the device has them. They are slower.
+    pub fn sg_gaps(self, gaps: bool) -> Self {
+        Self { gaps, ..self }
+    }
+
+    /// Makes the pool and its `min` MRs. Sleeps.
+    ///
+    /// Fails with `EINVAL` for a size that makes no sense or a page size that the device lacks,
+    /// `EOPNOTSUPP` if it has no fast registration, `ENOMEM` or `ENODEV`.
+    pub fn build(self) -> Result<FastRegPool> {
+        let device = MrLimits::of(self.domain)?;
+        let shape = self.shape(&device)?;
+        let limits = self.limits(shape)?;
+        let numa = self.node.unwrap_or(device.node);
+        let this = &self;
+        let init = |node: Arc<Node>| {
+            try_pin_init!(FastRegInner {
+                node,
+                // Last, since only `release` can undo it.
+                shelves: this.shelves(node.clone(), shape, limits, numa)?,
+            })
+        };
+        let watchers = &self.domain.watchers;
+        Place::under(self.domain.node())
+            .create(init, |pool| watchers.add(pool.node.id(), pool.clone()))
+            .map(FastRegPool)
+    }
+
+    fn shape(&self, device: &MrLimits) -> Result<Shape> {
+        if self.max_pages == 0 || self.bad_class {
+            let why = "an MR has at least one page, and a pool at most three small classes";
+            return Err(explain(EINVAL, fmt!("{}", why)));
+        }
+        let page_size = self.page_size;
+        let supported = device.page_sizes & u64::from(page_size) != 0;
+        if !page_size.is_power_of_two() || page_size > MAX_PAGE_SIZE || !supported {
+            return Err(explain(
+                EINVAL,
+                fmt!("the device has no MR page size of {page_size}"),
+            ));
+        }
+        Ok(Shape {
+            pages: self.max_pages.min(device.pages),
+            page_size,
+            gaps: self.gaps && device.gaps,
+        })
+    }
+
+    fn limits(&self, shape: Shape) -> Result<Limits> {
+        let max = self.max.unwrap_or(DEFAULT_MAX.max(self.min.unwrap_or(0)));
+        let min = self.min.unwrap_or(DEFAULT_MIN.min(max));
+        if max == 0 || min > max {
+            return Err(explain(
+                EINVAL,
+                fmt!("a pool cannot have from {min} to {max} MRs"),
+            ));
+        }
+        let per_page = PageList::ENTRY_BYTES + PROVIDER_BYTES.1;
+        let pages = (shape.pages as usize).saturating_mul(per_page);
+        Ok(Limits {
+            min: min as usize,
+            max: max as usize,
+            grow: GROWTH,
+            extra_bytes: pages.saturating_add(PROVIDER_BYTES.0),
+            idle_msecs: IDLE_MSECS,
+            per_cpu: true,
+        })
+    }
+
+    /// Runs inside the domain's gate.
+    fn shelves(
+        &self,
+        node: Arc<Node>,
+        shape: Shape,
+        limits: Limits,
+        numa: NumaNode,
+    ) -> Result<Shelves> {
+        let commons = Commons::new(self.domain.clone(), shape, numa)?;
+        let class = |pages| Class {
+            commons: commons.clone(),
+            shape: Shape { pages, ..shape },
+        };
+        let engine = Pool::new(MrStock { node }, limits)?;
+        let engine = ScopeGuard::new_with_data(engine, |engine| engine.release());
+        let largest = engine.add_shelf(class(shape.pages), limits.min, None)?;
+
+        let sizes = self.small_classes.into_iter();
+        let (mut smaller, mut above) = (KVec::new(), shape.pages);
+        while let Some(pages) = sizes.clone().filter(|size| (1..above).contains(size)).max() {
+            smaller.push(engine.add_shelf(class(pages), 0, None)?, GFP_KERNEL)?;
+            above = pages;
+        }
+        Ok(Shelves {
+            engine: engine.dismiss(),
+            largest,
+            smaller,
+        })
+    }
+}

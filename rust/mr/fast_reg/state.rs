@@ -1,0 +1,131 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! An MR's state, in one word that its holder and a revoker can race for.
+//!
+//! The holder moves the MR from phase to phase in any context, and never waits. A revoker, which
+//! may sleep, *seizes* it for good: from then on the holder can only give it up.
+
+use kernel::{
+    sync::atomic::{Atomic, Full, Release},
+    time::{delay::fsleep, Delta},
+};
+
+/// Covers no memory. The device may still hold a key whose invalidation was deferred.
+pub(super) const IDLE: u32 = 1 << 0;
+/// Covers memory, but no work request names it.
+pub(super) const MAPPED: u32 = 1 << 1;
+/// Bound to a queue, on which its registration may be waiting or yet to be posted.
+pub(super) const REGISTERING: u32 = 1 << 2;
+
+const PHASES: u32 = 0xff;
+/// The phases in which a work request that names the MR can still run.
+pub(super) const IN_FLIGHT: u32 = REGISTERING;
+/// The phases in which no key leads to the memory.
+pub(super) const UNREACHABLE: u32 = IDLE | MAPPED;
+
+/// The holder is working on the MR or its page list, and does not sleep.
+const CLAIMED: u32 = 1 << 8;
+pub(super) const SEIZED: u32 = 1 << 9;
+/// Seized, and then destroyed.
+pub(super) const DEAD: u32 = 1 << 10;
+/// Dead, but the device would not let go, so the memory can never be given back.
+pub(super) const LEAKED: u32 = 1 << 11;
+
+/// A value of a [`State`].
+#[derive(Clone, Copy)]
+pub(super) struct Seen(u32);
+
+impl Seen {
+    /// Whether it is in one of the phases, or has one of the flags.
+    #[inline]
+    pub(super) fn is(self, any: u32) -> bool {
+        self.0 & any != 0
+    }
+
+    #[inline]
+    fn in_phase(self, phase: u32) -> u32 {
+        (self.0 & !PHASES) | phase
+    }
+}
+
+/// # Invariants
+///
+/// Exactly one phase is set. `CLAIMED` and `SEIZED` are never both set, and while `CLAIMED` is,
+/// only the one [`Claim`] changes the word.
+pub(super) struct State(Atomic<u32>);
+
+impl State {
+    pub(super) const fn new() -> Self {
+        Self(Atomic::new(IDLE))
+    }
+
+    /// Orders nothing.
+    #[inline]
+    pub(super) fn peek(&self) -> Seen {
+        // SAFETY: The pointer is valid and aligned, and the kernel's memory model makes a volatile
+        // read of a word atomic.
+        Seen(unsafe { self.0.as_ptr().read_volatile() })
+    }
+
+    /// Changes a word that is in a phase of `from` and has no flag of `unless`, fully ordered.
+    #[inline]
+    fn update(&self, from: u32, unless: u32, new: impl Fn(Seen) -> u32) -> Result<Seen, Seen> {
+        let mut seen = self.peek();
+        while seen.is(from) && !seen.is(unless | CLAIMED) {
+            match self.0.cmpxchg(seen.0, new(seen), Full) {
+                Ok(_) => return Ok(seen),
+                Err(actual) => seen = Seen(actual),
+            }
+        }
+        Err(seen)
+    }
+
+    /// Moves an MR that is not seized from a phase of `from` to `to`.
+    #[inline]
+    pub(super) fn advance(&self, from: u32, to: u32) -> Result<Seen, Seen> {
+        self.update(from, SEIZED, |seen| seen.in_phase(to))
+    }
+
+    /// Like [`State::advance`], but also if it is seized. No new work request may follow from it.
+    #[inline]
+    pub(super) fn retreat(&self, from: u32, to: u32) -> Result<Seen, Seen> {
+        self.update(from, 0, |seen| seen.in_phase(to))
+    }
+
+    /// Keeps revokers off an MR that is in a phase of `from`, and is not seized.
+    #[inline]
+    pub(super) fn claim(&self, from: u32) -> Result<Claim<'_>, Seen> {
+        let seen = self.update(from, SEIZED, |seen| seen.0 | CLAIMED)?;
+        Ok(Claim { state: self, seen })
+    }
+
+    /// Sets `SEIZED`, and returns the state before. Sleeps.
+    pub(super) fn seize(&self) -> Seen {
+        loop {
+            match self.update(PHASES, 0, |seen| seen.0 | SEIZED) {
+                Ok(seen) => return seen,
+                // A claim is short, and waking us would cost every one of them.
+                Err(_) => fsleep(Delta::from_micros(100)),
+            }
+        }
+    }
+
+    /// Adds `flags` to a state that is seized, and so cannot be claimed.
+    pub(super) fn mark(&self, flags: u32) {
+        let _ = self.update(SEIZED, 0, |seen| seen.0 | flags);
+    }
+}
+
+/// Exclusive access to an MR and its page list.
+#[must_use]
+pub(super) struct Claim<'a> {
+    state: &'a State,
+    seen: Seen,
+}
+
+impl Claim<'_> {
+    #[inline]
+    pub(super) fn end(self, phase: u32) {
+        self.state.0.store(self.seen.in_phase(phase), Release);
+    }
+}

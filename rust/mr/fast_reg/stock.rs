@@ -1,0 +1,221 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What the pool sees of an MR: how it is made, taken from its holder, and destroyed.
+
+use super::{
+    lease::Registration,
+    state::{State, DEAD, IDLE, IN_FLIGHT, LEAKED, SEIZED, UNREACHABLE},
+};
+use crate::{
+    mr::cursor::Shape,
+    object::{Node, Resource},
+    pool::{Fit, Stock},
+    sys::{hint::Hint, log::explain, random, reclaim::NoIo},
+    verbs::{
+        domain::DomainInner,
+        mr::{PageList, RawMr},
+        queue::QueueInner,
+    },
+};
+use core::cell::UnsafeCell;
+use kernel::{
+    alloc::{Flags, NumaNode},
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        new_mutex, new_spinlock_irq, Arc, Mutex, SpinLockIrq,
+    },
+};
+
+/// What all MRs of a pool share.
+#[pin_data]
+pub(crate) struct Commons {
+    pub(super) domain: Arc<DomainInner>,
+    pub(crate) page_size: u32,
+    pub(crate) gaps: bool,
+    numa: NumaNode,
+    /// Held to destroy an MR, so that a second revoker waits for the first.
+    #[pin]
+    destroying: Mutex<()>,
+    /// Guards the page lists of seized MRs.
+    #[pin]
+    salvage: SpinLockIrq<()>,
+    /// MRs that were destroyed while a key might have led to their memory.
+    revoked: Atomic<u64>,
+    /// Those whose memory could not be given back.
+    leaked: Atomic<u64>,
+}
+
+impl Commons {
+    pub(super) fn new(domain: Arc<DomainInner>, shape: Shape, numa: NumaNode) -> Result<Arc<Self>> {
+        let commons = pin_init!(Self {
+            domain,
+            page_size: shape.page_size,
+            gaps: shape.gaps,
+            numa,
+            destroying <- new_mutex!((), "ibal::FastRegPool::destroying"),
+            salvage <- new_spinlock_irq!((), "ibal::FastRegPool::salvage"),
+            revoked: Atomic::new(0),
+            leaked: Atomic::new(0),
+        });
+        Arc::pin_init(commons, GFP_KERNEL)
+    }
+
+    /// Whether the pool's MRs can be registered on `queue`.
+    #[inline]
+    pub(super) fn serves(&self, queue: &QueueInner) -> bool {
+        Arc::ptr_eq(&queue.domain, &self.domain)
+    }
+
+    pub(super) fn report(&self, report: &mut dyn FnMut(&'static str, u64)) {
+        report("revoked", self.revoked.load(Relaxed));
+        report("leaked", self.leaked.load(Relaxed));
+    }
+}
+
+/// A size class.
+pub(crate) struct Class {
+    pub(super) commons: Arc<Commons>,
+    pub(super) shape: Shape,
+}
+
+/// # Invariants
+///
+/// - `raw` is valid, and its domain not released, until `state` is `DEAD`.
+/// - `pages` belongs to the claim on `state`, and once that is seized to `Commons::salvage`.
+/// - In the phases of `IN_FLIGHT`, `queue` is the ID of the one queue whose requests name the MR.
+#[repr(C)]
+pub(crate) struct Mr {
+    /// First, since all that C is given starts with a tag.
+    pub(crate) tag: Hint<u32>,
+    pub(super) state: State,
+    pub(super) queue: Atomic<u64>,
+    pub(super) raw: RawMr,
+    pub(super) pages: UnsafeCell<PageList>,
+    /// Where its I/O addresses start, so that they differ from those of an earlier MR with its key.
+    pub(super) seed: u32,
+}
+
+// SAFETY: By the invariant, `pages` has one user at a time, and it is `Send`.
+unsafe impl Sync for Mr {}
+
+impl Mr {
+    /// Leaves the holder nothing but to give the MR up. Returns the queue that has to be stopped
+    /// before it can be destroyed, if there is one. Sleeps.
+    pub(super) fn seize(&self, commons: &Commons) -> Option<Arc<Node>> {
+        let before = self.state.seize();
+        if !before.is(IN_FLIGHT) || before.is(DEAD) {
+            return None;
+        }
+        let queue = commons.domain.node().find_below(self.queue.load(Relaxed))?;
+        (!queue.has_stopped()).then_some(queue)
+    }
+
+    /// Kills the MR's key and unmaps its memory, or waits for whoever does. Sleeps.
+    ///
+    /// Fails with `EIO` if the key may live on. The memory must then never be used again.
+    ///
+    /// # Safety
+    ///
+    /// No work request that names the MR can still run, and the caller has seized or holds it.
+    pub(super) unsafe fn destroy(&self, commons: &Commons) -> Result {
+        let _destroying = commons.destroying.lock();
+        let _no_io = NoIo::enter();
+        if !self.state.seize().is(DEAD) {
+            // SAFETY: The MR is seized and not dead, and the caller vouches for the queue.
+            let destroyed = unsafe { self.raw.destroy() }
+                .map_err(|error| explain(error, fmt!("an MR cannot be destroyed")));
+
+            let salvage = commons.salvage.lock();
+            // SAFETY: The MR is seized, and we hold the lock.
+            let pages = unsafe { &mut *self.pages.get() };
+            let reachable = !self.state.peek().is(UNREACHABLE);
+            let leaks = reachable && destroyed.is_err();
+            match leaks {
+                true => pages.abandon(),
+                false => pages.clear(),
+            }
+            self.state.mark(if leaks { DEAD | LEAKED } else { DEAD });
+            drop(salvage);
+            commons.revoked.add(u64::from(reachable), Relaxed);
+            commons.leaked.add(u64::from(leaks), Relaxed);
+        }
+        self.check_not_leaked()
+    }
+
+    fn check_not_leaked(&self) -> Result {
+        (!self.state.peek().is(LEAKED)).then_some(()).ok_or(EIO)
+    }
+
+    /// Unmaps the memory of an MR in a phase of `from`, which no peer can reach any more, and
+    /// makes it idle. Any context. Fails with `EINVAL` in another phase, or like [`Mr::destroy`].
+    #[inline]
+    pub(super) fn unmap(&self, from: u32, commons: &Commons) -> Result {
+        match self.state.claim(from) {
+            Ok(claim) => {
+                // SAFETY: We have the claim.
+                unsafe { &mut *self.pages.get() }.clear();
+                claim.end(IDLE);
+                Ok(())
+            }
+            Err(seen) if seen.is(SEIZED) => self.unmap_seized(from, commons),
+            Err(_) => Err(EINVAL),
+        }
+    }
+
+    #[cold]
+    fn unmap_seized(&self, from: u32, commons: &Commons) -> Result {
+        let _salvage = commons.salvage.lock();
+        self.check_not_leaked()?;
+        self.state.retreat(from, IDLE).map_err(|_| EINVAL)?;
+        // SAFETY: The MR is seized, and we hold the lock.
+        unsafe { &mut *self.pages.get() }.clear();
+        Ok(())
+    }
+}
+
+pub(crate) struct MrStock {
+    /// The pool's.
+    pub(super) node: Arc<Node>,
+}
+
+impl Stock for MrStock {
+    type Item = Mr;
+    type Private = Registration;
+    type Label = Class;
+
+    fn make(&self, class: &Class, flags: Flags) -> impl PinInit<Mr, Error> {
+        let Class { commons, shape } = class;
+        let domain = &commons.domain;
+        PageList::new(&domain.adapter, shape.pages, flags, commons.numa).and_then(|pages| {
+            Ok(Mr {
+                tag: Hint::new(0),
+                state: State::new(),
+                queue: Atomic::new(0),
+                // SAFETY: The pool is released before its domain, and retires all MRs then.
+                raw: unsafe { RawMr::allocate(domain, shape.pages, shape.gaps) }?,
+                pages: UnsafeCell::new(pages),
+                seed: random::next_u32(),
+            })
+        })
+    }
+
+    fn retire(&self, mr: &Mr, class: &Class) {
+        // SAFETY: Either the MR was given back, which no work request outlasts, or the pool has
+        // stopped, which seized it and stopped its queue. A failure is logged and counted.
+        let _ = unsafe { mr.destroy(&class.commons) };
+    }
+
+    fn fit(&self, from: &Class, to: &Class) -> Fit {
+        match from.shape.pages >= to.shape.pages {
+            true => Fit::AsIs,
+            false => Fit::No,
+        }
+    }
+
+    fn drained(&self, shelf: Option<&Class>) {
+        if shelf.is_none() {
+            self.node.destroy_async();
+        }
+    }
+}

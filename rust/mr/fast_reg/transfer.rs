@@ -1,0 +1,179 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! RDMA reads and writes through MRs, on ibal's own queues.
+
+use super::{
+    mapped::{Mapped, Unposted},
+    options::Access,
+    set::MrSet,
+};
+use crate::{
+    sys::log::explain,
+    verbs::{
+        queue::{Chain, Queue, QueueInner, Refused, Ticket},
+        wr::{Completion, Remote, SendWr},
+    },
+};
+use kernel::{fmt, prelude::*};
+
+/// An operation on mapped memory that was started, and did not succeed.
+#[non_exhaustive]
+pub struct Failed<M> {
+    /// Why. `ECANCELED` means that the queue had failed or was torn down.
+    pub error: Error,
+    /// The memory, which no device can reach any more. It is missing, and stays allocated for good,
+    /// only if the device refused even to destroy its MRs.
+    pub memory: Option<M>,
+}
+
+impl<M> From<Failed<M>> for Error {
+    fn from(failed: Failed<M>) -> Self {
+        failed.error
+    }
+}
+
+impl<M> fmt::Debug for Failed<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+/// How an operation ended, before its memory is added.
+pub(super) struct Outcome {
+    pub(super) status: Result,
+    /// A device may still reach the memory.
+    pub(super) leaks: bool,
+}
+
+impl Outcome {
+    #[inline]
+    pub(super) fn with<M>(self, memory: M) -> Result<M, Failed<M>> {
+        let memory = match self.leaks {
+            true => {
+                core::mem::forget(memory);
+                None
+            }
+            false if self.status.is_ok() => return Ok(memory),
+            false => Some(memory),
+        };
+        let error = self.status.err().unwrap_or(EIO);
+        Err(Failed { error, memory })
+    }
+}
+
+/// An operation takes up to three send-queue slots for each MR, and gives one completion.
+///
+/// These work in any context. They refuse memory that was mapped for something else or in another
+/// domain with `EINVAL`, and a chain that is longer than the queue with `ENOSPC`. A failure tears
+/// the queue down, and has the MRs replaced.
+impl Queue {
+    /// Registers `mapped`, and fills it from the peer's memory. It needs [`Access::ReadInto`].
+    #[inline]
+    pub fn read_into<M: Send + 'static>(
+        &self,
+        mapped: Mapped<M>,
+        from: Remote,
+        done: impl FnOnce(Result<M, Failed<M>>) + Send + 'static,
+    ) -> Result<(), Refused<Mapped<M>>> {
+        self.transfer_mapped(mapped, Access::ReadInto, from, done)
+    }
+
+    /// Registers `mapped`, and writes it to the peer's memory. It needs [`Access::WriteFrom`].
+    #[inline]
+    pub fn write_from<M: Send + 'static>(
+        &self,
+        mapped: Mapped<M>,
+        into: Remote,
+        done: impl FnOnce(Result<M, Failed<M>>) + Send + 'static,
+    ) -> Result<(), Refused<Mapped<M>>> {
+        self.transfer_mapped(mapped, Access::WriteFrom, into, done)
+    }
+
+    #[inline]
+    fn transfer_mapped<M: Send + 'static>(
+        &self,
+        mapped: Mapped<M>,
+        access: Access,
+        remote: Remote,
+        done: impl FnOnce(Result<M, Failed<M>>) + Send + 'static,
+    ) -> Result<(), Refused<Mapped<M>>> {
+        if mapped.access != access {
+            return Err(Refused::new(mapped_for_another_use(), mapped));
+        }
+        let mut chain = Chain::new();
+        // SAFETY: The closure below takes the MRs and the memory, and is posted.
+        let ticket = match unsafe { begin(&self.0, &mut chain, &mapped.mrs, access, remote) } {
+            Ok(ticket) => ticket,
+            Err(error) => return Err(Refused::new(error, mapped)),
+        };
+        let (mrs, memory) = (mapped.mrs.into_bound(), mapped.memory);
+        let complete = move |completion: &Completion| {
+            // SAFETY: This is the completion of the chain, and may sleep if it is a failure.
+            done(unsafe { end(mrs, completion) }.with(memory));
+        };
+        // SAFETY: `begin` built the chain, and the closure owns all that it names.
+        unsafe { ticket.post_chain(&mut chain, complete) };
+        Ok(())
+    }
+}
+
+#[cold]
+pub(super) fn mapped_for_another_use() -> Error {
+    explain(EINVAL, fmt!("memory was mapped for another use"))
+}
+
+/// Binds `mrs` to `queue`, and adds their requests to `chain`.
+///
+/// # Safety
+///
+/// On success the caller posts the chain, and keeps the MRs and their memory for [`end`].
+unsafe fn begin<'a>(
+    queue: &'a QueueInner,
+    chain: &mut Chain,
+    mrs: &Unposted,
+    access: Access,
+    mut remote: Remote,
+) -> Result<Ticket<'a, true>> {
+    if queue.own()?.is_datagram() {
+        return Err(EINVAL);
+    }
+    let requests = mrs.0.iter().map(|mr| mr.registration_requests() + 1);
+    let ticket = queue.reserve_send(requests.sum())?;
+    mrs.bind(queue)?;
+    // SAFETY: These are the requests that were reserved, and the caller keeps what they name.
+    let mut push = |request| unsafe { ticket.push(chain, request) };
+    for mr in mrs.0.iter() {
+        if let Some(request) = mr.overdue_invalidation() {
+            push(request);
+        }
+        push(mr.register());
+        let segment = mr.segment();
+        push(match access {
+            Access::WriteFrom => SendWr::write(segment, remote),
+            // Only iWARP gives a sink remote rights, and there a read can take them away again.
+            _ if mr.is_remote() => SendWr::read_and_invalidate(segment, remote),
+            _ => SendWr::read(segment, remote),
+        });
+        remote.address = remote.address.wrapping_add(segment.len.into());
+    }
+    Ok(ticket)
+}
+
+/// Gives the MRs back, or has them replaced.
+///
+/// # Safety
+///
+/// `completion` is that of the chain from [`begin`]. If it is a failure, the caller may sleep.
+unsafe fn end(mut mrs: MrSet, completion: &Completion) -> Outcome {
+    let (status, mut leaks) = (completion.status(), false);
+    while let Some(mut mr) = mrs.pop() {
+        let released = match status {
+            // SAFETY: The chain has succeeded, and a key with remote rights died with its read.
+            Ok(()) => unsafe { mr.settle(!mr.is_remote()) },
+            // SAFETY: The last request of the chain has completed.
+            Err(_) => unsafe { mr.scrap() },
+        };
+        leaks |= released.is_err();
+    }
+    Outcome { status, leaks }
+}

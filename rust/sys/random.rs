@@ -1,0 +1,11 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Random numbers.
+
+use crate::bindings;
+
+/// Any context.
+pub(crate) fn next_u32() -> u32 {
+    // SAFETY: The function has no preconditions.
+    unsafe { bindings::get_random_u32() }
+}

@@ -1,0 +1,143 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Fast-registration MRs, as the RDMA core has them. Their states are their users' business.
+
+mod page_list;
+mod source;
+
+pub(crate) use page_list::PageList;
+pub(crate) use source::{Fragment, Walk};
+pub use source::{Memory, Source};
+
+use super::{domain::DomainInner, wr::SendWr};
+use crate::{bindings, object::Resource};
+use core::ptr::{null_mut, NonNull};
+use kernel::{
+    alloc::NumaNode,
+    error::{from_err_ptr, to_result},
+    prelude::*,
+};
+
+pub(crate) const LOCAL_WRITE: u32 = bindings::IB_ACCESS_LOCAL_WRITE;
+pub(crate) const REMOTE_READ: u32 = bindings::IB_ACCESS_REMOTE_READ;
+pub(crate) const REMOTE_WRITE: u32 = bindings::IB_ACCESS_REMOTE_WRITE;
+
+/// What a device can do with fast-registration MRs.
+pub(crate) struct MrLimits {
+    /// The longest page list.
+    pub(crate) pages: u32,
+    /// One bit for each page size.
+    pub(crate) page_sizes: u64,
+    pub(crate) gaps: bool,
+    pub(crate) node: NumaNode,
+}
+
+impl MrLimits {
+    /// Fails with `EOPNOTSUPP` if the device has no fast registration, or with `ENODEV`.
+    pub(crate) fn of(domain: &DomainInner) -> Result<Self> {
+        let _pass = domain.node().enter()?;
+        let device = domain.adapter.as_raw();
+        // SAFETY: The device is valid inside the domain's gate.
+        let (attrs, node) = unsafe {
+            (
+                &(*device).attrs,
+                bindings::ibal_helper_ibdev_to_node(device),
+            )
+        };
+        let capable = attrs.device_cap_flags & bindings::IB_DEVICE_MEM_MGT_EXTENSIONS as u64 != 0;
+        if !capable || attrs.max_fast_reg_page_list_len == 0 {
+            return Err(EOPNOTSUPP);
+        }
+        Ok(Self {
+            pages: attrs.max_fast_reg_page_list_len,
+            page_sizes: attrs.page_size_cap,
+            gaps: attrs.kernel_cap_flags & u64::from(bindings::IBK_SG_GAPS_REG) != 0,
+            node: NumaNode::new(node).unwrap_or(NumaNode::NO_NODE),
+        })
+    }
+}
+
+/// The keys of one registration.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Keys {
+    pub(crate) lkey: u32,
+    pub(crate) rkey: u32,
+}
+
+/// An `ib_mr`. It is neither counted nor freed on drop, so most of its methods are `unsafe`.
+pub(crate) struct RawMr(NonNull<bindings::ib_mr>);
+
+// SAFETY: An MR is not tied to a thread.
+unsafe impl Send for RawMr {}
+// SAFETY: The methods that follow the pointer leave exclusion to their callers.
+unsafe impl Sync for RawMr {}
+
+impl RawMr {
+    /// Allocates an MR for `pages` pages, or with `gaps` for that many fragments. Sleeps.
+    ///
+    /// # Safety
+    ///
+    /// `domain` is not released until the MR is destroyed.
+    pub(crate) unsafe fn allocate(domain: &DomainInner, pages: u32, gaps: bool) -> Result<Self> {
+        let kind = match gaps {
+            true => bindings::IB_MR_TYPE_SG_GAPS,
+            false => bindings::IB_MR_TYPE_MEM_REG,
+        };
+        // SAFETY: The PD is valid, by this function's contract.
+        let mr = from_err_ptr(unsafe { bindings::ib_alloc_mr(domain.as_raw_pd(), kind, pages) })?;
+        NonNull::new(mr).map(Self).ok_or(ENOMEM)
+    }
+
+    /// Gives the MR the pages of `list`. Returns how many bytes it took, and the offset of the
+    /// first one in its page.
+    ///
+    /// # Safety
+    ///
+    /// The MR is not destroyed, nobody else uses it, and no work request that names it is queued.
+    #[inline]
+    pub(crate) unsafe fn load(&self, list: &PageList, page_size: u32) -> Result<(u64, u32)> {
+        let (mr, (entries, count)) = (self.0.as_ptr(), list.mapped());
+        // SAFETY: The MR is ours, and the list has that many mapped entries.
+        to_result(unsafe { bindings::ib_map_mr_sg(mr, entries, count, null_mut(), page_size) })?;
+        // SAFETY: The MR is ours.
+        let (length, iova) = unsafe { ((*mr).length, (*mr).iova) };
+        Ok((length, iova as u32 & page_size.wrapping_sub(1)))
+    }
+
+    /// Sets the I/O address and the key's low byte for the next registration.
+    ///
+    /// # Safety
+    ///
+    /// As for [`RawMr::load`].
+    #[inline]
+    pub(crate) unsafe fn aim(&self, iova: u64, key: u8) -> Keys {
+        let mr = self.0.as_ptr();
+        let with_key = |old: u32| (old & !0xff) | u32::from(key);
+        // SAFETY: The MR is ours.
+        let (lkey, rkey) = unsafe { (with_key((*mr).lkey), with_key((*mr).rkey)) };
+        // SAFETY: The MR is ours, and these fields are its consumer's to set.
+        unsafe { ((*mr).iova, (*mr).lkey, (*mr).rkey) = (iova, lkey, rkey) };
+        Keys { lkey, rkey }
+    }
+
+    /// The request that registers what was loaded, with `ib_access_flags`.
+    #[inline]
+    pub(crate) fn register(&self, keys: Keys, access: u32) -> SendWr {
+        let mut request = SendWr::new(bindings::IB_WR_REG_MR, None);
+        request.wr.reg.mr = self.0.as_ptr();
+        request.wr.reg.key = keys.rkey;
+        request.wr.reg.access = access as c_int;
+        request
+    }
+
+    /// Kills the MR's keys, whatever its state, and frees it. Sleeps.
+    ///
+    /// # Safety
+    ///
+    /// Called once. Nobody else uses the MR, and no work request that names it can still be
+    /// posted or run.
+    pub(crate) unsafe fn destroy(&self) -> Result {
+        // SAFETY: By this function's contract.
+        to_result(unsafe { bindings::ib_dereg_mr_user(self.0.as_ptr(), null_mut()) })
+    }
+}

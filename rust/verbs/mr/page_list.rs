@@ -1,0 +1,135 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The scatterlist behind one MR.
+
+use super::Fragment;
+use crate::{bindings, sys::memory::free_anywhere, verbs::adapter::Adapter};
+use core::{alloc::Layout, ptr::NonNull};
+use kernel::{
+    alloc::{allocator::KVmalloc, Allocator, Flags, NumaNode},
+    dma::DataDirection,
+    prelude::*,
+};
+
+/// A copy of the fragments that an MR covers, and their DMA mapping.
+///
+/// Dropping it, in any context, leaks a mapping that it still has.
+///
+/// # Invariants
+///
+/// `entries` owns an initialised scatterlist of `capacity` entries, and `len <= capacity`. If
+/// `mapped` is not 0, the first `len` were DMA-mapped on `device` in `direction`, into `mapped`.
+pub(crate) struct PageList {
+    entries: NonNull<bindings::scatterlist>,
+    device: *mut bindings::ib_device,
+    capacity: u32,
+    len: u32,
+    mapped: u32,
+    direction: DataDirection,
+}
+
+// SAFETY: Neither the list nor the DMA API is tied to a thread.
+unsafe impl Send for PageList {}
+
+impl PageList {
+    /// What a list takes for each entry.
+    pub(crate) const ENTRY_BYTES: usize = size_of::<bindings::scatterlist>();
+
+    pub(crate) fn new(
+        adapter: &Adapter,
+        capacity: u32,
+        flags: Flags,
+        node: NumaNode,
+    ) -> Result<Self> {
+        if !(1..=c_int::MAX as u32).contains(&capacity) {
+            return Err(EINVAL);
+        }
+        let layout =
+            Layout::array::<bindings::scatterlist>(capacity as usize).map_err(|_| ENOMEM)?;
+        let entries = KVmalloc::alloc(layout, flags, node)?.cast();
+        // SAFETY: There is room for that many entries.
+        unsafe { bindings::sg_init_table(entries.as_ptr(), capacity) };
+        // INVARIANT: The list is initialised and empty.
+        Ok(Self {
+            entries,
+            device: adapter.as_raw(),
+            capacity,
+            len: 0,
+            mapped: 0,
+            direction: DataDirection::None,
+        })
+    }
+
+    /// Appends to a list that is not mapped. Fails with `E2BIG` if it is full.
+    ///
+    /// # Safety
+    ///
+    /// `fragment` is a physical range of memory with `struct page`s, shorter than 4 GiB.
+    #[inline]
+    pub(crate) unsafe fn push(&mut self, fragment: Fragment) -> Result {
+        if self.len == self.capacity || self.mapped != 0 {
+            return Err(E2BIG);
+        }
+        // SAFETY: The index is within the capacity.
+        let entry = unsafe { self.entries.add(self.len as usize) }.as_ptr();
+        // SAFETY: The entry is initialised, and the caller vouches for the fragment.
+        unsafe { bindings::ibal_helper_sg_set_phys(entry, fragment.address, fragment.len as u32) };
+        self.len += 1;
+        Ok(())
+    }
+
+    /// DMA-maps the fragments. Any context. Fails with `EINVAL` or `ENOMEM`.
+    ///
+    /// # Safety
+    ///
+    /// The adapter is not released, and the fragments stay allocated, until the list is cleared.
+    #[inline]
+    pub(crate) unsafe fn map(&mut self, direction: DataDirection) -> Result {
+        if self.len == 0 || self.mapped != 0 {
+            return Err(EINVAL);
+        }
+        let (entries, len) = (self.entries.as_ptr(), self.len as c_int);
+        // SAFETY: By the invariant and this function's contract.
+        let mapped = unsafe {
+            bindings::ibal_helper_ib_dma_map_sg(self.device, entries, len, direction as c_int)
+        };
+        if mapped <= 0 {
+            return Err(ENOMEM);
+        }
+        // INVARIANT: The mapping was just made.
+        (self.mapped, self.direction) = (mapped as u32, direction);
+        Ok(())
+    }
+
+    /// The entries that have DMA addresses. An IOMMU can make them fewer than the fragments.
+    #[inline]
+    pub(super) fn mapped(&self) -> (*mut bindings::scatterlist, c_int) {
+        (self.entries.as_ptr(), self.mapped as c_int)
+    }
+
+    /// Unmaps and empties the list. Any context.
+    #[inline]
+    pub(crate) fn clear(&mut self) {
+        if self.mapped != 0 {
+            let (entries, len) = (self.entries.as_ptr(), self.len as c_int);
+            let direction = self.direction as c_int;
+            // SAFETY: By the invariant, and the caller of `map` keeps the adapter. The DMA API
+            // wants the count that it was given, not the one that it returned.
+            unsafe { bindings::ibal_helper_ib_dma_unmap_sg(self.device, entries, len, direction) };
+        }
+        self.abandon();
+    }
+
+    /// Empties the list, and leaves its memory mapped for good.
+    #[inline]
+    pub(crate) fn abandon(&mut self) {
+        (self.len, self.mapped) = (0, 0);
+    }
+}
+
+impl Drop for PageList {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant, the list owns a non-empty allocation from `KVmalloc`.
+        unsafe { free_anywhere(self.entries.cast()) }
+    }
+}

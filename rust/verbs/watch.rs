@@ -1,0 +1,47 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! How a domain's pools hear of what happens to its queues.
+//!
+//! Lock order: a queue's node lock, the watchers' lock, any lock that a [`Watcher`] takes.
+
+use kernel::{
+    prelude::*,
+    rbtree::{RBTree, RBTreeNode},
+    sync::{new_spinlock_irq, Arc, SpinLockIrq},
+};
+
+/// Its methods run under a spinlock, and must not drop a handle.
+pub(crate) trait Watcher: Send + Sync {
+    /// A queue has stopped taking new work.
+    fn queue_closed(&self);
+}
+
+/// The watchers of one domain, by object ID.
+pub(crate) struct Watchers(Pin<KBox<SpinLockIrq<Table>>>);
+
+type Table = RBTree<u64, Arc<dyn Watcher>>;
+
+impl Watchers {
+    pub(super) fn new() -> Result<Self> {
+        let table = new_spinlock_irq!(RBTree::new(), "ibal::Watchers");
+        KBox::pin_init(table, GFP_KERNEL).map(Self)
+    }
+
+    /// Keeps `watcher` until [`Watchers::remove`]. Sleeps.
+    pub(crate) fn add(&self, id: u64, watcher: Arc<dyn Watcher>) -> Result {
+        let entry = RBTreeNode::new(id, watcher, GFP_KERNEL)?;
+        let _earlier = self.0.lock().insert(entry);
+        Ok(())
+    }
+
+    pub(crate) fn remove(&self, id: u64) {
+        let entry = self.0.lock().remove_node(&id);
+        drop(entry);
+    }
+
+    pub(super) fn queue_closed(&self) {
+        for watcher in self.0.lock().values() {
+            watcher.queue_closed();
+        }
+    }
+}
