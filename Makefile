@@ -12,7 +12,7 @@ With a toolchain and kernels of their own, which they set up on first use:
   make test [T=SUITE]        lint, then every suite on both kernels
   make lint                  the formatter, linters and type checker alone
   make fmt                   format the Rust sources
-  make bench                 measure ibal beside the kernel's own C
+  make bench [T=CASE]        measure ibal beside the kernel's own C
   make modules               build ibal, the samples and the test modules in build/KERNEL
   make ulp M=DIR             build your own ULP, C or Rust, against ibal
   scripts/vm -- COMMAND      run COMMAND in a guest; --help lists the options
@@ -42,7 +42,7 @@ fmt:
 	@scripts/sources rust | xargs -rd '\n' scripts/in-toolchain rustfmt
 
 bench:
-	@tests/bench/run
+	@set -f; tests/bench/run $(T)
 
 ulp:
 	@scripts/ulp '$(or $(KERNEL),stock)' '$(M)'

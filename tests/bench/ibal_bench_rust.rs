@@ -1,0 +1,38 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The benchmark's loops in Rust, which `ibal_bench` times.
+
+mod cases {
+    pub(crate) mod mad;
+    pub(crate) mod tree;
+}
+mod harness;
+mod pool_loops;
+
+use harness::{Area, Registration};
+use kernel::prelude::*;
+
+static AREAS: &[Area] = &[
+    Area::new(cases::mad::LOOPS),
+    Area::new(cases::tree::LOOPS),
+    // The C side looks for this.
+    Area::END,
+];
+
+module! {
+    type: Bench,
+    name: "ibal_bench_rust",
+    description: "ibal's benchmark: the loops in Rust",
+    license: "GPL",
+}
+
+struct Bench {
+    _loops: Registration,
+}
+
+impl kernel::Module for Bench {
+    fn init(_module: &'static ThisModule) -> Result<Self> {
+        let _loops = Registration::new(AREAS)?;
+        Ok(Self { _loops })
+    }
+}
