@@ -22,7 +22,7 @@ struct bench_thread;
  * struct bench_loop - something to time
  * @name: by which a case asks for it; NULL ends an array of loops
  * @size: of the zeroed state that the three functions get
- * @setup: not timed
+ * @setup: optional, and not timed
  * @run: does @count operations, checks each, and returns 0 or an errno. Thread 0
  *	is the process that called @setup. Thread 1, if any, runs at the same time.
  * @finish: optional, and not timed. It also follows a failed @setup.
@@ -37,6 +37,7 @@ struct bench_loop {
 
 /* Each file in cases/ has one array, which control.c lists. */
 extern const struct bench_loop bench_mad_loops[];
+extern const struct bench_loop bench_mr_loops[];
 extern const struct bench_loop bench_tree_loops[];
 
 /* Stores what a call returned in @place, unless that is an ERR_PTR(). Gives 0 or the errno. */

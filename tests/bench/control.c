@@ -15,6 +15,7 @@
 
 static const struct bench_loop *const c_areas[] = {
 	bench_mad_loops,
+	bench_mr_loops,
 	bench_tree_loops,
 	NULL
 };
@@ -103,7 +104,7 @@ static int fill_fixture(struct fixture *fixture, const char *name)
 	fixture->state = kvzalloc(fixture->loop->size, GFP_KERNEL);
 	if (!fixture->state)
 		return -ENOMEM;
-	return fixture->loop->setup(fixture->state, env);
+	return fixture->loop->setup ? fixture->loop->setup(fixture->state, env) : 0;
 }
 
 static int obey(struct fixture *fixture, const char *command)

@@ -4,6 +4,7 @@
 
 mod cases {
     pub(crate) mod mad;
+    pub(crate) mod mr;
     pub(crate) mod tree;
 }
 mod harness;
@@ -14,6 +15,7 @@ use kernel::prelude::*;
 
 static AREAS: &[Area] = &[
     Area::new(cases::mad::LOOPS),
+    Area::new(cases::mr::LOOPS),
     Area::new(cases::tree::LOOPS),
     // The C side looks for this.
     Area::END,

@@ -6,8 +6,6 @@ from probes import Loop
 
 ENTRIES = 1024
 BURST = 64
-# Enough that a pool's fixed part is a byte or two for each.
-WEIGHED_ENTRIES = 32_768
 
 
 def against_baseline(loop: str, threads: int = 1, burst: int = 1, spare: int = ENTRIES) -> Pairs:

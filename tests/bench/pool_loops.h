@@ -24,7 +24,7 @@ struct pool_bins {
 
 /* The loops are inlined with constant @get and @put, so that no call is indirect. */
 typedef void *(*pool_get_fn)(void *state);
-typedef void (*pool_put_fn)(void *state, void *entry);
+typedef int (*pool_put_fn)(void *state, void *entry);
 
 static __always_inline int pool_fill(void *state, struct pool_bin *bin, size_t size,
 				     pool_get_fn get)
@@ -42,11 +42,14 @@ static __always_inline int pool_fill(void *state, struct pool_bin *bin, size_t s
 	return 0;
 }
 
-static __always_inline void pool_empty(void *state, struct pool_bin *bin, pool_put_fn put)
+static __always_inline int pool_empty(void *state, struct pool_bin *bin, pool_put_fn put)
 {
+	int errors = 0;
+
 	for (size_t i = 0, used = bin->used; i < used; i++)
-		put(state, bin->entries[i]);
+		errors |= put(state, bin->entries[i]);
 	bin->used = 0;
+	return errors ? -EINVAL : 0;
 }
 
 static __always_inline int pool_hold(void *state, const struct bench_env *env, pool_get_fn get)
@@ -75,7 +78,8 @@ static __always_inline int pool_get_put(void *state, u64 count, pool_get_fn get,
 
 		if (IS_ERR(entry))
 			return PTR_ERR(entry);
-		put(state, entry);
+		if (put(state, entry))
+			return -EINVAL;
 	}
 	return 0;
 }
@@ -87,10 +91,8 @@ static __always_inline int pool_burst(void *state, struct bench_thread *thread, 
 	struct pool_bin *bin = &bins->bins[ibal_bench_thread_index(thread)];
 	int error = 0;
 
-	for (; count && !error; count--) {
-		error = pool_fill(state, bin, bins->burst, get);
-		pool_empty(state, bin, put);
-	}
+	for (; count && !error; count--)
+		error = pool_fill(state, bin, bins->burst, get) ?: pool_empty(state, bin, put);
 	return error;
 }
 
@@ -109,7 +111,7 @@ static __always_inline int pool_relay(void *state, struct bench_thread *thread, 
 		if (bins->bins[turn].used != (ibal_bench_thread_index(thread) ? bins->burst : 0))
 			return -EIO;
 		if (ibal_bench_thread_index(thread))
-			pool_empty(state, &bins->bins[turn], put);
+			error = pool_empty(state, &bins->bins[turn], put);
 		else
 			error = pool_fill(state, &bins->bins[turn], bins->burst, get);
 	}

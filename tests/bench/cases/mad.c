@@ -17,9 +17,10 @@ static __always_inline void *ours_get(void *state)
 	return ibal_mad_get(((struct ours *)state)->key);
 }
 
-static __always_inline void ours_put(void *state, void *mad)
+static __always_inline int ours_put(void *state, void *mad)
 {
 	ibal_mad_put(mad);
+	return 0;
 }
 
 static int ours_setup(void *state, const struct bench_env *env)
@@ -77,9 +78,10 @@ static __always_inline void *agent_get(void *state)
 				  IB_MGMT_MAD_DATA, GFP_ATOMIC, IB_MGMT_BASE_VERSION);
 }
 
-static __always_inline void agent_put(void *state, void *mad)
+static __always_inline int agent_put(void *state, void *mad)
 {
 	ib_free_send_mad(mad);
+	return 0;
 }
 
 /* An agent must have a handler, though this one never sends. */

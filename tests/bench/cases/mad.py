@@ -2,15 +2,17 @@
 """MAD pools."""
 
 from model import Case, Unit, in_both
-from pool_cases import BURST, ENTRIES, WEIGHED_ENTRIES, against_baseline
+from pool_cases import BURST, ENTRIES, against_baseline
 from probes import Budget, Loop, Memory
 
+# Enough that a pool's fixed part is a byte or two for each.
+_WEIGHED = 32_768
 _KZALLOC = Loop("base/mad_kzalloc")
 
 CASES = [
     Case("mad_get_put", against_baseline("mad_get_put"), target=0.25),
     Case("mad_bytes", target=1, unit=Unit.BYTES, rounds=3, pairs=in_both(lambda language: (
-        Memory(f"{language}/mad_get_put", (WEIGHED_ENTRIES,), WEIGHED_ENTRIES), Budget(512),
+        Memory(f"{language}/mad_get_put", (_WEIGHED,), _WEIGHED), Budget(512),
     ))),
     # A ULP in Rust never sees a segment: the queue makes it.
     Case("mad_kzalloc_map", {
