@@ -6,6 +6,7 @@
 //! the key that last used it, so the steady state makes no call to the DMA API.
 
 pub(crate) mod element;
+pub(crate) mod endpoint;
 mod header;
 pub(crate) mod key;
 pub(crate) mod pool;
@@ -14,6 +15,7 @@ mod storage;
 /// What the crate exports from here.
 pub(crate) mod public {
     pub use super::element::{Mad, MadInfo};
+    pub use super::endpoint::{MadEndpoint, MadEndpointBuilder};
     pub use super::header::{MadHeader, RmppHeader, VendorHeader};
     pub use super::key::PoolKey;
     pub use super::pool::{MadPool, MadPoolBuilder};

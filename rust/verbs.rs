@@ -4,7 +4,7 @@
 
 pub(crate) mod adapter;
 pub(crate) mod address;
-mod arrival;
+pub(crate) mod arrival;
 pub(crate) mod buffer;
 pub(crate) mod client;
 pub(crate) mod cm;

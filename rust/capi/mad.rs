@@ -81,19 +81,35 @@ fn misused(how: &str) -> Error {
 ///
 /// `mad` is null, an error pointer, or an element that nobody else uses during the borrow.
 #[inline]
-unsafe fn element(mad: *const ibal_mad) -> Result<ManuallyDrop<Mad>> {
+pub(super) unsafe fn element(mad: *const ibal_mad) -> Result<ManuallyDrop<Mad>> {
     let raw = NonNull::new(mad.cast_mut()).filter(|_| is_pointer(mad));
     let raw = raw.ok_or_else(|| misused("is null"))?;
     // SAFETY: By this function's contract, and the result is not dropped by itself.
     let mut mad = ManuallyDrop::new(unsafe { Mad::from_raw(raw.cast()) });
     match *mad.mark() {
         OWNED | CHAINED => Ok(mad),
-        _ => Err(misused("was put already")),
+        _ => Err(misused("is no longer the caller's")),
     }
 }
 
+/// Takes over the caller's element, with all that is chained behind it.
+///
+/// # Safety
+///
+/// As for [`element`]; on success the caller no longer has it.
 #[inline]
-fn give(mut mad: Mad) -> *mut ibal_mad {
+pub(super) unsafe fn take(mad: *mut ibal_mad) -> Result<Mad> {
+    // SAFETY: By this function's contract.
+    let mut mad = unsafe { element(mad) }?;
+    if *mad.mark() != OWNED {
+        return Err(misused("was taken from the middle of a chain"));
+    }
+    *mad.mark() = 0;
+    Ok(ManuallyDrop::into_inner(mad))
+}
+
+#[inline]
+pub(super) fn give(mut mad: Mad) -> *mut ibal_mad {
     *mad.mark() = OWNED;
     ManuallyDrop::new(mad).as_raw().cast()
 }
@@ -165,17 +181,9 @@ unsafe extern "C" fn ibal_mad_get_wait(
 
 #[no_mangle]
 unsafe extern "C" fn ibal_mad_put(mad: *mut ibal_mad) {
-    if !is_pointer(mad) {
-        return;
-    }
-    // SAFETY: The caller passes an element.
-    let Ok(mut mad) = (unsafe { element(mad) }) else {
-        return;
-    };
-    if *mad.mark() == OWNED {
-        drop(ManuallyDrop::into_inner(mad));
-    } else {
-        misused("was put from the middle of a chain");
+    if is_pointer(mad) {
+        // SAFETY: The caller passes an element, and gives it up.
+        drop(unsafe { take(mad) });
     }
 }
 

@@ -44,7 +44,7 @@ unsafe fn borrow_any(object: *const c_void) -> Result<ManuallyDrop<AnyHandle>> {
 unsafe fn borrow_destroyable(object: *const c_void) -> Result<ManuallyDrop<AnyHandle>> {
     // SAFETY: By this function's contract.
     let handle = unsafe { borrow_any(object) }?;
-    if handle.node().tag() == kinds::DEVICE.tag || handle.node().owner().module().is_none() {
+    if [kinds::DEVICE.tag, kinds::ADDRESS.tag].contains(&handle.node().tag()) {
         return Err(explain(
             EPERM,
             fmt!("{} is not the caller's to destroy", &**handle.node()),

@@ -4,12 +4,13 @@
 
 use super::storage::{Elements, GRH_BYTES, MAD_BYTES};
 use crate::{
+    object::Node,
     pool::Held,
     sys::memory::AnyVec,
     verbs::wr::{Completion, Segment},
 };
 use core::ptr::NonNull;
-use kernel::{alloc::flags::__GFP_NOWARN, prelude::*};
+use kernel::{alloc::flags::__GFP_NOWARN, prelude::*, sync::Arc};
 
 /// The addressing and outcome of a send or receive, and a word for the element's owner.
 ///
@@ -237,6 +238,12 @@ impl Mad {
             info.has_grh = arrival.has_grh;
         }
         status
+    }
+
+    /// Whether the element was got through the key with this node.
+    pub(super) fn is_of(&mut self, key: &Arc<Node>) -> bool {
+        let binding = self.0.parts().2.as_ref();
+        binding.is_some_and(|binding| Arc::ptr_eq(&binding.node, key))
     }
 
     /// A word in which the C API tracks the element's state. A put clears it.

@@ -86,6 +86,14 @@ impl PoolKeyInner {
     pub(crate) fn outstanding(&self) -> usize {
         self.shelf.stats().out
     }
+
+    pub(super) fn shelf(&self) -> &Arc<Shelf<Elements>> {
+        &self.shelf
+    }
+
+    pub(super) fn domain(&self) -> Result<Arc<DomainInner>> {
+        self.domain.downcast().ok_or(ENODEV)
+    }
 }
 
 /// Stops the queues in `domain`, and in its aliases.

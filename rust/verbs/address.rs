@@ -4,6 +4,7 @@
 
 use super::{
     adapter::Adapter,
+    arrival::Arrival,
     device::Device,
     domain::{Domain, DomainInner},
     kinds,
@@ -176,7 +177,61 @@ pub(crate) struct AddressInner {
 
 impl AddressInner {
     pub(crate) fn create(domain: &Arc<DomainInner>, path: &Path) -> Result<Handle<Self>> {
-        let mut attr = path.to_raw(&domain.adapter)?;
+        // SAFETY: The attributes name no GID entry.
+        unsafe { Self::from_raw(domain, path.to_raw(&domain.adapter)?) }
+    }
+
+    /// # Safety
+    ///
+    /// The GID entry in `attr` is null, or held for the call.
+    pub(crate) unsafe fn from_raw(
+        domain: &Arc<DomainInner>,
+        mut attr: bindings::rdma_ah_attr,
+    ) -> Result<Handle<Self>> {
+        // Of the two verbs, only this one finds a RoCE destination's MAC address. Without udata it
+        // makes a kernel handle.
+        // SAFETY: `make` gives a valid PD, and `attr` is valid.
+        Self::make(domain, |pd| unsafe {
+            bindings::rdma_create_user_ah(pd, &mut attr, null_mut())
+        })
+    }
+
+    /// The way back to the sender of a datagram that came in on `port`.
+    pub(crate) fn back_to(
+        domain: &Arc<DomainInner>,
+        port: u32,
+        arrival: &Arrival,
+        grh: &[u8; size_of::<bindings::ib_grh>()],
+    ) -> Result<Handle<Self>> {
+        // The core takes this for granted on RoCE.
+        if !arrival.has_grh && domain.adapter.is_roce(port) {
+            return Err(EINVAL);
+        }
+        let wc = bindings::ib_wc {
+            slid: arrival.lid,
+            sl: arrival.service_level,
+            dlid_path_bits: arrival.path_bits,
+            wc_flags: if arrival.has_grh {
+                bindings::IB_WC_GRH as c_int
+            } else {
+                0
+            },
+            ..pin_init::zeroed()
+        };
+        // SAFETY: The sizes are equal, and any bytes are a GRH.
+        let grh = unsafe { grh.as_ptr().cast::<bindings::ib_grh>().read_unaligned() };
+        domain.adapter.check_port(port)?;
+        // SAFETY: `make` gives a valid PD, whose device has that port. The rest is borrowed.
+        Self::make(domain, |pd| unsafe {
+            bindings::ib_create_ah_from_wc(pd, &wc, &grh, port)
+        })
+    }
+
+    /// `verb` is called inside the domain's gate, and returns a new handle or an error pointer.
+    fn make(
+        domain: &Arc<DomainInner>,
+        verb: impl FnOnce(*mut bindings::ib_pd) -> *mut bindings::ib_ah,
+    ) -> Result<Handle<Self>> {
         let init = |node| {
             Ok(Self {
                 node,
@@ -184,14 +239,7 @@ impl AddressInner {
                 ah: Hardware::new(),
             })
         };
-        Place::under(domain.node()).create(init, |this| {
-            // Of the two verbs, only this one finds a RoCE destination's MAC address. Without
-            // udata it makes a kernel handle.
-            // SAFETY: The PD is valid inside the domain's gate, and so is `attr`.
-            let ah =
-                unsafe { bindings::rdma_create_user_ah(domain.as_raw_pd(), &mut attr, null_mut()) };
-            this.ah.set(ah)
-        })
+        Place::under(domain.node()).create(init, |this| this.ah.set(verb(domain.as_raw_pd())))
     }
 }
 

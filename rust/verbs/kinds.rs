@@ -33,6 +33,8 @@ pub(crate) const DOMAIN: Kind = kind(bindings::IBAL_TYPE_DOMAIN, c"domain");
 pub(crate) const QUEUE: Kind = kind(bindings::IBAL_TYPE_QUEUE, c"queue");
 pub(crate) const MAD_POOL: Kind = kind(bindings::IBAL_TYPE_MAD_POOL, c"mad_pool");
 pub(crate) const POOL_KEY: Kind = kind(bindings::IBAL_TYPE_POOL_KEY, c"pool_key");
+pub(crate) const ADDRESS: Kind = kind(bindings::IBAL_TYPE_ADDRESS, c"address");
+pub(crate) const MAD_ENDPOINT: Kind = kind(bindings::IBAL_TYPE_MAD_ENDPOINT, c"mad_endpoint");
 pub(crate) const FAST_REG_POOL: Kind = kind(bindings::IBAL_TYPE_FAST_REG_POOL, c"fast_reg_pool");
 
 /// Not an object, but C holds it.
@@ -43,4 +45,3 @@ pub(crate) const ADAPTER: Kind = kind(INTERNAL + 2, c"adapter");
 pub(crate) const CQ: Kind = kind(INTERNAL + 3, c"cq");
 pub(crate) const CM_ID: Kind = kind(INTERNAL + 4, c"cm_id");
 pub(crate) const LISTENER: Kind = kind(INTERNAL + 5, c"listener");
-pub(crate) const ADDRESS: Kind = kind(INTERNAL + 6, c"address");

@@ -63,6 +63,10 @@ impl QueueInner {
         Ok(())
     }
 
+    pub(crate) fn number(&self) -> u32 {
+        self.number.get()
+    }
+
     /// Fails with `EOPNOTSUPP` for a lent queue, which ibal never posts to.
     #[inline]
     pub(crate) fn own(&self) -> Result<&Own> {
@@ -130,6 +134,6 @@ impl_destroy!(Queue);
 impl Queue {
     /// The QP number.
     pub fn number(&self) -> u32 {
-        self.0.number.get()
+        self.0.number()
     }
 }

@@ -10,6 +10,11 @@ declared_kunit_suites() {
 		'/struct kunit_suite .*= \{/,/^\}/s/^\s*\.name\s*= "(.*)",$/\1/p' {} + | sort
 }
 
+# modules_from DIR: the modules that were built from DIR, a path in the checkout.
+modules_from() {
+	sed -nE "s|^[^:]*/$1/([^:]*/)?([^:/.]+)\.ko[^:]*:.*|\2|p" "/lib/modules/$(uname -r)/modules.dep"
+}
+
 # Turns the nested KTAP of SUITE into lines of "pass NAME", "fail NAME" and "diag TEXT".
 flatten_kunit_results() {
 	awk -v suite="$1" '

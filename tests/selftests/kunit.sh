@@ -11,8 +11,4 @@
 . "$TOP/tests/runner/kunit.sh"
 
 need_rxe
-sources=("$TOP/rust")
-[ ! -d "$TOP/tests/kunit" ] || sources+=("$TOP/tests/kunit")
-modules=$(sed -nE 's|^[^:]*/tests/kunit/([^:]*/)?([^:/.]+)\.ko[^:]*:.*|\2|p' \
-	"/lib/modules/$(uname -r)/modules.dep")
-run_kunit "ibal $modules" "${sources[@]}"
+run_kunit "ibal $(modules_from tests/kunit)" "$TOP/rust" "$TOP/tests/kunit"

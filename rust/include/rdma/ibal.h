@@ -7,5 +7,6 @@
 #include <rdma/ibal_core.h>
 #include <rdma/ibal_fast_reg.h>
 #include <rdma/ibal_mad.h>
+#include <rdma/ibal_mad_endpoint.h>
 
 #endif /* _RDMA_IBAL_H */

@@ -36,6 +36,8 @@ struct ibal_queue;
  * @IBAL_TYPE_QUEUE: &struct ibal_queue
  * @IBAL_TYPE_MAD_POOL: &struct ibal_mad_pool
  * @IBAL_TYPE_POOL_KEY: &struct ibal_pool_key
+ * @IBAL_TYPE_ADDRESS: &struct ibal_address
+ * @IBAL_TYPE_MAD_ENDPOINT: &struct ibal_mad_endpoint
  * @IBAL_TYPE_FAST_REG_POOL: &struct ibal_fast_reg_pool
  */
 enum ibal_type {
@@ -45,6 +47,8 @@ enum ibal_type {
 	IBAL_TYPE_QUEUE = 4,
 	IBAL_TYPE_MAD_POOL = 5,
 	IBAL_TYPE_POOL_KEY = 6,
+	IBAL_TYPE_ADDRESS = 7,
+	IBAL_TYPE_MAD_ENDPOINT = 8,
 	IBAL_TYPE_FAST_REG_POOL = 16,
 };
 
@@ -84,7 +88,8 @@ bool ibal_is_live(const void *object);
  * Context: Sleeps, and waits for callbacks. So not from a callback of this
  * object or of one that goes with it, nor under a lock that those take, nor
  * between ibal_queue_enter() and ibal_queue_leave().
- * Return: 0 once the hardware is released, -EINVAL, or -EPERM for a device.
+ * Return: 0 once the hardware is released, -EINVAL, or -EPERM for a device or an
+ * address.
  */
 int ibal_destroy(void *object);
 
@@ -107,7 +112,7 @@ int ibal_try_destroy(void *object);
  * The object refuses new work at once. ibal_when_released() reports the end.
  *
  * Context: Any context, the object's own callbacks included.
- * Return: 0, -EINVAL, or -EPERM for a device.
+ * Return: 0, -EINVAL, or -EPERM for a device or an address.
  */
 int ibal_destroy_async(void *object);
 

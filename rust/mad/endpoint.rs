@@ -1,0 +1,363 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Zero-copy transport of elements over a UD QP.
+//!
+//! Lock order: `EndpointInner::receiving`, then the pool's locks.
+
+use super::{
+    element::Mad,
+    header::MadHeader,
+    key::{PoolKey, PoolKeyInner},
+    storage::{Elements, MAD_BYTES},
+};
+use crate::{
+    object::{impl_destroy, Handle, Kind, Node, Place, Resource},
+    pool::Waiter,
+    sys::{callback::Callback, log::explain},
+    verbs::{
+        address::{Address, AddressInner, Destination},
+        arrival::Arrival,
+        domain::DomainInner,
+        kinds,
+        queue::{QueueBuilder, QueueInner, Refused},
+        wr::{Completion, SendWr},
+    },
+};
+use kernel::{
+    fmt,
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        new_mutex, Arc, ArcBorrow, Mutex,
+    },
+};
+
+const DEFAULT_DEPTH: u32 = 32;
+const BASE_VERSION: u8 = 1;
+
+/// Takes the MADs that an endpoint receives.
+pub(crate) trait Receiver: Send + Sync + 'static {
+    fn receive(&self, endpoint: &MadEndpoint, mad: Mad);
+}
+
+impl<F: Fn(&MadEndpoint, Mad) + Send + Sync + 'static> Receiver for F {
+    fn receive(&self, endpoint: &MadEndpoint, mad: Mad) {
+        self(endpoint, mad);
+    }
+}
+
+/// The settings of an endpoint. A depth of 0 means the default.
+#[derive(Clone, Copy)]
+pub(crate) struct Settings {
+    pub(crate) port: u32,
+    pub(crate) qkey: u32,
+    pub(crate) send_depth: u32,
+    pub(crate) recv_depth: u32,
+}
+
+#[derive(Clone, Copy)]
+enum Count {
+    Sent,
+    Received,
+    Short,
+    Malformed,
+    RanDry,
+}
+
+const COUNT_NAMES: [&str; 5] = ["sent", "received", "short", "malformed", "ran_dry"];
+
+struct Receiving {
+    /// Cleared when the endpoint has stopped.
+    receiver: Option<Arc<dyn Receiver>>,
+    /// The waiter has a request, whose callback will go on filling the receive queue.
+    starved: bool,
+}
+
+#[pin_data]
+pub(crate) struct EndpointInner {
+    node: Arc<Node>,
+    key: Arc<PoolKeyInner>,
+    domain: Arc<DomainInner>,
+    /// The tree keeps it until the endpoint's release.
+    queue: Arc<QueueInner>,
+    port: u32,
+    counts: [Atomic<u64>; COUNT_NAMES.len()],
+    #[pin]
+    receiving: Mutex<Receiving>,
+    #[pin]
+    waiter: Waiter<Elements>,
+}
+
+impl EndpointInner {
+    pub(crate) fn open(
+        key: &Handle<PoolKeyInner>,
+        settings: Settings,
+        receiver: Arc<dyn Receiver>,
+    ) -> Result<Handle<Self>> {
+        let or_default = |depth| if depth == 0 { DEFAULT_DEPTH } else { depth };
+        let domain = &key.domain()?;
+        let queue = QueueBuilder::new(domain)
+            .send_depth(or_default(settings.send_depth))
+            .recv_depth(or_default(settings.recv_depth))
+            .datagram(settings.port, settings.qkey)?;
+        let receiving = Receiving {
+            receiver: Some(receiver),
+            starved: false,
+        };
+        let init = |node| {
+            try_pin_init!(Self {
+                node,
+                waiter <- Waiter::new(key.shelf().pool().clone()),
+                key: key.arc().clone(),
+                domain: domain.clone(),
+                queue: queue.0.arc().clone(),
+                port: settings.port,
+                counts: [const { Atomic::new(0) }; COUNT_NAMES.len()],
+                receiving <- new_mutex!(receiving),
+            })
+        };
+        let place = Place::under(domain.node()).using(key.node());
+        place.create(init, |endpoint| {
+            endpoint.queue.node().keep();
+            endpoint.fill()
+        })
+    }
+
+    fn count(&self, count: Count) {
+        self.counts[count as usize].add(1, Relaxed);
+    }
+
+    /// Posts receives until the queue is full, or else has this called again when the pool has
+    /// an element.
+    fn fill(self: &Arc<Self>) -> Result {
+        let _pass = self.node.enter()?;
+        let mut receiving = self.receiving.lock();
+        loop {
+            let ticket = match self.queue.reserve_recv() {
+                Err(error) if error == EAGAIN => return Ok(()),
+                ticket => ticket?,
+            };
+            let Some(mut mad) = self.next_element(&mut receiving)? else {
+                return Ok(());
+            };
+            // SAFETY: The queue is in the key's domain, and the closure keeps the element.
+            let segment = unsafe { mad.receive_segment() }?;
+            let this = self.clone();
+            // SAFETY: The closure owns the element, and the key stops this endpoint before it
+            // unmaps anything.
+            unsafe { ticket.post(segment, move |completion| this.arrived(mad, completion)) };
+        }
+    }
+
+    /// An element for the receive queue, or `None` while the pool is empty.
+    fn next_element(self: &Arc<Self>, receiving: &mut Receiving) -> Result<Option<Mad>> {
+        let got = if receiving.starved {
+            let answer = self.waiter.collect();
+            receiving.starved = answer.is_none();
+            answer.transpose()?
+        } else {
+            match self.key.get() {
+                Err(error) if error == EAGAIN || error == ENOMEM => {}
+                mad => return mad.map(Some),
+            }
+            let context = Arc::as_ptr(self).cast_mut().cast();
+            // SAFETY: The tree keeps the endpoint until `stop` has cancelled or waited out the call.
+            let resume = unsafe { Callback::from_c(Self::resume, context) };
+            // SAFETY: The waiter is pinned in the endpoint's `Arc`.
+            let waiter = unsafe { Pin::new_unchecked(&self.waiter) };
+            let got = waiter.get_or_call(self.key.shelf(), 1, resume)?;
+            if got.is_none() {
+                receiving.starved = true;
+                self.count(Count::RanDry);
+            }
+            got
+        };
+        Ok(got.and_then(|mut batch| batch.next()).map(Mad::fresh))
+    }
+
+    /// # Safety
+    ///
+    /// `context` is an endpoint in its `Arc`.
+    unsafe extern "C" fn resume(context: *mut c_void) {
+        // SAFETY: By this function's contract.
+        let this = unsafe { ArcBorrow::from_raw(context.cast::<Self>()) };
+        Arc::from(this).refill();
+    }
+
+    /// An endpoint that cannot receive any more ends, so that its owner can tell.
+    fn refill(self: &Arc<Self>) {
+        if self.fill().is_err() {
+            self.node.destroy_async();
+        }
+    }
+
+    fn arrived(self: &Arc<Self>, mut mad: Mad, completion: &Completion) {
+        let outcome = mad.complete(Some(completion));
+        if outcome == Err(ECANCELED) {
+            return self.node.destroy_async();
+        }
+        let version = MadHeader::of(mad.bytes()).map(MadHeader::base_version);
+        if outcome.is_ok() && usize::from(mad.info().received) < MAD_BYTES {
+            self.count(Count::Short);
+            drop(mad);
+        } else if outcome.is_err() || version != Ok(BASE_VERSION) {
+            self.count(Count::Malformed);
+            drop(mad);
+        } else {
+            self.count(Count::Received);
+            let receiver = self.receiving.lock().receiver.clone();
+            if let (Some(receiver), Some(handle)) = (receiver, self.node.handle()) {
+                receiver.receive(&MadEndpoint(handle), mad);
+            }
+        }
+        self.refill();
+    }
+}
+
+impl Resource for EndpointInner {
+    fn kind() -> Kind {
+        kinds::MAD_ENDPOINT
+    }
+
+    fn node(&self) -> &Arc<Node> {
+        &self.node
+    }
+
+    fn stop(&self) {
+        self.waiter.cancel();
+        self.key.shelf().pool().flush_callbacks();
+        self.queue.node().stop();
+        let receiver = self.receiving.lock().receiver.take();
+        drop(receiver);
+    }
+
+    fn release(&self) {
+        self.queue.node().destroy();
+    }
+
+    fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, " port={} qpn={}", self.port, self.queue.number())
+    }
+
+    fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
+        for (name, count) in COUNT_NAMES.iter().zip(&self.counts) {
+            report(name, count.load(Relaxed));
+        }
+    }
+}
+
+/// Sends and receives the elements of one [`PoolKey`] on a UD QP of its own, without copying.
+///
+/// It keeps its receive queue filled from the pool, and goes on by itself after the pool ran dry.
+/// It holds its key, and ends if its QP fails.
+#[derive(Clone)]
+pub struct MadEndpoint(pub(crate) Handle<EndpointInner>);
+
+impl_destroy!(MadEndpoint);
+
+impl MadEndpoint {
+    /// Starts on an endpoint on `port` that takes MADs sent with `qkey`, with depths of 32.
+    pub fn builder(key: &PoolKey, port: u32, qkey: u32) -> MadEndpointBuilder<'_> {
+        let settings = Settings {
+            port,
+            qkey,
+            send_depth: DEFAULT_DEPTH,
+            recv_depth: DEFAULT_DEPTH,
+        };
+        MadEndpointBuilder { key, settings }
+    }
+
+    /// The QP number that peers send to.
+    pub fn number(&self) -> u32 {
+        self.0.queue.number()
+    }
+
+    /// The way back to whoever sent `mad`, which this endpoint received. Sleeps.
+    pub fn sender_of(&self, mad: &Mad) -> Result<Address> {
+        let info = mad.info();
+        let arrival = Arrival {
+            qpn: info.remote_qpn,
+            lid: info.remote_lid,
+            pkey_index: info.pkey_index,
+            service_level: info.service_level,
+            path_bits: info.path_bits,
+            has_grh: info.has_grh,
+        };
+        AddressInner::back_to(&self.0.domain, self.0.port, &arrival, mad.grh()).map(Address)
+    }
+
+    /// Sends `mad` along `address`, to the QP and Q_Key in its [`MadInfo`](crate::MadInfo).
+    ///
+    /// Any context. `done` gets the element back exactly once, and may capture up to 64 bytes.
+    /// Refuses with `EINVAL` for an element of another key or an address of another domain,
+    /// `EMSGSIZE` above 256 bytes, `EAGAIN` while the queue is full, or `ENODEV`.
+    pub fn send(
+        &self,
+        mut mad: Mad,
+        address: &Address,
+        done: impl FnOnce(Result, Mad) + Send + 'static,
+    ) -> Result<(), Refused<Mad>> {
+        let this = &self.0;
+        let prepared = this.node.enter().and_then(|pass| {
+            if !mad.is_of(this.key.node()) || !Arc::ptr_eq(&address.0.domain, &this.domain) {
+                let why = "a MAD is not of its endpoint's key, or its address not in that domain";
+                return Err(explain(EINVAL, fmt!("{}", why)));
+            }
+            let ticket = this.queue.reserve_send(1)?;
+            // SAFETY: The queue is in the key's domain, and the closure below keeps the element.
+            Ok((unsafe { mad.send_segment() }?, ticket, pass))
+        });
+        let (segment, ticket, _pass) = match prepared {
+            Ok(prepared) => prepared,
+            Err(error) => return Err(Refused::new(error, mad)),
+        };
+        let to = Destination {
+            address,
+            queue: mad.info().remote_qpn,
+            qkey: mad.info().remote_qkey,
+        };
+        let address = address.clone();
+        let complete = move |completion: &Completion| {
+            drop(address);
+            done(mad.complete(Some(completion)), mad);
+        };
+        this.count(Count::Sent);
+        // SAFETY: The queue is for datagrams, and the closure holds the element and the address.
+        unsafe { ticket.post(&mut [SendWr::datagram(segment, &to)], complete) };
+        Ok(())
+    }
+}
+
+/// The settings for a new [`MadEndpoint`].
+#[must_use]
+pub struct MadEndpointBuilder<'a> {
+    key: &'a PoolKey,
+    settings: Settings,
+}
+
+impl MadEndpointBuilder<'_> {
+    /// How many sends may be outstanding.
+    pub fn send_depth(mut self, depth: u32) -> Self {
+        self.settings.send_depth = depth;
+        self
+    }
+
+    /// How many elements are kept posted. Leave the pool some for sending.
+    pub fn recv_depth(mut self, depth: u32) -> Self {
+        self.settings.recv_depth = depth;
+        self
+    }
+
+    /// Opens the endpoint. Sleeps. Fails with `EINVAL` for a bad port or depth, `EOPNOTSUPP` on
+    /// iWARP, or `ENODEV`.
+    ///
+    /// `receive` gets each MAD of 256 bytes and base version 1, one at a time, and may sleep.
+    /// Other datagrams are counted and dropped.
+    pub fn open(
+        self,
+        receive: impl Fn(&MadEndpoint, Mad) + Send + Sync + 'static,
+    ) -> Result<MadEndpoint> {
+        let receiver = Arc::new(receive, GFP_KERNEL)?;
+        EndpointInner::open(&self.key.0, self.settings, receiver).map(MadEndpoint)
+    }
+}

@@ -1,0 +1,162 @@
+// SPDX-License-Identifier: GPL-2.0
+/* The mock provider's devices: one InfiniBand port each, without MADs. */
+
+#include <linux/iommu.h>
+#include <linux/module.h>
+#include <linux/pci.h>
+#include <linux/platform_device.h>
+
+#include "internal.h"
+
+struct ibal_mock ibal_mock;
+EXPORT_SYMBOL_GPL(ibal_mock);
+
+struct mock_pd {
+	struct ib_pd ib;
+};
+
+struct mock_ah {
+	struct ib_ah ib;
+};
+
+static int query_device(struct ib_device *device, struct ib_device_attr *attr,
+			struct ib_udata *udata)
+{
+	attr->device_cap_flags = IB_DEVICE_MEM_MGT_EXTENSIONS;
+	attr->kernel_cap_flags = IBK_LOCAL_DMA_LKEY | IBK_INTEGRITY_HANDOVER;
+	attr->page_size_cap = SZ_4K | SZ_64K;
+	attr->max_mr_size = U32_MAX;
+	attr->max_mr = 1 << 20;
+	attr->max_qp_wr = MOCK_MAX_WR;
+	attr->max_cqe = 4 * MOCK_MAX_WR;
+	attr->max_send_sge = 1;
+	attr->max_recv_sge = 1;
+	attr->max_qp_rd_atom = 1;
+	attr->max_qp_init_rd_atom = 1;
+	attr->max_fast_reg_page_list_len = MOCK_MAX_PAGES;
+	attr->max_pi_fast_reg_page_list_len = MOCK_MAX_PAGES / 2;
+	return 0;
+}
+
+static int query_port(struct ib_device *device, u32 port, struct ib_port_attr *attr)
+{
+	attr->state = IB_PORT_ACTIVE;
+	attr->active_mtu = IB_MTU_4096;
+	attr->gid_tbl_len = 1;
+	attr->lid = MOCK_LID;
+	return 0;
+}
+
+static int get_port_immutable(struct ib_device *device, u32 port, struct ib_port_immutable *fixed)
+{
+	fixed->gid_tbl_len = 1;
+	fixed->core_cap_flags = RDMA_CORE_CAP_PROT_IB;
+	return 0;
+}
+
+static int keep_no_pd_state(struct ib_pd *pd, struct ib_udata *udata)
+{
+	return 0;
+}
+
+static int dealloc_pd(struct ib_pd *pd, struct ib_udata *udata)
+{
+	WARN(atomic_read(&pd->usecnt), "a PD goes before what was made in it");
+	return 0;
+}
+
+static int create_ah(struct ib_ah *ah, struct rdma_ah_init_attr *attr, struct ib_udata *udata)
+{
+	return rdma_ah_get_dlid(attr->ah_attr) == MOCK_LID ? 0 : -EHOSTUNREACH;
+}
+
+static int destroy_ah(struct ib_ah *ah, u32 flags)
+{
+	return 0;
+}
+
+static const struct ib_device_ops device_ops = {
+	.owner = THIS_MODULE,
+	.query_device = query_device,
+	.query_port = query_port,
+	.get_port_immutable = get_port_immutable,
+	.alloc_pd = keep_no_pd_state,
+	.dealloc_pd = dealloc_pd,
+	.create_ah = create_ah,
+	.destroy_ah = destroy_ah,
+	INIT_RDMA_OBJ_SIZE(ib_pd, mock_pd, ib),
+	INIT_RDMA_OBJ_SIZE(ib_ah, mock_ah, ib),
+};
+
+static struct platform_device *platform;
+static struct pci_dev *pci;
+static struct mock_device *bouncing, *translated;
+
+static int add_device(struct mock_device **added, const char *name, struct device *dma)
+{
+	struct mock_device *mock = ib_alloc_device(mock_device, ib);
+	int err;
+
+	if (!mock)
+		return -ENOMEM;
+	spin_lock_init(&mock->lock);
+	INIT_LIST_HEAD(&mock->qps);
+	INIT_LIST_HEAD(&mock->mrs);
+	mock->last_number = 16;
+	mock->ib.node_type = RDMA_NODE_IB_CA;
+	mock->ib.phys_port_cnt = 1;
+	mock->ib.num_comp_vectors = 1;
+	mock->ib.local_dma_lkey = MOCK_DMA_LKEY;
+	mock->ib.dev.parent = dma;
+	ib_set_device_ops(&mock->ib, &device_ops);
+	ib_set_device_ops(&mock->ib, &mock_memory_ops);
+	ib_set_device_ops(&mock->ib, &mock_queue_ops);
+	err = ib_register_device(&mock->ib, name, dma);
+	if (err)
+		ib_dealloc_device(&mock->ib);
+	else
+		*added = mock;
+	return err;
+}
+
+static void remove_device(struct mock_device *mock)
+{
+	if (!mock)
+		return;
+	ib_unregister_device(&mock->ib);
+	WARN(!list_empty(&mock->qps) || !list_empty(&mock->mrs), "QPs or MRs outlive their device");
+	ib_dealloc_device(&mock->ib);
+}
+
+static void mock_exit(void)
+{
+	remove_device(translated);
+	remove_device(bouncing);
+	pci_dev_put(pci);
+	platform_device_unregister(platform);
+}
+module_exit(mock_exit);
+
+static int __init mock_init(void)
+{
+	struct platform_device_info info = { .name = KBUILD_MODNAME, .dma_mask = DMA_BIT_MASK(64) };
+	int err;
+
+	platform = platform_device_register_full(&info);
+	if (IS_ERR(platform))
+		return PTR_ERR(platform);
+	dma_set_max_seg_size(&platform->dev, UINT_MAX);
+	err = add_device(&bouncing, "mock_bounce", &platform->dev);
+
+	/* Only the address space of the ISA bridge is used; the bridge itself does no DMA. */
+	pci = pci_get_class(PCI_CLASS_BRIDGE_ISA << 8, NULL);
+	if (!err && pci && device_iommu_mapped(&pci->dev))
+		err = add_device(&translated, "mock_iommu", &pci->dev);
+	if (err)
+		mock_exit();
+	return err;
+}
+module_init(mock_init);
+
+MODULE_DESCRIPTION("An RDMA provider with real DMA, for ibal's tests");
+MODULE_LICENSE("GPL");

@@ -1,0 +1,60 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+
+#ifndef IBAL_TESTS_MOCK_INTERNAL_H
+#define IBAL_TESTS_MOCK_INTERNAL_H
+
+#include "mock.h"
+
+#define MOCK_DMA_LKEY	0x100
+#define MOCK_MAX_WR	1024
+
+struct mock_device {
+	struct ib_device ib;
+	/* Guards everything of the device's. */
+	spinlock_t lock;
+	struct list_head qps;
+	struct list_head mrs;
+	u32 last_number;
+};
+
+struct mock_mr {
+	struct ib_mr ib;
+	struct list_head entry;
+	/* What the last registration set; the ib_mr may be remapped since. */
+	bool valid;
+	u32 key;
+	int access;
+	u64 iova;
+	u64 length;
+	u32 max_pages;
+	u32 page_count;
+	u64 pages[] __counted_by(max_pages);
+};
+
+/* A place in memory, by key. */
+struct mock_range {
+	struct ib_pd *pd;
+	u32 key;
+	u64 address;
+	int access;
+};
+
+static inline struct mock_device *to_mock(struct ib_device *device)
+{
+	return container_of(device, struct mock_device, ib);
+}
+
+static inline bool mock_fails(atomic_t *countdown)
+{
+	return atomic_dec_if_positive(countdown) == 0;
+}
+
+extern const struct ib_device_ops mock_memory_ops, mock_queue_ops;
+
+/* These need the device's lock, and return whether the keys allowed it. */
+bool mock_register(struct ib_pd *pd, const struct ib_reg_wr *wr);
+bool mock_invalidate(struct ib_pd *pd, u32 key);
+bool mock_allows(struct mock_range range, u32 length);
+bool mock_copy(struct mock_range to, struct mock_range from, u32 length);
+
+#endif /* IBAL_TESTS_MOCK_INTERNAL_H */

@@ -1,0 +1,194 @@
+// SPDX-License-Identifier: GPL-2.0
+/* The mock provider's MRs, and its access to memory through them. */
+
+#include <linux/io.h>
+#include <linux/iommu.h>
+
+#include "internal.h"
+
+static struct mock_mr *to_mr(struct ib_mr *mr)
+{
+	return container_of(mr, struct mock_mr, ib);
+}
+
+static struct ib_mr *alloc_mr(struct ib_pd *pd, enum ib_mr_type type, u32 max_pages)
+{
+	struct mock_device *mock = to_mock(pd->device);
+	struct mock_mr *mr;
+
+	if (!max_pages || max_pages > MOCK_MAX_PAGES || type == IB_MR_TYPE_SG_GAPS)
+		return ERR_PTR(-EINVAL);
+	if (mock_fails(&ibal_mock.fail_alloc_mr))
+		return ERR_PTR(-ENOMEM);
+	mr = kzalloc_flex(*mr, pages, max_pages);
+	if (!mr)
+		return ERR_PTR(-ENOMEM);
+	mr->max_pages = max_pages;
+	guard(spinlock_irqsave)(&mock->lock);
+	mr->key = ++mock->last_number << 8;
+	mr->ib.lkey = mr->key;
+	mr->ib.rkey = mr->key;
+	list_add(&mr->entry, &mock->mrs);
+	atomic_inc(&ibal_mock.mrs);
+	return &mr->ib;
+}
+
+static struct ib_mr *alloc_mr_integrity(struct ib_pd *pd, u32 max_data, u32 max_meta)
+{
+	return alloc_mr(pd, IB_MR_TYPE_INTEGRITY, max_data);
+}
+
+static int dereg_mr(struct ib_mr *mr, struct ib_udata *udata)
+{
+	if (mock_fails(&ibal_mock.fail_dereg_mr))
+		return -EIO;
+	scoped_guard(spinlock_irqsave, &to_mock(mr->device)->lock)
+		list_del(&to_mr(mr)->entry);
+	atomic_dec(&ibal_mock.mrs);
+	kfree(to_mr(mr));
+	return 0;
+}
+
+static int set_page(struct ib_mr *ib, u64 address)
+{
+	struct mock_mr *mr = to_mr(ib);
+
+	if (mr->page_count == mr->max_pages)
+		return -ENOMEM;
+	mr->pages[mr->page_count++] = address;
+	return 0;
+}
+
+static int map_mr_sg(struct ib_mr *mr, struct scatterlist *sg, int count, unsigned int *offset)
+{
+	if (!(mr->page_size & mr->device->attrs.page_size_cap))
+		return -EINVAL;
+	if (mock_fails(&ibal_mock.fail_map_mr))
+		return -EIO;
+	to_mr(mr)->page_count = 0;
+	return ib_sg_to_pages(mr, sg, count, offset, set_page);
+}
+
+/* Only the data can be reached through the key. */
+static int map_mr_sg_pi(struct ib_mr *mr, struct scatterlist *data, int data_count,
+			unsigned int *data_offset, struct scatterlist *meta, int meta_count,
+			unsigned int *meta_offset)
+{
+	int mapped = map_mr_sg(mr, data, data_count, data_offset);
+
+	return mapped == data_count ? 0 : -ENOMEM;
+}
+
+static int check_mr_status(struct ib_mr *mr, u32 mask, struct ib_mr_status *status)
+{
+	if (mr->type != IB_MR_TYPE_INTEGRITY)
+		return -EINVAL;
+	*status = ibal_mock.mr_status;
+	ibal_mock.mr_status = (struct ib_mr_status){};
+	return 0;
+}
+
+static struct ib_mr *get_dma_mr(struct ib_pd *pd, int access)
+{
+	WARN(true, "a whole-memory MR is asked for, beside the local DMA lkey");
+	return ERR_PTR(-EOPNOTSUPP);
+}
+
+static struct ib_mr *reg_user_mr(struct ib_pd *pd, u64 start, u64 length, u64 iova, int access,
+				 struct ib_dmah *dmah, struct ib_udata *udata)
+{
+	return ERR_PTR(-EOPNOTSUPP);
+}
+
+const struct ib_device_ops mock_memory_ops = {
+	.alloc_mr = alloc_mr,
+	.alloc_mr_integrity = alloc_mr_integrity,
+	.dereg_mr = dereg_mr,
+	.map_mr_sg = map_mr_sg,
+	.map_mr_sg_pi = map_mr_sg_pi,
+	.check_mr_status = check_mr_status,
+	.get_dma_mr = get_dma_mr,
+	.reg_user_mr = reg_user_mr,
+};
+
+static struct mock_mr *find_mr(struct ib_pd *pd, u32 key)
+{
+	struct mock_mr *mr;
+
+	list_for_each_entry(mr, &to_mock(pd->device)->mrs, entry) {
+		if (mr->key == key && mr->ib.pd == pd)
+			return mr;
+	}
+	return NULL;
+}
+
+bool mock_register(struct ib_pd *pd, const struct ib_reg_wr *wr)
+{
+	struct mock_mr *mr = to_mr(wr->mr);
+
+	if (mr->valid || mr->ib.pd != pd || wr->key >> 8 != mr->key >> 8)
+		return false;
+	mr->valid = true;
+	mr->key = wr->key;
+	mr->access = wr->access;
+	mr->iova = mr->ib.iova;
+	mr->length = mr->ib.length;
+	return true;
+}
+
+bool mock_invalidate(struct ib_pd *pd, u32 key)
+{
+	struct mock_mr *mr = find_mr(pd, key);
+
+	if (mr)
+		mr->valid = false;
+	return mr;
+}
+
+bool mock_allows(struct mock_range range, u32 length)
+{
+	const int remote = IB_ACCESS_REMOTE_READ | IB_ACCESS_REMOTE_WRITE;
+	struct mock_mr *mr = find_mr(range.pd, range.key);
+
+	if (!length || range.key == MOCK_DMA_LKEY)
+		return !length || !(range.access & remote);
+	return mr && mr->valid && (mr->access & range.access) == range.access &&
+	       range.address >= mr->iova && length <= mr->length &&
+	       range.address - mr->iova <= mr->length - length;
+}
+
+/* The byte that the device would reach: through the MR's page list, then the IOMMU. */
+static u8 *locate(struct mock_range range, u32 offset)
+{
+	struct iommu_domain *iommu = iommu_get_domain_for_dev(range.pd->device->dma_device);
+	struct mock_mr *mr = find_mr(range.pd, range.key);
+	u64 address = range.address + offset;
+
+	if (mr) {
+		u32 size = mr->ib.page_size;
+
+		address -= round_down(mr->iova, size);
+		address = mr->pages[address / size] + address % size;
+	}
+	if (iommu)
+		address = iommu_iova_to_phys(iommu, address);
+	if (WARN(!address, "DMA to an address that is not mapped"))
+		return NULL;
+	return phys_to_virt(address);
+}
+
+bool mock_copy(struct mock_range to, struct mock_range from, u32 length)
+{
+	if (!mock_allows(to, length) || !mock_allows(from, length))
+		return false;
+	for (u32 done = 0, step; done < length; done += step) {
+		u8 *target = locate(to, done), *source = locate(from, done);
+
+		if (!target || !source)
+			return false;
+		step = PAGE_SIZE - max(offset_in_page(target), offset_in_page(source));
+		step = min(step, length - done);
+		memmove(target, source, step);
+	}
+	return true;
+}

@@ -1,0 +1,39 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * A provider that reaches memory only by DMA address, unlike rxe and siw, and
+ * that fails on request. Its QPs talk to other QPs of the same device, and do
+ * their work within the post.
+ *
+ * "mock_bounce" has a plain DMA device, which bounces under swiotlb=force.
+ * "mock_iommu" is there if the machine has an IOMMU, which merges entries.
+ */
+
+#ifndef IBAL_TESTS_MOCK_H
+#define IBAL_TESTS_MOCK_H
+
+#include <rdma/ib_verbs.h>
+
+#define MOCK_LID	7
+#define MOCK_MAX_PAGES	256
+
+/* What tests can set and read, for all devices. A "fail_" count of n fails the nth next call. */
+struct ibal_mock {
+	atomic_t fail_alloc_mr;
+	atomic_t fail_map_mr;
+	atomic_t fail_dereg_mr;
+	atomic_t fail_modify_qp;
+	/* Counts work requests, so that a post can fail halfway. */
+	atomic_t fail_send_wr;
+	/* Entering the error state completes nothing, as on a dead device. */
+	bool no_flush;
+	/* What ib_check_mr_status() reports, once, for an integrity MR. */
+	struct ib_mr_status mr_status;
+
+	atomic_t doorbells;
+	atomic_t completions;
+	atomic_t mrs;
+};
+
+extern struct ibal_mock ibal_mock;
+
+#endif /* IBAL_TESTS_MOCK_H */

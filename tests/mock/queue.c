@@ -1,0 +1,270 @@
+// SPDX-License-Identifier: GPL-2.0
+/* The mock provider's CQs and QPs. */
+
+#include <linux/kfifo.h>
+
+#include "internal.h"
+
+#define GRH_BYTES 40
+
+struct mock_cq {
+	struct ib_cq ib;
+	DECLARE_KFIFO_PTR(entries, struct ib_wc);
+	bool armed;
+};
+
+struct mock_receive {
+	u64 wr_id;
+	struct ib_sge sge;
+};
+
+struct mock_qp {
+	struct ib_qp ib;
+	struct list_head entry;
+	DECLARE_KFIFO_PTR(receives, struct mock_receive);
+	bool failed;
+	bool signal_all;
+	u32 peer;
+	u32 qkey;
+};
+
+static struct mock_cq *to_cq(struct ib_cq *cq)
+{
+	return container_of(cq, struct mock_cq, ib);
+}
+
+static struct mock_qp *to_qp(struct ib_qp *qp)
+{
+	return container_of(qp, struct mock_qp, ib);
+}
+
+static int create_cq(struct ib_cq *cq, const struct ib_cq_init_attr *attr,
+		     struct uverbs_attr_bundle *attrs)
+{
+	cq->cqe = attr->cqe;
+	return kfifo_alloc(&to_cq(cq)->entries, max(attr->cqe, 2U), GFP_KERNEL);
+}
+
+static int destroy_cq(struct ib_cq *cq, struct ib_udata *udata)
+{
+	kfifo_free(&to_cq(cq)->entries);
+	return 0;
+}
+
+static int poll_cq(struct ib_cq *cq, int count, struct ib_wc *wc)
+{
+	guard(spinlock_irqsave)(&to_mock(cq->device)->lock);
+	return kfifo_out(&to_cq(cq)->entries, wc, count);
+}
+
+static int req_notify_cq(struct ib_cq *cq, enum ib_cq_notify_flags flags)
+{
+	guard(spinlock_irqsave)(&to_mock(cq->device)->lock);
+	to_cq(cq)->armed = true;
+	return flags & IB_CQ_REPORT_MISSED_EVENTS && !kfifo_is_empty(&to_cq(cq)->entries);
+}
+
+/* The handlers of ib_alloc_cq() only schedule work, so they may run under the lock. */
+static void complete_on(struct ib_cq *cq, struct ib_wc wc)
+{
+	WARN(kfifo_len(&to_cq(cq)->entries) >= cq->cqe, "a CQ overflows");
+	kfifo_put(&to_cq(cq)->entries, wc);
+	atomic_inc(&ibal_mock.completions);
+	if (to_cq(cq)->armed) {
+		to_cq(cq)->armed = false;
+		cq->comp_handler(cq, cq->cq_context);
+	}
+}
+
+static void fail(struct mock_qp *qp)
+{
+	struct ib_wc wc = { .status = IB_WC_WR_FLUSH_ERR, .qp = &qp->ib };
+	struct mock_receive receive;
+
+	qp->failed = true;
+	while (!READ_ONCE(ibal_mock.no_flush) && kfifo_get(&qp->receives, &receive)) {
+		wc.wr_id = receive.wr_id;
+		complete_on(qp->ib.recv_cq, wc);
+	}
+}
+
+static int create_qp(struct ib_qp *ib, struct ib_qp_init_attr *attr, struct ib_udata *udata)
+{
+	struct mock_device *mock = to_mock(ib->device);
+	struct mock_qp *qp = to_qp(ib);
+
+	if (kfifo_alloc(&qp->receives, max(attr->cap.max_recv_wr, 2U), GFP_KERNEL))
+		return -ENOMEM;
+	qp->signal_all = attr->sq_sig_type == IB_SIGNAL_ALL_WR;
+	guard(spinlock_irqsave)(&mock->lock);
+	ib->qp_num = ++mock->last_number;
+	list_add(&qp->entry, &mock->qps);
+	return 0;
+}
+
+static int destroy_qp(struct ib_qp *qp, struct ib_udata *udata)
+{
+	scoped_guard(spinlock_irqsave, &to_mock(qp->device)->lock)
+		list_del(&to_qp(qp)->entry);
+	kfifo_free(&to_qp(qp)->receives);
+	return 0;
+}
+
+static int modify_qp(struct ib_qp *qp, struct ib_qp_attr *attr, int mask, struct ib_udata *udata)
+{
+	if (mock_fails(&ibal_mock.fail_modify_qp))
+		return -EIO;
+	guard(spinlock_irqsave)(&to_mock(qp->device)->lock);
+	if (mask & IB_QP_DEST_QPN)
+		to_qp(qp)->peer = attr->dest_qp_num;
+	if (mask & IB_QP_QKEY)
+		to_qp(qp)->qkey = attr->qkey;
+	if (mask & IB_QP_STATE && attr->qp_state == IB_QPS_ERR)
+		fail(to_qp(qp));
+	return 0;
+}
+
+static int post_recv(struct ib_qp *qp, const struct ib_recv_wr *wr, const struct ib_recv_wr **bad)
+{
+	guard(spinlock_irqsave)(&to_mock(qp->device)->lock);
+	for (; wr; wr = wr->next) {
+		struct mock_receive receive = { .wr_id = wr->wr_id };
+
+		if (wr->num_sge)
+			receive.sge = wr->sg_list[0];
+		if (wr->num_sge > 1 || !kfifo_put(&to_qp(qp)->receives, receive)) {
+			*bad = wr;
+			return -ENOMEM;
+		}
+		if (to_qp(qp)->failed)
+			fail(to_qp(qp));
+	}
+	return 0;
+}
+
+static struct mock_qp *find_qp(struct ib_device *device, u32 number)
+{
+	struct mock_qp *qp;
+
+	list_for_each_entry(qp, &to_mock(device)->qps, entry) {
+		if (qp->ib.qp_num == number && !qp->failed)
+			return qp;
+	}
+	return NULL;
+}
+
+/* Hands a message to the next receive of @peer. A datagram that finds none is dropped. */
+static enum ib_wc_status deliver(struct mock_qp *qp, struct mock_qp *peer,
+				 const struct ib_send_wr *wr, struct mock_range from, u32 length)
+{
+	bool datagram = qp->ib.qp_type == IB_QPT_UD;
+	u32 skip = datagram ? GRH_BYTES : 0;
+	struct ib_wc wc = { .opcode = IB_WC_RECV, .byte_len = skip + length, .slid = MOCK_LID };
+	struct mock_receive receive;
+	struct mock_range to;
+
+	if (!peer || (datagram && peer->qkey != ud_wr(wr)->remote_qkey) ||
+	    !kfifo_get(&peer->receives, &receive))
+		return datagram ? IB_WC_SUCCESS : IB_WC_RNR_RETRY_EXC_ERR;
+
+	to = (struct mock_range){ peer->ib.pd, receive.sge.lkey, receive.sge.addr + skip,
+				  IB_ACCESS_LOCAL_WRITE };
+	if (wc.byte_len > receive.sge.length)
+		wc.status = IB_WC_LOC_LEN_ERR;
+	else if (!mock_copy(to, from, length))
+		wc.status = IB_WC_LOC_PROT_ERR;
+	if (!wc.status && wr->opcode == IB_WR_SEND_WITH_INV) {
+		if (!mock_invalidate(to.pd, wr->ex.invalidate_rkey))
+			wc.status = IB_WC_LOC_ACCESS_ERR;
+		wc.wc_flags = IB_WC_WITH_INVALIDATE;
+		wc.ex.invalidate_rkey = wr->ex.invalidate_rkey;
+	}
+	wc.wr_id = receive.wr_id;
+	wc.qp = &peer->ib;
+	wc.src_qp = qp->ib.qp_num;
+	complete_on(peer->ib.recv_cq, wc);
+	return wc.status && !datagram ? IB_WC_REM_OP_ERR : IB_WC_SUCCESS;
+}
+
+static enum ib_wc_status transfer(struct mock_qp *peer, const struct ib_rdma_wr *wr,
+				  struct mock_range local, u32 length)
+{
+	bool reading = wr->wr.opcode == IB_WR_RDMA_READ;
+	struct mock_range remote = {
+		.key = wr->rkey,
+		.address = wr->remote_addr,
+		.access = reading ? IB_ACCESS_REMOTE_READ : IB_ACCESS_REMOTE_WRITE,
+	};
+
+	if (!peer)
+		return IB_WC_RETRY_EXC_ERR;
+	remote.pd = peer->ib.pd;
+	local.access = reading ? IB_ACCESS_LOCAL_WRITE : 0;
+	if (!mock_allows(remote, length))
+		return IB_WC_REM_ACCESS_ERR;
+	if (!mock_copy(reading ? local : remote, reading ? remote : local, length))
+		return IB_WC_LOC_PROT_ERR;
+	return IB_WC_SUCCESS;
+}
+
+static enum ib_wc_status execute(struct mock_qp *qp, const struct ib_send_wr *wr)
+{
+	struct ib_sge sge = wr->num_sge ? wr->sg_list[0] : (struct ib_sge){};
+	struct mock_range local = { qp->ib.pd, sge.lkey, sge.addr };
+	u32 peer_number = qp->ib.qp_type == IB_QPT_UD ? ud_wr(wr)->remote_qpn : qp->peer;
+	struct mock_qp *peer = find_qp(qp->ib.device, peer_number);
+
+	switch (wr->opcode) {
+	case IB_WR_SEND:
+	case IB_WR_SEND_WITH_INV:
+		return deliver(qp, peer, wr, local, sge.length);
+	case IB_WR_RDMA_READ:
+	case IB_WR_RDMA_WRITE:
+		return transfer(peer, rdma_wr(wr), local, sge.length);
+	case IB_WR_REG_MR:
+	case IB_WR_REG_MR_INTEGRITY:
+		return mock_register(local.pd, reg_wr(wr)) ? IB_WC_SUCCESS : IB_WC_MW_BIND_ERR;
+	case IB_WR_LOCAL_INV:
+		if (mock_invalidate(local.pd, wr->ex.invalidate_rkey))
+			return IB_WC_SUCCESS;
+		return IB_WC_MW_BIND_ERR;
+	default:
+		return IB_WC_LOC_QP_OP_ERR;
+	}
+}
+
+static int post_send(struct ib_qp *ib, const struct ib_send_wr *wr, const struct ib_send_wr **bad)
+{
+	struct mock_qp *qp = to_qp(ib);
+
+	guard(spinlock_irqsave)(&to_mock(ib->device)->lock);
+	atomic_inc(&ibal_mock.doorbells);
+	for (; wr; wr = wr->next) {
+		struct ib_wc wc = { .wr_id = wr->wr_id, .qp = ib };
+
+		if (wr->num_sge > 1 || mock_fails(&ibal_mock.fail_send_wr)) {
+			*bad = wr;
+			return -EIO;
+		}
+		wc.status = qp->failed ? IB_WC_WR_FLUSH_ERR : execute(qp, wr);
+		if (wc.status || qp->signal_all || wr->send_flags & IB_SEND_SIGNALED)
+			complete_on(ib->send_cq, wc);
+		if (wc.status)
+			fail(qp);
+	}
+	return 0;
+}
+
+const struct ib_device_ops mock_queue_ops = {
+	.create_cq = create_cq,
+	.destroy_cq = destroy_cq,
+	.poll_cq = poll_cq,
+	.req_notify_cq = req_notify_cq,
+	.create_qp = create_qp,
+	.destroy_qp = destroy_qp,
+	.modify_qp = modify_qp,
+	.post_recv = post_recv,
+	.post_send = post_send,
+	INIT_RDMA_OBJ_SIZE(ib_cq, mock_cq, ib),
+	INIT_RDMA_OBJ_SIZE(ib_qp, mock_qp, ib),
+};
