@@ -11,7 +11,7 @@ use kernel::{
         new_spinlock_irq, Arc, SpinLockIrq,
     },
     time::{delay::fsleep, Delta, Instant, Monotonic},
-    workqueue,
+    workqueue::{self, impl_has_work, new_work, Work, WorkItem},
 };
 
 pub(crate) struct Counter(Atomic<usize>);
@@ -68,9 +68,39 @@ pub(crate) fn eventually(mut condition: impl FnMut() -> bool) -> bool {
     true
 }
 
+/// `Queue::try_spawn` gives all modules one lock class under different names, which lockdep rejects.
+#[pin_data]
+struct Task {
+    #[pin]
+    work: Work<Self>,
+    body: KBox<dyn FnMut() + Send>,
+}
+
+impl_has_work! {
+    impl HasWork<Self> for Task { self.work }
+}
+
+impl WorkItem for Task {
+    type Pointer = Pin<KBox<Self>>;
+
+    fn run(mut this: Pin<KBox<Self>>) {
+        (this.as_mut().project().body)();
+    }
+}
+
+fn start(body: KBox<dyn FnMut() + Send>) -> Result {
+    let task = pin_init!(Task { work <- new_work!("ibal test task"), body });
+    workqueue::system_long().enqueue(KBox::pin_init(task, GFP_KERNEL)?);
+    Ok(())
+}
+
 /// Runs `task` on another thread.
 pub(crate) fn spawn(task: impl FnOnce() + Send + 'static) -> Result {
-    Ok(workqueue::system_long().try_spawn(GFP_KERNEL, task)?)
+    let mut task = Some(task);
+    start(KBox::new(
+        move || task.take().map_or((), |task| task()),
+        GFP_KERNEL,
+    )?)
 }
 
 /// Runs `task(0)` to `task(threads - 1)` side by side, and waits for them.

@@ -96,7 +96,7 @@ impl EndpointInner {
     ) -> Result<Handle<Self>> {
         let or_default = |depth| if depth == 0 { DEFAULT_DEPTH } else { depth };
         let domain = &key.domain()?;
-        let queue = QueueBuilder::new(domain)
+        let queue = &QueueBuilder::new(domain)
             .send_depth(or_default(settings.send_depth))
             .recv_depth(or_default(settings.recv_depth))
             .datagram(settings.port, settings.qkey)?;

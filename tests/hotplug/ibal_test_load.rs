@@ -47,7 +47,7 @@ fn exchange(traffic: Arc<Traffic>, mut message: Buffer, inbox: Buffer) {
         receiver.messages.bump();
         inbox.fill(0);
         // Leaves the guest's CPUs some time for the test itself.
-        sleep_ms(2);
+        sleep_ms(20);
         if let Ok(message) = Buffer::new(64) {
             exchange(receiver, message, inbox);
         }
@@ -115,7 +115,7 @@ fn work(device: Device, kept: &Mailbox<(Domain, Option<Arc<Traffic>>)>) -> Resul
             pr_info!("busy on {}\n", device);
             rounds = i32::MIN;
         }
-        sleep_ms(5);
+        sleep_ms(60);
     };
     domain.destroy();
     let settled = traffic.iter().all(|traffic| {

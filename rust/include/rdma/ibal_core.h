@@ -278,9 +278,9 @@ struct ibal_domain *ibal_domain_lend(struct ibal_device *device, struct ib_pd *p
  *	needs it stopped. When it returns, nothing is queued on @qp and nothing
  *	will be posted to it. It may sleep, but must not wait for a teardown.
  *
- *	NULL selects ib_drain_qp(). The CQs must then be from ib_alloc_cq(), they
- *	and the QP need a spare slot each way, and every post must be between
- *	ibal_queue_enter() and ibal_queue_leave().
+ *	NULL selects ib_drain_qp(). The QP must then be RC and its CQs from
+ *	ib_alloc_cq(), all need a spare slot each way, and every post must be
+ *	between ibal_queue_enter() and ibal_queue_leave().
  * @context: passed to @stop
  */
 struct ibal_queue_attr {

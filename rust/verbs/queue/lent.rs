@@ -41,10 +41,13 @@ impl Lent {
         }
         // Only `ib_alloc_cq` gives a CQ this array.
         let polled_by_core = |cq: &Option<&bindings::ib_cq>| cq.is_some_and(|cq| !cq.wc.is_null());
-        if stop.is_none() && !cqs.iter().all(polled_by_core) {
+        // SAFETY: `qp` is valid.
+        let reliable = unsafe { (*qp).qp_type } == bindings::IB_QPT_RC;
+        // `ib_drain_qp` posts an RDMA write.
+        if stop.is_none() && !(reliable && cqs.iter().all(polled_by_core)) {
             return Err(explain(
                 EINVAL,
-                fmt!("a QP whose CQs are not from ib_alloc_cq needs a stop"),
+                fmt!("a QP needs a stop, unless it is RC on CQs from ib_alloc_cq"),
             ));
         }
         let lent = Self {

@@ -158,6 +158,22 @@ static void bad_attributes_are_an_error(struct kunit *test)
 	KUNIT_EXPECT_EQ(test, atomic_read(&rig->own.flushed), 0);
 }
 
+static void the_ready_made_stop_refuses_a_qp_that_it_cannot_drain(struct kunit *test)
+{
+	struct rig *rig = test->priv;
+	struct ib_qp_init_attr init = {
+		.send_cq = rig->own.cq,
+		.recv_cq = rig->own.cq,
+		.cap = { .max_send_wr = 1, .max_recv_wr = 1, .max_send_sge = 1, .max_recv_sge = 1 },
+		.qp_type = IB_QPT_UD,
+	};
+	struct ibal_queue_attr attr = { .qp = ib_create_qp(rig->own.pd, &init) };
+
+	KUNIT_ASSERT_NOT_ERR_OR_NULL(test, attr.qp);
+	EXPECT_ERR(test, -EINVAL, ibal_queue_lend(rig->domain, &attr));
+	ib_destroy_qp(attr.qp);
+}
+
 static void ids_are_checked(struct kunit *test)
 {
 	struct rig *rig = test->priv;
@@ -247,6 +263,7 @@ static struct kunit_case cases[] = {
 	KUNIT_CASE(what_is_no_handle_is_an_error),
 	KUNIT_CASE(a_handle_of_the_wrong_type_is_an_error),
 	KUNIT_CASE(bad_attributes_are_an_error),
+	KUNIT_CASE(the_ready_made_stop_refuses_a_qp_that_it_cannot_drain),
 	KUNIT_CASE(ids_are_checked),
 	KUNIT_CASE(an_ended_loan_may_be_freed_under_its_handles),
 	KUNIT_CASE(the_ready_made_stop_waits_for_the_gate_and_drains),
