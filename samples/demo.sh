@@ -4,18 +4,17 @@
 # The main job, step by step. "make demo" runs this in a guest on the stock kernel.
 # shellcheck source=tests/lib.sh
 . "${0%/*}/../tests/lib.sh"
+# shellcheck source=tests/rping-lib.sh
+. "$TOP/tests/rping-lib.sh"
 
 step() { printf '\n== %s\n' "$1"; }
 show() { sed 's/^/    /'; }
 
-# ping_server SIZE COUNT: rping checks every byte that comes back.
-ping_server() { timeout 120 rping -c -V -a "$RXE_IP4" -p 7174 -S "$1" -C "$2"; }
-
-# pings CLIENTS SIZE COUNT
-pings() {
+# timed_pings CLIENTS SIZE COUNT: rping checks every byte that comes back.
+timed_pings() {
 	local start=${EPOCHREALTIME/./} clients=() client status=0
 	for _ in $(seq "$1"); do
-		ping_server "$2" "$3" &
+		pings "$RXE_IP4" "$2" "$3" &
 		clients+=($!)
 	done
 	for client in "${clients[@]}"; do
@@ -43,9 +42,9 @@ unload_module ibal_mad_ping
 
 step "2. A ULP in safe Rust serves rdma-core's rping, through a fast-registration pool"
 require "ibal_rping listens on port 7174" load_module ibal_rping
-shown "one client, small pings" pings 1 64 200
-shown "one client, the largest pings" pings 1 65535 50
-shown "four clients at once" pings 4 4096 100
+shown "one client, small pings" timed_pings 1 64 200
+shown "one client, the largest pings" timed_pings 1 65535 50
+shown "four clients at once" timed_pings 4 4096 100
 
 step "3. The link is deleted under traffic, and comes back"
 spawn rping -c -V -a "$RXE_IP4" -p 7174 -S 4096 >/dev/null 2>&1
@@ -54,14 +53,14 @@ require "two clients are connected" wait_until 30 connected 2
 echo "  ibal/objects:"
 show <"$OBJECTS"
 echo "  ibal/stats:"
-show <"${OBJECTS%/*}/stats"
+show <"$STATS"
 start=${EPOCHREALTIME/./}
 require "the link is deleted" rxe_delete
 echo "  ibal/objects, $(((${EPOCHREALTIME/./} - start) / 1000)) ms later:"
 show <"$OBJECTS"
 check_equal "no device object is left" "client listener" "$(object_types)"
 require "the link is back" rxe_add
-shown "rping passes again" pings 1 4096 100
+shown "rping passes again" timed_pings 1 4096 100
 
 step "4. Everything unloads"
 check "ibal_rping and ibal unload" unload_module ibal_rping ibal

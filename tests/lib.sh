@@ -178,7 +178,8 @@ logged() {
 
 # ibal's tree
 
-OBJECTS=/sys/kernel/debug/ibal/objects
+# shellcheck disable=SC2034
+OBJECTS=/sys/kernel/debug/ibal/objects STATS=/sys/kernel/debug/ibal/stats
 
 # object_types: the types that are in the tree, sorted, on one line.
 object_types() { awk '{ print $1 }' $OBJECTS | sort -u | xargs; }

@@ -3,7 +3,6 @@
 #
 # Drives rdma-core's rping against ibal_rping. Source it after lib.sh.
 
-readonly OBJECTS=/sys/kernel/debug/ibal/objects STATS=/sys/kernel/debug/ibal/stats
 _traffic=()
 
 # pings ADDRESS SIZE COUNT. rping exits with 0 if the server hangs up, so the

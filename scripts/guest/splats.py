@@ -9,7 +9,7 @@ _TIMESTAMP = re.compile(r"^\[ *\d+\.\d+\] ")
 # debugging and WARN() start with "WARNING:".
 _HEADLINE = re.compile(
     r"""
-      (watchdog:\ )?BUG[:\ ] | WARNING: | kernel\ BUG\ at | Oops | Kernel\ panic
+      (watchdog:\ |\[\ )?BUG[:\ ] | WARNING: | kernel\ BUG\ at | Oops | Kernel\ panic
     | general\ protection\ fault | UBSAN: | ODEBUG:\ (?!selftest) | refcount_t:
     | (rcu:\ )?INFO:\ (task\ .*\ blocked|rcu_\w+\ .*stall|trying\ to\ register)
     | rust_kernel:\ panicked | Out\ of\ memory: | unregister_netdevice:\ waiting
