@@ -12,6 +12,7 @@ mod domain;
 mod fast_reg;
 mod mad;
 mod mad_endpoint;
+mod mr;
 mod object;
 
 use crate::{

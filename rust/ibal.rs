@@ -11,7 +11,6 @@ mod capi;
 mod mad;
 mod mr;
 mod object;
-#[expect(dead_code, reason = "parts of the engine serve only MR pools")]
 mod pool;
 mod sys;
 mod verbs;

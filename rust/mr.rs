@@ -9,10 +9,12 @@ pub(crate) mod fast_reg;
 pub(crate) mod public {
     pub use super::fast_reg::{
         builder::FastRegBuilder,
+        exposed::Exposed,
         mapped::Mapped,
         options::{Access, MapOptions},
         set::{Demand, MrSet},
         transfer::Failed,
+        waiter::MrWaiter,
         FastRegPool,
     };
 }

@@ -155,10 +155,6 @@ pub(crate) struct Pool<S: Stock> {
 }
 
 impl<S: Stock> Pool<S> {
-    pub(crate) fn stock(&self) -> &S {
-        &self.stock
-    }
-
     pub(crate) fn limits(&self) -> &Limits {
         &self.limits
     }

@@ -23,6 +23,18 @@ TRACE_EVENT(ibal_object,
 		      __get_str(owner), __get_str(state))
 );
 
+TRACE_EVENT(ibal_mr,
+	    TP_PROTO(u64 pool, u32 rkey, const char *state),
+	    TP_ARGS(pool, rkey, state),
+	    TP_STRUCT__entry(__field(u64, pool)
+			     __field(u32, rkey)
+			     __string(state, state)),
+	    TP_fast_assign(__entry->pool = pool;
+			   __entry->rkey = rkey;
+			   __assign_str(state);),
+	    TP_printk("pool=%llu rkey=%#x state=%s", __entry->pool, __entry->rkey, __get_str(state))
+);
+
 #endif
 
 #undef TRACE_INCLUDE_PATH

@@ -5,49 +5,125 @@
 use super::{borrow, check_prototypes, errno, export, not_a, tag_of};
 use crate::{
     bindings::{self, ibal_fast_reg_attr, ibal_fast_reg_info, ibal_fast_reg_pool, ibal_mr},
-    mr::fast_reg::{builder::FastRegBuilder, lease::Lease, FastRegInner},
+    mr::fast_reg::{
+        builder::FastRegBuilder,
+        lease::Lease,
+        set::{Demand, MrSet},
+        stock::MrStock,
+        waiter::{Available, MrWaiterInner},
+        FastRegInner, FastRegPool,
+    },
     pool::Held,
     sys::log::explain,
-    verbs::{domain::DomainInner, kinds},
+    verbs::{domain::DomainInner, kinds, queue::QueueInner},
 };
 use core::{mem::ManuallyDrop, ptr::NonNull};
-use kernel::{alloc::NumaNode, prelude::*};
+use kernel::{alloc::NumaNode, prelude::*, sync::Arc};
 
 check_prototypes!(
     ibal_fast_reg_pool_create,
     ibal_fast_reg_pool_query,
+    ibal_fast_reg_reserve,
     ibal_mr_get,
+    ibal_mr_get_many,
+    ibal_mr_get_wait,
+    ibal_mr_waiter_create,
+    ibal_mr_get_or_call,
     ibal_mr_put,
 );
 
-/// Gives an MR to C. It has its tag only until it is put, which catches most second puts.
+/// Gives C a set, by its first MR. That has its tag only until the set is given up, which catches
+/// most second puts.
 #[inline]
-fn export_mr(mr: Lease) -> *mut ibal_mr {
-    mr.0.item().tag.set(kinds::MR_TAG);
-    mr.0.into_item().as_ptr().cast()
+fn export_set(set: Result<MrSet>) -> *mut ibal_mr {
+    match set.and_then(|set| set.into_first().ok_or(EINVAL)) {
+        Ok(first) => {
+            first.0.item().tag.set(kinds::MR_TAG);
+            first.0.into_item().as_ptr().cast()
+        }
+        Err(error) => error.to_ptr(),
+    }
 }
 
-/// Borrows the caller's MR for the length of a call.
+/// Shows C an MR that is further down a set.
+pub(super) fn export_member(mr: &Lease) -> *mut ibal_mr {
+    mr.0.item().tag.set(kinds::MR_MEMBER_TAG);
+    // SAFETY: The copy only serves to find the item, and is not dropped.
+    unsafe { Held::<MrStock>::from_raw(NonNull::new_unchecked(mr.0.as_raw())) }
+        .into_item()
+        .as_ptr()
+        .cast()
+}
+
+/// Borrows any MR of the caller's set for the length of a call.
 ///
 /// # Safety
 ///
 /// As for [`borrow`].
 #[inline]
-unsafe fn borrow_mr(mr: *const ibal_mr) -> Result<ManuallyDrop<Lease>> {
+pub(super) unsafe fn borrow_member(mr: *const ibal_mr) -> Result<ManuallyDrop<Lease>> {
     // SAFETY: All that ibal gives to C starts with a tag.
-    if unsafe { tag_of(mr) } != Some(kinds::MR_TAG) {
+    let tag = unsafe { tag_of(mr) };
+    if !matches!(tag, Some(kinds::MR_TAG | kinds::MR_MEMBER_TAG)) {
         return Err(not_a(c"MR that is out"));
     }
-    // SAFETY: Only what `export_mr` returned has this tag, and the result is not dropped by itself.
+    // SAFETY: Only MRs have these tags, and the result is not dropped by itself.
     let held = unsafe { Held::from_item(NonNull::new_unchecked(mr.cast_mut().cast())) };
     Ok(ManuallyDrop::new(Lease(held)))
+}
+
+/// Borrows the caller's set for the length of a call, which must leave its first MR in it.
+///
+/// # Safety
+///
+/// As for [`borrow`], and nothing else uses the set during the borrow.
+#[inline]
+pub(super) unsafe fn borrow_set(set: *const ibal_mr) -> Result<ManuallyDrop<MrSet>> {
+    // SAFETY: All that ibal gives to C starts with a tag.
+    if unsafe { tag_of(set) } != Some(kinds::MR_TAG) {
+        return Err(not_a(c"set of MRs that is out"));
+    }
+    // SAFETY: By this function's contract.
+    let first = ManuallyDrop::into_inner(unsafe { borrow_member(set) }?);
+    Ok(ManuallyDrop::new(first.into()))
+}
+
+/// # Safety
+///
+/// As for [`borrow_set`]; on success the caller no longer has the set.
+#[inline]
+pub(super) unsafe fn take_set(set: *const ibal_mr) -> Result<MrSet> {
+    // SAFETY: By this function's contract.
+    let set = ManuallyDrop::into_inner(unsafe { borrow_set(set) }?);
+    set.iter().for_each(|mr| mr.0.item().tag.set(0));
+    Ok(set)
+}
+
+/// # Invariants
+///
+/// Any thread may call the function with the context, until the waiter is released.
+struct Handler(unsafe extern "C" fn(*mut c_void, *mut ibal_mr), *mut c_void);
+
+// SAFETY: By the invariant.
+unsafe impl Send for Handler {}
+// SAFETY: By the invariant.
+unsafe impl Sync for Handler {}
+
+impl Available for Handler {
+    fn available(&self, mrs: Result<MrSet>) {
+        // SAFETY: By the invariant.
+        unsafe { self.0(self.1, export_set(mrs)) };
+    }
 }
 
 fn configure<'a>(
     mut builder: FastRegBuilder<'a>,
     attr: &ibal_fast_reg_attr,
 ) -> Result<FastRegBuilder<'a>> {
-    const FLAGS: u32 = bindings::IBAL_FAST_REG_SG_GAPS | bindings::IBAL_FAST_REG_NUMA_NODE;
+    const FLAGS: u32 = bindings::IBAL_FAST_REG_SG_GAPS
+        | bindings::IBAL_FAST_REG_NUMA_NODE
+        | bindings::IBAL_FAST_REG_INTEGRITY
+        | bindings::IBAL_FAST_REG_UNSAFE_LAZY_REMOTE;
     if attr.flags & !FLAGS != 0 {
         return Err(explain(EINVAL, fmt!("unknown flags {:#x}", attr.flags)));
     }
@@ -70,7 +146,12 @@ fn configure<'a>(
             node => NumaNode::new(node)?,
         });
     }
-    Ok(builder.sg_gaps(attr.flags & bindings::IBAL_FAST_REG_SG_GAPS != 0))
+    let has = |flag| attr.flags & flag != 0;
+    // SAFETY: The pool goes to C, whose header states the risk.
+    let builder = unsafe { builder.lazy_remote(has(bindings::IBAL_FAST_REG_UNSAFE_LAZY_REMOTE)) };
+    Ok(builder
+        .integrity(has(bindings::IBAL_FAST_REG_INTEGRITY))
+        .sg_gaps(has(bindings::IBAL_FAST_REG_SG_GAPS)))
 }
 
 #[no_mangle]
@@ -99,6 +180,7 @@ unsafe extern "C" fn ibal_fast_reg_pool_query(
         let found = ibal_fast_reg_info {
             max_pages: pool.max_pages(),
             page_size: commons.page_size,
+            slots_per_mr: FastRegPool::SLOTS_PER_MR,
             sg_gaps: commons.gaps,
             allocated: stats.allocated as u32,
             out: stats.out as u32,
@@ -110,18 +192,124 @@ unsafe extern "C" fn ibal_fast_reg_pool_query(
 }
 
 #[no_mangle]
-unsafe extern "C" fn ibal_mr_get(pool: *mut ibal_fast_reg_pool, pages: u32) -> *mut ibal_mr {
+unsafe extern "C" fn ibal_fast_reg_reserve(
+    pool: *mut ibal_fast_reg_pool,
+    count: u32,
+) -> *mut ibal_fast_reg_pool {
     // SAFETY: The caller passes a handle.
-    let mr = unsafe { borrow::<FastRegInner, _>(pool) }.and_then(|pool| pool.get(pages));
-    mr.map_or_else(Error::to_ptr, export_mr)
+    export(|| unsafe { borrow::<FastRegInner, _>(pool) }?.create_reserve(count))
 }
 
 #[no_mangle]
-unsafe extern "C" fn ibal_mr_put(mr: *mut ibal_mr) -> c_int {
+unsafe extern "C" fn ibal_mr_get(pool: *mut ibal_fast_reg_pool, pages: u32) -> *mut ibal_mr {
+    // SAFETY: The caller passes a handle.
+    let pool = unsafe { borrow::<FastRegInner, _>(pool) };
+    export_set(pool.and_then(|pool| pool.get(pages)).map(MrSet::from))
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_mr_get_many(
+    pool: *mut ibal_fast_reg_pool,
+    pages: u32,
+    count: u32,
+) -> *mut ibal_mr {
+    // SAFETY: The caller passes a handle.
+    let pool = unsafe { borrow::<FastRegInner, _>(pool) };
+    export_set(pool.and_then(|pool| pool.get_many(Demand { count, pages })))
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_mr_get_wait(
+    pool: *mut ibal_fast_reg_pool,
+    pages: u32,
+    count: u32,
+    queue: *mut bindings::ibal_queue,
+    timeout_ms: c_uint,
+) -> *mut ibal_mr {
+    let get = || {
+        // SAFETY: The caller passes a handle.
+        let pool = unsafe { borrow::<FastRegInner, _>(pool) }?;
+        // SAFETY: The caller passes null or a handle.
+        let borrow_queue = || unsafe { borrow::<QueueInner, _>(queue) };
+        let queue = (!queue.is_null()).then(borrow_queue).transpose()?;
+        let timeout = (timeout_ms != 0).then_some(timeout_ms);
+        pool.get_wait(
+            Demand { count, pages },
+            queue.as_ref().map(|queue| &***queue),
+            timeout,
+        )
+    };
+    export_set(get())
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_mr_waiter_create(
+    pool: *mut ibal_fast_reg_pool,
+    available: Option<unsafe extern "C" fn(*mut c_void, *mut ibal_mr)>,
+    context: *mut c_void,
+) -> *mut bindings::ibal_mr_waiter {
+    export(|| {
+        // SAFETY: The caller passes a handle.
+        let pool = unsafe { borrow::<FastRegInner, _>(pool) }?;
+        // INVARIANT: The header asks this of the callback.
+        let handler = Arc::new(Handler(available.ok_or(EINVAL)?, context), GFP_KERNEL)?;
+        MrWaiterInner::create(&pool, handler)
+    })
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_mr_get_or_call(
+    waiter: *mut bindings::ibal_mr_waiter,
+    pages: u32,
+    count: u32,
+) -> *mut ibal_mr {
+    // SAFETY: The caller passes a handle.
+    let waiter = unsafe { borrow::<MrWaiterInner, _>(waiter) };
+    let now = waiter.and_then(|waiter| waiter.arc().get(Demand { count, pages }));
+    now.transpose().map_or(core::ptr::null_mut(), export_set)
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_mr_put(set: *mut ibal_mr) -> c_int {
+    // SAFETY: The caller passes a set, and gives it up.
+    if let Some(mr) = unsafe { take_single_idle(set) } {
+        drop(mr);
+        return 0;
+    }
+    // SAFETY: As above.
+    unsafe { put_any(set) }
+}
+
+/// The usual put: one MR, which needs nothing done to it.
+///
+/// # Safety
+///
+/// As for [`take_set`].
+#[inline]
+unsafe fn take_single_idle(set: *mut ibal_mr) -> Option<Lease> {
+    // SAFETY: By this function's contract.
+    unsafe { tag_of(set) }.filter(|tag| *tag == kinds::MR_TAG)?;
+    // SAFETY: By this function's contract.
+    let first = unsafe { borrow_member(set) }.ok()?;
+    first.is_alone_and_idle().then(|| {
+        first.0.item().tag.set(0);
+        ManuallyDrop::into_inner(first)
+    })
+}
+
+/// # Safety
+///
+/// As for [`take_set`].
+#[inline(never)]
+unsafe fn put_any(set: *mut ibal_mr) -> c_int {
     errno(|| {
-        // SAFETY: The caller passes an MR, and gives it up.
-        let mr = ManuallyDrop::into_inner(unsafe { borrow_mr(mr) }?);
-        mr.0.item().tag.set(0);
-        Ok(())
+        // SAFETY: The caller passes a set, and gives it up unless that is refused.
+        unsafe { take_set(set) }?.put().unwrap_or_else(|set| {
+            export_set(Ok(set));
+            Err(explain(
+                EBUSY,
+                fmt!("an MR is put while its key may be valid"),
+            ))
+        })
     })
 }

@@ -64,6 +64,12 @@ impl<'a> Cursor<'a> {
         self.left
     }
 
+    /// Whether the memory is DMA-mapped already.
+    #[inline]
+    pub(crate) fn is_mapped(&self) -> bool {
+        self.walk.is_mapped()
+    }
+
     /// The next fragment that is not empty. It may reach past the range.
     #[inline]
     fn peek(&mut self) -> Result<Fragment> {

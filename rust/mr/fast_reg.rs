@@ -7,28 +7,30 @@
 //!
 //! Lock order: the engine's `upkeep`, `Commons::destroying`, `Commons::salvage`.
 
+mod bound;
 pub(crate) mod builder;
+pub(crate) mod exposed;
 pub(crate) mod lease;
 pub(crate) mod mapped;
 pub(crate) mod options;
+mod revoke;
 pub(crate) mod set;
 mod state;
 pub(crate) mod stock;
 pub(crate) mod transfer;
+pub(crate) mod waiter;
 
 use crate::{
-    object::{impl_destroy, Handle, Kind, Node, Resource},
+    mr::cursor::Shape,
+    object::{impl_destroy, Handle, Kind, Node, Place, Resource},
     pool::{Pool, Shelf, Stats},
     verbs::{kinds, watch::Watcher},
 };
 use kernel::{fmt, prelude::*, sync::Arc};
 use lease::Lease;
-use stock::{Commons, MrStock};
+use stock::{Class, Commons, MrStock};
 
-/// How many queues one pass over the pool finds to stop.
-const QUEUES_PER_PASS: usize = 16;
-
-/// The free lists, one for each size class.
+/// The free lists, one for each size class. A reserve has its own one, on its pool's engine.
 struct Shelves {
     engine: Arc<Pool<MrStock>>,
     largest: Arc<Shelf<MrStock>>,
@@ -53,7 +55,7 @@ impl FastRegInner {
         let Shelves {
             largest, smaller, ..
         } = &self.shelves;
-        if pages == 0 {
+        if pages == 0 || (smaller.is_empty() && pages <= largest.label().shape.pages) {
             return Ok(largest);
         }
         let holds = |shelf: &&Arc<Shelf<MrStock>>| pages <= shelf.label().shape.pages;
@@ -67,40 +69,61 @@ impl FastRegInner {
     }
 
     pub(crate) fn stats(&self) -> Stats {
-        self.shelves.engine.stats()
+        self.reserve()
+            .map_or_else(|| self.shelves.engine.stats(), |shelf| shelf.stats())
     }
 
     pub(crate) fn max_pages(&self) -> u32 {
-        self.shelves.largest.label().shape.pages
+        self.largest_shape().pages
     }
 
-    /// Takes every MR from its holder, and stops the queues on which one may still be named.
-    fn seize_all(&self) {
-        loop {
-            let mut queues = [const { None::<Arc<Node>> }; QUEUES_PER_PASS];
-            self.shelves.engine.for_each(|mr, class| {
-                let Some(queue) = mr.seize(&class.commons) else {
-                    return;
-                };
-                let place = queues
-                    .iter_mut()
-                    .find(|place| place.as_ref().is_none_or(|node| Arc::ptr_eq(node, &queue)));
-                if let Some(place) = place {
-                    *place = Some(queue);
-                }
-            });
-            // Stopping runs a ULP's callbacks, so it is not done under the engine's lock.
-            let stopped = queues.iter().flatten().map(|queue| queue.stop()).count();
-            if stopped < QUEUES_PER_PASS {
-                return;
-            }
+    pub(crate) fn largest_shape(&self) -> Shape {
+        self.shelves.largest.label().shape
+    }
+
+    /// The one shelf, if this is a reserve.
+    fn reserve(&self) -> Option<&Arc<Shelf<MrStock>>> {
+        Some(&self.shelves.largest).filter(|shelf| shelf.label().reserve.is_some())
+    }
+
+    pub(crate) fn create_reserve(&self, count: u32) -> Result<Handle<Self>> {
+        if count == 0 || self.reserve().is_some() {
+            return Err(EINVAL);
         }
+        let Shelves {
+            engine, largest, ..
+        } = &self.shelves;
+        let shelves = |node| {
+            let class = Class {
+                commons: largest.label().commons.clone(),
+                shape: self.largest_shape(),
+                reserve: Some(node),
+            };
+            Ok::<_, Error>(Shelves {
+                engine: engine.clone(),
+                largest: engine.add_shelf(class, count as usize, Some(largest))?,
+                smaller: KVec::new(),
+            })
+        };
+        let init = |node: Arc<Node>| {
+            try_pin_init!(Self {
+                node,
+                // Last, since only `release` can undo it.
+                shelves: shelves(node.clone())?,
+            })
+        };
+        Place::under(&self.node).create(init, |_| Ok(()))
     }
 }
 
 impl Watcher for FastRegInner {
     fn queue_closed(&self) {
         self.shelves.engine.interrupt();
+    }
+
+    unsafe fn queue_released(&self, queue: u64) {
+        // SAFETY: The contracts are the same.
+        unsafe { revoke::destroy_bound_to(&self.shelves.engine, queue) };
     }
 }
 
@@ -114,35 +137,53 @@ impl Resource for FastRegInner {
     }
 
     fn abandon(&self) -> bool {
-        self.shelves.engine.abandon()
+        self.reserve()
+            .map_or_else(|| self.shelves.engine.abandon(), |shelf| shelf.abandon())
     }
 
     fn try_close(&self) -> bool {
-        self.shelves.engine.try_close()
+        self.reserve().map_or_else(
+            || self.shelves.engine.try_close(),
+            |shelf| shelf.try_close(),
+        )
     }
 
     fn refuse(&self) {
-        self.shelves.engine.refuse();
+        self.reserve()
+            .map_or_else(|| self.shelves.engine.refuse(), |shelf| shelf.refuse());
     }
 
     fn stop(&self) {
-        self.commons().domain.watchers.remove(self.node.id());
-        self.shelves.engine.stop();
-        self.seize_all();
+        let engine = &self.shelves.engine;
+        match self.reserve() {
+            // Searching a large pool for each reserve would make its teardown quadratic.
+            Some(shelf) if shelf.try_close() => {}
+            Some(shelf) => revoke::seize_all(engine, |class| core::ptr::eq(class, shelf.label())),
+            None => {
+                engine.stop();
+                revoke::seize_all(engine, |_| true);
+            }
+        }
     }
 
     fn release(&self) {
+        if let Some(shelf) = self.reserve() {
+            return shelf.release();
+        }
         self.shelves.engine.release();
+        self.commons().domain.watchers.remove(self.node.id());
+        self.commons().close_backlog();
     }
 
     fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Shelves {
-            engine,
-            largest,
-            smaller,
+            engine, smaller, ..
         } = &self.shelves;
-        let (limits, stats, shape) = (engine.limits(), engine.stats(), largest.label().shape);
-        write!(f, " min={} max={}", limits.min, limits.max)?;
+        let (limits, stats, shape) = (engine.limits(), self.stats(), self.largest_shape());
+        match self.reserve() {
+            Some(_) => f.write_str(" reserve=1")?,
+            None => write!(f, " min={} max={}", limits.min, limits.max)?,
+        }
         write!(f, " allocated={} out={}", stats.allocated, stats.out)?;
         write!(f, " page_size={} pages={}", shape.page_size, shape.pages)?;
         smaller
@@ -151,8 +192,10 @@ impl Resource for FastRegInner {
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
-        self.shelves.engine.stats().report(report);
-        self.commons().report(report);
+        self.stats().report(report);
+        if self.reserve().is_none() {
+            self.commons().report(report);
+        }
     }
 }
 
@@ -170,6 +213,18 @@ pub struct FastRegPool(pub(crate) Handle<FastRegInner>);
 impl_destroy!(FastRegPool);
 
 impl FastRegPool {
+    /// The most send-queue slots that one MR takes in one I/O, its RDMA read or write included.
+    pub const SLOTS_PER_MR: u32 = 3;
+
+    /// Sets `count` MRs of the largest class aside, for one queue's use. Sleeps.
+    ///
+    /// The result is a pool that gives those first and then borrows from this one, and that nobody
+    /// else can drain. They count towards `max`. Fails with `EINVAL` if the reserves and `min`
+    /// would pass that or this is a reserve itself, or `EBUSY` if too many MRs are out.
+    pub fn reserve(&self, count: u32) -> Result<Self> {
+        self.0.create_reserve(count).map(Self)
+    }
+
     /// The pages in an MR of the largest class, after the device's limit.
     pub fn max_pages(&self) -> u32 {
         self.0.max_pages()

@@ -5,10 +5,10 @@
 use core::mem::MaybeUninit;
 use kernel::prelude::*;
 
-type Storage = MaybeUninit<[u64; 20]>;
+type Storage = MaybeUninit<[u64; 24]>;
 type Call<A> = unsafe fn(*const Storage, &A, &dyn Fn());
 
-/// Holds one `FnOnce(&A)` of up to 160 bytes. A closure that is never taken is leaked.
+/// Holds one `FnOnce(&A)` of up to 192 bytes. A closure that is never taken is leaked.
 ///
 /// # Invariants
 ///

@@ -10,3 +10,9 @@ pub(crate) fn object(id: u64, kind: &CStr, owner: &CStr, state: &CStr) {
     // SAFETY: The strings are valid for the call, and the event copies them.
     unsafe { bindings::ibal_helper_trace_object(id, kind, owner, state) }
 }
+
+#[inline]
+pub(crate) fn mr(pool: u64, rkey: u32, state: &CStr) {
+    // SAFETY: The string is valid for the call, and the event copies it.
+    unsafe { bindings::ibal_helper_trace_mr(pool, rkey, state.as_char_ptr()) }
+}

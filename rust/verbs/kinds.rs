@@ -36,9 +36,11 @@ pub(crate) const POOL_KEY: Kind = kind(bindings::IBAL_TYPE_POOL_KEY, c"pool_key"
 pub(crate) const ADDRESS: Kind = kind(bindings::IBAL_TYPE_ADDRESS, c"address");
 pub(crate) const MAD_ENDPOINT: Kind = kind(bindings::IBAL_TYPE_MAD_ENDPOINT, c"mad_endpoint");
 pub(crate) const FAST_REG_POOL: Kind = kind(bindings::IBAL_TYPE_FAST_REG_POOL, c"fast_reg_pool");
+pub(crate) const MR_WAITER: Kind = kind(bindings::IBAL_TYPE_MR_WAITER, c"mr_waiter");
 
-/// Not an object, but C holds it.
+/// Not objects, but C holds them: the first MR of a set, and any other.
 pub(crate) const MR_TAG: u32 = tag(INTERNAL + 16);
+pub(crate) const MR_MEMBER_TAG: u32 = tag(INTERNAL + 17);
 
 pub(crate) const ROOT: Kind = kind(INTERNAL + 1, c"root");
 pub(crate) const ADAPTER: Kind = kind(INTERNAL + 2, c"adapter");

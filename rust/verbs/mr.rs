@@ -2,9 +2,11 @@
 
 //! Fast-registration MRs, as the RDMA core has them. Their states are their users' business.
 
+mod integrity;
 mod page_list;
 mod source;
 
+pub(crate) use integrity::{IntegrityStatus, Protected};
 pub(crate) use page_list::PageList;
 pub(crate) use source::{Fragment, Walk};
 pub use source::{Memory, Source};
@@ -28,6 +30,8 @@ pub(crate) struct MrLimits {
     pub(crate) pages: u32,
     /// One bit for each page size.
     pub(crate) page_sizes: u64,
+    /// The longest list of an integrity MR, or 0 if there are none.
+    pub(crate) integrity_pages: u32,
     pub(crate) gaps: bool,
     pub(crate) node: NumaNode,
 }
@@ -50,6 +54,12 @@ impl MrLimits {
         }
         Ok(Self {
             pages: attrs.max_fast_reg_page_list_len,
+            integrity_pages: match attrs.kernel_cap_flags
+                & u64::from(bindings::IBK_INTEGRITY_HANDOVER)
+            {
+                0 => 0,
+                _ => attrs.max_pi_fast_reg_page_list_len,
+            },
             page_sizes: attrs.page_size_cap,
             gaps: attrs.kernel_cap_flags & u64::from(bindings::IBK_SG_GAPS_REG) != 0,
             node: NumaNode::new(node).unwrap_or(NumaNode::NO_NODE),
@@ -128,6 +138,25 @@ impl RawMr {
         request.wr.reg.key = keys.rkey;
         request.wr.reg.access = access as c_int;
         request
+    }
+
+    /// The same for an integrity MR.
+    pub(crate) fn register_integrity(&self, keys: Keys, access: u32) -> SendWr {
+        let mut request = self.register(keys, access);
+        request.wr.plain.opcode = bindings::IB_WR_REG_MR_INTEGRITY;
+        request
+    }
+
+    /// # Safety
+    ///
+    /// The MR is not destroyed, and nobody is changing it.
+    pub(crate) unsafe fn rkey(&self) -> u32 {
+        // SAFETY: By this function's contract.
+        unsafe { (*self.0.as_ptr()).rkey }
+    }
+
+    pub(super) fn is(&self, mr: *mut bindings::ib_mr) -> bool {
+        self.0.as_ptr() == mr
     }
 
     /// Kills the MR's keys, whatever its state, and frees it. Sleeps.

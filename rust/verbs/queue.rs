@@ -7,6 +7,7 @@ mod chain;
 mod lent;
 mod own;
 mod ring;
+mod room;
 mod transfer;
 
 pub use builder::QueueBuilder;
@@ -14,6 +15,7 @@ pub(crate) use chain::Chain;
 pub(crate) use lent::Lent;
 pub(crate) use own::{Own, Ticket};
 pub(crate) use ring::Ring;
+pub(crate) use room::SendRoom;
 pub use transfer::{Received, Refused};
 
 use super::{domain::DomainInner, kinds, Hardware};
@@ -108,6 +110,11 @@ impl Resource for QueueInner {
             // SAFETY: As above.
             Driver::Lent(lent) => unsafe { lent.stop(self.qp.made()) },
         }
+    }
+
+    fn release(&self) {
+        // SAFETY: An object is released after it has stopped.
+        unsafe { self.domain.watchers.queue_released(self.node.id()) };
     }
 
     fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -10,10 +10,16 @@ use kernel::{
     sync::{new_spinlock_irq, Arc, SpinLockIrq},
 };
 
-/// Its methods run under a spinlock, and must not drop a handle.
 pub(crate) trait Watcher: Send + Sync {
-    /// A queue has stopped taking new work.
+    /// A queue has stopped taking new work. This runs under a spinlock, and must not drop a handle.
     fn queue_closed(&self);
+
+    /// The queue with this ID is being released. This may sleep.
+    ///
+    /// # Safety
+    ///
+    /// The queue has stopped.
+    unsafe fn queue_released(&self, queue: u64);
 }
 
 /// The watchers of one domain, by object ID.
@@ -37,6 +43,25 @@ impl Watchers {
     pub(crate) fn remove(&self, id: u64) {
         let entry = self.0.lock().remove_node(&id);
         drop(entry);
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Watcher::queue_released`].
+    pub(super) unsafe fn queue_released(&self, queue: u64) {
+        let mut from = 0;
+        while let Some((id, watcher)) = self.first_from(from) {
+            from = id + 1;
+            // SAFETY: The contracts are the same.
+            unsafe { watcher.queue_released(queue) };
+        }
+    }
+
+    fn first_from(&self, id: u64) -> Option<(u64, Arc<dyn Watcher>)> {
+        let table = self.0.lock();
+        let cursor = table.cursor_lower_bound(&id)?;
+        let (id, watcher) = cursor.current();
+        Some((*id, watcher.clone()))
     }
 
     pub(super) fn queue_closed(&self) {

@@ -2,6 +2,10 @@
 
 //! Work requests and work completions, as plain values.
 
+mod lent;
+
+pub(crate) use lent::{LentChain, Unposted};
+
 use crate::{bindings, sys::log::explain};
 use core::ptr::null_mut;
 use kernel::prelude::*;

@@ -18,7 +18,7 @@ static struct ib_mr *alloc_mr(struct ib_pd *pd, enum ib_mr_type type, u32 max_pa
 
 	if (!max_pages || max_pages > MOCK_MAX_PAGES || type == IB_MR_TYPE_SG_GAPS)
 		return ERR_PTR(-EINVAL);
-	if (mock_fails(&ibal_mock.fail_alloc_mr))
+	if (READ_ONCE(ibal_mock.no_new_mrs) || mock_fails(&ibal_mock.fail_alloc_mr))
 		return ERR_PTR(-ENOMEM);
 	mr = kzalloc_flex(*mr, pages, max_pages);
 	if (!mr)

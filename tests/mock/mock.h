@@ -24,6 +24,8 @@ struct ibal_mock {
 	atomic_t fail_modify_qp;
 	/* Counts work requests, so that a post can fail halfway. */
 	atomic_t fail_send_wr;
+	/* Every allocation of an MR fails. */
+	bool no_new_mrs;
 	/* Entering the error state completes nothing, as on a dead device. */
 	bool no_flush;
 	/* What ib_check_mr_status() reports, once, for an integrity MR. */

@@ -15,6 +15,11 @@ modules_from() {
 	sed -nE "s|^[^:]*/$1/([^:]*/)?([^:/.]+)\.ko[^:]*:.*|\2|p" "/lib/modules/$(uname -r)/modules.dep"
 }
 
+# need_mock_dma: the boot options under which the mock provider has both its devices.
+need_mock_dma() {
+	[[ $(</proc/cmdline) == *swiotlb=force* ]] || skip_all "needs swiotlb=force and an IOMMU"
+}
+
 # Turns the nested KTAP of SUITE into lines of "pass NAME", "fail NAME" and "diag TEXT".
 flatten_kunit_results() {
 	awk -v suite="$1" '

@@ -13,5 +13,5 @@
 . "$TOP/tests/runner/kunit.sh"
 
 need_rxe
-[[ $(</proc/cmdline) == *swiotlb=force* ]] || skip_all "needs swiotlb=force and an IOMMU"
+need_mock_dma
 run_kunit "ibal_mock $(modules_from tests/dma)" "$TOP/tests/dma"

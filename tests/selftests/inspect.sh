@@ -8,7 +8,7 @@
 TRACING=/sys/kernel/tracing
 
 need_rxe
-plan 9
+plan 12
 
 require "ibal loads" load_module ibal
 check_match "it finds a device that was there before it" \
@@ -37,6 +37,16 @@ check_match "rdma resource shows our PDs" 'comm \[ibal\]' "$(rdma resource show 
 check_match "and our QPs" 'type RC state RTS.* comm \[ibal\]' "$(rdma resource show qp)"
 unload_module ibal_test_load
 check_fails "and none after the ULP has gone" '' grep -F '[ibal]' <(rdma resource show pd)
+
+load_module ibal_rping
+echo 1 >$TRACING/events/ibal/ibal_mr/enable
+rping -c -a "$RXE_IP4" -C 1
+echo 0 >$TRACING/events/ibal/ibal_mr/enable
+check_equal "a tracepoint follows each MR" "mapped registering idle mapped registering idle" \
+	"$(sed -nE 's/.*ibal_mr: pool=[0-9]+ rkey=0x[0-9a-f]+ state=//p' $TRACING/trace | xargs)"
+check_match "rdma resource shows our MRs" 'comm \[ibal\]' "$(rdma resource show mr)"
+check_match "the pool has its counters" '^fast_reg_pool id=[0-9]+ owner=ibal_rping .* gets=2 ' "$(<"$STATS")"
+unload_module ibal_rping
 
 forged=$'x\nclient id=1'
 require "a device is renamed" rdma dev set "$RXE_LINK" name "$forged"

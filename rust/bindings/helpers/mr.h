@@ -31,3 +31,43 @@ void ibal_helper_ib_dma_unmap_sg(struct ib_device *device, struct scatterlist *s
 {
 	ib_dma_unmap_sg(device, sg, count, direction);
 }
+
+void ibal_helper_trace_mr(u64 pool, u32 rkey, const char *state)
+{
+	trace_ibal_mr(pool, rkey, state);
+}
+
+struct scatterlist *ibal_helper_sg_next(struct scatterlist *sg)
+{
+	return sg_next(sg);
+}
+
+u64 ibal_helper_sg_phys(struct scatterlist *sg)
+{
+	return sg_phys(sg);
+}
+
+u32 ibal_helper_sg_dma_len(struct scatterlist *sg)
+{
+	return sg_dma_len(sg);
+}
+
+void ibal_helper_sg_set_dma_len(struct scatterlist *sg, u32 len)
+{
+	sg_dma_len(sg) = len;
+}
+
+u64 ibal_helper_page_to_phys(struct page *page)
+{
+	return page_to_phys(page);
+}
+
+bool ibal_helper_user_backed_iter(const struct iov_iter *iter)
+{
+	return user_backed_iter(iter);
+}
+
+size_t ibal_helper_iov_iter_count(const struct iov_iter *iter)
+{
+	return iov_iter_count(iter);
+}

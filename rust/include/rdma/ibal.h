@@ -8,5 +8,6 @@
 #include <rdma/ibal_fast_reg.h>
 #include <rdma/ibal_mad.h>
 #include <rdma/ibal_mad_endpoint.h>
+#include <rdma/ibal_mr.h>
 
 #endif /* _RDMA_IBAL_H */

@@ -39,6 +39,7 @@ struct ibal_queue;
  * @IBAL_TYPE_ADDRESS: &struct ibal_address
  * @IBAL_TYPE_MAD_ENDPOINT: &struct ibal_mad_endpoint
  * @IBAL_TYPE_FAST_REG_POOL: &struct ibal_fast_reg_pool
+ * @IBAL_TYPE_MR_WAITER: &struct ibal_mr_waiter
  */
 enum ibal_type {
 	IBAL_TYPE_CLIENT = 1,
@@ -50,6 +51,7 @@ enum ibal_type {
 	IBAL_TYPE_ADDRESS = 7,
 	IBAL_TYPE_MAD_ENDPOINT = 8,
 	IBAL_TYPE_FAST_REG_POOL = 16,
+	IBAL_TYPE_MR_WAITER = 17,
 };
 
 /**

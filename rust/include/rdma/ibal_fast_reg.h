@@ -8,16 +8,23 @@
 
 struct ibal_fast_reg_pool;
 struct ibal_mr;
+struct ibal_mr_waiter;
 
 /**
  * enum ibal_fast_reg_flags - the options of a pool
  * @IBAL_FAST_REG_SG_GAPS: use MRs that can cover fragments with gaps between
  *	them, if the device has those. They are slower.
  * @IBAL_FAST_REG_NUMA_NODE: &ibal_fast_reg_attr.numa_node is set
+ * @IBAL_FAST_REG_INTEGRITY: the MRs are integrity MRs, for ibal_mr_map_integrity()
+ * @IBAL_FAST_REG_UNSAFE_LAZY_REMOTE: defer the invalidation of keys with remote
+ *	rights to their MR's next registration, as for local ones. This is unsafe:
+ *	until then a peer can reach memory that went back to its owner.
  */
 enum ibal_fast_reg_flags {
 	IBAL_FAST_REG_SG_GAPS = 1 << 0,
 	IBAL_FAST_REG_NUMA_NODE = 1 << 1,
+	IBAL_FAST_REG_INTEGRITY = 1 << 2,
+	IBAL_FAST_REG_UNSAFE_LAZY_REMOTE = 1 << 3,
 };
 
 /**
@@ -55,7 +62,7 @@ struct ibal_fast_reg_attr {
  *
  * Context: Sleeps.
  * Return: A handle, or the ERR_PTR() of -EINVAL, -ENOMEM, -ENODEV, or
- * -EOPNOTSUPP if the device has no fast registration.
+ * -EOPNOTSUPP if the device has no such MRs.
  */
 struct ibal_fast_reg_pool *ibal_fast_reg_pool_create(struct ibal_domain *domain,
 						     const struct ibal_fast_reg_attr *attr);
@@ -66,6 +73,7 @@ struct ibal_fast_reg_pool *ibal_fast_reg_pool_create(struct ibal_domain *domain,
  * @page_size: the size of those pages
  * @allocated: the MRs that exist now
  * @out: those of them that are out
+ * @slots_per_mr: the most send-queue slots that ibal's requests for one MR take in one I/O
  * @sg_gaps: one MR can cover fragments with gaps between them
  */
 struct ibal_fast_reg_info {
@@ -73,6 +81,7 @@ struct ibal_fast_reg_info {
 	u32 page_size;
 	u32 allocated;
 	u32 out;
+	u32 slots_per_mr;
 	bool sg_gaps;
 };
 
@@ -87,25 +96,93 @@ struct ibal_fast_reg_info {
 int ibal_fast_reg_pool_query(struct ibal_fast_reg_pool *pool, struct ibal_fast_reg_info *info);
 
 /**
- * ibal_mr_get() - get an MR without waiting
+ * ibal_fast_reg_reserve() - set MRs of the largest class aside, for one queue's use
+ * @pool: a handle, borrowed; not a reserve
+ * @count: how many. They count towards the pool's @max.
+ *
+ * The reserve is used like a pool. It gives its own MRs first and then borrows
+ * from @pool, and nobody else can drain it. It holds @pool, and goes with it.
+ *
+ * Context: Sleeps.
+ * Return: A handle, or the ERR_PTR() of -EINVAL if the reserves and @min would
+ * pass @max, -EBUSY if too many MRs are out, -ENOMEM or -ENODEV.
+ */
+struct ibal_fast_reg_pool *ibal_fast_reg_reserve(struct ibal_fast_reg_pool *pool, u32 count);
+
+/**
+ * ibal_mr_get() - get a set of one MR without waiting
  * @pool: a handle, borrowed
  * @pages: the least that it must hold; 0 for the largest class
  *
  * Context: Any context.
- * Return: An idle MR, or the ERR_PTR() of -EAGAIN if the pool is empty (it then
+ * Return: An idle set, or the ERR_PTR() of -EAGAIN if the pool is empty (it then
  * grows in the background, up to its limit), -E2BIG, -ENODEV or -EINVAL.
  */
 struct ibal_mr *ibal_mr_get(struct ibal_fast_reg_pool *pool, u32 pages);
 
 /**
- * ibal_mr_put() - give an MR back
- * @mr: the MR, given up
- *
- * This also works once the pool is torn down.
+ * ibal_mr_get_many() - get a set of several MRs, or none, without waiting
+ * @pool: a handle, borrowed
+ * @pages: the least that each must hold; 0 for the largest class
+ * @count: how many
  *
  * Context: Any context.
- * Return: 0, or -EINVAL if @mr is no MR that is out.
+ * Return: As for ibal_mr_get(); -EINVAL also for a count that the pool can never give.
  */
-int ibal_mr_put(struct ibal_mr *mr);
+struct ibal_mr *ibal_mr_get_many(struct ibal_fast_reg_pool *pool, u32 pages, u32 count);
+
+/**
+ * ibal_mr_get_wait() - ibal_mr_get_many(), waiting in line
+ * @pool: a handle, borrowed
+ * @pages: as for ibal_mr_get_many()
+ * @count: as for ibal_mr_get_many()
+ * @queue: NULL, or a handle in the pool's domain whose teardown ends the wait; borrowed
+ * @timeout_ms: 0 for none
+ *
+ * Context: Sleeps, killably.
+ * Return: As for ibal_mr_get_many(), with -ETIMEDOUT, -EINTR or -ECONNABORTED in
+ * place of -EAGAIN.
+ */
+struct ibal_mr *ibal_mr_get_wait(struct ibal_fast_reg_pool *pool, u32 pages, u32 count,
+				 struct ibal_queue *queue, unsigned int timeout_ms);
+
+/**
+ * ibal_mr_waiter_create() - make a place in a pool's line, for a caller that cannot sleep
+ * @pool: a handle, borrowed
+ * @available: called exactly once for each ibal_mr_get_or_call() that returned
+ *	NULL: with the set, now the ULP's, or with ERR_PTR(-ENODEV) if the waiter or
+ *	the pool is torn down first. It may sleep, and ask again, but must not wait
+ *	for the pool.
+ * @context: passed to @available
+ *
+ * Context: Sleeps.
+ * Return: A handle, or the ERR_PTR() of -EINVAL, -ENOMEM or -ENODEV.
+ */
+struct ibal_mr_waiter *ibal_mr_waiter_create(struct ibal_fast_reg_pool *pool,
+					     void (*available)(void *context, struct ibal_mr *set),
+					     void *context);
+
+/**
+ * ibal_mr_get_or_call() - ibal_mr_get_many(), or else have the set passed to a callback
+ * @waiter: a handle, borrowed
+ * @pages: as for ibal_mr_get_many()
+ * @count: as for ibal_mr_get_many()
+ *
+ * Context: Any context.
+ * Return: The set; NULL if the callback will get it, perhaps before this returns;
+ * or the ERR_PTR() of -EBUSY while a request waits, -E2BIG, -ENODEV or -EINVAL.
+ */
+struct ibal_mr *ibal_mr_get_or_call(struct ibal_mr_waiter *waiter, u32 pages, u32 count);
+
+/**
+ * ibal_mr_put() - give a set back, and cancel a mapping that was never registered
+ * @set: idle, mapped, or revoked by the teardown of its queue or pool; given up
+ *
+ * Context: Any context.
+ * Return: 0; -EIO if the device kept a revoked key, so that the memory must never
+ * be used again; or, with the set still the caller's, -EBUSY if it is bound to a
+ * queue, or -EINVAL.
+ */
+int ibal_mr_put(struct ibal_mr *set);
 
 #endif /* _RDMA_IBAL_FAST_REG_H */

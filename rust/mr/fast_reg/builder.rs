@@ -3,7 +3,7 @@
 //! Making a pool.
 
 use super::{
-    stock::{Class, Commons, MrStock},
+    stock::{Class, Commons, Features, MrStock},
     FastRegInner, FastRegPool, Shelves,
 };
 use crate::{
@@ -43,6 +43,8 @@ pub struct FastRegBuilder<'a> {
     page_size: u32,
     node: Option<NumaNode>,
     gaps: bool,
+    integrity: bool,
+    lazy_remote: bool,
 }
 
 impl FastRegPool {
@@ -64,6 +66,8 @@ impl<'a> FastRegBuilder<'a> {
             page_size: PAGE_SIZE as u32,
             node: None,
             gaps: false,
+            integrity: false,
+            lazy_remote: false,
         }
     }
 
@@ -111,6 +115,23 @@ impl<'a> FastRegBuilder<'a> {
         Self { gaps, ..self }
     }
 
+    pub(crate) fn integrity(self, integrity: bool) -> Self {
+        Self { integrity, ..self }
+    }
+
+    /// Defers the invalidation of keys with remote rights too.
+    ///
+    /// # Safety
+    ///
+    /// Memory then goes back to its owner while a peer can reach it, so the pool must not be
+    /// given to safe code.
+    pub(crate) unsafe fn lazy_remote(self, lazy_remote: bool) -> Self {
+        Self {
+            lazy_remote,
+            ..self
+        }
+    }
+
     /// Makes the pool and its `min` MRs. Sleeps.
     ///
     /// Fails with `EINVAL` for a size that makes no sense or a page size that the device lacks,
@@ -119,18 +140,26 @@ impl<'a> FastRegBuilder<'a> {
         let device = MrLimits::of(self.domain)?;
         let shape = self.shape(&device)?;
         let limits = self.limits(shape)?;
-        let numa = self.node.unwrap_or(device.node);
+        let features = Features {
+            numa: self.node.unwrap_or(device.node),
+            integrity: self.integrity,
+            lazy_remote: self.lazy_remote,
+        };
         let this = &self;
         let init = |node: Arc<Node>| {
             try_pin_init!(FastRegInner {
                 node,
                 // Last, since only `release` can undo it.
-                shelves: this.shelves(node.clone(), shape, limits, numa)?,
+                shelves: this.shelves(node.clone(), shape, limits, features)?,
             })
         };
         let watchers = &self.domain.watchers;
         Place::under(self.domain.node())
-            .create(init, |pool| watchers.add(pool.node.id(), pool.clone()))
+            .create(init, |pool| {
+                let commons = &pool.shelves.largest.label().commons;
+                commons.revoker.start(commons.clone());
+                watchers.add(pool.node.id(), pool.clone())
+            })
             .map(FastRegPool)
     }
 
@@ -147,8 +176,16 @@ impl<'a> FastRegBuilder<'a> {
                 fmt!("the device has no MR page size of {page_size}"),
             ));
         }
+        let limit = if self.integrity {
+            device.integrity_pages
+        } else {
+            device.pages
+        };
+        if limit == 0 {
+            return Err(explain(EOPNOTSUPP, fmt!("the device has no integrity MRs")));
+        }
         Ok(Shape {
-            pages: self.max_pages.min(device.pages),
+            pages: self.max_pages.min(limit),
             page_size,
             gaps: self.gaps && device.gaps,
         })
@@ -181,12 +218,13 @@ impl<'a> FastRegBuilder<'a> {
         node: Arc<Node>,
         shape: Shape,
         limits: Limits,
-        numa: NumaNode,
+        features: Features,
     ) -> Result<Shelves> {
-        let commons = Commons::new(self.domain.clone(), shape, numa)?;
+        let commons = Commons::new(node.id(), self.domain.clone(), shape, features)?;
         let class = |pages| Class {
             commons: commons.clone(),
             shape: Shape { pages, ..shape },
+            reserve: None,
         };
         let engine = Pool::new(MrStock { node }, limits)?;
         let engine = ScopeGuard::new_with_data(engine, |engine| engine.release());

@@ -4,18 +4,19 @@
 
 use super::{
     options::{is_remote, Rights},
-    state::{IDLE, MAPPED, REGISTERING, SEIZED},
+    revoke::Pending,
+    state::{Claim, BOUND, DEAD, IDLE, INVALIDATING, MAPPED, REGISTERING, SEIZED},
     stock::{Class, Commons, Mr, MrStock},
 };
 use crate::{
     mr::cursor::{Cursor, MAX_LEN},
     object::Resource,
     pool::Held,
-    sys::log::explain,
+    sys::{log::explain, trace},
     verbs::{
-        mr::{Keys, PageList},
+        mr::{IntegrityStatus, Keys, PageList, Protected},
         queue::QueueInner,
-        wr::{Segment, SendWr},
+        wr::{Remote, Segment, SendWr},
     },
 };
 use kernel::{prelude::*, sync::atomic::Relaxed};
@@ -24,7 +25,7 @@ use kernel::{prelude::*, sync::atomic::Relaxed};
 #[derive(Default)]
 pub(crate) struct Registration {
     /// The rest of the set that the MR is in.
-    pub(super) next: Option<Lease>,
+    next: Option<Lease>,
     pub(crate) address: u64,
     pub(crate) len: u32,
     pub(crate) keys: Keys,
@@ -33,16 +34,19 @@ pub(crate) struct Registration {
     /// Counts the MR's mappings.
     serial: u32,
     /// The key of an earlier registration, which the device holds until the next one.
-    deferred: Option<u32>,
+    pub(super) deferred: Option<u32>,
+    /// That key has remote rights.
+    deferred_remote: bool,
+    pending: Pending,
 }
 
-/// An MR that is out. It must be idle, and not destroyed, when it is dropped.
+/// An MR that is out. It ends in [`Lease::give_back`] or [`Lease::scrap`].
 #[repr(transparent)]
 pub(crate) struct Lease(pub(crate) Held<MrStock>);
 
 impl Lease {
     #[inline]
-    fn mr(&self) -> &Mr {
+    pub(super) fn mr(&self) -> &Mr {
         self.0.item()
     }
 
@@ -56,6 +60,32 @@ impl Lease {
         self.0.private()
     }
 
+    /// The registration, unless the MR is idle.
+    #[inline]
+    pub(crate) fn mapping(&self) -> Option<&Registration> {
+        Some(self.registration()).filter(|_| !self.mr().state.peek().is(IDLE))
+    }
+
+    /// Whether dropping this is all that it takes to put its set back.
+    #[inline]
+    pub(crate) fn is_alone_and_idle(&self) -> bool {
+        self.next().is_none() && !self.mr().state.peek().is(MAPPED | BOUND | SEIZED)
+    }
+
+    pub(super) fn pending(&mut self) -> &mut Pending {
+        &mut self.0.parts().1.pending
+    }
+
+    #[inline]
+    pub(super) fn trace(&self, state: &CStr) {
+        trace::mr(self.commons().id, self.registration().keys.rkey, state);
+    }
+
+    #[inline]
+    pub(crate) fn next(&self) -> Option<&Lease> {
+        self.registration().next.as_ref()
+    }
+
     #[inline]
     pub(super) fn next_mut(&mut self) -> &mut Option<Lease> {
         &mut self.0.parts().1.next
@@ -67,43 +97,107 @@ impl Lease {
     ///
     /// The memory stays allocated, and no reference to it is made, until the MR is unmapped or
     /// destroyed without an error.
-    pub(super) unsafe fn map(&mut self, cursor: &mut Cursor<'_>, rights: Rights) -> Result {
+    #[inline]
+    pub(super) unsafe fn map(
+        &mut self,
+        cursor: &mut Cursor<'_>,
+        rights: Rights,
+        address: Option<u64>,
+    ) -> Result {
+        self.load_with(false, rights, |mr, pages, class, serial| {
+            // SAFETY: The MR is idle and claimed, and the caller vouches for the memory.
+            let (len, offset) = unsafe { load(mr, pages, class, cursor, rights) }?;
+            // Keys repeat after 256 mappings, but this address only after 2^32.
+            let address = address.unwrap_or((u64::from(serial) << 32) | u64::from(offset));
+            let aligned = class.shape.gaps
+                || address as u32 & class.shape.page_size.wrapping_sub(1) == offset;
+            if !aligned || address.checked_add(len.into()).is_none() {
+                let why = "wraps, or is not as far into its page as the memory is";
+                return Err(explain(
+                    EINVAL,
+                    fmt!("the I/O address {address:#x} {}", why),
+                ));
+            }
+            Ok((address, len))
+        })
+    }
+
+    /// Covers `memory` with an idle integrity MR, under a fresh key.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Lease::map`].
+    pub(crate) unsafe fn map_integrity(
+        &mut self,
+        memory: &Protected<'_>,
+        rights: Rights,
+    ) -> Result {
+        self.load_with(true, rights, |mr, _, class, _| {
+            // SAFETY: The MR is an integrity MR, idle and claimed.
+            let (address, len) = unsafe { mr.raw.load_integrity(memory, class.shape.page_size) }?;
+            Ok((address, len.try_into()?))
+        })
+    }
+
+    /// Claims an idle MR for `load`, which is given a number for this mapping and returns the
+    /// address and length.
+    #[inline]
+    fn load_with(
+        &mut self,
+        integrity: bool,
+        rights: Rights,
+        load: impl FnOnce(&Mr, &mut PageList, &Class, u32) -> Result<(u64, u32)>,
+    ) -> Result {
         let (mr, new, class) = self.0.parts();
-        let claim = mr.state.claim(IDLE).map_err(|seen| match seen.is(SEIZED) {
-            true => ENODEV,
-            false => EINVAL,
-        })?;
+        let claim = claim_idle(mr, class, integrity)?;
+        new.serial = new.serial.wrapping_add(1);
+        // Cancelled mappings can bring the key round to the one that the device holds.
+        if new.deferred.map(|key| key as u8) == Some(new.serial.wrapping_add(mr.seed) as u8) {
+            new.serial = new.serial.wrapping_add(1);
+        }
+        let serial = new.serial.wrapping_add(mr.seed);
         // SAFETY: We have the claim.
         let pages = unsafe { &mut *mr.pages.get() };
-        // SAFETY: The MR is idle and claimed, and the caller vouches for the memory.
-        let (len, offset) = match unsafe { load(mr, pages, class, cursor, rights) } {
-            Ok(loaded) => loaded,
+        match load(mr, pages, class, serial) {
+            Ok(loaded) => (new.address, new.len) = loaded,
             Err(error) => {
                 pages.clear();
                 claim.end(IDLE);
                 return Err(error);
             }
-        };
-
-        new.serial = new.serial.wrapping_add(1);
-        let key_for = |serial: u32| serial.wrapping_add(mr.seed) as u8;
-        // Cancelled mappings can bring the key round to the one that the device holds.
-        if new.deferred.map(|key| key as u8) == Some(key_for(new.serial)) {
-            new.serial = new.serial.wrapping_add(1);
         }
-        // Keys repeat after 256 mappings, but the address only after 2^32.
-        new.address = (u64::from(new.serial.wrapping_add(mr.seed)) << 32) | u64::from(offset);
         // SAFETY: The MR is idle and claimed.
-        new.keys = unsafe { mr.raw.aim(new.address, key_for(new.serial)) };
-        (new.len, new.access) = (len, rights.flags);
+        new.keys = unsafe { mr.raw.aim(new.address, serial as u8) };
+        new.access = rights.flags;
         claim.end(MAPPED);
+        self.trace(c"mapped");
         Ok(())
+    }
+
+    /// What the checks of an idle integrity MR found during its last registration.
+    pub(crate) fn integrity_status(&self) -> Result<IntegrityStatus> {
+        let claim = claim_idle(self.mr(), self.0.shelf().label(), true)?;
+        // SAFETY: The MR is claimed, so not destroyed.
+        let status = unsafe { self.mr().raw.integrity_status() };
+        claim.end(IDLE);
+        status
     }
 
     /// Undoes [`Lease::map`]. Fails with `EINVAL` unless the MR is mapped and not bound.
     #[inline]
     pub(super) fn cancel(&self) -> Result {
-        self.mr().unmap(MAPPED, self.commons())
+        self.mr().unmap(MAPPED, self.commons())?;
+        self.trace(c"idle");
+        Ok(())
+    }
+
+    /// Unmaps an MR that is not bound, or is dead. Fails with `EIO` if a dead one kept its key.
+    #[inline]
+    pub(super) fn cancel_if_mapped(&self) -> Result {
+        match self.mr().state.peek().is(MAPPED) {
+            true => self.cancel(),
+            false => self.mr().check_not_leaked(),
+        }
     }
 
     /// Lets `queue` have the requests of a mapped MR. Fails with `EINVAL` or `ENODEV`.
@@ -117,13 +211,23 @@ impl Lease {
             return Err(EINVAL);
         }
         mr.queue.store(queue.node().id(), Relaxed);
-        let bound = mr.state.advance(MAPPED, REGISTERING);
-        bound.map(drop).map_err(|_| ENODEV)
+        mr.state.bind().map_err(|_| ENODEV)?;
+        self.trace(c"registering");
+        Ok(())
     }
 
     /// Undoes [`Lease::bind`], if none of the MR's requests was posted.
     pub(super) fn unbind(&self) {
-        let _ = self.mr().state.retreat(REGISTERING, MAPPED);
+        if self.mr().state.retreat(REGISTERING, MAPPED).is_ok() {
+            self.trace(c"mapped");
+        }
+    }
+
+    /// For an MR whose invalidation was not posted. Its registration may still be waiting.
+    pub(super) fn withdraw_invalidation(&self) {
+        if self.mr().state.retreat(INVALIDATING, REGISTERING).is_ok() {
+            self.trace(c"registering");
+        }
     }
 
     /// How many requests registering takes.
@@ -141,12 +245,40 @@ impl Lease {
     #[inline]
     pub(super) fn register(&self) -> SendWr {
         let Registration { keys, access, .. } = *self.registration();
-        self.mr().raw.register(keys, access)
+        match self.commons().features.integrity {
+            true => self.mr().raw.register_integrity(keys, access),
+            false => self.mr().raw.register(keys, access),
+        }
     }
 
     #[inline]
     pub(super) fn is_remote(&self) -> bool {
         is_remote(self.registration().access)
+    }
+
+    /// Whether the key may stay valid until the MR's next registration.
+    #[inline]
+    pub(super) fn may_defer(&self) -> bool {
+        let features = &self.commons().features;
+        !features.integrity && (features.lazy_remote || !self.is_remote())
+    }
+
+    /// Whether a key whose invalidation was deferred still lets a peer in.
+    pub(super) fn is_open_to_peers(&self) -> bool {
+        self.registration().deferred_remote && !self.mr().state.peek().is(DEAD)
+    }
+
+    pub(super) fn remote(&self) -> (Remote, u32) {
+        let Registration {
+            address, len, keys, ..
+        } = *self.registration();
+        (
+            Remote {
+                address,
+                rkey: keys.rkey,
+            },
+            len,
+        )
     }
 
     #[inline]
@@ -163,13 +295,23 @@ impl Lease {
     ///
     /// # Safety
     ///
-    /// All requests that name the MR have succeeded, and no peer can use its key.
+    /// All requests that name the MR have succeeded, and its key is dead unless it may be deferred.
     #[inline]
     pub(super) unsafe fn settle(&mut self, still_valid: bool) -> Result {
         let (mr, now, class) = self.0.parts();
-        mr.unmap(REGISTERING, &class.commons)?;
+        mr.unmap(BOUND, &class.commons)?;
         now.deferred = still_valid.then_some(now.keys.rkey);
+        now.deferred_remote = still_valid && is_remote(now.access);
+        self.trace(c"idle");
         Ok(())
+    }
+
+    /// Returns an MR that is idle or dead to the pool, which replaces one that was seized.
+    #[inline]
+    pub(super) fn give_back(self) {
+        if self.mr().state.peek().is(SEIZED) {
+            self.0.discard();
+        }
     }
 
     /// Destroys the MR, whose state is not known, and has it replaced. Sleeps.
@@ -185,6 +327,20 @@ impl Lease {
         self.0.discard();
         destroyed
     }
+}
+
+/// Fails with `ENODEV` if `mr` is seized, and `EINVAL` if it is not idle or is of the other kind.
+#[inline]
+fn claim_idle<'a>(mr: &'a Mr, class: &Class, integrity: bool) -> Result<Claim<'a>> {
+    if class.commons.features.integrity != integrity {
+        return Err(explain(
+            EINVAL,
+            fmt!("integrity MRs and plain MRs have different calls"),
+        ));
+    }
+    mr.state
+        .claim(IDLE)
+        .map_err(|seen| if seen.is(SEIZED) { ENODEV } else { EINVAL })
 }
 
 /// Fills `pages` from `cursor`, DMA-maps them and gives them to `mr`. Returns their length, and
@@ -204,13 +360,17 @@ unsafe fn load(
     let start = cursor.clone();
     let mut limit = MAX_LEN;
     loop {
-        // SAFETY: A cursor's fragments have pages, and these are no longer than `MAX_LEN`.
-        let piece = cursor.take(class.shape, limit, |fragment| unsafe {
-            pages.push(fragment)
+        let mapped = cursor.is_mapped();
+        let piece = cursor.take(class.shape, limit, |fragment| match mapped {
+            true => pages.push_mapped(fragment),
+            // SAFETY: Such fragments have pages, and these are no longer than `MAX_LEN`.
+            false => unsafe { pages.push(fragment) },
         })?;
-        // SAFETY: The domain outlasts the MR, whose destruction clears the list, and the caller
-        // vouches for the memory.
-        unsafe { pages.map(rights.direction) }?;
+        if !mapped {
+            // SAFETY: The domain outlasts the MR, whose destruction clears the list, and the
+            // caller vouches for the memory.
+            unsafe { pages.map(rights.direction) }?;
+        }
         // SAFETY: The MR is claimed, so not destroyed, and no request names an idle one.
         let (loaded, offset) = unsafe { mr.raw.load(pages, class.shape.page_size) }?;
         if loaded == u64::from(piece.len) {

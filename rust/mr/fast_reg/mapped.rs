@@ -3,54 +3,64 @@
 //! Memory that has moved into MRs, and is not yet registered.
 
 use super::{
-    lease::Lease,
-    options::{Access, MapOptions, Rights},
+    options::{Access, MapOptions, Plan},
     set::MrSet,
 };
 use crate::{
     mr::cursor::Cursor,
     sys::log::explain,
-    verbs::{
-        mr::Memory,
-        queue::{QueueInner, Refused},
-    },
+    verbs::{mr::Memory, queue::Refused},
 };
 use kernel::prelude::*;
 
 /// MRs that are mapped and not bound. Dropping them unmaps them and puts them back.
 pub(super) struct Unposted(pub(super) MrSet);
 
-impl Unposted {
-    /// Spreads `cursor` over as many of `idle` as it takes.
+impl MrSet {
+    /// Spreads `cursor` over as many of the idle MRs as it takes, and puts the others back.
+    /// Returns the bytes covered. After an error the set is as it was.
     ///
     /// # Safety
     ///
-    /// As for [`Lease::map`].
-    unsafe fn map(mut idle: MrSet, mut cursor: Cursor<'_>, options: &MapOptions) -> Result<Self> {
-        let mut mapped = Self(MrSet::empty());
-        mapped.0.fill(|| {
-            let Some(mut mr) = (cursor.left() != 0).then(|| idle.pop()).flatten() else {
-                return Ok(None);
-            };
-            let rights = Rights::of(options.access, mr.commons().domain.adapter.is_iwarp());
-            // SAFETY: By this function's contract.
-            unsafe { mr.map(&mut cursor, rights) }?;
-            Ok(Some(mr))
-        })?;
-        if cursor.left() != 0 && !options.prefix {
-            let why = "memory is too long, or has too many gaps, for the MRs that are to map it";
-            return Err(explain(E2BIG, fmt!("{}", why)));
-        }
-        Ok(mapped)
-    }
-
-    /// Binds all of the MRs to `queue`, or none.
+    /// As for [`Lease::map`](super::lease::Lease::map).
     #[inline]
-    pub(super) fn bind(&self, queue: &QueueInner) -> Result {
-        let bound = self.0.iter().try_for_each(|mr| mr.bind(queue));
-        bound.inspect_err(|_| self.0.iter().for_each(Lease::unbind))
+    pub(crate) unsafe fn cover(&mut self, mut cursor: Cursor<'_>, plan: Plan) -> Result<usize> {
+        let (total, mut used) = (cursor.left(), 0);
+        let mut next = self.first_mut();
+        let error = loop {
+            let Some(mr) = next else { break EINVAL };
+            let address = plan
+                .address
+                .map(|first| first.wrapping_add((total - cursor.left()) as u64));
+            // SAFETY: By this function's contract.
+            if let Err(error) = unsafe { mr.map(&mut cursor, plan.rights, address) } {
+                break error;
+            }
+            used += 1;
+            match (cursor.left(), mr.next().is_some()) {
+                (1.., true) => next = mr.next_mut().as_mut(),
+                (1.., false) if !plan.prefix => break too_few_mrs(),
+                (left, _) => {
+                    drop(mr.next_mut().take().map(MrSet::from));
+                    return Ok(total - left);
+                }
+            }
+        };
+        for mr in self.iter().take(used) {
+            // It fails only in another phase.
+            let _ = mr.cancel();
+        }
+        Err(error)
     }
+}
 
+#[cold]
+fn too_few_mrs() -> Error {
+    let why = "memory is too long, or has too many gaps, for the MRs that are to map it";
+    explain(E2BIG, fmt!("{}", why))
+}
+
+impl Unposted {
     /// Hands over MRs that were bound.
     #[inline]
     pub(super) fn into_bound(mut self) -> MrSet {
@@ -87,18 +97,18 @@ impl MrSet {
     /// the MRs go back then.
     #[inline]
     pub fn map<M: Memory>(
-        self,
+        mut self,
         memory: M,
         options: impl Into<MapOptions>,
     ) -> Result<Mapped<M>, Refused<M>> {
         let options = options.into();
         let mapped = options.cursor(&memory).and_then(|cursor| {
             // SAFETY: `Mapped` owns the memory, and gives it up only once the MRs have let go.
-            unsafe { Unposted::map(self, cursor, &options) }
+            unsafe { self.cover(cursor, options.plan(self.is_on_iwarp())) }
         });
         match mapped {
-            Ok(mrs) => Ok(Mapped {
-                mrs,
+            Ok(_) => Ok(Mapped {
+                mrs: Unposted(self),
                 access: options.access,
                 memory,
             }),

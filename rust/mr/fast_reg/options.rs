@@ -4,6 +4,7 @@
 
 use crate::{
     mr::cursor::Cursor,
+    sys::log::explain,
     verbs::mr::{Memory, LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE},
 };
 use kernel::{dma::DataDirection, prelude::*};
@@ -16,6 +17,18 @@ pub enum Access {
     WriteFrom,
     /// For [`Queue::read_into`](crate::Queue::read_into). On iWARP that takes remote write.
     ReadInto,
+    /// For [`Queue::send_exposing`](crate::Queue::send_exposing): the peer may read it.
+    PeerRead,
+    /// The same, and the peer may write it.
+    PeerWrite,
+    /// The same, and the peer may do both.
+    PeerReadWrite,
+}
+
+impl Access {
+    pub(super) fn is_for_peers(self) -> bool {
+        !matches!(self, Self::WriteFrom | Self::ReadInto)
+    }
 }
 
 /// How an MR is registered and DMA-mapped.
@@ -28,14 +41,47 @@ pub(crate) struct Rights {
 
 impl Rights {
     #[inline]
-    pub(super) fn of(access: Access, iwarp: bool) -> Self {
-        let (flags, direction) = match access {
-            Access::WriteFrom => (0, DataDirection::ToDevice),
-            Access::ReadInto if iwarp => (LOCAL_WRITE | REMOTE_WRITE, DataDirection::FromDevice),
-            Access::ReadInto => (LOCAL_WRITE, DataDirection::FromDevice),
+    fn of(access: Access, iwarp: bool) -> Self {
+        Self::from_flags(match access {
+            Access::WriteFrom => 0,
+            Access::ReadInto if !iwarp => LOCAL_WRITE,
+            Access::ReadInto | Access::PeerWrite => LOCAL_WRITE | REMOTE_WRITE,
+            Access::PeerRead => REMOTE_READ,
+            Access::PeerReadWrite => LOCAL_WRITE | REMOTE_WRITE | REMOTE_READ,
+        })
+    }
+
+    /// The rights for a caller's `ib_access_flags`, with those of an iWARP read's `sink` if asked.
+    #[inline]
+    pub(crate) fn checked(flags: u32, sink: bool) -> Result<Self> {
+        let wanted = if sink { flags | REMOTE_WRITE } else { flags };
+        let unknown = flags & !(LOCAL_WRITE | REMOTE_WRITE | REMOTE_READ) != 0;
+        if unknown || wanted & (LOCAL_WRITE | REMOTE_WRITE) == REMOTE_WRITE {
+            let why = "are unknown, or have remote write without local write";
+            return Err(explain(EINVAL, fmt!("the rights {flags:#x} {}", why)));
+        }
+        Ok(Self::from_flags(wanted))
+    }
+
+    #[inline]
+    fn from_flags(flags: u32) -> Self {
+        let direction = match (flags & LOCAL_WRITE != 0, flags & REMOTE_READ != 0) {
+            (false, _) => DataDirection::ToDevice,
+            (true, false) => DataDirection::FromDevice,
+            (true, true) => DataDirection::Bidirectional,
         };
         Self { flags, direction }
     }
+}
+
+/// How to spread memory over a set of MRs.
+#[derive(Clone, Copy)]
+pub(crate) struct Plan {
+    pub(crate) rights: Rights,
+    /// Covering only the front of the memory is no error.
+    pub(crate) prefix: bool,
+    /// The I/O address of the first byte, if ibal is not to choose it.
+    pub(crate) address: Option<u64>,
 }
 
 /// Whether a peer can use a key with these `ib_access_flags`.
@@ -51,7 +97,8 @@ pub struct MapOptions {
     pub(super) access: Access,
     offset: usize,
     len: Option<usize>,
-    pub(super) prefix: bool,
+    prefix: bool,
+    address: Option<u64>,
 }
 
 impl From<Access> for MapOptions {
@@ -62,6 +109,7 @@ impl From<Access> for MapOptions {
             offset: 0,
             len: None,
             prefix: false,
+            address: None,
         }
     }
 }
@@ -86,6 +134,23 @@ impl MapOptions {
     pub fn prefix(self) -> Self {
         let prefix = true;
         Self { prefix, ..self }
+    }
+
+    /// Registers the memory at this I/O address, which must be as far into an MR page as the first
+    /// byte is. A stale key then works again if its 8 bits come round with the same address.
+    #[inline]
+    pub fn address(self, address: u64) -> Self {
+        let address = Some(address);
+        Self { address, ..self }
+    }
+
+    #[inline]
+    pub(super) fn plan(&self, iwarp: bool) -> Plan {
+        Plan {
+            rights: Rights::of(self.access, iwarp),
+            prefix: self.prefix,
+            address: self.address,
+        }
     }
 
     #[inline]

@@ -2,12 +2,15 @@
 
 //! Getting MRs from Rust, one or several at a time.
 
-use super::{lease::Lease, options::MapOptions, stock::MrStock, FastRegPool};
+use super::{lease::Lease, options::MapOptions, stock::MrStock, FastRegInner, FastRegPool};
 use crate::{
     mr::cursor::{Cursor, Shape, MAX_LEN},
     object::Resource,
     pool::Batch,
-    verbs::{mr::Memory, queue::Queue},
+    verbs::{
+        mr::Memory,
+        queue::{Queue, QueueInner},
+    },
 };
 use kernel::{prelude::*, time::Delta};
 
@@ -22,7 +25,7 @@ pub struct Demand {
 
 impl Demand {
     /// What it takes to cover all that is left of `cursor` with MRs no larger than `largest`.
-    pub(super) fn of(mut cursor: Cursor<'_>, largest: Shape) -> Result<Self> {
+    pub(crate) fn of(mut cursor: Cursor<'_>, largest: Shape) -> Result<Self> {
         let mut demand = Self { count: 0, pages: 0 };
         while cursor.left() != 0 {
             let piece = cursor.take(largest, MAX_LEN, |_| Ok(()))?;
@@ -48,8 +51,33 @@ impl MrSet {
     }
 
     #[inline]
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Lease> {
-        core::iter::successors(self.0.as_ref(), |mr| mr.registration().next.as_ref())
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Lease> {
+        core::iter::successors(self.0.as_ref(), |mr| mr.next())
+    }
+
+    #[inline]
+    pub(super) fn first_mut(&mut self) -> Option<&mut Lease> {
+        self.0.as_mut()
+    }
+
+    /// The first MR, which keeps the others linked behind it.
+    #[inline]
+    pub(crate) fn into_first(mut self) -> Option<Lease> {
+        self.0.take()
+    }
+
+    /// Fails with `EINVAL` unless there is exactly one MR.
+    pub(crate) fn only_mut(&mut self) -> Result<&mut Lease> {
+        self.first_mut()
+            .filter(|mr| mr.next().is_none())
+            .ok_or(EINVAL)
+    }
+
+    #[inline]
+    pub(crate) fn is_on_iwarp(&self) -> bool {
+        self.0
+            .as_ref()
+            .is_some_and(|mr| mr.commons().domain.adapter.is_iwarp())
     }
 
     #[inline]
@@ -62,7 +90,7 @@ impl MrSet {
 
     /// Adds the MRs that `next` gives to an empty set, in order, until it has no more or fails.
     #[inline]
-    pub(super) fn fill(&mut self, mut next: impl FnMut() -> Result<Option<Lease>>) -> Result {
+    fn fill(&mut self, mut next: impl FnMut() -> Result<Option<Lease>>) -> Result {
         let mut end = &mut self.0;
         while let Some(mr) = next()? {
             end = end.insert(mr).next_mut();
@@ -77,11 +105,21 @@ impl MrSet {
     }
 }
 
+/// The set that starts with this MR.
+impl From<Lease> for MrSet {
+    #[inline]
+    fn from(first: Lease) -> Self {
+        Self(Some(first))
+    }
+}
+
 impl Drop for MrSet {
     #[inline]
     fn drop(&mut self) {
         // The default would recurse once for each MR.
-        while self.pop().is_some() {}
+        while let Some(mr) = self.pop() {
+            mr.give_back();
+        }
     }
 }
 
@@ -92,8 +130,7 @@ impl FastRegPool {
     ///
     /// Fails with `EINVAL` if the range is empty or ends past the memory.
     pub fn demand(&self, memory: &impl Memory, options: impl Into<MapOptions>) -> Result<Demand> {
-        let largest = self.0.shelves.largest.label().shape;
-        Demand::of(options.into().cursor(memory)?, largest)
+        Demand::of(options.into().cursor(memory)?, self.0.largest_shape())
     }
 
     /// Gets one MR for at least `pages` pages, or with 0 one of the largest class. Any context.
@@ -101,13 +138,12 @@ impl FastRegPool {
     /// Fails with `EAGAIN` if the pool is empty. It then grows in the background, up to its `max`.
     #[inline]
     pub fn get(&self, pages: u32) -> Result<MrSet> {
-        self.0.get(pages).map(|mr| MrSet(Some(mr)))
+        self.0.get(pages).map(MrSet::from)
     }
 
     /// Like [`FastRegPool::get`], for all the MRs of `demand` or none.
     pub fn get_many(&self, demand: Demand) -> Result<MrSet> {
-        let shelf = self.0.shelf_for(demand.pages)?;
-        MrSet::from_batch(shelf.get_many(demand.count as usize)?)
+        self.0.get_many(demand)
     }
 
     /// Like [`FastRegPool::get_many`], but sleeps in line until the MRs are there.
@@ -120,16 +156,31 @@ impl FastRegPool {
         queue: Option<&Queue>,
         timeout: Option<Delta>,
     ) -> Result<MrSet> {
-        let queue = queue.map(|queue| &*queue.0);
-        if queue.is_some_and(|queue| !self.0.commons().serves(queue)) {
+        let msecs = timeout.map(|time| time.as_millis_ceil().clamp(0, u32::MAX.into()) as u32);
+        self.0.get_wait(demand, queue.map(|queue| &*queue.0), msecs)
+    }
+}
+
+impl FastRegInner {
+    pub(crate) fn get_many(&self, demand: Demand) -> Result<MrSet> {
+        let shelf = self.shelf_for(demand.pages)?;
+        MrSet::from_batch(shelf.get_many(demand.count as usize)?)
+    }
+
+    pub(crate) fn get_wait(
+        &self,
+        demand: Demand,
+        queue: Option<&QueueInner>,
+        msecs: Option<u32>,
+    ) -> Result<MrSet> {
+        if queue.is_some_and(|queue| !self.commons().serves(queue)) {
             return Err(EINVAL);
         }
-        let msecs = timeout.map(|time| time.as_millis_ceil().clamp(0, u32::MAX.into()) as u32);
         let still_wanted = || match queue {
             Some(queue) if !queue.node().is_live() => Err(ECONNABORTED),
             _ => Ok(()),
         };
-        let shelf = self.0.shelf_for(demand.pages)?;
+        let shelf = self.shelf_for(demand.pages)?;
         MrSet::from_batch(shelf.get_wait(demand.count as usize, msecs, still_wanted)?)
     }
 }

@@ -6,7 +6,7 @@
 //! may sleep, *seizes* it for good: from then on the holder can only give it up.
 
 use kernel::{
-    sync::atomic::{Atomic, Full, Release},
+    sync::atomic::{Acquire, Atomic, Full, Release},
     time::{delay::fsleep, Delta},
 };
 
@@ -16,10 +16,16 @@ pub(super) const IDLE: u32 = 1 << 0;
 pub(super) const MAPPED: u32 = 1 << 1;
 /// Bound to a queue, on which its registration may be waiting or yet to be posted.
 pub(super) const REGISTERING: u32 = 1 << 2;
+/// Bound and registered, and no work request names it.
+pub(super) const VALID: u32 = 1 << 3;
+/// Bound, and its invalidation may be waiting or yet to be posted.
+pub(super) const INVALIDATING: u32 = 1 << 4;
 
 const PHASES: u32 = 0xff;
 /// The phases in which a work request that names the MR can still run.
-pub(super) const IN_FLIGHT: u32 = REGISTERING;
+pub(super) const IN_FLIGHT: u32 = REGISTERING | INVALIDATING;
+/// The phases in which the MR has a queue, and a key may lead to the memory.
+pub(super) const BOUND: u32 = IN_FLIGHT | VALID;
 /// The phases in which no key leads to the memory.
 pub(super) const UNREACHABLE: u32 = IDLE | MAPPED;
 
@@ -30,6 +36,12 @@ pub(super) const SEIZED: u32 = 1 << 9;
 pub(super) const DEAD: u32 = 1 << 10;
 /// Dead, but the device would not let go, so the memory can never be given back.
 pub(super) const LEAKED: u32 = 1 << 11;
+
+/// A claim is short, and waking a revoker would cost every one of them.
+const CLAIM_POLL: Delta = Delta::from_micros(100);
+
+/// The bits from here up count the bindings, so that two of them never look alike.
+const BINDING: u32 = 1 << 12;
 
 /// A value of a [`State`].
 #[derive(Clone, Copy)]
@@ -86,6 +98,14 @@ impl State {
         self.update(from, SEIZED, |seen| seen.in_phase(to))
     }
 
+    /// Moves an MR that is mapped and not seized to `REGISTERING`.
+    #[inline]
+    pub(super) fn bind(&self) -> Result<Seen, Seen> {
+        self.update(MAPPED, SEIZED, |seen| {
+            seen.in_phase(REGISTERING).wrapping_add(BINDING)
+        })
+    }
+
     /// Like [`State::advance`], but also if it is seized. No new work request may follow from it.
     #[inline]
     pub(super) fn retreat(&self, from: u32, to: u32) -> Result<Seen, Seen> {
@@ -104,8 +124,22 @@ impl State {
         loop {
             match self.update(PHASES, 0, |seen| seen.0 | SEIZED) {
                 Ok(seen) => return seen,
-                // A claim is short, and waking us would cost every one of them.
-                Err(_) => fsleep(Delta::from_micros(100)),
+                Err(_) => fsleep(CLAIM_POLL),
+            }
+        }
+    }
+
+    /// Seizes a bound MR if `wanted`, which is asked within the one binding, agrees. Sleeps.
+    pub(super) fn seize_bound_if(&self, wanted: impl Fn() -> bool) -> bool {
+        loop {
+            let seen = Seen(self.0.load(Acquire));
+            if !seen.is(BOUND) || !wanted() {
+                return false;
+            }
+            if seen.is(CLAIMED) {
+                fsleep(CLAIM_POLL);
+            } else if self.0.cmpxchg(seen.0, seen.0 | SEIZED, Full).is_ok() {
+                return true;
             }
         }
     }

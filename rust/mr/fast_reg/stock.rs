@@ -4,13 +4,21 @@
 
 use super::{
     lease::Registration,
+    revoke::Backlog,
     state::{State, DEAD, IDLE, IN_FLIGHT, LEAKED, SEIZED, UNREACHABLE},
 };
 use crate::{
     mr::cursor::Shape,
     object::{Node, Resource},
     pool::{Fit, Stock},
-    sys::{hint::Hint, log::explain, random, reclaim::NoIo},
+    sys::{
+        hint::Hint,
+        log::explain,
+        random,
+        reclaim::NoIo,
+        trace,
+        work::{Job, Lane},
+    },
     verbs::{
         domain::DomainInner,
         mr::{PageList, RawMr},
@@ -27,13 +35,27 @@ use kernel::{
     },
 };
 
+/// What a pool's MRs are like, beside their size.
+#[derive(Clone, Copy)]
+pub(super) struct Features {
+    pub(super) numa: NumaNode,
+    pub(super) integrity: bool,
+    /// Keys with remote rights stay valid until their MR's next registration, too.
+    pub(super) lazy_remote: bool,
+}
+
 /// What all MRs of a pool share.
 #[pin_data]
 pub(crate) struct Commons {
     pub(super) domain: Arc<DomainInner>,
     pub(crate) page_size: u32,
     pub(crate) gaps: bool,
-    numa: NumaNode,
+    pub(super) features: Features,
+    /// The pool's ID.
+    pub(super) id: u64,
+    #[pin]
+    pub(super) backlog: SpinLockIrq<Backlog>,
+    pub(super) revoker: Job,
     /// Held to destroy an MR, so that a second revoker waits for the first.
     #[pin]
     destroying: Mutex<()>,
@@ -47,12 +69,20 @@ pub(crate) struct Commons {
 }
 
 impl Commons {
-    pub(super) fn new(domain: Arc<DomainInner>, shape: Shape, numa: NumaNode) -> Result<Arc<Self>> {
-        let commons = pin_init!(Self {
+    pub(super) fn new(
+        id: u64,
+        domain: Arc<DomainInner>,
+        shape: Shape,
+        features: Features,
+    ) -> Result<Arc<Self>> {
+        let commons = try_pin_init!(Self {
             domain,
             page_size: shape.page_size,
             gaps: shape.gaps,
-            numa,
+            features,
+            id,
+            backlog <- new_spinlock_irq!(Backlog::default(), "ibal::FastRegPool::backlog"),
+            revoker: Job::new(Lane::Teardown)?,
             destroying <- new_mutex!((), "ibal::FastRegPool::destroying"),
             salvage <- new_spinlock_irq!((), "ibal::FastRegPool::salvage"),
             revoked: Atomic::new(0),
@@ -77,13 +107,15 @@ impl Commons {
 pub(crate) struct Class {
     pub(super) commons: Arc<Commons>,
     pub(super) shape: Shape,
+    /// The object of the reserve that this is, if it is one.
+    pub(super) reserve: Option<Arc<Node>>,
 }
 
 /// # Invariants
 ///
 /// - `raw` is valid, and its domain not released, until `state` is `DEAD`.
 /// - `pages` belongs to the claim on `state`, and once that is seized to `Commons::salvage`.
-/// - In the phases of `IN_FLIGHT`, `queue` is the ID of the one queue whose requests name the MR.
+/// - In the phases of `BOUND`, `queue` is the ID of the one queue whose requests may name the MR.
 #[repr(C)]
 pub(crate) struct Mr {
     /// First, since all that C is given starts with a tag.
@@ -111,6 +143,12 @@ impl Mr {
         (!queue.has_stopped()).then_some(queue)
     }
 
+    /// Seizes the MR if it is bound to the queue with that ID. Sleeps.
+    pub(super) fn seize_if_bound_to(&self, queue: u64) -> bool {
+        self.state
+            .seize_bound_if(|| self.queue.load(Relaxed) == queue)
+    }
+
     /// Kills the MR's key and unmaps its memory, or waits for whoever does. Sleeps.
     ///
     /// Fails with `EIO` if the key may live on. The memory must then never be used again.
@@ -122,6 +160,8 @@ impl Mr {
         let _destroying = commons.destroying.lock();
         let _no_io = NoIo::enter();
         if !self.state.seize().is(DEAD) {
+            // SAFETY: The MR is seized and not dead.
+            trace::mr(commons.id, unsafe { self.raw.rkey() }, c"destroyed");
             // SAFETY: The MR is seized and not dead, and the caller vouches for the queue.
             let destroyed = unsafe { self.raw.destroy() }
                 .map_err(|error| explain(error, fmt!("an MR cannot be destroyed")));
@@ -143,7 +183,7 @@ impl Mr {
         self.check_not_leaked()
     }
 
-    fn check_not_leaked(&self) -> Result {
+    pub(super) fn check_not_leaked(&self) -> Result {
         (!self.state.peek().is(LEAKED)).then_some(()).ok_or(EIO)
     }
 
@@ -185,19 +225,26 @@ impl Stock for MrStock {
     type Label = Class;
 
     fn make(&self, class: &Class, flags: Flags) -> impl PinInit<Mr, Error> {
-        let Class { commons, shape } = class;
+        let Class { commons, shape, .. } = class;
         let domain = &commons.domain;
-        PageList::new(&domain.adapter, shape.pages, flags, commons.numa).and_then(|pages| {
-            Ok(Mr {
-                tag: Hint::new(0),
-                state: State::new(),
-                queue: Atomic::new(0),
-                // SAFETY: The pool is released before its domain, and retires all MRs then.
-                raw: unsafe { RawMr::allocate(domain, shape.pages, shape.gaps) }?,
-                pages: UnsafeCell::new(pages),
-                seed: random::next_u32(),
-            })
-        })
+        PageList::new(&domain.adapter, shape.pages, flags, commons.features.numa).and_then(
+            |pages| {
+                Ok(Mr {
+                    tag: Hint::new(0),
+                    state: State::new(),
+                    queue: Atomic::new(0),
+                    // SAFETY: The pool is released before its domain, and retires all MRs then.
+                    raw: unsafe {
+                        match commons.features.integrity {
+                            true => RawMr::allocate_integrity(domain, shape.pages),
+                            false => RawMr::allocate(domain, shape.pages, shape.gaps),
+                        }
+                    }?,
+                    pages: UnsafeCell::new(pages),
+                    seed: random::next_u32(),
+                })
+            },
+        )
     }
 
     fn retire(&self, mr: &Mr, class: &Class) {
@@ -207,15 +254,15 @@ impl Stock for MrStock {
     }
 
     fn fit(&self, from: &Class, to: &Class) -> Fit {
-        match from.shape.pages >= to.shape.pages {
+        match from.reserve.is_none() && from.shape.pages >= to.shape.pages {
             true => Fit::AsIs,
             false => Fit::No,
         }
     }
 
     fn drained(&self, shelf: Option<&Class>) {
-        if shelf.is_none() {
-            self.node.destroy_async();
+        if let Some(node) = shelf.map_or(Some(&self.node), |class| class.reserve.as_ref()) {
+            node.destroy_async();
         }
     }
 }

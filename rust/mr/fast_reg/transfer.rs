@@ -3,6 +3,7 @@
 //! RDMA reads and writes through MRs, on ibal's own queues.
 
 use super::{
+    lease::Lease,
     mapped::{Mapped, Unposted},
     options::Access,
     set::MrSet,
@@ -46,18 +47,25 @@ pub(super) struct Outcome {
 }
 
 impl Outcome {
+    pub(super) fn of_revocation(status: Result) -> Self {
+        let leaks = status.is_err();
+        Self { status, leaks }
+    }
+
     #[inline]
     pub(super) fn with<M>(self, memory: M) -> Result<M, Failed<M>> {
-        let memory = match self.leaks {
-            true => {
-                core::mem::forget(memory);
-                None
-            }
-            false if self.status.is_ok() => return Ok(memory),
-            false => Some(memory),
-        };
-        let error = self.status.err().unwrap_or(EIO);
-        Err(Failed { error, memory })
+        match self.status.is_ok() && !self.leaks {
+            true => Ok(memory),
+            false => Err(self.failure(memory)),
+        }
+    }
+
+    pub(super) fn failure<M>(self, memory: M) -> Failed<M> {
+        let memory = core::mem::ManuallyDrop::new(memory);
+        Failed {
+            error: self.status.err().unwrap_or(EIO),
+            memory: (!self.leaks).then(|| core::mem::ManuallyDrop::into_inner(memory)),
+        }
     }
 }
 
@@ -108,8 +116,9 @@ impl Queue {
         };
         let (mrs, memory) = (mapped.mrs.into_bound(), mapped.memory);
         let complete = move |completion: &Completion| {
-            // SAFETY: This is the completion of the chain, and may sleep if it is a failure.
-            done(unsafe { end(mrs, completion) }.with(memory));
+            // SAFETY: This is the completion of the chain, and may sleep if it is a failure. A key
+            // with remote rights died with its read.
+            done(unsafe { end(mrs, completion, |mr| !mr.is_remote()) }.with(memory));
         };
         // SAFETY: `begin` built the chain, and the closure owns all that it names.
         unsafe { ticket.post_chain(&mut chain, complete) };
@@ -139,7 +148,7 @@ unsafe fn begin<'a>(
     }
     let requests = mrs.0.iter().map(|mr| mr.registration_requests() + 1);
     let ticket = queue.reserve_send(requests.sum())?;
-    mrs.bind(queue)?;
+    mrs.0.bind(queue)?;
     // SAFETY: These are the requests that were reserved, and the caller keeps what they name.
     let mut push = |request| unsafe { ticket.push(chain, request) };
     for mr in mrs.0.iter() {
@@ -163,17 +172,28 @@ unsafe fn begin<'a>(
 ///
 /// # Safety
 ///
-/// `completion` is that of the chain from [`begin`]. If it is a failure, the caller may sleep.
-unsafe fn end(mut mrs: MrSet, completion: &Completion) -> Outcome {
+/// `completion` is that of the last request that names the MRs, and the keys for which
+/// `stays_valid` is false are dead if it succeeded. If it is a failure, the caller may sleep.
+pub(super) unsafe fn end(
+    mut mrs: MrSet,
+    completion: &Completion,
+    stays_valid: impl Fn(&Lease) -> bool,
+) -> Outcome {
     let (status, mut leaks) = (completion.status(), false);
     while let Some(mut mr) = mrs.pop() {
         let released = match status {
-            // SAFETY: The chain has succeeded, and a key with remote rights died with its read.
-            Ok(()) => unsafe { mr.settle(!mr.is_remote()) },
-            // SAFETY: The last request of the chain has completed.
-            Err(_) => unsafe { mr.scrap() },
+            // The peer has invalidated this one.
+            _ if mr.mapping().is_none() => Ok(()),
+            // SAFETY: By this function's contract.
+            Ok(()) => unsafe { mr.settle(stays_valid(&mr)) },
+            Err(_) => {
+                // SAFETY: The last request that names the MR has completed.
+                leaks |= unsafe { mr.scrap() }.is_err();
+                continue;
+            }
         };
         leaks |= released.is_err();
+        mr.give_back();
     }
     Outcome { status, leaks }
 }

@@ -17,8 +17,8 @@ use kernel::{
 ///
 /// # Invariants
 ///
-/// `entries` owns an initialised scatterlist of `capacity` entries, and `len <= capacity`. If
-/// `mapped` is not 0, the first `len` were DMA-mapped on `device` in `direction`, into `mapped`.
+/// `entries` owns an initialised scatterlist of `capacity` entries, and neither count is above that. If
+/// neither `len` nor `mapped` is 0, the first `len` were DMA-mapped on `device` in `direction`, into `mapped`.
 pub(crate) struct PageList {
     entries: NonNull<bindings::scatterlist>,
     device: *mut bindings::ib_device,
@@ -78,6 +78,24 @@ impl PageList {
         Ok(())
     }
 
+    /// Appends a range of DMA addresses, which its owner mapped and will unmap, to a list that has
+    /// only such ranges. Fails with `E2BIG` if it is full.
+    #[inline]
+    pub(crate) fn push_mapped(&mut self, fragment: Fragment) -> Result {
+        if self.mapped == self.capacity || self.len != 0 {
+            return Err(E2BIG);
+        }
+        // SAFETY: The index is within the capacity.
+        let entry = unsafe { self.entries.add(self.mapped as usize) }.as_ptr();
+        // SAFETY: The entry is initialised.
+        unsafe {
+            (*entry).dma_address = fragment.address as bindings::dma_addr_t;
+            bindings::ibal_helper_sg_set_dma_len(entry, fragment.len as u32);
+        }
+        self.mapped += 1;
+        Ok(())
+    }
+
     /// DMA-maps the fragments. Any context. Fails with `EINVAL` or `ENOMEM`.
     ///
     /// # Safety
@@ -110,7 +128,7 @@ impl PageList {
     /// Unmaps and empties the list. Any context.
     #[inline]
     pub(crate) fn clear(&mut self) {
-        if self.mapped != 0 {
+        if self.mapped != 0 && self.len != 0 {
             let (entries, len) = (self.entries.as_ptr(), self.len as c_int);
             let direction = self.direction as c_int;
             // SAFETY: By the invariant, and the caller of `map` keeps the adapter. The DMA API

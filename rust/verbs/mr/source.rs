@@ -2,10 +2,13 @@
 
 //! The kinds of memory that an MR can cover, each read as a series of fragments.
 
-use crate::{bindings, verbs::buffer::Buffer};
-use kernel::page::PAGE_SIZE;
+use crate::{bindings, sys::log::explain, verbs::buffer::Buffer};
+use kernel::{
+    page::{Page, PAGE_SIZE},
+    prelude::*,
+};
 
-/// A run of physical addresses.
+/// A run of physical addresses, or of DMA addresses if its source is mapped already.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Fragment {
     pub(crate) address: u64,
@@ -44,6 +47,17 @@ unsafe impl Memory for Buffer {
     }
 }
 
+// SAFETY: The vector owns its pages, and a page's bytes are reached only through a `Page`.
+unsafe impl Memory for KVec<Page> {
+    fn source(&self) -> Source<'_> {
+        static_assert!(size_of::<Page>() == size_of::<*mut bindings::page>());
+        // A `KVec` cannot reach 2^32 pointers.
+        let count = self.len() as u32;
+        // SAFETY: A `Page` is a valid page pointer, and has no room for anything else.
+        unsafe { Source::page_list(self.as_ptr().cast(), count) }
+    }
+}
+
 /// A description of some [`Memory`].
 #[derive(Clone)]
 pub struct Source<'a> {
@@ -59,19 +73,171 @@ impl Source<'_> {
     }
 }
 
+/// For implementations of [`Memory`] on top of the kernel's C types.
+impl<'a> Source<'a> {
+    /// The first `count` entries of a scatterlist that is not DMA-mapped.
+    ///
+    /// # Safety
+    ///
+    /// The list has that many entries with pages, and is valid and unchanged for `'a`.
+    pub unsafe fn scatterlist(list: *mut bindings::scatterlist, count: u32) -> Self {
+        Self::measured(Rest::Scattered {
+            next: list,
+            left: count,
+            mapped: false,
+        })
+    }
+
+    /// The first `count` DMA entries of a scatterlist.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Source::scatterlist`], with entries that are mapped for the device in question.
+    pub(crate) unsafe fn mapped_scatterlist(list: *mut bindings::scatterlist, count: u32) -> Self {
+        Self::measured(Rest::Scattered {
+            next: list,
+            left: count,
+            mapped: true,
+        })
+    }
+
+    /// `count` whole pages.
+    ///
+    /// # Safety
+    ///
+    /// `pages` is that many pointers to pages, and is valid and unchanged for `'a`.
+    pub unsafe fn page_list(pages: *const *mut bindings::page, count: u32) -> Self {
+        Self::new(
+            Rest::Pages {
+                next: pages,
+                left: count,
+            },
+            (count as usize).saturating_mul(PAGE_SIZE),
+        )
+    }
+
+    /// All that is left of `iter`, which is not advanced. Fails with `EOPNOTSUPP` for user memory.
+    ///
+    /// # Safety
+    ///
+    /// `iter`, and the vector or queue behind it, is valid and unchanged for `'a`.
+    pub unsafe fn iov_iter(iter: &'a bindings::iov_iter) -> Result<Self> {
+        // SAFETY: `iter` is valid.
+        let (user, len) = unsafe {
+            (
+                bindings::ibal_helper_user_backed_iter(iter),
+                bindings::ibal_helper_iov_iter_count(iter),
+            )
+        };
+        if user {
+            return Err(explain(
+                EOPNOTSUPP,
+                fmt!("user memory must be pinned, and mapped as pages"),
+            ));
+        }
+        Ok(Self::new(Rest::Iter(IterCopy::of(iter)), len))
+    }
+
+    fn measured(rest: Rest) -> Self {
+        let mut source = Self::new(rest, 0);
+        source.len = source
+            .walk
+            .clone()
+            .fold(0, |len, next| len.saturating_add(next.len));
+        source
+    }
+}
+
+/// A position of its own in the memory of somebody else's `iov_iter`.
+struct IterCopy(bindings::iov_iter);
+
+impl IterCopy {
+    fn of(iter: &bindings::iov_iter) -> Self {
+        // SAFETY: An `iov_iter` owns nothing, and C copies it by assignment too.
+        Self(unsafe { core::ptr::read(iter) })
+    }
+}
+
+impl Clone for IterCopy {
+    fn clone(&self) -> Self {
+        Self::of(&self.0)
+    }
+}
+
 #[derive(Clone)]
 enum Rest {
-    Linear { next: *mut u8, left: usize },
-    Vmalloc { next: *mut u8, left: usize },
+    Scattered {
+        next: *mut bindings::scatterlist,
+        left: u32,
+        mapped: bool,
+    },
+    Pages {
+        next: *const *mut bindings::page,
+        left: u32,
+    },
+    Iter(IterCopy),
+    Linear {
+        next: *mut u8,
+        left: usize,
+    },
+    Vmalloc {
+        next: *mut u8,
+        left: usize,
+    },
 }
 
 /// The fragments of a [`Source`], in order.
 ///
 /// # Invariants
 ///
-/// What is left to read is valid for `'a`, and is memory with `struct page`s.
+/// What is left to read is valid for `'a`, and is DMA-mapped or memory with `struct page`s.
 #[derive(Clone)]
 pub(crate) struct Walk<'a>(Rest, core::marker::PhantomData<&'a ()>);
+
+impl Walk<'_> {
+    /// Whether the fragments are DMA addresses.
+    #[inline]
+    pub(crate) fn is_mapped(&self) -> bool {
+        matches!(self.0, Rest::Scattered { mapped: true, .. })
+    }
+}
+
+/// # Safety
+///
+/// `entry` is valid, and has a DMA address if `mapped` and a page otherwise.
+unsafe fn read_entry(entry: *mut bindings::scatterlist, mapped: bool) -> Fragment {
+    // SAFETY: By this function's contract.
+    let (address, len) = unsafe {
+        match mapped {
+            true => (
+                (*entry).dma_address,
+                bindings::ibal_helper_sg_dma_len(entry),
+            ),
+            false => (bindings::ibal_helper_sg_phys(entry), (*entry).length),
+        }
+    };
+    Fragment {
+        address,
+        len: len as usize,
+    }
+}
+
+/// Takes what `iter` has in its next page.
+///
+/// # Safety
+///
+/// `iter` is valid and not of user memory, so that no page is pinned.
+unsafe fn read_iter(iter: &mut bindings::iov_iter) -> Option<Fragment> {
+    let (mut page, mut offset) = (core::ptr::null_mut(), 0);
+    let mut pages = &raw mut page;
+    // SAFETY: By this function's contract, and there is room for the one page.
+    let len =
+        unsafe { bindings::iov_iter_extract_pages(iter, &mut pages, PAGE_SIZE, 1, 0, &mut offset) };
+    let len = usize::try_from(len).ok().filter(|len| *len != 0)?;
+    // SAFETY: A page was extracted.
+    let address = unsafe { bindings::ibal_helper_page_to_phys(page) }.wrapping_add(offset as u64);
+    Some(Fragment { address, len })
+}
 
 impl Iterator for Walk<'_> {
     type Item = Fragment;
@@ -79,6 +245,26 @@ impl Iterator for Walk<'_> {
     #[inline]
     fn next(&mut self) -> Option<Fragment> {
         match &mut self.0 {
+            Rest::Scattered { left: 0, .. } | Rest::Pages { left: 0, .. } => None,
+            Rest::Scattered { next, left, mapped } => {
+                let entry = Some(*next).filter(|entry| !entry.is_null())?;
+                // SAFETY: By the invariant, the entry is valid.
+                *next = unsafe { bindings::ibal_helper_sg_next(entry) };
+                *left -= 1;
+                // SAFETY: As above.
+                Some(unsafe { read_entry(entry, *mapped) })
+            }
+            Rest::Pages { next, left } => {
+                // SAFETY: By the invariant, there is another page.
+                let address = unsafe { bindings::ibal_helper_page_to_phys(**next) };
+                (*next, *left) = (next.wrapping_add(1), *left - 1);
+                Some(Fragment {
+                    address,
+                    len: PAGE_SIZE,
+                })
+            }
+            // SAFETY: It is a copy of a valid iterator over kernel memory.
+            Rest::Iter(iter) => unsafe { read_iter(&mut iter.0) },
             Rest::Linear { left: 0, .. } | Rest::Vmalloc { left: 0, .. } => None,
             Rest::Linear { next, left } => Some(Fragment {
                 // SAFETY: The address is in the linear map.

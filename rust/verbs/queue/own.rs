@@ -137,7 +137,7 @@ pub(crate) struct Ticket<'a, const SEND: bool> {
     pub(super) queue: &'a QueueInner,
     pub(super) own: &'a Own,
     pub(super) reservation: Reservation<'a>,
-    _pass: Pass<'a>,
+    pub(super) _pass: Pass<'a>,
 }
 
 impl QueueInner {

@@ -182,6 +182,8 @@ impl Slot {
 #[pin_data]
 pub(crate) struct Ring {
     queue: Arc<Node>,
+    /// Orders receive completions against registrations, whose keys repeat.
+    pub(super) epoch: Atomic<u64>,
     send: Side,
     recv: Side,
     /// Each operation is inside from its reservation until its closure has returned.
@@ -195,6 +197,7 @@ impl Ring {
     pub(super) fn new(queue: Arc<Node>, send_depth: u32, recv_depth: u32) -> Result<Arc<Self>> {
         let ring = try_pin_init!(Self {
             queue,
+            epoch: Atomic::new(0),
             send: Side::new(send_depth)?,
             recv: Side::new(recv_depth)?,
             in_flight <- Gate::new(),
@@ -216,6 +219,20 @@ impl Ring {
     #[inline]
     pub(super) fn reserve_recv(&self) -> Result<Reservation<'_>> {
         self.reserve(&self.recv, 1)
+    }
+
+    /// The caller must give the reservation room before it is filled.
+    pub(super) fn reserve_no_room(&self) -> Result<Reservation<'_>> {
+        Ok(Reservation {
+            ring: self,
+            side: &self.send,
+            requests: 0,
+            _pass: self.in_flight.enter()?,
+        })
+    }
+
+    pub(super) fn return_send_room(&self, requests: u32) {
+        self.send.room.fetch_add(requests, Full);
     }
 
     #[inline]
@@ -264,7 +281,7 @@ impl Ring {
 pub(super) struct Reservation<'a> {
     ring: &'a Ring,
     side: &'a Side,
-    requests: u32,
+    pub(super) requests: u32,
     _pass: Pass<'a>,
 }
 

@@ -2,7 +2,7 @@
 
 //! Operations that move a contiguous [`Buffer`] under the domain's local DMA key.
 
-use super::Queue;
+use super::{Queue, QueueInner};
 use crate::{
     sys::log::explain,
     verbs::{
@@ -12,7 +12,12 @@ use crate::{
         wr::{Completion, Remote, Segment, SendWr},
     },
 };
-use kernel::{dma::DataDirection, fmt, prelude::*, sync::Arc};
+use kernel::{
+    dma::DataDirection,
+    fmt,
+    prelude::*,
+    sync::{atomic::Relaxed, Arc},
+};
 
 /// An operation that was not started. Its closure was dropped, and its memory is here.
 ///
@@ -46,10 +51,22 @@ impl<T> fmt::Debug for Refused<T> {
 
 /// What came with a message, beside its bytes.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct Received {
+    invalidated: Option<u32>,
+    queue: u64,
+    epoch: u64,
+}
+
+impl Received {
     /// The local key that the sender invalidated with the message.
-    pub invalidated: Option<u32>,
+    pub fn invalidated(&self) -> Option<u32> {
+        self.invalidated
+    }
+
+    /// Whether the message completed on `queue`, in `epoch` or later.
+    pub(crate) fn is_since(&self, queue: &QueueInner, epoch: u64) -> bool {
+        self.queue == queue.node.id() && self.epoch >= epoch
+    }
 }
 
 /// Unwraps a `Result`, or returns its error with `$memory`.
@@ -78,12 +95,16 @@ impl Queue {
         // SAFETY: The closure drops the mapping before the buffer, and before the queue stops.
         let mapped = unsafe { self.map(&buffer, capacity, DataDirection::FromDevice) };
         let (mapping, segment) = or_refuse!(mapped, buffer);
+        let queue = self.0.arc().clone();
         let complete = move |completion: &Completion| {
             drop(mapping);
             let outcome = completion.status().and_then(|()| {
                 buffer.set_len(completion.byte_len() as usize)?;
-                let invalidated = completion.invalidated();
-                Ok(Received { invalidated })
+                Ok(Received {
+                    invalidated: completion.invalidated(),
+                    queue: queue.node.id(),
+                    epoch: queue.own()?.ring.epoch.load(Relaxed),
+                })
             });
             done(outcome, buffer);
         };
@@ -183,7 +204,7 @@ impl Queue {
         }
     }
 
-    fn check_kind(&self, datagram: bool) -> Result {
+    pub(crate) fn check_kind(&self, datagram: bool) -> Result {
         (self.0.own()?.is_datagram() == datagram)
             .then_some(())
             .ok_or(EINVAL)
@@ -230,7 +251,7 @@ impl Queue {
     /// # Safety
     ///
     /// The mapping is dropped before `buffer` is, and before the queue has stopped.
-    unsafe fn map(
+    pub(crate) unsafe fn map(
         &self,
         buffer: &Buffer,
         len: u32,

@@ -3,11 +3,10 @@
 
 #include <kunit/test.h>
 #include <linux/delay.h>
-#include <rdma/ib_cache.h>
 #include <rdma/ib_mad.h>
 #include <rdma/ibal.h>
 
-#include "../../mock/mock.h"
+#include "../../self_connect.h"
 
 #define QKEY		0x1234
 #define DEPTH		4
@@ -110,18 +109,12 @@ static struct side *open_side(struct kunit *test, unsigned int index, u32 depth)
 		.port = 1, .qkey = QKEY, .recv_depth = depth,
 		.receive = on_receive, .context = side,
 	};
-	struct rdma_ah_attr path = { .port_num = 1 };
-	union ib_gid gid;
+	struct rdma_ah_attr path = {};
 
 	KUNIT_ASSERT_NOT_ERR_OR_NULL_MSG(test, side->domain, "%s", device_names[index]);
 	init_completion(&side->arrived);
 	init_completion(&side->sent);
-	path.type = rdma_ah_find_type(side->ib_device, 1);
-	rdma_ah_set_dlid(&path, MOCK_LID);
-	if (path.type == RDMA_AH_ATTR_TYPE_ROCE) {
-		KUNIT_ASSERT_EQ(test, rdma_query_gid(side->ib_device, 1, 1, &gid), 0);
-		rdma_ah_set_grh(&path, &gid, 0, 1, 64, 0);
-	}
+	KUNIT_ASSERT_EQ(test, address_of_self(side->ib_device, &path), 0);
 	side->address = ibal_address_create(side->domain, &path);
 	KUNIT_ASSERT_NOT_ERR_OR_NULL(test, side->address);
 	side->key = ibal_pool_key_create(rig->pool, side->domain);

@@ -1,0 +1,303 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The life of a set of MRs on a lent queue: map, register, invalidate, revoke.
+
+use super::{
+    borrow, check_prototypes, errno,
+    fast_reg::{borrow_member, borrow_set, export_member, take_set},
+};
+use crate::{
+    bindings::{self, ibal_mr, ibal_mr_map_attr, ibal_wr},
+    mr::{
+        cursor::Cursor,
+        fast_reg::{
+            options::{Plan, Rights},
+            set::Demand,
+            FastRegInner,
+        },
+    },
+    object::Resource,
+    sys::{callback::Callback, log::explain},
+    verbs::{
+        mr::{Protected, Source},
+        queue::QueueInner,
+        wr::{Completion, LentChain, Unposted},
+    },
+};
+use core::ptr::{null_mut, NonNull};
+use kernel::prelude::*;
+
+check_prototypes!(
+    ibal_mr_demand,
+    ibal_mr_map,
+    ibal_mr_map_integrity,
+    ibal_mr_integrity_status,
+    ibal_mr_describe,
+    ibal_mr_next,
+    ibal_mr_register,
+    ibal_mr_registered,
+    ibal_mr_post_failed,
+    ibal_mr_remote_invalidated,
+    ibal_mr_invalidate,
+    ibal_mr_complete,
+    ibal_mr_revoke,
+    ibal_mr_revoke_async,
+);
+
+/// # Safety
+///
+/// What `attr` points to is as the header describes, for as long as `attr` is borrowed.
+#[inline]
+unsafe fn cursor(attr: &ibal_mr_map_attr) -> Result<Cursor<'_>> {
+    const FLAGS: u32 = bindings::IBAL_MR_PREFIX
+        | bindings::IBAL_MR_DMA_MAPPED
+        | bindings::IBAL_MR_ADDRESS
+        | bindings::IBAL_MR_READ_SINK;
+    let (known, mapped) = (
+        attr.flags & !FLAGS == 0,
+        attr.flags & bindings::IBAL_MR_DMA_MAPPED != 0,
+    );
+    let given = (
+        !attr.sg.is_null(),
+        !attr.pages.is_null(),
+        !attr.iter.is_null(),
+    );
+    // SAFETY: By this function's contract.
+    let source = unsafe {
+        match (known, mapped, given) {
+            (true, true, (true, false, false)) => Source::mapped_scatterlist(attr.sg, attr.count),
+            (true, false, (true, false, false)) => Source::scatterlist(attr.sg, attr.count),
+            (true, false, (false, true, false)) => Source::page_list(attr.pages, attr.count),
+            (true, false, (false, false, true)) => Source::iov_iter(&*attr.iter)?,
+            _ => {
+                return Err(explain(
+                    EINVAL,
+                    fmt!("a mapping has bad flags, or not one source"),
+                ))
+            }
+        }
+    };
+    Cursor::new(
+        source,
+        attr.offset,
+        Some(attr.length).filter(|len| *len != 0),
+    )
+}
+
+/// Gives C a count, or a negative errno.
+#[inline]
+fn count_or_errno(call: impl FnOnce() -> Result<u32>) -> c_int {
+    call().map_or_else(Error::to_errno, |count| count as c_int)
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_mr_demand(
+    pool: *mut bindings::ibal_fast_reg_pool,
+    attr: *const ibal_mr_map_attr,
+    pages: *mut u32,
+) -> c_int {
+    count_or_errno(|| {
+        // SAFETY: The caller passes a handle, and null or valid attributes.
+        let (pool, attr) = unsafe { (borrow::<FastRegInner, _>(pool)?, attr.as_ref()) };
+        // SAFETY: The caller passes valid memory.
+        let memory = unsafe { cursor(attr.ok_or(EINVAL)?) }?;
+        let demand = Demand::of(memory, pool.largest_shape())?;
+        // SAFETY: The caller passes null or a place for the answer.
+        unsafe { NonNull::new(pages).ok_or(EINVAL)?.write(demand.pages) };
+        Ok(demand.count.min(c_int::MAX as u32))
+    })
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_mr_map(set: *mut ibal_mr, attr: *const ibal_mr_map_attr) -> isize {
+    let map = || {
+        // SAFETY: The caller passes a set, and null or valid attributes.
+        let (mut set, attr) = unsafe { (borrow_set(set)?, attr.as_ref().ok_or(EINVAL)?) };
+        let has = |flag| attr.flags & flag != 0;
+        let sink_needs_key = has(bindings::IBAL_MR_READ_SINK) && set.is_on_iwarp();
+        let plan = Plan {
+            rights: Rights::checked(attr.access, sink_needs_key)?,
+            prefix: has(bindings::IBAL_MR_PREFIX),
+            address: has(bindings::IBAL_MR_ADDRESS).then_some(attr.address),
+        };
+        // SAFETY: The header has the caller keep the memory, and keep off it, until the MRs are idle.
+        unsafe { set.cover(cursor(attr)?, plan) }
+    };
+    map().map_or_else(|error: Error| error.to_errno() as isize, |len| len as isize)
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_mr_map_integrity(
+    mr: *mut ibal_mr,
+    attr: *const bindings::ibal_mr_integrity_attr,
+) -> c_int {
+    errno(|| {
+        // SAFETY: The caller passes a set, and null or valid attributes.
+        let (mut set, attr) = unsafe { (borrow_set(mr)?, attr.as_ref().ok_or(EINVAL)?) };
+        // SAFETY: As above.
+        let checks = unsafe { attr.sig_attrs.as_ref() }.ok_or(EINVAL)?;
+        let data = (attr.data, attr.data_count.try_into()?);
+        let protection = (attr.protection, attr.protection_count.try_into()?);
+        if data.0.is_null() || data.1 == 0 || (protection.0.is_null() && protection.1 != 0) {
+            return Err(EINVAL);
+        }
+        let rights = Rights::checked(attr.access, false)?;
+        let mr = set.only_mut()?;
+        // SAFETY: The header has the caller keep the lists mapped until the MR is idle.
+        unsafe { mr.map_integrity(&Protected::new(data, protection, checks), rights) }
+    })
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_mr_integrity_status(
+    mr: *mut ibal_mr,
+    status: *mut bindings::ib_mr_status,
+) -> c_int {
+    errno(|| {
+        let status = NonNull::new(status).ok_or(EINVAL)?;
+        // SAFETY: The caller passes a set.
+        let found = unsafe { borrow_set(mr) }?.only_mut()?.integrity_status()?;
+        // SAFETY: The caller passes a place for the answer.
+        unsafe { status.write(found) };
+        Ok(())
+    })
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_mr_describe(
+    mr: *mut ibal_mr,
+    desc: *mut bindings::ibal_mr_desc,
+) -> c_int {
+    errno(|| {
+        // SAFETY: The caller passes an MR of a set.
+        let mr = unsafe { borrow_member(mr) }?;
+        let now = mr.mapping().ok_or(EINVAL)?;
+        let found = bindings::ibal_mr_desc {
+            address: now.address,
+            length: now.len,
+            lkey: now.keys.lkey,
+            rkey: now.keys.rkey,
+        };
+        // SAFETY: The caller passes null or a place for the answer.
+        unsafe { NonNull::new(desc).ok_or(EINVAL)?.write(found) };
+        Ok(())
+    })
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_mr_next(mr: *mut ibal_mr) -> *mut ibal_mr {
+    // SAFETY: The caller passes an MR of a set.
+    let mr = unsafe { borrow_member(mr) }.ok();
+    mr.and_then(|mr| mr.next().map(export_member))
+        .unwrap_or(null_mut())
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_mr_register(
+    set: *mut ibal_mr,
+    queue: *mut bindings::ibal_queue,
+    wrs: *mut ibal_wr,
+    capacity: c_uint,
+    next: *mut bindings::ib_send_wr,
+) -> c_int {
+    count_or_errno(|| {
+        // SAFETY: The caller passes a set and a handle.
+        let (set, queue) = unsafe { (borrow_set(set)?, borrow::<QueueInner, _>(queue)?) };
+        // SAFETY: The caller passes room for that many requests.
+        let mut chain = unsafe { LentChain::new(wrs, capacity, set.registration_count()) }?;
+        if !queue.node().is_live() {
+            return Err(ENODEV);
+        }
+        set.bind(&queue)?;
+        set.registrations(|request| chain.push(&request));
+        Ok(chain.continue_with(next))
+    })
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_mr_registered(set: *mut ibal_mr) -> c_int {
+    // SAFETY: The caller passes a set, and the header asks the rest of it.
+    errno(|| unsafe { borrow_set(set).map(|set| set.registered()) })
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_mr_post_failed(
+    set: *mut ibal_mr,
+    bad_wr: *const bindings::ib_send_wr,
+) -> c_int {
+    // SAFETY: The caller passes a set, and null or the rest of a chain.
+    count_or_errno(|| Ok(unsafe { borrow_set(set)?.post_failed(Unposted::new(bad_wr)?) }))
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_mr_remote_invalidated(
+    set: *mut ibal_mr,
+    queue: *mut bindings::ibal_queue,
+    rkey: u32,
+) -> c_int {
+    errno(|| {
+        // SAFETY: The caller passes a set and a handle.
+        let (mut set, queue) = unsafe { (borrow_set(set)?, borrow::<QueueInner, _>(queue)?) };
+        // SAFETY: The caller reports what the device told it.
+        unsafe { set.remote_invalidated(queue.node().id(), rkey) }
+    })
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_mr_invalidate(
+    set: *mut ibal_mr,
+    wrs: *mut ibal_wr,
+    capacity: c_uint,
+    cqe: *mut bindings::ib_cqe,
+) -> c_int {
+    count_or_errno(|| {
+        // SAFETY: The caller passes a set.
+        let set = unsafe { borrow_set(set) }?;
+        // SAFETY: The caller passes room for that many requests.
+        let mut chain = unsafe { LentChain::new(wrs, capacity, set.invalidations()) }?;
+        set.begin_invalidating()?;
+        set.invalidation_requests(|request| chain.push(&request));
+        Ok(chain.signal(cqe))
+    })
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_mr_complete(set: *mut ibal_mr, wc: *const bindings::ib_wc) -> c_int {
+    errno(|| {
+        // SAFETY: The caller passes a set.
+        let mut set = unsafe { borrow_set(set) }?;
+        if !wc.is_null() {
+            // SAFETY: The caller passes a valid work completion.
+            unsafe { Completion::from_raw(wc) }.status()?;
+        } else if set.is_invalidating() {
+            return Err(explain(
+                EINVAL,
+                fmt!("an invalidation is reported without its completion"),
+            ));
+        }
+        // SAFETY: The caller reports that the last request that names the set has succeeded.
+        unsafe { set.settle() }
+    })
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_mr_revoke(set: *mut ibal_mr) -> c_int {
+    kernel::task::might_sleep();
+    // SAFETY: The caller passes a set, and gives it up.
+    errno(|| unsafe { take_set(set) }?.revoke())
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_mr_revoke_async(
+    set: *mut ibal_mr,
+    done: Option<unsafe extern "C" fn(*mut c_void, c_int)>,
+    context: *mut c_void,
+) -> c_int {
+    errno(|| {
+        // SAFETY: The caller allows the one call, until its client is closed.
+        let done = unsafe { Callback::from_c_with_status(done.ok_or(EINVAL)?, context) };
+        // SAFETY: The caller passes a set, and gives it up.
+        unsafe { take_set(set) }?.revoke_then(Some(done));
+        Ok(())
+    })
+}

@@ -1,0 +1,203 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Memory that a peer can reach, on ibal's own queues.
+
+use super::{
+    mapped::Mapped,
+    set::MrSet,
+    transfer::{end, mapped_for_another_use, Failed, Outcome},
+};
+use crate::{
+    object::Resource,
+    sys::{callback::Callback, log::explain},
+    verbs::{
+        buffer::Buffer,
+        queue::{Chain, Queue, Received, Refused, SendRoom},
+        wr::{Completion, Remote, SendWr},
+    },
+};
+use core::mem::ManuallyDrop;
+use kernel::{dma::DataDirection, prelude::*};
+
+struct Parts<M> {
+    mrs: MrSet,
+    memory: M,
+    /// Kept from the start, so that a full queue can never hold up an invalidation.
+    room: SendRoom,
+    /// The queue's epoch when the keys were registered.
+    epoch: u64,
+}
+
+/// Memory whose keys a peer can use. No work request is queued for it.
+///
+/// Dropping it, in any context, revokes the keys in the background and then drops the memory.
+pub struct Exposed<M: Send + 'static>(ManuallyDrop<Parts<M>>);
+
+impl Queue {
+    /// Registers `mapped` for the peer, and sends `message`, with one doorbell and one completion.
+    ///
+    /// `message` carries [`Mapped::remotes`] to the peer, whose answer may come before `done` is
+    /// called. Any context. This takes one send-queue slot, and up to three for each MR, of which
+    /// one stays taken for the invalidation. It is refused, and fails, like [`Queue::read_into`].
+    pub fn send_exposing<M: Send + 'static>(
+        &self,
+        mapped: Mapped<M>,
+        message: Buffer,
+        done: impl FnOnce(Result<Exposed<M>, Failed<M>>, Buffer) + Send + 'static,
+    ) -> Result<(), Refused<(Mapped<M>, Buffer)>> {
+        let (queue, mrs) = (self.0.arc(), &mapped.mrs.0);
+        let prepare = || {
+            if !mapped.access.is_for_peers() {
+                return Err(mapped_for_another_use());
+            }
+            self.check_kind(false)?;
+            let requests = mrs.registration_count().saturating_add(1);
+            let (ticket, room) = queue.reserve_send_and_room(requests, mrs.count() as u32)?;
+            // SAFETY: The closure drops the mapping before the message, and before the queue stops.
+            let mapping = unsafe { self.map(&message, message.size(), DataDirection::ToDevice) }?;
+            mrs.bind(queue)?;
+            Ok((mapping, ticket, room))
+        };
+        let ((mapping, segment), ticket, room) = match prepare() {
+            Ok(prepared) => prepared,
+            Err(error) => return Err(Refused::new(error, (mapped, message))),
+        };
+        let mut chain = Chain::new();
+        // SAFETY: These are the requests that were reserved, and the closure keeps what they name.
+        let mut push = |request| unsafe { ticket.push(&mut chain, request) };
+        let epoch = ticket.next_epoch();
+        mrs.registrations(&mut push);
+        push(SendWr::send(segment, None));
+
+        let (mrs, memory) = (mapped.mrs.into_bound(), mapped.memory);
+        let complete = move |completion: &Completion| {
+            drop(mapping);
+            let outcome = match completion.status() {
+                Ok(()) => {
+                    // SAFETY: The send came after the registrations, and has completed.
+                    unsafe { mrs.registered() };
+                    Ok(Exposed(ManuallyDrop::new(Parts {
+                        mrs,
+                        memory,
+                        room,
+                        epoch,
+                    })))
+                }
+                // SAFETY: This is the completion of the chain, and a failure may sleep.
+                Err(_) => Err(unsafe { end(mrs, completion, |_| false) }.failure(memory)),
+            };
+            done(outcome, message);
+        };
+        // SAFETY: The closure owns all that the chain names.
+        unsafe { ticket.post_chain(&mut chain, complete) };
+        Ok(())
+    }
+}
+
+impl<M> Mapped<M> {
+    /// What the peer needs to reach the memory: an address and key, and a length, for each MR.
+    pub fn remotes(&self) -> impl Iterator<Item = (Remote, u32)> + '_ {
+        self.mrs.0.iter().map(|mr| mr.remote())
+    }
+}
+
+impl<M: Send + 'static> Exposed<M> {
+    fn into_parts(self) -> Parts<M> {
+        // SAFETY: `self` is forgotten, so the parts are taken once.
+        unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).0) }
+    }
+
+    /// Takes note of the key, if any, that the peer invalidated with a message. Any context.
+    ///
+    /// Fails with `ENOKEY`, changing nothing, if that is not one of this memory's keys, or the
+    /// message came on another queue or before the registration.
+    pub fn note(&mut self, received: &Received) -> Result {
+        let Parts {
+            mrs, room, epoch, ..
+        } = &mut *self.0;
+        let Some(rkey) = received.invalidated() else {
+            return Ok(());
+        };
+        if !received.is_since(room.queue(), *epoch) {
+            return Err(explain(
+                ENOKEY,
+                fmt!("an invalidation is older than the key, or foreign"),
+            ));
+        }
+        // SAFETY: The device reported the invalidation, after the key was registered.
+        unsafe { mrs.remote_invalidated(room.queue().node().id(), rkey) }
+    }
+
+    /// Invalidates the keys that are still valid, with one chain, and gives the memory to `done`.
+    ///
+    /// Any context. If no key is left, `done` is called within this call. It is refused only with
+    /// `ENODEV`, once the queue or the pool is torn down: revoke it then.
+    pub fn finish(
+        self,
+        done: impl FnOnce(Result<M, Failed<M>>) + Send + 'static,
+    ) -> Result<(), Refused<Self>> {
+        if self.0.mrs.invalidations() == 0 {
+            done(Ok(self.into_parts().memory));
+            return Ok(());
+        }
+        let queue = self.0.room.queue().clone();
+        let begun = queue.enter_to_send().and_then(|entry| {
+            self.0.mrs.begin_invalidating()?;
+            Ok(entry)
+        });
+        let entry = match begun {
+            Ok(entry) => entry,
+            Err(error) => return Err(Refused::new(error, self)),
+        };
+        let Parts {
+            mrs, memory, room, ..
+        } = self.into_parts();
+        // SAFETY: The room is that queue's.
+        let ticket = unsafe { entry.spend(room) };
+        let mut chain = Chain::new();
+        // SAFETY: The room has a slot for each MR, and the closure keeps what the requests name.
+        mrs.invalidation_requests(|request| unsafe { ticket.push(&mut chain, request) });
+        let complete = move |completion: &Completion| {
+            // SAFETY: This is the completion of the chain, and a failure may sleep.
+            done(unsafe { end(mrs, completion, |_| false) }.with(memory));
+        };
+        // SAFETY: The closure owns all that the chain names.
+        unsafe { ticket.post_chain(&mut chain, complete) };
+        Ok(())
+    }
+
+    /// Destroys the MRs that are still valid, and returns the memory. No queue notices. Sleeps.
+    ///
+    /// Fails with `EIO`, without the memory, if the device refuses.
+    pub fn revoke(self) -> Result<M, Failed<M>> {
+        let Parts { mrs, memory, .. } = self.into_parts();
+        Outcome::of_revocation(mrs.revoke()).with(memory)
+    }
+
+    /// Like [`Exposed::revoke`], in any context. It is refused only with `ENOMEM`.
+    pub fn revoke_then(
+        self,
+        done: impl FnOnce(Result<M, Failed<M>>) + Send + 'static,
+    ) -> Result<(), Refused<Self>> {
+        let Ok(place) = KBox::new_uninit(GFP_ATOMIC) else {
+            return Err(Refused::new(ENOMEM, self));
+        };
+        let Parts { mrs, memory, .. } = self.into_parts();
+        let finish = move |revoked| done(Outcome::of_revocation(revoked).with(memory));
+        mrs.revoke_then(Some(Callback::in_place(place, finish)));
+        Ok(())
+    }
+}
+
+impl<M: Send + 'static> Drop for Exposed<M> {
+    fn drop(&mut self) {
+        // SAFETY: `self` is not used again.
+        let parts = unsafe { ManuallyDrop::take(&mut self.0) };
+        if let Err(refused) = Self(ManuallyDrop::new(parts)).revoke_then(drop) {
+            // Nothing can hold the memory until its keys are dead, so it is never freed.
+            let Parts { mrs, memory, .. } = refused.memory.into_parts();
+            core::mem::forget(memory);
+            mrs.revoke_then(None);
+        }
+    }
+}

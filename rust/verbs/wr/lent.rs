@@ -1,0 +1,123 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Work requests that a ULP posts itself, in memory of its own.
+
+use super::{SendWr, UNSIGNALLED};
+use crate::{bindings, sys::log::explain, verbs::mr::RawMr};
+use core::{mem::MaybeUninit, ptr::null_mut};
+use kernel::prelude::*;
+
+/// Registrations and invalidations being written to a ULP's array, each linked to the next.
+///
+/// # Invariants
+///
+/// The first `len` of `places` are initialised.
+pub(crate) struct LentChain<'a> {
+    places: &'a mut [MaybeUninit<bindings::ib_reg_wr>],
+    len: usize,
+}
+
+static_assert!(size_of::<bindings::ibal_wr>() == size_of::<bindings::ib_reg_wr>());
+
+impl LentChain<'_> {
+    /// Fails with `ENOSPC` unless there is room for `needed` requests.
+    ///
+    /// # Safety
+    ///
+    /// `wrs` is null, or is `capacity` requests that nothing else uses while the result exists.
+    #[inline]
+    pub(crate) unsafe fn new(
+        wrs: *mut bindings::ibal_wr,
+        capacity: u32,
+        needed: u32,
+    ) -> Result<Self> {
+        if wrs.is_null() {
+            return Err(EINVAL);
+        }
+        if capacity < needed {
+            return Err(explain(
+                ENOSPC,
+                fmt!("{needed} work requests do not fit in {capacity}"),
+            ));
+        }
+        // SAFETY: By this function's contract; the two types have one size and alignment.
+        let places = unsafe { core::slice::from_raw_parts_mut(wrs.cast(), needed as usize) };
+        Ok(Self { places, len: 0 })
+    }
+
+    /// Appends an unsignalled copy of `request`, which has no segment.
+    #[inline]
+    pub(crate) fn push(&mut self, request: &SendWr) {
+        let Some(place) = self.places.get_mut(self.len) else {
+            return;
+        };
+        let next = place.as_mut_ptr().wrapping_add(1).cast();
+        // SAFETY: All bytes of a request are initialised, and any are a registration.
+        let wr = &mut place.write(unsafe { request.wr.reg }).wr;
+        wr.next = next;
+        wr.__bindgen_anon_1.wr_cqe = (&raw const UNSIGNALLED).cast_mut();
+        // INVARIANT: The place was just written.
+        self.len += 1;
+    }
+
+    #[inline]
+    fn end(self, close: impl FnOnce(&mut bindings::ib_send_wr)) -> u32 {
+        if let Some(last) = self.places.get_mut(self.len.wrapping_sub(1)) {
+            // SAFETY: By the invariant.
+            close(&mut unsafe { last.assume_init_mut() }.wr);
+        }
+        self.len as u32
+    }
+
+    /// Links the last request to `next`, and returns how many there are.
+    #[inline]
+    pub(crate) fn continue_with(self, next: *mut bindings::ib_send_wr) -> u32 {
+        self.end(|last| last.next = next)
+    }
+
+    /// Has the last request complete to `cqe`, and returns how many there are.
+    #[inline]
+    pub(crate) fn signal(self, cqe: *mut bindings::ib_cqe) -> u32 {
+        self.end(|last| {
+            last.next = null_mut();
+            last.send_flags = bindings::IB_SEND_SIGNALED as c_int;
+            last.__bindgen_anon_1.wr_cqe = cqe;
+        })
+    }
+}
+
+/// The part of a chain that the device did not take.
+#[derive(Clone, Copy)]
+pub(crate) struct Unposted<'a>(&'a bindings::ib_send_wr);
+
+impl<'a> Unposted<'a> {
+    /// # Safety
+    ///
+    /// `bad_wr` is null, or starts a chain that is valid for `'a`, in which each request is inside
+    /// the structure that its opcode implies.
+    pub(crate) unsafe fn new(bad_wr: *const bindings::ib_send_wr) -> Result<Self> {
+        // SAFETY: By this function's contract.
+        unsafe { bad_wr.as_ref() }.map(Self).ok_or(EINVAL)
+    }
+
+    fn requests(self) -> impl Iterator<Item = &'a bindings::ib_send_wr> {
+        // SAFETY: The whole chain is valid for `'a`.
+        core::iter::successors(Some(self.0), |wr| unsafe { wr.next.as_ref() })
+    }
+
+    pub(crate) fn invalidates(self, key: u32) -> bool {
+        self.requests()
+            .filter(|wr| wr.opcode == bindings::IB_WR_LOCAL_INV)
+            // SAFETY: An invalidation has its key there.
+            .any(|wr| unsafe { wr.ex.invalidate_rkey } == key)
+    }
+
+    pub(crate) fn registers(self, mr: &RawMr) -> bool {
+        const OPCODES: [u32; 2] = [bindings::IB_WR_REG_MR, bindings::IB_WR_REG_MR_INTEGRITY];
+        self.requests()
+            .filter(|wr| OPCODES.contains(&wr.opcode))
+            .map(|wr| core::ptr::from_ref(wr).cast::<bindings::ib_reg_wr>())
+            // SAFETY: A request with such an opcode starts an `ib_reg_wr`.
+            .any(|wr| mr.is(unsafe { (*wr).mr }))
+    }
+}

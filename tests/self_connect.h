@@ -1,0 +1,58 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* Connects an RC QP to itself, on port 1 of rxe or of the mock provider. */
+
+#ifndef IBAL_TESTS_SELF_CONNECT_H
+#define IBAL_TESTS_SELF_CONNECT_H
+
+#include <rdma/ib_cache.h>
+
+#include "mock/mock.h"
+
+/* On rxe, GID 1 is the first address of the link's own. */
+static inline int address_of_self(struct ib_device *device, struct rdma_ah_attr *path)
+{
+	const struct ib_gid_attr *entry;
+	union ib_gid gid;
+	int err;
+
+	path->type = rdma_ah_find_type(device, 1);
+	path->port_num = 1;
+	rdma_ah_set_dlid(path, MOCK_LID);
+	if (path->type != RDMA_AH_ATTR_TYPE_ROCE)
+		return 0;
+	entry = rdma_get_gid_attr(device, 1, 1);
+	if (IS_ERR(entry))
+		return PTR_ERR(entry);
+	gid = entry->gid;
+	err = rdma_read_gid_l2_fields(entry, NULL, path->roce.dmac);
+	rdma_put_gid_attr(entry);
+	rdma_ah_set_grh(path, &gid, 0, 1, 64, 0);
+	return err;
+}
+
+static inline int move_qp(struct ib_qp *qp, struct ib_qp_attr *attr, int state, int mask)
+{
+	attr->qp_state = state;
+	return ib_modify_qp(qp, attr, IB_QP_STATE | mask);
+}
+
+static inline int connect_to_self(struct ib_qp *qp)
+{
+	struct ib_qp_attr attr = {
+		.port_num = 1, .path_mtu = IB_MTU_1024, .timeout = 14, .retry_cnt = 7,
+		.max_rd_atomic = 1, .max_dest_rd_atomic = 1, .dest_qp_num = qp->qp_num,
+		.qp_access_flags = IB_ACCESS_REMOTE_READ | IB_ACCESS_REMOTE_WRITE,
+	};
+
+	return address_of_self(qp->device, &attr.ah_attr) ?:
+	       move_qp(qp, &attr, IB_QPS_INIT,
+		       IB_QP_PKEY_INDEX | IB_QP_PORT | IB_QP_ACCESS_FLAGS) ?:
+	       move_qp(qp, &attr, IB_QPS_RTR,
+		       IB_QP_AV | IB_QP_PATH_MTU | IB_QP_DEST_QPN | IB_QP_RQ_PSN |
+		       IB_QP_MAX_DEST_RD_ATOMIC | IB_QP_MIN_RNR_TIMER) ?:
+	       move_qp(qp, &attr, IB_QPS_RTS,
+		       IB_QP_SQ_PSN | IB_QP_TIMEOUT | IB_QP_RETRY_CNT | IB_QP_RNR_RETRY |
+		       IB_QP_MAX_QP_RD_ATOMIC);
+}
+
+#endif /* IBAL_TESTS_SELF_CONNECT_H */
