@@ -14,6 +14,7 @@
 #include "bench.h"
 
 static const struct bench_loop *const c_areas[] = {
+	bench_io_loops,
 	bench_mad_loops,
 	bench_mr_loops,
 	bench_tree_loops,

@@ -93,12 +93,14 @@ def free_bytes() -> int:
 
 @dataclass(frozen=True)
 class Memory:
-    """The memory for each of the `entries` that a loop's set-up makes, less that of `beyond`."""
+    """The memory for each of the `entries` that a loop's set-up makes, less that of `beyond`,
+    and less `exempt` bytes."""
 
     name: str
     args: tuple[int, ...]
     entries: int
     beyond: "Memory | None" = None
+    exempt: int = 0
 
     @contextmanager
     def open(self, boot: Boot) -> Iterator[Sampler]:
@@ -107,7 +109,7 @@ class Memory:
             def bytes_each(probe: Memory) -> float:
                 before = free_bytes()
                 kept.enter_context(set_up(probe.name, probe.args))
-                used = (before - free_bytes()) / probe.entries
+                used = (before - free_bytes()) / probe.entries - probe.exempt
                 return used - bytes_each(probe.beyond) if probe.beyond else used
 
             # Lets earlier cases' deferred frees end, and fills the holes that they left.

@@ -7,6 +7,8 @@ from probes import Budget, Loop, Memory
 
 # Fewer than for MADs, since each takes some 17,000 instructions to make and destroy.
 _WEIGHED = 8192
+# The budget leaves out an MR's page list: here 32 scatterlist entries of 32 bytes.
+_PAGE_LIST = 32 * 32
 
 
 def _two_cpus_against_one(loop: str) -> tuple[Probe, Probe]:
@@ -15,7 +17,8 @@ def _two_cpus_against_one(loop: str) -> tuple[Probe, Probe]:
 
 def _beyond_the_mr_itself(language: str) -> tuple[Probe, Probe]:
     bare = Memory("base/mr_get_put", (_WEIGHED,), _WEIGHED)
-    return Memory(f"{language}/mr_get_put", (_WEIGHED,), _WEIGHED, beyond=bare), Budget(256)
+    ours = Memory(f"{language}/mr_get_put", (_WEIGHED,), _WEIGHED, beyond=bare, exempt=_PAGE_LIST)
+    return ours, Budget(256)
 
 
 CASES = [
