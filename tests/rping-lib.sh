@@ -5,11 +5,15 @@
 
 _traffic=()
 
+# siw misses a first message that arrives while it is still accepting, so a client
+# must not preempt the kernel's workers.
+_client=(chrt --idle 0 rping -c -V)
+
 # pings ADDRESS SIZE COUNT. rping exits with 0 if the server hangs up, so the
 # pings that it validated are counted too.
 pings() {
 	local answered
-	answered=$(timeout 120 rping -c -V -v -a "$1" -S "$2" -C "$3" | grep -c '^ping data: ') &&
+	answered=$(timeout 120 "${_client[@]}" -v -a "$1" -S "$2" -C "$3" | grep -c '^ping data: ') &&
 		[ "$answered" = "$3" ] && return
 	echo "$answered of $3 pings of $2 bytes to $1 were answered"
 	return 1
@@ -57,7 +61,7 @@ start_traffic() {
 	wait_until 60 no_connections || return
 	before=$(pool_counter gets)
 	for size in 64 20000 65535; do
-		spawn rping -c -V -a "$1" -S $size >/dev/null 2>&1
+		spawn "${_client[@]}" -a "$1" -S $size >/dev/null 2>&1
 		_traffic+=($!)
 	done
 	wait_until 60 _flowing $((before + 60))

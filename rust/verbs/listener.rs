@@ -15,7 +15,7 @@ use crate::{
         work::{Job, Lane, Run},
     },
 };
-use core::net::SocketAddr;
+use core::net::{Ipv4Addr, SocketAddr};
 use kernel::{
     error::to_result,
     fmt,
@@ -90,6 +90,9 @@ pub(crate) struct ListenerInner {
     node: Arc<Node>,
     address: SocketAddr,
     id: RawId,
+    /// For `[::]`. One ID for both families would do on RoCE, but iWARP then reports an IPv4 peer
+    /// under a mapped address, which the connection manager rejects.
+    ipv4: Option<RawId>,
     backlog: Arc<Backlog>,
 }
 
@@ -100,28 +103,38 @@ impl ListenerInner {
         backlog: Arc<Backlog>,
         delivery: Arc<dyn Run>,
     ) -> Result<Handle<Self>> {
-        let id = RawId::new(Some(backlog.clone()))?;
+        let new_id = || RawId::new(Some(backlog.clone()));
+        let both_families = address.is_ipv6() && address.ip().is_unspecified();
+        let (id, ipv4) = (new_id()?, both_families.then(new_id).transpose()?);
         let init = |node| {
             Ok(Self {
                 node,
                 address,
                 id,
+                ipv4,
                 backlog,
             })
         };
         Place::under(client.node()).create(init, |this| {
-            let id = this.id.as_raw();
-            this.id.events().watch(&this.node)?;
             this.backlog.deliver.start(delivery);
-            // SAFETY: The ID is valid and not yet bound.
-            to_result(unsafe { bindings::rdma_set_afonly(id, address.is_ipv4().into()) })?;
-            // SAFETY: The ID is valid, and so is the address.
-            to_result(unsafe {
-                bindings::rdma_bind_addr(id, SocketAddress::from(address).as_raw())
-            })?;
-            // SAFETY: The ID is valid.
-            to_result(unsafe { bindings::rdma_listen(id, BACKLOG as c_int) })
+            this.listen(&this.id, address)?;
+            let any_ipv4 = (Ipv4Addr::UNSPECIFIED, address.port()).into();
+            this.ipv4
+                .iter()
+                .try_for_each(|id| this.listen(id, any_ipv4))
         })
+    }
+
+    /// `id` is one of the listener's own, and this runs while that is being made.
+    fn listen(&self, id: &RawId, address: SocketAddr) -> Result {
+        id.events().watch(&self.node)?;
+        let id = id.as_raw();
+        // SAFETY: The ID is valid and not yet bound.
+        to_result(unsafe { bindings::rdma_set_afonly(id, 1) })?;
+        // SAFETY: The ID is valid, and so is the address.
+        to_result(unsafe { bindings::rdma_bind_addr(id, SocketAddress::from(address).as_raw()) })?;
+        // SAFETY: The ID is valid.
+        to_result(unsafe { bindings::rdma_listen(id, BACKLOG as c_int) })
     }
 }
 
@@ -135,8 +148,10 @@ impl Resource for ListenerInner {
     }
 
     fn stop(&self) {
-        // SAFETY: A listening ID has no QP, and only `create` uses it otherwise.
-        unsafe { self.id.destroy() };
+        for id in [Some(&self.id), self.ipv4.as_ref()].into_iter().flatten() {
+            // SAFETY: A listening ID has no QP, and only `create` uses it otherwise.
+            unsafe { id.destroy() };
+        }
         self.backlog.deliver.stop();
         while self.backlog.pop().is_some() {}
     }
