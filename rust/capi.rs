@@ -11,6 +11,7 @@ mod client;
 mod domain;
 mod fast_reg;
 mod mad;
+mod mad_agent;
 mod mad_endpoint;
 mod mr;
 mod object;

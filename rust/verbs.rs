@@ -15,6 +15,7 @@ pub(crate) mod domain;
 mod hotplug;
 pub(crate) mod kinds;
 pub(crate) mod listener;
+pub(crate) mod mad;
 pub(crate) mod mr;
 pub(crate) mod queue;
 pub(crate) mod watch;
@@ -32,6 +33,7 @@ pub(crate) mod public {
     pub use super::device::{Device, Event};
     pub use super::domain::Domain;
     pub use super::listener::Listener;
+    pub use super::mad::MadPeer;
     pub use super::mr::{Memory, Source};
     pub use super::queue::{Queue, QueueBuilder, Received, Refused};
     pub use super::wr::Remote;

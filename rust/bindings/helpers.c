@@ -5,6 +5,7 @@
 #include "trace.h"
 
 #include "helpers/mad.h"
+#include "helpers/mad_agent.h"
 #include "helpers/mr.h"
 #include "helpers/sys.h"
 #include "helpers/verbs.h"

@@ -87,6 +87,11 @@ impl Mad {
         unsafe { &*self.0.item().buffer().cast() }
     }
 
+    pub(super) fn grh_mut(&mut self) -> &mut [u8; GRH_BYTES] {
+        // SAFETY: The buffer starts with it, and the result borrows `self` exclusively.
+        unsafe { &mut *self.0.item().buffer().cast() }
+    }
+
     #[inline]
     fn small_ptr(&self) -> *mut [u8; MAD_BYTES] {
         self.0.item().buffer().wrapping_byte_add(GRH_BYTES).cast()

@@ -91,7 +91,7 @@ impl Path {
         Ok(path)
     }
 
-    fn to_raw(self, adapter: &Adapter) -> Result<bindings::rdma_ah_attr> {
+    pub(super) fn to_raw(self, adapter: &Adapter) -> Result<bindings::rdma_ah_attr> {
         let _pass = adapter.node().enter()?;
         adapter.check_port(self.port)?;
         let mut attr: bindings::rdma_ah_attr = pin_init::zeroed();
@@ -160,7 +160,7 @@ impl Adapter {
         Ok(attr)
     }
 
-    fn is_roce(&self, port: u32) -> bool {
+    pub(super) fn is_roce(&self, port: u32) -> bool {
         let valid = self.check_port(port).and_then(|()| self.node().enter());
         // SAFETY: The device is valid inside the gate, and has that port.
         valid.is_ok_and(|_pass| unsafe {

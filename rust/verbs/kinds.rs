@@ -35,6 +35,7 @@ pub(crate) const MAD_POOL: Kind = kind(bindings::IBAL_TYPE_MAD_POOL, c"mad_pool"
 pub(crate) const POOL_KEY: Kind = kind(bindings::IBAL_TYPE_POOL_KEY, c"pool_key");
 pub(crate) const ADDRESS: Kind = kind(bindings::IBAL_TYPE_ADDRESS, c"address");
 pub(crate) const MAD_ENDPOINT: Kind = kind(bindings::IBAL_TYPE_MAD_ENDPOINT, c"mad_endpoint");
+pub(crate) const MAD_AGENT: Kind = kind(bindings::IBAL_TYPE_MAD_AGENT, c"mad_agent");
 pub(crate) const FAST_REG_POOL: Kind = kind(bindings::IBAL_TYPE_FAST_REG_POOL, c"fast_reg_pool");
 pub(crate) const MR_WAITER: Kind = kind(bindings::IBAL_TYPE_MR_WAITER, c"mr_waiter");
 

@@ -38,6 +38,7 @@ struct ibal_queue;
  * @IBAL_TYPE_POOL_KEY: &struct ibal_pool_key
  * @IBAL_TYPE_ADDRESS: &struct ibal_address
  * @IBAL_TYPE_MAD_ENDPOINT: &struct ibal_mad_endpoint
+ * @IBAL_TYPE_MAD_AGENT: &struct ibal_mad_agent
  * @IBAL_TYPE_FAST_REG_POOL: &struct ibal_fast_reg_pool
  * @IBAL_TYPE_MR_WAITER: &struct ibal_mr_waiter
  */
@@ -50,6 +51,7 @@ enum ibal_type {
 	IBAL_TYPE_POOL_KEY = 6,
 	IBAL_TYPE_ADDRESS = 7,
 	IBAL_TYPE_MAD_ENDPOINT = 8,
+	IBAL_TYPE_MAD_AGENT = 12,
 	IBAL_TYPE_FAST_REG_POOL = 16,
 	IBAL_TYPE_MR_WAITER = 17,
 };
