@@ -19,14 +19,17 @@ lint() {
 	scripts/in-toolchain "${@:3}" "${files[@]}"
 }
 
-plan $((6 + ${#kernels[@]}))
+plan $((7 + ${#kernels[@]}))
 check rustfmt lint rust . rustfmt --check
 # Only the debug kernel has KUnit, and only the stock one shows what is unused without it.
 for kernel in "${kernels[@]}"; do
 	check "Clippy and the C compiler, $kernel kernel" scripts/kbuild "$kernel" "$TOP" \
 		"$TOP/build/lint-$kernel" -s -k CLIPPY=1 IBAL_EXTRAS=y IBAL_WERROR=y
 done
-check checkpatch lint c . "$linux/scripts/checkpatch.pl"
+check checkpatch lint c '^(?!rust/capi/exports.c)' "$linux/scripts/checkpatch.pl"
+# It exports what Rust defines, so no definition can stand beside the export.
+check "checkpatch, export glue" lint c ^rust/capi/exports.c "$linux/scripts/checkpatch.pl" \
+	--ignore EXPORT_SYMBOL,MACRO_ARG_REUSE
 check kernel-doc lint c ^rust/include/ python3 -B "$linux/tools/docs/kernel-doc" -none -Wall -Werror
 check shellcheck lint shell . shellcheck --external-sources
 check flake8 lint python . flake8

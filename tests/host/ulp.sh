@@ -12,7 +12,7 @@ cd "$TOP" || exit
 plan 8
 require "ibal builds" scripts/build stock -s
 symbol=$(awk '$2 ~ /^ibal_/ { print $2 }' build/stock/Module.symvers |
-	grep -owhF -f - -r rust/include/rdma/ibal.h | sed -n 1p)
+	grep -owhF -f - -r rust/include | sed -n 1p)
 
 mkdir "$SCRATCH"/{c,rust,empty}
 cat >"$SCRATCH/c/c_ulp.c" <<END
