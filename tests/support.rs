@@ -40,6 +40,10 @@ impl Counter {
     pub(crate) fn bump(&self) -> usize {
         self.0.fetch_add(1, Full) + 1
     }
+
+    pub(crate) fn lower(&self) {
+        self.0.fetch_sub(1, Full);
+    }
 }
 
 /// A seeded linear congruential generator.

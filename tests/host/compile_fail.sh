@@ -25,6 +25,7 @@ type_check() {
 
 for file in "${cases[@]}"; do
 	name=$(basename "$file" .rs)
-	check_fails "$name is refused" "error\[$(sed -n 's|^//! error: ||p' "$file")\]" type_check <"$file"
+	code=$(sed -n 's|^//! error: ||p' "$file")
+	check_fails "$name is refused" "error\[$code\]" type_check <"$file"
 	check "$name compiles without its wrong line" type_check < <(grep -v '// wrong$' "$file")
 done

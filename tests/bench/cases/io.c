@@ -116,8 +116,8 @@ static int cycle_by_hand(struct io *io)
 
 	reg.wr.next = &send.wr;
 	invalidate.ex.invalidate_rkey = io->mr->rkey;
-	error = error ?: post_and_wait(io, &reg.wr) ?: peer_writes(io, io->mr->iova, io->mr->rkey) ?:
-		post_and_wait(io, &invalidate);
+	error = error ?: post_and_wait(io, &reg.wr) ?:
+		peer_writes(io, io->mr->iova, io->mr->rkey) ?: post_and_wait(io, &invalidate);
 	ib_dma_unmap_sg(io->device, &io->sg, 1, DMA_BIDIRECTIONAL);
 	return error;
 }

@@ -174,7 +174,7 @@ static void wait_for_outstanding(struct kunit *test, struct side *side, int coun
 	unsigned long deadline = jiffies + PATIENCE;
 
 	while (ibal_pool_key_outstanding(side->key) != count && time_before(jiffies, deadline))
-		msleep(1);
+		usleep_range(1000, 2000);
 	KUNIT_ASSERT_EQ(test, ibal_pool_key_outstanding(side->key), count);
 }
 
@@ -249,7 +249,7 @@ static void a_flood_stops_at_max_and_the_endpoint_recovers(struct kunit *test)
 	ibal_mad_put(round_trip(test, side, 7));
 }
 
-static void destroying_the_key_drains_and_leaves_the_bytes_readable(struct kunit *test)
+static void destroying_the_key_leaves_the_bytes_readable(struct kunit *test)
 {
 	struct side *side = open_each(test);
 	struct ibal_mad *mad = round_trip(test, side, 0x33);
@@ -309,7 +309,7 @@ static struct kunit_case cases[] = {
 	KUNIT_CASE(one_pool_serves_three_devices_at_once),
 	KUNIT_CASE_PARAM(a_reply_finds_the_sender, device_gen_params),
 	KUNIT_CASE_PARAM(a_flood_stops_at_max_and_the_endpoint_recovers, device_gen_params),
-	KUNIT_CASE_PARAM(destroying_the_key_drains_and_leaves_the_bytes_readable, device_gen_params),
+	KUNIT_CASE_PARAM(destroying_the_key_leaves_the_bytes_readable, device_gen_params),
 	KUNIT_CASE(bad_sends_leave_the_element_with_the_caller),
 	KUNIT_CASE(a_refused_post_completes_the_send_once_and_ends_the_endpoint),
 	KUNIT_CASE(a_device_that_flushes_nothing_does_not_hold_teardown_up),

@@ -2,7 +2,9 @@
 /* Tests of MAD pools, keys and elements, through the C API. They need an RDMA device. */
 
 #include <kunit/test.h>
+#include <linux/cpu.h>
 #include <linux/irq_work.h>
+#include <linux/sched/signal.h>
 #include <rdma/ibal.h>
 
 #define PATIENCE (60 * HZ)
@@ -70,6 +72,53 @@ static struct ibal_mad *get(struct kunit *test, struct ibal_pool_key *key)
 
 	KUNIT_ASSERT_NOT_ERR_OR_NULL(test, mad);
 	return mad;
+}
+
+#define CYCLED 32
+
+/* Gets all of a pool of CYCLED without waiting, and leaves them in this CPU's cache. */
+static long cycle_all(void *key)
+{
+	struct ibal_mad *mads[CYCLED];
+	long got = 0;
+
+	for (int i = 0; i < CYCLED; i++) {
+		mads[i] = ibal_mad_get(key);
+		got += !IS_ERR(mads[i]);
+	}
+	for (int i = 0; i < CYCLED; i++)
+		ibal_mad_put(mads[i]);
+	return got;
+}
+
+static void an_offline_cpu_keeps_no_element(struct kunit *test)
+{
+	struct ibal_pool_key *key = new_key(test, new_pool(test, CYCLED, CYCLED));
+	unsigned int cpu = cpumask_last(cpu_online_mask);
+
+	KUNIT_ASSERT_GT_MSG(test, cpu, 0, "needs two CPUs");
+	/* Enough rounds for the pool to go back to its per-CPU caches. */
+	for (int round = 0; round < 4; round++)
+		KUNIT_EXPECT_EQ(test, work_on_cpu(cpu, cycle_all, key), CYCLED);
+	KUNIT_ASSERT_EQ(test, remove_cpu(cpu), 0);
+	KUNIT_EXPECT_EQ(test, cycle_all(key), CYCLED);
+	KUNIT_ASSERT_EQ(test, add_cpu(cpu), 0);
+	KUNIT_EXPECT_EQ(test, work_on_cpu(cpu, cycle_all, key), CYCLED);
+}
+
+static void a_fatal_signal_ends_a_wait(struct kunit *test)
+{
+	struct ibal_pool_key *key = new_key(test, new_pool(test, 1, 1));
+	struct ibal_mad *only = get(test, key), *second;
+
+	allow_signal(SIGKILL);
+	send_sig(SIGKILL, current, 1);
+	second = ibal_mad_get_wait(key, 5000);
+	flush_signals(current);
+	disallow_signal(SIGKILL);
+	KUNIT_EXPECT_EQ(test, PTR_ERR(second), -EINTR);
+	ibal_mad_put(only);
+	ibal_mad_put(get(test, key));
 }
 
 static void bad_input_is_refused(struct kunit *test)
@@ -355,6 +404,8 @@ static struct kunit_case mad_cases[] = {
 	KUNIT_CASE(chains_cannot_tangle),
 	KUNIT_CASE(elements_hold_their_key),
 	KUNIT_CASE(works_in_hard_irq),
+	KUNIT_CASE_SLOW(an_offline_cpu_keeps_no_element),
+	KUNIT_CASE(a_fatal_signal_ends_a_wait),
 	KUNIT_CASE(destroying_a_pool_drains_and_revokes),
 	{}
 };

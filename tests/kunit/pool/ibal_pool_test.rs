@@ -22,6 +22,8 @@ mod copy {
 mod rig;
 mod sharing;
 mod sizing;
+#[path = "../../support.rs"]
+mod support;
 
 use copy::{bindings, pool, sys};
 use kernel::prelude::*;

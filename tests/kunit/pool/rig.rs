@@ -4,43 +4,13 @@
 
 use crate::{
     pool::{Batch, Fit, Held, Limits, Pool, Shelf, Stock, Waiter},
+    support::{eventually, Counter},
     sys::{
         callback::Callback,
         work::{Job, Lane, Run},
     },
 };
-use kernel::{
-    alloc::Flags,
-    prelude::*,
-    sync::{
-        atomic::{Atomic, Full, Relaxed},
-        Arc,
-    },
-    time::{delay::fsleep, Delta},
-};
-
-pub(crate) struct Counter(Atomic<usize>);
-
-impl Default for Counter {
-    fn default() -> Self {
-        Self(Atomic::new(0))
-    }
-}
-
-impl Counter {
-    pub(crate) fn get(&self) -> usize {
-        self.0.load(Relaxed)
-    }
-
-    pub(crate) fn set(&self, value: usize) -> usize {
-        self.0.xchg(value, Full)
-    }
-
-    /// Returns the new value.
-    pub(crate) fn bump(&self) -> usize {
-        self.0.fetch_add(1, Full) + 1
-    }
-}
+use kernel::{alloc::Flags, prelude::*, sync::Arc};
 
 #[derive(Default)]
 pub(crate) struct Tally {
@@ -119,7 +89,7 @@ impl<const ATOMIC: bool> Stock for Counted<ATOMIC> {
     fn retire(&self, item: &Item, _label: &Label) {
         kernel::task::might_sleep();
         item.retired.bump();
-        self.tally.existing.0.fetch_sub(1, Full);
+        self.tally.existing.lower();
         self.tally.retired.bump();
     }
 
@@ -228,15 +198,6 @@ pub(crate) fn exhaust<S: Stock>(shelf: &Arc<Shelf<S>>) -> Result<KVVec<Held<S>>>
     }
 }
 
-pub(crate) fn eventually(condition: impl Fn() -> bool) -> bool {
-    (0..PATIENCE_MSECS / 5).any(|_| {
-        condition() || {
-            fsleep(Delta::from_millis(5));
-            false
-        }
-    })
-}
-
 struct Body<F> {
     function: F,
     outcome: Arc<Counter>,
@@ -279,17 +240,5 @@ impl Thread {
 impl Drop for Thread {
     fn drop(&mut self) {
         self.job.stop();
-    }
-}
-
-/// A seeded xorshift generator.
-pub(crate) struct Dice(pub(crate) u64);
-
-impl Dice {
-    pub(crate) fn below(&mut self, bound: usize) -> usize {
-        self.0 ^= self.0 << 13;
-        self.0 ^= self.0 >> 7;
-        self.0 ^= self.0 << 17;
-        (self.0 >> 16) as usize % bound
     }
 }

@@ -4,9 +4,8 @@
 
 use crate::{
     pool::Shelf,
-    rig::{
-        eventually, exhaust, limits, wait_for, Counted, Dice, Label::*, Quick, Slow, Tally, Thread,
-    },
+    rig::{exhaust, limits, wait_for, Counted, Label::*, Quick, Slow, Tally, Thread},
+    support::{eventually, Random},
     sys::shrinker::Shrink,
 };
 use kernel::{prelude::*, sync::Arc};
@@ -17,7 +16,7 @@ fn churn<const ATOMIC: bool>(
     tally: &Tally,
     seed: u64,
 ) -> Result {
-    let mut dice = Dice(seed);
+    let mut dice = Random(seed);
     for _ in 0..2000 {
         let count = 1 + dice.below(6);
         let batch = match dice.below(3) {

@@ -4,7 +4,8 @@
 
 use crate::{
     pool::Limits,
-    rig::{eventually, exhaust, limits, wait_for, Label::*, Quick, Slow},
+    rig::{exhaust, limits, wait_for, Label::*, Quick, Slow},
+    support::eventually,
     sys::shrinker::Shrink,
 };
 use kernel::prelude::*;
