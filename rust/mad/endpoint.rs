@@ -316,10 +316,15 @@ impl MadEndpoint {
             queue: mad.info().remote_qpn,
             qkey: mad.info().remote_qkey,
         };
-        let address = address.clone();
+        let (address, node) = (address.clone(), this.node.clone());
         let complete = move |completion: &Completion| {
             drop(address);
-            done(mad.complete(Some(completion)), mad);
+            let outcome = mad.complete(Some(completion));
+            // A UD QP goes on receiving after a failed send, but flushes every later one.
+            if outcome.is_err() {
+                node.destroy_async();
+            }
+            done(outcome, mad);
         };
         this.count(Count::Sent);
         // SAFETY: The queue is for datagrams, and the closure holds the element and the address.

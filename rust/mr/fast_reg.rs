@@ -219,7 +219,10 @@ impl FastRegPool {
     /// Sets `count` MRs of the largest class aside, for one queue's use. Sleeps.
     ///
     /// The result is a pool that gives those first and then borrows from this one, and that nobody
-    /// else can drain. They count towards `max`. Fails with `EINVAL` if the reserves and `min`
+    /// else can drain. They count towards `max`. Destroying it revokes only them, not what it has
+    /// borrowed.
+    ///
+    /// Fails with `EINVAL` if the reserves and `min`
     /// would pass that or this is a reserve itself, or `EBUSY` if too many MRs are out.
     pub fn reserve(&self, count: u32) -> Result<Self> {
         self.0.create_reserve(count).map(Self)

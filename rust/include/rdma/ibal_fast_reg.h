@@ -102,6 +102,7 @@ int ibal_fast_reg_pool_query(struct ibal_fast_reg_pool *pool, struct ibal_fast_r
  *
  * The reserve is used like a pool. It gives its own MRs first and then borrows
  * from @pool, and nobody else can drain it. It holds @pool, and goes with it.
+ * ibal_destroy() on it revokes only its own MRs, not those that it has borrowed.
  *
  * Context: Sleeps.
  * Return: A handle, or the ERR_PTR() of -EINVAL if the reserves and @min would

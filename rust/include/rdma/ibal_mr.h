@@ -217,9 +217,12 @@ int ibal_mr_registered(struct ibal_mr *set);
  * @queue: the handle of the queue that received it, borrowed
  * @rkey: &ib_wc.ex.invalidate_rkey
  *
+ * That MR is then unmapped and idle, except on iWARP: a device there need not
+ * check what it reports, so the MR is left to ibal_mr_invalidate().
+ *
  * Context: Any context.
- * Return: 0, with that MR unmapped and idle; -ENOKEY if no MR of @set is bound to
- * @queue under @rkey; -EBUSY after ibal_mr_invalidate(); -EIO or -EINVAL.
+ * Return: 0; -ENOKEY if no MR of @set is bound to @queue under @rkey; -EBUSY
+ * after ibal_mr_invalidate(); -EIO or -EINVAL.
  */
 int ibal_mr_remote_invalidated(struct ibal_mr *set, struct ibal_queue *queue, u32 rkey);
 

@@ -58,12 +58,15 @@ impl MrSet {
         for mr in self.iter() {
             // One that the peer has invalidated meanwhile is in another phase.
             if mr.mr().state.retreat(REGISTERING, VALID).is_ok() {
+                mr.mr().was_valid.set(true);
                 mr.trace(c"valid");
             }
         }
     }
 
-    /// Unmaps the MR with `rkey`. Fails with `ENOKEY` if none that is bound to `queue` has it, or
+    /// Unmaps the MR with `rkey`, but not on iWARP.
+    ///
+    /// Fails with `ENOKEY` if none that is bound to `queue` has it, or
     /// with `EBUSY` if its invalidation was taken already.
     ///
     /// # Safety
@@ -80,7 +83,10 @@ impl MrSet {
             {
                 return match seen.is(INVALIDATING) {
                     true => Err(EBUSY),
-                    // SAFETY: A peer can invalidate only what was registered.
+                    // siw checks neither the key's low byte nor that it is valid, so a peer that
+                    // guesses the key could have invalidated it ahead of its registration.
+                    false if mr.commons().domain.adapter.is_iwarp() => Ok(()),
+                    // SAFETY: The device accepts only the key that it holds, so that was registered.
                     false => unsafe { mr.settle(false) },
                 };
             }

@@ -110,7 +110,8 @@ impl<M: Send + 'static> Exposed<M> {
     /// Takes note of the key, if any, that the peer invalidated with a message. Any context.
     ///
     /// Fails with `ENOKEY`, changing nothing, if that is not one of this memory's keys, or the
-    /// message came on another queue or before the registration.
+    /// message came on another queue or before the registration. On iWARP, where a device need
+    /// not check what it reports, the key is still invalidated by [`Exposed::finish`].
     pub fn note(&mut self, received: &Received) -> Result {
         let Parts {
             mrs, room, epoch, ..

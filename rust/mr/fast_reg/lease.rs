@@ -5,7 +5,7 @@
 use super::{
     options::{is_remote, Rights},
     revoke::Pending,
-    state::{Claim, BOUND, DEAD, IDLE, INVALIDATING, MAPPED, REGISTERING, SEIZED},
+    state::{Claim, BOUND, DEAD, IDLE, INVALIDATING, MAPPED, REGISTERING, SEIZED, VALID},
     stock::{Class, Commons, Mr, MrStock},
 };
 use crate::{
@@ -211,6 +211,7 @@ impl Lease {
             return Err(EINVAL);
         }
         mr.queue.store(queue.node().id(), Relaxed);
+        mr.was_valid.set(false);
         mr.state.bind().map_err(|_| ENODEV)?;
         self.trace(c"registering");
         Ok(())
@@ -223,10 +224,14 @@ impl Lease {
         }
     }
 
-    /// For an MR whose invalidation was not posted. Its registration may still be waiting.
+    /// Puts an MR whose invalidation was not posted back into the phase before.
     pub(super) fn withdraw_invalidation(&self) {
-        if self.mr().state.retreat(INVALIDATING, REGISTERING).is_ok() {
-            self.trace(c"registering");
+        let (phase, name) = match self.mr().was_valid.get() {
+            true => (VALID, c"valid"),
+            false => (REGISTERING, c"registering"),
+        };
+        if self.mr().state.retreat(INVALIDATING, phase).is_ok() {
+            self.trace(name);
         }
     }
 

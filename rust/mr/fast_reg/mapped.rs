@@ -25,6 +25,9 @@ impl MrSet {
     /// As for [`Lease::map`](super::lease::Lease::map).
     #[inline]
     pub(crate) unsafe fn cover(&mut self, mut cursor: Cursor<'_>, plan: Plan) -> Result<usize> {
+        if self.iter().any(|mr| mr.mapping().is_some()) {
+            return Err(EINVAL);
+        }
         let (total, mut used) = (cursor.left(), 0);
         let mut next = self.first_mut();
         let error = loop {

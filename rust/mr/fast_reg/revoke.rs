@@ -138,9 +138,6 @@ pub(super) fn seize_all(engine: &Pool<MrStock>, covers: impl Fn(&Class) -> bool)
 ///
 /// The queue with that ID has stopped.
 pub(super) unsafe fn destroy_bound_to(engine: &Pool<MrStock>, queue: u64) {
-    if engine.stats().out == 0 {
-        return;
-    }
     engine.for_each(|mr, class| {
         if mr.seize_if_bound_to(queue) {
             // SAFETY: The MR is seized, and its queue has stopped. A failure is counted, and is

@@ -126,6 +126,8 @@ pub(crate) struct Mr {
     pub(super) pages: UnsafeCell<PageList>,
     /// Where its I/O addresses start, so that they differ from those of an earlier MR with its key.
     pub(super) seed: u32,
+    /// This binding has been in the phase `VALID`. Only the holder uses it.
+    pub(super) was_valid: Hint<bool>,
 }
 
 // SAFETY: By the invariant, `pages` has one user at a time, and it is `Send`.
@@ -242,6 +244,7 @@ impl Stock for MrStock {
                     }?,
                     pages: UnsafeCell::new(pages),
                     seed: random::next_u32(),
+                    was_valid: Hint::new(false),
                 })
             },
         )

@@ -180,6 +180,35 @@ static void f7_a_peer_that_invalidates_the_wrong_key_cleans_nothing(struct kunit
 	expect_whole_pool_works(test, link);
 }
 
+static void a_set_that_is_partly_invalidated_cannot_be_mapped(struct kunit *test)
+{
+	struct rig *rig = rig_open(test, NULL);
+	struct ibal_mr_map_attr attr = { .pages = rig->pages, .count = 1 };
+	struct ibal_mr *set = rig_map(test, TWO_MRS, PEER_MAY_READ);
+	struct link *link = rig_link(test);
+	u32 rkey = rig_describe(test, set).rkey;
+
+	ASSERT(rig_register(test, link, set), IB_WC_SUCCESS);
+	EXPECT(ibal_mr_remote_invalidated(set, link->queue, peer_invalidate(test, link, rkey)), 0);
+	EXPECT(ibal_mr_map(set, &attr), -EINVAL);
+	EXPECT(rig_invalidate(test, link, set), 0);
+	EXPECT(ibal_mr_put(set), 0);
+}
+
+static void an_unposted_invalidation_leaves_a_set_revocable_alone(struct kunit *test)
+{
+	struct link *link = (rig_open(test, NULL), rig_link(test));
+	struct ibal_mr *set = rig_map(test, 64, PEER_MAY_READ);
+	union ibal_wr wr;
+
+	ASSERT(rig_register(test, link, set), IB_WC_SUCCESS);
+	EXPECT(ibal_mr_registered(set), 0);
+	ASSERT(ibal_mr_invalidate(set, &wr, 1, NULL), 1);
+	EXPECT(ibal_mr_post_failed(set, &wr.wr), 1);
+	EXPECT(ibal_mr_revoke(set), 0);
+	EXPECT(link->stops, 0);
+}
+
 static void on_revoked(void *context, int err)
 {
 	struct outcome *outcome = context;
@@ -319,6 +348,8 @@ static struct kunit_case cases[] = {
 	ON_EACH_DEVICE(f2_the_mrs_of_a_dead_queue_are_replaced),
 	ON_EACH_DEVICE(f3_unposted_mappings_never_confuse_the_keys),
 	ON_EACH_DEVICE(f7_a_peer_that_invalidates_the_wrong_key_cleans_nothing),
+	KUNIT_CASE(a_set_that_is_partly_invalidated_cannot_be_mapped),
+	KUNIT_CASE(an_unposted_invalidation_leaves_a_set_revocable_alone),
 	ON_EACH_DEVICE(f8_a_late_write_misses_revoked_memory),
 	ON_EACH_DEVICE(f11_a_key_from_256_registrations_ago_is_refused),
 	KUNIT_CASE(a_post_that_fails_halfway_settles_each_mr),

@@ -252,7 +252,8 @@ mod tests {
             let at_once = Mailbox::new()?;
             let post = at_once.clone();
             b.finish(move |memory| post.post(memory.is_ok()))?;
-            ensure!(at_once.try_take() == Some(true));
+            let is_iwarp = link.ours.number() != link.peer.number();
+            ensure!((is_iwarp || at_once.count() == 1) && at_once.take()?);
             ensure!(rig.peer_reads(&link, of_a[0]).is_ok());
             finish(a)?;
 
