@@ -10,6 +10,7 @@
 mod client;
 mod domain;
 mod fast_reg;
+mod fmr;
 mod mad;
 mod mad_agent;
 mod mad_endpoint;

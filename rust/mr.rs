@@ -4,6 +4,8 @@
 
 pub(crate) mod cursor;
 pub(crate) mod fast_reg;
+pub(crate) mod fmr;
+pub(crate) mod private_queue;
 
 /// What the crate exports from here.
 pub(crate) mod public {
@@ -16,5 +18,11 @@ pub(crate) mod public {
         transfer::Failed,
         waiter::MrWaiter,
         FastRegPool,
+    };
+    pub use super::fmr::{
+        builder::FmrBuilder,
+        pages::FmrPages,
+        pool::{builder::FmrPoolBuilder, FmrLease, FmrPool},
+        Fmr, FmrMapping,
     };
 }

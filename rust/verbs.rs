@@ -12,6 +12,7 @@ pub(crate) mod cq;
 pub(crate) mod device;
 pub(crate) mod dma;
 pub(crate) mod domain;
+pub(crate) mod fmr;
 mod hotplug;
 pub(crate) mod kinds;
 pub(crate) mod listener;

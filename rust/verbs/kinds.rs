@@ -38,6 +38,8 @@ pub(crate) const MAD_ENDPOINT: Kind = kind(bindings::IBAL_TYPE_MAD_ENDPOINT, c"m
 pub(crate) const MAD_AGENT: Kind = kind(bindings::IBAL_TYPE_MAD_AGENT, c"mad_agent");
 pub(crate) const FAST_REG_POOL: Kind = kind(bindings::IBAL_TYPE_FAST_REG_POOL, c"fast_reg_pool");
 pub(crate) const MR_WAITER: Kind = kind(bindings::IBAL_TYPE_MR_WAITER, c"mr_waiter");
+pub(crate) const FMR: Kind = kind(bindings::IBAL_TYPE_FMR, c"fmr");
+pub(crate) const FMR_POOL: Kind = kind(bindings::IBAL_TYPE_FMR_POOL, c"fmr_pool");
 
 /// Not objects, but C holds them: the first MR of a set, and any other.
 pub(crate) const MR_TAG: u32 = tag(INTERNAL + 16);
@@ -48,3 +50,4 @@ pub(crate) const ADAPTER: Kind = kind(INTERNAL + 2, c"adapter");
 pub(crate) const CQ: Kind = kind(INTERNAL + 3, c"cq");
 pub(crate) const CM_ID: Kind = kind(INTERNAL + 4, c"cm_id");
 pub(crate) const LISTENER: Kind = kind(INTERNAL + 5, c"listener");
+pub(crate) const PRIVATE_QUEUE: Kind = kind(INTERNAL + 20, c"private_queue");

@@ -6,6 +6,7 @@
 
 #include <rdma/ibal_core.h>
 #include <rdma/ibal_fast_reg.h>
+#include <rdma/ibal_fmr.h>
 #include <rdma/ibal_mad.h>
 #include <rdma/ibal_mad_agent.h>
 #include <rdma/ibal_mad_endpoint.h>

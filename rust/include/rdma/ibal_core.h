@@ -41,6 +41,8 @@ struct ibal_queue;
  * @IBAL_TYPE_MAD_AGENT: &struct ibal_mad_agent
  * @IBAL_TYPE_FAST_REG_POOL: &struct ibal_fast_reg_pool
  * @IBAL_TYPE_MR_WAITER: &struct ibal_mr_waiter
+ * @IBAL_TYPE_FMR: &struct ibal_fmr
+ * @IBAL_TYPE_FMR_POOL: &struct ibal_fmr_pool
  */
 enum ibal_type {
 	IBAL_TYPE_CLIENT = 1,
@@ -54,6 +56,8 @@ enum ibal_type {
 	IBAL_TYPE_MAD_AGENT = 12,
 	IBAL_TYPE_FAST_REG_POOL = 16,
 	IBAL_TYPE_MR_WAITER = 17,
+	IBAL_TYPE_FMR = 20,
+	IBAL_TYPE_FMR_POOL = 21,
 };
 
 /**

@@ -1,0 +1,219 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! FMRs and FMR pools.
+
+use super::{borrow, check_prototypes, errno, export};
+use crate::{
+    bindings::{
+        ibal_domain, ibal_fmr, ibal_fmr_attr, ibal_fmr_mapping, ibal_fmr_pool, ibal_fmr_pool_attr,
+    },
+    mr::{
+        fmr::{
+            builder::FmrBuilder,
+            pool::{FmrPool, FmrPoolInner},
+            window::Request,
+            FmrInner, FmrMapping,
+        },
+        private_queue::Supplied,
+    },
+    sys::{hint::Hint, log::explain},
+    verbs::{domain::DomainInner, fmr::Runner, queue::QueueInner},
+};
+use core::ptr::NonNull;
+use kernel::{prelude::*, sync::Arc};
+
+check_prototypes!(
+    ibal_fmr_create,
+    ibal_fmr_map,
+    ibal_fmr_unmap,
+    ibal_fmr_unmap_all,
+    ibal_fmr_pool_create,
+    ibal_fmr_pool_map,
+    ibal_fmr_pool_release,
+    ibal_fmr_pool_flush,
+);
+
+/// Applies `set` unless `value` is zero, which stands for the default.
+fn unless_zero<B>(builder: B, value: u32, set: impl FnOnce(B, u32) -> B) -> B {
+    match value {
+        0 => builder,
+        _ => set(builder, value),
+    }
+}
+
+/// # Safety
+///
+/// `attr` is as its header describes.
+unsafe fn configure<'a>(
+    domain: &'a Arc<DomainInner>,
+    attr: &ibal_fmr_attr,
+) -> Result<FmrBuilder<'a>> {
+    let mut builder = FmrBuilder::new(domain);
+    builder = unless_zero(builder, attr.max_pages, FmrBuilder::max_pages);
+    builder = unless_zero(builder, attr.page_size, FmrBuilder::page_size);
+    builder = unless_zero(builder, attr.max_maps, FmrBuilder::max_maps);
+    builder.access = attr.access;
+    if !attr.queue.is_null() || attr.run.is_some() {
+        // SAFETY: The caller passes a handle.
+        let queue = unsafe { borrow::<QueueInner, _>(attr.queue) }?
+            .arc()
+            .clone();
+        let runner = attr.run.map(|run| {
+            // SAFETY: The header asks the same of `run`.
+            (unsafe { Runner::new(run, attr.context) }, attr.max_chain)
+        });
+        builder.supplied = Some(Supplied { queue, runner });
+    }
+    Ok(builder)
+}
+
+/// # Safety
+///
+/// `first` is null, or points to `count` values that do not change for `'a`.
+#[inline]
+unsafe fn list<'a, T>(first: *const T, count: u32) -> Result<&'a [T]> {
+    match (first.is_null(), count) {
+        (_, 0) => Ok(&[]),
+        (true, _) => Err(explain(EINVAL, fmt!("a list is null"))),
+        // SAFETY: By this function's contract.
+        (false, _) => Ok(unsafe { core::slice::from_raw_parts(first, count as usize) }),
+    }
+}
+
+#[inline]
+fn export_mapping(mapping: FmrMapping, slot: u32, serial: u64) -> ibal_fmr_mapping {
+    ibal_fmr_mapping {
+        iova: mapping.address,
+        length: mapping.size,
+        lkey: mapping.lkey,
+        rkey: mapping.rkey,
+        serial,
+        slot,
+    }
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_fmr_create(
+    domain: *mut ibal_domain,
+    attr: *const ibal_fmr_attr,
+) -> *mut ibal_fmr {
+    export(|| {
+        // SAFETY: The caller passes a handle, and null or valid attributes.
+        let (domain, attr) = unsafe { (borrow::<DomainInner, _>(domain)?, attr.as_ref()) };
+        let defaults = pin_init::zeroed();
+        // SAFETY: As above.
+        let builder = unsafe { configure(domain.arc(), attr.unwrap_or(&defaults)) }?;
+        Ok(builder.build()?.0)
+    })
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_fmr_map(
+    fmr: *mut ibal_fmr,
+    pages: *const u64,
+    count: u32,
+    iova: u64,
+    mapping: *mut ibal_fmr_mapping,
+) -> c_int {
+    errno(|| {
+        let place = NonNull::new(mapping).ok_or(EINVAL)?;
+        // SAFETY: The caller passes a handle.
+        let fmr = unsafe { borrow::<FmrInner, _>(fmr) }?;
+        // SAFETY: The caller passes that many pages, and keeps them until the key is dead.
+        let made = fmr.map(unsafe { Request::raw(list(pages, count)?, iova) })?;
+        // SAFETY: The caller passes a place for the answer.
+        unsafe { place.write(export_mapping(made, 0, 0)) };
+        Ok(())
+    })
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_fmr_unmap(fmr: *mut ibal_fmr) -> c_int {
+    // SAFETY: The caller passes a handle.
+    errno(|| unsafe { borrow::<FmrInner, _>(fmr) }?.unmap())
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_fmr_unmap_all(fmrs: *const *mut ibal_fmr, count: u32) -> c_int {
+    errno(|| {
+        // SAFETY: The caller passes that many handles.
+        let fmrs = unsafe { list(fmrs, count) }?;
+        FmrInner::unmap_all(fmrs.iter().map(|&fmr| {
+            // SAFETY: Each is a handle.
+            let fmr = Arc::as_ptr(unsafe { borrow::<FmrInner, _>(fmr) }?.arc());
+            // SAFETY: The caller's handle keeps the FMR for the length of the call.
+            Ok(unsafe { &*fmr })
+        }))
+    })
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_fmr_pool_create(
+    domain: *mut ibal_domain,
+    attr: *const ibal_fmr_pool_attr,
+) -> *mut ibal_fmr_pool {
+    export(|| {
+        // SAFETY: The caller passes a handle, and null or valid attributes.
+        let (domain, attr) = unsafe { (borrow::<DomainInner, _>(domain)?, attr.as_ref()) };
+        let defaults = pin_init::zeroed();
+        let attr = attr.unwrap_or(&defaults);
+        // SAFETY: As above.
+        let mut builder = FmrPool::builder(unsafe { configure(domain.arc(), &attr.fmr) }?);
+        builder = unless_zero(builder, attr.size, |pool, size| pool.size(size));
+        builder = unless_zero(builder, attr.min, |pool, min| pool.min(min));
+        builder = unless_zero(builder, attr.dirty_watermark, |pool, count| {
+            pool.dirty_watermark(count)
+        });
+        builder = unless_zero(builder, attr.max_age_ms, |pool, age| {
+            pool.max_age_msecs(age)
+        });
+        if let Some(flushed) = attr.flushed {
+            let context = Hint::new(attr.context);
+            // SAFETY: The caller allows these calls until the pool is torn down.
+            builder = builder.on_flush(move || unsafe { flushed(context.get()) });
+        }
+        Ok(builder.cache(attr.cache).build()?.0)
+    })
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_fmr_pool_map(
+    pool: *mut ibal_fmr_pool,
+    pages: *const u64,
+    count: u32,
+    iova: u64,
+    mapping: *mut ibal_fmr_mapping,
+) -> c_int {
+    errno(|| {
+        let place = NonNull::new(mapping).ok_or(EINVAL)?;
+        // SAFETY: The caller passes a handle.
+        let pool = unsafe { borrow::<FmrPoolInner, _>(pool) }?;
+        // SAFETY: The caller passes that many pages, and keeps them until the key is dead.
+        let grant = pool.map(unsafe { Request::raw(list(pages, count)?, iova) })?;
+        // SAFETY: The caller passes a place for the answer.
+        unsafe { place.write(export_mapping(grant.mapping, grant.slot, grant.serial)) };
+        Ok(())
+    })
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_fmr_pool_release(
+    pool: *mut ibal_fmr_pool,
+    mapping: *mut ibal_fmr_mapping,
+) -> c_int {
+    errno(|| {
+        // SAFETY: The caller passes a handle, and null or a mapping that nobody else uses.
+        let (pool, mapping) = unsafe { (borrow::<FmrPoolInner, _>(pool)?, mapping.as_mut()) };
+        let mapping = mapping.ok_or(EINVAL)?;
+        pool.release_grant(mapping.slot, mapping.serial)?;
+        // A second release must not end somebody else's use of a shared mapping.
+        mapping.serial = 0;
+        Ok(())
+    })
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_fmr_pool_flush(pool: *mut ibal_fmr_pool) -> c_int {
+    // SAFETY: The caller passes a handle.
+    errno(|| unsafe { borrow::<FmrPoolInner, _>(pool) }?.flush())
+}

@@ -1,0 +1,173 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The attributes of an FMR, alone or in a pool.
+
+use super::{
+    window::{Setup, Window},
+    Fmr, FmrInner,
+};
+use crate::{
+    mr::{
+        cursor::MAX_LEN,
+        private_queue::{PrivateQueue, Supplied},
+    },
+    object::{Handle, Place, Resource},
+    sys::log::explain,
+    verbs::{
+        domain::{Domain, DomainInner},
+        mr::{MrLimits, LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE},
+        queue::Queue,
+    },
+};
+use kernel::{
+    page::PAGE_SIZE,
+    prelude::*,
+    sync::{atomic::Atomic, new_spinlock_irq, Arc},
+};
+
+const DEFAULT_PAGES: u32 = 64;
+/// A key has eight bits that change, so one more mapping could repeat the MR's first key.
+const MAX_MAPS: u32 = 255;
+
+/// The settings for a new [`Fmr`], or for those of an [`FmrPool`](crate::FmrPool).
+#[must_use]
+pub struct FmrBuilder<'a> {
+    domain: &'a Arc<DomainInner>,
+    max_pages: Option<u32>,
+    page_size: u32,
+    max_maps: u32,
+    pub(crate) access: u32,
+    pub(crate) supplied: Option<Supplied>,
+}
+
+impl Fmr {
+    /// Starts on an FMR in `domain`, for 64 of the CPU's pages and for local reads only.
+    pub fn builder(domain: &Domain) -> FmrBuilder<'_> {
+        FmrBuilder::new(domain.0.arc())
+    }
+}
+
+impl<'a> FmrBuilder<'a> {
+    pub(crate) fn new(domain: &'a Arc<DomainInner>) -> Self {
+        Self {
+            domain,
+            max_pages: None,
+            page_size: PAGE_SIZE as u32,
+            max_maps: MAX_MAPS,
+            access: 0,
+            supplied: None,
+        }
+    }
+
+    /// The most pages in one mapping, which can have up to 2 GiB.
+    pub fn max_pages(self, max_pages: u32) -> Self {
+        let max_pages = Some(max_pages);
+        Self { max_pages, ..self }
+    }
+
+    /// The size of those pages.
+    pub fn page_size(self, page_size: u32) -> Self {
+        Self { page_size, ..self }
+    }
+
+    /// How many mappings an MR serves before it is replaced: 1 to 255, which is the default.
+    pub fn max_maps(self, max_maps: u32) -> Self {
+        Self { max_maps, ..self }
+    }
+
+    /// Lets the device write to the pages.
+    pub fn local_write(mut self) -> Self {
+        self.access |= LOCAL_WRITE;
+        self
+    }
+
+    /// Lets peers read the pages.
+    pub fn remote_read(mut self) -> Self {
+        self.access |= REMOTE_READ;
+        self
+    }
+
+    /// Lets peers write to the pages. It needs [`FmrBuilder::local_write`].
+    pub fn remote_write(mut self) -> Self {
+        self.access |= REMOTE_WRITE;
+        self
+    }
+
+    /// Registers through a connected `queue` of the same domain, as iWARP requires.
+    ///
+    /// The queue is not held. Once it has ended, mapping fails and unmapping still works. Calls
+    /// then wait for its completions, so they must not come from a callback of its CQ.
+    pub fn queue(mut self, queue: &Queue) -> Self {
+        self.supplied = Some(Supplied {
+            queue: queue.0.arc().clone(),
+            runner: None,
+        });
+        self
+    }
+
+    /// Makes the FMR. Sleeps.
+    ///
+    /// Fails with `EINVAL` for a setting that makes no sense or is beyond the device, `EOPNOTSUPP`
+    /// without fast registration or on iWARP without a queue, `ENOMEM` or `ENODEV`.
+    pub fn build(self) -> Result<Fmr> {
+        let (setup, queue) = self.into_setup()?;
+        let setup = &setup;
+        let init = |node| {
+            try_pin_init!(FmrInner {
+                node,
+                setup: setup.clone(),
+                window <- new_spinlock_irq!(None, "ibal::Fmr"),
+            })
+        };
+        let place = Place::under(setup.domain.node()).using(queue.node());
+        let fmr = place.create(init, |fmr| {
+            // SAFETY: `release` drops the window, and comes before the domain's.
+            let window = unsafe { Window::new(&fmr.setup) }?;
+            *fmr.window.lock() = Some(window);
+            Ok(())
+        });
+        fmr.map(Fmr)
+    }
+
+    /// The handle keeps the queue until an object has been placed to use it.
+    pub(super) fn into_setup(self) -> Result<(Arc<Setup>, Handle<PrivateQueue>)> {
+        let max_pages = self.check(&MrLimits::of(self.domain)?)?;
+        let queue = PrivateQueue::get(self.domain, self.supplied)?;
+        let setup = Setup {
+            domain: self.domain.clone(),
+            queue: queue.arc().clone(),
+            max_pages,
+            page_size: self.page_size,
+            access: self.access,
+            max_maps: self.max_maps,
+            maps: Atomic::new(0),
+            replaced: Atomic::new(0),
+            leaked: Atomic::new(0),
+        };
+        Ok((Arc::new(setup, GFP_KERNEL)?, queue))
+    }
+
+    /// Returns the pages in an MR.
+    fn check(&self, device: &MrLimits) -> Result<u32> {
+        let refuse = |why: kernel::fmt::Arguments<'_>| Err(explain(EINVAL, why));
+        let (size, maps, access) = (self.page_size, self.max_maps, self.access);
+        if !size.is_power_of_two() || device.page_sizes & u64::from(size) == 0 {
+            return refuse(fmt!("the device has no MR page size of {size}"));
+        }
+        let limit = device.pages.min(MAX_LEN >> size.trailing_zeros());
+        let pages = self.max_pages.unwrap_or(DEFAULT_PAGES.min(limit));
+        if !(1..=limit).contains(&pages) {
+            return refuse(fmt!("an FMR has 1 to {limit} pages, not {pages}"));
+        }
+        if !(1..=MAX_MAPS).contains(&maps) {
+            return refuse(fmt!("an FMR maps 1 to {MAX_MAPS} times, not {maps}"));
+        }
+        if access & !(LOCAL_WRITE | REMOTE_READ | REMOTE_WRITE) != 0 {
+            return refuse(fmt!("an FMR cannot have the rights {access:#x}"));
+        }
+        if access & (LOCAL_WRITE | REMOTE_WRITE) == REMOTE_WRITE {
+            return refuse(fmt!("remote write needs local write"));
+        }
+        Ok(pages)
+    }
+}

@@ -1,0 +1,179 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Making an FMR pool.
+
+use super::{Batch, FmrPool, FmrPoolInner, Ledger, Sizing};
+use crate::{
+    mr::fmr::{builder::FmrBuilder, window::Window},
+    object::{Place, Resource},
+    sys::{
+        log::explain,
+        reclaim::can_spare,
+        shrinker::Shrinker,
+        work::{Job, Lane, Run},
+    },
+};
+use kernel::{
+    prelude::*,
+    sync::{atomic::Atomic, new_mutex, new_spinlock_irq, Arc},
+};
+
+const DEFAULT_SIZE: u32 = 256;
+const MAX_SIZE: u32 = 1 << 16;
+const DEFAULT_MIN: u32 = 16;
+const DEFAULT_AGE_MSECS: u32 = 1000;
+const MAX_AGE_MSECS: u32 = 3_600_000;
+
+struct OnFlush<F>(F);
+
+impl<F: Fn() + Send + Sync + 'static> Run for OnFlush<F> {
+    fn run(&self) {
+        (self.0)();
+    }
+}
+
+/// The settings for a new [`FmrPool`].
+#[must_use]
+pub struct FmrPoolBuilder<'a> {
+    fmr: FmrBuilder<'a>,
+    size: u32,
+    min: Option<u32>,
+    watermark: Option<u32>,
+    max_age_msecs: u32,
+    cache: bool,
+    on_flush: Option<Result<Arc<dyn Run>>>,
+}
+
+impl FmrPool {
+    /// Starts on a pool of up to 256 FMRs like `fmr`, without a cache.
+    pub fn builder(fmr: FmrBuilder<'_>) -> FmrPoolBuilder<'_> {
+        FmrPoolBuilder {
+            fmr,
+            size: DEFAULT_SIZE,
+            min: None,
+            watermark: None,
+            max_age_msecs: DEFAULT_AGE_MSECS,
+            cache: false,
+            on_flush: None,
+        }
+    }
+}
+
+impl FmrPoolBuilder<'_> {
+    /// The most FMRs that the pool has, up to 65,536.
+    pub fn size(self, size: u32) -> Self {
+        Self { size, ..self }
+    }
+
+    /// How many are made at once, and kept under memory pressure; by default up to 16.
+    pub fn min(self, min: u32) -> Self {
+        let min = Some(min);
+        Self { min, ..self }
+    }
+
+    /// How many released keys start a flush; by default a quarter of the size, which it may pass.
+    pub fn dirty_watermark(self, watermark: u32) -> Self {
+        let watermark = Some(watermark);
+        Self { watermark, ..self }
+    }
+
+    /// How long after a release a flush starts at the latest: 1,000 by default, an hour at most.
+    pub fn max_age_msecs(self, max_age_msecs: u32) -> Self {
+        Self {
+            max_age_msecs,
+            ..self
+        }
+    }
+
+    /// Whether mapping the same pages at the same address again shares a key that still works.
+    pub fn cache(self, cache: bool) -> Self {
+        Self { cache, ..self }
+    }
+
+    /// Has `flushed` called on a workqueue after a batch of keys has died. Sleeps.
+    ///
+    /// One call may stand for several batches. It may use the pool, but not wait for its teardown.
+    pub fn on_flush(self, flushed: impl Fn() + Send + Sync + 'static) -> Self {
+        let on_flush = Some(match Arc::new(OnFlush(flushed), GFP_KERNEL) {
+            Ok(callback) => Ok(callback as Arc<dyn Run>),
+            Err(error) => Err(error.into()),
+        });
+        Self { on_flush, ..self }
+    }
+
+    /// Makes the pool and its `min` FMRs. Sleeps. Fails like [`FmrBuilder::build`].
+    pub fn build(self) -> Result<FmrPool> {
+        let sizing = self.sizing()?;
+        let on_flush = self.on_flush.transpose()?;
+        let (setup, queue) = self.fmr.into_setup()?;
+        // The provider is taken to need as much for a page as we do.
+        let each = (setup.max_pages as usize).saturating_mul(2 * Window::PAGE_BYTES);
+        if !can_spare(each.saturating_mul(sizing.min as usize)) {
+            return Err(ENOMEM);
+        }
+        let ledger = Ledger::new(sizing.size, sizing.watermark, sizing.cache)?;
+        let batch = Batch::with_capacity(sizing.size as usize, GFP_KERNEL)?;
+        let setup = &setup;
+        let init = |node| {
+            try_pin_init!(FmrPoolInner {
+                node,
+                setup: setup.clone(),
+                sizing,
+                ledger <- new_spinlock_irq!(ledger, "ibal::FmrPool::ledger"),
+                batch <- new_mutex!(batch, "ibal::FmrPool::batch"),
+                shrinker <- new_mutex!(None, "ibal::FmrPool::shrinker"),
+                unwanted: Atomic::new(0),
+                flushes: Atomic::new(0),
+                flusher: Job::new(Lane::Upkeep)?,
+                herald: Job::new(Lane::Callbacks)?,
+            })
+        };
+        let place = Place::under(setup.domain.node()).using(queue.node());
+        let pool = place.create(init, |pool| {
+            pool.fill()?;
+            pool.flusher.start(pool.clone());
+            if let Some(callback) = on_flush {
+                pool.herald.start(callback);
+            }
+            let shrinker = Shrinker::register(c"ibal-fmr", pool.clone())?;
+            *pool.shrinker.lock() = Some(shrinker);
+            Ok(())
+        });
+        pool.map(FmrPool)
+    }
+
+    fn sizing(&self) -> Result<Sizing> {
+        let refuse = |why: kernel::fmt::Arguments<'_>| Err(explain(EINVAL, why));
+        let (size, age) = (self.size, self.max_age_msecs);
+        let min = self.min.unwrap_or(DEFAULT_MIN.min(size));
+        if !(1..=MAX_SIZE).contains(&size) || min > size {
+            return refuse(fmt!("a pool cannot have from {min} to {size} FMRs"));
+        }
+        if !(1..=MAX_AGE_MSECS).contains(&age) {
+            return refuse(fmt!("an age limit is 1 to {MAX_AGE_MSECS} ms, not {age}"));
+        }
+        if self.watermark == Some(0) {
+            return refuse(fmt!("a dirty watermark is at least 1"));
+        }
+        Ok(Sizing {
+            size,
+            min,
+            watermark: self.watermark.unwrap_or(size.div_ceil(4)),
+            max_age_msecs: age,
+            cache: self.cache,
+        })
+    }
+}
+
+impl FmrPoolInner {
+    /// Makes the reserve of a new pool.
+    fn fill(&self) -> Result {
+        for _ in 0..self.sizing.min {
+            // SAFETY: The window joins the ledger, which `release` empties.
+            let window = unsafe { Window::new(&self.setup) }?;
+            let spare = self.ledger.lock().furnish(window);
+            drop(spare);
+        }
+        Ok(())
+    }
+}
