@@ -3,6 +3,7 @@
 //! The benchmark's loops in Rust, which `ibal_bench` times.
 
 mod cases {
+    pub(crate) mod fmr;
     pub(crate) mod io;
     pub(crate) mod mad;
     pub(crate) mod mr;
@@ -16,6 +17,7 @@ use kernel::prelude::*;
 
 static AREAS: &[Area] = &[
     Area::new(cases::io::LOOPS),
+    Area::new(cases::fmr::LOOPS),
     Area::new(cases::mad::LOOPS),
     Area::new(cases::mr::LOOPS),
     Area::new(cases::tree::LOOPS),
