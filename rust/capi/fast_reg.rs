@@ -203,6 +203,25 @@ unsafe extern "C" fn ibal_fast_reg_reserve(
 #[no_mangle]
 unsafe extern "C" fn ibal_mr_get(pool: *mut ibal_fast_reg_pool, pages: u32) -> *mut ibal_mr {
     // SAFETY: The caller passes a handle.
+    if unsafe { tag_of(pool) } == Some(kinds::FAST_REG_POOL.tag) {
+        // SAFETY: As above.
+        let pool = unsafe { borrow::<FastRegInner, _>(pool) };
+        if let Some(mr) = pool.ok().and_then(|pool| pool.get_cached(pages)) {
+            return export_set(Ok(mr.into()));
+        }
+    }
+    // SAFETY: As above.
+    unsafe { get_any(pool, pages) }
+}
+
+/// Out of line, so that the usual get needs no stack frame.
+///
+/// # Safety
+///
+/// As for [`borrow`].
+#[inline(never)]
+unsafe fn get_any(pool: *mut ibal_fast_reg_pool, pages: u32) -> *mut ibal_mr {
+    // SAFETY: By this function's contract.
     let pool = unsafe { borrow::<FastRegInner, _>(pool) };
     export_set(pool.and_then(|pool| pool.get(pages)).map(MrSet::from))
 }

@@ -36,6 +36,8 @@ struct Shelves {
     largest: Arc<Shelf<MrStock>>,
     /// Largest first.
     smaller: KVec<Arc<Shelf<MrStock>>>,
+    /// The pages of the first of those, or 0.
+    largest_small: u32,
 }
 
 #[pin_data]
@@ -55,7 +57,7 @@ impl FastRegInner {
         let Shelves {
             largest, smaller, ..
         } = &self.shelves;
-        if pages == 0 || (smaller.is_empty() && pages <= largest.label().shape.pages) {
+        if pages == 0 {
             return Ok(largest);
         }
         let holds = |shelf: &&Arc<Shelf<MrStock>>| pages <= shelf.label().shape.pages;
@@ -63,8 +65,28 @@ impl FastRegInner {
         found.or_else(|| Some(largest).filter(holds)).ok_or(E2BIG)
     }
 
+    /// The usual get: an MR of the largest class, from this CPU's cache.
+    #[inline]
+    pub(crate) fn get_cached(&self, pages: u32) -> Option<Lease> {
+        let Shelves {
+            largest,
+            largest_small,
+            ..
+        } = &self.shelves;
+        let wanted =
+            pages.wrapping_sub(1) >= *largest_small && pages <= largest.label().shape.pages;
+        wanted.then(|| largest.get_one_cached())?.map(Lease)
+    }
+
     #[inline]
     pub(crate) fn get(&self, pages: u32) -> Result<Lease> {
+        match self.get_cached(pages) {
+            Some(mr) => Ok(mr),
+            None => self.get_any(pages),
+        }
+    }
+
+    fn get_any(&self, pages: u32) -> Result<Lease> {
         self.shelf_for(pages)?.get().map(Lease)
     }
 
@@ -103,6 +125,7 @@ impl FastRegInner {
                 engine: engine.clone(),
                 largest: engine.add_shelf(class, count as usize, Some(largest))?,
                 smaller: KVec::new(),
+                largest_small: 0,
             })
         };
         let init = |node: Arc<Node>| {

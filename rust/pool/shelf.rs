@@ -46,10 +46,16 @@ impl<S: Stock> Shelf<S> {
     /// has then been started if `max` allows it. A closed shelf gives `ENODEV`.
     #[inline]
     pub(crate) fn get(self: &Arc<Self>) -> Result<Held<S>> {
-        match self.magazines.pop() {
-            Some(token) => Ok(Held::new(token)),
+        match self.get_one_cached() {
+            Some(entry) => Ok(entry),
             None => self.get_one_locked(),
         }
+    }
+
+    /// The lock-free part of [`Shelf::get`], whose failure says nothing about the pool.
+    #[inline]
+    pub(crate) fn get_one_cached(&self) -> Option<Held<S>> {
+        self.magazines.pop().map(Held::new)
     }
 
     #[cold]

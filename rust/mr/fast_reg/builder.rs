@@ -239,6 +239,7 @@ impl<'a> FastRegBuilder<'a> {
         Ok(Shelves {
             engine: engine.dismiss(),
             largest,
+            largest_small: smaller.first().map_or(0, |shelf| shelf.label().shape.pages),
             smaller,
         })
     }
