@@ -17,8 +17,9 @@ use crate::{
 use kernel::{error::to_result, prelude::*, sync::Arc};
 
 const DEFAULT_DEPTH: u32 = 64;
-/// 4.096 us times 2 to this power, about 67 ms.
-const ACK_TIMEOUT: u8 = 14;
+/// 4.096 us times 2 to this power, about 4 s. A loopback loses nothing, and a read that is resent
+/// only because the machine is slow can arrive after its key is gone, which fails the QP.
+const ACK_TIMEOUT: u8 = 20;
 const RETRIES: u8 = 7;
 
 /// The settings for a new [`Queue`]. The three calls that make one sleep.
