@@ -5,6 +5,7 @@
 #
 # kernels: debug
 # vm: --iommu --append swiotlb=force
+# timeout: 900
 # shellcheck source=tests/lib.sh
 . "${0%/*}/../lib.sh"
 # shellcheck source=tests/runner/kunit.sh
