@@ -75,8 +75,11 @@ static size_t read_through(struct kunit *test, struct link *link, struct ibal_mr
 /* On the IOMMU, entries are merged, and DMA debugging checks the count of each unmap (F12). */
 static void f5_f12_random_lists_match_a_byte_exact_model(struct kunit *test)
 {
+	struct ibal_fast_reg_attr one_for_each_page = {
+		.min = RIG_PAGES, .max = RIG_PAGES, .max_pages = MR_PAGES,
+	};
 	struct layout *layout = kunit_kzalloc(test, sizeof(*layout), GFP_KERNEL);
-	struct rig *rig = rig_open(test, NULL);
+	struct rig *rig = rig_open(test, &one_for_each_page);
 	struct link *link = rig_link(test);
 	struct rnd_state random;
 	int splits = 0;
@@ -97,9 +100,9 @@ static void f5_f12_random_lists_match_a_byte_exact_model(struct kunit *test)
 		attr.length = layout->length - attr.offset - round;
 		count = ibal_mr_demand(rig->pool, &attr, &pages);
 		splits += count > 1;
-		/* Bouncing moves each fragment within its page, which can take more MRs. */
+		/* Bouncing can part any two fragments, and an iterator gives single pages. */
 		if (!strcmp(rig->device_name, "mock_bounce"))
-			count = FRAGMENTS;
+			count = source >= BVECS ? RIG_PAGES : FRAGMENTS;
 		set = ibal_mr_get_many(rig->pool, pages, count);
 		KUNIT_ASSERT_NOT_ERR_OR_NULL(test, set);
 		ASSERT(ibal_mr_map(set, &attr), attr.length);

@@ -176,8 +176,8 @@ int rig_register(struct kunit *test, struct link *link, struct ibal_mr *set)
 int rig_invalidate(struct kunit *test, struct link *link, struct ibal_mr *set)
 {
 	struct rig *rig = test->priv;
-	union ibal_wr wrs[RIG_MRS];
-	int count = ibal_mr_invalidate(set, wrs, RIG_MRS, &rig->sent.cqe);
+	union ibal_wr wrs[RIG_PAGES];
+	int count = ibal_mr_invalidate(set, wrs, RIG_PAGES, &rig->sent.cqe);
 
 	KUNIT_ASSERT_GE(test, count, 0);
 	if (count)
