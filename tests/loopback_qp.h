@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* A QP of a test's own that is connected to itself, and whose CQ the test polls. */
+/* A QP of a test's own that is connected to itself, and that runs one chain at a time. */
 
 #ifndef IBAL_TESTS_LOOPBACK_QP_H
 #define IBAL_TESTS_LOOPBACK_QP_H
@@ -11,7 +11,23 @@
 struct loopback {
 	struct ib_cq *cq;
 	struct ib_qp *qp;
+	struct ib_cqe unsignalled, last;
+	struct completion done;
+	int status;
 };
+
+/* When an unsignalled request fails, the last one is flushed. */
+static inline void loopback_ignore(struct ib_cq *cq, struct ib_wc *wc)
+{
+}
+
+static inline void loopback_done(struct ib_cq *cq, struct ib_wc *wc)
+{
+	struct loopback *own = container_of(wc->wr_cqe, struct loopback, last);
+
+	own->status = wc->status;
+	complete(&own->done);
+}
 
 /* Call loopback_free() even after a failure. */
 static inline int loopback_make(struct loopback *own, struct ib_pd *pd)
@@ -23,8 +39,9 @@ static inline int loopback_make(struct loopback *own, struct ib_pd *pd)
 		.qp_type = IB_QPT_RC,
 	};
 
-	own->qp = NULL;
-	own->cq = ib_alloc_cq(pd->device, NULL, LOOPBACK_DEPTH + 1, 0, IB_POLL_DIRECT);
+	*own = (struct loopback){ .unsignalled.done = loopback_ignore, .last.done = loopback_done };
+	init_completion(&own->done);
+	own->cq = ib_alloc_cq(pd->device, NULL, LOOPBACK_DEPTH + 1, 0, IB_POLL_SOFTIRQ);
 	if (IS_ERR(own->cq))
 		return PTR_ERR(own->cq);
 	init.send_cq = own->cq;
@@ -42,24 +59,20 @@ static inline void loopback_free(struct loopback *own)
 	*own = (struct loopback){};
 }
 
-/* Posts a chain, and returns the status of the first completion, or an errno. */
+/* Posts a chain, and returns the status of its last request, or an errno. */
 static inline int loopback_run(struct loopback *own, struct ib_send_wr *first,
 			       struct ib_send_wr *last)
 {
-	unsigned long limit = jiffies + 5 * HZ;
-	struct ib_wc wc;
 	int error;
 
+	for (struct ib_send_wr *wr = first; wr; wr = wr->next)
+		wr->wr_cqe = wr == last ? &own->last : &own->unsignalled;
 	last->send_flags |= IB_SEND_SIGNALED;
 	error = ib_post_send(own->qp, first, NULL);
 	if (error)
 		return error;
-	while (ib_poll_cq(own->cq, 1, &wc) != 1) {
-		if (time_after(jiffies, limit))
-			return -ETIMEDOUT;
-		cond_resched();
-	}
-	return wc.status;
+	wait_for_completion(&own->done);
+	return own->status;
 }
 
 #endif /* IBAL_TESTS_LOOPBACK_QP_H */

@@ -247,18 +247,11 @@ fn threads_never_stall(domain: &Domain) -> Result {
     let (domain, outcomes, ready) = (domain.clone(), Mailbox::new()?, Counter::new());
     let post = outcomes.clone();
     let work = move |thread: usize| -> Result {
-        let (mut peer, mut random) = (Peer::new(&domain)?, Random(thread as u64));
+        let (peer, mut random) = (Peer::new(&domain)?, Random(thread as u64));
         let checked = (0..40).try_for_each(|_| {
             let set = random.below(sets.len());
             let lease = pool.map(&sets[set], ADDRESS)?;
-            // A retransmitted read can outlive its lease, and end the peer's queue. A key that is
-            // dead stays dead, so a new peer tells the two apart.
-            let bytes = peer.read(lease.remote(), 1).or_else(|_| {
-                pr_info!("a peer's queue has ended\n");
-                peer = Peer::new(&domain)?;
-                peer.read(lease.remote(), 1)
-            })?;
-            ensure!(bytes[0] == set as u8);
+            ensure!(peer.read(lease.remote(), 1)?[0] == set as u8);
             Ok(())
         });
         if ready.bump() == THREADS {
