@@ -74,6 +74,19 @@ unsafe fn borrow<T: Resource, C>(handle: *const C) -> Result<ManuallyDrop<Handle
     }))
 }
 
+/// For builders that are filled from C's attributes, in which zero stands for the default.
+trait OrDefault: Sized {
+    /// Applies `set`, unless `value` is zero.
+    fn or_default<T: Default + PartialEq>(self, value: T, set: fn(Self, T) -> Self) -> Self {
+        match value == T::default() {
+            true => self,
+            false => set(self, value),
+        }
+    }
+}
+
+impl<B> OrDefault for B {}
+
 /// Gives C the handle that `create` makes, or its error as an error pointer.
 fn export<T: Resource, C>(create: impl FnOnce() -> Result<Handle<T>>) -> *mut C {
     create().map_or_else(Error::to_ptr, |handle| handle.into_raw().cast_mut().cast())

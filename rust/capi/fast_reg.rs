@@ -2,7 +2,7 @@
 
 //! Fast-registration pools, and getting and putting their MRs.
 
-use super::{borrow, check_prototypes, errno, export, not_a, tag_of};
+use super::{borrow, check_prototypes, errno, export, not_a, tag_of, OrDefault};
 use crate::{
     bindings::{self, ibal_fast_reg_attr, ibal_fast_reg_info, ibal_fast_reg_pool, ibal_mr},
     mr::fast_reg::{
@@ -127,18 +127,13 @@ fn configure<'a>(
     if attr.flags & !FLAGS != 0 {
         return Err(explain(EINVAL, fmt!("unknown flags {:#x}", attr.flags)));
     }
-    type Setter<'a> = fn(FastRegBuilder<'a>, u32) -> FastRegBuilder<'a>;
-    let sizes: [(u32, Setter<'a>); 4] = [
-        (attr.min, FastRegBuilder::min),
-        (attr.max, FastRegBuilder::max),
-        (attr.max_pages, FastRegBuilder::max_pages),
-        (attr.page_size, FastRegBuilder::page_size),
-    ];
-    for (value, set) in sizes.into_iter().filter(|(value, _)| *value != 0) {
-        builder = set(builder, value);
-    }
-    for pages in attr.size_classes.into_iter().filter(|pages| *pages != 0) {
-        builder = builder.size_class(pages);
+    builder = builder
+        .or_default(attr.min, FastRegBuilder::min)
+        .or_default(attr.max, FastRegBuilder::max)
+        .or_default(attr.max_pages, FastRegBuilder::max_pages)
+        .or_default(attr.page_size, FastRegBuilder::page_size);
+    for pages in attr.size_classes {
+        builder = builder.or_default(pages, FastRegBuilder::size_class);
     }
     if attr.flags & bindings::IBAL_FAST_REG_NUMA_NODE != 0 {
         builder = builder.numa_node(match attr.numa_node {

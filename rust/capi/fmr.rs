@@ -2,7 +2,7 @@
 
 //! FMRs and FMR pools.
 
-use super::{borrow, check_prototypes, errno, export};
+use super::{borrow, check_prototypes, errno, export, OrDefault};
 use crate::{
     bindings::{
         ibal_domain, ibal_fmr, ibal_fmr_attr, ibal_fmr_mapping, ibal_fmr_pool, ibal_fmr_pool_attr,
@@ -10,7 +10,7 @@ use crate::{
     mr::{
         fmr::{
             builder::FmrBuilder,
-            pool::{FmrPool, FmrPoolInner},
+            pool::{builder::FmrPoolBuilder, FmrPool, FmrPoolInner},
             window::Request,
             FmrInner, FmrMapping,
         },
@@ -33,14 +33,6 @@ check_prototypes!(
     ibal_fmr_pool_flush,
 );
 
-/// Applies `set` unless `value` is zero, which stands for the default.
-fn unless_zero<B>(builder: B, value: u32, set: impl FnOnce(B, u32) -> B) -> B {
-    match value {
-        0 => builder,
-        _ => set(builder, value),
-    }
-}
-
 /// # Safety
 ///
 /// `attr` is as its header describes.
@@ -48,10 +40,10 @@ unsafe fn configure<'a>(
     domain: &'a Arc<DomainInner>,
     attr: &ibal_fmr_attr,
 ) -> Result<FmrBuilder<'a>> {
-    let mut builder = FmrBuilder::new(domain);
-    builder = unless_zero(builder, attr.max_pages, FmrBuilder::max_pages);
-    builder = unless_zero(builder, attr.page_size, FmrBuilder::page_size);
-    builder = unless_zero(builder, attr.max_maps, FmrBuilder::max_maps);
+    let mut builder = FmrBuilder::new(domain)
+        .or_default(attr.max_pages, FmrBuilder::max_pages)
+        .or_default(attr.page_size, FmrBuilder::page_size)
+        .or_default(attr.max_maps, FmrBuilder::max_maps);
     builder.access = attr.access;
     if !attr.queue.is_null() || attr.run.is_some() {
         // SAFETY: The caller passes a handle.
@@ -158,15 +150,11 @@ unsafe extern "C" fn ibal_fmr_pool_create(
         let defaults = pin_init::zeroed();
         let attr = attr.unwrap_or(&defaults);
         // SAFETY: As above.
-        let mut builder = FmrPool::builder(unsafe { configure(domain.arc(), &attr.fmr) }?);
-        builder = unless_zero(builder, attr.size, |pool, size| pool.size(size));
-        builder = unless_zero(builder, attr.min, |pool, min| pool.min(min));
-        builder = unless_zero(builder, attr.dirty_watermark, |pool, count| {
-            pool.dirty_watermark(count)
-        });
-        builder = unless_zero(builder, attr.max_age_ms, |pool, age| {
-            pool.max_age_msecs(age)
-        });
+        let mut builder = FmrPool::builder(unsafe { configure(domain.arc(), &attr.fmr) }?)
+            .or_default(attr.size, FmrPoolBuilder::size)
+            .or_default(attr.min, FmrPoolBuilder::min)
+            .or_default(attr.dirty_watermark, FmrPoolBuilder::dirty_watermark)
+            .or_default(attr.max_age_ms, FmrPoolBuilder::max_age_msecs);
         if let Some(flushed) = attr.flushed {
             let context = Hint::new(attr.context);
             // SAFETY: The caller allows these calls until the pool is torn down.
