@@ -17,12 +17,16 @@ _EARLY_MODULES = ["virtio_blk", "ext4", "9pnet_virtio", "9p"]
 def _copy_built_modules(build: Path, target: Path) -> None:
     """Copies, so that a rebuild cannot change them under a running guest."""
     order = build / "modules.order"
-    if not order.exists():
+    if not build.exists():
         return
     with open(build / ".lock", "a") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
-        for line in order.read_text().split():
-            module = Path(line).with_suffix(".ko")
+        # Kbuild leaves no list after it has built single modules.
+        if order.exists():
+            modules = [Path(line).with_suffix(".ko") for line in order.read_text().split()]
+        else:
+            modules = [path.relative_to(build) for path in build.rglob("*.ko")]
+        for module in modules:
             if (build / module).exists():
                 (target / module).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(build / module, target / module)
