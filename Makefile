@@ -4,24 +4,30 @@
 
 MAKEFLAGS += --no-print-directory
 .DEFAULT_GOAL := $(if $(KDIR),modules,help)
-.PHONY: help demo test lint fmt bench modules ulp install clean
+.PHONY: help demo test test-package lint fmt bench doc deb modules ulp install uninstall clean
 
 define HELP
 With a toolchain and kernels of their own, which they set up on first use:
   make demo                  serve rping from ibal, in a guest on Debian's stock kernel
   make test [T=SUITE]        lint, then every suite on both kernels
+  make test-package [T=deb|git]
+                             install ibal both ways on a fresh Debian, and use it
   make lint                  the formatter, linters and type checker alone
   make fmt                   format the Rust sources
   make bench [T=CASE]        measure ibal beside the kernel's own C
+  make doc                   the manual, with the C and Rust references, in build/doc/html
   make modules               build ibal, the samples and the test modules in build/KERNEL
   make ulp M=DIR             build your own ULP, C or Rust, against ibal
   scripts/vm -- COMMAND      run COMMAND in a guest; --help lists the options
 test, lint, modules and ulp take KERNEL=stock or KERNEL=debug.
 
 For your own kernel, with your own tools (add LLVM=1 if Clang built it):
+  make deb                   a DKMS package for Debian, in build/
   make KDIR=DIR              build ibal.ko in build/RELEASE/rust
-  make KDIR=DIR install      install it, and in /lib/modules/RELEASE/ibal what ULPs build
-                             against; DESTDIR or INSTALL_MOD_PATH sets another root
+  make install               install it, and in /lib/modules/RELEASE/ibal what ULPs build against
+  make uninstall             remove both
+install and uninstall take KDIR (default: the running kernel's) and DESTDIR. Where KDIR lacks the
+Rust metadata, the build makes it from Debian's source package, or from LINUX_SOURCE=DIR|TARBALL.
 
   make clean                 remove build/; the cache (IBAL_CACHE, or ~/.cache/ibal) stays
 endef
@@ -35,6 +41,10 @@ demo:
 test:
 	@tests/run $(KERNEL:%=--kernel %) $(T)
 
+test-package:
+	@scripts/setup/machine >/dev/null
+	@tests/run --kernel stock --from tests/package --results build/results-package $(T)
+
 lint:
 	@tests/run $(KERNEL:%=--kernel %) lint
 
@@ -44,13 +54,19 @@ fmt:
 bench:
 	@set -f; tests/bench/run $(T)
 
+doc:
+	@scripts/doc
+
+deb:
+	@scripts/package/make-deb build
+
 ulp:
 	@scripts/ulp '$(or $(KERNEL),stock)' '$(M)'
 
 clean:
 	rm -rf build
 
-ifneq ($(filter install,$(MAKECMDGOALS)),)
+ifneq ($(filter install uninstall,$(MAKECMDGOALS)),)
 KDIR ?= /lib/modules/$(shell uname -r)/build
 endif
 
@@ -63,20 +79,30 @@ else
 
 release = $(shell cut -d'"' -f2 $(KDIR)/include/generated/utsrelease.h 2>/dev/null)
 output = $(CURDIR)/build/$(or $(release),kdir)
-kbuild = -C $(KDIR) M=$(CURDIR) MO=$(output)
+kbuild = -C $(output)/kernel M=$(CURDIR) MO=$(output)
 root = $(if $(DESTDIR)$(INSTALL_MOD_PATH),$(abspath $(DESTDIR)$(INSTALL_MOD_PATH)))
-for_ulps = $(root)/lib/modules/$(release)/ibal
+installed = $(root)/lib/modules/$(or $(release),$(error $(KDIR) is not a prepared kernel tree))
+
+# The package makes that directory a link.
+refuse_package = $(if $(shell find $(installed)/ibal -maxdepth 0 -type l 2>/dev/null), \
+	$(error the package ibal-dkms has installed ibal for $(release); remove that first))
+# Kbuild skips depmod where the kernel tree has no System.map.
+depmod = $(if $(root),,depmod $(release))
 
 modules:
-	@scripts/check-kernel '$(KDIR)'
-	@mkdir -p $(output)
+	@$(if $(and $(release),$(filter install,$(MAKECMDGOALS))),$(refuse_package))
+	@scripts/prepare-kernel '$(KDIR)' $(output)/kernel
 	@$(MAKE) $(kbuild) modules
 
 install: modules
-	@$(MAKE) $(kbuild) INSTALL_MOD_PATH=$(root) modules_install
-	install -D -m 644 -t $(for_ulps)/include/rdma rust/include/rdma/*.h
-	install -m 644 -t $(for_ulps) $(output)/Module.symvers $(output)/rust/*.rmeta
-# Kbuild skips depmod where the kernel tree has no System.map.
-	$(if $(root),,depmod $(release))
+	@$(MAKE) $(kbuild) INSTALL_MOD_PATH=$(root) INSTALL_MOD_DIR=updates modules_install
+	scripts/package/install-ulp-files $(output) $(installed)/ibal
+	$(depmod)
+
+uninstall:
+	@$(refuse_package)
+	rm -rf $(installed)/ibal $(installed)/updates/rust/ibal.ko*
+	@rmdir $(installed)/updates/rust $(installed)/updates 2>/dev/null || true
+	$(depmod)
 
 endif
