@@ -174,7 +174,7 @@ union ibal_wr {
  * ibal_mr_register() - bind a mapped set to a queue, and take its registrations
  * @set: borrowed
  * @queue: a handle in the pool's domain, borrowed
- * @wrs: receives an unsignalled chain that starts at @wrs[0].wr, for the caller to post
+ * @wrs: receives an unsignalled chain that starts in its first element, for the caller to post
  * @capacity: the length of @wrs. Two for each MR are enough: its registration,
  *	after any invalidation that its last use deferred.
  * @next: the caller's own requests, chained behind; or NULL
@@ -229,7 +229,7 @@ int ibal_mr_remote_invalidated(struct ibal_mr *set, struct ibal_queue *queue, u3
 /**
  * ibal_mr_invalidate() - take the invalidations that a bound set still needs
  * @set: borrowed
- * @wrs: receives a chain that starts at @wrs[0].wr, for the caller to post on the
+ * @wrs: receives a chain that starts in its first element, for the caller to post on the
  *	set's queue. Only its last request is signalled.
  * @capacity: the length of @wrs; one for each MR is enough
  * @cqe: the &ib_send_wr.wr_cqe of that last request, so it runs exactly once

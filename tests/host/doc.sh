@@ -1,0 +1,41 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+#
+# The manual builds without a warning, its references are whole, and its
+# examples compile.
+#
+# kernels: stock
+# timeout: 900
+# shellcheck source=tests/lib.sh
+. "${0%/*}/../lib.sh"
+cd "$TOP" || exit
+
+html=build/doc/html
+
+# each_in FILE...: the files hold each line of standard input, of which there is one at least.
+each_in() {
+	local text seen='' missing=0
+	while read -r text; do
+		seen=yes
+		grep -qF -- "$text" "$@" || { echo "$text is not in $*"; missing=1; }
+	done
+	[ -n "$seen" ] && [ $missing = 0 ]
+}
+
+c_anchors() { sed -nE 's/^ \* (ibal_\w+)\(\) - .*/id="c.\1"/p' rust/include/rdma/*.h; }
+pages() { printf '%s\n' Documentation/*.rst | grep -vE '/(index|c-api|rust-api)\.rst'; }
+
+plan 6
+check "make doc" make doc
+check "the C reference has every call" each_in $html/c-api.html < <(c_anchors)
+check "the Rust reference is where the manual links to" \
+	grep -q struct.FastRegPool.html "$html/$(grep -o 'rust/[a-z/]*\.html' $html/rust-api.html)"
+check "the README lists every page" each_in README.md < <(pages)
+
+cp tests/manual/*_examples.* "$SCRATCH"
+printf '%s\n' 'obj-m := c_examples.o rust_examples.o' 'ccflags-y += -Werror' \
+	'rustflags-y += -Dwarnings' >"$SCRATCH/Kbuild"
+awk -v dir="$SCRATCH" -f tests/manual/extract.awk Documentation/*.rst >"$SCRATCH/blocks"
+check "tests/manual has a place for every code block" each_in tests/manual/*_examples.* \
+	< <(sed 's/.*/"&"/' "$SCRATCH/blocks")
+check "they compile" make ulp M="$SCRATCH"
