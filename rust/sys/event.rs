@@ -48,6 +48,18 @@ impl Event {
         unsafe { bindings::complete(self.inner.get()) };
     }
 
+    /// Ends all waits, present and future. Any context.
+    pub(super) fn signal_for_good(&self) {
+        // SAFETY: The completion is initialised.
+        unsafe { bindings::complete_all(self.inner.get()) };
+    }
+
+    /// Returns whether a signal came before `patience` ran out.
+    pub(super) fn wait(&self, patience: Patience) -> bool {
+        // SAFETY: The completion is initialised.
+        unsafe { bindings::wait_for_completion_timeout(self.inner.get(), patience.0) != 0 }
+    }
+
     /// Fails with `ETIMEDOUT` when `patience` runs out, and with `EINTR` on a fatal signal.
     pub(crate) fn wait_killable(&self, patience: &mut Patience) -> Result {
         // SAFETY: The completion is initialised.
