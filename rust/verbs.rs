@@ -35,7 +35,7 @@ pub(crate) mod public {
     pub use super::domain::Domain;
     pub use super::listener::Listener;
     pub use super::mad::MadPeer;
-    pub use super::mr::{Memory, Source};
+    pub use super::mr::{Dif, DifField, Integrity, Memory, Mismatch, Source, UserMemory};
     pub use super::queue::{Queue, QueueBuilder, Received, Refused};
     pub use super::wr::Remote;
 }

@@ -19,7 +19,7 @@ use crate::{
     object::Resource,
     sys::{callback::Callback, log::explain},
     verbs::{
-        mr::{Protected, Source},
+        mr::{Protected, Source, UserMemory},
         queue::QueueInner,
         wr::{Completion, LentChain, Unposted},
     },
@@ -44,11 +44,17 @@ check_prototypes!(
     ibal_mr_revoke_async,
 );
 
+/// What a mapping is of.
+enum Given<'a> {
+    Kernel(Source<'a>),
+    User(UserMemory<'a>),
+}
+
 /// # Safety
 ///
 /// What `attr` points to is as the header describes, for as long as `attr` is borrowed.
 #[inline]
-unsafe fn cursor(attr: &ibal_mr_map_attr) -> Result<Cursor<'_>> {
+unsafe fn given(attr: &ibal_mr_map_attr) -> Result<Given<'_>> {
     const FLAGS: u32 = bindings::IBAL_MR_PREFIX
         | bindings::IBAL_MR_DMA_MAPPED
         | bindings::IBAL_MR_ADDRESS
@@ -57,18 +63,21 @@ unsafe fn cursor(attr: &ibal_mr_map_attr) -> Result<Cursor<'_>> {
         attr.flags & !FLAGS == 0,
         attr.flags & bindings::IBAL_MR_DMA_MAPPED != 0,
     );
-    let given = (
+    let set = (
         !attr.sg.is_null(),
         !attr.pages.is_null(),
         !attr.iter.is_null(),
     );
     // SAFETY: By this function's contract.
-    let source = unsafe {
-        match (known, mapped, given) {
+    Ok(Given::Kernel(unsafe {
+        match (known, mapped, set) {
             (true, true, (true, false, false)) => Source::mapped_scatterlist(attr.sg, attr.count),
             (true, false, (true, false, false)) => Source::scatterlist(attr.sg, attr.count),
             (true, false, (false, true, false)) => Source::page_list(attr.pages, attr.count),
-            (true, false, (false, false, true)) => Source::iov_iter(&*attr.iter)?,
+            (true, false, (false, false, true)) => match UserMemory::of(&*attr.iter) {
+                Some(memory) => return Ok(Given::User(memory)),
+                None => Source::iov_iter(&*attr.iter)?,
+            },
             _ => {
                 return Err(explain(
                     EINVAL,
@@ -76,12 +85,13 @@ unsafe fn cursor(attr: &ibal_mr_map_attr) -> Result<Cursor<'_>> {
                 ))
             }
         }
-    };
-    Cursor::new(
-        source,
-        attr.offset,
-        Some(attr.length).filter(|len| *len != 0),
-    )
+    }))
+}
+
+/// The offset, and the length unless it is all the rest.
+#[inline]
+fn range(attr: &ibal_mr_map_attr) -> (usize, Option<usize>) {
+    (attr.offset, Some(attr.length).filter(|len| *len != 0))
 }
 
 /// Gives C a count, or a negative errno.
@@ -99,9 +109,15 @@ unsafe extern "C" fn ibal_mr_demand(
     count_or_errno(|| {
         // SAFETY: The caller passes a handle, and null or valid attributes.
         let (pool, attr) = unsafe { (borrow::<FastRegInner, _>(pool)?, attr.as_ref()) };
+        let attr = attr.ok_or(EINVAL)?;
+        let (offset, len) = range(attr);
         // SAFETY: The caller passes valid memory.
-        let memory = unsafe { cursor(attr.ok_or(EINVAL)?) }?;
-        let demand = Demand::of(memory, pool.largest_shape())?;
+        let demand = match unsafe { given(attr) }? {
+            Given::Kernel(source) => {
+                Demand::of(Cursor::new(source, offset, len)?, pool.largest_shape())
+            }
+            Given::User(memory) => pool.demand_user(memory, offset, len),
+        }?;
         // SAFETY: The caller passes null or a place for the answer.
         unsafe { NonNull::new(pages).ok_or(EINVAL)?.write(demand.pages) };
         Ok(demand.count.min(c_int::MAX as u32))
@@ -120,8 +136,14 @@ unsafe extern "C" fn ibal_mr_map(set: *mut ibal_mr, attr: *const ibal_mr_map_att
             prefix: has(bindings::IBAL_MR_PREFIX),
             address: has(bindings::IBAL_MR_ADDRESS).then_some(attr.address),
         };
-        // SAFETY: The header has the caller keep the memory, and keep off it, until the MRs are idle.
-        unsafe { set.cover(cursor(attr)?, plan) }
+        let (offset, len) = range(attr);
+        // SAFETY: The caller passes valid memory.
+        match unsafe { given(attr) }? {
+            // SAFETY: The header has the caller keep the memory, and keep off it, until the MRs
+            // are idle.
+            Given::Kernel(source) => unsafe { set.cover(Cursor::new(source, offset, len)?, plan) },
+            Given::User(memory) => set.cover_user(memory, offset, len, plan),
+        }
     };
     map().map_or_else(|error: Error| error.to_errno() as isize, |len| len as isize)
 }
@@ -144,7 +166,7 @@ unsafe extern "C" fn ibal_mr_map_integrity(
         let rights = Rights::checked(attr.access, false)?;
         let mr = set.only_mut()?;
         // SAFETY: The header has the caller keep the lists mapped until the MR is idle.
-        unsafe { mr.map_integrity(&Protected::new(data, protection, checks), rights) }
+        unsafe { mr.map_integrity(&Protected::new(data, protection, *checks), rights) }
     })
 }
 

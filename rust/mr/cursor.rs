@@ -4,9 +4,9 @@
 
 use crate::{
     sys::log::explain,
-    verbs::mr::{Fragment, Source, Walk},
+    verbs::mr::{Fragment, Pins, Source, Walk},
 };
-use kernel::prelude::*;
+use kernel::{prelude::*, sync::Arc};
 
 /// The most bytes in one MR, which is the most that one work request can move.
 pub(crate) const MAX_LEN: u32 = 1 << 31;
@@ -68,6 +68,12 @@ impl<'a> Cursor<'a> {
     #[inline]
     pub(crate) fn is_mapped(&self) -> bool {
         self.walk.is_mapped()
+    }
+
+    /// What a mapping has to keep, if this is user memory.
+    #[inline]
+    pub(crate) fn pins(&self) -> Option<&Arc<Pins>> {
+        self.walk.pins()
     }
 
     /// The next fragment that is not empty. It may reach past the range.

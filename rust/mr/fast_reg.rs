@@ -7,9 +7,11 @@
 //!
 //! Lock order: the engine's `upkeep`, `Commons::destroying`, `Commons::salvage`.
 
+mod backing;
 mod bound;
 pub(crate) mod builder;
 pub(crate) mod exposed;
+mod integrity;
 pub(crate) mod lease;
 pub(crate) mod mapped;
 pub(crate) mod options;
@@ -18,6 +20,7 @@ pub(crate) mod set;
 mod state;
 pub(crate) mod stock;
 pub(crate) mod transfer;
+mod user;
 pub(crate) mod waiter;
 
 use crate::{

@@ -23,7 +23,7 @@ pub(crate) enum Lane {
     Teardown,
     /// Growing, shrinking and replacing what pools hold. Never waits for `Teardown`.
     Upkeep,
-    /// ULP callbacks that may allocate and wait freely, so not on the reclaim path.
+    /// ULP callbacks and other work that may allocate and wait freely, so not on the reclaim path.
     Callbacks,
 }
 

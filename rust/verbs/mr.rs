@@ -2,14 +2,19 @@
 
 //! Fast-registration MRs, as the RDMA core has them. Their states are their users' business.
 
+mod dif;
 mod integrity;
 mod page_list;
 mod source;
+mod user;
 
+pub use dif::{Dif, DifField, Integrity, Mismatch};
 pub(crate) use integrity::{IntegrityStatus, Protected};
 pub(crate) use page_list::PageList;
 pub(crate) use source::{Fragment, Walk};
 pub use source::{Memory, Source};
+pub(crate) use user::Pins;
+pub use user::UserMemory;
 
 use super::{domain::DomainInner, wr::SendWr};
 use crate::{bindings, object::Resource};

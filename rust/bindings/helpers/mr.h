@@ -1,5 +1,12 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 
+/* The core's are in an enum without a name, which the bindings leave out. */
+enum ibal_sig_check {
+	IBAL_SIG_CHECK_GUARD = IB_SIG_CHECK_GUARD,
+	IBAL_SIG_CHECK_APPTAG = IB_SIG_CHECK_APPTAG,
+	IBAL_SIG_CHECK_REFTAG = IB_SIG_CHECK_REFTAG,
+};
+
 int ibal_helper_ibdev_to_node(struct ib_device *device)
 {
 	return ibdev_to_node(device);
@@ -70,4 +77,34 @@ bool ibal_helper_user_backed_iter(const struct iov_iter *iter)
 size_t ibal_helper_iov_iter_count(const struct iov_iter *iter)
 {
 	return iov_iter_count(iter);
+}
+
+void ibal_helper_iov_iter_truncate(struct iov_iter *iter, size_t count)
+{
+	iov_iter_truncate(iter, count);
+}
+
+unsigned long ibal_helper_iter_iov_addr(const struct iov_iter *iter)
+{
+	return (unsigned long)iter_iov_addr(iter);
+}
+
+size_t ibal_helper_iter_iov_len(const struct iov_iter *iter)
+{
+	return iter_iov_len(iter);
+}
+
+bool ibal_helper_has_user_memory(void)
+{
+	return current->mm;
+}
+
+struct page *ibal_helper_phys_to_page(u64 address)
+{
+	return phys_to_page(address);
+}
+
+bool ibal_helper_page_is_dirty(struct page *page)
+{
+	return folio_test_dirty(page_folio(page));
 }

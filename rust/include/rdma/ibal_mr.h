@@ -38,7 +38,7 @@ enum ibal_mr_map_flags {
  * struct ibal_mr_map_attr - memory to map, from exactly one of @sg, @pages and @iter
  * @sg: a scatterlist, which is not changed
  * @pages: whole pages
- * @iter: an iterator over kernel memory, which is not advanced
+ * @iter: an iterator over kernel memory or the calling process's, which is not advanced
  * @count: the entries in @sg or @pages
  * @access: any of IB_ACCESS_LOCAL_WRITE, _REMOTE_READ and _REMOTE_WRITE. With local
  *	write and no remote read, the device may only write the memory.
@@ -65,8 +65,10 @@ struct ibal_mr_map_attr {
  * @attr: the memory
  * @pages: receives the pages that each MR must hold
  *
+ * User memory is not pinned for this, so the answer is that for scattered pages.
+ *
  * Context: Any context.
- * Return: The number of MRs, -EINVAL, or -EOPNOTSUPP for user memory.
+ * Return: The number of MRs, or -EINVAL.
  */
 int ibal_mr_demand(struct ibal_fast_reg_pool *pool, const struct ibal_mr_map_attr *attr,
 		   u32 *pages);
@@ -79,9 +81,12 @@ int ibal_mr_demand(struct ibal_fast_reg_pool *pool, const struct ibal_mr_map_att
  *
  * An MR ends where it is full, and at a gap inside a page.
  *
- * Context: Any context.
+ * ibal pins user memory, as for direct I/O, and unpins it once no device can reach
+ * it. Rights to write it need an ITER_DEST iterator, and leave the pages dirty.
+ *
+ * Context: Any context; with user memory it sleeps.
  * Return: The bytes covered; or, with the set as it was, -E2BIG if it cannot cover
- * them all, -ENOMEM, -ENODEV, -EOPNOTSUPP for user memory, -EINVAL or the device's error.
+ * them all, -EFAULT, -ENOMEM, -ENODEV, -EINVAL or the device's error.
  */
 ssize_t ibal_mr_map(struct ibal_mr *set, const struct ibal_mr_map_attr *attr);
 
@@ -108,7 +113,7 @@ struct ibal_mr_integrity_attr {
  * @mr: an idle set of one MR, borrowed
  * @attr: the memory, which must fit
  *
- * The device picks the I/O address.
+ * The device picks the I/O address. A status that was never read is discarded.
  *
  * Context: Any context.
  * Return: 0; or, with @mr idle, -EINVAL, -ENODEV or the device's error.

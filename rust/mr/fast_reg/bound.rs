@@ -58,7 +58,7 @@ impl MrSet {
         for mr in self.iter() {
             // One that the peer has invalidated meanwhile is in another phase.
             if mr.mr().state.retreat(REGISTERING, VALID).is_ok() {
-                mr.mr().was_valid.set(true);
+                mr.registration().was_valid.set(true);
                 mr.trace(c"valid");
             }
         }

@@ -115,7 +115,8 @@ impl<'a> FastRegBuilder<'a> {
         Self { gaps, ..self }
     }
 
-    pub(crate) fn integrity(self, integrity: bool) -> Self {
+    /// Makes integrity MRs, which only [`MrSet::map_integrity`](crate::MrSet::map_integrity) maps.
+    pub fn integrity(self, integrity: bool) -> Self {
         Self { integrity, ..self }
     }
 
@@ -135,7 +136,7 @@ impl<'a> FastRegBuilder<'a> {
     /// Makes the pool and its `min` MRs. Sleeps.
     ///
     /// Fails with `EINVAL` for a size that makes no sense or a page size that the device lacks,
-    /// `EOPNOTSUPP` if it has no fast registration, `ENOMEM` or `ENODEV`.
+    /// `EOPNOTSUPP` if it has no such MRs, `ENOMEM` or `ENODEV`.
     pub fn build(self) -> Result<FastRegPool> {
         let device = MrLimits::of(self.domain)?;
         let shape = self.shape(&device)?;
@@ -200,7 +201,8 @@ impl<'a> FastRegBuilder<'a> {
                 fmt!("a pool cannot have from {min} to {max} MRs"),
             ));
         }
-        let per_page = PageList::ENTRY_BYTES + PROVIDER_BYTES.1;
+        let lists = 1 + usize::from(self.integrity);
+        let per_page = lists * (PageList::ENTRY_BYTES + PROVIDER_BYTES.1);
         let pages = (shape.pages as usize).saturating_mul(per_page);
         Ok(Limits {
             min: min as usize,

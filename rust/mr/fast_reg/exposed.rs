@@ -138,7 +138,8 @@ impl<M: Send + 'static> Exposed<M> {
         done: impl FnOnce(Result<M, Failed<M>>) + Send + 'static,
     ) -> Result<(), Refused<Self>> {
         if self.0.mrs.invalidations() == 0 {
-            done(Ok(self.into_parts().memory));
+            let Parts { mrs, memory, .. } = self.into_parts();
+            done(Outcome::of_idle(mrs).with(memory));
             return Ok(());
         }
         let queue = self.0.room.queue().clone();

@@ -3,18 +3,19 @@
 //! What the holder of one MR can do with it. Both languages' calls are made of these steps.
 
 use super::{
+    backing::Backing,
     options::{is_remote, Rights},
     revoke::Pending,
     state::{Claim, BOUND, DEAD, IDLE, INVALIDATING, MAPPED, REGISTERING, SEIZED, VALID},
     stock::{Class, Commons, Mr, MrStock},
 };
 use crate::{
-    mr::cursor::{Cursor, MAX_LEN},
+    mr::cursor::Cursor,
     object::Resource,
     pool::Held,
-    sys::{log::explain, trace},
+    sys::{hint::Hint, log::explain, random, trace},
     verbs::{
-        mr::{IntegrityStatus, Keys, PageList, Protected},
+        mr::Keys,
         queue::QueueInner,
         wr::{Remote, Segment, SendWr},
     },
@@ -22,7 +23,6 @@ use crate::{
 use kernel::{prelude::*, sync::atomic::Relaxed};
 
 /// The part of an MR that only its holder sees.
-#[derive(Default)]
 pub(crate) struct Registration {
     /// The rest of the set that the MR is in.
     next: Option<Lease>,
@@ -31,13 +31,36 @@ pub(crate) struct Registration {
     pub(crate) keys: Keys,
     /// `ib_access_flags`.
     access: u32,
-    /// Counts the MR's mappings.
+    /// Counts the MR's mappings. It starts at random, so that the I/O addresses differ from those
+    /// of an earlier MR with the same key.
     serial: u32,
     /// The key of an earlier registration, which the device holds until the next one.
     pub(super) deferred: Option<u32>,
     /// That key has remote rights.
     deferred_remote: bool,
+    /// The memory is a user's.
+    pinned: bool,
+    /// This binding has been in the phase `VALID`.
+    pub(super) was_valid: Hint<bool>,
     pending: Pending,
+}
+
+impl Default for Registration {
+    fn default() -> Self {
+        Self {
+            next: None,
+            address: 0,
+            len: 0,
+            keys: Keys::default(),
+            access: 0,
+            serial: random::next_u32(),
+            deferred: None,
+            deferred_remote: false,
+            pinned: false,
+            was_valid: Hint::new(false),
+            pending: Pending::default(),
+        }
+    }
 }
 
 /// An MR that is out. It ends in [`Lease::give_back`] or [`Lease::scrap`].
@@ -104,9 +127,9 @@ impl Lease {
         rights: Rights,
         address: Option<u64>,
     ) -> Result {
-        self.load_with(false, rights, |mr, pages, class, serial| {
+        self.load_with(false, rights, |mr, backing, class, serial| {
             // SAFETY: The MR is idle and claimed, and the caller vouches for the memory.
-            let (len, offset) = unsafe { load(mr, pages, class, cursor, rights) }?;
+            let (len, offset) = unsafe { backing.load(&mr.raw, class.shape, cursor, rights) }?;
             // Keys repeat after 256 mappings, but this address only after 2^32.
             let address = address.unwrap_or((u64::from(serial) << 32) | u64::from(offset));
             let aligned = class.shape.gaps
@@ -122,65 +145,39 @@ impl Lease {
         })
     }
 
-    /// Covers `memory` with an idle integrity MR, under a fresh key.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Lease::map`].
-    pub(crate) unsafe fn map_integrity(
-        &mut self,
-        memory: &Protected<'_>,
-        rights: Rights,
-    ) -> Result {
-        self.load_with(true, rights, |mr, _, class, _| {
-            // SAFETY: The MR is an integrity MR, idle and claimed.
-            let (address, len) = unsafe { mr.raw.load_integrity(memory, class.shape.page_size) }?;
-            Ok((address, len.try_into()?))
-        })
-    }
-
     /// Claims an idle MR for `load`, which is given a number for this mapping and returns the
     /// address and length.
     #[inline]
-    fn load_with(
+    pub(super) fn load_with(
         &mut self,
         integrity: bool,
         rights: Rights,
-        load: impl FnOnce(&Mr, &mut PageList, &Class, u32) -> Result<(u64, u32)>,
+        load: impl FnOnce(&Mr, &mut Backing, &Class, u32) -> Result<(u64, u32)>,
     ) -> Result {
         let (mr, new, class) = self.0.parts();
         let claim = claim_idle(mr, class, integrity)?;
         new.serial = new.serial.wrapping_add(1);
         // Cancelled mappings can bring the key round to the one that the device holds.
-        if new.deferred.map(|key| key as u8) == Some(new.serial.wrapping_add(mr.seed) as u8) {
+        if new.deferred.map(|key| key as u8) == Some(new.serial as u8) {
             new.serial = new.serial.wrapping_add(1);
         }
-        let serial = new.serial.wrapping_add(mr.seed);
+        let serial = new.serial;
         // SAFETY: We have the claim.
-        let pages = unsafe { &mut *mr.pages.get() };
-        match load(mr, pages, class, serial) {
+        let backing = unsafe { &mut *mr.backing.get() };
+        match load(mr, backing, class, serial) {
             Ok(loaded) => (new.address, new.len) = loaded,
             Err(error) => {
-                pages.clear();
+                backing.clear();
                 claim.end(IDLE);
                 return Err(error);
             }
         }
         // SAFETY: The MR is idle and claimed.
         new.keys = unsafe { mr.raw.aim(new.address, serial as u8) };
-        new.access = rights.flags;
+        (new.access, new.pinned) = (rights.flags, backing.is_pinned());
         claim.end(MAPPED);
         self.trace(c"mapped");
         Ok(())
-    }
-
-    /// What the checks of an idle integrity MR found during its last registration.
-    pub(crate) fn integrity_status(&self) -> Result<IntegrityStatus> {
-        let claim = claim_idle(self.mr(), self.0.shelf().label(), true)?;
-        // SAFETY: The MR is claimed, so not destroyed.
-        let status = unsafe { self.mr().raw.integrity_status() };
-        claim.end(IDLE);
-        status
     }
 
     /// Undoes [`Lease::map`]. Fails with `EINVAL` unless the MR is mapped and not bound.
@@ -211,7 +208,7 @@ impl Lease {
             return Err(EINVAL);
         }
         mr.queue.store(queue.node().id(), Relaxed);
-        mr.was_valid.set(false);
+        self.registration().was_valid.set(false);
         mr.state.bind().map_err(|_| ENODEV)?;
         self.trace(c"registering");
         Ok(())
@@ -226,7 +223,7 @@ impl Lease {
 
     /// Puts an MR whose invalidation was not posted back into the phase before.
     pub(super) fn withdraw_invalidation(&self) {
-        let (phase, name) = match self.mr().was_valid.get() {
+        let (phase, name) = match self.registration().was_valid.get() {
             true => (VALID, c"valid"),
             false => (REGISTERING, c"registering"),
         };
@@ -265,7 +262,9 @@ impl Lease {
     #[inline]
     pub(super) fn may_defer(&self) -> bool {
         let features = &self.commons().features;
-        !features.integrity && (features.lazy_remote || !self.is_remote())
+        // A ULP can take the risk for its own memory, but unpinned pages may go to anybody.
+        let risks_it = features.lazy_remote && !self.registration().pinned;
+        !features.integrity && (risks_it || !self.is_remote())
     }
 
     /// Whether a key whose invalidation was deferred still lets a peer in.
@@ -336,7 +335,7 @@ impl Lease {
 
 /// Fails with `ENODEV` if `mr` is seized, and `EINVAL` if it is not idle or is of the other kind.
 #[inline]
-fn claim_idle<'a>(mr: &'a Mr, class: &Class, integrity: bool) -> Result<Claim<'a>> {
+pub(super) fn claim_idle<'a>(mr: &'a Mr, class: &Class, integrity: bool) -> Result<Claim<'a>> {
     if class.commons.features.integrity != integrity {
         return Err(explain(
             EINVAL,
@@ -346,48 +345,4 @@ fn claim_idle<'a>(mr: &'a Mr, class: &Class, integrity: bool) -> Result<Claim<'a
     mr.state
         .claim(IDLE)
         .map_err(|seen| if seen.is(SEIZED) { ENODEV } else { EINVAL })
-}
-
-/// Fills `pages` from `cursor`, DMA-maps them and gives them to `mr`. Returns their length, and
-/// the offset of the first byte in its page. After an error, `pages` is to be cleared.
-///
-/// # Safety
-///
-/// As for [`Lease::map`], and the MR is idle and claimed.
-#[inline]
-unsafe fn load(
-    mr: &Mr,
-    pages: &mut PageList,
-    class: &Class,
-    cursor: &mut Cursor<'_>,
-    rights: Rights,
-) -> Result<(u32, u32)> {
-    let start = cursor.clone();
-    let mut limit = MAX_LEN;
-    loop {
-        let mapped = cursor.is_mapped();
-        let piece = cursor.take(class.shape, limit, |fragment| match mapped {
-            true => pages.push_mapped(fragment),
-            // SAFETY: Such fragments have pages, and these are no longer than `MAX_LEN`.
-            false => unsafe { pages.push(fragment) },
-        })?;
-        if !mapped {
-            // SAFETY: The domain outlasts the MR, whose destruction clears the list, and the
-            // caller vouches for the memory.
-            unsafe { pages.map(rights.direction) }?;
-        }
-        // SAFETY: The MR is claimed, so not destroyed, and no request names an idle one.
-        let (loaded, offset) = unsafe { mr.raw.load(pages, class.shape.page_size) }?;
-        if loaded == u64::from(piece.len) {
-            return Ok((piece.len, offset));
-        }
-        // Bounce buffers can add gaps. Bytes that the MR does not cover must not stay mapped,
-        // since the unmapping would overwrite them.
-        let shorter = u32::try_from(loaded).ok();
-        limit = shorter
-            .filter(|len| (1..piece.len).contains(len))
-            .ok_or(EIO)?;
-        pages.clear();
-        *cursor = start.clone();
-    }
 }

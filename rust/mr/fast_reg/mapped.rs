@@ -58,7 +58,7 @@ impl MrSet {
 }
 
 #[cold]
-fn too_few_mrs() -> Error {
+pub(super) fn too_few_mrs() -> Error {
     let why = "memory is too long, or has too many gaps, for the MRs that are to map it";
     explain(E2BIG, fmt!("{}", why))
 }

@@ -63,6 +63,10 @@ impl Rights {
         Ok(Self::from_flags(wanted))
     }
 
+    pub(super) fn lets_device_write(self) -> bool {
+        self.flags & LOCAL_WRITE != 0
+    }
+
     #[inline]
     fn from_flags(flags: u32) -> Self {
         let direction = match (flags & LOCAL_WRITE != 0, flags & REMOTE_READ != 0) {
@@ -95,8 +99,8 @@ pub(super) fn is_remote(flags: u32) -> bool {
 #[must_use]
 pub struct MapOptions {
     pub(super) access: Access,
-    offset: usize,
-    len: Option<usize>,
+    pub(super) offset: usize,
+    pub(super) len: Option<usize>,
     prefix: bool,
     address: Option<u64>,
 }

@@ -3,6 +3,7 @@
 //! What the pool sees of an MR: how it is made, taken from its holder, and destroyed.
 
 use super::{
+    backing::Backing,
     lease::Registration,
     revoke::Backlog,
     state::{State, DEAD, IDLE, IN_FLIGHT, LEAKED, SEIZED, UNREACHABLE},
@@ -14,16 +15,11 @@ use crate::{
     sys::{
         hint::Hint,
         log::explain,
-        random,
         reclaim::NoIo,
         trace,
         work::{Job, Lane},
     },
-    verbs::{
-        domain::DomainInner,
-        mr::{PageList, RawMr},
-        queue::QueueInner,
-    },
+    verbs::{domain::DomainInner, mr::RawMr, queue::QueueInner},
 };
 use core::cell::UnsafeCell;
 use kernel::{
@@ -114,7 +110,7 @@ pub(crate) struct Class {
 /// # Invariants
 ///
 /// - `raw` is valid, and its domain not released, until `state` is `DEAD`.
-/// - `pages` belongs to the claim on `state`, and once that is seized to `Commons::salvage`.
+/// - `backing` belongs to the claim on `state`, and once that is seized to `Commons::salvage`.
 /// - In the phases of `BOUND`, `queue` is the ID of the one queue whose requests may name the MR.
 #[repr(C)]
 pub(crate) struct Mr {
@@ -123,14 +119,10 @@ pub(crate) struct Mr {
     pub(super) state: State,
     pub(super) queue: Atomic<u64>,
     pub(super) raw: RawMr,
-    pub(super) pages: UnsafeCell<PageList>,
-    /// Where its I/O addresses start, so that they differ from those of an earlier MR with its key.
-    pub(super) seed: u32,
-    /// This binding has been in the phase `VALID`. Only the holder uses it.
-    pub(super) was_valid: Hint<bool>,
+    pub(super) backing: UnsafeCell<Backing>,
 }
 
-// SAFETY: By the invariant, `pages` has one user at a time, and it is `Send`.
+// SAFETY: By the invariant, `backing` has one user at a time, and it is `Send`.
 unsafe impl Sync for Mr {}
 
 impl Mr {
@@ -170,12 +162,12 @@ impl Mr {
 
             let salvage = commons.salvage.lock();
             // SAFETY: The MR is seized, and we hold the lock.
-            let pages = unsafe { &mut *self.pages.get() };
+            let backing = unsafe { &mut *self.backing.get() };
             let reachable = !self.state.peek().is(UNREACHABLE);
             let leaks = reachable && destroyed.is_err();
             match leaks {
-                true => pages.abandon(),
-                false => pages.clear(),
+                true => backing.abandon(),
+                false => backing.clear(),
             }
             self.state.mark(if leaks { DEAD | LEAKED } else { DEAD });
             drop(salvage);
@@ -196,7 +188,7 @@ impl Mr {
         match self.state.claim(from) {
             Ok(claim) => {
                 // SAFETY: We have the claim.
-                unsafe { &mut *self.pages.get() }.clear();
+                unsafe { &mut *self.backing.get() }.clear();
                 claim.end(IDLE);
                 Ok(())
             }
@@ -211,7 +203,7 @@ impl Mr {
         self.check_not_leaked()?;
         self.state.retreat(from, IDLE).map_err(|_| EINVAL)?;
         // SAFETY: The MR is seized, and we hold the lock.
-        unsafe { &mut *self.pages.get() }.clear();
+        unsafe { &mut *self.backing.get() }.clear();
         Ok(())
     }
 }
@@ -229,25 +221,21 @@ impl Stock for MrStock {
     fn make(&self, class: &Class, flags: Flags) -> impl PinInit<Mr, Error> {
         let Class { commons, shape, .. } = class;
         let domain = &commons.domain;
-        PageList::new(&domain.adapter, shape.pages, flags, commons.features.numa).and_then(
-            |pages| {
-                Ok(Mr {
-                    tag: Hint::new(0),
-                    state: State::new(),
-                    queue: Atomic::new(0),
-                    // SAFETY: The pool is released before its domain, and retires all MRs then.
-                    raw: unsafe {
-                        match commons.features.integrity {
-                            true => RawMr::allocate_integrity(domain, shape.pages),
-                            false => RawMr::allocate(domain, shape.pages, shape.gaps),
-                        }
-                    }?,
-                    pages: UnsafeCell::new(pages),
-                    seed: random::next_u32(),
-                    was_valid: Hint::new(false),
-                })
-            },
-        )
+        Backing::new(class, flags).and_then(|backing| {
+            Ok(Mr {
+                tag: Hint::new(0),
+                state: State::new(),
+                queue: Atomic::new(0),
+                // SAFETY: The pool is released before its domain, and retires all MRs then.
+                raw: unsafe {
+                    match commons.features.integrity {
+                        true => RawMr::allocate_integrity(domain, shape.pages),
+                        false => RawMr::allocate(domain, shape.pages, shape.gaps),
+                    }
+                }?,
+                backing: UnsafeCell::new(backing),
+            })
+        })
     }
 
     fn retire(&self, mr: &Mr, class: &Class) {

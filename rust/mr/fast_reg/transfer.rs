@@ -11,6 +11,7 @@ use super::{
 use crate::{
     sys::log::explain,
     verbs::{
+        mr::Mismatch,
         queue::{Chain, Queue, QueueInner, Refused, Ticket},
         wr::{Completion, Remote, SendWr},
     },
@@ -25,6 +26,8 @@ pub struct Failed<M> {
     /// The memory, which no device can reach any more. It is missing, and stays allocated for good,
     /// only if the device refused even to destroy its MRs.
     pub memory: Option<M>,
+    /// With `EILSEQ`, the block that failed an integrity check. The queue is not affected by that.
+    pub mismatch: Option<Mismatch>,
 }
 
 impl<M> From<Failed<M>> for Error {
@@ -44,12 +47,38 @@ pub(super) struct Outcome {
     pub(super) status: Result,
     /// A device may still reach the memory.
     pub(super) leaks: bool,
+    mismatch: Option<Mismatch>,
 }
 
 impl Outcome {
+    #[inline]
+    fn new(status: Result, leaks: bool) -> Self {
+        Self {
+            status,
+            leaks,
+            mismatch: None,
+        }
+    }
+
     pub(super) fn of_revocation(status: Result) -> Self {
-        let leaks = status.is_err();
-        Self { status, leaks }
+        Self::new(status, status.is_err())
+    }
+
+    /// For MRs that are all idle already.
+    pub(super) fn of_idle(mrs: MrSet) -> Self {
+        let mut outcome = Self::new(Ok(()), false);
+        mrs.iter().for_each(|mr| outcome.add_checks(mr));
+        outcome
+    }
+
+    /// Turns a success into a failure if the checks of the idle `mr` failed, or cannot be read.
+    #[inline]
+    fn add_checks(&mut self, mr: &Lease) {
+        match self.status.and_then(|()| mr.mismatch()) {
+            Ok(None) => {}
+            Ok(mismatch) => (self.status, self.mismatch) = (Err(EILSEQ), mismatch),
+            Err(error) => self.status = Err(error),
+        }
     }
 
     #[inline]
@@ -65,6 +94,7 @@ impl Outcome {
         Failed {
             error: self.status.err().unwrap_or(EIO),
             memory: (!self.leaks).then(|| core::mem::ManuallyDrop::into_inner(memory)),
+            mismatch: self.mismatch,
         }
     }
 }
@@ -179,7 +209,8 @@ pub(super) unsafe fn end(
     completion: &Completion,
     stays_valid: impl Fn(&Lease) -> bool,
 ) -> Outcome {
-    let (status, mut leaks) = (completion.status(), false);
+    let status = completion.status();
+    let mut outcome = Outcome::new(status, false);
     while let Some(mut mr) = mrs.pop() {
         let released = match status {
             // The peer has invalidated this one.
@@ -188,12 +219,13 @@ pub(super) unsafe fn end(
             Ok(()) => unsafe { mr.settle(stays_valid(&mr)) },
             Err(_) => {
                 // SAFETY: The last request that names the MR has completed.
-                leaks |= unsafe { mr.scrap() }.is_err();
+                outcome.leaks |= unsafe { mr.scrap() }.is_err();
                 continue;
             }
         };
-        leaks |= released.is_err();
+        outcome.leaks |= released.is_err();
+        outcome.add_checks(&mr);
         mr.give_back();
     }
-    Outcome { status, leaks }
+    outcome
 }

@@ -2,9 +2,12 @@
 
 //! MRs that generate or check protection information.
 
-use super::RawMr;
+use super::{Integrity, PageList, RawMr};
 use crate::{bindings, verbs::domain::DomainInner};
-use core::ptr::{null_mut, NonNull};
+use core::{
+    marker::PhantomData,
+    ptr::{null_mut, NonNull},
+};
 use kernel::{
     error::{from_err_ptr, to_result},
     prelude::*,
@@ -21,7 +24,8 @@ pub(crate) type IntegrityStatus = bindings::ib_mr_status;
 pub(crate) struct Protected<'a> {
     data: (*mut bindings::scatterlist, c_int),
     protection: (*mut bindings::scatterlist, c_int),
-    attrs: &'a bindings::ib_sig_attrs,
+    attrs: bindings::ib_sig_attrs,
+    _lists: PhantomData<&'a PageList>,
 }
 
 impl<'a> Protected<'a> {
@@ -31,13 +35,19 @@ impl<'a> Protected<'a> {
     pub(crate) unsafe fn new(
         data: (*mut bindings::scatterlist, c_int),
         protection: (*mut bindings::scatterlist, c_int),
-        attrs: &'a bindings::ib_sig_attrs,
+        attrs: bindings::ib_sig_attrs,
     ) -> Self {
         Self {
             data,
             protection,
             attrs,
+            _lists: PhantomData,
         }
+    }
+
+    pub(crate) fn of(data: &'a PageList, protection: &'a PageList, integrity: Integrity) -> Self {
+        // SAFETY: The lists are borrowed, and tell their own mapped entries.
+        unsafe { Self::new(data.mapped(), protection.mapped(), integrity.to_raw()) }
     }
 }
 
@@ -66,7 +76,7 @@ impl RawMr {
         let mr = self.0.as_ptr();
         let ((data, count), (protection, protection_count)) = (memory.data, memory.protection);
         // SAFETY: The MR is ours, and an integrity MR has attributes. Mapping adds to them.
-        unsafe { *(*mr).sig_attrs = *memory.attrs };
+        unsafe { *(*mr).sig_attrs = memory.attrs };
         // SAFETY: The MR is ours, and the lists are mapped.
         to_result(unsafe {
             bindings::ib_map_mr_sg_pi(

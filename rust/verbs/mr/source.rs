@@ -2,10 +2,12 @@
 
 //! The kinds of memory that an MR can cover, each read as a series of fragments.
 
+use super::{Pins, UserMemory};
 use crate::{bindings, sys::log::explain, verbs::buffer::Buffer};
 use kernel::{
     page::{Page, PAGE_SIZE},
     prelude::*,
+    sync::Arc,
 };
 
 /// A run of physical addresses, or of DMA addresses if its source is mapped already.
@@ -116,26 +118,36 @@ impl<'a> Source<'a> {
         )
     }
 
-    /// All that is left of `iter`, which is not advanced. Fails with `EOPNOTSUPP` for user memory.
+    /// All that is left of `iter`, which is not advanced.
+    ///
+    /// Fails with `EINVAL` for user memory, which [`MrSet::map_user`](crate::MrSet::map_user) takes.
     ///
     /// # Safety
     ///
     /// `iter`, and the vector or queue behind it, is valid and unchanged for `'a`.
     pub unsafe fn iov_iter(iter: &'a bindings::iov_iter) -> Result<Self> {
-        // SAFETY: `iter` is valid.
-        let (user, len) = unsafe {
-            (
-                bindings::ibal_helper_user_backed_iter(iter),
-                bindings::ibal_helper_iov_iter_count(iter),
-            )
-        };
-        if user {
-            return Err(explain(
-                EOPNOTSUPP,
-                fmt!("user memory must be pinned, and mapped as pages"),
-            ));
+        // SAFETY: By this function's contract.
+        if unsafe { UserMemory::of(iter) }.is_some() {
+            return Err(explain(EINVAL, fmt!("user memory has to be pinned")));
         }
-        Ok(Self::new(Rest::Iter(IterCopy::of(iter)), len))
+        let iter = IterCopy::of(iter);
+        let len = iter.len();
+        Ok(Self::new(Rest::Iter(iter), len))
+    }
+
+    pub(crate) fn pinned(pins: &'a Arc<Pins>) -> Self {
+        Self::measured(Rest::Pinned { pins, next: 0 })
+    }
+
+    /// Fragments as long as those that pinning would give, and as far into their pages.
+    ///
+    /// # Safety
+    ///
+    /// The source is only measured: its addresses lead nowhere.
+    pub(crate) unsafe fn outline(memory: UserMemory<'a>) -> Self {
+        let iter = memory.iter();
+        let len = iter.len();
+        Self::new(Rest::Outline(iter), len)
     }
 
     fn measured(rest: Rest) -> Self {
@@ -149,12 +161,17 @@ impl<'a> Source<'a> {
 }
 
 /// A position of its own in the memory of somebody else's `iov_iter`.
-struct IterCopy(bindings::iov_iter);
+pub(super) struct IterCopy(pub(super) bindings::iov_iter);
 
 impl IterCopy {
-    fn of(iter: &bindings::iov_iter) -> Self {
+    pub(super) fn of(iter: &bindings::iov_iter) -> Self {
         // SAFETY: An `iov_iter` owns nothing, and C copies it by assignment too.
         Self(unsafe { core::ptr::read(iter) })
+    }
+
+    fn len(&self) -> usize {
+        // SAFETY: It only reads a field.
+        unsafe { bindings::ibal_helper_iov_iter_count(&self.0) }
     }
 }
 
@@ -176,6 +193,11 @@ enum Rest {
         left: u32,
     },
     Iter(IterCopy),
+    Outline(IterCopy),
+    Pinned {
+        pins: *const Arc<Pins>,
+        next: usize,
+    },
     Linear {
         next: *mut u8,
         left: usize,
@@ -190,7 +212,8 @@ enum Rest {
 ///
 /// # Invariants
 ///
-/// What is left to read is valid for `'a`, and is DMA-mapped or memory with `struct page`s.
+/// What is left to read is valid for `'a`, and is DMA-mapped, an outline, or memory with
+/// `struct page`s.
 #[derive(Clone)]
 pub(crate) struct Walk<'a>(Rest, core::marker::PhantomData<&'a ()>);
 
@@ -199,6 +222,16 @@ impl Walk<'_> {
     #[inline]
     pub(crate) fn is_mapped(&self) -> bool {
         matches!(self.0, Rest::Scattered { mapped: true, .. })
+    }
+
+    /// What keeps the fragments in place, if they are user memory.
+    #[inline]
+    pub(crate) fn pins(&self) -> Option<&Arc<Pins>> {
+        match self.0 {
+            // SAFETY: By the invariant.
+            Rest::Pinned { pins, .. } => Some(unsafe { &*pins }),
+            _ => None,
+        }
     }
 }
 
@@ -239,6 +272,30 @@ unsafe fn read_iter(iter: &mut bindings::iov_iter) -> Option<Fragment> {
     Some(Fragment { address, len })
 }
 
+/// Skips what `iter` has in its next page.
+///
+/// # Safety
+///
+/// `iter` is valid, and of user memory.
+unsafe fn outline_next(iter: &mut IterCopy) -> Option<Fragment> {
+    let left = Some(iter.len()).filter(|left| *left != 0)?;
+    // SAFETY: By this function's contract. Advancing by 0 steps over empty segments.
+    let (start, len) = unsafe {
+        bindings::iov_iter_advance(&mut iter.0, 0);
+        (
+            bindings::ibal_helper_iter_iov_addr(&iter.0),
+            bindings::ibal_helper_iter_iov_len(&iter.0),
+        )
+    };
+    let offset = start % PAGE_SIZE;
+    let len = len.min(left).min(PAGE_SIZE - offset);
+    // SAFETY: By this function's contract.
+    unsafe { bindings::iov_iter_advance(&mut iter.0, len) };
+    // `left` differs for each fragment, so that no two seem to meet.
+    let address = ((left as u64) << u32::BITS) | offset as u64;
+    (len != 0).then_some(Fragment { address, len })
+}
+
 impl Iterator for Walk<'_> {
     type Item = Fragment;
 
@@ -265,6 +322,14 @@ impl Iterator for Walk<'_> {
             }
             // SAFETY: It is a copy of a valid iterator over kernel memory.
             Rest::Iter(iter) => unsafe { read_iter(&mut iter.0) },
+            // SAFETY: It is a copy of a valid iterator over user memory.
+            Rest::Outline(iter) => unsafe { outline_next(iter) },
+            Rest::Pinned { pins, next } => {
+                // SAFETY: By the invariant.
+                let fragment = *unsafe { &**pins }.fragments().get(*next)?;
+                *next += 1;
+                Some(fragment)
+            }
             Rest::Linear { left: 0, .. } | Rest::Vmalloc { left: 0, .. } => None,
             Rest::Linear { next, left } => Some(Fragment {
                 // SAFETY: The address is in the linear map.

@@ -1,0 +1,187 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! T10 protection information: what an integrity MR is to do with it, and what it finds.
+
+use crate::{bindings, sys::log::explain};
+use kernel::prelude::*;
+
+/// The protection information of one block.
+const TUPLE_BYTES: usize = 8;
+const SMALLEST_BLOCK: u16 = 512;
+
+/// One of the three fields that protect a block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DifField {
+    /// The checksum of the block.
+    Guard,
+    /// The application tag.
+    AppTag,
+    /// The reference tag.
+    RefTag,
+}
+
+/// The protection information in memory, or on the wire. By default it has a CRC, and tags of 0.
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
+pub struct Dif {
+    ip_checksum: bool,
+    app_tag: (u16, u16),
+    ref_tag: (u32, bool),
+    escapes: (bool, bool),
+}
+
+impl Dif {
+    /// The guard is an IP checksum.
+    pub fn ip_checksum(self) -> Self {
+        let ip_checksum = true;
+        Self {
+            ip_checksum,
+            ..self
+        }
+    }
+
+    /// The application tag, of which the bits in `mask` are checked.
+    pub fn app_tag(self, tag: u16, mask: u16) -> Self {
+        let app_tag = (tag, mask);
+        Self { app_tag, ..self }
+    }
+
+    /// The reference tag of the first block, and whether it `counts` up from there.
+    pub fn ref_tag(self, first: u32, counts: bool) -> Self {
+        let ref_tag = (first, counts);
+        Self { ref_tag, ..self }
+    }
+
+    /// Whether a block goes unchecked if all bits of its application tag are set, and whether
+    /// those of its reference tag must be set as well.
+    pub fn escapes(self, app_tag: bool, ref_tag: bool) -> Self {
+        let escapes = (app_tag, ref_tag);
+        Self { escapes, ..self }
+    }
+
+    fn to_raw(self, block_size: u16) -> bindings::ib_sig_domain {
+        let mut domain: bindings::ib_sig_domain = pin_init::zeroed();
+        domain.sig_type = bindings::IB_SIG_TYPE_T10_DIF;
+        domain.sig.dif = bindings::ib_t10_dif_domain {
+            bg_type: match self.ip_checksum {
+                true => bindings::IB_T10DIF_CSUM,
+                false => bindings::IB_T10DIF_CRC,
+            },
+            pi_interval: block_size,
+            bg: 0,
+            app_tag: self.app_tag.0,
+            apptag_check_mask: self.app_tag.1,
+            ref_tag: self.ref_tag.0,
+            ref_remap: self.ref_tag.1,
+            app_escape: self.escapes.0,
+            ref_escape: self.escapes.1,
+        };
+        domain
+    }
+}
+
+/// What an integrity MR does as bytes pass it. Protection information that only one side has is
+/// made or stripped on the way.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Integrity {
+    block_size: u16,
+    memory: Option<Dif>,
+    wire: Option<Dif>,
+    check_mask: u8,
+}
+
+impl Integrity {
+    /// Protects each `block_size` bytes, a power of two from 512 up. One side must be set.
+    pub fn new(block_size: u16) -> Self {
+        Self {
+            block_size,
+            memory: None,
+            wire: None,
+            check_mask: 0,
+        }
+    }
+
+    /// The memory has protection information, apart from its data.
+    pub fn memory(self, dif: Dif) -> Self {
+        let memory = Some(dif);
+        Self { memory, ..self }
+    }
+
+    /// On the wire, protection information follows each block.
+    pub fn wire(self, dif: Dif) -> Self {
+        let wire = Some(dif);
+        Self { wire, ..self }
+    }
+
+    /// Checks `field` too. By default nothing is checked.
+    pub fn check(mut self, field: DifField) -> Self {
+        self.check_mask |= match field {
+            DifField::Guard => bindings::IBAL_SIG_CHECK_GUARD,
+            DifField::AppTag => bindings::IBAL_SIG_CHECK_APPTAG,
+            DifField::RefTag => bindings::IBAL_SIG_CHECK_REFTAG,
+        } as u8;
+        self
+    }
+
+    /// How many bytes the wire carries for memory of these sizes. `EINVAL` if they do not fit.
+    pub(crate) fn wire_len(&self, data: usize, protection: usize) -> Result<u32> {
+        let size = self.block_size;
+        let has_a_side = self.memory.is_some() || self.wire.is_some();
+        if !size.is_power_of_two() || size < SMALLEST_BLOCK || !has_a_side {
+            let why = "integrity needs a possible block size, and a side with protection";
+            return Err(explain(EINVAL, fmt!("{}", why)));
+        }
+        let blocks = data >> size.trailing_zeros();
+        let on = |side: Option<Dif>| side.map_or(0, |_| blocks * TUPLE_BYTES);
+        if blocks << size.trailing_zeros() != data || protection != on(self.memory) {
+            let why = "are not whole blocks with their protection";
+            return Err(explain(
+                EINVAL,
+                fmt!("{data} and {protection} bytes {}", why),
+            ));
+        }
+        u32::try_from(data.saturating_add(on(self.wire))).map_err(|_| E2BIG)
+    }
+
+    pub(super) fn to_raw(self) -> bindings::ib_sig_attrs {
+        let side =
+            |dif: Option<Dif>| dif.map_or_else(pin_init::zeroed, |dif| dif.to_raw(self.block_size));
+        bindings::ib_sig_attrs {
+            check_mask: self.check_mask,
+            mem: side(self.memory),
+            wire: side(self.wire),
+            meta_length: 0,
+        }
+    }
+}
+
+/// A block that failed a check.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Mismatch {
+    /// The field that was wrong.
+    pub field: DifField,
+    /// What the device expected there.
+    pub expected: u32,
+    /// What it found.
+    pub actual: u32,
+    /// Where in the transfer, as the device counts bytes.
+    pub offset: u64,
+}
+
+impl Mismatch {
+    pub(crate) fn of(status: &super::IntegrityStatus) -> Option<Self> {
+        let found = &status.sig_err;
+        (status.fail_status & bindings::IB_MR_CHECK_SIG_STATUS != 0).then_some(Self {
+            field: match found.err_type {
+                bindings::IB_SIG_BAD_APPTAG => DifField::AppTag,
+                bindings::IB_SIG_BAD_REFTAG => DifField::RefTag,
+                _ => DifField::Guard,
+            },
+            expected: found.expected,
+            actual: found.actual,
+            offset: found.sig_err_offset,
+        })
+    }
+}
