@@ -38,7 +38,11 @@ use check_prototypes;
 #[inline]
 fn is_pointer<C>(pointer: *const C) -> bool {
     const MAX_ERRNO: usize = 4095;
-    pointer.addr().wrapping_add(MAX_ERRNO) > MAX_ERRNO
+    match cfg!(CONFIG_X86_64) && !cfg!(CONFIG_UML) {
+        // The kernel's addresses are negative there, so one comparison does.
+        true => (pointer.addr() as isize) < -(MAX_ERRNO as isize),
+        false => pointer.addr().wrapping_add(MAX_ERRNO) > MAX_ERRNO,
+    }
 }
 
 /// The tag that `handle` starts with, if it is not null or an error pointer.
@@ -64,12 +68,21 @@ fn not_a(kind: &CStr) -> Error {
 /// `handle` is null, an error pointer, or something of ibal's that stays valid during the borrow.
 #[inline]
 unsafe fn borrow<T: Resource, C>(handle: *const C) -> Result<ManuallyDrop<Handle<T>>> {
+    // SAFETY: The contracts are the same.
+    unsafe { try_borrow(handle) }.ok_or_else(|| not_a(T::kind().name))
+}
+
+/// [`borrow`] without the log line, for a fast path.
+///
+/// # Safety
+///
+/// As for [`borrow`].
+#[inline]
+unsafe fn try_borrow<T: Resource, C>(handle: *const C) -> Option<ManuallyDrop<Handle<T>>> {
     // SAFETY: All that ibal gives to C starts with a tag.
-    if unsafe { tag_of(handle) } != Some(T::kind().tag) {
-        return Err(not_a(T::kind().name));
-    }
+    unsafe { tag_of(handle) }.filter(|tag| *tag == T::kind().tag)?;
     // SAFETY: Only a `Handle<T>` has this tag, and the result is never dropped.
-    Ok(ManuallyDrop::new(unsafe {
+    Some(ManuallyDrop::new(unsafe {
         Handle::from_raw(handle.cast::<Node>())
     }))
 }

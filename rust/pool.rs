@@ -17,6 +17,7 @@ mod ledger;
 mod lifecycle;
 mod magazine;
 mod queue;
+mod rack;
 mod share;
 mod shelf;
 mod upkeep;

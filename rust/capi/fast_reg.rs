@@ -2,14 +2,13 @@
 
 //! Fast-registration pools, and getting and putting their MRs.
 
-use super::{borrow, check_prototypes, errno, export, not_a, tag_of, OrDefault};
+use super::{borrow, check_prototypes, errno, export, not_a, tag_of, try_borrow, OrDefault};
 use crate::{
     bindings::{self, ibal_fast_reg_attr, ibal_fast_reg_info, ibal_fast_reg_pool, ibal_mr},
     mr::fast_reg::{
         builder::FastRegBuilder,
         lease::Lease,
         set::{Demand, MrSet},
-        stock::MrStock,
         waiter::{Available, MrWaiterInner},
         FastRegInner, FastRegPool,
     },
@@ -39,7 +38,7 @@ fn export_set(set: Result<MrSet>) -> *mut ibal_mr {
     match set.and_then(|set| set.into_first().ok_or(EINVAL)) {
         Ok(first) => {
             first.0.item().tag.set(kinds::MR_TAG);
-            first.0.into_item().as_ptr().cast()
+            first.0.into_raw().as_ptr().cast()
         }
         Err(error) => error.to_ptr(),
     }
@@ -48,11 +47,7 @@ fn export_set(set: Result<MrSet>) -> *mut ibal_mr {
 /// Shows C an MR that is further down a set.
 pub(super) fn export_member(mr: &Lease) -> *mut ibal_mr {
     mr.0.item().tag.set(kinds::MR_MEMBER_TAG);
-    // SAFETY: The copy only serves to find the item, and is not dropped.
-    unsafe { Held::<MrStock>::from_raw(NonNull::new_unchecked(mr.0.as_raw())) }
-        .into_item()
-        .as_ptr()
-        .cast()
+    mr.0.as_raw().cast()
 }
 
 /// Borrows any MR of the caller's set for the length of a call.
@@ -68,7 +63,7 @@ pub(super) unsafe fn borrow_member(mr: *const ibal_mr) -> Result<ManuallyDrop<Le
         return Err(not_a(c"MR that is out"));
     }
     // SAFETY: Only MRs have these tags, and the result is not dropped by itself.
-    let held = unsafe { Held::from_item(NonNull::new_unchecked(mr.cast_mut().cast())) };
+    let held = unsafe { Held::from_raw(NonNull::new_unchecked(mr.cast_mut().cast())) };
     Ok(ManuallyDrop::new(Lease(held)))
 }
 
@@ -198,15 +193,11 @@ unsafe extern "C" fn ibal_fast_reg_reserve(
 #[no_mangle]
 unsafe extern "C" fn ibal_mr_get(pool: *mut ibal_fast_reg_pool, pages: u32) -> *mut ibal_mr {
     // SAFETY: The caller passes a handle.
-    if unsafe { tag_of(pool) } == Some(kinds::FAST_REG_POOL.tag) {
+    match unsafe { try_borrow::<FastRegInner, _>(pool) }.and_then(|pool| pool.get_cached(pages)) {
+        Some(mr) => export_set(Ok(mr.into())),
         // SAFETY: As above.
-        let pool = unsafe { borrow::<FastRegInner, _>(pool) };
-        if let Some(mr) = pool.ok().and_then(|pool| pool.get_cached(pages)) {
-            return export_set(Ok(mr.into()));
-        }
+        None => unsafe { get_any(pool, pages) },
     }
-    // SAFETY: As above.
-    unsafe { get_any(pool, pages) }
 }
 
 /// Out of line, so that the usual get needs no stack frame.
@@ -214,6 +205,7 @@ unsafe extern "C" fn ibal_mr_get(pool: *mut ibal_fast_reg_pool, pages: u32) -> *
 /// # Safety
 ///
 /// As for [`borrow`].
+#[cold]
 #[inline(never)]
 unsafe fn get_any(pool: *mut ibal_fast_reg_pool, pages: u32) -> *mut ibal_mr {
     // SAFETY: By this function's contract.

@@ -2,7 +2,7 @@
 
 //! MAD pools, pool keys and elements.
 
-use super::{borrow, check_prototypes, errno, export, is_pointer};
+use super::{borrow, check_prototypes, errno, export, is_pointer, try_borrow};
 use crate::{
     bindings::{self, ibal_mad, ibal_mad_info, ibal_mad_pool, ibal_pool_key},
     mad::{
@@ -162,6 +162,22 @@ unsafe extern "C" fn ibal_pool_key_outstanding(key: *mut ibal_pool_key) -> c_int
 #[no_mangle]
 unsafe extern "C" fn ibal_mad_get(key: *mut ibal_pool_key) -> *mut ibal_mad {
     // SAFETY: The caller passes a handle.
+    match unsafe { try_borrow::<PoolKeyInner, _>(key) }.and_then(|key| key.get_cached()) {
+        Some(mad) => give(mad),
+        // SAFETY: As above.
+        None => unsafe { get_any(key) },
+    }
+}
+
+/// Out of line, so that the usual get needs no stack frame.
+///
+/// # Safety
+///
+/// As for [`borrow`].
+#[cold]
+#[inline(never)]
+unsafe fn get_any(key: *mut ibal_pool_key) -> *mut ibal_mad {
+    // SAFETY: By this function's contract.
     let key = unsafe { borrow::<PoolKeyInner, _>(key) };
     key.and_then(|key| key.get())
         .map_or_else(Error::to_ptr, give)
@@ -181,10 +197,26 @@ unsafe extern "C" fn ibal_mad_get_wait(
 
 #[no_mangle]
 unsafe extern "C" fn ibal_mad_put(mad: *mut ibal_mad) {
-    if is_pointer(mad) {
-        // SAFETY: The caller passes an element, and gives it up.
-        drop(unsafe { take(mad) });
+    let Some(raw) = NonNull::new(mad).filter(|_| is_pointer(mad)) else {
+        return;
+    };
+    // SAFETY: The caller passes an element. It is dropped only if it has the mark.
+    let mut element = ManuallyDrop::new(unsafe { Mad::from_raw(raw.cast()) });
+    if *element.mark() == OWNED && element.is_plain() {
+        return drop(ManuallyDrop::into_inner(element));
     }
+    // SAFETY: The caller passes an element, and gives it up.
+    unsafe { put_any(mad) }
+}
+
+/// # Safety
+///
+/// As for [`take`].
+#[cold]
+#[inline(never)]
+unsafe fn put_any(mad: *mut ibal_mad) {
+    // SAFETY: By this function's contract.
+    drop(unsafe { take(mad) });
 }
 
 #[no_mangle]

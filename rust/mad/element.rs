@@ -272,6 +272,13 @@ impl Mad {
         Self(unsafe { Held::from_raw(raw) })
     }
 
+    /// Whether it has neither a large buffer nor a chain to drop.
+    #[inline]
+    pub(crate) fn is_plain(&self) -> bool {
+        let private = self.0.private();
+        private.large.is_none() && private.next.is_none()
+    }
+
     #[cold]
     #[inline(never)]
     fn shed(private: &mut Private) {
@@ -287,11 +294,11 @@ impl Mad {
 impl Drop for Mad {
     #[inline]
     fn drop(&mut self) {
+        if !self.is_plain() {
+            Self::shed(self.0.parts().1);
+        }
         let (storage, private, _) = self.0.parts();
         storage.forget_transfer();
         private.mark = 0;
-        if private.large.is_some() || private.next.is_some() {
-            Self::shed(private);
-        }
     }
 }

@@ -78,6 +78,12 @@ impl PoolKeyInner {
         self.shelf.get().map(Mad::fresh)
     }
 
+    /// The usual get, from this CPU's cache.
+    #[inline]
+    pub(crate) fn get_cached(&self) -> Option<Mad> {
+        self.shelf.get_one_cached().map(Mad::fresh)
+    }
+
     pub(crate) fn get_wait(&self, timeout_msecs: Option<u32>) -> Result<Mad> {
         let mut one = self.shelf.get_wait(1, timeout_msecs, || Ok(()))?;
         one.next().map(Mad::fresh).ok_or(EAGAIN)

@@ -89,6 +89,7 @@ impl FastRegInner {
         }
     }
 
+    #[cold]
     fn get_any(&self, pages: u32) -> Result<Lease> {
         self.shelf_for(pages)?.get().map(Lease)
     }

@@ -57,8 +57,21 @@ impl_list_item! {
 ///
 /// # Invariants
 ///
-/// An entry has at most one token.
-pub(super) struct Token<S: Stock>(Arc<Entry<S>>);
+/// An entry has at most one token, which owns a reference to it. It points to the item, as the
+/// handles of C do, so that no get or put has to convert it.
+pub(super) struct Token<S: Stock>(NonNull<S::Item>);
+
+// SAFETY: It stands for an `Arc` of an entry, which is `Send` and `Sync`.
+unsafe impl<S: Stock> Send for Token<S> {}
+// SAFETY: As for `Send`.
+unsafe impl<S: Stock> Sync for Token<S> {}
+
+impl<S: Stock> Drop for Token<S> {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant, the token owns a reference from `Arc::into_raw`.
+        drop(unsafe { Arc::from_raw(self.entry_ptr()) });
+    }
+}
 
 impl<S: Stock> Token<S> {
     /// Makes an entry for `shelf`, and returns it with the reference for the roster.
@@ -75,25 +88,38 @@ impl<S: Stock> Token<S> {
             }),
             flags,
         )?;
+        let entry = Arc::into_raw(listed.clone_arc());
+        // SAFETY: The entry is allocated, so the pointer to its field is not null.
+        let item = unsafe { NonNull::new_unchecked((&raw const (*entry).item).cast_mut()) };
         // INVARIANT: The entry is new.
-        Ok((Self(listed.clone_arc()), listed))
+        Ok((Self(item), listed))
+    }
+
+    #[inline]
+    fn entry_ptr(&self) -> *const Entry<S> {
+        // SAFETY: By the invariant, the item is that field of an entry.
+        unsafe { self.0.byte_sub(offset_of!(Entry<S>, item)) }
+            .as_ptr()
+            .cast()
     }
 
     #[inline]
     pub(super) fn entry(&self) -> &Entry<S> {
-        &self.0
+        // SAFETY: By the invariant, the token keeps the entry.
+        unsafe { &*self.entry_ptr() }
     }
 
     #[inline]
     fn owned(&self) -> &Owned<S> {
         // SAFETY: Only this token reaches `owned`, and it is borrowed.
-        unsafe { &*self.0.owned.get() }
+        unsafe { &*self.entry().owned.get() }
     }
 
     #[inline]
     fn split(&mut self) -> (&S::Item, &mut Owned<S>) {
+        let entry = self.entry();
         // SAFETY: Only this token reaches `owned`, and it is borrowed exclusively.
-        (&self.0.item, unsafe { &mut *self.0.owned.get() })
+        (&entry.item, unsafe { &mut *entry.owned.get() })
     }
 
     #[inline]
@@ -107,7 +133,7 @@ impl<S: Stock> Token<S> {
 
     #[inline]
     pub(super) fn into_raw(self) -> *mut c_void {
-        Arc::into_raw(self.0).cast_mut().cast()
+        ManuallyDrop::new(self).0.as_ptr().cast()
     }
 
     /// # Safety
@@ -115,9 +141,9 @@ impl<S: Stock> Token<S> {
     /// `raw` came from [`Token::into_raw`] for the same `S`, and the caller owns it.
     #[inline]
     pub(super) unsafe fn from_raw(raw: *mut c_void) -> Self {
-        // SAFETY: `raw` came from `Arc::into_raw`, and its reference is the caller's.
+        // SAFETY: `raw` was a token, so it is not null.
         // INVARIANT: The token that became `raw` is gone.
-        Self(unsafe { Arc::from_raw(raw.cast_const().cast()) })
+        Self(unsafe { NonNull::new_unchecked(raw.cast()) })
     }
 }
 
@@ -208,33 +234,16 @@ impl<S: Stock> Held<S> {
         Shelf::discard(self.into_token());
     }
 
-    /// Gives up ownership for a pointer, which is the same for all of an entry's life.
+    /// Gives up ownership for a pointer to the item, which is the same for all of an entry's life.
     #[inline]
     pub(crate) fn into_raw(self) -> NonNull<c_void> {
-        // SAFETY: It points into an `Arc`.
-        unsafe { NonNull::new_unchecked(self.into_token().into_raw()) }
-    }
-
-    /// Like [`Held::into_raw`], but the pointer is to the item.
-    #[inline]
-    pub(crate) fn into_item(self) -> NonNull<S::Item> {
-        // SAFETY: The item is a field of the entry that the pointer is to.
-        unsafe { self.into_raw().byte_add(offset_of!(Entry<S>, item)) }.cast()
-    }
-
-    /// # Safety
-    ///
-    /// `item` came from [`Held::into_item`] for the same `S`, and the caller owns it.
-    #[inline]
-    pub(crate) unsafe fn from_item(item: NonNull<S::Item>) -> Self {
-        // SAFETY: This undoes `into_item`.
-        unsafe { Self::from_raw(item.byte_sub(offset_of!(Entry<S>, item)).cast()) }
+        ManuallyDrop::new(self).0 .0.cast()
     }
 
     /// What [`Held::into_raw`] would return.
     #[inline]
     pub(crate) fn as_raw(&self) -> *mut c_void {
-        Arc::as_ptr(&self.0 .0).cast_mut().cast()
+        self.0 .0.as_ptr().cast()
     }
 
     /// # Safety

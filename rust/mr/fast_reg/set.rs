@@ -116,10 +116,20 @@ impl From<Lease> for MrSet {
 impl Drop for MrSet {
     #[inline]
     fn drop(&mut self) {
-        // The default would recurse once for each MR.
-        while let Some(mr) = self.pop() {
-            mr.give_back();
+        match self.0.take() {
+            Some(first) if !first.is_alone_and_idle() => give_all_back(first),
+            usual => drop(usual),
         }
+    }
+}
+
+/// One at a time: dropping the first would recurse once for each MR.
+#[inline(never)]
+fn give_all_back(first: Lease) {
+    let mut next = Some(first);
+    while let Some(mut mr) = next {
+        next = mr.next_mut().take();
+        mr.give_back();
     }
 }
 

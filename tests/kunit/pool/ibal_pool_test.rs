@@ -13,6 +13,7 @@ mod copy {
         pub(crate) mod cpu;
         pub(crate) mod event;
         pub(crate) mod hint;
+        pub(crate) mod memory;
         pub(crate) mod reclaim;
         pub(crate) mod shrinker;
         pub(crate) mod slot;
