@@ -48,7 +48,7 @@ impl<S: Stock> Magazines<S> {
     pub(super) fn pop(&self) -> Option<Token<S>> {
         let raw = self.rack.local().pop()?;
         // SAFETY: The slot owned this token, and the exchange made it ours.
-        Some(unsafe { Token::from_raw(raw) })
+        Some(unsafe { Token::from_raw(raw.as_ptr()) })
     }
 
     /// Puts `token` in a magazine of its own shelf, or hands it back.
@@ -71,7 +71,7 @@ impl<S: Stock> Magazines<S> {
         let level = slots.len() / 2 + usize::from(after_put);
         for raw in slots.iter().skip(level).filter_map(take) {
             // SAFETY: The slot owned this token, and the exchange made it ours.
-            depot.push(unsafe { Token::from_raw(raw) });
+            depot.push(unsafe { Token::from_raw(raw.as_ptr()) });
         }
         let mut height = 0;
         for (index, slot) in slots.iter().take(level).enumerate() {

@@ -4,7 +4,10 @@
 
 use super::Limits;
 use crate::sys::{cpu, hint::Hint, memory::AnyVec, slot::Slot};
-use core::ptr;
+use core::{
+    hint::assert_unchecked,
+    ptr::{self, NonNull},
+};
 use kernel::{cpu::nr_cpu_ids, prelude::*};
 
 const MAX_SLOTS: usize = 64;
@@ -90,7 +93,7 @@ impl Rack {
     #[inline]
     pub(super) fn local(&self) -> Magazine<'_> {
         // SAFETY: A CPU that runs is possible.
-        unsafe { self.at(cpu::current_hint() as usize) }
+        unsafe { self.at(cpu::current_hint()) }
     }
 
     pub(super) fn all(&self) -> impl Iterator<Item = Magazine<'_>> {
@@ -123,7 +126,6 @@ impl<'a> Magazine<'a> {
         self.head.wrapping_add(1).cast_mut().cast()
     }
 
-    /// Only `EMPTY` and `SEALED` have a meaning here: what else a slot holds is up to the caller.
     pub(super) fn slots(self) -> &'a [Slot] {
         // SAFETY: By the invariants, that many slots follow the head.
         unsafe { core::slice::from_raw_parts(self.first(), self.rack.depth) }
@@ -131,7 +133,7 @@ impl<'a> Magazine<'a> {
 
     /// Empties the slot below the top, and returns what it held unless that is `EMPTY` or `SEALED`.
     #[inline]
-    pub(super) fn pop(self) -> Option<*mut c_void> {
+    pub(super) fn pop(self) -> Option<NonNull<c_void>> {
         let head = self.head();
         // SAFETY: By the invariants, there is a slot or the floor below `top`.
         let below = unsafe { head.top.get().sub(1) };
@@ -148,7 +150,13 @@ impl<'a> Magazine<'a> {
     pub(super) fn advance(self) -> Option<&'a Slot> {
         let top = self.head().top.get();
         // SAFETY: By the invariants, it is a slot or the sealed one past them.
-        let slot = Some(unsafe { &*top }).filter(|slot| slot.peek() == EMPTY)?;
+        let slot = unsafe {
+            assert_unchecked(!top.is_null());
+            &*top
+        };
+        if slot.peek() != EMPTY {
+            return None;
+        }
         // INVARIANT: The one past the slots is never empty.
         self.head().top.set(top.wrapping_add(1));
         Some(slot)
@@ -177,7 +185,13 @@ pub(super) fn is_entry(value: *mut c_void) -> bool {
 
 /// Empties `slot` if it has an entry, and returns that.
 #[inline]
-pub(super) fn take(slot: &Slot) -> Option<*mut c_void> {
-    let seen = Some(slot.peek()).filter(|seen| is_entry(*seen))?;
-    slot.replace(seen, EMPTY)
+pub(super) fn take(slot: &Slot) -> Option<NonNull<c_void>> {
+    let seen = slot.peek();
+    if !is_entry(seen) {
+        return None;
+    }
+    let held = slot.replace(seen, EMPTY)?;
+    // SAFETY: It equals `seen`. The compiler would test it again.
+    unsafe { assert_unchecked(!held.is_null()) };
+    NonNull::new(held)
 }
