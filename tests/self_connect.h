@@ -4,15 +4,29 @@
 #ifndef IBAL_TESTS_SELF_CONNECT_H
 #define IBAL_TESTS_SELF_CONNECT_H
 
+#include <net/ipv6.h>
 #include <rdma/ib_cache.h>
 
 #include "mock/mock.h"
 
-/* On rxe, GID 1 is the first address of the link's own. */
+/* The GID of the link's IPv6 address. ibal's loopback queues use it too, and so cost the same. */
+static inline const struct ib_gid_attr *own_ip6_gid(struct ib_device *device)
+{
+	for (int index = 0; index < device->port_data[1].immutable.gid_tbl_len; index++) {
+		const struct ib_gid_attr *entry = rdma_get_gid_attr(device, 1, index);
+
+		if (IS_ERR(entry))
+			continue;
+		if (ipv6_addr_type((const struct in6_addr *)&entry->gid) == IPV6_ADDR_UNICAST)
+			return entry;
+		rdma_put_gid_attr(entry);
+	}
+	return ERR_PTR(-EADDRNOTAVAIL);
+}
+
 static inline int address_of_self(struct ib_device *device, struct rdma_ah_attr *path)
 {
 	const struct ib_gid_attr *entry;
-	union ib_gid gid;
 	int err;
 
 	path->type = rdma_ah_find_type(device, 1);
@@ -20,13 +34,13 @@ static inline int address_of_self(struct ib_device *device, struct rdma_ah_attr 
 	rdma_ah_set_dlid(path, MOCK_LID);
 	if (path->type != RDMA_AH_ATTR_TYPE_ROCE)
 		return 0;
-	entry = rdma_get_gid_attr(device, 1, 1);
+	entry = own_ip6_gid(device);
 	if (IS_ERR(entry))
 		return PTR_ERR(entry);
-	gid = entry->gid;
 	err = rdma_read_gid_l2_fields(entry, NULL, path->roce.dmac);
+	rdma_ah_set_grh(path, NULL, 0, entry->index, 64, 0);
+	rdma_ah_set_dgid_raw(path, (void *)entry->gid.raw);
 	rdma_put_gid_attr(entry);
-	rdma_ah_set_grh(path, &gid, 0, 1, 64, 0);
 	return err;
 }
 
