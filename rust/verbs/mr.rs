@@ -72,6 +72,13 @@ impl MrLimits {
     }
 }
 
+/// Whether the allocator may be asked for `node`. `NumaNode` checks only the kernel's maximum.
+pub(crate) fn is_possible(node: NumaNode) -> bool {
+    let number = (0..bindings::MAX_NUMNODES as c_int).find(|at| NumaNode::new(*at) == Ok(node));
+    // SAFETY: The number is below that maximum.
+    number.is_none_or(|number| unsafe { bindings::ibal_helper_node_possible(number) })
+}
+
 /// The keys of one registration.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Keys {

@@ -108,3 +108,8 @@ bool ibal_helper_page_is_dirty(struct page *page)
 {
 	return folio_test_dirty(page_folio(page));
 }
+
+bool ibal_helper_node_possible(int node)
+{
+	return node_possible(node);
+}

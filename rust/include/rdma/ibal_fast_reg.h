@@ -18,8 +18,8 @@ struct ibal_mr_waiter;
  * @IBAL_FAST_REG_INTEGRITY: the MRs are integrity MRs, for ibal_mr_map_integrity()
  * @IBAL_FAST_REG_UNSAFE_LAZY_REMOTE: defer the invalidation of keys with remote
  *	rights to their MR's next registration, as for local ones. This is unsafe:
- *	until then a peer can reach memory that went back to its owner. Keys to
- *	user memory that ibal has pinned are never deferred.
+ *	until then a peer can reach memory that went back to its owner. Such a
+ *	pool maps no user memory.
  */
 enum ibal_fast_reg_flags {
 	IBAL_FAST_REG_SG_GAPS = 1 << 0,

@@ -31,11 +31,6 @@ impl Backing {
         })
     }
 
-    #[inline]
-    pub(super) fn is_pinned(&self) -> bool {
-        self.pins.is_some()
-    }
-
     /// Unmaps the memory, and then lets go of it. Any context.
     #[inline]
     pub(super) fn clear(&mut self) {

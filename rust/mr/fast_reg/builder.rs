@@ -13,7 +13,7 @@ use crate::{
     sys::log::explain,
     verbs::{
         domain::{Domain, DomainInner},
-        mr::{MrLimits, PageList},
+        mr::{is_possible, MrLimits, PageList},
     },
 };
 use kernel::{alloc::NumaNode, page::PAGE_SIZE, prelude::*, sync::Arc, types::ScopeGuard};
@@ -135,12 +135,15 @@ impl<'a> FastRegBuilder<'a> {
 
     /// Makes the pool and its `min` MRs. Sleeps.
     ///
-    /// Fails with `EINVAL` for a size that makes no sense or a page size that the device lacks,
+    /// Fails with `EINVAL` for a size that makes no sense, or a page size or node that is not there,
     /// `EOPNOTSUPP` if it has no such MRs, `ENOMEM` or `ENODEV`.
     pub fn build(self) -> Result<FastRegPool> {
         let device = MrLimits::of(self.domain)?;
         let shape = self.shape(&device)?;
         let limits = self.limits(shape)?;
+        if !self.node.is_none_or(is_possible) {
+            return Err(explain(EINVAL, fmt!("this machine has no such NUMA node")));
+        }
         let features = Features {
             numa: self.node.unwrap_or(device.node),
             integrity: self.integrity,

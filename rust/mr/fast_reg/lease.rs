@@ -38,8 +38,6 @@ pub(crate) struct Registration {
     pub(super) deferred: Option<u32>,
     /// That key has remote rights.
     deferred_remote: bool,
-    /// The memory is a user's.
-    pinned: bool,
     /// This binding has been in the phase `VALID`.
     pub(super) was_valid: Hint<bool>,
     pending: Pending,
@@ -56,7 +54,6 @@ impl Default for Registration {
             serial: random::next_u32(),
             deferred: None,
             deferred_remote: false,
-            pinned: false,
             was_valid: Hint::new(false),
             pending: Pending::default(),
         }
@@ -174,7 +171,7 @@ impl Lease {
         }
         // SAFETY: The MR is idle and claimed.
         new.keys = unsafe { mr.raw.aim(new.address, serial as u8) };
-        (new.access, new.pinned) = (rights.flags, backing.is_pinned());
+        new.access = rights.flags;
         claim.end(MAPPED);
         self.trace(c"mapped");
         Ok(())
@@ -262,9 +259,7 @@ impl Lease {
     #[inline]
     pub(super) fn may_defer(&self) -> bool {
         let features = &self.commons().features;
-        // A ULP can take the risk for its own memory, but unpinned pages may go to anybody.
-        let risks_it = features.lazy_remote && !self.registration().pinned;
-        !features.integrity && (risks_it || !self.is_remote())
+        !features.integrity && (features.lazy_remote || !self.is_remote())
     }
 
     /// Whether a key whose invalidation was deferred still lets a peer in.

@@ -10,6 +10,7 @@ use super::{
 };
 use crate::{
     mr::cursor::Cursor,
+    sys::log::explain,
     verbs::mr::{Source, UserMemory},
 };
 use kernel::{page::PAGE_SIZE, prelude::*, task::might_sleep};
@@ -50,6 +51,11 @@ impl MrSet {
         plan: Plan,
     ) -> Result<usize> {
         might_sleep();
+        // A ULP can take that risk for its own memory, but unpinned pages may go to anybody.
+        if self.iter().any(|mr| mr.commons().features.lazy_remote) {
+            let why = "a pool that leaves keys open to peers cannot map user memory";
+            return Err(explain(EINVAL, fmt!("{}", why)));
+        }
         // SAFETY: It is only measured.
         let wanted = Cursor::new(unsafe { Source::outline(memory) }, offset, len)?.left();
         let shapes = self.iter().map(|mr| mr.0.shelf().label().shape);
