@@ -24,6 +24,8 @@ static int query_device(struct ib_device *device, struct ib_device_attr *attr,
 {
 	attr->device_cap_flags = IB_DEVICE_MEM_MGT_EXTENSIONS;
 	attr->kernel_cap_flags = IBK_LOCAL_DMA_LKEY | IBK_INTEGRITY_HANDOVER;
+	if (device_iommu_mapped(device->dma_device))
+		attr->kernel_cap_flags |= IBK_SG_GAPS_REG;
 	attr->page_size_cap = SZ_4K | SZ_64K;
 	attr->max_mr_size = U32_MAX;
 	attr->max_mr = 1 << 20;

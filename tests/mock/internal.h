@@ -26,6 +26,10 @@ struct mock_mr {
 	int access;
 	u64 iova;
 	u64 length;
+	/* An integrity MR's protection information, and the first failure that is unread. */
+	u64 protection;
+	struct ib_mr_status status;
+	/* With gaps, each fragment takes two: its address and its length. */
 	u32 max_pages;
 	u32 page_count;
 	u64 pages[] __counted_by(max_pages);
@@ -56,5 +60,10 @@ bool mock_register(struct ib_pd *pd, const struct ib_reg_wr *wr);
 bool mock_invalidate(struct ib_pd *pd, u32 key);
 bool mock_allows(struct mock_range range, u32 length);
 bool mock_copy(struct mock_range to, struct mock_range from, u32 length);
+
+/* The byte that the device would reach: through the MR's page list, then the IOMMU. */
+u8 *mock_locate(struct mock_range range, u32 offset);
+/* Makes the protection information of all of @mr if it was @written, and else checks it. */
+void mock_protect(struct mock_mr *mr, bool written);
 
 #endif /* IBAL_TESTS_MOCK_INTERNAL_H */

@@ -6,6 +6,8 @@
 
 #include "internal.h"
 
+static struct ib_mr *kept_mr;
+
 static struct mock_mr *to_mr(struct ib_mr *mr)
 {
 	return container_of(mr, struct mock_mr, ib);
@@ -16,8 +18,13 @@ static struct ib_mr *alloc_mr(struct ib_pd *pd, enum ib_mr_type type, u32 max_pa
 	struct mock_device *mock = to_mock(pd->device);
 	struct mock_mr *mr;
 
-	if (!max_pages || max_pages > MOCK_MAX_PAGES || type == IB_MR_TYPE_SG_GAPS)
+	if (!max_pages || max_pages > MOCK_MAX_PAGES)
 		return ERR_PTR(-EINVAL);
+	if (type == IB_MR_TYPE_SG_GAPS) {
+		if (!(pd->device->attrs.kernel_cap_flags & IBK_SG_GAPS_REG))
+			return ERR_PTR(-EINVAL);
+		max_pages *= 2;
+	}
 	if (READ_ONCE(ibal_mock.no_new_mrs) || mock_fails(&ibal_mock.fail_alloc_mr))
 		return ERR_PTR(-ENOMEM);
 	mr = kzalloc_flex(*mr, pages, max_pages);
@@ -40,14 +47,31 @@ static struct ib_mr *alloc_mr_integrity(struct ib_pd *pd, u32 max_data, u32 max_
 
 static int dereg_mr(struct ib_mr *mr, struct ib_udata *udata)
 {
-	if (mock_fails(&ibal_mock.fail_dereg_mr))
+	if (mock_fails(&ibal_mock.fail_dereg_mr)) {
+		kept_mr = mr;
 		return -EIO;
+	}
 	scoped_guard(spinlock_irqsave, &to_mock(mr->device)->lock)
 		list_del(&to_mr(mr)->entry);
 	atomic_dec(&ibal_mock.mrs);
 	kfree(to_mr(mr));
 	return 0;
 }
+
+void ibal_mock_keep_next_mr(void)
+{
+	kept_mr = NULL;
+	atomic_set(&ibal_mock.fail_dereg_mr, 1);
+}
+EXPORT_SYMBOL_GPL(ibal_mock_keep_next_mr);
+
+int ibal_mock_free_kept_mr(void)
+{
+	struct ib_mr *mr = xchg(&kept_mr, NULL);
+
+	return mr ? ib_dereg_mr(mr) : -ENOENT;
+}
+EXPORT_SYMBOL_GPL(ibal_mock_free_kept_mr);
 
 static int set_page(struct ib_mr *ib, u64 address)
 {
@@ -59,6 +83,20 @@ static int set_page(struct ib_mr *ib, u64 address)
 	return 0;
 }
 
+static int set_fragments(struct ib_mr *mr, struct scatterlist *sg, int count)
+{
+	int taken = 0;
+
+	mr->iova = sg_dma_address(sg);
+	mr->length = 0;
+	for (; taken < count; taken++, sg = sg_next(sg)) {
+		if (set_page(mr, sg_dma_address(sg)) || set_page(mr, sg_dma_len(sg)))
+			break;
+		mr->length += sg_dma_len(sg);
+	}
+	return taken;
+}
+
 static int map_mr_sg(struct ib_mr *mr, struct scatterlist *sg, int count, unsigned int *offset)
 {
 	if (!(mr->page_size & mr->device->attrs.page_size_cap))
@@ -66,6 +104,8 @@ static int map_mr_sg(struct ib_mr *mr, struct scatterlist *sg, int count, unsign
 	if (mock_fails(&ibal_mock.fail_map_mr))
 		return -EIO;
 	to_mr(mr)->page_count = 0;
+	if (mr->type == IB_MR_TYPE_SG_GAPS)
+		return set_fragments(mr, sg, count);
 	return ib_sg_to_pages(mr, sg, count, offset, set_page);
 }
 
@@ -76,14 +116,16 @@ static int map_mr_sg_pi(struct ib_mr *mr, struct scatterlist *data, int data_cou
 {
 	int mapped = map_mr_sg(mr, data, data_count, data_offset);
 
-	return mapped == data_count ? 0 : -ENOMEM;
+	to_mr(mr)->protection = meta_count ? sg_dma_address(meta) : 0;
+	return mapped == data_count && meta_count <= 1 ? 0 : -ENOMEM;
 }
 
 static int check_mr_status(struct ib_mr *mr, u32 mask, struct ib_mr_status *status)
 {
 	if (mr->type != IB_MR_TYPE_INTEGRITY)
 		return -EINVAL;
-	*status = ibal_mock.mr_status;
+	*status = to_mr(mr)->status.fail_status ? to_mr(mr)->status : ibal_mock.mr_status;
+	to_mr(mr)->status = (struct ib_mr_status){};
 	ibal_mock.mr_status = (struct ib_mr_status){};
 	return 0;
 }
@@ -157,14 +199,24 @@ bool mock_allows(struct mock_range range, u32 length)
 	       range.address - mr->iova <= mr->length - length;
 }
 
-/* The byte that the device would reach: through the MR's page list, then the IOMMU. */
-static u8 *locate(struct mock_range range, u32 offset)
+static bool has_gaps(struct mock_mr *mr)
+{
+	return mr && mr->ib.type == IB_MR_TYPE_SG_GAPS;
+}
+
+u8 *mock_locate(struct mock_range range, u32 offset)
 {
 	struct iommu_domain *iommu = iommu_get_domain_for_dev(range.pd->device->dma_device);
 	struct mock_mr *mr = find_mr(range.pd, range.key);
 	u64 address = range.address + offset;
 
-	if (mr) {
+	if (has_gaps(mr)) {
+		u64 *fragment = mr->pages;
+
+		for (address -= mr->iova; address >= fragment[1]; fragment += 2)
+			address -= fragment[1];
+		address += fragment[0];
+	} else if (mr) {
 		u32 size = mr->ib.page_size;
 
 		address -= round_down(mr->iova, size);
@@ -179,16 +231,20 @@ static u8 *locate(struct mock_range range, u32 offset)
 
 bool mock_copy(struct mock_range to, struct mock_range from, u32 length)
 {
+	struct mock_mr *written = find_mr(to.pd, to.key), *read = find_mr(from.pd, from.key);
+
 	if (!mock_allows(to, length) || !mock_allows(from, length))
 		return false;
 	for (u32 done = 0, step; done < length; done += step) {
-		u8 *target = locate(to, done), *source = locate(from, done);
+		u8 *target = mock_locate(to, done), *source = mock_locate(from, done);
 
 		if (!target || !source)
 			return false;
 		step = PAGE_SIZE - max(offset_in_page(target), offset_in_page(source));
-		step = min(step, length - done);
+		step = has_gaps(written) || has_gaps(read) ? 1 : min(step, length - done);
 		memmove(target, source, step);
 	}
+	mock_protect(read, false);
+	mock_protect(written, true);
 	return true;
 }

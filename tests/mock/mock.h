@@ -5,7 +5,8 @@
  * their work within the post.
  *
  * "mock_bounce" has a plain DMA device, which bounces under swiotlb=force.
- * "mock_iommu" is there if the machine has an IOMMU, which merges entries.
+ * "mock_iommu" is there if the machine has an IOMMU, which merges entries. It
+ * also has MRs with gaps.
  */
 
 #ifndef IBAL_TESTS_MOCK_H
@@ -37,5 +38,9 @@ struct ibal_mock {
 };
 
 extern struct ibal_mock ibal_mock;
+
+/* Fails the next deregistration. The test then has to free that MR, before its PD. */
+void ibal_mock_keep_next_mr(void);
+int ibal_mock_free_kept_mr(void);
 
 #endif /* IBAL_TESTS_MOCK_H */

@@ -40,6 +40,8 @@ macro_rules! ensure {
     };
 }
 
+mod unusual;
+
 fn open() -> Result<Client> {
     Client::open(kernel::module::this_module::<FmrTest>(), c"fmr_rust", ())
 }

@@ -28,6 +28,7 @@ static void attributes_are_checked_and_can_be_read_back(struct kunit *test)
 	struct ibal_fast_reg_attr bad[] = {
 		{ .min = 2, .max = 1 }, { .page_size = SZ_8K }, { .page_size = 5000 },
 		{ .flags = 1 << 20 }, { .max = U32_MAX },
+		{ .flags = IBAL_FAST_REG_NUMA_NODE, .numa_node = nr_node_ids },
 	};
 	struct rig *rig = rig_open(test, &attr);
 	struct ibal_fast_reg_info info = rig_info(test);

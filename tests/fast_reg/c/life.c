@@ -5,14 +5,6 @@
 
 #define TWO_MRS (2 * MR_PAGES * PAGE_SIZE)
 
-/* On a new link. Its QP is its own responder, whose failure on rxe can flush the request. */
-static void expect_refused(struct kunit *test, enum ib_wr_opcode opcode, struct ibal_mr_desc desc)
-{
-	int status = peer_access(test, rig_link(test), opcode, desc, 0);
-
-	KUNIT_EXPECT_TRUE(test, status == IB_WC_REM_ACCESS_ERR || status == IB_WC_WR_FLUSH_ERR);
-}
-
 static void expect_dead(struct kunit *test, struct ibal_mr_desc desc)
 {
 	expect_refused(test, IB_WR_RDMA_WRITE, desc);
@@ -173,6 +165,10 @@ static void f7_a_peer_that_invalidates_the_wrong_key_cleans_nothing(struct kunit
 	EXPECT(ibal_mr_put(a), -EBUSY);
 	EXPECT(ibal_mr_remote_invalidated(b, other->queue, rkey), -ENOKEY);
 	EXPECT(ibal_mr_remote_invalidated(b, link->queue, rkey), 0);
+	if (((struct rig *)test->priv)->iwarp) {
+		EXPECT(ibal_mr_put(b), -EBUSY);
+		EXPECT(rig_invalidate(test, link, b), 0);
+	}
 	EXPECT(ibal_mr_invalidate(b, &wr, 1, NULL), 0);
 	EXPECT(rig_invalidate(test, link, a), 0);
 	EXPECT(ibal_mr_put(a), 0);
@@ -306,6 +302,33 @@ static void destroying_the_pool_stops_only_the_queues_that_use_it(struct kunit *
 	KUNIT_EXPECT_TRUE(test, try_wait_for_completion(&rig->received.done));
 }
 
+static void memory_stays_mapped_under_a_key_that_cannot_be_killed(struct kunit *test)
+{
+	struct rig *rig = rig_open_on(test, "mock_iommu", NULL);
+
+	for (int with_its_queue = 0; with_its_queue < 2; with_its_queue++) {
+		struct ibal_mr *set = rig_map(test, TWO_MRS, PEER_MAY_READ);
+		struct ibal_mr_desc first = rig_describe(test, set);
+		struct ibal_mr_desc second = rig_describe(test, ibal_mr_next(set));
+		struct link *link = rig_link(test);
+		int alive;
+
+		ASSERT(rig_register(test, link, set), IB_WC_SUCCESS);
+		ibal_mock_keep_next_mr();
+		if (with_its_queue)
+			EXPECT(ibal_destroy(link->queue), 0);
+		EXPECT(with_its_queue ? ibal_mr_put(set) : ibal_mr_revoke(set), -EIO);
+		/* The mock warns of DMA to an address that is not mapped. */
+		alive = !peer_access(test, rig_link(test), IB_WR_RDMA_READ, first, 0);
+		alive += !peer_access(test, rig_link(test), IB_WR_RDMA_READ, second, 0);
+		EXPECT(alive, 1);
+		EXPECT(ibal_mock_free_kept_mr(), 0);
+	}
+	expect_whole_pool_works(test, rig_link(test));
+	EXPECT(rig_info(test).allocated, RIG_MRS);
+	EXPECT(ibal_try_destroy(rig->pool), 0);
+}
+
 static void an_integrity_mr_has_its_status_after_the_invalidation(struct kunit *test)
 {
 	struct ibal_fast_reg_attr pool = { .min = 1, .max = 1, .flags = IBAL_FAST_REG_INTEGRITY };
@@ -354,6 +377,7 @@ static struct kunit_case cases[] = {
 	ON_EACH_DEVICE(f11_a_key_from_256_registrations_ago_is_refused),
 	KUNIT_CASE(a_post_that_fails_halfway_settles_each_mr),
 	ON_EACH_DEVICE(destroying_the_pool_stops_only_the_queues_that_use_it),
+	KUNIT_CASE(memory_stays_mapped_under_a_key_that_cannot_be_killed),
 	KUNIT_CASE(an_integrity_mr_has_its_status_after_the_invalidation),
 	{}
 };

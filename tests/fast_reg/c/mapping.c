@@ -10,7 +10,7 @@
 
 enum source { SCATTERLIST, MAPPED_SCATTERLIST, BVECS, KVECS, SOURCES };
 
-/* Fragments of the rig's memory, and the bytes that they hold, in order. */
+/* Fragments of the rig's memory, and the bytes to expect. */
 struct layout {
 	struct scatterlist sg[FRAGMENTS];
 	struct bio_vec bvecs[FRAGMENTS];
@@ -35,7 +35,6 @@ static void lay_out(struct rig *rig, struct rnd_state *random, struct layout *la
 		sg_set_buf(&layout->sg[i], bytes, end - start);
 		bvec_set_virt(&layout->bvecs[i], bytes, end - start);
 		layout->kvecs[i] = (struct kvec){ bytes, end - start };
-		memcpy(layout->model + layout->length, bytes, end - start);
 		layout->length += end - start;
 	}
 }
@@ -51,25 +50,31 @@ static void choose_source(struct rig *rig, struct layout *layout, enum source so
 	attr->sg = source < BVECS ? layout->sg : NULL;
 	attr->count = FRAGMENTS;
 	if (source == MAPPED_SCATTERLIST) {
-		attr->count = ib_dma_map_sg(rig->ib_device, layout->sg, FRAGMENTS, DMA_TO_DEVICE);
+		attr->count = ib_dma_map_sg(rig->ib_device, layout->sg, FRAGMENTS,
+					    DMA_BIDIRECTIONAL);
 		attr->flags = IBAL_MR_DMA_MAPPED;
 	}
 }
 
-/* Lets the peer read all of @set, and returns how much that was. */
-static size_t read_through(struct kunit *test, struct link *link, struct ibal_mr *set)
+/* What the peer should have read, or what its write should have made of the memory. */
+static void model(struct rig *rig, struct layout *layout, const struct ibal_mr_map_attr *attr,
+		  bool writes)
 {
-	size_t done = 0;
+	size_t at = -attr->offset;
 
-	ASSERT(rig_register(test, link, set), IB_WC_SUCCESS);
-	for (struct ibal_mr *mr = set; mr; mr = ibal_mr_next(mr)) {
-		struct ibal_mr_desc desc = rig_describe(test, mr);
+	if (writes)
+		memcpy(layout->model, rig->memory, RIG_BYTES);
+	for (struct kvec *part = layout->kvecs; part < layout->kvecs + FRAGMENTS; part++) {
+		u8 *end = part->iov_base + part->iov_len;
 
-		ASSERT(peer_access(test, link, IB_WR_RDMA_READ, desc, done), IB_WC_SUCCESS);
-		done += desc.length;
+		for (u8 *byte = part->iov_base; byte < end; byte++) {
+			if (at < attr->length && writes)
+				layout->model[byte - rig->memory] = rig->peer[at];
+			else if (at < attr->length)
+				layout->model[at] = *byte;
+			at++;
+		}
 	}
-	EXPECT(rig_invalidate(test, link, set), 0);
-	return done;
 }
 
 /* On the IOMMU, entries are merged, and DMA debugging checks the count of each unmap (F12). */
@@ -88,7 +93,10 @@ static void f5_f12_random_lists_match_a_byte_exact_model(struct kunit *test)
 	prandom_seed_state(&random, 5);
 	prandom_bytes_state(&random, rig->memory, RIG_BYTES);
 	for (int round = 0; round < 32; round++) {
-		struct ibal_mr_map_attr attr = { .access = PEER_MAY_READ };
+		bool writes = round / SOURCES % 2;
+		struct ibal_mr_map_attr attr = {
+			.access = writes ? PEER_MAY_WRITE : PEER_MAY_READ,
+		};
 		enum source source = round % SOURCES;
 		struct ibal_mr *set;
 		int count;
@@ -98,6 +106,8 @@ static void f5_f12_random_lists_match_a_byte_exact_model(struct kunit *test)
 		choose_source(rig, layout, source, &attr);
 		attr.offset = prandom_u32_state(&random) % (layout->length / 4);
 		attr.length = layout->length - attr.offset - round;
+		prandom_bytes_state(&random, rig->peer, attr.length);
+		model(rig, layout, &attr, writes);
 		count = ibal_mr_demand(rig->pool, &attr, &pages);
 		splits += count > 1;
 		/* Bouncing can part any two fragments, and an iterator gives single pages. */
@@ -106,11 +116,15 @@ static void f5_f12_random_lists_match_a_byte_exact_model(struct kunit *test)
 		set = ibal_mr_get_many(rig->pool, pages, count);
 		KUNIT_ASSERT_NOT_ERR_OR_NULL(test, set);
 		ASSERT(ibal_mr_map(set, &attr), attr.length);
-		EXPECT(read_through(test, link, set), attr.length);
-		EXPECT(memcmp(rig->peer, layout->model + attr.offset, attr.length), 0);
+		EXPECT(rig_transfer(test, link, set, writes ? IB_WR_RDMA_WRITE : IB_WR_RDMA_READ),
+		       attr.length);
 		EXPECT(ibal_mr_put(set), 0);
 		if (source == MAPPED_SCATTERLIST)
-			ib_dma_unmap_sg(rig->ib_device, layout->sg, FRAGMENTS, DMA_TO_DEVICE);
+			ib_dma_unmap_sg(rig->ib_device, layout->sg, FRAGMENTS, DMA_BIDIRECTIONAL);
+		if (writes)
+			EXPECT(memcmp(rig->memory, layout->model, RIG_BYTES), 0);
+		else
+			EXPECT(memcmp(rig->peer, layout->model, attr.length), 0);
 	}
 	KUNIT_EXPECT_GT(test, splits, 10);
 }
@@ -147,7 +161,7 @@ static void the_caller_may_pick_the_address(struct kunit *test)
 	EXPECT(rig_info(test).out, 2);
 	EXPECT(rig_describe(test, set).address, 0x70000);
 	EXPECT(rig_describe(test, ibal_mr_next(set)).address, 0x70000 + MR_PAGES * PAGE_SIZE);
-	EXPECT(read_through(test, rig_link(test), set), RIG_BYTES);
+	EXPECT(rig_transfer(test, rig_link(test), set, IB_WR_RDMA_READ), RIG_BYTES);
 	KUNIT_EXPECT_NULL(test, memchr_inv(rig->peer, 0x29, RIG_BYTES));
 	EXPECT(ibal_mr_put(set), 0);
 }
@@ -174,7 +188,8 @@ static void f4_failed_mappings_cost_no_mr(struct kunit *test)
 
 		KUNIT_ASSERT_NOT_ERR_OR_NULL(test, set);
 		EXPECT(ibal_mr_map(set, &bad[round % ARRAY_SIZE(bad)]), -EINVAL);
-		EXPECT(ibal_mr_map(set, &(struct ibal_mr_map_attr){ .iter = &user }), -EOPNOTSUPP);
+		/* This thread has no user memory. */
+		EXPECT(ibal_mr_map(set, &(struct ibal_mr_map_attr){ .iter = &user }), -EFAULT);
 		atomic_set(&ibal_mock.fail_map_mr, 1 + round % 2);
 		EXPECT(ibal_mr_map(set, &good), -EIO);
 		EXPECT(ibal_mr_put(set), 0);

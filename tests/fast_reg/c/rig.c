@@ -4,9 +4,11 @@
 #include "../../self_connect.h"
 #include "rig.h"
 
-#define PATIENCE (5 * HZ)
+#define PATIENCE (20 * HZ)
 
-static const char * const device_names[] = { "mock_bounce", "mock_iommu", "rxe0" };
+static u16 next_port = 7400;
+
+static const char * const device_names[] = { "mock_bounce", "mock_iommu", "rxe0", SIW_LINK };
 
 const void *rig_devices(struct kunit *test, const void *previous, char *description)
 {
@@ -36,6 +38,10 @@ static void on_completion(struct ib_cq *cq, struct ib_wc *wc)
 	complete(&outcome->done);
 }
 
+static void ignore_completion(struct ib_cq *cq, struct ib_wc *wc)
+{
+}
+
 static void init_outcome(struct outcome *outcome)
 {
 	outcome->cqe.done = on_completion;
@@ -44,13 +50,19 @@ static void init_outcome(struct outcome *outcome)
 
 struct rig *rig_open(struct kunit *test, const struct ibal_fast_reg_attr *attr)
 {
+	return rig_open_on(test, *(const char * const *)(test->param_value ?: device_names), attr);
+}
+
+struct rig *rig_open_on(struct kunit *test, const char *device_name,
+			const struct ibal_fast_reg_attr *attr)
+{
 	struct ibal_fast_reg_attr usual = { .min = RIG_MRS, .max = RIG_MRS, .max_pages = MR_PAGES };
 	struct rig *rig = kunit_kzalloc(test, sizeof(*rig), GFP_KERNEL);
 	struct ibal_client_attr client = { .name = "fast_reg_test", .context = rig, .add = on_add };
 
 	KUNIT_ASSERT_NOT_NULL(test, rig);
 	test->priv = rig;
-	rig->device_name = *(const char * const *)(test->param_value ?: device_names);
+	rig->device_name = device_name;
 	rig->memory = alloc_pages_exact(RIG_BYTES, GFP_KERNEL | __GFP_ZERO);
 	rig->peer = kunit_kzalloc(test, RIG_BYTES, GFP_KERNEL);
 	KUNIT_ASSERT_TRUE(test, rig->memory && rig->peer);
@@ -61,6 +73,7 @@ struct rig *rig_open(struct kunit *test, const struct ibal_fast_reg_attr *attr)
 
 	rig->client = ibal_client_open(&client);
 	KUNIT_ASSERT_NOT_NULL(test, rig->device);
+	rig->iwarp = rdma_protocol_iwarp(rig->ib_device, 1);
 	rig->pd = ib_alloc_pd(rig->ib_device, 0);
 	rig->cq = ib_alloc_cq(rig->ib_device, NULL, 256, 0, IB_POLL_WORKQUEUE);
 	KUNIT_ASSERT_NOT_ERR_OR_NULL(test, rig->cq);
@@ -78,7 +91,10 @@ void rig_exit(struct kunit *test)
 		return;
 	ibal_client_close(rig->client);
 	for (struct link *link = rig->links; link < rig->links + rig->link_count; link++) {
-		ib_destroy_qp(link->qp);
+		if (rig->iwarp)
+			pair_free(&link->pair);
+		else
+			ib_destroy_qp(link->qp);
 		ibal_put(link->queue);
 	}
 	if (!IS_ERR_OR_NULL(rig->cq))
@@ -114,10 +130,18 @@ struct link *rig_link(struct kunit *test)
 	};
 
 	KUNIT_ASSERT_LT(test, rig->link_count, ARRAY_SIZE(rig->links));
-	link->qp = ib_create_qp(rig->pd, &init);
-	KUNIT_ASSERT_NOT_ERR_OR_NULL(test, link->qp);
-	rig->link_count++;
-	ASSERT(connect_to_self(link->qp), 0);
+	if (rig->iwarp) {
+		rig->link_count++;
+		ASSERT(pair_connect(&link->pair, rig->pd, &init, next_port++), 0);
+		link->qp = link->pair.ours->qp;
+		link->peer = link->pair.peer->qp;
+	} else {
+		link->qp = ib_create_qp(rig->pd, &init);
+		link->peer = link->qp;
+		KUNIT_ASSERT_NOT_ERR_OR_NULL(test, link->qp);
+		rig->link_count++;
+		ASSERT(connect_to_self(link->qp), 0);
+	}
 	loan.qp = link->qp;
 	link->queue = ibal_queue_lend(rig->domain, &loan);
 	KUNIT_ASSERT_NOT_ERR_OR_NULL(test, link->queue);
@@ -148,11 +172,11 @@ struct ibal_mr *rig_map(struct kunit *test, size_t length, u32 access)
 	return set;
 }
 
-static int post_and_wait(struct kunit *test, struct link *link, struct ib_send_wr *first)
+static int post_and_wait(struct kunit *test, struct ib_qp *qp, struct ib_send_wr *first)
 {
 	struct rig *rig = test->priv;
 
-	ASSERT(ib_post_send(link->qp, first, NULL), 0);
+	ASSERT(ib_post_send(qp, first, NULL), 0);
 	KUNIT_ASSERT_NE(test, wait_for_completion_timeout(&rig->sent.done, PATIENCE), 0);
 	return rig->sent.wc.status;
 }
@@ -167,10 +191,10 @@ int rig_register(struct kunit *test, struct link *link, struct ibal_mr *set)
 			.send_flags = IB_SEND_SIGNALED,
 		},
 	};
-	union ibal_wr wrs[2 * RIG_MRS];
+	union ibal_wr wrs[RIG_PAGES];
 
-	KUNIT_ASSERT_GT(test, ibal_mr_register(set, link->queue, wrs, 2 * RIG_MRS, &empty.wr), 0);
-	return post_and_wait(test, link, &wrs[0].wr);
+	KUNIT_ASSERT_GT(test, ibal_mr_register(set, link->queue, wrs, RIG_PAGES, &empty.wr), 0);
+	return post_and_wait(test, link->qp, &wrs[0].wr);
 }
 
 int rig_invalidate(struct kunit *test, struct link *link, struct ibal_mr *set)
@@ -181,7 +205,7 @@ int rig_invalidate(struct kunit *test, struct link *link, struct ibal_mr *set)
 
 	KUNIT_ASSERT_GE(test, count, 0);
 	if (count)
-		post_and_wait(test, link, &wrs[0].wr);
+		post_and_wait(test, link->qp, &wrs[0].wr);
 	return ibal_mr_complete(set, count ? &rig->sent.wc : NULL);
 }
 
@@ -206,14 +230,50 @@ int peer_access(struct kunit *test, struct link *link, enum ib_wr_opcode opcode,
 		.remote_addr = desc.address,
 		.rkey = desc.rkey,
 	};
+	static struct ib_cqe ignored = { ignore_completion };
+	struct ib_sge nothing = { .lkey = sge.lkey };
+	struct ib_rdma_wr verdict = wr;
 	int status;
 
+	/* An iWARP write completes once it is sent, so a read behind it tells how it fared. */
+	if (rig->iwarp && opcode == IB_WR_RDMA_WRITE) {
+		verdict.wr.opcode = IB_WR_RDMA_READ;
+		verdict.wr.sg_list = &nothing;
+		wr.wr.wr_cqe = &ignored;
+		wr.wr.send_flags = 0;
+		wr.wr.next = &verdict.wr;
+	}
 	sge.addr = ib_dma_map_single(rig->ib_device, rig->peer + offset, desc.length,
 				     DMA_BIDIRECTIONAL);
 	ASSERT(ib_dma_mapping_error(rig->ib_device, sge.addr), 0);
-	status = post_and_wait(test, link, &wr.wr);
+	status = post_and_wait(test, link->peer, &wr.wr);
 	ib_dma_unmap_single(rig->ib_device, sge.addr, desc.length, DMA_BIDIRECTIONAL);
 	return status;
+}
+
+void expect_refused(struct kunit *test, enum ib_wr_opcode opcode, struct ibal_mr_desc desc)
+{
+	int status = peer_access(test, rig_link(test), opcode, desc, 0);
+
+	/* The end of the connection can flush the request before the refusal is read. */
+	if (status != IB_WC_WR_FLUSH_ERR)
+		EXPECT(status, IB_WC_REM_ACCESS_ERR);
+}
+
+size_t rig_transfer(struct kunit *test, struct link *link, struct ibal_mr *set,
+		    enum ib_wr_opcode opcode)
+{
+	size_t done = 0;
+
+	ASSERT(rig_register(test, link, set), IB_WC_SUCCESS);
+	for (struct ibal_mr *mr = set; mr; mr = ibal_mr_next(mr)) {
+		struct ibal_mr_desc desc = rig_describe(test, mr);
+
+		ASSERT(peer_access(test, link, opcode, desc, done), IB_WC_SUCCESS);
+		done += desc.length;
+	}
+	EXPECT(rig_invalidate(test, link, set), 0);
+	return done;
 }
 
 u32 peer_invalidate(struct kunit *test, struct link *link, u32 rkey)
@@ -228,7 +288,7 @@ u32 peer_invalidate(struct kunit *test, struct link *link, u32 rkey)
 	};
 
 	ASSERT(ib_post_recv(link->qp, &receive, NULL), 0);
-	ASSERT(post_and_wait(test, link, &send), IB_WC_SUCCESS);
+	ASSERT(post_and_wait(test, link->peer, &send), IB_WC_SUCCESS);
 	KUNIT_ASSERT_NE(test, wait_for_completion_timeout(&rig->received.done, PATIENCE), 0);
 	KUNIT_ASSERT_TRUE(test, rig->received.wc.wc_flags & IB_WC_WITH_INVALIDATE);
 	return rig->received.wc.ex.invalidate_rkey;

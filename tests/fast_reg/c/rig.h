@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* A C ULP's own PD and self-connected QPs, lent to ibal, with a pool and a peer's view. */
+/* A C ULP's own PD and connected QPs, lent to ibal, with a pool and a peer's view. */
 
 #ifndef IBAL_TESTS_FAST_REG_RIG_H
 #define IBAL_TESTS_FAST_REG_RIG_H
@@ -7,6 +7,7 @@
 #include <kunit/test.h>
 #include <rdma/ibal.h>
 
+#include "../../iwarp_pair.h"
 #include "../../mock/mock.h"
 
 #define RIG_PAGES	8
@@ -20,7 +21,9 @@
 #define ASSERT(actual, expected) KUNIT_ASSERT_EQ(test, (long)(actual), (long)(expected))
 
 struct link {
-	struct ib_qp *qp;
+	/* One QP is both ends, except on iWARP. */
+	struct ib_qp *qp, *peer;
+	struct iwarp_pair pair;
 	struct ibal_queue *queue;
 	int stops;
 };
@@ -35,6 +38,7 @@ struct outcome {
 struct rig {
 	const char *device_name;
 	struct ib_device *ib_device;
+	bool iwarp;
 	struct ibal_client *client;
 	struct ibal_device *device;
 	struct ib_pd *pd;
@@ -54,6 +58,8 @@ const void *rig_devices(struct kunit *test, const void *previous, char *descript
 
 /* On the case's device, or else on the mock. @attr may be NULL, for RIG_MRS of MR_PAGES. */
 struct rig *rig_open(struct kunit *test, const struct ibal_fast_reg_attr *attr);
+struct rig *rig_open_on(struct kunit *test, const char *device_name,
+			const struct ibal_fast_reg_attr *attr);
 void rig_exit(struct kunit *test);
 struct link *rig_link(struct kunit *test);
 struct ibal_fast_reg_info rig_info(struct kunit *test);
@@ -69,6 +75,11 @@ struct ibal_mr_desc rig_describe(struct kunit *test, struct ibal_mr *mr);
 /* The peer's transfers, between @desc and its own buffer from @offset. They return the status. */
 int peer_access(struct kunit *test, struct link *link, enum ib_wr_opcode opcode,
 		struct ibal_mr_desc desc, size_t offset);
+/* On a new link, since a refusal ends one. */
+void expect_refused(struct kunit *test, enum ib_wr_opcode opcode, struct ibal_mr_desc desc);
+/* Registers @set, lets the peer move all its bytes, and invalidates it. Returns how many. */
+size_t rig_transfer(struct kunit *test, struct link *link, struct ibal_mr *set,
+		    enum ib_wr_opcode opcode);
 /* The peer sends a message that invalidates @rkey. Returns the key that the receive reports. */
 u32 peer_invalidate(struct kunit *test, struct link *link, u32 rkey);
 

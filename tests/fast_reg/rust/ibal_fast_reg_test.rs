@@ -43,6 +43,9 @@ macro_rules! ensure {
     };
 }
 
+mod integrity;
+mod user;
+
 /// What a peer is told of one MR.
 type Extent = (Remote, u32);
 
@@ -121,7 +124,15 @@ impl Rig<'_> {
         memory: M,
         access: Access,
     ) -> Result<(Exposed<M>, KVec<Extent>)> {
-        let (mapped, mut remotes) = (self.map(memory, access)?, KVec::new());
+        self.expose_mapped(link, self.map(memory, access)?)
+    }
+
+    fn expose_mapped<M: Send + Unpin + 'static>(
+        &self,
+        link: &Link,
+        mapped: Mapped<M>,
+    ) -> Result<(Exposed<M>, KVec<Extent>)> {
+        let mut remotes = KVec::new();
         mapped
             .remotes()
             .try_for_each(|remote| remotes.push(remote, GFP_KERNEL))?;
@@ -178,7 +189,7 @@ fn finish<M: Send + Unpin + 'static>(exposed: Exposed<M>) -> Result<M> {
     })??)
 }
 
-fn on_each_device(test: fn(&Rig<'_>) -> Result) -> Result {
+fn on_each_device(test: impl Fn(&Rig<'_>) -> Result) -> Result {
     let client = Client::open(
         kernel::module::this_module::<FastRegTest>(),
         c"fast_reg_test",
