@@ -7,6 +7,7 @@
 
 #![allow(clippy::missing_safety_doc)]
 
+mod cache;
 mod client;
 mod domain;
 mod fast_reg;
@@ -16,6 +17,7 @@ mod mad_agent;
 mod mad_endpoint;
 mod mr;
 mod object;
+mod region;
 
 use crate::{
     object::{Handle, Node, Resource},

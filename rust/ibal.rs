@@ -49,6 +49,8 @@ fn stats(root: &Arc<object::Node>, f: &mut fmt::Formatter<'_>) -> fmt::Result {
 
 impl kernel::InPlaceModule for Ibal {
     fn init(_module: &'static ThisModule) -> impl PinInit<Self, Error> {
+        // SAFETY: This is the only call, and comes before any ULP can be loaded.
+        unsafe { mr::region::directory::init() };
         try_pin_init!(Self {
             // SAFETY: This is the only call. The field is made first and dropped last.
             _lanes: unsafe { sys::work::Lanes::new() }?,

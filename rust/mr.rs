@@ -2,13 +2,21 @@
 
 //! Registered memory.
 
+pub(crate) mod cache;
 pub(crate) mod cursor;
 pub(crate) mod fast_reg;
 pub(crate) mod fmr;
+pub(crate) mod lasting;
 pub(crate) mod private_queue;
+pub(crate) mod region;
 
 /// What the crate exports from here.
 pub(crate) mod public {
+    pub use super::cache::{
+        builder::CacheBuilder,
+        lease::{CacheLease, CacheOwner},
+        Cache, CacheRange,
+    };
     pub use super::fast_reg::{
         builder::FastRegBuilder,
         exposed::Exposed,
@@ -25,4 +33,9 @@ pub(crate) mod public {
         pool::{builder::FmrPoolBuilder, FmrLease, FmrPool},
         Fmr, FmrMapping,
     };
+    pub use super::lasting::{
+        terms::{Extent, Ordering, Permissions},
+        transfer::Registered,
+    };
+    pub use super::region::{builder::RegionBuilder, Region};
 }

@@ -2,19 +2,25 @@
 
 //! General building blocks that the kernel crate lacks.
 
+pub(crate) mod address_space;
 pub(crate) mod callback;
 pub(crate) mod cpu;
 pub(crate) mod event;
+pub(crate) mod frame;
 pub(crate) mod gate;
 pub(crate) mod hint;
 pub(crate) mod inline_fn;
+pub(crate) mod intervals;
 pub(crate) mod latch;
 pub(crate) mod log;
 pub(crate) mod memory;
 pub(crate) mod module;
+pub(crate) mod pinning;
 pub(crate) mod random;
 pub(crate) mod reclaim;
 pub(crate) mod shrinker;
 pub(crate) mod slot;
+pub(crate) mod span;
+pub(crate) mod table;
 pub(crate) mod trace;
 pub(crate) mod work;

@@ -8,5 +8,6 @@
 #include "helpers/mad.h"
 #include "helpers/mad_agent.h"
 #include "helpers/mr.h"
+#include "helpers/region.h"
 #include "helpers/sys.h"
 #include "helpers/verbs.h"

@@ -18,7 +18,7 @@ use crate::{
 use core::ptr::NonNull;
 use kernel::{
     prelude::*,
-    sync::{new_mutex, Arc, Mutex},
+    sync::{atomic::Relaxed, new_mutex, Arc, Mutex},
     time::{delay::fsleep, Delta},
 };
 
@@ -26,8 +26,6 @@ use kernel::{
 const DEPTH: u32 = 256;
 /// How long a chain may take, or wait for room, before that counts as a failure.
 const PATIENCE_MSECS: u32 = 10_000;
-/// How many of a domain's newest objects are searched for a queue to share.
-const SEARCHED: usize = 256;
 
 /// A queue that the ULP supplies, as it must on iWARP. It is not held, so it may end at any time.
 pub(crate) struct Supplied {
@@ -73,10 +71,8 @@ impl PrivateQueue {
                 return Err(explain(EOPNOTSUPP, fmt!("{}", why)));
             }
             None => {
-                let recent = domain.node().below().take(SEARCHED);
-                let mut queues = recent.filter_map(|node| node.handle::<Self>());
-                let fits = |queue: &Handle<Self>| queue.supplied.is_none() && queue.node.is_live();
-                if let Some(shared) = queues.find(fits) {
+                let known = domain.node().find_below(domain.private_queue.load(Relaxed));
+                if let Some(shared) = known.filter(|node| node.is_live()).and_then(|node| node.handle()) {
                     return Ok(shared);
                 }
             }
@@ -97,6 +93,7 @@ impl PrivateQueue {
         Place::under(domain.node()).create(init, |this| {
             if this.supplied.is_none() {
                 this.turn.lock().loopback = Some(this.connect()?);
+                domain.private_queue.store(this.node.id(), Relaxed);
             }
             Ok(())
         })
@@ -165,6 +162,11 @@ impl Resource for PrivateQueue {
 }
 
 impl Supplied {
+    pub(crate) fn own(queue: &Queue) -> Self {
+        let (queue, runner) = (queue.0.arc().clone(), None);
+        Self { queue, runner }
+    }
+
     fn check(&self, domain: &Arc<DomainInner>) -> Result {
         if !Arc::ptr_eq(&self.queue.domain, domain) {
             return Err(explain(EINVAL, fmt!("the queue is of another domain")));

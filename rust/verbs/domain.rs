@@ -15,7 +15,7 @@ use crate::{
     object::{impl_destroy, Handle, Kind, Node, Place, Resource},
     sys::{hint::Hint, log::explain},
 };
-use kernel::{error::to_result, fmt, prelude::*, sync::Arc};
+use kernel::{error::to_result, fmt, prelude::*, sync::{atomic::{Atomic, Relaxed}, Arc}};
 
 /// Where a domain's PD comes from.
 pub(crate) enum Origin {
@@ -35,6 +35,11 @@ pub(crate) struct DomainInner {
     pub(crate) parent: Arc<Node>,
     pub(crate) origin: Origin,
     pub(crate) watchers: Watchers,
+    pub(crate) forbids_relaxed: Hint<bool>,
+    /// The ID of the private queue that all may share, which may have gone.
+    pub(crate) private_queue: Atomic<u64>,
+    /// Keys of regions that nothing could kill.
+    pub(crate) leaked: Atomic<u64>,
     pd: Hardware<bindings::ib_pd>,
     lkey: Hint<u32>,
 }
@@ -98,6 +103,9 @@ impl DomainInner {
                 parent: parent.clone(),
                 origin,
                 watchers: Watchers::new()?,
+                forbids_relaxed: Hint::new(false),
+                private_queue: Atomic::new(0),
+                leaked: Atomic::new(0),
                 pd: Hardware::new(),
                 lkey: Hint::new(0),
             })
@@ -157,6 +165,13 @@ impl Resource for DomainInner {
             Origin::Alias(_) => " pd=shared",
         })
     }
+
+    fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
+        match self.leaked.load(Relaxed) {
+            0 => {}
+            leaked => report("leaked", leaked),
+        }
+    }
 }
 
 /// A protection domain: the queues and memory keys in it work only with each other.
@@ -176,5 +191,11 @@ impl Domain {
     /// Any peer of any queue in that PD can use any remote key in it.
     pub fn shared(device: &Device) -> Result<Self> {
         DomainInner::alias(&device.0).map(Self)
+    }
+
+    /// Makes all later regions and cache entries strongly ordered, whatever they ask for. Where the
+    /// device cannot promise that, they fail with `EOPNOTSUPP`. Any context.
+    pub fn forbid_relaxed_ordering(&self) {
+        self.0.forbids_relaxed.set(true);
     }
 }

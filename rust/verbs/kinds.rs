@@ -40,6 +40,9 @@ pub(crate) const FAST_REG_POOL: Kind = kind(bindings::IBAL_TYPE_FAST_REG_POOL, c
 pub(crate) const MR_WAITER: Kind = kind(bindings::IBAL_TYPE_MR_WAITER, c"mr_waiter");
 pub(crate) const FMR: Kind = kind(bindings::IBAL_TYPE_FMR, c"fmr");
 pub(crate) const FMR_POOL: Kind = kind(bindings::IBAL_TYPE_FMR_POOL, c"fmr_pool");
+pub(crate) const REGION: Kind = kind(bindings::IBAL_TYPE_REGION, c"region");
+pub(crate) const CACHE: Kind = kind(bindings::IBAL_TYPE_CACHE, c"cache");
+pub(crate) const CACHE_OWNER: Kind = kind(bindings::IBAL_TYPE_CACHE_OWNER, c"cache_owner");
 
 /// Not objects, but C holds them: the first MR of a set, and any other.
 pub(crate) const MR_TAG: u32 = tag(INTERNAL + 16);

@@ -1,23 +1,25 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Fast-registration MRs, as the RDMA core has them. Their states are their users' business.
+//! MRs, as the RDMA core has them. Their states are their users' business.
 
 mod dif;
 mod integrity;
 mod page_list;
+mod provider;
 mod source;
 mod user;
 
 pub use dif::{Dif, DifField, Integrity, Mismatch};
 pub(crate) use integrity::{IntegrityStatus, Protected};
-pub(crate) use page_list::PageList;
+pub(crate) use page_list::{CoherentList, PageList};
+pub(crate) use provider::Provider;
 pub(crate) use source::{Fragment, Walk};
 pub use source::{Memory, Source};
 pub(crate) use user::Pins;
 pub use user::UserMemory;
 
 use super::{domain::DomainInner, wr::SendWr};
-use crate::{bindings, object::Resource};
+use crate::{bindings, object::Resource, sys::span::Span};
 use core::ptr::{null_mut, NonNull};
 use kernel::{
     alloc::NumaNode,
@@ -28,6 +30,7 @@ use kernel::{
 pub(crate) const LOCAL_WRITE: u32 = bindings::IB_ACCESS_LOCAL_WRITE;
 pub(crate) const REMOTE_READ: u32 = bindings::IB_ACCESS_REMOTE_READ;
 pub(crate) const REMOTE_WRITE: u32 = bindings::IB_ACCESS_REMOTE_WRITE;
+pub(crate) const RELAXED_ORDERING: u32 = bindings::IB_ACCESS_RELAXED_ORDERING;
 
 /// What a device can do with fast-registration MRs.
 pub(crate) struct MrLimits {
@@ -108,6 +111,26 @@ impl RawMr {
         // SAFETY: The PD is valid, by this function's contract.
         let mr = from_err_ptr(unsafe { bindings::ib_alloc_mr(domain.as_raw_pd(), kind, pages) })?;
         NonNull::new(mr).map(Self).ok_or(ENOMEM)
+    }
+
+    /// Has the provider pin `span` of the calling process, and register it at its own address.
+    /// Sleeps.
+    ///
+    /// # Safety
+    ///
+    /// As for [`RawMr::allocate`], and [`Provider::pins_user_memory`] holds.
+    pub(crate) unsafe fn of_user(
+        domain: &DomainInner,
+        span: Span,
+        access: u32,
+    ) -> Result<(Self, Keys)> {
+        let (pd, start, len) = (domain.as_raw_pd(), span.start() as u64, span.size() as u64);
+        // SAFETY: The PD is valid, and the provider copes without user data.
+        let mr = unsafe { bindings::ib_reg_user_mr(pd, start, len, start, access as c_int) };
+        let mr = NonNull::new(from_err_ptr(mr)?).ok_or(ENOMEM)?;
+        // SAFETY: The MR was just made.
+        let (lkey, rkey) = unsafe { ((*mr.as_ptr()).lkey, (*mr.as_ptr()).rkey) };
+        Ok((Self(mr), Keys { lkey, rkey }))
     }
 
     /// Gives the MR the pages of `list`. Returns how many bytes it took, and the offset of the

@@ -4,6 +4,7 @@
 #ifndef _RDMA_IBAL_H
 #define _RDMA_IBAL_H
 
+#include <rdma/ibal_cache.h>
 #include <rdma/ibal_core.h>
 #include <rdma/ibal_fast_reg.h>
 #include <rdma/ibal_fmr.h>
@@ -11,5 +12,6 @@
 #include <rdma/ibal_mad_agent.h>
 #include <rdma/ibal_mad_endpoint.h>
 #include <rdma/ibal_mr.h>
+#include <rdma/ibal_region.h>
 
 #endif /* _RDMA_IBAL_H */

@@ -43,6 +43,9 @@ struct ibal_queue;
  * @IBAL_TYPE_MR_WAITER: &struct ibal_mr_waiter
  * @IBAL_TYPE_FMR: &struct ibal_fmr
  * @IBAL_TYPE_FMR_POOL: &struct ibal_fmr_pool
+ * @IBAL_TYPE_REGION: &struct ibal_region
+ * @IBAL_TYPE_CACHE: &struct ibal_cache
+ * @IBAL_TYPE_CACHE_OWNER: &struct ibal_cache_owner
  */
 enum ibal_type {
 	IBAL_TYPE_CLIENT = 1,
@@ -58,6 +61,9 @@ enum ibal_type {
 	IBAL_TYPE_MR_WAITER = 17,
 	IBAL_TYPE_FMR = 20,
 	IBAL_TYPE_FMR_POOL = 21,
+	IBAL_TYPE_REGION = 24,
+	IBAL_TYPE_CACHE = 25,
+	IBAL_TYPE_CACHE_OWNER = 26,
 };
 
 /**

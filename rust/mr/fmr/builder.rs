@@ -98,10 +98,7 @@ impl<'a> FmrBuilder<'a> {
     /// The queue is not held. Once it has ended, mapping fails and unmapping still works. Calls
     /// then wait for its completions, so they must not come from a callback of its CQ.
     pub fn queue(mut self, queue: &Queue) -> Self {
-        self.supplied = Some(Supplied {
-            queue: queue.0.arc().clone(),
-            runner: None,
-        });
+        self.supplied = Some(Supplied::own(queue));
         self
     }
 

@@ -2,6 +2,10 @@
 
 //! The scatterlist behind one MR.
 
+mod coherent;
+
+pub(crate) use coherent::CoherentList;
+
 use super::Fragment;
 use crate::{bindings, sys::memory::free_anywhere, verbs::adapter::Adapter};
 use core::{alloc::Layout, ptr::NonNull};

@@ -1,0 +1,43 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+
+struct page *ibal_helper_phys_to_page(u64 address)
+{
+	return phys_to_page(address);
+}
+
+bool ibal_helper_virt_addr_valid(const void *address)
+{
+	return virt_addr_valid(address);
+}
+
+struct page *ibal_helper_virt_to_page(const void *address)
+{
+	return virt_to_page(address);
+}
+
+unsigned long ibal_helper_untagged_addr(unsigned long address)
+{
+	return untagged_addr(address);
+}
+
+unsigned long ibal_helper_totalram_pages(void)
+{
+	return totalram_pages();
+}
+
+unsigned long ibal_helper_memlock_limit(void)
+{
+	return rlimit(RLIMIT_MEMLOCK);
+}
+
+int ibal_helper_ib_dma_map_sg_attrs(struct ib_device *device, struct scatterlist *sg, int count,
+				    int direction, unsigned long attrs)
+{
+	return ib_dma_map_sg_attrs(device, sg, count, direction, attrs);
+}
+
+void ibal_helper_ib_dma_unmap_sg_attrs(struct ib_device *device, struct scatterlist *sg, int count,
+				       int direction, unsigned long attrs)
+{
+	ib_dma_unmap_sg_attrs(device, sg, count, direction, attrs);
+}

@@ -1,0 +1,162 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The registration cache.
+
+use super::{borrow, check_prototypes, errno, export, fmr::supplied, region::export_extent, OrDefault};
+use crate::{
+    bindings::{
+        self, ibal_cache, ibal_cache_attr, ibal_cache_owner, ibal_domain, ibal_lease, ibal_space,
+    },
+    mr::{
+        cache::{
+            builder::CacheBuilder,
+            owner::{Grant, OwnerInner},
+            CacheInner, CacheRange,
+        },
+        lasting::terms::Permissions,
+    },
+    sys::log::explain,
+    verbs::domain::DomainInner,
+};
+use core::ptr::NonNull;
+use kernel::{prelude::*, uaccess::UserPtr};
+
+check_prototypes!(
+    ibal_cache_create,
+    ibal_cache_flush,
+    ibal_cache_owner_create,
+    ibal_lease_get,
+    ibal_lease_find,
+    ibal_lease_is_stale,
+    ibal_lease_release,
+);
+
+/// # Safety
+///
+/// Kernel memory that is leased is kept as the header describes.
+#[inline]
+unsafe fn range(space: ibal_space, start: c_ulong, len: usize) -> Result<CacheRange> {
+    match space {
+        bindings::IBAL_SPACE_USER => Ok(CacheRange::user(UserPtr::from_addr(start), len)),
+        // SAFETY: By this function's contract.
+        bindings::IBAL_SPACE_KERNEL => Ok(unsafe { CacheRange::kernel(start as *mut u8, len) }),
+        _ => Err(explain(EINVAL, fmt!("an address space is unknown"))),
+    }
+}
+
+/// # Safety
+///
+/// `owner` is a handle, and `lease` is null or a place for the answer.
+#[inline]
+unsafe fn obtain(
+    owner: *mut ibal_cache_owner,
+    lease: *mut ibal_lease,
+    ask: impl FnOnce(&OwnerInner) -> Result<Grant>,
+) -> c_int {
+    errno(|| {
+        let place = NonNull::new(lease).ok_or(EINVAL)?;
+        // SAFETY: By this function's contract.
+        let Grant { extent, slot, serial } = ask(&*unsafe { borrow::<OwnerInner, _>(owner) }?)?;
+        let extent = export_extent(extent);
+        // SAFETY: By this function's contract.
+        unsafe { place.write(ibal_lease { extent, serial, slot }) };
+        Ok(())
+    })
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_cache_create(
+    domain: *mut ibal_domain,
+    attr: *const ibal_cache_attr,
+) -> *mut ibal_cache {
+    export(|| {
+        // SAFETY: The caller passes a handle, and null or valid attributes.
+        let (domain, attr) = unsafe { (borrow::<DomainInner, _>(domain)?, attr.as_ref()) };
+        let defaults = pin_init::zeroed();
+        let attr = attr.unwrap_or(&defaults);
+        let mut builder = CacheBuilder::new(domain.arc())
+            .or_default(attr.max_entries, CacheBuilder::max_entries)
+            .or_default(attr.max_bytes, CacheBuilder::max_bytes)
+            .covering(attr.covering);
+        // SAFETY: As above.
+        builder.supplied = unsafe { supplied(&attr.via) }?;
+        Ok(builder.build()?.0)
+    })
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_cache_flush(
+    cache: *mut ibal_cache,
+    space: ibal_space,
+    start: c_ulong,
+    length: usize,
+) -> c_int {
+    // SAFETY: The caller passes a handle.
+    let removed = unsafe { borrow::<CacheInner, _>(cache) }.and_then(|cache| {
+        // SAFETY: Nothing is leased.
+        cache.flush(unsafe { range(space, start, length) }?)
+    });
+    removed.map_or_else(Error::to_errno, |count| count.try_into().unwrap_or(c_int::MAX))
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_cache_owner_create(cache: *mut ibal_cache) -> *mut ibal_cache_owner {
+    // SAFETY: The caller passes a handle.
+    export(|| OwnerInner::create(unsafe { borrow::<CacheInner, _>(cache) }?.arc()))
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_lease_get(
+    owner: *mut ibal_cache_owner,
+    space: ibal_space,
+    start: c_ulong,
+    length: usize,
+    access: u32,
+    lease: *mut ibal_lease,
+) -> c_int {
+    // SAFETY: The caller passes a handle and a place for the answer, and keeps the memory.
+    unsafe {
+        obtain(owner, lease, |owner| {
+            owner.lease(range(space, start, length)?, Permissions::checked(access)?)
+        })
+    }
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_lease_find(
+    owner: *mut ibal_cache_owner,
+    space: ibal_space,
+    start: c_ulong,
+    length: usize,
+    access: u32,
+    lease: *mut ibal_lease,
+) -> c_int {
+    // SAFETY: The caller passes a handle and a place for the answer, and keeps the memory.
+    unsafe {
+        obtain(owner, lease, |owner| {
+            owner.find(range(space, start, length)?, Permissions::checked(access)?)
+        })
+    }
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_lease_is_stale(owner: *mut ibal_cache_owner, lease: *const ibal_lease) -> bool {
+    // SAFETY: The caller passes a handle, and null or a lease.
+    match unsafe { (borrow::<OwnerInner, _>(owner), lease.as_ref()) } {
+        (Ok(owner), Some(lease)) => owner.is_stale(lease.slot, lease.serial),
+        _ => true,
+    }
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_lease_release(owner: *mut ibal_cache_owner, lease: *mut ibal_lease) -> c_int {
+    errno(|| {
+        // SAFETY: The caller passes a handle, and null or a lease that nobody else uses.
+        let (owner, lease) = unsafe { (borrow::<OwnerInner, _>(owner)?, lease.as_mut()) };
+        let lease = lease.filter(|lease| lease.serial != 0).ok_or(EINVAL)?;
+        owner.give_back(lease.slot, lease.serial)?;
+        // A second release must not end another lease on the same entry.
+        lease.serial = 0;
+        Ok(())
+    })
+}

@@ -1,0 +1,143 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The registration cache.
+//!
+//! Lock order: `reaping`, a tree node's spinlock, and then `ledger`. MMU notifiers and the shrinker
+//! take only `ledger`, under which nothing is allocated, registered or deregistered.
+
+pub(crate) mod builder;
+mod index;
+pub(crate) mod lease;
+mod ledger;
+mod lists;
+mod miss;
+pub(crate) mod owner;
+mod reap;
+
+use super::private_queue::PrivateQueue;
+use crate::{
+    object::{impl_destroy, Handle, Kind, Node, Resource},
+    sys::{address_space::SpaceId, hint::Hint, shrinker::Shrinker, span::Span, work::Job},
+    verbs::{domain::DomainInner, kinds},
+};
+use kernel::{
+    fmt,
+    prelude::*,
+    sync::{Arc, Mutex, SpinLockIrq},
+    uaccess::UserPtr,
+};
+use ledger::Ledger;
+
+/// Bytes of the calling process or of the kernel, for a [`Cache`].
+#[derive(Clone, Copy)]
+pub struct CacheRange {
+    start: usize,
+    len: usize,
+    user: bool,
+}
+
+impl CacheRange {
+    /// Memory of whichever process makes the call that this is given to.
+    #[inline]
+    pub fn user(start: UserPtr, len: usize) -> Self {
+        let (start, user) = (start.as_const_ptr().addr(), true);
+        Self { start, len, user }
+    }
+
+    /// Linear or `vmalloc` memory.
+    ///
+    /// # Safety
+    ///
+    /// Once this is leased, the bytes stay allocated and no reference covers them, until every
+    /// lease on any of them is dropped and a later [`Cache::flush`] of them has succeeded, or the
+    /// cache is released.
+    #[inline]
+    pub unsafe fn kernel(start: *mut u8, len: usize) -> Self {
+        let (start, user) = (start.addr(), false);
+        Self { start, len, user }
+    }
+
+    #[inline]
+    fn locate(self) -> Result<(SpaceId, Span)> {
+        let span = Span::new(self.start, self.len)?;
+        match self.user {
+            true => Ok((SpaceId::current()?, span)),
+            false => Ok((SpaceId::KERNEL, span)),
+        }
+    }
+}
+
+/// What the cache lets go of when it is released.
+struct Tools {
+    shrinker: Option<Shrinker<CacheInner>>,
+    /// Made by the first miss that needs it, unless it was supplied.
+    queue: Option<Handle<PrivateQueue>>,
+}
+
+#[pin_data]
+pub(crate) struct CacheInner {
+    node: Arc<Node>,
+    domain: Arc<DomainInner>,
+    reaper: Job,
+    /// Some key could not be killed.
+    leaked: Hint<bool>,
+    #[pin]
+    ledger: SpinLockIrq<Ledger>,
+    /// Held from taking an entry out of the ledger until its key is dead.
+    #[pin]
+    reaping: Mutex<()>,
+    #[pin]
+    tools: SpinLockIrq<Tools>,
+}
+
+impl Resource for CacheInner {
+    fn kind() -> Kind {
+        kinds::CACHE
+    }
+
+    fn node(&self) -> &Arc<Node> {
+        &self.node
+    }
+
+    fn release(&self) {
+        let mut tools = self.tools.lock();
+        let (shrinker, queue) = (tools.shrinker.take(), tools.queue.take());
+        drop(tools);
+        drop(shrinker);
+        drop(queue);
+        self.reaper.stop();
+        // The owners are released, so every entry is idle or doomed.
+        self.evict(None, usize::MAX);
+    }
+
+    fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let limits = self.ledger.lock().limits;
+        write!(f, " max_entries={} max_bytes={}", limits.entries, limits.bytes)?;
+        write!(f, " covering={}", u8::from(limits.covering))
+    }
+
+    fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
+        let counters = self.ledger.lock().counters();
+        counters.into_iter().for_each(|(name, value)| report(name, value));
+    }
+}
+
+/// Registrations of one domain, which its [`CacheOwner`](crate::CacheOwner)s lease and share.
+///
+/// A released registration stays cached, and **its key goes on working**, until it is evicted or
+/// flushed, or its process changes the mapping.
+#[derive(Clone)]
+pub struct Cache(pub(crate) Handle<CacheInner>);
+
+impl_destroy!(Cache);
+
+impl Cache {
+    /// Removes every entry that overlaps `range`, and returns how many those were. Sleeps.
+    ///
+    /// On return, no removed entry has a working key unless it is still leased. Fails with
+    /// `ENODATA`, `EOVERFLOW` or `ESRCH` for the range, with `ENODEV`, or with `ENOTRECOVERABLE` if
+    /// any key of the cache could never be killed.
+    pub fn flush(&self, range: CacheRange) -> Result<usize> {
+        self.0.flush(range)
+    }
+}

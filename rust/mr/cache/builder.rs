@@ -1,0 +1,122 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The attributes of a cache.
+
+use super::{
+    ledger::{Ledger, Limits},
+    Cache, CacheInner, Tools,
+};
+use crate::{
+    mr::private_queue::{PrivateQueue, Supplied},
+    object::{Place, Resource},
+    sys::{
+        hint::Hint,
+        log::explain,
+        reclaim,
+        shrinker::Shrinker,
+        work::{Job, Lane},
+    },
+    verbs::{
+        domain::{Domain, DomainInner},
+        queue::Queue,
+    },
+};
+use kernel::{
+    page::PAGE_SIZE,
+    prelude::*,
+    sync::{new_mutex, new_spinlock_irq, Arc},
+};
+
+const DEFAULTS: Limits = Limits {
+    entries: 1024,
+    bytes: 256 << 20,
+    covering: false,
+};
+const MAX_ENTRIES: u32 = 1 << 20;
+
+/// The settings for a new [`Cache`].
+#[must_use]
+pub struct CacheBuilder<'a> {
+    domain: &'a Arc<DomainInner>,
+    limits: Limits,
+    pub(crate) supplied: Option<Supplied>,
+}
+
+impl Cache {
+    /// Starts on a cache in `domain`, for up to 1,024 entries and 256 MiB.
+    pub fn builder(domain: &Domain) -> CacheBuilder<'_> {
+        CacheBuilder::new(domain.0.arc())
+    }
+}
+
+impl<'a> CacheBuilder<'a> {
+    pub(crate) fn new(domain: &'a Arc<DomainInner>) -> Self {
+        Self {
+            domain,
+            limits: DEFAULTS,
+            supplied: None,
+        }
+    }
+
+    /// The most entries, leased and stale ones included: 1 to 1,048,576.
+    pub fn max_entries(mut self, entries: u32) -> Self {
+        self.limits.entries = entries;
+        self
+    }
+
+    /// The most bytes that they pin. Each counts its whole pages, even those that others have too.
+    pub fn max_bytes(mut self, bytes: usize) -> Self {
+        self.limits.bytes = bytes;
+        self
+    }
+
+    /// Lets any entry serve that has at least the range and the permissions. A lease's key may then
+    /// open more to a peer than was asked.
+    pub fn covering(mut self, covering: bool) -> Self {
+        self.limits.covering = covering;
+        self
+    }
+
+    /// Uses `queue` for fast registrations, as [`FmrBuilder::queue`](crate::FmrBuilder::queue) does.
+    pub fn queue(self, queue: &Queue) -> Self {
+        let supplied = Some(Supplied::own(queue));
+        Self { supplied, ..self }
+    }
+
+    /// Makes the cache. Sleeps. Fails with `EINVAL`, `ENOMEM` or `ENODEV`.
+    pub fn build(self) -> Result<Cache> {
+        let (domain, limits) = (self.domain, self.limits);
+        if !(1..=MAX_ENTRIES).contains(&limits.entries) || limits.bytes < PAGE_SIZE {
+            let why = "entries, and room for at least one page";
+            return Err(explain(EINVAL, fmt!("a cache has 1 to {MAX_ENTRIES} {}", why)));
+        }
+        if !reclaim::can_spare(limits.entries as usize * Ledger::SLOT_BYTES) {
+            return Err(ENOMEM);
+        }
+        let supplied = self.supplied.map(|queue| PrivateQueue::get(domain, Some(queue)));
+        let tools = Tools {
+            shrinker: None,
+            queue: supplied.transpose()?,
+        };
+        // Unpinning waits for page locks, which the other lanes must not do.
+        let (ledger, reaper) = (Ledger::new(limits)?, Job::new(Lane::Callbacks)?);
+        let init = |node| {
+            try_pin_init!(CacheInner {
+                node,
+                domain: domain.clone(),
+                reaper,
+                leaked: Hint::new(false),
+                ledger <- new_spinlock_irq!(ledger, "ibal::Cache"),
+                reaping <- new_mutex!((), "ibal::Cache::reaping"),
+                tools <- new_spinlock_irq!(tools, "ibal::Cache::tools"),
+            })
+        };
+        let cache = Place::under(domain.node()).create(init, |cache| {
+            cache.reaper.start(cache.clone());
+            let shrinker = Shrinker::register(c"ibal-cache", cache.clone())?;
+            cache.tools.lock().shrinker = Some(shrinker);
+            Ok(())
+        });
+        cache.map(Cache)
+    }
+}

@@ -1,0 +1,278 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Where each of a cache's slots is. It never allocates once it is made.
+//!
+//! A slot is *free*, *reserved* by a miss, *cached* or *removed*. The last two may be leased. If not,
+//! a cached one is idle, and a removed one is doomed or away with whoever holds `reaping`.
+
+use super::{
+    index::{Index, Request, Seed},
+    lists::{List, Lists},
+    miss::Entry,
+};
+use crate::{
+    mr::lasting::terms::{Extent, Permissions},
+    sys::{address_space::SpaceId, memory::AnyVec, span::Span},
+};
+use kernel::prelude::*;
+
+/// How many of the oldest entries are searched for one of a given process.
+const OLDEST: usize = 64;
+
+#[derive(Clone, Copy)]
+pub(super) struct Limits {
+    pub(super) entries: u32,
+    pub(super) bytes: usize,
+    pub(super) covering: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Free,
+    Reserved,
+    Cached,
+    Removed,
+}
+
+struct Slot {
+    request: Request,
+    extent: Extent,
+    state: State,
+    /// The owners that have leases on it.
+    owners: u32,
+    /// Tells this use of the slot from all others of this cache.
+    serial: u64,
+    entry: Option<Entry>,
+}
+
+/// One lease, as it is handed out.
+#[derive(Clone, Copy)]
+pub(crate) struct Grant {
+    pub(crate) extent: Extent,
+    pub(crate) slot: u32,
+    pub(crate) serial: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Counts {
+    pub(super) hits: u64,
+    pub(super) misses: u64,
+    evictions: u64,
+    pub(super) invalidations: u64,
+    pub(super) flushed: u64,
+    /// Entries whose keys were killed, for whatever reason.
+    pub(super) ended: u64,
+}
+
+pub(super) struct Ledger {
+    slots: AnyVec<Slot>,
+    lists: Lists,
+    index: Index,
+    /// The pages of all slots that are not free.
+    bytes: usize,
+    last_serial: u64,
+    pub(super) limits: Limits,
+    pub(super) counts: Counts,
+}
+
+impl Ledger {
+    /// About what each slot takes.
+    pub(super) const SLOT_BYTES: usize = size_of::<Slot>() + 128;
+
+    pub(super) fn new(limits: Limits) -> Result<Self> {
+        let count = limits.entries as usize;
+        let mut slots = AnyVec::with_capacity(count, GFP_KERNEL | __GFP_NOWARN)?;
+        let request = Request {
+            space: SpaceId::KERNEL,
+            span: Span::new(0, 1)?,
+            permissions: Permissions::LOCAL_READ,
+        };
+        for _ in 0..count {
+            slots.push_within_capacity(Slot {
+                request,
+                extent: Extent::EMPTY,
+                state: State::Free,
+                owners: 0,
+                serial: 0,
+                entry: None,
+            })?;
+        }
+        Ok(Self {
+            slots,
+            lists: Lists::new(limits.entries)?,
+            index: Index::new(count)?,
+            bytes: 0,
+            last_serial: 0,
+            limits,
+            counts: Counts::default(),
+        })
+    }
+
+    pub(super) fn counters(&self) -> [(&'static str, u64); 8] {
+        let entries = self.slots.len() - self.lists.len(List::Free);
+        [
+            ("entries", entries as u64),
+            ("idle", self.idle() as u64),
+            ("pinned_bytes", self.bytes as u64),
+            ("hits", self.counts.hits),
+            ("misses", self.counts.misses),
+            ("evictions", self.counts.evictions),
+            ("invalidations", self.counts.invalidations),
+            ("flushed", self.counts.flushed),
+        ]
+    }
+
+    pub(super) fn idle(&self) -> usize {
+        self.lists.len(List::Idle)
+    }
+
+    pub(super) fn doomed(&self) -> usize {
+        self.lists.len(List::Doomed)
+    }
+
+    /// A cached slot for exactly `request` that `wanted` accepts.
+    #[inline]
+    pub(super) fn find_exact(&self, request: &Request, wanted: impl Fn(u32) -> bool) -> Option<u32> {
+        self.index.exact(request, |slot| {
+            let found = self.slots.get(slot as usize);
+            found.is_some_and(|found| found.request == *request) && wanted(slot)
+        })
+    }
+
+    /// A cached slot that may serve `request` with more than it asks, and that `wanted` accepts.
+    pub(super) fn find_larger(&self, request: &Request, wanted: impl Fn(u32) -> bool) -> Option<u32> {
+        let (asked, covering) = (request.permissions, self.limits.covering);
+        if asked.remote() != 0 && !covering {
+            // With the same remote rights, only local write can be more.
+            let permissions = asked | Permissions::LOCAL_WRITE;
+            return self.find_exact(&Request { permissions, ..*request }, wanted);
+        }
+        let suit = |has: Permissions| has.contains(asked) && (covering || has.remote() == 0);
+        self.index.covering(request, suit).find(|&slot| wanted(slot))
+    }
+
+    /// The lease of `span` on a slot that has it. `first` tells that the owner had none there.
+    #[inline]
+    pub(super) fn grant(&mut self, index: u32, span: Span, first: bool) -> Option<Grant> {
+        let slot = self.slots.get_mut(index as usize)?;
+        if slot.owners == 0 {
+            self.lists.remove(List::Idle, index);
+        }
+        // Each owner is an allocation, so 32 bits do not run out.
+        slot.owners = slot.owners.wrapping_add(first.into());
+        Some(slot.grant(index, span))
+    }
+
+    /// Whether the slot is in the use that `serial` names, and whether it is still cached.
+    #[inline]
+    pub(super) fn is_cached(&self, slot: u32, serial: u64) -> Option<bool> {
+        let slot = self.slots.get(slot as usize)?;
+        (slot.serial == serial).then_some(slot.state == State::Cached)
+    }
+
+    /// An owner has no lease left on the slot. Returns whether that dooms it.
+    #[inline]
+    pub(super) fn leave(&mut self, index: u32) -> bool {
+        let Some(slot) = self.slots.get_mut(index as usize) else {
+            return false;
+        };
+        slot.owners = slot.owners.wrapping_sub(1);
+        match (slot.owners, slot.state) {
+            (0, State::Cached) => self.lists.push(List::Idle, index),
+            (0, _) => return self.lists.push(List::Doomed, index).is_some(),
+            _ => None,
+        };
+        false
+    }
+
+    /// Takes a slot, and its share of the bytes, if both are within the limits.
+    pub(super) fn reserve(&mut self, request: &Request) -> Option<u32> {
+        let bytes = self.bytes.checked_add(request.span.whole_pages().size());
+        let bytes = bytes.filter(|&bytes| bytes <= self.limits.bytes)?;
+        let index = self.lists.pop(List::Free)?;
+        let slot = self.slots.get_mut(index as usize)?;
+        (self.bytes, self.last_serial) = (bytes, self.last_serial.wrapping_add(1));
+        (slot.request, slot.state, slot.serial) = (*request, State::Reserved, self.last_serial);
+        Some(index)
+    }
+
+    /// Whether the memory of a reserved slot has changed.
+    pub(super) fn is_spoilt(&self, index: u32) -> bool {
+        let slot = self.slots.get(index as usize);
+        slot.is_some_and(|slot| slot.state == State::Removed)
+    }
+
+    /// Leases a reserved slot to one owner, and caches it unless it is spoilt.
+    pub(super) fn publish(&mut self, index: u32, entry: Entry, seed: Seed) -> Option<Grant> {
+        let slot = self.slots.get_mut(index as usize)?;
+        (slot.extent, slot.owners) = (entry.extent(), 1);
+        slot.entry = Some(entry);
+        if slot.state == State::Reserved {
+            slot.state = State::Cached;
+            self.index.insert(index, &slot.request, seed);
+        }
+        Some(slot.grant(index, slot.request.span))
+    }
+
+    /// Frees a slot that is reserved or away, and whose watch has ended.
+    pub(super) fn free(&mut self, index: u32) {
+        if let Some(slot) = self.slots.get_mut(index as usize) {
+            (slot.state, slot.serial) = (State::Free, 0);
+            self.bytes -= slot.request.span.whole_pages().size();
+            self.lists.push(List::Free, index);
+        }
+    }
+
+    /// Keeps a slot from serving again. Returns whether it was cached.
+    pub(super) fn remove(&mut self, index: u32) -> bool {
+        let Some(slot) = self.slots.get_mut(index as usize) else {
+            return false;
+        };
+        if core::mem::replace(&mut slot.state, State::Removed) != State::Cached {
+            return false;
+        }
+        self.index.remove(index, &slot.request);
+        if slot.owners == 0 {
+            self.lists.remove(List::Idle, index);
+            self.lists.push(List::Doomed, index);
+        }
+        true
+    }
+
+    pub(super) fn first_overlapping(&self, space: SpaceId, span: Span) -> Option<u32> {
+        self.index.overlapping(space, span.start(), span.last()).next()
+    }
+
+    /// Dooms the least recently used entry, or an old one of `space`. Returns whether there was one.
+    pub(super) fn evict(&mut self, space: Option<SpaceId>) -> bool {
+        let suits = |&index: &u32| {
+            self.slots.get(index as usize).is_some_and(|slot| {
+                slot.owners == 0 && space.is_none_or(|space| space == slot.request.space)
+            })
+        };
+        let old = self.lists.iter(List::Idle).take(OLDEST).find(suits);
+        let victim = old.or_else(|| self.index.overlapping(space?, 0, usize::MAX).find(suits));
+        self.counts.evictions += u64::from(victim.is_some());
+        victim.is_some_and(|victim| self.remove(victim))
+    }
+
+    /// Takes a doomed slot away.
+    pub(super) fn take_doomed(&mut self) -> Option<(u32, Entry)> {
+        let index = self.lists.pop(List::Doomed)?;
+        Some((index, self.slots.get_mut(index as usize)?.entry.take()?))
+    }
+}
+
+impl Slot {
+    #[inline]
+    fn grant(&self, slot: u32, span: Span) -> Grant {
+        let skipped = span.start().wrapping_sub(self.request.span.start());
+        let extent = Extent {
+            address: self.extent.address.wrapping_add(skipped as u64),
+            size: span.size() as u64,
+            ..self.extent
+        };
+        let serial = self.serial;
+        Grant { extent, slot, serial }
+    }
+}

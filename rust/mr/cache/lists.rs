@@ -1,0 +1,86 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The queues that a cache's slots wait in.
+
+use crate::sys::memory::AnyVec;
+use kernel::prelude::*;
+
+#[derive(Clone, Copy)]
+pub(super) enum List {
+    Free,
+    /// Cached and not leased, the least recently used first.
+    Idle,
+    /// Neither cached nor leased, but still registered.
+    Doomed,
+}
+
+const LISTS: u32 = 3;
+
+#[derive(Clone, Copy)]
+struct Link {
+    prev: u32,
+    next: u32,
+}
+
+/// Rings of links. The first are the heads, and slot `n` is link `n + LISTS`.
+pub(super) struct Lists {
+    links: AnyVec<Link>,
+    lengths: [usize; LISTS as usize],
+}
+
+impl Lists {
+    /// All slots start in [`List::Free`].
+    pub(super) fn new(slots: u32) -> Result<Self> {
+        let count = slots.checked_add(LISTS).ok_or(E2BIG)?;
+        let mut links = AnyVec::with_capacity(count as usize, GFP_KERNEL | __GFP_NOWARN)?;
+        for own in 0..count {
+            links.push_within_capacity(Link { prev: own, next: own })?;
+        }
+        let lengths = [0; LISTS as usize];
+        let mut lists = Self { links, lengths };
+        for slot in 0..slots {
+            lists.push(List::Free, slot);
+        }
+        Ok(lists)
+    }
+
+    pub(super) fn len(&self, list: List) -> usize {
+        self.lengths[list as usize]
+    }
+
+    /// Appends a slot that is in no list.
+    #[inline]
+    pub(super) fn push(&mut self, list: List, slot: u32) -> Option<()> {
+        let (links, next, own) = (&mut self.links[..], list as u32, slot.wrapping_add(LISTS));
+        let prev = core::mem::replace(&mut links.get_mut(next as usize)?.prev, own);
+        links.get_mut(prev as usize)?.next = own;
+        *links.get_mut(own as usize)? = Link { prev, next };
+        self.lengths[list as usize] = self.len(list).wrapping_add(1);
+        Some(())
+    }
+
+    /// Takes out a slot that is in `list`.
+    #[inline]
+    pub(super) fn remove(&mut self, list: List, slot: u32) -> Option<()> {
+        let links = &mut self.links[..];
+        let Link { prev, next } = *links.get(slot.wrapping_add(LISTS) as usize)?;
+        links.get_mut(prev as usize)?.next = next;
+        links.get_mut(next as usize)?.prev = prev;
+        self.lengths[list as usize] = self.len(list).wrapping_sub(1);
+        Some(())
+    }
+
+    pub(super) fn pop(&mut self, list: List) -> Option<u32> {
+        let slot = self.iter(list).next()?;
+        self.remove(list, slot).map(|()| slot)
+    }
+
+    /// The slots of `list`, oldest first.
+    pub(super) fn iter(&self, list: List) -> impl Iterator<Item = u32> + '_ {
+        let mut at = list as u32;
+        core::iter::from_fn(move || {
+            at = self.links.get(at as usize)?.next;
+            at.checked_sub(LISTS)
+        })
+    }
+}

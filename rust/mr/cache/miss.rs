@@ -1,0 +1,171 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Making an entry, and the room for it.
+
+use super::{
+    index::{Request, Seed},
+    CacheInner,
+};
+use crate::{
+    mr::{
+        lasting::{
+            backing::Backing,
+            registration::{Registration, Target, ATTEMPTS},
+            terms::Extent,
+        },
+        private_queue::PrivateQueue,
+    },
+    object::Handle,
+    sys::{
+        address_space::{Changed, SpaceId, Watch},
+        pinning::check_allowance,
+    },
+};
+use kernel::{prelude::*, sync::Arc};
+
+/// Tells a slot that its user memory has changed.
+struct Lookout {
+    cache: Arc<CacheInner>,
+    slot: u32,
+}
+
+impl Changed for Lookout {
+    fn changed(&self) {
+        let mut ledger = self.cache.ledger.lock();
+        if ledger.remove(self.slot) {
+            ledger.counts.invalidations += 1;
+            self.cache.wake_reaper(ledger);
+        }
+    }
+}
+
+/// What a slot has outside the cache's lock. It must be given to [`CacheInner::end`].
+pub(super) struct Entry {
+    registration: Registration,
+    watch: Option<Watch<Lookout>>,
+}
+
+impl Entry {
+    pub(super) fn extent(&self) -> Extent {
+        self.registration.extent
+    }
+}
+
+/// A reserved slot with its entry, ready to be published.
+pub(super) struct Made {
+    pub(super) slot: u32,
+    pub(super) entry: Entry,
+    pub(super) seed: Seed,
+}
+
+/// Whether fewer registrations could make `error` go away.
+fn is_shortage(error: Error) -> bool {
+    // Drivers that run out of MRs give any of these. rxe gives `EINVAL`.
+    [EDQUOT, ENOMEM, ENOSPC, EAGAIN, EBUSY, EINVAL].contains(&error)
+}
+
+impl CacheInner {
+    /// Registers `request`, and evicts what stands in the way. Sleeps.
+    ///
+    /// # Safety
+    ///
+    /// Called inside the cache's gate. The result is published or ended before that is left.
+    pub(super) unsafe fn make(this: &Arc<Self>, request: &Request) -> Result<Made> {
+        this.check(request)?;
+        let (mut batch, mut attempts) = (1, 1);
+        loop {
+            let (seed, slot) = (Seed::new()?, this.reserve(request)?);
+            // SAFETY: By this function's contract.
+            match unsafe { Self::register(this, slot, request) } {
+                Ok(entry) if attempts < ATTEMPTS && this.ledger.lock().is_spoilt(slot) => {
+                    attempts += 1;
+                    // SAFETY: Nobody has seen the keys.
+                    unsafe { this.end(slot, entry) };
+                }
+                Ok(entry) => return Ok(Made { slot, entry, seed }),
+                Err(error) => {
+                    this.ledger.lock().free(slot);
+                    // The entries of other processes do not count against this one's limit.
+                    let space = (error == EDQUOT).then_some(request.space);
+                    if !is_shortage(error) || !this.evict(space, batch) {
+                        return Err(error);
+                    }
+                    batch = batch.saturating_mul(2);
+                }
+            }
+        }
+    }
+
+    /// Refuses what no eviction could make room for.
+    fn check(&self, request: &Request) -> Result {
+        let span = request.span;
+        if span.whole_pages().size() > self.ledger.lock().limits.bytes {
+            return Err(E2BIG);
+        }
+        if request.space == SpaceId::KERNEL {
+            let fits = span.pages() <= Target::max_pages(&self.domain)? as usize;
+            return fits.then_some(()).ok_or(E2BIG);
+        }
+        Target::check_user_size(&self.domain, span)?;
+        check_allowance(span.pages() as i64)
+    }
+
+    /// Fails with `ENOSPC` if leases fill the cache.
+    fn reserve(&self, request: &Request) -> Result<u32> {
+        let mut may_help = true;
+        loop {
+            match self.ledger.lock().reserve(request) {
+                Some(slot) => return Ok(slot),
+                None if !may_help => return Err(ENOSPC),
+                None => {}
+            }
+            // Even with nothing to evict, this waits for the entry that somebody else is ending.
+            may_help = self.evict(None, 1);
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`CacheInner::make`].
+    unsafe fn register(this: &Arc<Self>, slot: u32, request: &Request) -> Result<Entry> {
+        // SAFETY: The cache ends all its entries when it is released, before the domain is.
+        let target = unsafe { Target::new(&this.domain, request.permissions, false) }?;
+        let (span, queue) = (request.span, &mut || this.queue());
+        if request.space != SpaceId::KERNEL {
+            let cache = this.clone();
+            let watch = Some(Watch::new(span, Lookout { cache, slot })?);
+            let registration = target.register_user(span, queue)?;
+            return Ok(Entry { registration, watch });
+        }
+        // SAFETY: A kernel range comes from `CacheRange::kernel`, whose contract covers this.
+        let backing = unsafe { Backing::kernel(span, u32::MAX) }?;
+        let (registration, watch) = (target.register(&backing, queue)?, None);
+        Ok(Entry { registration, watch })
+    }
+
+    fn queue(&self) -> Result<Handle<PrivateQueue>> {
+        if let Some(queue) = self.tools.lock().queue.clone() {
+            return Ok(queue);
+        }
+        let queue = PrivateQueue::get(&self.domain, None)?;
+        let rival = self.tools.lock().queue.replace(queue.clone());
+        drop(rival);
+        Ok(queue)
+    }
+
+    /// Kills the keys of a slot that is reserved or away, and frees it. Sleeps.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Registration::end`].
+    pub(super) unsafe fn end(&self, slot: u32, entry: Entry) {
+        drop(entry.watch);
+        // SAFETY: The contracts are the same.
+        if unsafe { entry.registration.end(&self.domain) }.is_err() {
+            self.leaked.set(true);
+        }
+        let mut ledger = self.ledger.lock();
+        ledger.free(slot);
+        ledger.counts.ended += 1;
+    }
+}

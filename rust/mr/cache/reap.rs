@@ -1,0 +1,94 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Removing entries: by flush, by eviction, under memory pressure, and once they have gone stale.
+
+use super::{ledger::Ledger, CacheInner, CacheRange};
+use crate::sys::{address_space::SpaceId, shrinker::Shrink, work::Run};
+use kernel::{
+    prelude::*,
+    sync::lock::{spinlock::SpinLockIrqBackend, Guard},
+    task::might_sleep,
+};
+
+impl CacheInner {
+    /// Has the doomed entries ended in the background. Any context; allocates nothing.
+    pub(super) fn wake_reaper(&self, ledger: Guard<'_, Ledger, SpinLockIrqBackend>) {
+        let wanted = ledger.doomed() != 0;
+        drop(ledger);
+        if wanted {
+            self.reaper.schedule_in(0);
+        }
+    }
+
+    /// Ends the entry that `choose` leaves first among the doomed. Returns whether there was one.
+    fn reap_one(&self, choose: impl FnOnce(&mut Ledger)) -> bool {
+        might_sleep();
+        let _reaping = self.reaping.lock();
+        let mut ledger = self.ledger.lock();
+        choose(&mut ledger);
+        let Some((slot, entry)) = ledger.take_doomed() else {
+            return false;
+        };
+        drop(ledger);
+        // SAFETY: The slot has no lease, and a lease outlasts the requests with its keys.
+        unsafe { self.end(slot, entry) };
+        true
+    }
+
+    /// Returns once all that was doomed before the call is dead.
+    fn reap(&self) {
+        let doomed = self.ledger.lock().doomed();
+        // The extra turn waits for an entry that somebody else has taken.
+        (0..=doomed).all(|_| self.reap_one(|_| ()));
+    }
+
+    /// Ends up to `count` entries: doomed ones, and then idle ones, of `space` if that is given.
+    /// Returns whether any has ended meanwhile. Sleeps.
+    pub(super) fn evict(&self, space: Option<SpaceId>, count: usize) -> bool {
+        let before = self.ledger.lock().counts.ended;
+        (0..count).all(|_| {
+            self.reap_one(|ledger| {
+                if ledger.doomed() == 0 {
+                    ledger.evict(space);
+                }
+            })
+        });
+        self.ledger.lock().counts.ended != before
+    }
+
+    pub(crate) fn flush(&self, range: CacheRange) -> Result<usize> {
+        let (space, span) = range.locate()?;
+        let _pass = self.node.enter()?;
+        let remove_one = || {
+            might_sleep();
+            let mut ledger = self.ledger.lock();
+            let slot = ledger.first_overlapping(space, span)?;
+            ledger.counts.flushed += 1;
+            Some(ledger.remove(slot))
+        };
+        let removed = core::iter::from_fn(remove_one).count();
+        self.reap();
+        match self.leaked.get() {
+            true => Err(ENOTRECOVERABLE),
+            false => Ok(removed),
+        }
+    }
+}
+
+impl Run for CacheInner {
+    fn run(&self) {
+        self.reap();
+    }
+}
+
+impl Shrink for CacheInner {
+    fn count(&self) -> usize {
+        self.ledger.lock().idle()
+    }
+
+    fn scan(&self, count: usize) -> usize {
+        let evicted = (0..count).take_while(|_| self.ledger.lock().evict(None)).count();
+        self.wake_reaper(self.ledger.lock());
+        evicted
+    }
+}

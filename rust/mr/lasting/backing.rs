@@ -1,0 +1,198 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The pages behind a lasting registration. Several registrations may share them.
+
+use crate::{
+    sys::{
+        frame::Frame, log::explain, memory::AnyVec, pinning::UserPages, random, span::Span,
+    },
+    verbs::{
+        fmr::copy_shared,
+        mr::{Fragment, Source},
+    },
+};
+use core::ops::Range;
+use kernel::{
+    page::PAGE_SIZE,
+    prelude::*,
+    sync::Arc,
+};
+
+/// The Rust value that owns kernel pages, if one does.
+pub(super) type Kept = Option<Arc<dyn Send + Sync>>;
+
+enum Pages {
+    Kernel { frames: AnyVec<Frame>, _kept: Kept },
+    User(UserPages),
+}
+
+/// Dropping it sleeps.
+///
+/// # Invariants
+///
+/// The frames are as many as `span` touches. They are allocated, and no Rust reference covers the
+/// bytes of `span` in them.
+pub(crate) struct Backing {
+    /// The I/O addresses.
+    span: Span,
+    pages: Pages,
+}
+
+impl Backing {
+    /// Pins `span` of the calling process, as [`UserPages::pin`] does.
+    pub(crate) fn user(span: Span, write: bool) -> Result<Arc<Self>> {
+        Self::new(span, Pages::User(UserPages::pin(span, write)?))
+    }
+
+    /// Linear or `vmalloc` memory. Fails with `EFAULT`, or with `E2BIG` past `max_pages`.
+    ///
+    /// # Safety
+    ///
+    /// The bytes stay allocated, without a Rust reference to them, until the result is dropped.
+    pub(crate) unsafe fn kernel(span: Span, max_pages: u32) -> Result<Arc<Self>> {
+        let first = span.whole_pages().start();
+        let frames = (0..span.pages()).map(|index| Frame::at_virtual(first + index * PAGE_SIZE));
+        Self::collect(span, max_pages, frames, None)
+    }
+
+    /// `len` bytes of `source` from `skip` on. Fails with `ERANGE` past its end, `EINVAL` if the
+    /// bytes have a gap within a page, or `E2BIG` past `max_pages`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Backing::kernel`], and `source` is not DMA-mapped.
+    pub(crate) unsafe fn of_source(
+        source: Source<'_>,
+        skip: usize,
+        len: usize,
+        max_pages: u32,
+        kept: Kept,
+    ) -> Result<Arc<Self>> {
+        if Span::new(skip, len)?.last() >= source.len {
+            return Err(ERANGE);
+        }
+        let mut pieces = pieces(source, skip, len).peekable();
+        let first = pieces.peek().ok_or(ERANGE)?.address;
+        let span = Span::new(first as usize % PAGE_SIZE, len)?;
+        let mut due = span.offset();
+        let frames = pieces.map(|piece| {
+            if piece.address as usize % PAGE_SIZE != due {
+                return Err(explain(EINVAL, fmt!("a region's memory has a gap")));
+            }
+            // No piece can follow one that ends within its page.
+            due = if piece.end() as usize % PAGE_SIZE == 0 { 0 } else { PAGE_SIZE };
+            // SAFETY: A source that is not mapped has memory with `struct page`s.
+            unsafe { Frame::at_physical(piece.address) }
+        });
+        Self::collect(span, max_pages, frames, kept)
+    }
+
+    fn collect(
+        span: Span,
+        max_pages: u32,
+        each: impl Iterator<Item = Result<Frame>>,
+        _kept: Kept,
+    ) -> Result<Arc<Self>> {
+        if span.pages() > max_pages as usize {
+            return Err(E2BIG);
+        }
+        let mut frames = AnyVec::with_capacity(span.pages(), GFP_KERNEL)?;
+        for frame in each {
+            frames.push_within_capacity(frame?)?;
+        }
+        if frames.len() != span.pages() {
+            return Err(ERANGE);
+        }
+        // A peer learns no kernel address, and a dead key's address does not come back with it.
+        let base = (random::next_u32() as usize).wrapping_mul(PAGE_SIZE) & (usize::MAX >> 1);
+        let span = Span::new(base + span.offset(), span.size())?;
+        Self::new(span, Pages::Kernel { frames, _kept })
+    }
+
+    fn new(span: Span, pages: Pages) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { span, pages }, GFP_KERNEL)?)
+    }
+
+    pub(crate) fn span(&self) -> Span {
+        self.span
+    }
+
+    pub(crate) fn frames(&self) -> &[Frame] {
+        match &self.pages {
+            Pages::Kernel { frames, .. } => frames,
+            Pages::User(pages) => pages.frames(),
+        }
+    }
+
+    pub(crate) fn user_pages(&self) -> Option<&UserPages> {
+        match &self.pages {
+            Pages::Kernel { .. } => None,
+            Pages::User(pages) => Some(pages),
+        }
+    }
+
+    /// Fails with `EACCES` for user memory that was pinned only for reading.
+    pub(crate) fn check_writable(&self) -> Result {
+        let writable = self.user_pages().is_none_or(UserPages::is_writable);
+        writable.then_some(()).ok_or(EACCES)
+    }
+
+    /// Each page's share of `part`: its frame, the offset in that, and the place within `part`.
+    pub(crate) fn shares(
+        &self,
+        part: Range<usize>,
+    ) -> impl Iterator<Item = (Frame, usize, Range<usize>)> + '_ {
+        let start = self.span.offset() + part.start.min(self.span.size());
+        let (mut skip, mut done) = (start % PAGE_SIZE, 0);
+        let frames = self.frames().iter().skip(start / PAGE_SIZE);
+        frames.map_while(move |&frame| {
+            let (offset, from) = (core::mem::take(&mut skip), done);
+            done += (PAGE_SIZE - offset).min(part.len() - done);
+            (done != from).then_some((frame, offset, from..done))
+        })
+    }
+
+    fn part(&self, offset: usize, len: usize) -> Result<Range<usize>> {
+        let end = offset.checked_add(len).filter(|&end| end <= self.span.size());
+        Ok(offset..end.ok_or(ERANGE)?)
+    }
+
+    pub(crate) fn read(&self, offset: usize, into: &mut [u8]) -> Result {
+        for (frame, skip, place) in self.shares(self.part(offset, into.len())?) {
+            let into = into.get_mut(place).ok_or(ERANGE)?;
+            // SAFETY: By the invariant the page is allocated, and `into` is not in the share.
+            unsafe {
+                frame.with_bytes(|page| copy_shared(into.as_mut_ptr(), page.add(skip), into.len()));
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn write(&self, offset: usize, from: &[u8]) -> Result {
+        self.check_writable()?;
+        for (frame, skip, place) in self.shares(self.part(offset, from.len())?) {
+            let from = from.get(place).ok_or(ERANGE)?;
+            // SAFETY: By the invariant the page is allocated, and no reference covers the share.
+            unsafe {
+                frame.with_bytes(|page| copy_shared(page.add(skip), from.as_ptr(), from.len()));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// `len` bytes of `source` from `skip` on, cut at the ends of pages.
+fn pieces(source: Source<'_>, mut skip: usize, mut len: usize) -> impl Iterator<Item = Fragment> + '_ {
+    let (mut walk, mut rest) = (source.walk, Fragment::default());
+    core::iter::from_fn(move || {
+        while len != 0 && rest.len <= skip {
+            skip -= rest.len;
+            rest = walk.next()?;
+        }
+        let address = rest.address.wrapping_add(skip as u64);
+        let step = (PAGE_SIZE - address as usize % PAGE_SIZE).min(rest.len.saturating_sub(skip));
+        let step = Some(step.min(len)).filter(|&step| step != 0)?;
+        (skip, len) = (skip + step, len - step);
+        Some(Fragment { address, len: step })
+    })
+}

@@ -1,0 +1,157 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The calling process's address space, and hearing of changes to it.
+
+use super::{log::explain, span::Span};
+use crate::bindings;
+use core::ops::Deref;
+use kernel::{
+    error::to_result,
+    mm::{Mm, MmWithUser},
+    prelude::*,
+    task::CurrentTask,
+    types::Opaque,
+};
+
+/// Names an address space without holding it, and so only while something else does.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct SpaceId(usize);
+
+impl SpaceId {
+    pub(crate) const KERNEL: Self = Self(0);
+
+    #[inline]
+    pub(crate) fn of(mm: &Mm) -> Self {
+        Self(mm.as_raw().addr())
+    }
+
+    /// That of the calling process. Fails with `ESRCH` in a kernel thread.
+    #[inline]
+    pub(crate) fn current() -> Result<Self> {
+        current_mm(current!()).map(|mm| Self::of(mm.deref()))
+    }
+
+    /// For hashing only.
+    #[inline]
+    pub(crate) fn bits(self) -> u64 {
+        self.0 as u64
+    }
+}
+
+/// Fails with `ESRCH` in a kernel thread.
+#[inline]
+pub(super) fn current_mm(task: &CurrentTask) -> Result<&MmWithUser> {
+    task.mm().ok_or(ESRCH)
+}
+
+/// Tells why the calling process's `span` gave `EFAULT`: that again for a hole or for memory that
+/// cannot be pinned, and `EACCES` for a mapping without the rights.
+#[cold]
+pub(crate) fn explain_fault(span: Span, write: bool) -> Error {
+    let task = current!();
+    let Ok(mm) = current_mm(task) else {
+        return ESRCH;
+    };
+    let (mappings, mut address) = (mm.mmap_read_lock(), span.start());
+    while address <= span.last() {
+        match mappings.vma_lookup(address) {
+            None => return EFAULT,
+            Some(vma) if !vma.readable() || (write && !vma.writable()) => return EACCES,
+            Some(vma) => address = vma.end(),
+        }
+    }
+    drop(mappings);
+    let why = "is past the end of its file, or of a kind that cannot be pinned for long";
+    explain(EFAULT, fmt!("user memory {}", why))
+}
+
+/// What a [`Watch`] tells.
+pub(crate) trait Changed: Send + Sync {
+    /// Pages of the span are about to be unmapped, replaced or protected, or the process is ending.
+    ///
+    /// This runs inside the memory allocator and under spinlocks: it must not allocate or sleep.
+    fn changed(&self);
+}
+
+#[repr(C)]
+struct Subscription<T> {
+    notifier: Opaque<bindings::mmu_interval_notifier>,
+    target: T,
+}
+
+/// An MMU notifier on a span. It keeps its [`SpaceId`] from naming another address space.
+///
+/// Pages that are pinned after [`Watch::new`] are the ones that the process sees, until `changed`
+/// is first called. The pinning itself may cause that call. Dropping a watch sleeps, and must not
+/// happen in reclaim or under a lock that `changed` takes.
+///
+/// # Invariants
+///
+/// The notifier is inserted.
+pub(crate) struct Watch<T>(Pin<KBox<Subscription<T>>>);
+
+// SAFETY: Any thread may remove a notifier.
+unsafe impl<T: Send> Send for Watch<T> {}
+
+impl<T: Changed> Watch<T> {
+    const OPS: &bindings::mmu_interval_notifier_ops = &bindings::mmu_interval_notifier_ops {
+        invalidate: Some(Self::invalidate),
+        invalidate_start: None,
+        invalidate_finish: None,
+    };
+
+    /// Watches `span` of the calling process. Sleeps.
+    pub(crate) fn new(span: Span, target: T) -> Result<Self> {
+        // Pinning would strip a tag, and changes are reported without one.
+        // SAFETY: The helper only computes.
+        if unsafe { bindings::ibal_helper_untagged_addr(span.start()) } != span.start() {
+            return Err(explain(EFAULT, fmt!("a user address has a tag")));
+        }
+        let notifier = Opaque::zeroed();
+        let subscription = KBox::pin(Subscription { notifier, target }, GFP_KERNEL)?;
+        let (task, span) = (current!(), span.whole_pages());
+        let mm = current_mm(task)?.as_raw();
+        let notifier = (&raw const *subscription).cast_mut().cast();
+        // SAFETY: The notifier is the first field, and stays in place until `drop` removes it. The
+        // caller is a user of `mm`.
+        to_result(unsafe {
+            bindings::mmu_interval_notifier_insert(
+                notifier,
+                mm,
+                span.start(),
+                span.size(),
+                Self::OPS,
+            )
+        })?;
+        // A change that began earlier is not reported, so it must end before anything is pinned.
+        // SAFETY: The notifier is inserted.
+        unsafe { bindings::mmu_interval_read_begin(notifier) };
+        // INVARIANT: As above.
+        Ok(Self(subscription))
+    }
+
+    pub(crate) fn target(&self) -> &T {
+        &self.0.target
+    }
+
+    /// # Safety
+    ///
+    /// `notifier` is that of a live `Watch<T>`.
+    unsafe extern "C" fn invalidate(
+        notifier: *mut bindings::mmu_interval_notifier,
+        _range: *const bindings::mmu_notifier_range,
+        _sequence: c_ulong,
+    ) -> bool {
+        // The sequence number serves only a second `mmu_interval_read_begin`, and there is none.
+        // SAFETY: The notifier starts a `Subscription<T>`, and removing it waits for this call.
+        unsafe { &(*notifier.cast::<Subscription<T>>()).target }.changed();
+        true
+    }
+}
+
+impl<T> Drop for Watch<T> {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant.
+        unsafe { bindings::mmu_interval_notifier_remove(self.0.notifier.get()) };
+    }
+}

@@ -1,0 +1,64 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Pages that somebody else keeps.
+
+use crate::bindings;
+use core::ptr::NonNull;
+use kernel::prelude::*;
+
+/// A `struct page`. It holds no reference, so its bytes are reached only through `unsafe`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub(crate) struct Frame(NonNull<bindings::page>);
+
+// SAFETY: It is only an address.
+unsafe impl Send for Frame {}
+// SAFETY: As for `Send`.
+unsafe impl Sync for Frame {}
+
+impl Frame {
+    /// # Safety
+    ///
+    /// `address` is a physical address of memory with `struct page`s.
+    pub(crate) unsafe fn at_physical(address: u64) -> Result<Self> {
+        // SAFETY: By this function's contract.
+        Self::found(unsafe { bindings::ibal_helper_phys_to_page(address) })
+    }
+
+    /// The page at a linear or `vmalloc` address. Fails with `EFAULT` for any other.
+    pub(crate) fn at_virtual(address: usize) -> Result<Self> {
+        let address = address as *const c_void;
+        // SAFETY: The two tests take any address, and each lookup any that passed its test.
+        Self::found(unsafe {
+            if bindings::is_vmalloc_addr(address) {
+                bindings::vmalloc_to_page(address)
+            } else if bindings::ibal_helper_virt_addr_valid(address) {
+                bindings::ibal_helper_virt_to_page(address)
+            } else {
+                core::ptr::null_mut()
+            }
+        })
+    }
+
+    fn found(page: *mut bindings::page) -> Result<Self> {
+        NonNull::new(page).map(Self).ok_or(EFAULT)
+    }
+
+    pub(crate) fn physical(self) -> u64 {
+        // SAFETY: It is a `struct page`, and only its position is used.
+        unsafe { bindings::ibal_helper_page_to_phys(self.0.as_ptr()) }
+    }
+
+    /// Gives `visit` the address of the first byte, which is valid during the call.
+    ///
+    /// # Safety
+    ///
+    /// The page stays allocated during the call.
+    pub(crate) unsafe fn with_bytes(self, visit: impl FnOnce(*mut u8)) {
+        // SAFETY: By this function's contract.
+        let bytes = unsafe { bindings::kmap_local_page(self.0.as_ptr()) };
+        visit(bytes.cast());
+        // SAFETY: This is the thread's newest mapping.
+        unsafe { bindings::kunmap_local(bytes) };
+    }
+}

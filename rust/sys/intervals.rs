@@ -1,0 +1,121 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The kernel's interval trees, for a fixed number of members that are known by their indices.
+
+use super::memory::AnyVec;
+use crate::bindings;
+use core::ptr::NonNull;
+use kernel::{
+    prelude::*,
+    rbtree::{Entry, RBTree, RBTreeNodeReservation},
+    types::Opaque,
+};
+
+type Root = Opaque<bindings::rb_root_cached>;
+
+/// The memory for a tree that [`Intervals::insert`] may have to start.
+pub(crate) struct Seed<K>(RBTreeNodeReservation<K, Root>);
+
+impl<K> Seed<K> {
+    pub(crate) fn new() -> Result<Self> {
+        RBTreeNodeReservation::new(GFP_KERNEL).map(Self)
+    }
+}
+
+/// One tree for each key in use. Nothing but [`Intervals::new`] allocates.
+///
+/// # Invariants
+///
+/// A node is linked into the tree of a key just if its entry in `keys` is that key. No tree is
+/// empty. `nodes` is never reallocated, and nothing points to a root, which may therefore move.
+pub(crate) struct Intervals<K> {
+    nodes: AnyVec<Opaque<bindings::interval_tree_node>>,
+    keys: AnyVec<Option<K>>,
+    roots: RBTree<K, Root>,
+}
+
+// SAFETY: The pointers lead only into `nodes`, which moves with them.
+unsafe impl<K: Send> Send for Intervals<K> {}
+
+impl<K: Ord + Copy> Intervals<K> {
+    pub(crate) fn new(members: usize) -> Result<Self> {
+        let flags = GFP_KERNEL | __GFP_NOWARN;
+        let mut nodes = AnyVec::with_capacity(members, flags)?;
+        for _ in 0..members {
+            nodes.push_within_capacity(Opaque::zeroed())?;
+        }
+        Ok(Self {
+            nodes,
+            keys: AnyVec::from_elem(None, members, flags)?,
+            roots: RBTree::new(),
+        })
+    }
+
+    /// Puts `member`, which covers `first` to `last` inclusive, in the tree of `key` and no other.
+    pub(crate) fn insert(&mut self, member: u32, key: K, first: usize, last: usize, seed: Seed<K>) {
+        self.remove(member);
+        let index = member as usize;
+        let (Some(node), Some(linked)) = (self.nodes.get(index), self.keys.get_mut(index)) else {
+            return;
+        };
+        let root = match self.roots.entry(key) {
+            Entry::Occupied(root) => root.into_mut(),
+            Entry::Vacant(place) => place.insert(Opaque::zeroed(), seed.0),
+        };
+        let node = node.get();
+        // SAFETY: The node is in no tree, and all zeroes is an empty root.
+        unsafe {
+            ((*node).start, (*node).last) = (first, last);
+            bindings::interval_tree_insert(node, root.get());
+        }
+        // INVARIANT: The node was just linked.
+        *linked = Some(key);
+    }
+
+    /// Takes `member` out of its tree, if it is in one.
+    pub(crate) fn remove(&mut self, member: u32) -> Option<()> {
+        let key = self.keys.get_mut(member as usize)?.take()?;
+        let (node, root) = (self.nodes.get(member as usize)?, self.roots.get(&key)?.get());
+        // SAFETY: By the invariant, the node is in this tree.
+        let emptied = unsafe {
+            bindings::interval_tree_remove(node.get(), root);
+            (*root).rb_root.rb_node.is_null()
+        };
+        if emptied {
+            self.roots.remove_node(&key);
+        }
+        Some(())
+    }
+
+    /// The members of `key` that share a point with `first` to `last`. Each step is logarithmic.
+    pub(crate) fn overlapping(
+        &self,
+        key: K,
+        first: usize,
+        last: usize,
+    ) -> impl Iterator<Item = u32> + '_ {
+        let root = self.roots.get(&key);
+        // SAFETY: The tree is sound, and `&self` keeps it unchanged while the iterator lives.
+        let start = root.map(|root| unsafe {
+            bindings::interval_tree_iter_first(root.get(), first, last)
+        });
+        let nodes = core::iter::successors(start.and_then(NonNull::new), move |node| {
+            // SAFETY: As above, and the same search found `node`.
+            NonNull::new(unsafe { bindings::interval_tree_iter_next(node.as_ptr(), first, last) })
+        });
+        let base = self.nodes.as_ptr().addr();
+        let size = size_of::<bindings::interval_tree_node>();
+        nodes.map(move |node| (node.addr().get().wrapping_sub(base) / size) as u32)
+    }
+
+    /// The members of `key` that have all of `first` to `last`.
+    pub(crate) fn covering(
+        &self,
+        key: K,
+        first: usize,
+        last: usize,
+    ) -> impl Iterator<Item = u32> + '_ {
+        // The search is for members that end at or after one bound and start at or before the other.
+        self.overlapping(key, last, first)
+    }
+}

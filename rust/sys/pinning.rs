@@ -1,0 +1,171 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Long-term pins on user memory, and their charge to the locked-memory limit.
+
+use super::{
+    address_space::{current_mm, explain_fault, SpaceId},
+    frame::Frame,
+    memory::AnyVec,
+    span::Span,
+};
+use crate::bindings;
+use kernel::{
+    mm::Mm,
+    page::PAGE_SIZE,
+    prelude::*,
+    sync::{
+        aref::ARef,
+        atomic::{Atomic, Full, Relaxed},
+    },
+    task::might_sleep,
+};
+
+/// The pages between two chances to reschedule.
+const CHUNK: usize = 512;
+
+/// The count that `/proc/PID/status` shows as `VmPin`.
+fn pinned_pages(mm: &Mm) -> &Atomic<i64> {
+    // SAFETY: `mm` is valid, and every access to the field is atomic.
+    unsafe { Atomic::from_ptr((&raw mut (*mm.as_raw()).__bindgen_anon_1.pinned_vm).cast()) }
+}
+
+/// Fails with `EDQUOT` if the calling process may not have that many pages pinned.
+pub(crate) fn check_allowance(pages: i64) -> Result {
+    // SAFETY: Both calls only read the calling task.
+    let allowed = unsafe {
+        pages <= (bindings::ibal_helper_memlock_limit() / PAGE_SIZE) as i64
+            || bindings::capable(bindings::CAP_IPC_LOCK as c_int)
+    };
+    allowed.then_some(()).ok_or(EDQUOT)
+}
+
+/// Fails with `EDQUOT` if pinning `span` would take the calling process past its limit.
+pub(crate) fn check_limit(span: Span) -> Result {
+    let pinned = pinned_pages(current_mm(current!())?).load(Relaxed);
+    check_allowance(pinned.saturating_add(span.pages() as i64))
+}
+
+/// Fails with `E2BIG` if the machine has less memory than `span`.
+pub(crate) fn check_size(span: Span) -> Result {
+    // SAFETY: The helper only reads a counter.
+    let fits = span.pages() <= unsafe { bindings::ibal_helper_totalram_pages() };
+    fits.then_some(()).ok_or(E2BIG)
+}
+
+/// # Invariants
+///
+/// Each of `frames` is pinned once, for writing if `write`.
+struct Pins {
+    frames: AnyVec<Frame>,
+    write: bool,
+}
+
+impl Pins {
+    fn take(span: Span, write: bool) -> Result<Self> {
+        let frames = AnyVec::with_capacity(span.pages(), GFP_KERNEL | __GFP_NOWARN)?;
+        let mut pins = Self { frames, write };
+        let flags = bindings::FOLL_LONGTERM | if write { bindings::FOLL_WRITE } else { 0 };
+        while pins.frames.len() < span.pages() {
+            let done = pins.frames.len();
+            let start = span.whole_pages().start() + done * PAGE_SIZE;
+            let count = (span.pages() - done).min(CHUNK) as c_int;
+            let into = pins.frames.spare_capacity_mut().as_mut_ptr().cast();
+            // SAFETY: There is room for `count` more frames, each of which is a page pointer.
+            match unsafe { bindings::pin_user_pages_fast(start, count, flags, into) } {
+                // SAFETY: That many were written, and they are pinned.
+                got @ 1.. => unsafe { pins.frames.inc_len(got as usize) },
+                errno if errno == 0 || errno == EFAULT.to_errno() => {
+                    return Err(explain_fault(span, write));
+                }
+                errno => return Err(Error::from_errno(errno)),
+            }
+            might_sleep();
+        }
+        Ok(pins)
+    }
+}
+
+impl Drop for Pins {
+    fn drop(&mut self) {
+        for chunk in self.frames.chunks_mut(CHUNK) {
+            let (pages, count) = (chunk.as_mut_ptr().cast(), chunk.len());
+            // SAFETY: By the invariant.
+            unsafe { bindings::unpin_user_pages_dirty_lock(pages, count, self.write) };
+            might_sleep();
+        }
+    }
+}
+
+/// Pages in a process's `VmPin`.
+struct Charge {
+    mm: ARef<Mm>,
+    pages: i64,
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        pinned_pages(&self.mm).add(-self.pages, Relaxed);
+    }
+}
+
+/// The pages that a span of a process had, pinned and charged to it. Dropping them sleeps.
+pub(crate) struct UserPages {
+    pins: Pins,
+    charge: Charge,
+    /// While there are any, the charge is not ours.
+    other_payers: Atomic<usize>,
+}
+
+impl UserPages {
+    /// Pins `span` of the calling process. Sleeps.
+    ///
+    /// Fails with `ESRCH`, `E2BIG`, `EDQUOT`, `EFAULT`, `EACCES`, `EINTR` or `ENOMEM`.
+    pub(crate) fn pin(span: Span, write: bool) -> Result<Self> {
+        check_size(span)?;
+        let mm = ARef::from(&**current_mm(current!())?);
+        let pages = span.pages() as i64;
+        let before = pinned_pages(&mm).fetch_add(pages, Relaxed);
+        let charge = Charge { mm, pages };
+        check_allowance(before.saturating_add(pages))?;
+        Ok(Self {
+            pins: Pins::take(span, write)?,
+            charge,
+            other_payers: Atomic::new(0),
+        })
+    }
+
+    pub(crate) fn frames(&self) -> &[Frame] {
+        &self.pins.frames
+    }
+
+    pub(crate) fn is_writable(&self) -> bool {
+        self.pins.write
+    }
+
+    pub(crate) fn space(&self) -> SpaceId {
+        SpaceId::of(&self.charge.mm)
+    }
+
+    /// Whether `span` of the calling process has these very pages now, with the rights. Sleeps.
+    pub(crate) fn are_at(&self, span: Span, write: bool) -> Result<bool> {
+        match Pins::take(span, write) {
+            Ok(now) => Ok(now.frames[..] == self.pins.frames[..]),
+            Err(error) if error == EFAULT || error == EACCES => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Drops the charge while a provider, which pins the same pages, makes its own.
+    pub(crate) fn payer_joins(&self) {
+        if self.other_payers.fetch_add(1, Full) == 0 {
+            pinned_pages(&self.charge.mm).add(-self.charge.pages, Relaxed);
+        }
+    }
+
+    /// Undoes one [`UserPages::payer_joins`].
+    pub(crate) fn payer_leaves(&self) {
+        if self.other_payers.fetch_sub(1, Full) == 1 {
+            pinned_pages(&self.charge.mm).add(self.charge.pages, Relaxed);
+        }
+    }
+}

@@ -1,0 +1,55 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A page list that the CPU and the device both use for long, and so must never be bounced.
+
+use super::PageList;
+use crate::{bindings, sys::log::explain};
+use kernel::{dma::DataDirection, prelude::*};
+
+const ATTRS: c_ulong = bindings::DMA_ATTR_REQUIRE_COHERENT as c_ulong;
+
+/// Unmaps when it is dropped.
+///
+/// # Invariants
+///
+/// The list is mapped with `ATTRS`, and its adapter is not released.
+pub(crate) struct CoherentList(PageList);
+
+impl CoherentList {
+    /// Maps the fragments of `list`, which is not mapped. Fails with `EOPNOTSUPP`.
+    ///
+    /// # Safety
+    ///
+    /// The adapter is not released, and the fragments stay allocated, until the result is dropped.
+    pub(crate) unsafe fn map(mut list: PageList, direction: DataDirection) -> Result<Self> {
+        if list.len == 0 || list.mapped != 0 {
+            return Err(EINVAL);
+        }
+        let (entries, len, way) = (list.entries.as_ptr(), list.len as c_int, direction as c_int);
+        // SAFETY: By the list's invariant and this function's contract.
+        let mapped = unsafe {
+            bindings::ibal_helper_ib_dma_map_sg_attrs(list.device, entries, len, way, ATTRS)
+        };
+        if mapped <= 0 {
+            let why = "the device cannot map it, or only through a bounce buffer or a cache flush";
+            return Err(explain(EOPNOTSUPP, fmt!("lasting memory is refused: {}", why)));
+        }
+        // INVARIANT: The mapping was just made.
+        (list.mapped, list.direction) = (mapped as u32, direction);
+        Ok(Self(list))
+    }
+
+    pub(crate) fn list(&self) -> &PageList {
+        &self.0
+    }
+}
+
+impl Drop for CoherentList {
+    fn drop(&mut self) {
+        let list = &self.0;
+        let (entries, len) = (list.entries.as_ptr(), list.len as c_int);
+        let way = list.direction as c_int;
+        // SAFETY: By the invariant.
+        unsafe { bindings::ibal_helper_ib_dma_unmap_sg_attrs(list.device, entries, len, way, ATTRS) }
+    }
+}
