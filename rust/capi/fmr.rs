@@ -5,7 +5,7 @@
 use super::{borrow, check_prototypes, errno, export, OrDefault};
 use crate::{
     bindings::{
-        ibal_domain, ibal_fmr, ibal_fmr_attr, ibal_fmr_mapping, ibal_fmr_pool, ibal_fmr_pool_attr,
+        ibal_domain, ibal_fmr, ibal_fmr_attr, ibal_fmr_mapping, ibal_fmr_pool, ibal_fmr_pool_attr, ibal_supplied_queue,
     },
     mr::{
         fmr::{
@@ -45,25 +45,33 @@ unsafe fn configure<'a>(
         .or_default(attr.page_size, FmrBuilder::page_size)
         .or_default(attr.max_maps, FmrBuilder::max_maps);
     builder.access = attr.access;
-    if !attr.queue.is_null() || attr.run.is_some() {
-        // SAFETY: The caller passes a handle.
-        let queue = unsafe { borrow::<QueueInner, _>(attr.queue) }?
-            .arc()
-            .clone();
-        let runner = attr.run.map(|run| {
-            // SAFETY: The header asks the same of `run`.
-            (unsafe { Runner::new(run, attr.context) }, attr.max_chain)
-        });
-        builder.supplied = Some(Supplied { queue, runner });
-    }
+    let via = ibal_supplied_queue { queue: attr.queue, run: attr.run, context: attr.context, max_chain: attr.max_chain };
+    // SAFETY: By this function's contract.
+    builder.supplied = unsafe { supplied(&via) }?;
     Ok(builder)
+}
+
+/// # Safety
+///
+/// `via` is as its header describes.
+pub(super) unsafe fn supplied(via: &ibal_supplied_queue) -> Result<Option<Supplied>> {
+    if via.queue.is_null() && via.run.is_none() {
+        return Ok(None);
+    }
+    // SAFETY: The caller passes a handle.
+    let queue = unsafe { borrow::<QueueInner, _>(via.queue) }?.arc().clone();
+    let runner = via.run.map(|run| {
+        // SAFETY: The header asks the same of `run`.
+        (unsafe { Runner::new(run, via.context) }, via.max_chain)
+    });
+    Ok(Some(Supplied { queue, runner }))
 }
 
 /// # Safety
 ///
 /// `first` is null, or points to `count` values that do not change for `'a`.
 #[inline]
-unsafe fn list<'a, T>(first: *const T, count: u32) -> Result<&'a [T]> {
+pub(super) unsafe fn list<'a, T>(first: *const T, count: u32) -> Result<&'a [T]> {
     match (first.is_null(), count) {
         (_, 0) => Ok(&[]),
         (true, _) => Err(explain(EINVAL, fmt!("a list is null"))),

@@ -7,7 +7,7 @@ use crate::bindings;
 use core::ops::Deref;
 use kernel::{
     error::to_result,
-    mm::{Mm, MmWithUser},
+    mm::{virt::flags, Mm, MmWithUser},
     prelude::*,
     task::CurrentTask,
     types::Opaque,
@@ -52,11 +52,12 @@ pub(crate) fn explain_fault(span: Span, write: bool) -> Error {
     let Ok(mm) = current_mm(task) else {
         return ESRCH;
     };
+    let needed = if write { flags::WRITE } else { flags::READ };
     let (mappings, mut address) = (mm.mmap_read_lock(), span.start());
     while address <= span.last() {
         match mappings.vma_lookup(address) {
             None => return EFAULT,
-            Some(vma) if !vma.readable() || (write && !vma.writable()) => return EACCES,
+            Some(vma) if vma.flags() & needed == 0 => return EACCES,
             Some(vma) => address = vma.end(),
         }
     }

@@ -37,6 +37,8 @@ pub(crate) struct Intervals<K> {
 // SAFETY: The pointers lead only into `nodes`, which moves with them.
 unsafe impl<K: Send> Send for Intervals<K> {}
 
+impl<K> Unpin for Intervals<K> {}
+
 impl<K: Ord + Copy> Intervals<K> {
     pub(crate) fn new(members: usize) -> Result<Self> {
         let flags = GFP_KERNEL | __GFP_NOWARN;

@@ -33,7 +33,7 @@ static struct ib_mr *alloc_mr(struct ib_pd *pd, enum ib_mr_type type, u32 max_pa
 	mr->max_pages = max_pages;
 	guard(spinlock_irqsave)(&mock->lock);
 	mr->key = ++mock->last_number << 8;
-	mr->ib.lkey = mr->key;
+	mr->ib.lkey = READ_ONCE(ibal_mock.one_lkey) ? SZ_1G : mr->key;
 	mr->ib.rkey = mr->key;
 	list_add(&mr->entry, &mock->mrs);
 	atomic_inc(&ibal_mock.mrs);

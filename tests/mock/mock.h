@@ -27,6 +27,8 @@ struct ibal_mock {
 	atomic_t fail_send_wr;
 	/* Every allocation of an MR fails. */
 	bool no_new_mrs;
+	/* New MRs differ in their lkeys by the low byte at most. */
+	bool one_lkey;
 	/* Entering the error state completes nothing, as on a dead device. */
 	bool no_flush;
 	/* What ib_check_mr_status() reports, once, for an integrity MR. */

@@ -21,6 +21,25 @@ struct ibal_fmr;
 struct ibal_fmr_pool;
 
 /**
+ * struct ibal_supplied_queue - a queue of the ULP's to register through
+ * @queue: a connected, lent queue of the same domain, as iWARP requires; by
+ *	default ibal uses one of its own. It is not held. Once it has ended,
+ *	registering fails, and keys can still be killed.
+ * @run: needed with @queue. It sets wr_cqe or wr_id and the signalling of the
+ *	requests from @first to @last, posts them, and sleeps until none of them
+ *	can still run. It returns 0 if all succeeded. ibal has entered @queue for
+ *	it. It may be called on a workqueue, and must not call ibal.
+ * @context: passed to @run
+ * @max_chain: the most requests for one call of @run; by default 1
+ */
+struct ibal_supplied_queue {
+	struct ibal_queue *queue;
+	int (*run)(void *context, struct ib_send_wr *first, struct ib_send_wr *last);
+	void *context;
+	u32 max_chain;
+};
+
+/**
  * struct ibal_fmr_attr - the attributes of an FMR
  * @max_pages: the most pages in one mapping, within the device's limit and
  *	2 GiB; by default 64, or that limit if it is less

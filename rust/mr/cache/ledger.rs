@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     mr::lasting::terms::{Extent, Permissions},
-    sys::{address_space::SpaceId, memory::AnyVec, span::Span},
+    sys::{address_space::SpaceId, memory::AnyVec, random, span::Span},
 };
 use kernel::prelude::*;
 
@@ -102,7 +102,8 @@ impl Ledger {
             lists: Lists::new(limits.entries)?,
             index: Index::new(count)?,
             bytes: 0,
-            last_serial: 0,
+            // A lease of another cache should match nothing here.
+            last_serial: u64::from(random::next_u32()) << 31,
             limits,
             counts: Counts::default(),
         })
@@ -147,7 +148,7 @@ impl Ledger {
             let permissions = asked | Permissions::LOCAL_WRITE;
             return self.find_exact(&Request { permissions, ..*request }, wanted);
         }
-        let suit = |has: Permissions| has.contains(asked) && (covering || has.remote() == 0);
+        let suit = move |has: Permissions| has.contains(asked) && (covering || has.remote() == 0);
         self.index.covering(request, suit).find(|&slot| wanted(slot))
     }
 

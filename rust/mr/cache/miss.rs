@@ -72,7 +72,7 @@ impl CacheInner {
     /// Called inside the cache's gate. The result is published or ended before that is left.
     pub(super) unsafe fn make(this: &Arc<Self>, request: &Request) -> Result<Made> {
         this.check(request)?;
-        let (mut batch, mut attempts) = (1, 1);
+        let (mut batch, mut attempts) = (1u32, 1);
         loop {
             let (seed, slot) = (Seed::new()?, this.reserve(request)?);
             // SAFETY: By this function's contract.
@@ -87,10 +87,10 @@ impl CacheInner {
                     this.ledger.lock().free(slot);
                     // The entries of other processes do not count against this one's limit.
                     let space = (error == EDQUOT).then_some(request.space);
-                    if !is_shortage(error) || !this.evict(space, batch) {
+                    if !is_shortage(error) || !this.evict(space, batch as usize) {
                         return Err(error);
                     }
-                    batch = batch.saturating_mul(2);
+                    batch = batch.checked_mul(2).ok_or(error)?;
                 }
             }
         }

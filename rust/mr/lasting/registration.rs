@@ -90,7 +90,7 @@ impl<'a> Target<'a> {
             domain,
             provider,
             permissions,
-            relaxed: relaxed && provider.relaxes_on_request && !domain.forbids_relaxed.get(),
+            relaxed: relaxed && !domain.forbids_relaxed.get(),
         })
     }
 

@@ -9,8 +9,6 @@ use kernel::prelude::*;
 pub(crate) struct Provider {
     /// `ib_reg_user_mr` works although it passes no user data, and is strongly ordered by default.
     pub(crate) pins_user_memory: bool,
-    /// Such an MR can be relaxed.
-    pub(crate) relaxes_on_request: bool,
     /// A fast registration is strongly ordered.
     pub(crate) orders_fast_registration: bool,
     /// The most bytes in any MR.
@@ -31,7 +29,6 @@ impl Provider {
         let known = matches!(driver, BNXT_RE | CXGB4 | MLX4 | MLX5 | RXE | SIW);
         Ok(Self {
             pins_user_memory: known && cfg!(CONFIG_INFINIBAND_USER_MEM),
-            relaxes_on_request: matches!(driver, BNXT_RE | MLX5),
             orders_fast_registration: known && driver != MLX5,
             max_size,
         })

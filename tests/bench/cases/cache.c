@@ -1,0 +1,132 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Keys for 64 KiB of user memory: from a registration cache, and from the provider.
+ * The first argument is the number of ranges. cache.rs has the same layout and order.
+ */
+
+#include <linux/mman.h>
+
+#include "bench.h"
+
+#define RIGHTS		(IB_ACCESS_LOCAL_WRITE | IB_ACCESS_REMOTE_WRITE)
+/* More ranges than this overlap, so that 100,000 of them fit the guest's memory. */
+#define DISJOINT	1024
+#define AREA		((DISJOINT + 8) * SZ_64K)
+
+struct cache {
+	unsigned long area;
+	u32 ranges, random, next;
+	struct ibal_domain *domain;
+	struct ibal_cache *cache;
+	struct ibal_cache_owner *owner;
+	struct ib_pd *pd;
+};
+
+static unsigned long range(struct cache *cache, u32 index)
+{
+	return cache->area + index % DISJOINT * SZ_64K + index / DISJOINT * PAGE_SIZE;
+}
+
+static int map_area(struct cache *cache, const struct bench_env *env)
+{
+	unsigned long area = vm_mmap(NULL, 0, AREA, PROT_READ | PROT_WRITE,
+				     MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, 0);
+
+	if (IS_ERR_VALUE(area))
+		return area;
+	cache->area = area;
+	cache->ranges = env->args[0];
+	return 0;
+}
+
+static inline int touch(struct cache *cache, u32 index)
+{
+	struct ibal_lease lease;
+
+	return ibal_lease_get(cache->owner, IBAL_SPACE_USER, range(cache, index), SZ_64K, RIGHTS,
+			      &lease) ?: ibal_lease_release(cache->owner, &lease);
+}
+
+static int hit(void *state, struct bench_thread *thread, u64 count)
+{
+	struct cache *cache = state;
+	int error = 0;
+
+	for (; count && !error; count--) {
+		cache->random = cache->random * 1664525 + 1013904223;
+		error = touch(cache, reciprocal_scale(cache->random, cache->ranges));
+	}
+	return error;
+}
+
+static u32 next_in_turn(struct cache *cache)
+{
+	cache->next = (cache->next + 1) % cache->ranges;
+	return cache->next;
+}
+
+/* Each range has been evicted by its next turn, so each pass registers one and deregisters one. */
+static int miss(void *state, struct bench_thread *thread, u64 count)
+{
+	int error = 0;
+
+	for (; count && !error; count--)
+		error = touch(state, next_in_turn(state));
+	return error;
+}
+
+/* The second argument is the number of entries. */
+static int cache_setup(void *state, const struct bench_env *env)
+{
+	struct ibal_cache_attr attr = { .max_entries = env->args[1], .max_bytes = SIZE_MAX };
+	struct cache *cache = state;
+
+	return map_area(cache, env) ?:
+	       bench_keep(cache->domain, ibal_domain_create(env->device)) ?:
+	       bench_keep(cache->cache, ibal_cache_create(cache->domain, &attr)) ?:
+	       bench_keep(cache->owner, ibal_cache_owner_create(cache->cache)) ?:
+	       miss(cache, NULL, cache->ranges);
+}
+
+static int bare(void *state, struct bench_thread *thread, u64 count)
+{
+	struct cache *cache = state;
+	int error = 0;
+
+	for (; count && !error; count--) {
+		unsigned long start = range(cache, next_in_turn(cache));
+		struct ib_mr *mr = ib_reg_user_mr(cache->pd, start, SZ_64K, start, RIGHTS);
+
+		error = PTR_ERR_OR_ZERO(mr) ?: ib_dereg_mr(mr);
+	}
+	return error;
+}
+
+static int bare_setup(void *state, const struct bench_env *env)
+{
+	struct cache *cache = state;
+
+	return map_area(cache, env) ?: bench_keep(cache->pd, ib_alloc_pd(env->ib_device, 0));
+}
+
+static void finish(void *state)
+{
+	struct cache *cache = state;
+
+	if (cache->domain)
+		ibal_destroy(cache->domain);
+	ibal_put(cache->owner);
+	ibal_put(cache->cache);
+	ibal_put(cache->domain);
+	if (cache->pd)
+		ib_dealloc_pd(cache->pd);
+	if (cache->area && current->mm)
+		vm_munmap(cache->area, AREA);
+}
+
+const struct bench_loop bench_cache_loops[] = {
+	{ "c/cache_hit", sizeof(struct cache), cache_setup, hit, finish },
+	{ "c/cache_miss", sizeof(struct cache), cache_setup, miss, finish },
+	{ "base/reg_user_mr", sizeof(struct cache), bare_setup, bare, finish },
+	{}
+};

@@ -1,0 +1,29 @@
+# SPDX-License-Identifier: GPL-2.0
+# shellcheck shell=bash
+#
+# The cases of regions and the cache that hold on every provider.
+
+# shellcheck disable=SC2034
+COMMON_CASES=20
+
+pinned_pages() {
+	awk '/^nr_foll_pin_acquired/ { n += $2 } /^nr_foll_pin_released/ { n -= $2 }
+		END { print n }' <(cat /proc/sys/vm/stat_refresh /proc/vmstat)
+}
+
+# run_cases PROGRAM DEVICE CASE...
+run_cases() {
+	local name
+	for name in "${@:3}"; do
+		check "$1 $name" "$1" "$2" "$name"
+	done
+}
+
+# run_common_cases DEVICE
+run_common_cases() {
+	run_cases region_cases "$1" kernel_memory user_memory same_pages_again bad_input \
+		locked_memory_limit sharing join_while_last_leaves lookup
+	run_cases cache_cases "$1" exact_matching covering kernel_ranges owners limits flushing \
+		remapping forking executing locked_memory_limit
+	run_cases cache_random "$1" model race
+}

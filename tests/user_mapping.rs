@@ -1,0 +1,61 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Anonymous memory in whichever process a test module happens to run for.
+
+#![allow(dead_code)]
+
+use kernel::{
+    bindings,
+    error::from_err_ptr,
+    prelude::*,
+    uaccess::{UserPtr, UserSlice},
+};
+
+const READ_WRITE: c_ulong = 0x1 | 0x2;
+const PRIVATE_ANONYMOUS: c_ulong = 0x2 | 0x20;
+const FIXED: c_ulong = 0x10;
+
+/// It must be dropped in the process that made it.
+pub(crate) struct UserMapping {
+    start: usize,
+    len: usize,
+}
+
+fn map(start: usize, len: usize, flags: c_ulong) -> Result<usize> {
+    let (file, flags) = (core::ptr::null_mut(), flags | PRIVATE_ANONYMOUS);
+    // SAFETY: Anonymous memory needs no file, and only user addresses change.
+    let mapped = unsafe { bindings::vm_mmap(file, start, len, READ_WRITE, flags, 0) };
+    from_err_ptr(mapped as *mut u8).map(|_| mapped)
+}
+
+impl UserMapping {
+    pub(crate) fn new(len: usize) -> Result<Self> {
+        let start = map(0, len, 0)?;
+        Ok(Self { start, len })
+    }
+
+    #[inline]
+    pub(crate) fn at(&self, offset: usize) -> UserPtr {
+        UserPtr::from_addr(self.start.wrapping_add(offset))
+    }
+
+    /// Puts new pages in place of the old.
+    pub(crate) fn renew(&self) -> Result {
+        map(self.start, self.len, FIXED).map(drop)
+    }
+
+    pub(crate) fn store(&self, offset: usize, byte: u8) -> Result {
+        UserSlice::new(self.at(offset), 1).writer().write(&byte)
+    }
+
+    pub(crate) fn load(&self, offset: usize) -> Result<u8> {
+        UserSlice::new(self.at(offset), 1).reader().read()
+    }
+}
+
+impl Drop for UserMapping {
+    fn drop(&mut self) {
+        // SAFETY: Only user addresses change.
+        unsafe { bindings::vm_munmap(self.start, self.len) };
+    }
+}
