@@ -2,7 +2,9 @@
 
 //! The registration cache.
 
-use super::{borrow, check_prototypes, errno, export, fmr::supplied, region::export_extent, OrDefault};
+use super::{
+    borrow, check_prototypes, errno, export, fmr::supplied, region::export_extent, OrDefault,
+};
 use crate::{
     bindings::{
         self, ibal_cache, ibal_cache_attr, ibal_cache_owner, ibal_domain, ibal_lease, ibal_space,
@@ -56,10 +58,21 @@ unsafe fn obtain(
     errno(|| {
         let place = NonNull::new(lease).ok_or(EINVAL)?;
         // SAFETY: By this function's contract.
-        let Grant { extent, slot, serial } = ask(&*unsafe { borrow::<OwnerInner, _>(owner) }?)?;
+        let owner = unsafe { borrow::<OwnerInner, _>(owner) }?;
+        let Grant {
+            extent,
+            slot,
+            serial,
+        } = ask(&owner)?;
         let extent = export_extent(extent);
         // SAFETY: By this function's contract.
-        unsafe { place.write(ibal_lease { extent, serial, slot }) };
+        unsafe {
+            place.write(ibal_lease {
+                extent,
+                serial,
+                slot,
+            })
+        };
         Ok(())
     })
 }
@@ -96,7 +109,9 @@ unsafe extern "C" fn ibal_cache_flush(
         // SAFETY: Nothing is leased.
         cache.flush(unsafe { range(space, start, length) }?)
     });
-    removed.map_or_else(Error::to_errno, |count| count.try_into().unwrap_or(c_int::MAX))
+    removed.map_or_else(Error::to_errno, |count| {
+        count.try_into().unwrap_or(c_int::MAX)
+    })
 }
 
 #[no_mangle]
@@ -140,7 +155,10 @@ unsafe extern "C" fn ibal_lease_find(
 }
 
 #[no_mangle]
-unsafe extern "C" fn ibal_lease_is_stale(owner: *mut ibal_cache_owner, lease: *const ibal_lease) -> bool {
+unsafe extern "C" fn ibal_lease_is_stale(
+    owner: *mut ibal_cache_owner,
+    lease: *const ibal_lease,
+) -> bool {
     // SAFETY: The caller passes a handle, and null or a lease.
     match unsafe { (borrow::<OwnerInner, _>(owner), lease.as_ref()) } {
         (Ok(owner), Some(lease)) => owner.is_stale(lease.slot, lease.serial),
@@ -149,7 +167,10 @@ unsafe extern "C" fn ibal_lease_is_stale(owner: *mut ibal_cache_owner, lease: *c
 }
 
 #[no_mangle]
-unsafe extern "C" fn ibal_lease_release(owner: *mut ibal_cache_owner, lease: *mut ibal_lease) -> c_int {
+unsafe extern "C" fn ibal_lease_release(
+    owner: *mut ibal_cache_owner,
+    lease: *mut ibal_lease,
+) -> c_int {
     errno(|| {
         // SAFETY: The caller passes a handle, and null or a lease that nobody else uses.
         let (owner, lease) = unsafe { (borrow::<OwnerInner, _>(owner)?, lease.as_mut()) };

@@ -5,7 +5,8 @@
 use super::{borrow, check_prototypes, errno, export, OrDefault};
 use crate::{
     bindings::{
-        ibal_domain, ibal_fmr, ibal_fmr_attr, ibal_fmr_mapping, ibal_fmr_pool, ibal_fmr_pool_attr, ibal_supplied_queue,
+        ibal_domain, ibal_fmr, ibal_fmr_attr, ibal_fmr_mapping, ibal_fmr_pool, ibal_fmr_pool_attr,
+        ibal_supplied_queue,
     },
     mr::{
         fmr::{
@@ -45,7 +46,12 @@ unsafe fn configure<'a>(
         .or_default(attr.page_size, FmrBuilder::page_size)
         .or_default(attr.max_maps, FmrBuilder::max_maps);
     builder.access = attr.access;
-    let via = ibal_supplied_queue { queue: attr.queue, run: attr.run, context: attr.context, max_chain: attr.max_chain };
+    let via = ibal_supplied_queue {
+        queue: attr.queue,
+        run: attr.run,
+        context: attr.context,
+        max_chain: attr.max_chain,
+    };
     // SAFETY: By this function's contract.
     builder.supplied = unsafe { supplied(&via) }?;
     Ok(builder)

@@ -2,7 +2,10 @@
 
 //! Regions.
 
-use super::{borrow, check_prototypes, errno, export, fmr::{list, supplied}};
+use super::{
+    borrow, check_prototypes, errno, export,
+    fmr::{list, supplied},
+};
 use crate::{
     bindings::{self, ibal_client, ibal_domain, ibal_extent, ibal_region, ibal_region_attr},
     mr::{
@@ -81,7 +84,11 @@ unsafe extern "C" fn ibal_region_kernel(
     attr: *const ibal_region_attr,
 ) -> *mut ibal_region {
     // SAFETY: The caller passes a handle and attributes, and keeps the memory.
-    unsafe { create(domain, attr, |builder| builder.virtual_range(start.addr(), length)) }
+    unsafe {
+        create(domain, attr, |builder| {
+            builder.virtual_range(start.addr(), length)
+        })
+    }
 }
 
 #[no_mangle]
@@ -95,7 +102,10 @@ unsafe extern "C" fn ibal_region_pages(
 ) -> *mut ibal_region {
     let register = |builder: RegionBuilder<'_>| {
         // SAFETY: The caller passes that many pointers.
-        if unsafe { list(pages, count) }?.iter().any(|page| page.is_null()) {
+        if unsafe { list(pages, count) }?
+            .iter()
+            .any(|page| page.is_null())
+        {
             return Err(explain(EINVAL, fmt!("a page is null")));
         }
         // SAFETY: They are pages, which the caller keeps.
@@ -113,7 +123,11 @@ unsafe extern "C" fn ibal_region_user(
     attr: *const ibal_region_attr,
 ) -> *mut ibal_region {
     // SAFETY: The caller passes a handle and attributes.
-    unsafe { create(domain, attr, |builder| builder.user(UserPtr::from_ptr(start), length)) }
+    unsafe {
+        create(domain, attr, |builder| {
+            builder.user(UserPtr::from_ptr(start), length)
+        })
+    }
 }
 
 #[no_mangle]
@@ -132,7 +146,10 @@ unsafe extern "C" fn ibal_region_again(
 }
 
 #[no_mangle]
-unsafe extern "C" fn ibal_region_query(region: *mut ibal_region, extent: *mut ibal_extent) -> c_int {
+unsafe extern "C" fn ibal_region_query(
+    region: *mut ibal_region,
+    extent: *mut ibal_extent,
+) -> c_int {
     errno(|| {
         let place = NonNull::new(extent).ok_or(EINVAL)?;
         // SAFETY: The caller passes a handle.
@@ -160,5 +177,6 @@ unsafe extern "C" fn ibal_region_find_lkey(
 #[no_mangle]
 unsafe extern "C" fn ibal_domain_forbid_relaxed(domain: *mut ibal_domain) -> c_int {
     // SAFETY: The caller passes a handle.
-    errno(|| unsafe { borrow::<DomainInner, _>(domain) }.map(|domain| domain.forbids_relaxed.set(true)))
+    let domain = unsafe { borrow::<DomainInner, _>(domain) };
+    errno(|| domain.map(|domain| domain.forbids_relaxed.set(true)))
 }

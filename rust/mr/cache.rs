@@ -112,13 +112,19 @@ impl Resource for CacheInner {
 
     fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let limits = self.ledger.lock().limits;
-        write!(f, " max_entries={} max_bytes={}", limits.entries, limits.bytes)?;
+        write!(
+            f,
+            " max_entries={} max_bytes={}",
+            limits.entries, limits.bytes
+        )?;
         write!(f, " covering={}", u8::from(limits.covering))
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
         let counters = self.ledger.lock().counters();
-        counters.into_iter().for_each(|(name, value)| report(name, value));
+        counters
+            .into_iter()
+            .for_each(|(name, value)| report(name, value));
     }
 }
 

@@ -72,7 +72,10 @@ impl PrivateQueue {
             }
             None => {
                 let known = domain.node().find_below(domain.private_queue.load(Relaxed));
-                if let Some(shared) = known.filter(|node| node.is_live()).and_then(|node| node.handle()) {
+                if let Some(shared) = known
+                    .filter(|node| node.is_live())
+                    .and_then(|node| node.handle())
+                {
                     return Ok(shared);
                 }
             }

@@ -66,7 +66,9 @@ impl RegionInner {
     fn with_backing<T>(&self, borrow: impl FnOnce(&Arc<Backing>) -> Result<T>) -> Result<T> {
         let _pass = self.node.enter()?;
         let holdings = self.holdings.lock();
-        let backing = holdings.as_ref().and_then(|held| held.registration.backing().cloned());
+        let backing = holdings
+            .as_ref()
+            .and_then(|held| held.registration.backing().cloned());
         drop(holdings);
         borrow(&backing.ok_or(ENODEV)?)
     }
@@ -106,7 +108,11 @@ impl Resource for RegionInner {
     fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (extent, access) = (&self.extent, self.permissions.flags());
         let memory = if self.user { "user" } else { "kernel" };
-        write!(f, " memory={memory} size={} access={access:#x}", extent.size)?;
+        write!(
+            f,
+            " memory={memory} size={} access={access:#x}",
+            extent.size
+        )?;
         write!(f, " ordering={}", extent.ordering.name())
     }
 }

@@ -77,7 +77,10 @@ impl<K: Ord + Copy> Intervals<K> {
     /// Takes `member` out of its tree, if it is in one.
     pub(crate) fn remove(&mut self, member: u32) -> Option<()> {
         let key = self.keys.get_mut(member as usize)?.take()?;
-        let (node, root) = (self.nodes.get(member as usize)?, self.roots.get(&key)?.get());
+        let (node, root) = (
+            self.nodes.get(member as usize)?,
+            self.roots.get(&key)?.get(),
+        );
         // SAFETY: By the invariant, the node is in this tree.
         let emptied = unsafe {
             bindings::interval_tree_remove(node.get(), root);
@@ -96,10 +99,9 @@ impl<K: Ord + Copy> Intervals<K> {
         first: usize,
         last: usize,
     ) -> impl Iterator<Item = u32> + '_ {
-        let root = self.roots.get(&key);
-        // SAFETY: The tree is sound, and `&self` keeps it unchanged while the iterator lives.
-        let start = root.map(|root| unsafe {
-            bindings::interval_tree_iter_first(root.get(), first, last)
+        let start = self.roots.get(&key).map(|root| {
+            // SAFETY: The tree is sound, and `&self` keeps it unchanged while the iterator lives.
+            unsafe { bindings::interval_tree_iter_first(root.get(), first, last) }
         });
         let nodes = core::iter::successors(start.and_then(NonNull::new), move |node| {
             // SAFETY: As above, and the same search found `node`.

@@ -15,7 +15,15 @@ use crate::{
     object::{impl_destroy, Handle, Kind, Node, Place, Resource},
     sys::{hint::Hint, log::explain},
 };
-use kernel::{error::to_result, fmt, prelude::*, sync::{atomic::{Atomic, Relaxed}, Arc}};
+use kernel::{
+    error::to_result,
+    fmt,
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc,
+    },
+};
 
 /// Where a domain's PD comes from.
 pub(crate) enum Origin {

@@ -37,6 +37,7 @@ struct bench_loop {
 
 /* Each file in cases/ has one array, which control.c lists. */
 extern const struct bench_loop bench_io_loops[];
+extern const struct bench_loop bench_cache_loops[];
 extern const struct bench_loop bench_fmr_loops[];
 extern const struct bench_loop bench_mad_loops[];
 extern const struct bench_loop bench_mr_loops[];

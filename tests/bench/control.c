@@ -15,6 +15,7 @@
 
 static const struct bench_loop *const c_areas[] = {
 	bench_io_loops,
+	bench_cache_loops,
 	bench_fmr_loops,
 	bench_mad_loops,
 	bench_mr_loops,

@@ -3,6 +3,7 @@
 //! The benchmark's loops in Rust, which `ibal_bench` times.
 
 mod cases {
+    pub(crate) mod cache;
     pub(crate) mod fmr;
     pub(crate) mod io;
     pub(crate) mod mad;
@@ -11,12 +12,15 @@ mod cases {
 }
 mod harness;
 mod pool_loops;
+#[path = "../user_mapping.rs"]
+mod user_mapping;
 
 use harness::{Area, Registration};
 use kernel::prelude::*;
 
 static AREAS: &[Area] = &[
     Area::new(cases::io::LOOPS),
+    Area::new(cases::cache::LOOPS),
     Area::new(cases::fmr::LOOPS),
     Area::new(cases::mad::LOOPS),
     Area::new(cases::mr::LOOPS),

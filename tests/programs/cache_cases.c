@@ -196,7 +196,7 @@ static void by_map_fixed(char *page)
 
 static void by_moving_in(char *page)
 {
-	holds(mremap(map(1, 0), PAGE, PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, page) == page);
+	move_to(page, map(1, 0), 1);
 }
 
 static void by_moving_out(char *page)

@@ -55,7 +55,7 @@ static void change(struct model *model, long first, long count)
 		ok(madvise(start, len, MADV_DONTNEED));
 		ok(mprotect(start, len, PROT_READ | PROT_WRITE));
 	} else if (how < 5) {
-		holds(mremap(map(count, 0), len, len, MREMAP_MAYMOVE | MREMAP_FIXED, start) == start);
+		move_to(start, map(count, 0), count);
 	} else {
 		map_at(start, count, 0);
 	}
@@ -164,7 +164,7 @@ static void *keep_remapping(void *page)
 		long *fresh = (long *)map(1, 0);
 
 		*fresh = stamp;
-		holds(mremap(fresh, PAGE, PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, page) == page);
+		move_to(page, fresh, 1);
 		settled = stamp;
 		usleep(stamp % 8 * 300);
 	}

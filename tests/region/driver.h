@@ -104,6 +104,11 @@ static inline char *map_at(void *address, long pages, int byte)
 
 #define map(pages, byte)	map_at(NULL, pages, byte)
 
+static inline void move_to(void *to, void *from, long pages)
+{
+	holds(mremap(from, pages * PAGE, pages * PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, to) == to);
+}
+
 static inline int shared_file(long pages)
 {
 	int file = open("/tmp", O_TMPFILE | O_RDWR, 0600);

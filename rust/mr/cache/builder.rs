@@ -88,12 +88,17 @@ impl<'a> CacheBuilder<'a> {
         let (domain, limits) = (self.domain, self.limits);
         if !(1..=MAX_ENTRIES).contains(&limits.entries) || limits.bytes < PAGE_SIZE {
             let why = "entries, and room for at least one page";
-            return Err(explain(EINVAL, fmt!("a cache has 1 to {MAX_ENTRIES} {}", why)));
+            return Err(explain(
+                EINVAL,
+                fmt!("a cache has 1 to {MAX_ENTRIES} {}", why),
+            ));
         }
         if !reclaim::can_spare(limits.entries as usize * Ledger::SLOT_BYTES) {
             return Err(ENOMEM);
         }
-        let supplied = self.supplied.map(|queue| PrivateQueue::get(domain, Some(queue)));
+        let supplied = self
+            .supplied
+            .map(|queue| PrivateQueue::get(domain, Some(queue)));
         let tools = Tools {
             shrinker: None,
             queue: supplied.transpose()?,

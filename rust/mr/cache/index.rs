@@ -49,8 +49,11 @@ impl Index {
     fn hash(&self, request: &Request) -> u32 {
         let [first, second, third] = self.mixers;
         let place = request.span.start() as u64 ^ request.space.bits().rotate_left(32);
-        let shape = (request.span.size() as u64).rotate_left(3) ^ u64::from(request.permissions.flags());
-        let sum = place.wrapping_mul(first).wrapping_add(shape.wrapping_mul(second));
+        let shape =
+            (request.span.size() as u64).rotate_left(3) ^ u64::from(request.permissions.flags());
+        let sum = place
+            .wrapping_mul(first)
+            .wrapping_add(shape.wrapping_mul(second));
         // One multiplication leaves evenly spaced addresses in runs for some of the mixers.
         ((sum ^ (sum >> 32)).wrapping_mul(third) >> 32) as u32
     }
@@ -60,19 +63,28 @@ impl Index {
         // The table has room for every slot.
         self.exact.set(place, slot + 1);
         let (tree, span) = ((request.space, request.permissions), request.span);
-        self.ranges.insert(slot, tree, span.start(), span.last(), seed);
+        self.ranges
+            .insert(slot, tree, span.start(), span.last(), seed);
     }
 
     pub(super) fn remove(&mut self, slot: u32, request: &Request) {
-        let spot = self.exact.find(self.hash(request), |value| value == slot + 1);
+        let spot = self
+            .exact
+            .find(self.hash(request), |value| value == slot + 1);
         self.exact.remove(spot);
         self.ranges.remove(slot);
     }
 
     /// A slot with the hash of `request` that `wanted` accepts.
     #[inline]
-    pub(super) fn exact(&self, request: &Request, mut wanted: impl FnMut(u32) -> bool) -> Option<u32> {
-        let spot = self.exact.find(self.hash(request), |value| wanted(value - 1));
+    pub(super) fn exact(
+        &self,
+        request: &Request,
+        mut wanted: impl FnMut(u32) -> bool,
+    ) -> Option<u32> {
+        let spot = self
+            .exact
+            .find(self.hash(request), |value| wanted(value - 1));
         spot.value.checked_sub(1)
     }
 

@@ -50,7 +50,11 @@ impl CacheOwner {
     #[inline]
     fn wrap(&self, grant: Grant, permissions: Permissions) -> CacheLease {
         let owner = self.0.arc().clone();
-        CacheLease { owner, grant, permissions }
+        CacheLease {
+            owner,
+            grant,
+            permissions,
+        }
     }
 }
 

@@ -133,7 +133,11 @@ impl Ledger {
 
     /// A cached slot for exactly `request` that `wanted` accepts.
     #[inline]
-    pub(super) fn find_exact(&self, request: &Request, wanted: impl Fn(u32) -> bool) -> Option<u32> {
+    pub(super) fn find_exact(
+        &self,
+        request: &Request,
+        wanted: impl Fn(u32) -> bool,
+    ) -> Option<u32> {
         self.index.exact(request, |slot| {
             let found = self.slots.get(slot as usize);
             found.is_some_and(|found| found.request == *request) && wanted(slot)
@@ -141,15 +145,27 @@ impl Ledger {
     }
 
     /// A cached slot that may serve `request` with more than it asks, and that `wanted` accepts.
-    pub(super) fn find_larger(&self, request: &Request, wanted: impl Fn(u32) -> bool) -> Option<u32> {
+    pub(super) fn find_larger(
+        &self,
+        request: &Request,
+        wanted: impl Fn(u32) -> bool,
+    ) -> Option<u32> {
         let (asked, covering) = (request.permissions, self.limits.covering);
         if asked.remote() != 0 && !covering {
             // With the same remote rights, only local write can be more.
             let permissions = asked | Permissions::LOCAL_WRITE;
-            return self.find_exact(&Request { permissions, ..*request }, wanted);
+            return self.find_exact(
+                &Request {
+                    permissions,
+                    ..*request
+                },
+                wanted,
+            );
         }
         let suit = move |has: Permissions| has.contains(asked) && (covering || has.remote() == 0);
-        self.index.covering(request, suit).find(|&slot| wanted(slot))
+        self.index
+            .covering(request, suit)
+            .find(|&slot| wanted(slot))
     }
 
     /// The lease of `span` on a slot that has it. `first` tells that the owner had none there.
@@ -241,7 +257,9 @@ impl Ledger {
     }
 
     pub(super) fn first_overlapping(&self, space: SpaceId, span: Span) -> Option<u32> {
-        self.index.overlapping(space, span.start(), span.last()).next()
+        self.index
+            .overlapping(space, span.start(), span.last())
+            .next()
     }
 
     /// Dooms the least recently used entry, or an old one of `space`. Returns whether there was one.
@@ -274,6 +292,10 @@ impl Slot {
             ..self.extent
         };
         let serial = self.serial;
-        Grant { extent, slot, serial }
+        Grant {
+            extent,
+            slot,
+            serial,
+        }
     }
 }

@@ -34,7 +34,10 @@ impl Lists {
         let count = slots.checked_add(LISTS).ok_or(E2BIG)?;
         let mut links = AnyVec::with_capacity(count as usize, GFP_KERNEL | __GFP_NOWARN)?;
         for own in 0..count {
-            links.push_within_capacity(Link { prev: own, next: own })?;
+            links.push_within_capacity(Link {
+                prev: own,
+                next: own,
+            })?;
         }
         let lengths = [0; LISTS as usize];
         let mut lists = Self { links, lengths };

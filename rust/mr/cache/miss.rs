@@ -135,12 +135,18 @@ impl CacheInner {
             let cache = this.clone();
             let watch = Some(Watch::new(span, Lookout { cache, slot })?);
             let registration = target.register_user(span, queue)?;
-            return Ok(Entry { registration, watch });
+            return Ok(Entry {
+                registration,
+                watch,
+            });
         }
         // SAFETY: A kernel range comes from `CacheRange::kernel`, whose contract covers this.
         let backing = unsafe { Backing::kernel(span, u32::MAX) }?;
         let (registration, watch) = (target.register(&backing, queue)?, None);
-        Ok(Entry { registration, watch })
+        Ok(Entry {
+            registration,
+            watch,
+        })
     }
 
     fn queue(&self) -> Result<Handle<PrivateQueue>> {

@@ -4,16 +4,9 @@
 
 pub(crate) use super::ledger::Grant;
 
-use super::{
-    index::Request,
-    ledger::Ledger,
-    miss::Made,
-    CacheInner, CacheRange,
-};
+use super::{index::Request, ledger::Ledger, miss::Made, CacheInner, CacheRange};
 use crate::{
-    mr::lasting::{
-terms::Permissions, transfer::Transfers
-    },
+    mr::lasting::{terms::Permissions, transfer::Transfers},
     object::{Handle, Kind, Node, Place, Resource},
     sys::table::{Spot, Table},
     verbs::kinds,
@@ -73,22 +66,38 @@ impl OwnerInner {
     fn request(&self, range: CacheRange, permissions: Permissions) -> Result<Request> {
         self.node.is_live().then_some(()).ok_or(ENODEV)?;
         let (space, span) = range.locate()?;
-        Ok(Request { space, span, permissions })
+        Ok(Request {
+            space,
+            span,
+            permissions,
+        })
     }
 
     /// Counts one more lease on `slot`, and returns whether it is the owner's first there.
     #[inline]
     fn hold(&self, ledger: &mut Ledger, slot: u32) -> Result<bool, Snag> {
-        let held = self.held.access_mut(ledger).as_mut().ok_or(Snag::Failed(ENODEV))?;
+        let held = self
+            .held
+            .access_mut(ledger)
+            .as_mut()
+            .ok_or(Snag::Failed(ENODEV))?;
         let spot = spot_of(held, slot);
-        match held.set(spot, spot.value.checked_add(1).ok_or(Snag::Failed(EOVERFLOW))?) {
+        match held.set(
+            spot,
+            spot.value.checked_add(1).ok_or(Snag::Failed(EOVERFLOW))?,
+        ) {
             true => Ok(spot.value == 0),
             false => Err(Snag::Cramped(held.capacity())),
         }
     }
 
     #[inline]
-    fn share(&self, ledger: &mut Ledger, slot: Option<u32>, request: &Request) -> Result<Grant, Snag> {
+    fn share(
+        &self,
+        ledger: &mut Ledger,
+        slot: Option<u32>,
+        request: &Request,
+    ) -> Result<Grant, Snag> {
         let slot = slot.ok_or(Snag::Absent)?;
         let first = self.hold(ledger, slot)?;
         ledger.grant(slot, request.span, first).ok_or(Snag::Absent)
@@ -107,7 +116,8 @@ impl OwnerInner {
     #[inline]
     pub(crate) fn lease(&self, range: CacheRange, permissions: Permissions) -> Result<Grant> {
         let request = self.request(range, permissions)?;
-        self.hit(&request).or_else(|snag| self.persist(&request, snag))
+        self.hit(&request)
+            .or_else(|snag| self.persist(&request, snag))
     }
 
     #[cold]
@@ -161,11 +171,14 @@ impl OwnerInner {
         let ledger = &mut *self.cache.ledger.lock();
         let held = self.held.access(ledger).as_ref().ok_or(ENODEV)?;
         let ours = |slot| spot_of(held, slot).value != 0;
-        let slot = ledger.find_exact(request, ours).or_else(|| ledger.find_larger(request, ours));
-        self.share(ledger, slot, request).map_err(|snag| match snag {
-            Snag::Failed(error) => error,
-            Snag::Absent | Snag::Cramped(_) => ENOENT,
-        })
+        let slot = ledger
+            .find_exact(request, ours)
+            .or_else(|| ledger.find_larger(request, ours));
+        self.share(ledger, slot, request)
+            .map_err(|snag| match snag {
+                Snag::Failed(error) => error,
+                Snag::Absent | Snag::Cramped(_) => ENOENT,
+            })
     }
 
     /// Fails with `EINVAL` for a lease that the owner does not have, unless it is released.
@@ -177,7 +190,12 @@ impl OwnerInner {
             return Ok(());
         };
         let spot = spot_of(held, slot);
-        match spot.value.checked_sub(1).filter(|_| current).ok_or(EINVAL)? {
+        match spot
+            .value
+            .checked_sub(1)
+            .filter(|_| current)
+            .ok_or(EINVAL)?
+        {
             0 => held.remove(spot),
             left => return held.set(spot, left).then_some(()).ok_or(EINVAL),
         }
@@ -216,7 +234,10 @@ impl Resource for OwnerInner {
         self.transfers.settle();
         let held = self.held.access_mut(&mut self.cache.ledger.lock()).take();
         for (hash, _) in held.iter().flat_map(Table::iter) {
-            self.cache.ledger.lock().leave(hash.swap_bytes().wrapping_mul(UNSPREAD));
+            self.cache
+                .ledger
+                .lock()
+                .leave(hash.swap_bytes().wrapping_mul(UNSPREAD));
             might_sleep();
         }
         self.cache.wake_reaper(self.cache.ledger.lock());

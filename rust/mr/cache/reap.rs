@@ -87,7 +87,9 @@ impl Shrink for CacheInner {
     }
 
     fn scan(&self, count: usize) -> usize {
-        let evicted = (0..count).take_while(|_| self.ledger.lock().evict(None)).count();
+        let evicted = (0..count)
+            .take_while(|_| self.ledger.lock().evict(None))
+            .count();
         self.wake_reaper(self.ledger.lock());
         evicted
     }

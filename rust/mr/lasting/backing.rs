@@ -3,20 +3,14 @@
 //! The pages behind a lasting registration. Several registrations may share them.
 
 use crate::{
-    sys::{
-        frame::Frame, log::explain, memory::AnyVec, pinning::UserPages, random, span::Span,
-    },
+    sys::{frame::Frame, log::explain, memory::AnyVec, pinning::UserPages, random, span::Span},
     verbs::{
         fmr::copy_shared,
         mr::{Fragment, Source},
     },
 };
 use core::ops::Range;
-use kernel::{
-    page::PAGE_SIZE,
-    prelude::*,
-    sync::Arc,
-};
+use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
 
 /// The Rust value that owns kernel pages, if one does.
 pub(super) type Kept = Option<Arc<dyn Send + Sync>>;
@@ -80,7 +74,11 @@ impl Backing {
                 return Err(explain(EINVAL, fmt!("a region's memory has a gap")));
             }
             // No piece can follow one that ends within its page.
-            due = if piece.end() as usize % PAGE_SIZE == 0 { 0 } else { PAGE_SIZE };
+            due = if piece.end() as usize % PAGE_SIZE == 0 {
+                0
+            } else {
+                PAGE_SIZE
+            };
             // SAFETY: A source that is not mapped has memory with `struct page`s.
             unsafe { Frame::at_physical(piece.address) }
         });
@@ -153,7 +151,9 @@ impl Backing {
     }
 
     fn part(&self, offset: usize, len: usize) -> Result<Range<usize>> {
-        let end = offset.checked_add(len).filter(|&end| end <= self.span.size());
+        let end = offset
+            .checked_add(len)
+            .filter(|&end| end <= self.span.size());
         Ok(offset..end.ok_or(ERANGE)?)
     }
 
@@ -182,7 +182,11 @@ impl Backing {
 }
 
 /// `len` bytes of `source` from `skip` on, cut at the ends of pages.
-fn pieces(source: Source<'_>, mut skip: usize, mut len: usize) -> impl Iterator<Item = Fragment> + '_ {
+fn pieces(
+    source: Source<'_>,
+    mut skip: usize,
+    mut len: usize,
+) -> impl Iterator<Item = Fragment> + '_ {
     let (mut walk, mut rest) = (source.walk, Fragment::default());
     core::iter::from_fn(move || {
         while len != 0 && rest.len <= skip {

@@ -22,9 +22,7 @@ use crate::{
     },
     verbs::{
         domain::DomainInner,
-        mr::{
-            CoherentList, Fragment, Keys, MrLimits, PageList, Provider, RawMr, RELAXED_ORDERING,
-        },
+        mr::{CoherentList, Fragment, Keys, MrLimits, PageList, Provider, RawMr, RELAXED_ORDERING},
     },
 };
 use core::mem::ManuallyDrop;
@@ -98,7 +96,10 @@ impl<'a> Target<'a> {
     pub(crate) fn max_pages(domain: &DomainInner) -> Result<u32> {
         let limits = MrLimits::of(domain)?;
         if limits.page_sizes & PAGE_SIZE as u64 == 0 {
-            return Err(explain(EOPNOTSUPP, fmt!("the device lacks the CPU's page size")));
+            return Err(explain(
+                EOPNOTSUPP,
+                fmt!("the device lacks the CPU's page size"),
+            ));
         }
         Ok(limits.pages.min(MAX_LEN / PAGE_SIZE as u32))
     }
@@ -107,7 +108,9 @@ impl<'a> Target<'a> {
     pub(crate) fn check_user_size(domain: &DomainInner, span: Span) -> Result {
         let provider = Provider::of(domain)?;
         let fits = provider.pins_user_memory || span.pages() <= Self::max_pages(domain)? as usize;
-        (fits && span.size() as u64 <= provider.max_size).then_some(()).ok_or(E2BIG)?;
+        (fits && span.size() as u64 <= provider.max_size)
+            .then_some(())
+            .ok_or(E2BIG)?;
         check_size(span)
     }
 
@@ -139,10 +142,11 @@ impl<'a> Target<'a> {
         if let Some(made) = self.by_provider_if_same(backing, pages)? {
             return Ok(made);
         }
-        self.by_queue(backing, queue).map_err(|error| match error == E2BIG || error == EOPNOTSUPP {
-            true => ESTALE,
-            false => error,
-        })
+        self.by_queue(backing, queue)
+            .map_err(|error| match error == E2BIG || error == EOPNOTSUPP {
+                true => ESTALE,
+                false => error,
+            })
     }
 
     /// The provider hides the pages that it pins. They are `pages` if the process had those at
@@ -159,7 +163,9 @@ impl<'a> Target<'a> {
                 break;
             }
             pages.payer_joins();
-            let mut made = self.by_provider(span).inspect_err(|_| pages.payer_leaves())?;
+            let mut made = self
+                .by_provider(span)
+                .inspect_err(|_| pages.payer_leaves())?;
             *made.backing = Some(backing.clone());
             if !watch.target().get() {
                 return Ok(Some(made));

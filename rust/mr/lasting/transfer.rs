@@ -43,7 +43,10 @@ impl Transfers {
     fn begin(&self, queue: &Arc<Node>) -> Result {
         let mut queues = self.queues.lock();
         let pass = self.gate.enter()?;
-        match queues.iter_mut().find(|(known, _)| Arc::ptr_eq(known, queue)) {
+        match queues
+            .iter_mut()
+            .find(|(known, _)| Arc::ptr_eq(known, queue))
+        {
             Some((_, count)) => *count += 1,
             None => queues.push((queue.clone(), 1), GFP_ATOMIC)?,
         }
@@ -83,7 +86,10 @@ impl Transfers {
 
     fn next_queue(&self, after: u64) -> Option<Arc<Node>> {
         let queues = self.queues.lock();
-        let later = queues.iter().map(|(queue, _)| queue).filter(|queue| queue.id() > after);
+        let later = queues
+            .iter()
+            .map(|(queue, _)| queue)
+            .filter(|queue| queue.id() > after);
         later.min_by_key(|queue| queue.id()).cloned()
     }
 }
@@ -177,18 +183,32 @@ impl Queue {
         Ok(())
     }
 
-    fn segment(&self, access: &Access<'_>, part: Range<u64>, needed: Permissions) -> Result<Segment> {
+    fn segment(
+        &self,
+        access: &Access<'_>,
+        part: Range<u64>,
+        needed: Permissions,
+    ) -> Result<Segment> {
         self.check_kind(false)?;
         if !Arc::ptr_eq(access.domain, &self.0.domain) {
             return Err(explain(EINVAL, fmt!("the memory is of another domain")));
         }
         access.node.is_live().then_some(()).ok_or(ENODEV)?;
-        access.permissions.contains(needed).then_some(()).ok_or(EACCES)?;
+        access
+            .permissions
+            .contains(needed)
+            .then_some(())
+            .ok_or(EACCES)?;
         let len = part.end.checked_sub(part.start);
-        let len = len.filter(|_| part.end <= access.extent.size).ok_or(ERANGE)?;
+        let len = len
+            .filter(|_| part.end <= access.extent.size)
+            .ok_or(ERANGE)?;
         Ok(Segment {
             address: access.extent.address.wrapping_add(part.start),
-            len: u32::try_from(len).ok().filter(|&len| len <= MAX_LEN).ok_or(EMSGSIZE)?,
+            len: u32::try_from(len)
+                .ok()
+                .filter(|&len| len <= MAX_LEN)
+                .ok_or(EMSGSIZE)?,
             lkey: access.extent.lkey,
         })
     }

@@ -10,10 +10,7 @@ use crate::{
     mr::{
         fast_reg::transfer::Failed,
         lasting::{
-            backing::Backing,
-            keeper::Keeper,
-            registration::Target,
-            terms::Permissions,
+            backing::Backing, keeper::Keeper, registration::Target, terms::Permissions,
             transfer::Transfers,
         },
         private_queue::{PrivateQueue, Supplied},
@@ -120,7 +117,12 @@ impl<'a> RegionBuilder<'a> {
     /// # Safety
     ///
     /// As for [`Backing::of_source`], until this region and all that are made from it are released.
-    pub(crate) unsafe fn source(self, source: Source<'_>, skip: usize, len: usize) -> Result<Region> {
+    pub(crate) unsafe fn source(
+        self,
+        source: Source<'_>,
+        skip: usize,
+        len: usize,
+    ) -> Result<Region> {
         let max_pages = Target::max_pages(self.domain)?;
         // SAFETY: By this function's contract.
         self.register(&unsafe { Backing::of_source(source, skip, len, max_pages, None) }?)

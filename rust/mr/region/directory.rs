@@ -135,14 +135,26 @@ impl Sharing<'_> {
                 Entry::Occupied(entry) => entry.into_mut(),
                 Entry::Vacant(entry) => {
                     let (allowed, members) = (self.allowed.ok_or(ENOENT)?, 1);
-                    entry.insert(Shared { frames, bytes, allowed, members }, place);
+                    entry.insert(
+                        Shared {
+                            frames,
+                            bytes,
+                            allowed,
+                            members,
+                        },
+                        place,
+                    );
                     return Ok(Membership(name));
                 }
             };
             if shared.bytes != bytes || shared.frames[..] != *backing.frames() {
                 return Err(EEXIST);
             }
-            shared.allowed.contains(wanted).then_some(()).ok_or(EACCES)?;
+            shared
+                .allowed
+                .contains(wanted)
+                .then_some(())
+                .ok_or(EACCES)?;
             shared.members += 1;
             Ok(Membership(name))
         })

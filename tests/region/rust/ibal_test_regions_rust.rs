@@ -70,7 +70,13 @@ impl Rig {
         let queue = Queue::builder(&domain).loopback(1)?;
         let far = Region::builder(&domain, everything()).kernel(Buffer::new(PAGE_SIZE)?)?;
         let (_peer, iwarp) = (queue.clone(), false);
-        Ok(Self { domain, queue, far, _peer, iwarp })
+        Ok(Self {
+            domain,
+            queue,
+            far,
+            _peer,
+            iwarp,
+        })
     }
 
     fn on_siw(client: &Client, address: SocketAddr) -> Result<Self> {
@@ -90,10 +96,21 @@ impl Rig {
         let (peers_domain, _peer) = accepted.take()?;
 
         let builder = || Region::builder(&peers_domain, everything());
-        let refused = builder().kernel(Buffer::new(PAGE_SIZE)?).err().ok_or(EBADMSG)?;
+        let refused = builder()
+            .kernel(Buffer::new(PAGE_SIZE)?)
+            .err()
+            .ok_or(EBADMSG)?;
         expect!(refused.error == EOPNOTSUPP);
-        let far = builder().queue(&_peer).kernel(refused.memory.ok_or(EBADMSG)?)?;
-        Ok(Self { domain, queue, far, _peer, iwarp: true })
+        let far = builder()
+            .queue(&_peer)
+            .kernel(refused.memory.ok_or(EBADMSG)?)?;
+        Ok(Self {
+            domain,
+            queue,
+            far,
+            _peer,
+            iwarp: true,
+        })
     }
 
     fn builder(&self, permissions: Permissions) -> RegionBuilder<'_> {
@@ -114,7 +131,8 @@ impl Rig {
         let done = Mailbox::new()?;
         let post = done.clone();
         let finish = move |outcome, memory| post.post((outcome, memory));
-        self.queue.write_registered(memory, part, self.remote(), finish)?;
+        self.queue
+            .write_registered(memory, part, self.remote(), finish)?;
         let (outcome, memory) = done.take()?;
         outcome?;
         // iWARP completes a write before it has arrived.
@@ -128,7 +146,8 @@ impl Rig {
         let done = Mailbox::new()?;
         let post = done.clone();
         let finish = move |outcome, _| post.post(outcome);
-        self.queue.read_registered(memory, offset..offset + 1, self.remote(), finish)?;
+        self.queue
+            .read_registered(memory, offset..offset + 1, self.remote(), finish)?;
         done.take()?
     }
 }
@@ -155,7 +174,9 @@ fn kernel_memory(rig: &Rig, client: &Client) -> Result {
         expect!(region.read(size - 3, &mut bytes) == Err(ERANGE));
         expect!(rig.pull(region.clone(), extent.size, 4) == Err(ERANGE));
         expect!(client.find::<Region>(region.id()?)?.extent() == extent);
-        expect!(Region::with_lkey(client, extent.lkey).map(|found| found.id()).eq([region.id()]));
+        expect!(Region::with_lkey(client, extent.lkey)
+            .map(|found| found.id())
+            .eq([region.id()]));
 
         let heir = rig.builder(Permissions::LOCAL_READ).again(&region)?;
         region.destroy();
@@ -163,7 +184,10 @@ fn kernel_memory(rig: &Rig, client: &Client) -> Result {
         expect!(rig.pull(heir.clone(), 0, 5) == Err(EACCES));
         expect!(rig.push(heir, edge + 1..edge + 2)?.0 == 3);
     }
-    let refused = rig.builder(everything()).kernel(Buffer::paged(4 << 20)?).err();
+    let refused = rig
+        .builder(everything())
+        .kernel(Buffer::paged(4 << 20)?)
+        .err();
     expect!(refused.is_some_and(|refused| refused.error == E2BIG && refused.memory.is_some()));
     Ok(())
 }
@@ -204,7 +228,9 @@ fn user_memory(rig: &Rig, stranger: &Client) -> Result {
 }
 
 fn cache(rig: &Rig) -> Result {
-    let mut builder = Cache::builder(&rig.domain).max_entries(2).max_bytes(1 << 20);
+    let mut builder = Cache::builder(&rig.domain)
+        .max_entries(2)
+        .max_bytes(1 << 20);
     if rig.iwarp {
         builder = builder.queue(&rig.queue);
     }
@@ -222,7 +248,11 @@ fn cache(rig: &Rig) -> Result {
     memory.renew()?;
     memory.store(9, 3)?;
     expect!(lease.is_stale());
-    expect!(rig.push(owner.lease(range(9, 1), Permissions::LOCAL_READ)?, 0..1)?.0 == 3);
+    expect!(
+        rig.push(owner.lease(range(9, 1), Permissions::LOCAL_READ)?, 0..1)?
+            .0
+            == 3
+    );
     let (byte, lease) = rig.push(lease, 0..1)?;
     expect!(byte == 1 && cache.flush(range(0, PAGE_SIZE)) == Ok(1));
 
@@ -230,7 +260,9 @@ fn cache(rig: &Rig) -> Result {
     buffer[0] = 4;
     // SAFETY: The buffer is not touched again, and is dropped only after the cache is released.
     let kernel = unsafe { CacheRange::kernel(buffer.as_mut_ptr(), 1) };
-    let pushed = owner.lease(kernel, Permissions::LOCAL_READ).and_then(|lease| rig.push(lease, 0..1));
+    let pushed = owner
+        .lease(kernel, Permissions::LOCAL_READ)
+        .and_then(|lease| rig.push(lease, 0..1));
     cache.destroy();
     drop(buffer);
     expect!(pushed?.0 == 4 && rig.push(lease, 0..1).err() == Some(ENODEV));
@@ -239,14 +271,19 @@ fn cache(rig: &Rig) -> Result {
 
 /// A send that finds no receive holds up the write behind it.
 fn stuck_transfer(rig: &Rig) -> Result {
-    let region = rig.builder(Permissions::LOCAL_READ).kernel(Buffer::new(1)?)?;
-    rig.builder(Permissions::LOCAL_READ).again(&region)?.destroy();
+    let region = rig
+        .builder(Permissions::LOCAL_READ)
+        .kernel(Buffer::new(1)?)?;
+    rig.builder(Permissions::LOCAL_READ)
+        .again(&region)?
+        .destroy();
     expect!(rig.queue.is_live());
     let done = Mailbox::new()?;
     let post = done.clone();
     rig.queue.send(Buffer::new(1)?, |_, _| ())?;
     let finish = move |outcome, _| post.post(outcome);
-    rig.queue.write_registered(region.clone(), 0..1, rig.remote(), finish)?;
+    rig.queue
+        .write_registered(region.clone(), 0..1, rig.remote(), finish)?;
     expect!(region.try_destroy() == Err(EBUSY));
     region.destroy();
     expect!(done.take()? == Err(ECANCELED) && !rig.queue.is_live());

@@ -32,7 +32,10 @@ impl CoherentList {
         };
         if mapped <= 0 {
             let why = "the device cannot map it, or only through a bounce buffer or a cache flush";
-            return Err(explain(EOPNOTSUPP, fmt!("lasting memory is refused: {}", why)));
+            return Err(explain(
+                EOPNOTSUPP,
+                fmt!("lasting memory is refused: {}", why),
+            ));
         }
         // INVARIANT: The mapping was just made.
         (list.mapped, list.direction) = (mapped as u32, direction);
@@ -50,6 +53,8 @@ impl Drop for CoherentList {
         let (entries, len) = (list.entries.as_ptr(), list.len as c_int);
         let way = list.direction as c_int;
         // SAFETY: By the invariant.
-        unsafe { bindings::ibal_helper_ib_dma_unmap_sg_attrs(list.device, entries, len, way, ATTRS) }
+        unsafe {
+            bindings::ibal_helper_ib_dma_unmap_sg_attrs(list.device, entries, len, way, ATTRS)
+        }
     }
 }
