@@ -152,9 +152,10 @@ static void every_other_end_of_a_mapping_unpins_too(struct kunit *test)
 
 static void a_key_that_cannot_be_killed_keeps_its_pins(struct kunit *test)
 {
-	struct process *user = (rig_open(test, NULL), user_memory(test, ITER_SOURCE, PEER_MAY_READ));
+	struct process *user = user_memory(test, ITER_SOURCE, PEER_MAY_READ);
 	struct ibal_mr *set;
 
+	rig_open(test, NULL);
 	user->attr.length = 1;
 	set = map_user(test, user, 1, 1);
 	ASSERT(rig_register(test, rig_link(test), set), IB_WC_SUCCESS);
