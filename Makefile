@@ -43,6 +43,7 @@ test:
 
 test-package:
 	@scripts/setup/machine >/dev/null
+	@rm -rf build/package-metadata
 	@tests/run --kernel stock --from tests/package --results build/results-package $(T)
 
 lint:

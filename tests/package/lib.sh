@@ -10,6 +10,10 @@ RELEASE=$(<"$("$TOP/scripts/setup/kernel" stock)/release")
 MODULES=/usr/lib/modules/$RELEASE
 # Not in $SCRATCH, which may be in memory.
 MACHINE=$TOP/build/machine-${SCRATCH##*.}
+# The kernel's Rust metadata, which one suite leaves for the next: both ways of
+# installing make it by the same rule, and that is the slowest step.
+# shellcheck disable=SC2034
+METADATA=$TOP/build/package-metadata
 
 on_machine() { "$TOP/tests/package/on-machine" "$MACHINE" "$@"; }
 

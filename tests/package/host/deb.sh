@@ -34,6 +34,8 @@ mv "$MACHINE"/srv/packages{.away,}
 
 require "the package installs" install_package
 check_match "DKMS has installed ibal" ": installed" "$(on_machine dkms status ibal -k "$RELEASE")"
+rm -rf "$METADATA"
+cp -a "$MACHINE"/var/lib/dkms/ibal/kernel-*/ulp/build "$METADATA"
 on_machine cp -R /usr/share/doc/ibal-dkms/samples /home/
 check_installation
 

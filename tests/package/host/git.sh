@@ -30,6 +30,11 @@ remember_machine
 require "a repository" publish
 require "git clone" on_machine git clone file:///srv/ibal.git /home/ibal
 
+if [ -d "$METADATA" ]; then
+	diag "the kernel's Rust metadata is that which the package made"
+	mkdir -p "$MACHINE/home/ibal/build/$RELEASE"
+	mv "$METADATA" "$MACHINE/home/ibal/build/$RELEASE/kernel"
+fi
 require "make install" in_clone -j"$(nproc)" install
 check_equal "a second make finds nothing to do" "" "$(in_clone --no-print-directory 2>&1)"
 check_equal "the clone is unchanged" "" "$(on_machine git -C /home/ibal status --short 2>&1)"
