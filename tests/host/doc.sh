@@ -23,14 +23,16 @@ each_in() {
 }
 
 c_anchors() { sed -nE 's/^ \* (ibal_\w+)\(\) - .*/id="c.\1"/p' rust/include/rdma/*.h; }
+types() { sed -nE '/ROOT/d; s/.*Kind = .*c"(\w+)".*/\1/p' rust/verbs/kinds.rs; }
 pages() { printf '%s\n' Documentation/*.rst | grep -vE '/(index|c-api|rust-api)\.rst'; }
 
-plan 6
+plan 7
 check "make doc" make doc
 check "the C reference has every call" each_in $html/c-api.html < <(c_anchors)
 check "the Rust reference is where the manual links to" \
 	grep -q struct.FastRegPool.html "$html/$(grep -o 'rust/[a-z/]*\.html' $html/rust-api.html)"
 check "the README lists every page" each_in README.md < <(pages)
+check "the tree's picture has every type" each_in Documentation/architecture.rst < <(types)
 
 cp tests/manual/*_examples.* "$SCRATCH"
 printf '%s\n' 'obj-m := c_examples.o rust_examples.o' 'ccflags-y += -Werror' \

@@ -5,7 +5,7 @@
 #![allow(dead_code, unused_variables)]
 
 use ibal::*;
-use kernel::prelude::*;
+use kernel::{prelude::*, uaccess::UserPtr};
 
 module! {
     type: Examples,
@@ -22,6 +22,19 @@ impl kernel::Module for Examples {
     }
 }
 
+fn tell_peer(_remote: Remote) {}
+fn finish(_outcome: Result) {}
+
+fn cache(domain: Domain, queue: Queue, start: UserPtr, len: usize, remote: Remote) -> Result {
+    include!("cache-1.rs");
+    Ok(())
+}
+
+fn integrity(pool: FastRegPool, data: Buffer, tuples: Buffer, first_block: u32) -> Result {
+    include!("fast-reg-2.rs");
+    Ok(())
+}
+
 fn fmr(domain: Domain, mut header: [u8; 16]) -> Result {
     include!("fmr-1.rs");
     Ok(())
@@ -31,5 +44,11 @@ fn mad_agent(device: Device, port: u32, key: PoolKey, path: Path) -> Result {
     const OUI: u32 = 1;
     const GET: u8 = 1;
     include!("mad-agent-1.rs");
+    Ok(())
+}
+
+fn regions(domain: Domain, queue: Queue, start: UserPtr, len: usize, remote: Remote) -> Result {
+    let mut header = [0; 16];
+    include!("regions-1.rs");
     Ok(())
 }
