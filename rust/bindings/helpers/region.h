@@ -1,10 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 
-struct page *ibal_helper_phys_to_page(u64 address)
-{
-	return phys_to_page(address);
-}
-
 bool ibal_helper_virt_addr_valid(const void *address)
 {
 	return virt_addr_valid(address);
