@@ -101,14 +101,22 @@ impl<'a> RegionBuilder<'a> {
             Ok(keeper) => keeper,
             Err(memory) => {
                 let (error, memory) = (ENOMEM, Some(memory));
-                return Err(Failed { error, memory });
+                return Err(Failed {
+                    error,
+                    memory,
+                    mismatch: None,
+                });
             }
         };
         let backing = Target::max_pages(self.domain).and_then(|pages| keeper.backing(pages));
         let made = backing.and_then(|backing| self.register(&backing));
         made.map_err(|error| {
             let memory = keeper.reclaim();
-            Failed { error, memory }
+            Failed {
+                error,
+                memory,
+                mismatch: None,
+            }
         })
     }
 
