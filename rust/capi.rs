@@ -16,6 +16,7 @@ mod mad;
 mod mad_agent;
 mod mad_endpoint;
 mod mr;
+mod mr_pool;
 mod object;
 mod region;
 

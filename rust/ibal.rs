@@ -36,6 +36,7 @@ struct Ibal {
     _debugfs: debugfs::Scope<Arc<object::Node>>,
     #[pin]
     hotplug: verbs::Hotplug,
+    _mr_pools: mr::drop_in::Table,
     _lanes: sys::work::Lanes,
 }
 
@@ -54,6 +55,8 @@ impl kernel::InPlaceModule for Ibal {
         try_pin_init!(Self {
             // SAFETY: This is the only call. The field is made first and dropped last.
             _lanes: unsafe { sys::work::Lanes::new() }?,
+            // SAFETY: ULPs are unloaded before the module that they depend on.
+            _mr_pools: unsafe { mr::drop_in::Table::new() },
             // SAFETY: This is the only call, and comes before any ULP can be loaded.
             hotplug <- unsafe { verbs::Hotplug::register() },
             _debugfs <- debugfs::Scope::dir(hotplug.root(), c"ibal", |root, dir| {

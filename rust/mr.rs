@@ -4,6 +4,7 @@
 
 pub(crate) mod cache;
 pub(crate) mod cursor;
+pub(crate) mod drop_in;
 pub(crate) mod fast_reg;
 pub(crate) mod fmr;
 pub(crate) mod lasting;

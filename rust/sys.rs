@@ -2,6 +2,7 @@
 
 //! General building blocks that the kernel crate lacks.
 
+pub(crate) mod address_map;
 pub(crate) mod address_space;
 pub(crate) mod callback;
 pub(crate) mod cpu;

@@ -22,7 +22,7 @@ pub(crate) mod queue;
 pub(crate) mod watch;
 pub(crate) mod wr;
 
-pub(crate) use hotplug::Hotplug;
+pub(crate) use hotplug::{root, Hotplug};
 
 /// What the crate exports from here.
 pub(crate) mod public {

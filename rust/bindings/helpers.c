@@ -8,6 +8,10 @@
 #include "helpers/mad.h"
 #include "helpers/mad_agent.h"
 #include "helpers/mr.h"
+#include "helpers/mr_pool.h"
 #include "helpers/region.h"
 #include "helpers/sys.h"
 #include "helpers/verbs.h"
+
+/* Last, since it renames calls of the RDMA core. */
+#include <rdma/ibal_mr_pool.h>

@@ -155,7 +155,8 @@ fn announce_devices(above: &Node) {
     }
 }
 
-fn root() -> Option<Arc<Node>> {
+/// The root of the tree, while the module is loaded. Sleeps.
+pub(crate) fn root() -> Option<Arc<Node>> {
     ROOT.lock().clone()
 }
 

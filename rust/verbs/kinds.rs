@@ -54,3 +54,4 @@ pub(crate) const CQ: Kind = kind(INTERNAL + 3, c"cq");
 pub(crate) const CM_ID: Kind = kind(INTERNAL + 4, c"cm_id");
 pub(crate) const LISTENER: Kind = kind(INTERNAL + 5, c"listener");
 pub(crate) const PRIVATE_QUEUE: Kind = kind(INTERNAL + 20, c"private_queue");
+pub(crate) const MR_POOL: Kind = kind(INTERNAL + 40, c"mr_pool");

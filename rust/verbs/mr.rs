@@ -4,6 +4,7 @@
 
 mod dif;
 mod integrity;
+mod list;
 mod page_list;
 mod provider;
 mod source;
@@ -11,6 +12,7 @@ mod user;
 
 pub use dif::{Dif, DifField, Integrity, Mismatch};
 pub(crate) use integrity::{IntegrityStatus, Protected};
+pub(crate) use list::{BarePd, MrList, MrRecipe};
 pub(crate) use page_list::{CoherentList, PageList};
 pub(crate) use provider::Provider;
 pub(crate) use source::{Fragment, Walk};

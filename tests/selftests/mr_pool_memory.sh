@@ -1,0 +1,37 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+#
+# A ULP has a drop-in pool for each CPU, so a pool must cost nothing for each CPU.
+# Here 64 are possible: one cache line for each would use up the whole budget.
+#
+# kernels: stock
+# vm: --cpus 64 --append maxcpus=2
+# shellcheck source=tests/lib.sh
+. "${0%/*}/../lib.sh"
+
+POOLS=4096 BUDGET=4096
+
+# With the pages on the per-CPU lists, which MemFree leaves out.
+free_bytes() {
+	awk '/pages free/ || $1 == "count:" { pages += $NF } END { printf "%.0f\n", pages * 4096 }' \
+		/proc/zoneinfo
+}
+
+need_rxe
+plan 8
+check_equal "64 CPUs are possible" 0-63 "$(</sys/devices/system/cpu/possible)"
+require "a few pools work" load_module ibal_test_mr_pools address="$RXE_IP4" count=3
+unload_module ibal_test_mr_pools
+
+before=$(free_bytes)
+require "each of $POOLS lists has its own pool" \
+	load_module ibal_test_mr_pools address="$RXE_IP4" count=$POOLS
+each=$(((before - $(free_bytes)) / POOLS))
+diag "a pool with one MR takes $each bytes"
+check "a pool stays within $BUDGET bytes" test $each -gt 0 -a $each -le $BUDGET
+check_equal "the tree has them all, under their module's name" $((POOLS + 1)) \
+	"$(grep -c '^mr_pool .* owner=ibal_test_mr_pools .* type=mem_reg max_sg=1$' "$OBJECTS")"
+
+require "the module unloads" unload_module ibal_test_mr_pools
+check_equal "rdma_destroy_qp() ended the pool that was left to it" adapter "$(object_types)"
+check "ibal unloads" unload_module ibal
