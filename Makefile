@@ -8,7 +8,7 @@ MAKEFLAGS += --no-print-directory
 
 define HELP
 With a toolchain and kernels of their own, which they set up on first use:
-  make demo                  serve rping from ibal, in a guest on Debian's stock kernel
+  make demo                  run rping and NVMe on ibal, in a guest on Debian's stock kernel
   make test [T=SUITE]        lint, then every suite on both kernels
   make test-package [T=deb|git]
                              install ibal both ways on a fresh Debian, and use it

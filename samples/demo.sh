@@ -6,6 +6,8 @@
 . "${0%/*}/../tests/lib.sh"
 # shellcheck source=tests/rping-lib.sh
 . "$TOP/tests/rping-lib.sh"
+# shellcheck source=tests/nvme-lib.sh
+. "$TOP/tests/nvme-lib.sh"
 
 step() { printf '\n== %s\n' "$1"; }
 show() { sed 's/^/    /'; }
@@ -30,7 +32,7 @@ shown() { require "$@" && tail -n 1 <<<"$OUTPUT" | show; }
 connected() { [ "$(grep -c 'qp=connected' "$OBJECTS")" = "$1" ]; }
 
 need_rxe
-plan 12
+plan 17
 echo "Linux $(uname -r), $RXE_LINK at $RXE_IP4"
 
 step "1. A ULP in C moves MADs from a pool, under its pool key"
@@ -62,5 +64,16 @@ check_equal "no device object is left" "client listener" "$(object_types)"
 require "the link is back" rxe_add
 shown "rping passes again" timed_pings 1 4096 100
 
-step "4. Everything unloads"
-check "ibal_rping and ibal unload" unload_module ibal_rping ibal
+step "4. Linux's own NVMe host, unmodified, runs on the drop-in for ib_mr_pool"
+require "nvmet-rdma exports 16 MiB of memory" nvme_serve_memory
+require "the host loads, built with one forced include" load_module ibal_nvme_rdma
+require "it connects" nvme_connect
+require "fio writes and verifies mixed sizes at depth 32" nvme_verify --size=4m
+grep -E '^ +(READ|WRITE):' <<<"$OUTPUT" | show
+echo "  ibal/stats:"
+grep '^mr_pool ' "$STATS" | show
+check "the MRs were ibal's" test "$(nvme_pools gets)" -ge 100
+nvme_disconnect
+
+step "5. Everything unloads"
+check "the ULPs and ibal unload" unload_module ibal_nvme_rdma ibal_rping ibal
