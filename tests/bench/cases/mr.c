@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Idle MRs: from a fast-registration pool, and from the core's ib_mr_pool. */
+/* Idle MRs: from a fast-registration pool, the core's ib_mr_pool, and the drop-in for that. */
 
 #include <rdma/mr_pool.h>
 
@@ -82,16 +82,18 @@ static struct ib_qp *core_create_qp(struct core *core)
 	return ib_create_qp(core->pd, &attr);
 }
 
-static int core_setup(void *state, const struct bench_env *env)
+static int core_fill(struct core *core, const struct bench_env *env, typeof(ib_mr_pool_init) *init)
 {
-	struct core *core = state;
-
 	return bench_keep(core->pd, ib_alloc_pd(env->ib_device, 0)) ?:
 	       bench_keep(core->cq, ib_alloc_cq(env->ib_device, NULL, 2, 0, IB_POLL_DIRECT)) ?:
 	       bench_keep(core->qp, core_create_qp(core)) ?:
-	       ib_mr_pool_init(core->qp, &core->qp->rdma_mrs, env->args[POOL_ENTRIES],
-			       IB_MR_TYPE_MEM_REG, MR_PAGES, 0) ?:
-	       pool_hold(state, env, core_get);
+	       init(core->qp, &core->qp->rdma_mrs, env->args[POOL_ENTRIES], IB_MR_TYPE_MEM_REG,
+		    MR_PAGES, 0);
+}
+
+static int core_setup(void *state, const struct bench_env *env)
+{
+	return core_fill(state, env, ib_mr_pool_init) ?: pool_hold(state, env, core_get);
 }
 
 static void core_finish(void *state)
@@ -110,6 +112,45 @@ static void core_finish(void *state)
 }
 
 DEFINE_POOL_LOOPS(core)
+
+/* From here on, the core's names are the drop-in's. */
+#include <rdma/ibal_mr_pool.h>
+
+struct drop_in {
+	struct core core;
+};
+
+static __always_inline void *drop_in_get(void *state)
+{
+	struct ib_qp *qp = ((struct core *)state)->qp;
+
+	return ib_mr_pool_get(qp, &qp->rdma_mrs) ?: ERR_PTR(-EAGAIN);
+}
+
+static __always_inline int drop_in_put(void *state, void *mr)
+{
+	struct ib_qp *qp = ((struct core *)state)->qp;
+
+	ib_mr_pool_put(qp, &qp->rdma_mrs, mr);
+	return 0;
+}
+
+static int drop_in_setup(void *state, const struct bench_env *env)
+{
+	return core_fill(state, env, ib_mr_pool_init) ?: pool_hold(state, env, drop_in_get);
+}
+
+static void drop_in_finish(void *state)
+{
+	struct core *core = state;
+
+	pool_put_all(state, drop_in_put);
+	if (core->qp)
+		ib_mr_pool_destroy(core->qp, &core->qp->rdma_mrs);
+	core_finish(core);
+}
+
+DEFINE_POOL_LOOPS(drop_in)
 
 /* Atomics on each thread's own stack: how well two CPUs scale when they share nothing. */
 static int share_nothing(void *state, struct bench_thread *thread, u64 count)
@@ -130,6 +171,9 @@ const struct bench_loop bench_mr_loops[] = {
 	POOL_LOOP("base/mr", core, get_put),
 	POOL_LOOP("base/mr", core, burst),
 	POOL_LOOP("base/mr", core, relay),
+	POOL_LOOP("drop_in/mr", drop_in, get_put),
+	POOL_LOOP("drop_in/mr", drop_in, burst),
+	POOL_LOOP("drop_in/mr", drop_in, relay),
 	{ .name = "base/share_nothing", .run = share_nothing },
 	{}
 };
