@@ -7,7 +7,10 @@ use crate::{
     object::Node,
     pool::Held,
     sys::memory::AnyVec,
-    verbs::wr::{Completion, Segment},
+    verbs::{
+        arrival::{Arrival, Framing},
+        wr::{Completion, Segment},
+    },
 };
 use core::ptr::NonNull;
 use kernel::{alloc::flags::__GFP_NOWARN, prelude::*, sync::Arc};
@@ -53,6 +56,8 @@ pub(super) struct Private {
     info: MadInfo,
     size: u32,
     mark: u32,
+    /// Of the last receive. It means something only with `info.has_grh`.
+    framing: Framing,
     large: Option<KBox<AnyVec<u8>>>,
     next: Option<Mad>,
 }
@@ -220,9 +225,15 @@ impl Mad {
         unsafe { storage.lend(binding.as_ref().ok_or(ENODEV)?, offset) }
     }
 
+    /// Keeps the buffer mapped until [`Mad::complete`], even if that never comes.
+    pub(super) fn pledge(&mut self) {
+        self.0.item().set_pledged(true);
+    }
+
     /// Takes the buffer back from the device, and records `completion` if there was one.
     pub(crate) fn complete(&mut self, completion: Option<&Completion>) -> Result {
         let (storage, private, binding) = self.0.parts();
+        storage.set_pledged(false);
         if let Some(binding) = binding {
             // SAFETY: We hold the element, and the binding is its shelf's.
             unsafe { storage.reclaim(binding) };
@@ -241,8 +252,23 @@ impl Mad {
             info.service_level = arrival.service_level;
             info.path_bits = arrival.path_bits;
             info.has_grh = arrival.has_grh;
+            private.framing = arrival.framing;
         }
         status
+    }
+
+    /// Where the last receive came from.
+    pub(super) fn arrival(&self) -> Arrival {
+        let Private { info, framing, .. } = self.0.private();
+        Arrival {
+            qpn: info.remote_qpn,
+            lid: info.remote_lid,
+            pkey_index: info.pkey_index,
+            service_level: info.service_level,
+            path_bits: info.path_bits,
+            has_grh: info.has_grh,
+            framing: *framing,
+        }
     }
 
     /// Whether the element was got through the key with this node.

@@ -16,7 +16,6 @@ use crate::{
     sys::{callback::Callback, log::explain},
     verbs::{
         address::{Address, AddressInner, Destination},
-        arrival::Arrival,
         domain::DomainInner,
         kinds,
         queue::{QueueBuilder, QueueInner, Refused},
@@ -142,6 +141,7 @@ impl EndpointInner {
             };
             // SAFETY: The queue is in the key's domain, and the closure keeps the element.
             let segment = unsafe { mad.receive_segment() }?;
+            mad.pledge();
             let this = self.clone();
             // SAFETY: The closure owns the element, and the key stops this endpoint before it
             // unmaps anything.
@@ -274,15 +274,7 @@ impl MadEndpoint {
 
     /// The way back to whoever sent `mad`, which this endpoint received. Sleeps.
     pub fn sender_of(&self, mad: &Mad) -> Result<Address> {
-        let info = mad.info();
-        let arrival = Arrival {
-            qpn: info.remote_qpn,
-            lid: info.remote_lid,
-            pkey_index: info.pkey_index,
-            service_level: info.service_level,
-            path_bits: info.path_bits,
-            has_grh: info.has_grh,
-        };
+        let arrival = mad.arrival();
         AddressInner::back_to(&self.0.domain, self.0.port, &arrival, mad.grh()).map(Address)
     }
 
@@ -316,6 +308,7 @@ impl MadEndpoint {
             queue: mad.info().remote_qpn,
             qkey: mad.info().remote_qkey,
         };
+        mad.pledge();
         let (address, node) = (address.clone(), this.node.clone());
         let complete = move |completion: &Completion| {
             drop(address);

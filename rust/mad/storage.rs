@@ -67,6 +67,8 @@ struct Mapped {
     present: Hint<bool>,
     /// The device may have written bytes that the CPU cannot see yet.
     awaits_sync: Hint<bool>,
+    /// It is posted on a queue of ibal's own. Once that has stopped, this means that it leaked.
+    pledged: Hint<bool>,
 }
 
 /// # Invariants
@@ -192,6 +194,10 @@ impl Storage {
         }
     }
 
+    pub(super) fn set_pledged(&self, pledged: bool) {
+        self.mapped.pledged.set(pledged);
+    }
+
     /// For a put: what the device wrote is of no more interest, and must not reach the next holder.
     #[inline]
     pub(super) fn forget_transfer(&self) {
@@ -216,6 +222,7 @@ impl Stock for Elements {
                 needs_sync: Hint::new(false),
                 present: Hint::new(false),
                 awaits_sync: Hint::new(false),
+                pledged: Hint::new(false),
             },
             _gap: [0; GAP_BYTES],
             tail: Opaque::zeroed(),
@@ -228,7 +235,7 @@ impl Stock for Elements {
     }
 
     fn retire(&self, storage: &Storage, label: &Self::Label) {
-        if let Some(binding) = label {
+        if let Some(binding) = label.as_ref().filter(|_| !storage.mapped.pledged.get()) {
             // SAFETY: The label is the element's. It is idle, or its key has stopped the queues.
             unsafe { storage.unmap(binding) };
         }

@@ -207,17 +207,7 @@ impl AddressInner {
         if !arrival.has_grh && domain.adapter.is_roce(port) {
             return Err(EINVAL);
         }
-        let wc = bindings::ib_wc {
-            slid: arrival.lid,
-            sl: arrival.service_level,
-            dlid_path_bits: arrival.path_bits,
-            wc_flags: if arrival.has_grh {
-                bindings::IB_WC_GRH as c_int
-            } else {
-                0
-            },
-            ..pin_init::zeroed()
-        };
+        let wc = arrival.to_raw();
         // SAFETY: The sizes are equal, and any bytes are a GRH.
         let grh = unsafe { grh.as_ptr().cast::<bindings::ib_grh>().read_unaligned() };
         domain.adapter.check_port(port)?;
