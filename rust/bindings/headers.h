@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /* The C headers that the bindings are made from. */
 
+#include <linux/kmemleak.h>
 #include <linux/mmu_notifier.h>
 #include <linux/module.h>
 #include <linux/ratelimit.h>

@@ -243,13 +243,13 @@ unsafe fn run_on(queue: &QueueInner, mut chain: &mut [SendWr]) -> Result {
         pin_init::stack_pin_init!(let done = Latch::new());
         let succeeded = Hint::new(false);
         let reply = Reply(NonNull::from(&*done), NonNull::from(&succeeded));
-        // SAFETY: Every path below waits for the latch.
+        // SAFETY: Every path below waits for the latch, or stops the queue, after which the
+        // closure has returned or will never run.
         let complete = move |completion: &Completion| unsafe { reply.send(completion) };
         // SAFETY: That much was reserved, and the caller keeps the MRs while we wait.
         unsafe { ticket.post(part, complete) };
         if !queue.node().is_live() || !done.wait_for(PATIENCE_MSECS) {
             queue.node().stop();
-            done.wait();
         }
         if !succeeded.get() {
             return Err(EIO);

@@ -7,6 +7,8 @@ use core::{alloc::Layout, ptr::NonNull};
 use kernel::{
     alloc::{allocator::KVmalloc, AllocError, Allocator, Flags, NumaNode},
     prelude::*,
+    sync::Arc,
+    types::ForeignOwnable,
 };
 
 /// # Safety
@@ -15,6 +17,12 @@ use kernel::{
 pub(crate) unsafe fn free_anywhere(start: NonNull<u8>) {
     // SAFETY: By this function's contract.
     unsafe { bindings::kvfree_atomic(start.as_ptr().cast()) }
+}
+
+/// Never frees `value`, and has kmemleak report neither it nor what it points to.
+pub(crate) fn leak_on_purpose<T: 'static>(value: Arc<T>) {
+    // SAFETY: The call only looks the address up, which is the start of the allocation.
+    unsafe { bindings::ibal_helper_kmemleak_not_leak(value.into_foreign()) }
 }
 
 /// `KVmalloc`, with a `free` that does not sleep.

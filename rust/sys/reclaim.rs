@@ -30,3 +30,12 @@ pub(crate) fn can_spare(bytes: usize) -> bool {
     let pages = unsafe { kernel::bindings::si_mem_available() };
     bytes / PAGE_SIZE <= usize::try_from(pages).unwrap_or(0) / 2
 }
+
+/// Fails with `ENOMEM` for a large allocation that might wake the OOM killer. A small one is left
+/// to the allocator, since reclaim may depend on it.
+pub(crate) fn afford(bytes: usize) -> Result {
+    const SMALL: usize = 1 << 20;
+    (bytes <= SMALL || can_spare(bytes))
+        .then_some(())
+        .ok_or(ENOMEM)
+}

@@ -15,7 +15,10 @@ use core::ops::RangeInclusive;
 use kernel::{
     container_of, fmt,
     prelude::*,
-    sync::{new_mutex, new_spinlock_irq, Arc, Mutex, SpinLockIrq},
+    sync::{
+        atomic::{Atomic, Relaxed},
+        new_mutex, new_spinlock_irq, Arc, Mutex, SpinLockIrq,
+    },
     types::Opaque,
 };
 
@@ -39,6 +42,9 @@ pub(crate) struct Adapter {
     device: Hardware<bindings::ib_device>,
     ports: RangeInclusive<u32>,
     iwarp: bool,
+    /// QPs that the device would not destroy, and the operations that it kept with them.
+    leaked_queues: Atomic<u64>,
+    leaked_operations: Atomic<u64>,
     #[pin]
     name: SpinLockIrq<DeviceName>,
     #[pin]
@@ -78,6 +84,8 @@ impl Adapter {
                 device: Hardware::new(),
                 ports,
                 iwarp,
+                leaked_queues: Atomic::new(0),
+                leaked_operations: Atomic::new(0),
                 name <- new_spinlock_irq!(DeviceName([0; 64])),
                 events: Opaque::new(events),
                 sharing <- new_mutex!(()),
@@ -116,6 +124,11 @@ impl Adapter {
 
     pub(crate) fn check_port(&self, port: u32) -> Result {
         self.ports.contains(&port).then_some(()).ok_or(EINVAL)
+    }
+
+    pub(super) fn count_leaked_queue(&self, operations: u64) {
+        self.leaked_operations.add(operations, Relaxed);
+        self.leaked_queues.add(1, Relaxed);
     }
 
     pub(super) fn refresh_name(&self) {
@@ -190,5 +203,13 @@ impl Resource for Adapter {
 
     fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_fmt(fmt!(" name={}", self.name()))
+    }
+
+    fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
+        let queues = self.leaked_queues.load(Relaxed);
+        if queues != 0 {
+            report("leaked_queues", queues);
+            report("leaked_operations", self.leaked_operations.load(Relaxed));
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 //! Memory that can move into an operation, and come back with its completion.
 
-use crate::sys::memory::free_anywhere;
+use crate::sys::{memory::free_anywhere, reclaim};
 use core::{
     alloc::Layout,
     ops::{Deref, DerefMut},
@@ -63,7 +63,10 @@ impl Buffer {
         let bytes = match (len, contiguous) {
             (0, _) => return Err(EINVAL),
             (..=Self::MAX_CONTIGUOUS, true) => Kmalloc::alloc(layout, flags, NumaNode::NO_NODE)?,
-            (..=Self::MAX_PAGED, false) => Vmalloc::alloc(layout, flags, NumaNode::NO_NODE)?,
+            (..=Self::MAX_PAGED, false) => {
+                reclaim::afford(len)?;
+                Vmalloc::alloc(layout, flags, NumaNode::NO_NODE)?
+            }
             _ => return Err(E2BIG),
         };
         // INVARIANT: The bytes were just allocated and zeroed. Both limits fit 32 bits.

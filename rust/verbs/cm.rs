@@ -146,7 +146,7 @@ impl CmIdInner {
         self.id.as_raw()
     }
 
-    /// Makes the ID's one QP, which `rdma_destroy_qp` must destroy before the ID is released.
+    /// Makes the ID's one QP, for [`CmIdInner::destroy_qp`] to destroy before the release.
     ///
     /// # Safety
     ///
@@ -225,11 +225,18 @@ impl CmIdInner {
     ///
     /// # Safety
     ///
-    /// The ID is not released, and its QP exists and is not used again.
-    pub(super) unsafe fn destroy_qp(&self) {
-        // SAFETY: By this function's contract.
-        unsafe { bindings::rdma_destroy_qp(self.as_raw()) };
+    /// The ID is not released, `qp` is its QP, and the gate of that queue has drained.
+    pub(super) unsafe fn destroy_qp(&self, qp: *mut bindings::ib_qp) -> Result {
+        // `rdma_destroy_qp` would hide a failure, after which the device keeps the QP's memory.
+        let handler = self.id.lock_handler();
+        // SAFETY: The ID is valid. The manager uses its QP only under that lock, and in the calls
+        // that are made inside the queue's gate.
+        unsafe { (*self.as_raw()).qp = core::ptr::null_mut() };
+        drop(handler);
+        // SAFETY: The QP is now ours alone, and is not used again.
+        let destroyed = unsafe { bindings::ib_destroy_qp_user(qp, core::ptr::null_mut()) };
         self.node.destroy_async();
+        to_result(destroyed)
     }
 }
 

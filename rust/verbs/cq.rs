@@ -37,6 +37,7 @@ pub(crate) struct CqInner {
     node: Arc<Node>,
     pub(super) cq: Hardware<bindings::ib_cq>,
     entries: u32,
+    poll: Poll,
     #[pin]
     room: SpinLockIrq<Room>,
 }
@@ -58,6 +59,7 @@ impl CqInner {
                 node,
                 cq: Hardware::new(),
                 entries,
+                poll,
                 room <- new_spinlock_irq!(Room { free: *entries, parked: None }),
             })
         };
@@ -96,6 +98,26 @@ impl CqInner {
         *ring.next_parked.lock() = room.parked.take();
         room.parked = Some(ring);
     }
+
+    /// Afterwards no completion of `cq` is handled, even if a leaked QP keeps it allocated.
+    ///
+    /// # Safety
+    ///
+    /// `cq` is this object's, and is not used again.
+    unsafe fn free(&self, cq: *mut bindings::ib_cq) {
+        // SAFETY: The CQ is valid.
+        if unsafe { bindings::ibal_helper_cq_users(cq) } == 0 {
+            // SAFETY: By this function's contract, and no QP uses the CQ.
+            return unsafe { bindings::ib_free_cq(cq) };
+        }
+        match self.poll {
+            // SAFETY: The CQ is valid, and is polled by its work item.
+            Poll::Workqueue => unsafe { bindings::ibal_helper_disable_cq_work(cq) },
+            // SAFETY: The CQ is valid, and is polled in a softirq.
+            Poll::Softirq => unsafe { bindings::ibal_helper_disable_cq_softirq(cq) },
+        }
+        explain(EBUSY, fmt!("{} leaks its CQ", &*self.node));
+    }
 }
 
 impl Resource for CqInner {
@@ -110,7 +132,7 @@ impl Resource for CqInner {
     fn release(&self) {
         if let Some(cq) = self.cq.made() {
             // SAFETY: The CQ is ours, and the queues that used it are released.
-            unsafe { bindings::ib_free_cq(cq) };
+            unsafe { self.free(cq) };
         }
         // One at a time, so that a long chain does not drop recursively.
         let mut parked = self.room.lock().parked.take();

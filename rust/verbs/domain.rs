@@ -159,9 +159,14 @@ impl Resource for DomainInner {
         let (Origin::Own, Some(pd)) = (&self.origin, self.pd.made()) else {
             return;
         };
-        // SAFETY: The PD is ours, and all that was made in it is released.
-        let freed = unsafe { bindings::ib_dealloc_pd_user(pd, core::ptr::null_mut()) };
-        if let Err(error) = to_result(freed) {
+        // The core would free the PD under a QP or MR that the device would not give up.
+        // SAFETY: The PD is valid.
+        let freed = match unsafe { bindings::ibal_helper_pd_users(pd) } {
+            // SAFETY: The PD is ours, and nothing is left in it.
+            0 => to_result(unsafe { bindings::ib_dealloc_pd_user(pd, core::ptr::null_mut()) }),
+            _ => Err(EBUSY),
+        };
+        if let Err(error) = freed {
             explain(error, fmt!("{} leaks its PD", &*self.node));
         }
     }

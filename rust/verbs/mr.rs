@@ -26,6 +26,7 @@ use core::ptr::{null_mut, NonNull};
 use kernel::{
     alloc::NumaNode,
     error::{from_err_ptr, to_result},
+    page::PAGE_SIZE,
     prelude::*,
 };
 
@@ -74,6 +75,12 @@ impl MrLimits {
             gaps: attrs.kernel_cap_flags & u64::from(bindings::IBK_SG_GAPS_REG) != 0,
             node: NumaNode::new(node).unwrap_or(NumaNode::NO_NODE),
         })
+    }
+
+    /// The CPU's page size, or else the next smaller one: irdma has none between 4 KiB and 2 MiB.
+    pub(crate) fn default_page_size(&self) -> u32 {
+        let fitting = self.page_sizes & (2 * PAGE_SIZE as u64 - 1);
+        1 << fitting.checked_ilog2().unwrap_or(PAGE_SIZE.ilog2())
     }
 }
 

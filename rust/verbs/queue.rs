@@ -106,7 +106,7 @@ impl Resource for QueueInner {
     fn stop(&self) {
         match &self.driver {
             // SAFETY: The queue stops once, after its gate has drained.
-            Driver::Own(own) => unsafe { own.stop(self.qp.made()) },
+            Driver::Own(own) => unsafe { own.stop(&self.domain.adapter, self.qp.made()) },
             // SAFETY: As above.
             Driver::Lent(lent) => unsafe { lent.stop(self.qp.made()) },
         }
@@ -132,7 +132,8 @@ impl Resource for QueueInner {
 /// once, with the outcome and the memory: in the CQ's [`Poll`](crate::Poll) context, or by the
 /// task that tears the queue down. A closure may capture up to 64 bytes.
 ///
-/// Once the queue has failed, or its connection has ended, operations end with `ECANCELED`.
+/// Once the queue has failed, or its connection has ended, operations end with `ECANCELED`. Only
+/// if the device will neither flush nor destroy the QP are their closures and memory leaked.
 #[derive(Clone)]
 pub struct Queue(pub(crate) Handle<QueueInner>);
 

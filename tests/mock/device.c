@@ -126,9 +126,30 @@ static void remove_device(struct mock_device *mock)
 	if (!mock)
 		return;
 	ib_unregister_device(&mock->ib);
+	mock_reap_qps(mock);
 	WARN(!list_empty(&mock->qps) || !list_empty(&mock->mrs), "QPs or MRs outlive their device");
 	ib_dealloc_device(&mock->ib);
 }
+
+static void fail_device(struct mock_device *mock)
+{
+	struct ib_event event = { .event = IB_EVENT_DEVICE_FATAL };
+
+	if (!mock)
+		return;
+	scoped_guard(spinlock_irqsave, &mock->lock)
+		mock->dead = true;
+	event.device = &mock->ib;
+	ib_dispatch_event(&event);
+}
+
+static int die(const char *value, const struct kernel_param *parameter)
+{
+	fail_device(bouncing);
+	fail_device(translated);
+	return 0;
+}
+module_param_call(die, die, NULL, NULL, 0200);
 
 static void mock_exit(void)
 {

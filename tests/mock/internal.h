@@ -15,6 +15,7 @@ struct mock_device {
 	struct list_head qps;
 	struct list_head mrs;
 	u32 last_number;
+	bool dead;
 };
 
 struct mock_mr {
@@ -54,6 +55,9 @@ static inline bool mock_fails(atomic_t *countdown)
 }
 
 extern const struct ib_device_ops mock_memory_ops, mock_queue_ops;
+
+/* Frees what "keeps_qps" made the device's clients leak, once they are gone. */
+void mock_reap_qps(struct mock_device *mock);
 
 /* These need the device's lock, and return whether the keys allowed it. */
 bool mock_register(struct ib_pd *pd, const struct ib_reg_wr *wr);

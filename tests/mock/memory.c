@@ -103,6 +103,13 @@ static int map_mr_sg(struct ib_mr *mr, struct scatterlist *sg, int count, unsign
 		return -EINVAL;
 	if (mock_fails(&ibal_mock.fail_map_mr))
 		return -EIO;
+#ifdef CONFIG_NEED_SG_DMA_FLAGS
+	if (READ_ONCE(ibal_mock.marks_lists)) {
+		if (sg_dma_is_swiotlb(sg))
+			return -EIO;
+		sg_dma_mark_swiotlb(sg);
+	}
+#endif
 	to_mr(mr)->page_count = 0;
 	if (mr->type == IB_MR_TYPE_SG_GAPS)
 		return set_fragments(mr, sg, count);

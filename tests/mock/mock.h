@@ -7,6 +7,9 @@
  * "mock_bounce" has a plain DMA device, which bounces under swiotlb=force.
  * "mock_iommu" is there if the machine has an IOMMU, which merges entries. It
  * also has MRs with gaps.
+ *
+ * For scripts, the parameter "keeps_qps" fails every destruction of a QP, and a
+ * write to "die" reports a fatal error, after which nothing is posted or flushed.
  */
 
 #ifndef IBAL_TESTS_MOCK_H
@@ -31,6 +34,8 @@ struct ibal_mock {
 	bool one_lkey;
 	/* Entering the error state completes nothing, as on a dead device. */
 	bool no_flush;
+	/* Mapping marks a list as bounced, and fails on a marked one. Not on "mock_iommu". */
+	bool marks_lists;
 	/* What ib_check_mr_status() reports, once, for an integrity MR. */
 	struct ib_mr_status mr_status;
 

@@ -2,10 +2,14 @@
 /* The mock provider's CQs and QPs. */
 
 #include <linux/kfifo.h>
+#include <linux/moduleparam.h>
 
 #include "internal.h"
 
 #define GRH_BYTES 40
+
+static bool keeps_qps;
+module_param(keeps_qps, bool, 0444);
 
 struct mock_cq {
 	struct ib_cq ib;
@@ -23,6 +27,7 @@ struct mock_qp {
 	struct list_head entry;
 	DECLARE_KFIFO_PTR(receives, struct mock_receive);
 	bool failed;
+	bool kept;
 	bool signal_all;
 	u32 peer;
 	u32 qkey;
@@ -82,6 +87,8 @@ static void fail(struct mock_qp *qp)
 	struct mock_receive receive;
 
 	qp->failed = true;
+	if (to_mock(qp->ib.device)->dead)
+		return;
 	while (!READ_ONCE(ibal_mock.no_flush) && kfifo_get(&qp->receives, &receive)) {
 		wc.wr_id = receive.wr_id;
 		complete_on(qp->ib.recv_cq, wc);
@@ -104,10 +111,49 @@ static int create_qp(struct ib_qp *ib, struct ib_qp_init_attr *attr, struct ib_u
 
 static int destroy_qp(struct ib_qp *qp, struct ib_udata *udata)
 {
+	if (keeps_qps && !to_qp(qp)->kept) {
+		to_qp(qp)->kept = true;
+		return -EIO;
+	}
 	scoped_guard(spinlock_irqsave, &to_mock(qp->device)->lock)
 		list_del(&to_qp(qp)->entry);
 	kfifo_free(&to_qp(qp)->receives);
 	return 0;
+}
+
+/* The device goes on to write to every posted receive, and to report that. */
+static void finish_receives(struct mock_qp *qp)
+{
+	struct mock_receive receive;
+
+	guard(spinlock_irqsave)(&to_mock(qp->ib.device)->lock);
+	while (kfifo_get(&qp->receives, &receive)) {
+		struct mock_range range = { qp->ib.pd, receive.sge.lkey, receive.sge.addr };
+		struct ib_wc wc = { .wr_id = receive.wr_id, .qp = &qp->ib };
+
+		WARN_ON(!mock_copy(range, range, receive.sge.length));
+		complete_on(qp->ib.recv_cq, wc);
+		pr_info("a kept receive could still be written\n");
+	}
+}
+
+void mock_reap_qps(struct mock_device *mock)
+{
+	struct mock_qp *qp, *next;
+
+	list_for_each_entry_safe(qp, next, &mock->qps, entry) {
+		struct ib_cq *cq = qp->ib.recv_cq;
+		struct ib_pd *pd = qp->ib.pd;
+
+		if (!qp->kept)
+			continue;
+		finish_receives(qp);
+		WARN(work_busy(&cq->work), "a CQ is still polled after its client has gone");
+		WARN_ON(ib_destroy_qp(&qp->ib));
+		ib_free_cq(cq);
+		if (!atomic_read(&pd->usecnt))
+			ib_dealloc_pd(pd);
+	}
 }
 
 static int modify_qp(struct ib_qp *qp, struct ib_qp_attr *attr, int mask, struct ib_udata *udata)
@@ -242,7 +288,8 @@ static int post_send(struct ib_qp *ib, const struct ib_send_wr *wr, const struct
 	for (; wr; wr = wr->next) {
 		struct ib_wc wc = { .wr_id = wr->wr_id, .qp = ib };
 
-		if (wr->num_sge > 1 || mock_fails(&ibal_mock.fail_send_wr)) {
+		if (wr->num_sge > 1 || to_mock(ib->device)->dead ||
+		    mock_fails(&ibal_mock.fail_send_wr)) {
 			*bad = wr;
 			return -EIO;
 		}

@@ -25,6 +25,10 @@ u64 ibal_helper_vmalloc_to_phys(void *address)
 void ibal_helper_sg_set_phys(struct scatterlist *sg, u64 address, u32 len)
 {
 	sg_set_page(sg, phys_to_page(address), len, offset_in_page(address));
+#ifdef CONFIG_NEED_SG_DMA_FLAGS
+	/* An IOMMU marks a list that it bounced, and never takes the mark off. */
+	sg->dma_flags = 0;
+#endif
 }
 
 int ibal_helper_ib_dma_map_sg(struct ib_device *device, struct scatterlist *sg, int count,

@@ -64,3 +64,8 @@ void ibal_helper_memalloc_noio_restore(unsigned int flags)
 {
 	memalloc_noio_restore(flags);
 }
+
+void ibal_helper_kmemleak_not_leak(const void *start)
+{
+	kmemleak_not_leak(start);
+}

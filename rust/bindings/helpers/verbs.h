@@ -62,3 +62,23 @@ void ibal_helper_rdma_ah_set_dlid(struct rdma_ah_attr *attr, u32 dlid)
 {
 	rdma_ah_set_dlid(attr, dlid);
 }
+
+int ibal_helper_pd_users(struct ib_pd *pd)
+{
+	return atomic_read(&pd->usecnt);
+}
+
+int ibal_helper_cq_users(struct ib_cq *cq)
+{
+	return atomic_read(&cq->usecnt);
+}
+
+void ibal_helper_disable_cq_work(struct ib_cq *cq)
+{
+	disable_work_sync(&cq->work);
+}
+
+void ibal_helper_disable_cq_softirq(struct ib_cq *cq)
+{
+	irq_poll_disable(&cq->iop);
+}

@@ -38,7 +38,8 @@ enum ibal_fast_reg_flags {
  *	device may allow fewer.
  * @size_classes: the pages in the MRs of smaller classes, in any order, so that
  *	small I/O does not hold large MRs
- * @page_size: the size of an MR's pages; by default PAGE_SIZE
+ * @page_size: the size of an MR's pages; by default PAGE_SIZE, or the next
+ *	smaller one that the device has
  * @flags: &enum ibal_fast_reg_flags
  * @numa_node: where the page lists go; without its flag, on the device's node
  */

@@ -242,6 +242,9 @@ int ibal_mr_remote_invalidated(struct ibal_mr *set, struct ibal_queue *queue, u3
  * MRs that the peer invalidated need none. Nor do those without remote rights,
  * whose next registration does it.
  *
+ * A device may run the chain ahead of an earlier RDMA READ into the set. Wait for
+ * such a read, or add IB_SEND_FENCE to the flags of the first request.
+ *
  * Context: Any context.
  * Return: How many of @wrs are used, perhaps 0; -ENODEV if the set is being
  * revoked by a teardown; -ENOSPC or -EINVAL.

@@ -16,7 +16,7 @@ use crate::{
         mr::{is_possible, MrLimits, PageList},
     },
 };
-use kernel::{alloc::NumaNode, page::PAGE_SIZE, prelude::*, sync::Arc, types::ScopeGuard};
+use kernel::{alloc::NumaNode, prelude::*, sync::Arc, types::ScopeGuard};
 
 const DEFAULT_MIN: u32 = 16;
 const DEFAULT_MAX: u32 = 1024;
@@ -40,7 +40,7 @@ pub struct FastRegBuilder<'a> {
     /// 0 marks a free place.
     small_classes: [u32; SMALL_CLASSES],
     bad_class: bool,
-    page_size: u32,
+    page_size: Option<u32>,
     node: Option<NumaNode>,
     gaps: bool,
     integrity: bool,
@@ -63,7 +63,7 @@ impl<'a> FastRegBuilder<'a> {
             max_pages: DEFAULT_PAGES,
             small_classes: [0; SMALL_CLASSES],
             bad_class: false,
-            page_size: PAGE_SIZE as u32,
+            page_size: None,
             node: None,
             gaps: false,
             integrity: false,
@@ -99,8 +99,10 @@ impl<'a> FastRegBuilder<'a> {
         self
     }
 
-    /// The size of an MR's pages, if not the CPU's. Only the first and last may be partly used.
+    /// The size of an MR's pages, of which only the first and last may be partly used. By default
+    /// the CPU's, or the next smaller one that the device has.
     pub fn page_size(self, page_size: u32) -> Self {
+        let page_size = Some(page_size);
         Self { page_size, ..self }
     }
 
@@ -172,7 +174,7 @@ impl<'a> FastRegBuilder<'a> {
             let why = "an MR has at least one page, and a pool at most three small classes";
             return Err(explain(EINVAL, fmt!("{}", why)));
         }
-        let page_size = self.page_size;
+        let page_size = self.page_size.unwrap_or(device.default_page_size());
         let supported = device.page_sizes & u64::from(page_size) != 0;
         if !page_size.is_power_of_two() || page_size > MAX_PAGE_SIZE || !supported {
             return Err(explain(

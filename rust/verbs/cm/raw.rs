@@ -65,18 +65,21 @@ impl RawId {
         &self.context.events
     }
 
-    fn get(&self) -> Option<&bindings::rdma_cm_id> {
-        // SAFETY: By the invariant; `destroy` does not race with other methods. The callers read
-        // only fields that are settled once the ID has a route.
-        unsafe { self.as_raw().as_ref() }
+    /// Never a reference, since the manager changes the ID at any time.
+    fn get(&self) -> Option<*mut bindings::rdma_cm_id> {
+        Some(self.as_raw()).filter(|id| !id.is_null())
     }
 
+    /// Called once the ID has a route, and before it is destroyed.
     pub(super) fn device(&self) -> *mut bindings::ib_device {
-        self.get().map_or(null_mut(), |id| id.device)
+        // SAFETY: The ID is valid, and the field is settled.
+        self.get().map_or(null_mut(), |id| unsafe { (*id).device })
     }
 
+    /// Called like [`RawId::device`].
     pub(super) fn peer(&self) -> Option<SocketAddr> {
-        let storage = &raw const self.get()?.route.addr.dst_addr;
+        // SAFETY: The ID is valid.
+        let storage = unsafe { &raw const (*self.get()?).route.addr.dst_addr };
         // SAFETY: A `sockaddr_storage` is large and aligned enough, and any bytes are valid.
         unsafe { storage.cast::<SocketAddress>().read() }.decode()
     }
@@ -95,8 +98,7 @@ impl RawId {
     ///
     /// The ID has no QP, and from now on only `events` and `drop` are called.
     pub(crate) unsafe fn destroy(&self) {
-        let id = self.as_raw();
-        if !id.is_null() {
+        if let Some(id) = self.get() {
             self.id.set(null_mut());
             // SAFETY: By the invariant and this function's contract.
             unsafe { bindings::rdma_destroy_id(id) };

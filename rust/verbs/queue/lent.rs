@@ -31,8 +31,8 @@ impl Lent {
         stop: Option<unsafe extern "C" fn(*mut c_void)>,
         context: *mut c_void,
     ) -> Result<Handle<QueueInner>> {
-        // SAFETY: `qp` is valid, and so are its CQs.
-        let (pd, cqs) = unsafe { ((*qp).pd, [(*qp).send_cq.as_ref(), (*qp).recv_cq.as_ref()]) };
+        // SAFETY: `qp` is valid.
+        let (pd, cqs) = unsafe { ((*qp).pd, [(*qp).send_cq, (*qp).recv_cq]) };
         if !matches!(domain.origin, Origin::Lent) || pd != domain.as_raw_pd() {
             return Err(explain(
                 EINVAL,
@@ -40,11 +40,13 @@ impl Lent {
             ));
         }
         // Only `ib_alloc_cq` gives a CQ this array.
-        let polled_by_core = |cq: &Option<&bindings::ib_cq>| cq.is_some_and(|cq| !cq.wc.is_null());
+        // SAFETY: The CQs of a valid QP are valid, and the field never changes.
+        let polled_by_core =
+            |cq: *mut bindings::ib_cq| !cq.is_null() && !unsafe { (*cq).wc }.is_null();
         // SAFETY: `qp` is valid.
         let reliable = unsafe { (*qp).qp_type } == bindings::IB_QPT_RC;
         // `ib_drain_qp` posts an RDMA write.
-        if stop.is_none() && !(reliable && cqs.iter().all(polled_by_core)) {
+        if stop.is_none() && !(reliable && cqs.into_iter().all(polled_by_core)) {
             return Err(explain(
                 EINVAL,
                 fmt!("a QP needs a stop, unless it is RC on CQs from ib_alloc_cq"),

@@ -8,8 +8,9 @@ use super::{
 };
 use crate::{
     bindings,
-    sys::{gate::Pass, hint::Hint, log::explain},
+    sys::{gate::Pass, hint::Hint, log::explain, memory::leak_on_purpose},
     verbs::{
+        adapter::Adapter,
         cm::CmIdInner,
         cq::CqInner,
         wr::{Completion, Segment, SendWr},
@@ -55,7 +56,8 @@ impl Own {
         }
     }
 
-    /// Completes every operation, and destroys the QP.
+    /// Completes every operation, and destroys the QP. If the device refuses both, the operations
+    /// are leaked, so that their memory stays allocated and mapped.
     ///
     /// Every operation ends in a signalled request, so the flush completes them all. That needs
     /// none of the spare slots that `ib_drain_qp` does, and can give up on a dead device.
@@ -63,29 +65,38 @@ impl Own {
     /// # Safety
     ///
     /// Called once, with the queue's QP, after the queue's gate has drained.
-    pub(super) unsafe fn stop(&self, qp: Option<*mut bindings::ib_qp>) {
-        if let Some(qp) = qp {
-            // SAFETY: The QP is valid.
-            let flushing = unsafe { enter_error_state(qp) }.is_ok() && !self.lost_post.get();
-            let in_flight = &self.ring.in_flight;
-            let drained = in_flight.drain_for(if flushing { FLUSH_MSECS } else { 0 });
-            // SAFETY: The QP is ours, and nothing uses it after this.
-            let destroyed = unsafe { self.destroy_qp(qp) };
-            if !drained {
+    pub(super) unsafe fn stop(&self, adapter: &Adapter, qp: Option<*mut bindings::ib_qp>) {
+        let Some(qp) = qp else {
+            return self.cq.unclaim(self.claimed.get());
+        };
+        // SAFETY: The QP is valid.
+        let flushing = unsafe { enter_error_state(qp) }.is_ok() && !self.lost_post.get();
+        let in_flight = &self.ring.in_flight;
+        let drained = in_flight.drain_for(if flushing { FLUSH_MSECS } else { 0 });
+        // SAFETY: The QP is ours, and nothing uses it after this.
+        match unsafe { self.destroy_qp(qp) } {
+            Ok(()) if drained => self.cq.unclaim(self.claimed.get()),
+            Ok(()) => {
+                // Late completions may still take their entries, and point into the ring.
                 self.cq.park(self.ring.clone());
-                if destroyed.is_ok() {
-                    // SAFETY: The QP is destroyed.
-                    unsafe { self.ring.cancel_all() };
-                }
-                in_flight.drain();
+                // SAFETY: The QP is destroyed.
+                unsafe { self.ring.cancel_all() };
             }
-            self.ring.run_postponed();
-            if !drained {
-                // Late completions may still take their entries.
-                return;
+            Err(error) => {
+                let operations = self.ring.abandon_all();
+                if !drained {
+                    leak_on_purpose(self.ring.clone());
+                }
+                adapter.count_leaked_queue(operations);
+                let queue = &*self.ring.queue;
+                explain(
+                    error,
+                    fmt!("{} leaks its QP and {} operations", queue, operations),
+                );
             }
         }
-        self.cq.unclaim(self.claimed.get());
+        in_flight.drain();
+        self.ring.run_postponed();
     }
 
     /// # Safety
@@ -94,12 +105,10 @@ impl Own {
     unsafe fn destroy_qp(&self, qp: *mut bindings::ib_qp) -> Result {
         if let Transport::Connected(cm) = &self.transport {
             // SAFETY: The ID made this QP, and is released after the queue, which uses it.
-            unsafe { cm.destroy_qp() };
-            return Ok(());
+            return unsafe { cm.destroy_qp(qp) };
         }
         // SAFETY: By this function's contract.
         to_result(unsafe { bindings::ib_destroy_qp_user(qp, null_mut()) })
-            .map_err(|error| explain(error, fmt!("a QP cannot be destroyed")))
     }
 
     pub(super) fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -10,6 +10,7 @@ use crate::{
         hint::Hint,
         inline_fn::InlineFn,
         memory::AnyVec,
+        reclaim,
     },
     verbs::wr::Completion,
 };
@@ -72,6 +73,7 @@ struct Side {
 
 impl Side {
     fn new(depth: u32) -> Result<Self> {
+        reclaim::afford((depth as usize).saturating_mul(size_of::<Slot>()))?;
         let mut slots = AnyVec::with_capacity(depth as usize, GFP_KERNEL | __GFP_NOWARN)?;
         for _ in 0..depth {
             slots.push_within_capacity(Slot {
@@ -181,7 +183,7 @@ impl Slot {
 
 #[pin_data]
 pub(crate) struct Ring {
-    queue: Arc<Node>,
+    pub(super) queue: Arc<Node>,
     /// Orders receive completions against registrations, whose keys repeat.
     pub(super) epoch: Atomic<u64>,
     send: Side,
@@ -253,12 +255,27 @@ impl Ring {
     ///
     /// The QP is destroyed, so the device no longer uses any operation's memory.
     pub(super) unsafe fn cancel_all(&self) {
-        for slot in [&self.send, &self.recv]
-            .into_iter()
-            .flat_map(|side| &side.slots)
-        {
+        for slot in self.slots() {
             slot.complete(&Completion::flushed());
         }
+    }
+
+    /// Leaks the operations that the device still has, and returns how many they are.
+    pub(super) fn abandon_all(&self) -> u64 {
+        let mut count = 0;
+        for slot in self.slots() {
+            // The slot stays owned for good, so a late completion does nothing.
+            if slot.state.cmpxchg(POSTED, OWNED, Acquire).is_ok() {
+                // SAFETY: A posted slot has a detached pass.
+                drop(unsafe { self.in_flight.reattach() });
+                count += 1;
+            }
+        }
+        count
+    }
+
+    fn slots(&self) -> impl Iterator<Item = &Slot> {
+        Iterator::chain(self.send.slots.iter(), &self.recv.slots)
     }
 
     /// Runs the closures that waited for the queue to stop, once `in_flight` has drained. Sleeps.

@@ -4,7 +4,7 @@
 
 use super::{SendWr, UNSIGNALLED};
 use crate::{bindings, sys::log::explain, verbs::mr::RawMr};
-use core::{mem::MaybeUninit, ptr::null_mut};
+use core::{marker::PhantomData, mem::MaybeUninit, ptr::null_mut};
 use kernel::prelude::*;
 
 /// Registrations and invalidations being written to a ULP's array, each linked to the next.
@@ -87,37 +87,43 @@ impl LentChain<'_> {
 }
 
 /// The part of a chain that the device did not take.
+///
+/// # Invariants
+///
+/// The chain is as [`Unposted::new`] requires. A reference would reach only a request's first part.
 #[derive(Clone, Copy)]
-pub(crate) struct Unposted<'a>(&'a bindings::ib_send_wr);
+pub(crate) struct Unposted<'a>(*const bindings::ib_send_wr, PhantomData<&'a ()>);
 
-impl<'a> Unposted<'a> {
+impl Unposted<'_> {
     /// # Safety
     ///
-    /// `bad_wr` is null, or starts a chain that is valid for `'a`, in which each request is inside
-    /// the structure that its opcode implies.
+    /// `bad_wr` is null, or starts a chain that is valid while the result exists, in which each
+    /// request is inside the structure that its opcode implies.
     pub(crate) unsafe fn new(bad_wr: *const bindings::ib_send_wr) -> Result<Self> {
-        // SAFETY: By this function's contract.
-        unsafe { bad_wr.as_ref() }.map(Self).ok_or(EINVAL)
+        (!bad_wr.is_null())
+            .then_some(Self(bad_wr, PhantomData))
+            .ok_or(EINVAL)
     }
 
-    fn requests(self) -> impl Iterator<Item = &'a bindings::ib_send_wr> {
-        // SAFETY: The whole chain is valid for `'a`.
-        core::iter::successors(Some(self.0), |wr| unsafe { wr.next.as_ref() })
+    /// The requests that have one of `opcodes`.
+    fn requests(self, opcodes: &[u32]) -> impl Iterator<Item = *const bindings::ib_send_wr> + '_ {
+        core::iter::successors(Some(self.0), |&wr| {
+            // SAFETY: By the invariant.
+            Some(unsafe { (*wr).next }.cast_const()).filter(|next| !next.is_null())
+        })
+        // SAFETY: By the invariant.
+        .filter(|&wr| opcodes.contains(&unsafe { (*wr).opcode }))
     }
 
     pub(crate) fn invalidates(self, key: u32) -> bool {
-        self.requests()
-            .filter(|wr| wr.opcode == bindings::IB_WR_LOCAL_INV)
+        self.requests(&[bindings::IB_WR_LOCAL_INV])
             // SAFETY: An invalidation has its key there.
-            .any(|wr| unsafe { wr.ex.invalidate_rkey } == key)
+            .any(|wr| unsafe { (*wr).ex.invalidate_rkey } == key)
     }
 
     pub(crate) fn registers(self, mr: &RawMr) -> bool {
-        const OPCODES: [u32; 2] = [bindings::IB_WR_REG_MR, bindings::IB_WR_REG_MR_INTEGRITY];
-        self.requests()
-            .filter(|wr| OPCODES.contains(&wr.opcode))
-            .map(|wr| core::ptr::from_ref(wr).cast::<bindings::ib_reg_wr>())
+        self.requests(&[bindings::IB_WR_REG_MR, bindings::IB_WR_REG_MR_INTEGRITY])
             // SAFETY: A request with such an opcode starts an `ib_reg_wr`.
-            .any(|wr| mr.is(unsafe { (*wr).mr }))
+            .any(|wr| mr.is(unsafe { (*wr.cast::<bindings::ib_reg_wr>()).mr }))
     }
 }

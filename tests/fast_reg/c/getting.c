@@ -46,6 +46,35 @@ static void attributes_are_checked_and_can_be_read_back(struct kunit *test)
 		EXPECT(ibal_fast_reg_pool_create(rig->domain, &bad[i]), -EINVAL);
 }
 
+static void the_default_page_size_is_one_that_the_device_has(struct kunit *test)
+{
+	struct rig *rig = rig_open(test, NULL);
+	u64 *sizes = &rig->ib_device->attrs.page_size_cap, usual = *sizes;
+	struct ibal_fast_reg_info info = {};
+	struct ibal_fast_reg_pool *pool;
+
+	*sizes = PAGE_SIZE / 4 | PAGE_SIZE / 2 | SZ_2M;
+	pool = ibal_fast_reg_pool_create(rig->domain, NULL);
+	*sizes = usual;
+	EXPECT(ibal_fast_reg_pool_query(pool, &info), 0);
+	EXPECT(info.page_size, PAGE_SIZE / 2);
+	ibal_put(pool);
+}
+
+/* The mock marks each list as an IOMMU does when it bounces, and refuses one that is marked. */
+static void a_list_keeps_no_dma_flags_from_its_last_use(struct kunit *test)
+{
+	rig_open(test, &(struct ibal_fast_reg_attr){ .min = 1, .max = 1 });
+	for (int i = 0; i < 2; i++) {
+		struct ibal_mr *set;
+
+		WRITE_ONCE(ibal_mock.marks_lists, true);
+		set = rig_map(test, PAGE_SIZE, PEER_MAY_READ);
+		WRITE_ONCE(ibal_mock.marks_lists, false);
+		EXPECT(ibal_mr_put(set), 0);
+	}
+}
+
 static void a_waiter_is_answered_exactly_once(struct kunit *test)
 {
 	struct rig *rig = rig_open(test, NULL);
@@ -168,6 +197,8 @@ static void f10_a_reserve_makes_progress_when_nothing_can_be_allocated(struct ku
 
 static struct kunit_case cases[] = {
 	KUNIT_CASE(attributes_are_checked_and_can_be_read_back),
+	KUNIT_CASE(the_default_page_size_is_one_that_the_device_has),
+	KUNIT_CASE(a_list_keeps_no_dma_flags_from_its_last_use),
 	KUNIT_CASE(a_waiter_is_answered_exactly_once),
 	KUNIT_CASE(f9_requests_for_several_mrs_all_finish),
 	KUNIT_CASE(a_wait_ends_with_its_time_or_its_queue),

@@ -145,6 +145,8 @@ mod tests {
         assert_eq!(Buffer::new(0).err(), Some(EINVAL));
         assert_eq!(Buffer::new(Buffer::MAX_CONTIGUOUS + 1).err(), Some(E2BIG));
         assert_eq!(Buffer::paged(usize::MAX).err(), Some(E2BIG));
+        // More than half of what the guest has.
+        assert_eq!(Buffer::paged(Buffer::MAX_PAGED).err(), Some(ENOMEM));
         assert_eq!(Buffer::new(8)?.set_len(9), Err(EMSGSIZE));
         Ok(())
     }

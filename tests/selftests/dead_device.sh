@@ -1,0 +1,49 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+#
+# A device that fails for good, or will not destroy its QPs, holds up no teardown.
+# What it may still reach is neither unmapped nor handed back.
+#
+# kernels: debug
+# vm: --iommu --append swiotlb=force
+# shellcheck source=tests/lib.sh
+. "${0%/*}/../lib.sh"
+
+start() {
+	kernel_log_mark
+	load_module ibal_mock "$@" && load_module ibal_test_dead_device
+}
+die() { echo 1 >/sys/module/ibal_mock/parameters/die; }
+count() { kernel_log | grep -cE "$1"; }
+leaks() { sed -nE 's/^adapter .* (leaked_queues=)/\1/p' "$STATS"; }
+has_no_loopback() { ! grep qp=loopback "$OBJECTS"; }
+
+plan 22
+require "ibal loads" load_module ibal
+
+require "a ULP has receives posted" start
+die
+check "it hears of a fatal error, and gets its buffers back" wait_until 30 logged \
+	"mock_iommu is dead" "send ends: Err.ECANCELED" "receive ends: Err.ECANCELED"
+check "the queue whose post was refused is gone" wait_until 30 has_no_loopback
+check "the ULP unloads, though nothing is flushed" unload_module ibal_test_dead_device
+check_equal "nothing is leaked" "" "$(leaks)"
+check "the device goes" unload_module ibal_mock
+
+require "a device will keep its QPs" start keeps_qps=1
+check "the ULP unloads" unload_module ibal_test_dead_device
+check "the flush gave the buffer back" logged "receive ends: Err.ECANCELED"
+check_equal "only the QPs are counted" "leaked_queues=2 leaked_operations=0" "$(leaks)"
+check "their CQs and PD stay" logged "leaks its CQ" "leaks its PD"
+check "that device goes" unload_module ibal_mock
+
+require "a device will keep its QPs, and die" start keeps_qps=1
+die
+check "the queue's teardown ends" wait_until 30 has_no_loopback
+check "that ULP unloads" unload_module ibal_test_dead_device
+check_equal "the operations are counted" "leaked_queues=2 leaked_operations=6" "$(leaks)"
+check "the tree is rid of the ULP" test "$(object_types)" = adapter
+check "ibal unloads" unload_module ibal
+check "the dead device goes" unload_module ibal_mock
+check_equal "it could still write to every receive" 5 "$(count "could still be written")"
+check_equal "no memory was handed back" 0 "$(count "ends: (Ok|Err)|a MAD arrives")"
