@@ -40,9 +40,10 @@ impl Lent {
             ));
         }
         // Only `ib_alloc_cq` gives a CQ this array.
-        // SAFETY: The CQs of a valid QP are valid, and the field never changes.
-        let polled_by_core =
-            |cq: *mut bindings::ib_cq| !cq.is_null() && !unsafe { (*cq).wc }.is_null();
+        let polled_by_core = |cq: *mut bindings::ib_cq| {
+            // SAFETY: The CQs of a valid QP are valid, and the field never changes.
+            !cq.is_null() && !unsafe { (*cq).wc }.is_null()
+        };
         // SAFETY: `qp` is valid.
         let reliable = unsafe { (*qp).qp_type } == bindings::IB_QPT_RC;
         // `ib_drain_qp` posts an RDMA write.
