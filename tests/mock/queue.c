@@ -267,8 +267,12 @@ static enum ib_wc_status execute(struct mock_qp *qp, const struct ib_send_wr *wr
 	case IB_WR_RDMA_READ:
 	case IB_WR_RDMA_WRITE:
 		return transfer(peer, rdma_wr(wr), local, sge.length);
-	case IB_WR_REG_MR:
 	case IB_WR_REG_MR_INTEGRITY:
+		/* As mlx5 does. The tests' own QPs are let off, being made for rxe too. */
+		if (!qp->ib.integrity_en && !strcmp(qp->ib.res.kern_name, "ibal"))
+			return IB_WC_LOC_QP_OP_ERR;
+		fallthrough;
+	case IB_WR_REG_MR:
 		return mock_register(local.pd, reg_wr(wr)) ? IB_WC_SUCCESS : IB_WC_MW_BIND_ERR;
 	case IB_WR_LOCAL_INV:
 		if (mock_invalidate(local.pd, wr->ex.invalidate_rkey))

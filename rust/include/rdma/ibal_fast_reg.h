@@ -15,7 +15,8 @@ struct ibal_mr_waiter;
  * @IBAL_FAST_REG_SG_GAPS: use MRs that can cover fragments with gaps between
  *	them, if the device has those. They are slower.
  * @IBAL_FAST_REG_NUMA_NODE: &ibal_fast_reg_attr.numa_node is set
- * @IBAL_FAST_REG_INTEGRITY: the MRs are integrity MRs, for ibal_mr_map_integrity()
+ * @IBAL_FAST_REG_INTEGRITY: the MRs are integrity MRs, for ibal_mr_map_integrity(). Their
+ *	QPs need %IB_QP_CREATE_INTEGRITY_EN.
  * @IBAL_FAST_REG_UNSAFE_LAZY_REMOTE: defer the invalidation of keys with remote
  *	rights to their MR's next registration, as for local ones. This is unsafe:
  *	until then a peer can reach memory that went back to its owner. Such a

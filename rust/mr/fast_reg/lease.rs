@@ -200,6 +200,9 @@ impl Lease {
         if !self.commons().serves(queue) {
             return Err(explain(EINVAL, fmt!("an MR's queue is of another domain")));
         }
+        if self.commons().features.integrity && queue.own().is_ok_and(|own| !own.integrity) {
+            return Err(explain(EINVAL, fmt!("the queue is not for integrity MRs")));
+        }
         let mr = self.mr();
         if !mr.state.peek().is(MAPPED) {
             return Err(EINVAL);

@@ -11,6 +11,7 @@ use crate::{
         cm::CmId,
         cq::{Cq, CqInner, Poll},
         domain::{Domain, DomainInner},
+        mr::MrLimits,
         RESOURCE_OWNER,
     },
 };
@@ -32,6 +33,7 @@ pub struct QueueBuilder<'a> {
     cq: Option<&'a Cq>,
     send_depth: u32,
     recv_depth: u32,
+    integrity: bool,
 }
 
 impl Queue {
@@ -74,6 +76,7 @@ impl<'a> QueueBuilder<'a> {
             cq: None,
             send_depth: DEFAULT_DEPTH,
             recv_depth: DEFAULT_DEPTH,
+            integrity: false,
         }
     }
 
@@ -85,6 +88,13 @@ impl<'a> QueueBuilder<'a> {
     /// How many receives may be posted at once.
     pub fn recv_depth(self, recv_depth: u32) -> Self {
         Self { recv_depth, ..self }
+    }
+
+    /// Lets a reliable queue register integrity MRs, or fails with `EOPNOTSUPP`.
+    ///
+    /// Its send queue then takes more memory, and claims three CQ entries for each slot.
+    pub fn integrity(self, integrity: bool) -> Self {
+        Self { integrity, ..self }
     }
 
     /// Completes operations on `cq`.
@@ -178,7 +188,18 @@ impl<'a> QueueBuilder<'a> {
     ) -> Result<Queue> {
         self.check_depths()?;
         let domain = self.domain;
-        let entries = self.send_depth.checked_add(self.recv_depth).ok_or(EINVAL)?;
+        let datagram = matches!(transport, Transport::Datagram);
+        if self.integrity && (datagram || MrLimits::of(domain)?.integrity_pages == 0) {
+            return Err(explain(
+                EOPNOTSUPP,
+                fmt!("the queue cannot have integrity MRs"),
+            ));
+        }
+        // mlx5 makes up to four requests of such a registration, and a flush completes each.
+        let sends = self
+            .send_depth
+            .saturating_mul(if self.integrity { 3 } else { 1 });
+        let entries = sends.checked_add(self.recv_depth).ok_or(EINVAL)?;
         let cq: Handle<CqInner> = match self.cq {
             Some(cq) => cq.0.clone(),
             None => CqInner::create(&domain.parent, &domain.adapter, entries, Poll::Workqueue)?,
@@ -200,6 +221,7 @@ impl<'a> QueueBuilder<'a> {
                 transport,
                 cq: cq.arc().clone(),
                 ring: Ring::new(node, self.send_depth, self.recv_depth)?,
+                integrity: self.integrity,
                 claimed: Hint::new(0),
                 can_send: Hint::new(false),
                 lost_post: Hint::new(false),
@@ -242,6 +264,7 @@ impl QueueInner {
                 bindings::IB_QPT_RC
             },
             port_num: port,
+            create_flags: u32::from(own.integrity) * bindings::IB_QP_CREATE_INTEGRITY_EN as u32,
             ..pin_init::zeroed()
         };
         let pd = self.domain.as_raw_pd();

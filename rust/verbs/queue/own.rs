@@ -33,6 +33,8 @@ pub(crate) struct Own {
     pub(super) transport: Transport,
     pub(super) cq: Arc<CqInner>,
     pub(super) ring: Arc<Ring>,
+    /// The QP can register integrity MRs.
+    pub(crate) integrity: bool,
     /// The CQ entries that `stop` gives back.
     pub(super) claimed: Hint<u32>,
     /// Posting to the send queue any earlier is an error that would end the queue.

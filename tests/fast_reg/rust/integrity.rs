@@ -25,12 +25,21 @@ fn on_each_mock(test: impl Fn(&Rig<'_>, &FastRegPool) -> Result) -> Result {
     on_each_device(|rig| {
         let builder = FastRegPool::builder(&rig.domain).min(1).max(1).max_pages(2);
         match builder.integrity(true).build() {
-            Err(EOPNOTSUPP) => Ok(()),
+            Err(EOPNOTSUPP) => {
+                ensure!(link(rig).err() == Some(EOPNOTSUPP));
+                Ok(())
+            }
             pool => test(rig, &pool?).map(|()| _ = capable.bump()),
         }
     })?;
     ensure!(capable.get() == 2);
     Ok(())
+}
+
+fn link(rig: &Rig<'_>) -> Result<Link> {
+    let ours = Queue::builder(&rig.domain).integrity(true).loopback(1)?;
+    let peer = ours.clone();
+    Ok(Link { ours, peer })
 }
 
 fn map(pool: &FastRegPool, memory: Both, access: Access, how: Integrity) -> Result<Mapped<Both>> {
@@ -81,7 +90,7 @@ mod tests {
     #[test]
     fn protection_is_made_on_the_way_in_and_passes_on_the_way_out() -> Result {
         on_each_mock(|rig, pool| {
-            let link = rig.link()?;
+            let link = link(rig)?;
             let memory = protected_pattern(rig, &link, pool)?;
             ensure!(*memory.0 == *pattern(BLOCKS * BLOCK, 3)?);
             let tuples = memory.1.as_deref().ok_or(EPROTO)?;
@@ -95,7 +104,7 @@ mod tests {
     #[test]
     fn a_failed_check_is_an_error_after_either_invalidation() -> Result {
         on_each_mock(|rig, pool| {
-            let link = rig.link()?;
+            let link = link(rig)?;
             let memory = protected_pattern(rig, &link, pool)?;
             let mapped = map(pool, memory, Access::PeerRead, checks(71))?;
             let failed = failure(serve(rig, &link, mapped, false)?)?;
@@ -117,13 +126,22 @@ mod tests {
     #[test]
     fn a_failure_that_nobody_read_does_not_pass_to_the_next_io() -> Result {
         on_each_mock(|rig, pool| {
-            let link = rig.link()?;
+            let link = link(rig)?;
             let memory = protected_pattern(rig, &link, pool)?;
             let mapped = map(pool, memory, Access::PeerRead, checks(71))?;
             // The peer has killed the key, so the revocation keeps the MR.
             let memory = serve(rig, &link, mapped, true)?.revoke()?;
             let mapped = map(pool, memory, Access::PeerRead, checks(70))?;
             finish(serve(rig, &link, mapped, false)?).map(drop)
+        })
+    }
+
+    #[test]
+    fn a_plain_queue_refuses_an_integrity_mr() -> Result {
+        on_each_mock(|rig, pool| {
+            let refused = protected_pattern(rig, &rig.link()?, pool);
+            ensure!(refused.err() == Some(EINVAL));
+            Ok(())
         })
     }
 
