@@ -28,10 +28,7 @@ impl Limits {
     /// Refuses to make `count` entries in one go if memory could not stand it.
     fn afford<S: Stock>(&self, count: usize) -> Result {
         let each = entry_bytes::<S>().saturating_add(self.extra_bytes);
-        if !reclaim::can_spare(count.saturating_mul(each)) {
-            return Err(ENOMEM);
-        }
-        Ok(())
+        reclaim::afford(count.saturating_mul(each))
     }
 }
 

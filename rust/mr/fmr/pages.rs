@@ -59,8 +59,7 @@ impl FmrPages {
         }
         match count.saturating_mul(size) {
             bytes if bytes > Buffer::MAX_PAGED => return Err(E2BIG),
-            bytes if !reclaim::can_spare(bytes) => return Err(ENOMEM),
-            _ => {}
+            bytes => reclaim::afford(bytes)?,
         }
         let mut pages = AnyVec::with_capacity(count, GFP_KERNEL)?;
         for _ in 0..count {

@@ -8,7 +8,7 @@ use crate::{
     object::{Place, Resource},
     sys::{
         log::explain,
-        reclaim::can_spare,
+        reclaim,
         shrinker::Shrinker,
         work::{Job, Lane, Run},
     },
@@ -108,9 +108,7 @@ impl FmrPoolBuilder<'_> {
         let (setup, queue) = self.fmr.into_setup()?;
         // The provider is taken to need as much for a page as we do.
         let each = (setup.max_pages as usize).saturating_mul(2 * Window::PAGE_BYTES);
-        if !can_spare(each.saturating_mul(sizing.min as usize)) {
-            return Err(ENOMEM);
-        }
+        reclaim::afford(each.saturating_mul(sizing.min as usize))?;
         let ledger = Ledger::new(sizing.size, sizing.watermark, sizing.cache)?;
         let batch = Batch::with_capacity(sizing.size as usize, GFP_KERNEL)?;
         let setup = &setup;
