@@ -66,7 +66,7 @@ shown "rping passes again" timed_pings 1 4096 100
 
 step "4. Linux's own NVMe host, unmodified, runs on the drop-in for ib_mr_pool"
 require "nvmet-rdma exports 16 MiB of memory" nvme_serve_memory
-require "the host loads, built with one forced include" load_module ibal_nvme_rdma
+require "the host loads, built with one forced include" nvme_load_host ibal_nvme_rdma
 require "it connects" nvme_connect
 require "fio writes and verifies mixed sizes at depth 32" nvme_verify --size=4m
 grep -E '^ +(READ|WRITE):' <<<"$OUTPUT" | show
@@ -76,4 +76,4 @@ check "the MRs were ibal's" test "$(nvme_pools gets)" -ge 100
 nvme_disconnect
 
 step "5. Everything unloads"
-check "the ULPs and ibal unload" unload_module ibal_nvme_rdma ibal_rping ibal
+check "the ULPs and ibal unload" unnvme_load_host ibal_nvme_rdma ibal_rping ibal

@@ -30,6 +30,14 @@ _nvme_unserve() {
 	rm -f $_port/subsystems/$NVME_NQN && rmdir $_port $_subsystem/namespaces/1 $_subsystem
 }
 
+# nvme_load_host MODULE: and no other, though each connect asks for nvme-rdma by name.
+nvme_load_host() {
+	local rule=/run/modprobe.d/ibal-nvme.conf
+	load_module "$1" && mkdir -p "${rule%/*}" || return
+	defer rm -f $rule
+	echo 'install nvme-rdma /bin/true' >$rule
+}
+
 # nvme_connect: sets $NVME_CONTROLLER, a directory in sysfs, and $NVME_DISK.
 nvme_connect() {
 	local fabrics reply options=transport=rdma,traddr=$RXE_IP4,trsvcid=4420,nqn=$NVME_NQN

@@ -34,7 +34,7 @@ terse() { grep '^3;' "$SCRATCH/fio" | cut -d';' -f"$1"; }
 need_rxe
 plan 19
 require "the target listens" nvme_serve_memory
-require "the host loads" load_module ibal_nvme_rdma
+require "the host loads" nvme_load_host ibal_nvme_rdma
 require "it connects" nvme_connect
 
 queues=$(<"$NVME_CONTROLLER/queue_count")
