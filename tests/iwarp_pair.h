@@ -88,10 +88,8 @@ static inline void pair_free(struct iwarp_pair *pair)
 	for (int i = 0; i < ARRAY_SIZE(ids); i++) {
 		if (!ids[i])
 			continue;
-		if (ids[i]->qp) {
-			ib_drain_qp(ids[i]->qp);
+		if (ids[i]->qp)
 			rdma_destroy_qp(ids[i]);
-		}
 		rdma_destroy_id(ids[i]);
 	}
 }

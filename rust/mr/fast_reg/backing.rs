@@ -5,6 +5,7 @@
 use super::{options::Rights, stock::Class};
 use crate::{
     mr::cursor::{Cursor, Shape, MAX_LEN},
+    sys::memory::leak_on_purpose,
     verbs::mr::{PageList, Pins, RawMr},
 };
 use kernel::{alloc::Flags, prelude::*, sync::Arc};
@@ -47,7 +48,7 @@ impl Backing {
         if let Some(protection) = &mut self.protection {
             protection.abandon();
         }
-        core::mem::forget(self.pins.take());
+        self.pins.take().into_iter().for_each(leak_on_purpose);
     }
 
     /// Maps as much from the front of `cursor` as `mr` takes. Returns its length, and the offset

@@ -3,7 +3,11 @@
 //! Pages that any number of keys may lead to, and that outlast them all.
 
 use crate::{
-    sys::{log::explain, memory::AnyVec, reclaim},
+    sys::{
+        log::explain,
+        memory::{leak_on_purpose, AnyVec},
+        reclaim,
+    },
     verbs::{adapter::Adapter, buffer::Buffer, dma::Dma, fmr::copy_shared},
 };
 use core::ops::Range;
@@ -215,6 +219,7 @@ impl Loan {
     /// Leaves the pages to a key that cannot be killed.
     pub(super) fn forfeit(self) {
         self.0 .0.mapped.lock().forfeited = true;
+        leak_on_purpose(self.0 .0.clone());
         core::mem::forget(self);
     }
 }

@@ -230,7 +230,7 @@ int peer_access(struct kunit *test, struct link *link, enum ib_wr_opcode opcode,
 		.remote_addr = desc.address,
 		.rkey = desc.rkey,
 	};
-	static struct ib_cqe ignored = { ignore_completion };
+	static struct ib_cqe ignored = { .done = ignore_completion };
 	struct ib_sge nothing = { .lkey = sge.lkey };
 	struct ib_rdma_wr verdict = wr;
 	int status;
@@ -255,8 +255,10 @@ void expect_refused(struct kunit *test, enum ib_wr_opcode opcode, struct ibal_mr
 {
 	int status = peer_access(test, rig_link(test), opcode, desc, 0);
 
-	/* The end of the connection can flush the request before the refusal is read. */
-	if (status != IB_WC_WR_FLUSH_ERR)
+	/* siw ends the connection, and on rxe the QP's own failure can overtake its NAK. */
+	if (((struct rig *)test->priv)->iwarp)
+		KUNIT_EXPECT_NE(test, status, IB_WC_SUCCESS);
+	else if (status != IB_WC_WR_FLUSH_ERR)
 		EXPECT(status, IB_WC_REM_ACCESS_ERR);
 }
 

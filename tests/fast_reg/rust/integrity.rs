@@ -6,7 +6,7 @@ use super::*;
 use ibal::{Dif, DifField, Failed, Integrity};
 
 const BLOCK: usize = 512;
-const BLOCKS: usize = 12;
+const BLOCKS: usize = 16;
 
 type Both = (Buffer, Option<Buffer>);
 
