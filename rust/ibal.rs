@@ -18,6 +18,7 @@ mod verbs;
 pub use mad::public::*;
 pub use mr::public::*;
 pub use object::{Destroy, Object};
+pub use sys::promise::{Pending, Promise};
 pub use verbs::public::*;
 
 use kernel::{debugfs, fmt, prelude::*, sync::Arc};

@@ -17,6 +17,7 @@ pub(crate) mod log;
 pub(crate) mod memory;
 pub(crate) mod module;
 pub(crate) mod pinning;
+pub(crate) mod promise;
 pub(crate) mod random;
 pub(crate) mod reclaim;
 pub(crate) mod shrinker;

@@ -6,7 +6,7 @@ use super::storage::Elements;
 use crate::{
     object::{impl_destroy, Handle, Kind, Node, Place, Resource},
     pool::{Limits, Pool},
-    verbs::{client::Client, kinds},
+    verbs::{client::Client, device::Device, kinds},
 };
 use kernel::{fmt, prelude::*, sync::Arc};
 
@@ -107,10 +107,13 @@ impl_destroy!(MadPool);
 impl MadPool {
     /// Starts to describe a pool of `client`.
     pub fn builder(client: &Client) -> MadPoolBuilder<'_> {
-        MadPoolBuilder {
-            client,
-            sizing: Sizing::default(),
-        }
+        MadPoolBuilder::new(client.0.node())
+    }
+
+    /// The same for the client that sees `device`, for use in
+    /// [`ClientOps::add`](crate::ClientOps::add), which can run before there is a [`Client`].
+    pub fn builder_for(device: &Device) -> MadPoolBuilder<'_> {
+        MadPoolBuilder::new(device.0.client.node())
     }
 
     /// How many elements exist, idle or out. Any context.
@@ -122,11 +125,16 @@ impl MadPool {
 /// The size of a [`MadPool`] that is yet to be made. Zero selects a default.
 #[must_use]
 pub struct MadPoolBuilder<'a> {
-    client: &'a Client,
+    client: &'a Arc<Node>,
     sizing: Sizing,
 }
 
-impl MadPoolBuilder<'_> {
+impl<'a> MadPoolBuilder<'a> {
+    fn new(client: &'a Arc<Node>) -> Self {
+        let sizing = Sizing::default();
+        Self { client, sizing }
+    }
+
     /// The elements that are made at once, and that the shrinker leaves. None by default.
     pub fn min(mut self, min: u32) -> Self {
         self.sizing.min = min;
@@ -150,6 +158,6 @@ impl MadPoolBuilder<'_> {
     /// Fails with `EINVAL` if `min` is above `max` or `max` above 2^24, with `ENODEV`, or with
     /// `ENOMEM`, which comes at once if `min` or `grow` would take half of the available memory.
     pub fn create(self) -> Result<MadPool> {
-        MadPoolInner::create(self.client.0.node(), self.sizing).map(MadPool)
+        MadPoolInner::create(self.client, self.sizing).map(MadPool)
     }
 }

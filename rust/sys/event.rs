@@ -5,12 +5,17 @@
 use kernel::{
     bindings,
     prelude::*,
-    time::{msecs_to_jiffies, Jiffies},
+    time::{msecs_to_jiffies, Delta, Jiffies},
     types::Opaque,
 };
 
 /// `MAX_SCHEDULE_TIMEOUT`.
 const FOREVER: Jiffies = c_long::MAX as Jiffies;
+
+/// A time-out in whole milliseconds, rounded up.
+pub(crate) fn msecs(delta: Delta) -> u32 {
+    delta.as_millis_ceil().clamp(0, u32::MAX.into()) as u32
+}
 
 /// The time left for a series of waits.
 pub(crate) struct Patience(Jiffies);

@@ -109,6 +109,17 @@ impl Buffer {
     }
 }
 
+/// Copies the bytes into a contiguous buffer. Sleeps, and fails like [`Buffer::new`].
+impl TryFrom<&[u8]> for Buffer {
+    type Error = Error;
+
+    fn try_from(bytes: &[u8]) -> Result<Self> {
+        let mut buffer = Self::new(bytes.len())?;
+        buffer.copy_from_slice(bytes);
+        Ok(buffer)
+    }
+}
+
 impl Deref for Buffer {
     type Target = [u8];
 

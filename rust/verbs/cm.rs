@@ -10,6 +10,7 @@ mod raw;
 pub(super) use raw::{RawId, Request, SocketAddress};
 
 use super::{
+    address::Path,
     client::{Client, ClientInner},
     device::{Device, DeviceInner},
     kinds,
@@ -33,7 +34,10 @@ use kernel::{
 const RESOLVE_MSECS: c_ulong = 5_000;
 /// A backstop: the connection manager reports its own time-outs well before this.
 const ANSWER_MSECS: u32 = 120_000;
-const RETRIES: u8 = 7;
+/// One below the most, which rxe takes as "for ever", and so never reports a dead peer.
+const RETRIES: u8 = 6;
+/// For ever: a peer that has no receive posted is alive.
+const RNR_RETRIES: u8 = 7;
 
 /// What the peer said when it asked for, or agreed to, the connection.
 #[derive(Clone, Copy)]
@@ -184,7 +188,7 @@ impl CmIdInner {
             responder_resources: within(greeting.responder_resources, attrs.max_qp_rd_atom),
             initiator_depth: within(greeting.initiator_depth, attrs.max_qp_init_rd_atom),
             retry_count: RETRIES,
-            rnr_retry_count: RETRIES,
+            rnr_retry_count: RNR_RETRIES,
             ..pin_init::zeroed()
         })
     }
@@ -289,6 +293,12 @@ impl CmId {
     /// The device to make the connection's domain on. Fails with `ENODEV` once that is gone.
     pub fn device(&self) -> Result<Device> {
         self.0.device.node().handle().map(Device).ok_or(ENODEV)
+    }
+
+    /// The way to the peer's port, for datagrams and MADs. Fails with `EOPNOTSUPP` on iWARP.
+    pub fn path(&self) -> Result<Path> {
+        let _pass = self.0.node.enter()?;
+        self.0.id.path().ok_or(EOPNOTSUPP)
     }
 
     /// Copies what the peer sent with its request or its answer, and returns the length copied.

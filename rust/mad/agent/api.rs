@@ -6,6 +6,7 @@ use super::{AgentInner, Handler, Outcome, Settings};
 use crate::{
     mad::{element::Mad, key::PoolKey},
     object::{impl_destroy, Handle},
+    sys::event::msecs,
     verbs::{
         device::Device,
         mad::{Class, MadPeer},
@@ -13,10 +14,6 @@ use crate::{
     },
 };
 use kernel::{prelude::*, time::Delta};
-
-fn msecs(delta: Delta) -> u32 {
-    delta.as_millis_ceil().clamp(0, u32::MAX.into()) as u32
-}
 
 /// How long a send waits for an ACK or a response. By default 1 s, with three retries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,13 +5,17 @@
 use super::{
     options::{Access, MapOptions, Plan},
     set::MrSet,
+    FastRegPool,
 };
 use crate::{
     mr::cursor::Cursor,
     sys::log::explain,
-    verbs::{mr::Memory, queue::Refused},
+    verbs::{
+        mr::Memory,
+        queue::{Queue, Refused},
+    },
 };
-use kernel::prelude::*;
+use kernel::{prelude::*, time::Delta};
 
 /// MRs that are mapped and not bound. Dropping them unmaps them and puts them back.
 pub(super) struct Unposted(pub(super) MrSet);
@@ -115,6 +119,25 @@ impl MrSet {
                 access: options.access,
                 memory,
             }),
+            Err(error) => Err(Refused::new(error, memory)),
+        }
+    }
+}
+
+impl FastRegPool {
+    /// Gets the MRs that `memory` needs and maps it: [`FastRegPool::demand`],
+    /// [`FastRegPool::get_wait`] and [`MrSet::map`] in one call, with the errors of each. Sleeps.
+    pub fn map_wait<M: Memory>(
+        &self,
+        memory: M,
+        options: impl Into<MapOptions>,
+        queue: Option<&Queue>,
+        timeout: Option<Delta>,
+    ) -> Result<Mapped<M>, Refused<M>> {
+        let options = options.into();
+        let demand = self.demand(&memory, options);
+        match demand.and_then(|demand| self.get_wait(demand, queue, timeout)) {
+            Ok(mrs) => mrs.map(memory, options),
             Err(error) => Err(Refused::new(error, memory)),
         }
     }

@@ -3,7 +3,11 @@
 //! An `rdma_cm_id` with its callback, before and apart from its place in the tree.
 
 use super::{Events, Greeting};
-use crate::{bindings, sys::hint::Hint, verbs::RESOURCE_OWNER};
+use crate::{
+    bindings,
+    sys::hint::Hint,
+    verbs::{address::Path, RESOURCE_OWNER},
+};
 use core::{
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     ptr::null_mut,
@@ -82,6 +86,31 @@ impl RawId {
         let storage = unsafe { &raw const (*self.get()?).route.addr.dst_addr };
         // SAFETY: A `sockaddr_storage` is large and aligned enough, and any bytes are valid.
         unsafe { storage.cast::<SocketAddress>().read() }.decode()
+    }
+
+    /// `None` on iWARP, which has no path records.
+    pub(super) fn path(&self) -> Option<Path> {
+        let id = self.get()?;
+        // SAFETY: The ID is valid, and these fields are settled once it has a route.
+        let (port, raw, source) = unsafe {
+            let route = &raw const (*id).route;
+            (
+                (*id).port_num,
+                (*route).path_rec,
+                (*route).addr.dev_addr.sgid_attr,
+            )
+        };
+        // SAFETY: Each is null, or is held by the ID until it is destroyed.
+        let (record, source) = unsafe { (raw.as_ref()?, source.as_ref()?) };
+        Some(Path {
+            port,
+            source_gid_index: source.index.try_into().ok()?,
+            // SAFETY: Any bytes are a GID.
+            gid: Some(unsafe { record.dgid.raw }.into()),
+            // SAFETY: The record is valid, and is only read.
+            lid: unsafe { bindings::ibal_helper_path_dlid(raw) },
+            service_level: record.sl,
+        })
     }
 
     /// Holds off the ID's callback until the result is dropped. The ID must not be destroyed.

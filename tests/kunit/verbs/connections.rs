@@ -48,6 +48,7 @@ mod tests {
         let id = CmId::resolve(&rig.client, address)?;
         let (active, outcomes) = (queue_for(&id)?, Outcomes::new()?);
         assert_eq!(queue_for(&id).err(), Some(EISCONN));
+        assert_eq!(id.path(), Path::loopback(&rig.device, PORT));
         assert_eq!(
             active
                 .send(Buffer::new(1)?, into(&outcomes))

@@ -4,6 +4,7 @@
 
 mod connections;
 mod lifecycle;
+mod promises;
 mod queues;
 #[path = "../../support.rs"]
 mod support;
@@ -62,9 +63,7 @@ impl Rig {
 }
 
 fn buffer_of(bytes: &[u8]) -> Result<Buffer> {
-    let mut buffer = Buffer::new(bytes.len())?;
-    buffer.copy_from_slice(bytes);
-    Ok(buffer)
+    bytes.try_into()
 }
 
 /// Outcomes of operations, with their buffers.

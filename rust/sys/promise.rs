@@ -1,0 +1,66 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One value on its way from a callback to a task that sleeps for it.
+
+use super::event::{msecs, Event, Patience};
+use kernel::{
+    prelude::*,
+    sync::{new_spinlock_irq, Arc, SpinLockIrq},
+    time::Delta,
+};
+
+#[pin_data]
+struct Shared<T> {
+    #[pin]
+    value: SpinLockIrq<Option<T>>,
+    #[pin]
+    settled: Event,
+}
+
+/// The end of a [`Pending`] that moves into a callback. It may be dropped in any context but NMI.
+pub struct Promise<T>(Arc<Shared<T>>);
+
+/// A value that a callback is yet to give, for code that would rather sleep than be called back.
+///
+/// ```ignore
+/// let (promise, arrival) = Pending::new()?;
+/// queue.recv(buffer, |received, buffer| promise.keep(received.map(|_| buffer)))?;
+/// let message = arrival.wait(None)??;
+/// ```
+#[must_use]
+pub struct Pending<T>(Arc<Shared<T>>);
+
+impl<T: Unpin> Promise<T> {
+    /// Hands `value` over, or drops it if nobody waits any more. Any context.
+    pub fn keep(self, value: T) {
+        *self.0.value.lock() = Some(value);
+    }
+}
+
+impl<T> Drop for Promise<T> {
+    fn drop(&mut self) {
+        self.0.settled.signal();
+    }
+}
+
+impl<T: Unpin> Pending<T> {
+    /// Makes both ends. Sleeps.
+    pub fn new() -> Result<(Promise<T>, Self)> {
+        let shared = pin_init!(Shared {
+            value <- new_spinlock_irq!(None),
+            settled <- Event::new(),
+        });
+        let shared = Arc::pin_init(shared, GFP_KERNEL)?;
+        Ok((Promise(shared.clone()), Self(shared)))
+    }
+
+    /// Sleeps for the value. Giving up does not end the operation, which keeps its memory.
+    ///
+    /// Fails with `ETIMEDOUT`, `EINTR` on a fatal signal, or `ECANCELED` if the promise was dropped.
+    /// A callback must not wait for another of the same CQ or agent, since those never overlap.
+    pub fn wait(self, timeout: Option<Delta>) -> Result<T> {
+        let mut patience = Patience::new(timeout.map(msecs));
+        self.0.settled.wait_killable(&mut patience)?;
+        self.0.value.lock().take().ok_or(ECANCELED)
+    }
+}

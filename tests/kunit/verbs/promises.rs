@@ -1,0 +1,46 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Sleeping for a callback's value.
+
+use crate::Rig;
+use ibal::{Buffer, Destroy, Pending};
+use kernel::{prelude::*, time::Delta};
+
+const BRIEFLY: Option<Delta> = Some(Delta::from_millis(10));
+
+#[kunit_tests(ibal_promises)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_completion_wakes_the_waiter_with_its_value() -> Result {
+        let rig = Rig::new()?;
+        let (queue, (promise, arrival)) = (rig.loopback()?, Pending::new()?);
+        queue.recv(Buffer::new(8)?, |_, buffer| promise.keep(buffer))?;
+        queue.send(b"kept".as_slice().try_into()?, |_, _| ())?;
+        assert_eq!(&*arrival.wait(None)?, b"kept");
+        Ok(())
+    }
+
+    #[test]
+    fn a_refused_operation_cancels_the_wait() -> Result {
+        let rig = Rig::new()?;
+        let (queue, (promise, arrival)) = (rig.loopback()?, Pending::new()?);
+        queue.destroy();
+        assert!(queue
+            .recv(Buffer::new(8)?, |_, _| promise.keep(()))
+            .is_err());
+        assert_eq!(arrival.wait(None), Err(ECANCELED));
+        Ok(())
+    }
+
+    #[test]
+    fn a_value_that_comes_too_late_is_dropped() -> Result {
+        let (witness, dropped) = Pending::<()>::new()?;
+        let (promise, late) = Pending::new()?;
+        assert_eq!(late.wait(BRIEFLY).err(), Some(ETIMEDOUT));
+        promise.keep(witness);
+        assert_eq!(dropped.wait(BRIEFLY), Err(ECANCELED));
+        Ok(())
+    }
+}
