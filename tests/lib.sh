@@ -184,6 +184,15 @@ OBJECTS=/sys/kernel/debug/ibal/objects STATS=/sys/kernel/debug/ibal/stats
 # object_types: the types that are in the tree, sorted, on one line.
 object_types() { awk '{ print $1 }' $OBJECTS | sort -u | xargs; }
 
+# counter TYPE OWNER NAME: from ibal/stats, summed over the owner's objects of that type.
+counter() {
+	local line sum=''
+	while read -r line; do
+		[[ $line =~ ^$1\ .*\ owner=$2\ (.*\ )?$3=([0-9]+) ]] && sum=$((sum + BASH_REMATCH[2]))
+	done <$STATS
+	echo "$sum"
+}
+
 # The rxe link
 
 # need_rxe: sets $RXE_LINK, $RXE_NETDEV, $RXE_IP4 and $RXE_IP6. It finds the link
@@ -264,6 +273,13 @@ _remove_siw() { [ ! -e "/sys/class/infiniband/$SIW_LINK" ] || siw_delete; }
 # siw_add, siw_delete: as for rxe.
 siw_add() { rdma link add "$SIW_LINK" type siw netdev "$SIW_NETDEV"; }
 siw_delete() { rdma link delete "$SIW_LINK"; }
+
+# delay_loopback: siw answers a connection request before it watches the socket, and overlooks a
+# first message that arrives in between. Without a delay, the peer can be that fast.
+delay_loopback() {
+	tc qdisc add dev lo root netem delay 10ms || skip_all "cannot delay lo with netem"
+	defer tc qdisc delete dev lo root
+}
 
 _finish() {
 	local status=$? step

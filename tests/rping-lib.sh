@@ -4,10 +4,7 @@
 # Drives rdma-core's rping against ibal_rping. Source it after lib.sh.
 
 _traffic=()
-
-# siw misses a first message that arrives while it is still accepting, so a client
-# must not preempt the kernel's workers.
-_client=(chrt --idle 0 rping -c -V)
+_client=(rping -c -V)
 
 # pings ADDRESS SIZE COUNT. rping exits with 0 if the server hangs up, so the
 # pings that it validated are counted too.
@@ -40,20 +37,13 @@ pings_at_once() {
 	return $status
 }
 
-# pool_counter NAME: from ibal/stats, summed over the server's pools.
-pool_counter() {
-	local line sum=''
-	while read -r line; do
-		[[ $line =~ ^fast_reg_pool.*\ owner=ibal_rping.*\ $1=([0-9]+) ]] &&
-			sum=$((sum + BASH_REMATCH[1]))
-	done <"$STATS"
-	echo "$sum"
-}
+pool_counter() { counter fast_reg_pool ibal_rping "$1"; }
+pool_gets_above() { [[ $(pool_counter gets) -gt $1 ]]; }
 
 connections() { grep -c '^ *queue .* owner=ibal_rping ' "$OBJECTS"; }
 no_connections() { [ "$(connections)" = 0 ]; }
 
-_flowing() { [[ $(connections) -ge 3 && $(pool_counter gets) -gt $1 ]]; }
+_flowing() { [ "$(connections)" -ge 3 ] && pool_gets_above "$1"; }
 
 # start_traffic ADDRESS: three clients that ping until stop_traffic.
 start_traffic() {
@@ -74,3 +64,49 @@ stop_traffic() {
 	done
 	_traffic=()
 }
+
+# The other way round: the module's client, and rdma-core's server.
+
+SERVER_PORT=7200
+
+# kernel_pings ADDRESS:PORT SIZE COUNT
+kernel_pings() { echo "$*" >/sys/kernel/config/ibal_rping/ping; }
+
+# endpoint ADDRESS PORT
+endpoint() { [[ $1 == *:* ]] && echo "[$1]:$2" || echo "$1:$2"; }
+
+_listening() { rdma resource show cm_id | grep -E "LISTEN.*:$SERVER_PORT\b" >/dev/null; }
+
+# start_server ADDRESS [OPTION]...: for one connection, as $SERVER on a new $SERVER_PORT.
+start_server() {
+	SERVER_PORT=$((SERVER_PORT + 1))
+	spawn stdbuf -oL rping -s -S 65535 -p $SERVER_PORT -a "$@" >"$SCRATCH/server" 2>/dev/null
+	SERVER=$!
+	wait_until 60 _listening
+}
+
+stop_server() { _stop "$SERVER"; }
+
+# server_gets_pings ADDRESS SIZE COUNT: the client checks what comes back, and this checks what
+# the server has read.
+server_gets_pings() {
+	local status=0
+	start_server "$1" -v && kernel_pings "$(endpoint "$1" $SERVER_PORT)" "$2" "$3" || status=1
+	stop_server
+	[ $status = 0 ] && awk -v size="$2" -v count="$3" 'BEGIN {
+		for (text = "abcdefghijklmnopqrstuvwxyz"; length(text) < size + 26; text = text text);
+		for (i = 0; i < count; i++)
+			print "server ping data: " substr(text, 1 + i % 26, size - 1)
+	}' | cmp - "$SCRATCH/server"
+}
+
+# endless_pings ADDRESS:PORT: in the background, as $PINGER. pings_fail waits for their error.
+endless_pings() {
+	local before
+	before=$(pool_counter gets)
+	spawn kernel_pings "$1" 65535 1000000000 2>"$SCRATCH/pinger"
+	PINGER=$!
+	wait_until 120 pool_gets_above $((before + 4))
+}
+
+pings_fail() { ! wait "$PINGER" && grep 'write error' "$SCRATCH/pinger"; }

@@ -13,7 +13,8 @@
 no_siw_objects() { ! grep -E "name=$SIW_LINK|^ *(domain|fast_reg_pool|queue|cm_id|cq) " "$OBJECTS"; }
 
 need_siw
-plan 14
+delay_loopback
+plan 16
 require "load" load_module ibal_rping
 
 check "IPv4" pings "$SIW_IP4" 64 10
@@ -21,6 +22,8 @@ check_equal "each ping takes an MR to read and one to write" 20 "$(pool_counter 
 check "IPv6" pings "$SIW_IP6" 64 10
 check "sizes from the least to the most" pings_of_each_size "$SIW_IP4"
 check "several clients at once" pings_at_once 4 "$SIW_IP4" "$SIW_IP6"
+check "the client, over IPv4" server_gets_pings "$SIW_IP4" 65535 5
+check "the client, over IPv6" server_gets_pings "$SIW_IP6" 4097 5
 check "connections end with their clients" wait_until 60 no_connections
 
 require "traffic flows" start_traffic "$SIW_IP4"
