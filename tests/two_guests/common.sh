@@ -1,0 +1,28 @@
+# SPDX-License-Identifier: GPL-2.0
+# shellcheck shell=bash
+#
+# What both guests of tests/host/two-guests.sh do. $1 is the directory that they share.
+
+# shellcheck source=tests/lib.sh
+. "${0%/*}/../lib.sh"
+# shellcheck source=tests/rping-lib.sh
+. "$TOP/tests/rping-lib.sh"
+
+SHARED=$1
+
+# join NUMBER: brings up rxe on the link, as host NUMBER, and loads the samples' servers.
+join() {
+	RXE_LINK=rxe_link RXE_NETDEV=eth0
+	modprobe virtio_net &&
+		ip address add "198.51.100.$1/24" dev eth0 &&
+		ip address add "2001:db8:1::$1/64" dev eth0 nodad &&
+		ip link set eth0 up &&
+		tc qdisc add dev eth0 root netem loss 2% &&
+		rxe_add && load_module -a ibal_rping ibal_mad_store ibal_disk_target
+}
+
+dropped() { tc -s qdisc show dev eth0 | sed -nE 's/.*dropped ([0-9]+).*/\1/p'; }
+
+# tell NAME, told NAME: signals between the guests.
+tell() { : >"$SHARED/$1"; }
+told() { [ -e "$SHARED/$1" ]; }
