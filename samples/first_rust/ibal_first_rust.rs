@@ -5,11 +5,8 @@
 #![forbid(unsafe_code)]
 
 use core::net::Ipv4Addr;
-use ibal::{Access, Buffer, Client, CmId, Domain, Exposed, FastRegPool, Mapped, Queue};
-use kernel::{
-    prelude::*,
-    sync::{new_mutex, Arc},
-};
+use ibal::{Access, Buffer, Client, CmId, Domain, Exposed, FastRegPool, Mapped, Pending, Queue};
+use kernel::{prelude::*, time::Delta};
 
 module! {
     type: First,
@@ -22,12 +19,9 @@ const SERVER: (Ipv4Addr, u16) = (Ipv4Addr::new(192, 0, 2, 1), 7174);
 const GREETING: &[u8] = b"hello from Rust\0";
 /// rping's messages: an address, a key and a length, all big-endian.
 const MESSAGE_LEN: usize = 16;
+const PATIENCE: Option<Delta> = Some(Delta::from_secs(10));
 
-/// Unloading drops these, which ends the connection.
-struct First {
-    _queue: Queue,
-    _client: Client,
-}
+struct First;
 
 impl kernel::Module for First {
     fn init(module: &'static ThisModule) -> Result<Self> {
@@ -37,42 +31,32 @@ impl kernel::Module for First {
         let queue = Queue::builder(&domain).connected(&id)?;
         let pool = FastRegPool::builder(&domain).build()?;
 
-        greet(&queue, &pool)?;
-        Ok(Self {
-            _queue: queue,
-            _client: client,
-        })
+        let (promise, reply) = Pending::new()?;
+        let room = Buffer::new(MESSAGE_LEN)?;
+        queue.recv(room, |received, _| promise.keep(received))?;
+        queue.connect(&[])?;
+
+        let exposed = expose(&queue, &pool, GREETING.try_into()?)?;
+        reply.wait(PATIENCE)??;
+        let greeting = take_back(exposed)?;
+        pr_info!("the key is dead, and {} bytes are back\n", greeting.len());
+        Ok(Self)
     }
 }
 
-fn greet(queue: &Queue, pool: &FastRegPool) -> Result {
-    let mut greeting = Buffer::new(GREETING.len())?;
-    greeting.copy_from_slice(GREETING);
-    let mapped = pool.get(1)?.map(greeting, Access::PeerRead)?;
+fn expose(queue: &Queue, pool: &FastRegPool, memory: Buffer) -> Result<Exposed<Buffer>> {
+    let mapped = pool.get(1)?.map(memory, Access::PeerRead)?;
     let request = describe(&mapped)?;
 
-    let loan = Arc::pin_init(new_mutex!(Loan(None)), GFP_KERNEL)?;
-    let until_reply = loan.clone();
-    queue.recv(Buffer::new(MESSAGE_LEN)?, move |_, _| drop(until_reply))?;
-    queue.connect(&[])?;
-    Ok(queue.send_exposing(mapped, request, move |sent, _| loan.lock().0 = sent.ok())?)
+    let (promise, sent) = Pending::new()?;
+    queue.send_exposing(mapped, request, |exposed, _| promise.keep(exposed))?;
+    Ok(sent.wait(PATIENCE)??)
 }
 
-/// Memory that the peer can reach. The send and its reply both hold it, since either can
-/// complete first.
-struct Loan(Option<Exposed<Buffer>>);
-
-impl Drop for Loan {
-    fn drop(&mut self) {
-        let Some(exposed) = self.0.take() else {
-            return pr_warn!("nothing was sent\n");
-        };
-        // A refusal drops `exposed`, which revokes the key.
-        let _ = exposed.finish(|outcome| match outcome {
-            Ok(buffer) => pr_info!("the key is dead, and {} bytes are back\n", buffer.len()),
-            Err(failed) => pr_warn!("the invalidation failed: {:?}\n", failed),
-        });
-    }
+fn take_back(exposed: Exposed<Buffer>) -> Result<Buffer> {
+    let (promise, invalidated) = Pending::new()?;
+    exposed.finish(|memory| promise.keep(memory))?;
+    Ok(invalidated.wait(PATIENCE)??)
 }
 
 /// The message that tells the peer where to read.

@@ -5,7 +5,7 @@
 #![allow(dead_code, unused_variables)]
 
 use ibal::*;
-use kernel::{prelude::*, uaccess::UserPtr};
+use kernel::{prelude::*, time::Delta, uaccess::UserPtr};
 
 module! {
     type: Examples,
@@ -44,6 +44,11 @@ fn mad_agent(device: Device, port: u32, key: PoolKey, path: Path) -> Result {
     const OUI: u32 = 1;
     const GET: u8 = 1;
     include!("mad-agent-1.rs");
+    Ok(())
+}
+
+fn queues(queue: Queue, buffer: Buffer) -> Result {
+    include!("queues-1.rs");
     Ok(())
 }
 
