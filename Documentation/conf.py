@@ -13,6 +13,7 @@ project = "ibal"
 html_show_copyright = False
 html_theme_options = {"page_width": "75em"}
 highlight_language = "none"
+c_id_attributes = ["__user", "__must_check"]
 
 if LINUX:
     sys.path.insert(0, f"{LINUX}/Documentation/sphinx")

@@ -1,23 +1,21 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash
 #
-# Runs one of the manual's first ULPs against rdma-core's rping. Source it after lib.sh.
+# Runs one of the manual's first ULPs against rdma-core's rping. Source it after rping-lib.sh.
 
-_listening() { [[ $(rdma resource show cm_id) == *LISTEN*rping* ]]; }
+_server_has_ended() { ! kill -0 "$SERVER" 2>/dev/null; }
 
-# greets LANGUAGE LOAD_COMMAND...: the server reads the greeting, and the ULP gets it back.
-# The module is unloaded again.
+# greets LANGUAGE LOAD_COMMAND...: the server reads the greeting, and the ULP gets it back and
+# hangs up. The module is unloaded again.
 greets() {
-	local server
+	local module=ibal_first_${1,,}
 	kernel_log_mark
-	spawn timeout 60 stdbuf -oL rping -s -v -a 192.0.2.1 >"$SCRATCH/server" 2>&1
-	server=$!
-	wait_until 30 _listening && "${@:2}" || return
-	wait_until 30 logged "ibal_first_${1,,}: the key is dead" || { kernel_log; return 1; }
-	unload_module "ibal_first_${1,,}" || return
-	# It ends when the ULP hangs up.
-	wait $server
-	[ $? != 124 ] || { echo "the connection stayed up"; return 1; }
-	cat "$SCRATCH/server"
-	grep -qx "server ping data: hello from $1" "$SCRATCH/server"
+	# It takes the next port.
+	SERVER_PORT=7173 start_server 192.0.2.1 -v || return
+	"${@:2}" && logged "$module: the key is dead" && wait_until 30 _server_has_ended &&
+		unload_module "$module" &&
+		grep -qx "server ping data: hello from $1" "$SCRATCH/server" && return
+	stop_server
+	kernel_log | cat - "$SCRATCH/server"
+	return 1
 }

@@ -5,6 +5,8 @@
 
 # shellcheck source=tests/lib.sh
 . "$(dirname "$0")/../lib.sh"
+# shellcheck source=tests/rping-lib.sh
+. "$TOP/tests/rping-lib.sh"
 # shellcheck source=tests/first-lib.sh
 . "$TOP/tests/first-lib.sh"
 
