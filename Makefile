@@ -22,10 +22,10 @@ With a toolchain and kernels of their own, which they set up on first use:
 test, lint, modules and ulp take KERNEL=stock or KERNEL=debug.
 
 For your own kernel, with your own tools (add LLVM=1 if Clang built it):
-  make deb                   a DKMS package for Debian, in build/
   make KDIR=DIR              build ibal.ko in build/RELEASE/rust
   make install               install it, and in /lib/modules/RELEASE/ibal what ULPs build against
   make uninstall             remove both
+  make deb                   or make a DKMS package for Debian, in build/
 install and uninstall take KDIR (default: the running kernel's) and DESTDIR. Where KDIR lacks the
 Rust metadata, the build makes it from Debian's source package, or from LINUX_SOURCE=DIR|TARBALL.
 
