@@ -35,7 +35,7 @@ pub(crate) mod public {
         Fmr, FmrMapping,
     };
     pub use super::lasting::{
-        terms::{Extent, Ordering, Permissions},
+        terms::{DmaOrdering, Extent, Permissions},
         transfer::Registered,
     };
     pub use super::region::{builder::RegionBuilder, Region};

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     bindings::{self, ibal_client, ibal_domain, ibal_extent, ibal_region, ibal_region_attr},
     mr::{
-        lasting::terms::{Extent, Ordering, Permissions},
+        lasting::terms::{DmaOrdering, Extent, Permissions},
         region::{builder::RegionBuilder, directory, Region, RegionInner},
     },
     object::Resource,
@@ -37,9 +37,9 @@ pub(super) fn export_extent(extent: Extent) -> ibal_extent {
         lkey: extent.lkey,
         rkey: extent.rkey,
         ordering: match extent.ordering {
-            Ordering::Strong => bindings::IBAL_ORDERING_STRONG,
-            Ordering::Relaxed => bindings::IBAL_ORDERING_RELAXED,
-            Ordering::DeviceDefined => bindings::IBAL_ORDERING_DEVICE,
+            DmaOrdering::Strong => bindings::IBAL_ORDERING_STRONG,
+            DmaOrdering::Relaxed => bindings::IBAL_ORDERING_RELAXED,
+            DmaOrdering::DeviceDefined => bindings::IBAL_ORDERING_DEVICE,
         },
     }
 }

@@ -49,8 +49,8 @@ impl CacheRange {
     /// # Safety
     ///
     /// Once this is leased, the bytes stay allocated and no reference covers them, until every
-    /// lease on any of them is dropped and a later [`Cache::flush`] of them has succeeded, or the
-    /// cache is released.
+    /// lease on any of them is dropped and a later [`Cache::flush`] of them has succeeded. Once
+    /// the cache is released, `ENODEV` counts as that.
     #[inline]
     pub unsafe fn kernel(start: *mut u8, len: usize) -> Self {
         let (start, user) = (start.addr(), false);

@@ -15,7 +15,7 @@
  *
  * ibal cannot see kernel memory being freed. The caller keeps it allocated until
  * every lease on it is released and a later ibal_cache_flush() of it has
- * succeeded, or the cache is released.
+ * succeeded. Once the cache is released, -ENODEV counts as that.
  */
 
 struct ibal_cache;

@@ -88,7 +88,8 @@ struct ibal_region_attr {
  * ibal_region_kernel() - register contiguous or vmalloc memory
  * @domain: a handle, borrowed
  * @start: the first byte. The caller keeps the memory allocated until this
- *	region, and each that ibal_region_again() made from it, is released.
+ *	region, and each that ibal_region_again() made from it, is released;
+ *	and for good if ibal_region_query() then gives -ENOTRECOVERABLE.
  * @length: in as many pages as one fast registration takes
  * @attr: the attributes, copied; NULL for the defaults
  *

@@ -93,9 +93,7 @@ impl<'a> CacheBuilder<'a> {
                 fmt!("a cache has 1 to {MAX_ENTRIES} {}", why),
             ));
         }
-        if !reclaim::can_spare(limits.entries as usize * Ledger::SLOT_BYTES) {
-            return Err(ENOMEM);
-        }
+        reclaim::afford(limits.entries as usize * Ledger::SLOT_BYTES)?;
         let supplied = self
             .supplied
             .map(|queue| PrivateQueue::get(domain, Some(queue)));

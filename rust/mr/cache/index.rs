@@ -24,7 +24,8 @@ pub(super) struct Request {
     pub(super) permissions: Permissions,
 }
 
-type Tree = (SpaceId, Permissions);
+/// An address space, and the flags of a set of permissions.
+type Tree = (SpaceId, u32);
 pub(super) type Seed = intervals::Seed<Tree>;
 
 pub(super) struct Index {
@@ -62,7 +63,7 @@ impl Index {
         let place = self.exact.find(self.hash(request), |_| false);
         // The table has room for every slot.
         self.exact.set(place, slot + 1);
-        let (tree, span) = ((request.space, request.permissions), request.span);
+        let (tree, span) = ((request.space, request.permissions.flags()), request.span);
         self.ranges
             .insert(slot, tree, span.start(), span.last(), seed);
     }
@@ -96,7 +97,10 @@ impl Index {
     ) -> impl Iterator<Item = u32> + 'a {
         let (first, last) = (request.span.start(), request.span.last());
         let trees = Permissions::ALL.into_iter().filter(move |&has| suit(has));
-        trees.flat_map(move |has| self.ranges.covering((request.space, has), first, last))
+        trees.flat_map(move |has| {
+            self.ranges
+                .covering((request.space, has.flags()), first, last)
+        })
     }
 
     pub(super) fn overlapping(
@@ -106,6 +110,6 @@ impl Index {
         last: usize,
     ) -> impl Iterator<Item = u32> + '_ {
         let trees = Permissions::ALL.into_iter();
-        trees.flat_map(move |has| self.ranges.overlapping((space, has), first, last))
+        trees.flat_map(move |has| self.ranges.overlapping((space, has.flags()), first, last))
     }
 }

@@ -58,10 +58,10 @@ pub(super) struct Made {
     pub(super) seed: Seed,
 }
 
-/// Whether fewer registrations could make `error` go away.
-fn is_shortage(error: Error) -> bool {
-    // Drivers that run out of MRs give any of these. rxe gives `EINVAL`.
-    [EDQUOT, ENOMEM, ENOSPC, EAGAIN, EBUSY, EINVAL].contains(&error)
+/// Whether evicting another `batch` of entries could make `error` go away.
+fn is_shortage(error: Error, batch: u32) -> bool {
+    // rxe gives `EINVAL` for the lack of one MR. Others give it for what they will never take.
+    [EDQUOT, ENOMEM, ENOSPC, EAGAIN, EBUSY].contains(&error) || (error == EINVAL && batch == 1)
 }
 
 impl CacheInner {
@@ -87,7 +87,7 @@ impl CacheInner {
                     this.ledger.lock().free(slot);
                     // The entries of other processes do not count against this one's limit.
                     let space = (error == EDQUOT).then_some(request.space);
-                    if !is_shortage(error) || !this.evict(space, batch as usize) {
+                    if !is_shortage(error, batch) || !this.evict(space, batch as usize) {
                         return Err(error);
                     }
                     batch = batch.checked_mul(2).ok_or(error)?;

@@ -58,7 +58,10 @@ impl CacheInner {
 
     pub(crate) fn flush(&self, range: CacheRange) -> Result<usize> {
         let (space, span) = range.locate()?;
-        let _pass = self.node.enter()?;
+        let _pass = self
+            .node
+            .enter()
+            .map_err(|gone| self.check_leaks().err().unwrap_or(gone))?;
         let remove_one = || {
             might_sleep();
             let mut ledger = self.ledger.lock();
@@ -68,10 +71,11 @@ impl CacheInner {
         };
         let removed = core::iter::from_fn(remove_one).count();
         self.reap();
-        match self.leaked.get() {
-            true => Err(ENOTRECOVERABLE),
-            false => Ok(removed),
-        }
+        self.check_leaks().map(|()| removed)
+    }
+
+    fn check_leaks(&self) -> Result {
+        (!self.leaked.get()).then_some(()).ok_or(ENOTRECOVERABLE)
     }
 }
 

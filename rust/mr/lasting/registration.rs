@@ -7,7 +7,7 @@
 
 use super::{
     backing::Backing,
-    terms::{Extent, Ordering, Permissions},
+    terms::{DmaOrdering, Extent, Permissions},
 };
 use crate::{
     mr::{cursor::MAX_LEN, private_queue::PrivateQueue},
@@ -179,8 +179,8 @@ impl<'a> Target<'a> {
     fn by_provider(&self, span: Span) -> Result<Registration> {
         check_limit(span)?;
         let (order, ordering) = match self.relaxed {
-            true => (RELAXED_ORDERING, Ordering::Relaxed),
-            false => (0, Ordering::Strong),
+            true => (RELAXED_ORDERING, DmaOrdering::Relaxed),
+            false => (0, DmaOrdering::Strong),
         };
         let _pass = self.domain.node().enter()?;
         // SAFETY: By the invariant, and the callers have checked the provider.
@@ -203,8 +203,8 @@ impl<'a> Target<'a> {
             return Err(E2BIG);
         }
         let ordering = match self.provider.orders_fast_registration {
-            true => Ordering::Strong,
-            false if !self.domain.forbids_relaxed.get() => Ordering::DeviceDefined,
+            true => DmaOrdering::Strong,
+            false if !self.domain.forbids_relaxed.get() => DmaOrdering::DeviceDefined,
             false => {
                 let why = "the domain forbids relaxed ordering, which this driver may choose";
                 return Err(explain(EOPNOTSUPP, fmt!("{}", why)));
@@ -256,7 +256,7 @@ impl<'a> Target<'a> {
     }
 }
 
-fn extent(span: Span, keys: Keys, ordering: Ordering) -> Extent {
+fn extent(span: Span, keys: Keys, ordering: DmaOrdering) -> Extent {
     Extent {
         address: span.start() as u64,
         size: span.size() as u64,

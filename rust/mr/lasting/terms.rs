@@ -13,7 +13,7 @@ use core::ops::BitOr;
 use kernel::prelude::*;
 
 /// Who may do what with registered memory. Join them with `|`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Permissions(u32);
 
 impl Permissions {
@@ -76,7 +76,7 @@ impl BitOr for Permissions {
 /// Whether a device's accesses to registered memory take effect in their order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Ordering {
+pub enum DmaOrdering {
     /// They do.
     Strong,
     /// They may pass each other, as was asked. Only a completion tells that bytes are in place.
@@ -85,7 +85,7 @@ pub enum Ordering {
     DeviceDefined,
 }
 
-impl Ordering {
+impl DmaOrdering {
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Strong => "strong",
@@ -108,7 +108,7 @@ pub struct Extent {
     /// The remote key. A peer must not invalidate it.
     pub rkey: u32,
     /// How accesses through the keys are ordered.
-    pub ordering: Ordering,
+    pub ordering: DmaOrdering,
 }
 
 impl Extent {
@@ -117,7 +117,7 @@ impl Extent {
         size: 0,
         lkey: 0,
         rkey: 0,
-        ordering: Ordering::Strong,
+        ordering: DmaOrdering::Strong,
     };
 
     /// What a peer needs to reach the first byte.

@@ -71,7 +71,7 @@ impl Transfers {
         self.gate.try_close()
     }
 
-    /// Returns once no transfer runs or can begin. Sleeps.
+    /// Returns once no transfer can begin, and each has ended or its queue has stopped. Sleeps.
     pub(crate) fn settle(&self) {
         if self.gate.drain_for(GRACE_MSECS) {
             return;
@@ -81,7 +81,6 @@ impl Transfers {
             after = queue.id();
             queue.stop();
         }
-        self.gate.drain();
     }
 
     fn next_queue(&self, after: u64) -> Option<Arc<Node>> {
@@ -120,7 +119,8 @@ pub trait Registered: Sealed + Send + 'static {}
 /// These work in any context, on a reliable queue of the memory's domain, and take one slot of it.
 ///
 /// They refuse another queue with `EINVAL`, a `part` that is not within the memory with `ERANGE`,
-/// more than 2 GiB with `EMSGSIZE`, and memory that is torn down with `ENODEV`.
+/// more than 2 GiB with `EMSGSIZE`, and memory that is torn down with `ENODEV`. The first use of a
+/// region or an owner on a further queue may allocate, and so give `ENOMEM`.
 impl Queue {
     /// Writes `part` of `memory` to the peer's memory.
     pub fn write_registered<M: Registered>(

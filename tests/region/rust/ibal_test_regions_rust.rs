@@ -12,8 +12,8 @@ use core::{
     ops::Range,
 };
 use ibal::{
-    Buffer, Cache, CacheOwner, CacheRange, Client, CmId, Destroy, Domain, Listener, Object,
-    Ordering, Permissions, Queue, Region, RegionBuilder, Registered, Remote,
+    Buffer, Cache, CacheOwner, CacheRange, Client, CmId, Destroy, DmaOrdering, Domain, Listener,
+    Object, Permissions, Queue, Region, RegionBuilder, Registered, Remote,
 };
 use kernel::{
     page::{Page, PAGE_SIZE},
@@ -164,7 +164,7 @@ fn kernel_memory(rig: &Rig, client: &Client) -> Result {
         rig.builder(everything()).kernel(pages)?,
     ] {
         let (extent, edge) = (region.extent(), PAGE_SIZE as u64);
-        expect!(extent.size == size as u64 && extent.ordering == Ordering::Strong);
+        expect!(extent.size == size as u64 && extent.ordering == DmaOrdering::Strong);
         region.write(PAGE_SIZE - 1, &[1, 2])?;
         expect!(rig.push(region.clone(), edge..edge + 9)?.0 == 2);
         rig.pull(region.clone(), edge + 1, 3)?;
@@ -199,7 +199,7 @@ fn user_memory(rig: &Rig, stranger: &Client) -> Result {
     // No queue is supplied: a provider that pins user memory needs none.
     let builder = Region::builder(&rig.domain, everything()).relaxed();
     let region = builder.share(b"cookie", read_only).user(start, PAGE_SIZE)?;
-    expect!(region.extent().ordering == Ordering::Relaxed);
+    expect!(region.extent().ordering == DmaOrdering::Relaxed);
     rig.pull(region.clone(), 0, 8)?;
     expect!(memory.load(1) == Ok(8) && byte_of(&region, PAGE_SIZE - 1) == Ok(7));
 
@@ -207,7 +207,9 @@ fn user_memory(rig: &Rig, stranger: &Client) -> Result {
     let join = |permissions| rig.builder(permissions).relaxed().join(b"cookie");
     expect!(join(everything()).user(start, PAGE_SIZE).err() == Some(EACCES));
     let joiner = join(read_only).user(start, PAGE_SIZE)?;
-    expect!(joiner.extent().ordering == Ordering::Strong && joiner.write(0, &[1]) == Err(EACCES));
+    expect!(
+        joiner.extent().ordering == DmaOrdering::Strong && joiner.write(0, &[1]) == Err(EACCES)
+    );
     memory.renew()?;
     expect!(join(read_only).user(start, PAGE_SIZE).err() == Some(EEXIST));
     expect!(rig.push(join(read_only).again(&region)?, 0..1)?.0 == 8);
