@@ -7,6 +7,7 @@ pub(crate) mod address_space;
 pub(crate) mod callback;
 pub(crate) mod cpu;
 pub(crate) mod event;
+pub(crate) mod flags_lock;
 pub(crate) mod frame;
 pub(crate) mod gate;
 pub(crate) mod hint;

@@ -14,6 +14,8 @@ use kernel::{
 const READ_WRITE: c_ulong = 0x1 | 0x2;
 const PRIVATE_ANONYMOUS: c_ulong = 0x2 | 0x20;
 const FIXED: c_ulong = 0x10;
+/// `MAP_STACK`, whose one effect is to rule out huge pages.
+const SMALL_PAGES: c_ulong = 0x2_0000;
 
 /// It must be dropped in the process that made it.
 pub(crate) struct UserMapping {
@@ -29,8 +31,8 @@ fn map(start: usize, len: usize, flags: c_ulong) -> Result<usize> {
 }
 
 impl UserMapping {
-    pub(crate) fn new(len: usize) -> Result<Self> {
-        let start = map(0, len, 0)?;
+    pub(crate) fn new(len: usize, huge: bool) -> Result<Self> {
+        let start = map(0, len, if huge { 0 } else { SMALL_PAGES })?;
         Ok(Self { start, len })
     }
 

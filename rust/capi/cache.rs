@@ -49,7 +49,7 @@ unsafe fn range(space: ibal_space, start: c_ulong, len: usize) -> Result<CacheRa
 /// # Safety
 ///
 /// `owner` is a handle, and `lease` is null or a place for the answer.
-#[inline]
+#[inline(always)]
 unsafe fn obtain(
     owner: *mut ibal_cache_owner,
     lease: *mut ibal_lease,

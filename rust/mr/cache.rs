@@ -17,7 +17,10 @@ mod reap;
 use super::private_queue::PrivateQueue;
 use crate::{
     object::{impl_destroy, Handle, Kind, Node, Resource},
-    sys::{address_space::SpaceId, hint::Hint, shrinker::Shrinker, span::Span, work::Job},
+    sys::{
+        address_space::SpaceId, flags_lock::FlagsLock, hint::Hint, shrinker::Shrinker, span::Span,
+        work::Job,
+    },
     verbs::{domain::DomainInner, kinds},
 };
 use kernel::{
@@ -26,7 +29,7 @@ use kernel::{
     sync::{Arc, Mutex, SpinLockIrq},
     uaccess::UserPtr,
 };
-use ledger::Ledger;
+use ledger::{Ledger, Limits};
 
 /// Bytes of the calling process or of the kernel, for a [`Cache`].
 #[derive(Clone, Copy)]
@@ -78,11 +81,12 @@ struct Tools {
 pub(crate) struct CacheInner {
     node: Arc<Node>,
     domain: Arc<DomainInner>,
+    limits: Limits,
     reaper: Job,
     /// Some key could not be killed.
     leaked: Hint<bool>,
     #[pin]
-    ledger: SpinLockIrq<Ledger>,
+    ledger: FlagsLock<Ledger>,
     /// Held from taking an entry out of the ledger until its key is dead.
     #[pin]
     reaping: Mutex<()>,
@@ -111,7 +115,7 @@ impl Resource for CacheInner {
     }
 
     fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let limits = self.ledger.lock().limits;
+        let limits = self.limits;
         write!(
             f,
             " max_entries={} max_bytes={}",

@@ -298,8 +298,8 @@ impl Node {
 
     /// Handles for the live objects of type `T` directly below this one, newest first.
     pub(crate) fn live_below<T: Resource>(&self) -> impl Iterator<Item = Handle<T>> + '_ {
-        self.below()
-            .filter(|node| node.is_live())
-            .filter_map(|node| node.handle())
+        let mut below = self.below();
+        // Adapters would show in the names of a ULP's symbols, and make those too long.
+        core::iter::from_fn(move || below.find_map(|node| node.is_live().then(|| node.handle())?))
     }
 }

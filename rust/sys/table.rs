@@ -40,6 +40,7 @@ impl Table {
         Ok(Self { cells, room })
     }
 
+    #[inline]
     pub(crate) fn capacity(&self) -> usize {
         self.cells.len() / 2
     }
@@ -59,7 +60,7 @@ impl Table {
     }
 
     /// Finds a value of `hash` that `wanted` accepts, or else the place for a new one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn find(&self, hash: u32, mut wanted: impl FnMut(u32) -> bool) -> Spot {
         let mut index = self.wrap(hash as usize);
         loop {

@@ -69,3 +69,16 @@ void ibal_helper_kmemleak_not_leak(const void *start)
 {
 	kmemleak_not_leak(start);
 }
+
+unsigned long ibal_helper_spin_lock_irqsave(spinlock_t *lock)
+{
+	unsigned long flags;
+
+	spin_lock_irqsave(lock, flags);
+	return flags;
+}
+
+void ibal_helper_spin_unlock_irqrestore(spinlock_t *lock, unsigned long flags)
+{
+	spin_unlock_irqrestore(lock, flags);
+}

@@ -10,6 +10,7 @@ use crate::{
     mr::private_queue::{PrivateQueue, Supplied},
     object::{Place, Resource},
     sys::{
+        flags_lock::FlagsLock,
         hint::Hint,
         log::explain,
         reclaim,
@@ -24,6 +25,7 @@ use crate::{
 use kernel::{
     page::PAGE_SIZE,
     prelude::*,
+    static_lock_class,
     sync::{new_mutex, new_spinlock_irq, Arc},
 };
 
@@ -107,9 +109,10 @@ impl<'a> CacheBuilder<'a> {
             try_pin_init!(CacheInner {
                 node,
                 domain: domain.clone(),
+                limits,
                 reaper,
                 leaked: Hint::new(false),
-                ledger <- new_spinlock_irq!(ledger, "ibal::Cache"),
+                ledger <- FlagsLock::new(ledger, c"ibal::Cache", static_lock_class!()),
                 reaping <- new_mutex!((), "ibal::Cache::reaping"),
                 tools <- new_spinlock_irq!(tools, "ibal::Cache::tools"),
             })

@@ -46,7 +46,7 @@ impl Index {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn hash(&self, request: &Request) -> u32 {
         let [first, second, third] = self.mixers;
         let place = request.span.start() as u64 ^ request.space.bits().rotate_left(32);
@@ -77,7 +77,7 @@ impl Index {
     }
 
     /// A slot with the hash of `request` that `wanted` accepts.
-    #[inline]
+    #[inline(always)]
     pub(super) fn exact(
         &self,
         request: &Request,

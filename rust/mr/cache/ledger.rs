@@ -71,7 +71,7 @@ pub(super) struct Ledger {
     /// The pages of all slots that are not free.
     bytes: usize,
     last_serial: u64,
-    pub(super) limits: Limits,
+    limits: Limits,
     pub(super) counts: Counts,
 }
 
@@ -132,7 +132,7 @@ impl Ledger {
     }
 
     /// A cached slot for exactly `request` that `wanted` accepts.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find_exact(
         &self,
         request: &Request,
@@ -144,12 +144,13 @@ impl Ledger {
         })
     }
 
-    /// A cached slot that may serve `request` with more than it asks, and that `wanted` accepts.
-    pub(super) fn find_larger(
-        &self,
-        request: &Request,
-        wanted: impl Fn(u32) -> bool,
-    ) -> Option<u32> {
+    /// Any cached slot that may serve `request`, and that `wanted` accepts.
+    pub(super) fn find(&self, request: &Request, wanted: impl Fn(u32) -> bool) -> Option<u32> {
+        let exact = self.find_exact(request, &wanted);
+        exact.or_else(|| self.find_larger(request, &wanted))
+    }
+
+    fn find_larger(&self, request: &Request, wanted: impl Fn(u32) -> bool) -> Option<u32> {
         let (asked, covering) = (request.permissions, self.limits.covering);
         if asked.remote() != 0 && !covering {
             // With the same remote rights, only local write can be more.
@@ -169,7 +170,7 @@ impl Ledger {
     }
 
     /// The lease of `span` on a slot that has it. `first` tells that the owner had none there.
-    #[inline]
+    #[inline(always)]
     pub(super) fn grant(&mut self, index: u32, span: Span, first: bool) -> Option<Grant> {
         let slot = self.slots.get_mut(index as usize)?;
         if slot.owners == 0 {
@@ -188,7 +189,7 @@ impl Ledger {
     }
 
     /// An owner has no lease left on the slot. Returns whether that dooms it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn leave(&mut self, index: u32) -> bool {
         let Some(slot) = self.slots.get_mut(index as usize) else {
             return false;
@@ -283,7 +284,7 @@ impl Ledger {
 }
 
 impl Slot {
-    #[inline]
+    #[inline(always)]
     fn grant(&self, slot: u32, span: Span) -> Grant {
         let skipped = span.start().wrapping_sub(self.request.span.start());
         let extent = Extent {

@@ -47,12 +47,13 @@ impl Lists {
         Ok(lists)
     }
 
+    #[inline]
     pub(super) fn len(&self, list: List) -> usize {
         self.lengths[list as usize]
     }
 
     /// Appends a slot that is in no list.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, list: List, slot: u32) -> Option<()> {
         let (links, next, own) = (&mut self.links[..], list as u32, slot.wrapping_add(LISTS));
         let prev = core::mem::replace(&mut links.get_mut(next as usize)?.prev, own);
@@ -63,7 +64,7 @@ impl Lists {
     }
 
     /// Takes out a slot that is in `list`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn remove(&mut self, list: List, slot: u32) -> Option<()> {
         let links = &mut self.links[..];
         let Link { prev, next } = *links.get(slot.wrapping_add(LISTS) as usize)?;

@@ -99,7 +99,7 @@ impl CacheInner {
     /// Refuses what no eviction could make room for.
     fn check(&self, request: &Request) -> Result {
         let span = request.span;
-        if span.whole_pages().size() > self.ledger.lock().limits.bytes {
+        if span.whole_pages().size() > self.limits.bytes {
             return Err(E2BIG);
         }
         if request.space == SpaceId::KERNEL {
@@ -120,7 +120,7 @@ impl CacheInner {
                 None => {}
             }
             // Even with nothing to evict, this waits for the entry that somebody else is ending.
-            may_help = self.evict(None, 1);
+            may_help = self.evict_one(None);
         }
     }
 

@@ -8,7 +8,11 @@ use super::{index::Request, ledger::Ledger, miss::Made, CacheInner, CacheRange};
 use crate::{
     mr::lasting::{terms::Permissions, transfer::Transfers},
     object::{Handle, Kind, Node, Place, Resource},
-    sys::table::{Spot, Table},
+    sys::{
+        address_space::SpaceId,
+        span::Span,
+        table::{Spot, Table},
+    },
     verbs::kinds,
 };
 use kernel::{
@@ -62,7 +66,7 @@ impl OwnerInner {
         Place::under(&cache.node).create(init, |_| Ok(()))
     }
 
-    #[inline]
+    #[inline(always)]
     fn request(&self, range: CacheRange, permissions: Permissions) -> Result<Request> {
         self.node.is_live().then_some(()).ok_or(ENODEV)?;
         let (space, span) = range.locate()?;
@@ -74,7 +78,7 @@ impl OwnerInner {
     }
 
     /// Counts one more lease on `slot`, and returns whether it is the owner's first there.
-    #[inline]
+    #[inline(always)]
     fn hold(&self, ledger: &mut Ledger, slot: u32) -> Result<bool, Snag> {
         let held = self
             .held
@@ -91,7 +95,7 @@ impl OwnerInner {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn share(
         &self,
         ledger: &mut Ledger,
@@ -103,34 +107,49 @@ impl OwnerInner {
         ledger.grant(slot, request.span, first).ok_or(Snag::Absent)
     }
 
-    #[inline]
+    /// The usual case on its own, so that it stays short.
+    #[inline(always)]
+    fn hit_exactly(&self, request: &Request) -> Option<Grant> {
+        let ledger = &mut *self.cache.ledger.lock();
+        let slot = ledger.find_exact(request, |_| true)?;
+        let grant = self.share(ledger, Some(slot), request).ok()?;
+        ledger.counts.hits = ledger.counts.hits.wrapping_add(1);
+        Some(grant)
+    }
+
     fn hit(&self, request: &Request) -> Result<Grant, Snag> {
         let ledger = &mut *self.cache.ledger.lock();
-        let exact = ledger.find_exact(request, |_| true);
-        let slot = exact.or_else(|| ledger.find_larger(request, |_| true));
-        let grant = self.share(ledger, slot, request)?;
-        ledger.counts.hits = ledger.counts.hits.wrapping_add(1);
-        Ok(grant)
+        let slot = ledger.find(request, |_| true);
+        let grant = self.share(ledger, slot, request);
+        ledger.counts.hits += u64::from(grant.is_ok());
+        ledger.counts.misses += u64::from(slot.is_none());
+        grant
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lease(&self, range: CacheRange, permissions: Permissions) -> Result<Grant> {
         let request = self.request(range, permissions)?;
-        self.hit(&request)
-            .or_else(|snag| self.persist(&request, snag))
+        match self.hit_exactly(&request) {
+            Some(grant) => Ok(grant),
+            None => self.persist(request.space, request.span, permissions),
+        }
     }
 
+    /// Takes the request in parts, which the caller then need not put in memory.
     #[cold]
-    fn persist(&self, request: &Request, mut snag: Snag) -> Result<Grant> {
+    #[inline(never)]
+    fn persist(&self, space: SpaceId, span: Span, permissions: Permissions) -> Result<Grant> {
+        let request = &Request {
+            space,
+            span,
+            permissions,
+        };
         loop {
-            match snag {
-                Snag::Absent => return self.miss(request),
-                Snag::Cramped(capacity) => self.grow(capacity)?,
-                Snag::Failed(error) => return Err(error),
-            }
             match self.hit(request) {
                 Ok(grant) => return Ok(grant),
-                Err(next) => snag = next,
+                Err(Snag::Absent) => return self.miss(request),
+                Err(Snag::Cramped(capacity)) => self.grow(capacity)?,
+                Err(Snag::Failed(error)) => return Err(error),
             }
         }
     }
@@ -144,7 +163,6 @@ impl OwnerInner {
 
     fn miss(&self, request: &Request) -> Result<Grant> {
         let _pass = self.node.enter()?;
-        self.cache.ledger.lock().counts.misses += 1;
         // SAFETY: The cache outlasts its owner's gate, and every path below publishes or ends it.
         let Made { slot, entry, seed } = unsafe { CacheInner::make(&self.cache, request) }?;
         let error = loop {
@@ -171,9 +189,7 @@ impl OwnerInner {
         let ledger = &mut *self.cache.ledger.lock();
         let held = self.held.access(ledger).as_ref().ok_or(ENODEV)?;
         let ours = |slot| spot_of(held, slot).value != 0;
-        let slot = ledger
-            .find_exact(request, ours)
-            .or_else(|| ledger.find_larger(request, ours));
+        let slot = ledger.find(request, ours);
         self.share(ledger, slot, request)
             .map_err(|snag| match snag {
                 Snag::Failed(error) => error,
@@ -182,7 +198,7 @@ impl OwnerInner {
     }
 
     /// Fails with `EINVAL` for a lease that the owner does not have, unless it is released.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn give_back(&self, slot: u32, serial: u64) -> Result {
         let mut ledger = self.cache.ledger.lock();
         let current = ledger.is_cached(slot, serial).is_some();

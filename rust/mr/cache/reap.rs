@@ -3,16 +3,12 @@
 //! Removing entries: by flush, by eviction, under memory pressure, and once they have gone stale.
 
 use super::{ledger::Ledger, CacheInner, CacheRange};
-use crate::sys::{address_space::SpaceId, shrinker::Shrink, work::Run};
-use kernel::{
-    prelude::*,
-    sync::lock::{spinlock::SpinLockIrqBackend, Guard},
-    task::might_sleep,
-};
+use crate::sys::{address_space::SpaceId, flags_lock::FlagsGuard, shrinker::Shrink, work::Run};
+use kernel::{prelude::*, task::might_sleep};
 
 impl CacheInner {
     /// Has the doomed entries ended in the background. Any context; allocates nothing.
-    pub(super) fn wake_reaper(&self, ledger: Guard<'_, Ledger, SpinLockIrqBackend>) {
+    pub(super) fn wake_reaper(&self, ledger: FlagsGuard<'_, Ledger>) {
         let wanted = ledger.doomed() != 0;
         drop(ledger);
         if wanted {
@@ -42,17 +38,20 @@ impl CacheInner {
         (0..=doomed).all(|_| self.reap_one(|_| ()));
     }
 
-    /// Ends up to `count` entries: doomed ones, and then idle ones, of `space` if that is given.
-    /// Returns whether any has ended meanwhile. Sleeps.
+    /// Ends a doomed entry, or else an idle one, of `space` if that is given. Returns whether there
+    /// was one. Sleeps.
+    pub(super) fn evict_one(&self, space: Option<SpaceId>) -> bool {
+        self.reap_one(|ledger| {
+            if ledger.doomed() == 0 {
+                ledger.evict(space);
+            }
+        })
+    }
+
+    /// Does that up to `count` times, and returns whether anybody has ended an entry meanwhile.
     pub(super) fn evict(&self, space: Option<SpaceId>, count: usize) -> bool {
         let before = self.ledger.lock().counts.ended;
-        (0..count).all(|_| {
-            self.reap_one(|ledger| {
-                if ledger.doomed() == 0 {
-                    ledger.evict(space);
-                }
-            })
-        });
+        (0..count).all(|_| self.evict_one(space));
         self.ledger.lock().counts.ended != before
     }
 

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * Keys for 64 KiB of user memory: from a registration cache, and from the provider.
- * The first argument is the number of ranges. cache.rs has the same layout and order.
+ * The arguments are the ranges, the cache's entries, and whether pages may be huge.
+ * cache.rs has the same layout and order.
  */
 
 #include <linux/mman.h>
@@ -29,8 +30,9 @@ static unsigned long range(struct cache *cache, u32 index)
 
 static int map_area(struct cache *cache, const struct bench_env *env)
 {
+	unsigned long small_pages = env->args[2] ? 0 : MAP_STACK;
 	unsigned long area = vm_mmap(NULL, 0, AREA, PROT_READ | PROT_WRITE,
-				     MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, 0);
+				     MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE | small_pages, 0);
 
 	if (IS_ERR_VALUE(area))
 		return area;
@@ -75,7 +77,6 @@ static int miss(void *state, struct bench_thread *thread, u64 count)
 	return error;
 }
 
-/* The second argument is the number of entries. */
 static int cache_setup(void *state, const struct bench_env *env)
 {
 	struct ibal_cache_attr attr = { .max_entries = env->args[1], .max_bytes = SIZE_MAX };

@@ -1,22 +1,34 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The registration cache. A loop's arguments are its ranges and the cache's entries."""
+"""The registration cache. cache.c describes the loops' arguments."""
 
-from model import Case, in_both
+from model import Case, Pairs, in_both
 from probes import Loop
 
-BARE = Loop("base/reg_user_mr", (1024,))
+
+def hit(language: str, entries: int, huge: bool = False) -> Loop:
+    return Loop(f"{language}/cache_hit", (entries, entries, int(huge)))
 
 
-def hit(language: str, entries: int) -> Loop:
-    return Loop(f"{language}/cache_hit", (entries, entries))
+def bare(huge: bool) -> Loop:
+    return Loop("base/reg_user_mr", (1024, 0, int(huge)))
+
+
+def hits(huge: bool) -> Pairs:
+    return in_both(lambda language: (hit(language, 1000, huge), bare(huge)))
+
+
+def misses(huge: bool) -> Pairs:
+    return in_both(lambda language: (
+        Loop(f"{language}/cache_miss", (1024, 1000, int(huge))), bare(huge),
+    ))
 
 
 CASES = [
-    Case("cache_hit", target=0.015, pairs=in_both(lambda language: (hit(language, 1000), BARE))),
-    Case("cache_miss", target=1.2, pairs=in_both(lambda language: (
-        Loop(f"{language}/cache_miss", (1024, 1000)), BARE,
-    ))),
+    Case("cache_hit", target=0.015, pairs=hits(huge=False)),
+    Case("cache_miss", target=1.2, pairs=misses(huge=False)),
     Case("cache_scale", target=1.5, pairs=in_both(lambda language: (
         hit(language, 100_000), hit(language, 1000),
     ))),
+    Case("cache_hit_huge", pairs=hits(huge=True)),
+    Case("cache_miss_huge", pairs=misses(huge=True)),
 ]

@@ -31,12 +31,12 @@ struct Cached {
 }
 
 impl Fixture for Cached {
-    fn new(_: &Client, device: &Device, [ranges, entries, ..]: Args) -> Result<Self> {
+    fn new(_: &Client, device: &Device, [ranges, entries, huge, _]: Args) -> Result<Self> {
         let domain = Domain::new(device)?;
         let cache = Cache::builder(&domain).max_entries(entries as u32);
         let this = Self {
             owner: CacheOwner::new(&cache.max_bytes(usize::MAX).build()?)?,
-            area: UserMapping::new((DISJOINT + 8) * SIZE)?,
+            area: UserMapping::new((DISJOINT + 8) * SIZE, huge != 0)?,
             ranges: ranges as u32,
             position: Atomic::new(0),
         };

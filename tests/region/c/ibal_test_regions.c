@@ -171,7 +171,9 @@ static int transfer(struct session *session, const struct test_call *call)
 	ib_dma_unmap_single(pd->device, sge.addr, sge.length, DMA_BIDIRECTIONAL);
 	if (status) {
 		loopback_free(peer);
-		return status == IB_WC_REM_ACCESS_ERR ? -EACCES : -EIO;
+		/* On rxe the refusal fails the one QP before its own answer arrives. */
+		return status == IB_WC_REM_ACCESS_ERR || status == IB_WC_WR_FLUSH_ERR ?
+		       -EACCES : -EIO;
 	}
 	return reads && copy_to_user(bytes, session->buffer, sge.length) ? -EFAULT : 0;
 }

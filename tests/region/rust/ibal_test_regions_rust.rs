@@ -193,7 +193,7 @@ fn kernel_memory(rig: &Rig, client: &Client) -> Result {
 }
 
 fn user_memory(rig: &Rig, stranger: &Client) -> Result {
-    let memory = UserMapping::new(2 * PAGE_SIZE)?;
+    let memory = UserMapping::new(2 * PAGE_SIZE, false)?;
     let (start, read_only) = (memory.at(1), Permissions::REMOTE_READ);
     memory.store(PAGE_SIZE, 7)?;
     // No queue is supplied: a provider that pins user memory needs none.
@@ -237,7 +237,10 @@ fn cache(rig: &Rig) -> Result {
         builder = builder.queue(&rig.queue);
     }
     let cache = builder.covering(true).build()?;
-    let (owner, memory) = (CacheOwner::new(&cache)?, UserMapping::new(PAGE_SIZE)?);
+    let (owner, memory) = (
+        CacheOwner::new(&cache)?,
+        UserMapping::new(PAGE_SIZE, false)?,
+    );
     let range = |offset, len| CacheRange::user(memory.at(offset), len);
     memory.store(9, 1)?;
     let rkey = owner.lease(range(0, 100), everything())?.extent().rkey;
