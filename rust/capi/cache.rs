@@ -48,33 +48,16 @@ unsafe fn range(space: ibal_space, start: c_ulong, len: usize) -> Result<CacheRa
 
 /// # Safety
 ///
-/// `owner` is a handle, and `lease` is null or a place for the answer.
-#[inline(always)]
-unsafe fn obtain(
-    owner: *mut ibal_cache_owner,
-    lease: *mut ibal_lease,
-    ask: impl FnOnce(&OwnerInner) -> Result<Grant>,
-) -> c_int {
-    errno(|| {
-        let place = NonNull::new(lease).ok_or(EINVAL)?;
-        // SAFETY: By this function's contract.
-        let owner = unsafe { borrow::<OwnerInner, _>(owner) }?;
-        let Grant {
-            extent,
-            slot,
-            serial,
-        } = ask(&owner)?;
-        let extent = export_extent(extent);
-        // SAFETY: By this function's contract.
-        unsafe {
-            place.write(ibal_lease {
-                extent,
-                serial,
-                slot,
-            })
-        };
-        Ok(())
-    })
+/// `place` is valid for writes.
+#[inline]
+unsafe fn deliver(grant: Grant, place: NonNull<ibal_lease>) {
+    let lease = ibal_lease {
+        extent: export_extent(grant.extent),
+        serial: grant.serial,
+        slot: grant.slot,
+    };
+    // SAFETY: By this function's contract.
+    unsafe { place.write(lease) };
 }
 
 #[no_mangle]
@@ -129,12 +112,19 @@ unsafe extern "C" fn ibal_lease_get(
     access: u32,
     lease: *mut ibal_lease,
 ) -> c_int {
-    // SAFETY: The caller passes a handle and a place for the answer, and keeps the memory.
-    unsafe {
-        obtain(owner, lease, |owner| {
-            owner.lease(range(space, start, length)?, Permissions::checked(access)?)
-        })
-    }
+    errno(|| {
+        let place = NonNull::new(lease).ok_or(EINVAL)?;
+        // SAFETY: The caller passes a handle, and keeps the memory.
+        let (owner, range) = unsafe {
+            (
+                borrow::<OwnerInner, _>(owner)?,
+                range(space, start, length)?,
+            )
+        };
+        // SAFETY: The caller passes a place for the answer.
+        let deliver = move |grant| unsafe { deliver(grant, place) };
+        owner.lease(range, Permissions::checked(access)?, deliver)
+    })
 }
 
 #[no_mangle]
@@ -146,12 +136,21 @@ unsafe extern "C" fn ibal_lease_find(
     access: u32,
     lease: *mut ibal_lease,
 ) -> c_int {
-    // SAFETY: The caller passes a handle and a place for the answer, and keeps the memory.
-    unsafe {
-        obtain(owner, lease, |owner| {
-            owner.find(range(space, start, length)?, Permissions::checked(access)?)
-        })
-    }
+    errno(|| {
+        let place = NonNull::new(lease).ok_or(EINVAL)?;
+        // SAFETY: The caller passes a handle, and keeps the memory.
+        let (owner, range) = unsafe {
+            (
+                borrow::<OwnerInner, _>(owner)?,
+                range(space, start, length)?,
+            )
+        };
+        // SAFETY: The caller passes a place for the answer.
+        let deliver = move |grant| unsafe { deliver(grant, place) };
+        owner
+            .find(range, Permissions::checked(access)?)
+            .map(deliver)
+    })
 }
 
 #[no_mangle]

@@ -6,6 +6,7 @@
 //! take only `ledger`, under which nothing is allocated, registered or deregistered.
 
 pub(crate) mod builder;
+mod holds;
 mod index;
 pub(crate) mod lease;
 mod ledger;

@@ -13,16 +13,25 @@ pub(crate) struct Span {
     len: usize,
 }
 
+#[cold]
+#[inline(never)]
+fn refusal(len: usize) -> Error {
+    if len == 0 {
+        ENODATA
+    } else {
+        EOVERFLOW
+    }
+}
+
 impl Span {
     /// Fails with `ENODATA` for no bytes, and with `EOVERFLOW` if the addresses wrap.
     #[inline]
     pub(crate) fn new(start: usize, len: usize) -> Result<Self> {
-        if len == 0 {
-            return Err(ENODATA);
+        const END: usize = usize::MAX - (PAGE_SIZE - 1);
+        let end = start.wrapping_add(len);
+        if end <= start || end > END {
+            return Err(refusal(len));
         }
-        let end = start.checked_add(len);
-        end.and_then(|end| end.checked_add(PAGE_SIZE - 1))
-            .ok_or(EOVERFLOW)?;
         // INVARIANT: Checked above.
         Ok(Self { start, len })
     }

@@ -33,14 +33,15 @@ pub(super) struct Index {
     exact: Table,
     ranges: Intervals<Tree>,
     /// Odd and secret, so that a process cannot pick addresses that collide.
-    mixers: [u64; 3],
+    mixers: [u64; 2],
 }
 
 impl Index {
     pub(super) fn new(slots: usize) -> Result<Self> {
         let mixer = |_| (u64::from(random::next_u32()) << 32) | u64::from(random::next_u32()) | 1;
         Ok(Self {
-            exact: Table::new(slots)?,
+            // The spare room keeps the runs short.
+            exact: Table::new(slots.saturating_mul(2))?,
             ranges: Intervals::new(slots)?,
             mixers: core::array::from_fn(mixer),
         })
@@ -48,15 +49,12 @@ impl Index {
 
     #[inline(always)]
     fn hash(&self, request: &Request) -> u32 {
-        let [first, second, third] = self.mixers;
-        let place = request.span.start() as u64 ^ request.space.bits().rotate_left(32);
-        let shape =
-            (request.span.size() as u64).rotate_left(3) ^ u64::from(request.permissions.flags());
-        let sum = place
-            .wrapping_mul(first)
-            .wrapping_add(shape.wrapping_mul(second));
+        let ([first, second], span) = (self.mixers, request.span);
+        let place = (span.start() as u64).wrapping_add(request.space.bits());
+        let shape = ((span.size() as u64) << 3).wrapping_add(request.permissions.flags().into());
         // One multiplication leaves evenly spaced addresses in runs for some of the mixers.
-        ((sum ^ (sum >> 32)).wrapping_mul(third) >> 32) as u32
+        let mixed = place.wrapping_mul(first).swap_bytes() ^ shape;
+        (mixed.wrapping_mul(second) >> 32) as u32
     }
 
     pub(super) fn insert(&mut self, slot: u32, request: &Request, seed: Seed) {

@@ -35,8 +35,8 @@ impl CacheOwner {
     /// cache's limit, and with `ENOSPC` while leases fill the cache.
     #[inline]
     pub fn lease(&self, range: CacheRange, permissions: Permissions) -> Result<CacheLease> {
-        let grant = self.0.lease(range, permissions)?;
-        Ok(self.wrap(grant, permissions))
+        self.0
+            .lease(range, permissions, |grant| self.wrap(grant, permissions))
     }
 
     /// Gives one more lease on an entry that this owner has one on, and that would be a hit.

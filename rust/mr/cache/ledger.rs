@@ -38,8 +38,8 @@ struct Slot {
     request: Request,
     extent: Extent,
     state: State,
-    /// The owners that have leases on it.
-    owners: u32,
+    /// The holds that owners have on it.
+    holds: u32,
     /// Tells this use of the slot from all others of this cache.
     serial: u64,
     entry: Option<Entry>,
@@ -77,7 +77,7 @@ pub(super) struct Ledger {
 
 impl Ledger {
     /// About what each slot takes.
-    pub(super) const SLOT_BYTES: usize = size_of::<Slot>() + 128;
+    pub(super) const SLOT_BYTES: usize = size_of::<Slot>() + 160;
 
     pub(super) fn new(limits: Limits) -> Result<Self> {
         let count = limits.entries as usize;
@@ -92,7 +92,7 @@ impl Ledger {
                 request,
                 extent: Extent::EMPTY,
                 state: State::Free,
-                owners: 0,
+                holds: 0,
                 serial: 0,
                 entry: None,
             })?;
@@ -169,15 +169,15 @@ impl Ledger {
             .find(|&slot| wanted(slot))
     }
 
-    /// The lease of `span` on a slot that has it. `first` tells that the owner had none there.
+    /// The lease of `span` on a slot that has it. `first` tells that it makes a new hold.
     #[inline(always)]
     pub(super) fn grant(&mut self, index: u32, span: Span, first: bool) -> Option<Grant> {
         let slot = self.slots.get_mut(index as usize)?;
-        if slot.owners == 0 {
+        if slot.holds == 0 {
             self.lists.remove(List::Idle, index);
         }
-        // Each owner is an allocation, so 32 bits do not run out.
-        slot.owners = slot.owners.wrapping_add(first.into());
+        // Each owner is an allocation and has two holds at most, so 32 bits do not run out.
+        slot.holds = slot.holds.wrapping_add(first.into());
         Some(slot.grant(index, span))
     }
 
@@ -188,14 +188,14 @@ impl Ledger {
         (slot.serial == serial).then_some(slot.state == State::Cached)
     }
 
-    /// An owner has no lease left on the slot. Returns whether that dooms it.
+    /// A hold on the slot has ended. Returns whether that dooms it.
     #[inline(always)]
     pub(super) fn leave(&mut self, index: u32) -> bool {
         let Some(slot) = self.slots.get_mut(index as usize) else {
             return false;
         };
-        slot.owners = slot.owners.wrapping_sub(1);
-        match (slot.owners, slot.state) {
+        slot.holds = slot.holds.wrapping_sub(1);
+        match (slot.holds, slot.state) {
             (0, State::Cached) => self.lists.push(List::Idle, index),
             (0, _) => return self.lists.push(List::Doomed, index).is_some(),
             _ => None,
@@ -223,7 +223,7 @@ impl Ledger {
     /// Leases a reserved slot to one owner, and caches it unless it is spoilt.
     pub(super) fn publish(&mut self, index: u32, entry: Entry, seed: Seed) -> Option<Grant> {
         let slot = self.slots.get_mut(index as usize)?;
-        (slot.extent, slot.owners) = (entry.extent(), 1);
+        (slot.extent, slot.holds) = (entry.extent(), 1);
         slot.entry = Some(entry);
         if slot.state == State::Reserved {
             slot.state = State::Cached;
@@ -250,7 +250,7 @@ impl Ledger {
             return false;
         }
         self.index.remove(index, &slot.request);
-        if slot.owners == 0 {
+        if slot.holds == 0 {
             self.lists.remove(List::Idle, index);
             self.lists.push(List::Doomed, index);
         }
@@ -267,7 +267,7 @@ impl Ledger {
     pub(super) fn evict(&mut self, space: Option<SpaceId>) -> bool {
         let suits = |&index: &u32| {
             self.slots.get(index as usize).is_some_and(|slot| {
-                slot.owners == 0 && space.is_none_or(|space| space == slot.request.space)
+                slot.holds == 0 && space.is_none_or(|space| space == slot.request.space)
             })
         };
         let old = self.lists.iter(List::Idle).take(OLDEST).find(suits);

@@ -4,15 +4,11 @@
 
 pub(crate) use super::ledger::Grant;
 
-use super::{index::Request, ledger::Ledger, miss::Made, CacheInner, CacheRange};
+use super::{holds::Holds, index::Request, ledger::Ledger, miss::Made, CacheInner, CacheRange};
 use crate::{
     mr::lasting::{terms::Permissions, transfer::Transfers},
     object::{Handle, Kind, Node, Place, Resource},
-    sys::{
-        address_space::SpaceId,
-        span::Span,
-        table::{Spot, Table},
-    },
+    sys::{address_space::SpaceId, span::Span},
     verbs::kinds,
 };
 use kernel::{
@@ -21,34 +17,20 @@ use kernel::{
     task::might_sleep,
 };
 
-/// How many entries a new owner can lease before its table grows.
-const FIRST_ROOM: usize = 8;
-
-/// Spreads slot numbers over a table, and is undone by `UNSPREAD`.
-const SPREAD: u32 = 0x9e37_79b1;
-const UNSPREAD: u32 = 0x0e8b_2f51;
-static_assert!(SPREAD.wrapping_mul(UNSPREAD) == 1);
-
-/// Where `held` has, or would have, the number of leases on `slot`.
-#[inline]
-fn spot_of(held: &Table, slot: u32) -> Spot {
-    held.find(slot.wrapping_mul(SPREAD).swap_bytes(), |_| true)
-}
-
 /// Why an attempt under the lock gave no lease.
 enum Snag {
     Absent,
     /// The owner's table must grow beyond this capacity first.
     Cramped(usize),
-    Failed(Error),
+    Closed,
 }
 
 #[pin_data]
 pub(crate) struct OwnerInner {
     pub(super) node: Arc<Node>,
     pub(super) cache: Arc<CacheInner>,
-    /// The number of leases on each slot; `None` once the owner is released.
-    held: LockedBy<Option<Table>, Ledger>,
+    /// `None` once the owner is released.
+    held: LockedBy<Option<Holds>, Ledger>,
     #[pin]
     pub(super) transfers: Transfers,
 }
@@ -59,7 +41,7 @@ impl OwnerInner {
             try_pin_init!(Self {
                 node,
                 cache: cache.clone(),
-                held: LockedBy::new(&cache.ledger, Some(Table::new(FIRST_ROOM)?)),
+                held: LockedBy::new(&cache.ledger, Some(Holds::new()?)),
                 transfers <- Transfers::new(),
             })
         };
@@ -77,22 +59,11 @@ impl OwnerInner {
         })
     }
 
-    /// Counts one more lease on `slot`, and returns whether it is the owner's first there.
+    /// Counts one more lease on `slot`, and returns whether that makes a new hold.
     #[inline(always)]
     fn hold(&self, ledger: &mut Ledger, slot: u32) -> Result<bool, Snag> {
-        let held = self
-            .held
-            .access_mut(ledger)
-            .as_mut()
-            .ok_or(Snag::Failed(ENODEV))?;
-        let spot = spot_of(held, slot);
-        match held.set(
-            spot,
-            spot.value.checked_add(1).ok_or(Snag::Failed(EOVERFLOW))?,
-        ) {
-            true => Ok(spot.value == 0),
-            false => Err(Snag::Cramped(held.capacity())),
-        }
+        let held = self.held.access_mut(ledger).as_mut().ok_or(Snag::Closed)?;
+        held.add(slot).ok_or_else(|| Snag::Cramped(held.capacity()))
     }
 
     #[inline(always)]
@@ -107,16 +78,6 @@ impl OwnerInner {
         ledger.grant(slot, request.span, first).ok_or(Snag::Absent)
     }
 
-    /// The usual case on its own, so that it stays short.
-    #[inline(always)]
-    fn hit_exactly(&self, request: &Request) -> Option<Grant> {
-        let ledger = &mut *self.cache.ledger.lock();
-        let slot = ledger.find_exact(request, |_| true)?;
-        let grant = self.share(ledger, Some(slot), request).ok()?;
-        ledger.counts.hits = ledger.counts.hits.wrapping_add(1);
-        Some(grant)
-    }
-
     fn hit(&self, request: &Request) -> Result<Grant, Snag> {
         let ledger = &mut *self.cache.ledger.lock();
         let slot = ledger.find(request, |_| true);
@@ -126,36 +87,57 @@ impl OwnerInner {
         grant
     }
 
+    /// Gives the lease to `deliver`, which may run under the cache's lock.
     #[inline(always)]
-    pub(crate) fn lease(&self, range: CacheRange, permissions: Permissions) -> Result<Grant> {
+    pub(crate) fn lease<T>(
+        &self,
+        range: CacheRange,
+        permissions: Permissions,
+        deliver: impl FnOnce(Grant) -> T,
+    ) -> Result<T> {
         let request = self.request(range, permissions)?;
-        match self.hit_exactly(&request) {
-            Some(grant) => Ok(grant),
-            None => self.persist(request.space, request.span, permissions),
+        // An exact hit is on its own here, so that it stays short.
+        let mut ledger = self.cache.ledger.lock();
+        let slot = ledger.find_exact(&request, |_| true);
+        if let Ok(grant) = self.share(&mut ledger, slot, &request) {
+            ledger.counts.hits = ledger.counts.hits.wrapping_add(1);
+            return Ok(deliver(grant));
         }
+        drop(ledger);
+        self.persist(request.space, request.span, permissions, deliver)
     }
 
     /// Takes the request in parts, which the caller then need not put in memory.
     #[cold]
     #[inline(never)]
-    fn persist(&self, space: SpaceId, span: Span, permissions: Permissions) -> Result<Grant> {
-        let request = &Request {
+    fn persist<T>(
+        &self,
+        space: SpaceId,
+        span: Span,
+        permissions: Permissions,
+        deliver: impl FnOnce(Grant) -> T,
+    ) -> Result<T> {
+        let request = Request {
             space,
             span,
             permissions,
         };
+        self.obtain(&request).map(deliver)
+    }
+
+    fn obtain(&self, request: &Request) -> Result<Grant> {
         loop {
             match self.hit(request) {
                 Ok(grant) => return Ok(grant),
                 Err(Snag::Absent) => return self.miss(request),
                 Err(Snag::Cramped(capacity)) => self.grow(capacity)?,
-                Err(Snag::Failed(error)) => return Err(error),
+                Err(Snag::Closed) => return Err(ENODEV),
             }
         }
     }
 
     fn grow(&self, capacity: usize) -> Result {
-        let mut larger = Table::new(capacity.saturating_mul(2))?;
+        let mut larger = Holds::spare(capacity)?;
         let mut ledger = self.cache.ledger.lock();
         let held = self.held.access_mut(&mut ledger).as_mut();
         held.ok_or(ENODEV).map(|held| held.grow_into(&mut larger))
@@ -188,11 +170,11 @@ impl OwnerInner {
         let request = &self.request(range, permissions)?;
         let ledger = &mut *self.cache.ledger.lock();
         let held = self.held.access(ledger).as_ref().ok_or(ENODEV)?;
-        let ours = |slot| spot_of(held, slot).value != 0;
+        let ours = |slot| held.has(slot);
         let slot = ledger.find(request, ours);
         self.share(ledger, slot, request)
             .map_err(|snag| match snag {
-                Snag::Failed(error) => error,
+                Snag::Closed => ENODEV,
                 Snag::Absent | Snag::Cramped(_) => ENOENT,
             })
     }
@@ -205,17 +187,8 @@ impl OwnerInner {
         let Some(held) = self.held.access_mut(&mut ledger) else {
             return Ok(());
         };
-        let spot = spot_of(held, slot);
-        match spot
-            .value
-            .checked_sub(1)
-            .filter(|_| current)
-            .ok_or(EINVAL)?
-        {
-            0 => held.remove(spot),
-            left => return held.set(spot, left).then_some(()).ok_or(EINVAL),
-        }
-        if ledger.leave(slot) {
+        let ended = current.then(|| held.take(slot)).flatten().ok_or(EINVAL)?;
+        if ended && ledger.leave(slot) {
             self.cache.wake_reaper(ledger);
         }
         Ok(())
@@ -238,7 +211,7 @@ impl Resource for OwnerInner {
     fn try_close(&self) -> bool {
         let mut ledger = self.cache.ledger.lock();
         let held = self.held.access_mut(&mut ledger);
-        if !held.as_ref().is_none_or(Table::is_empty) || !self.node.gate().try_close() {
+        if !held.as_ref().is_none_or(Holds::is_empty) || !self.node.gate().try_close() {
             return false;
         }
         // Hits do not pass the gate.
@@ -249,11 +222,8 @@ impl Resource for OwnerInner {
     fn release(&self) {
         self.transfers.settle();
         let held = self.held.access_mut(&mut self.cache.ledger.lock()).take();
-        for (hash, _) in held.iter().flat_map(Table::iter) {
-            self.cache
-                .ledger
-                .lock()
-                .leave(hash.swap_bytes().wrapping_mul(UNSPREAD));
+        for slot in held.iter().flat_map(Holds::iter) {
+            self.cache.ledger.lock().leave(slot);
             might_sleep();
         }
         self.cache.wake_reaper(self.cache.ledger.lock());

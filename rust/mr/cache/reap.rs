@@ -8,6 +8,8 @@ use kernel::{prelude::*, task::might_sleep};
 
 impl CacheInner {
     /// Has the doomed entries ended in the background. Any context; allocates nothing.
+    #[cold]
+    #[inline(never)]
     pub(super) fn wake_reaper(&self, ledger: FlagsGuard<'_, Ledger>) {
         let wanted = ledger.doomed() != 0;
         drop(ledger);

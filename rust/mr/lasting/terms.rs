@@ -76,9 +76,10 @@ impl BitOr for Permissions {
 /// Whether a device's accesses to registered memory take effect in their order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[repr(u32)]
 pub enum DmaOrdering {
     /// They do.
-    Strong,
+    Strong = 1,
     /// They may pass each other, as was asked. Only a completion tells that bytes are in place.
     Relaxed,
     /// The driver decides, and does not tell. Treat it as relaxed.

@@ -10,22 +10,23 @@
 #include "bench.h"
 
 #define RIGHTS		(IB_ACCESS_LOCAL_WRITE | IB_ACCESS_REMOTE_WRITE)
-/* More ranges than this overlap, so that 100,000 of them fit the guest's memory. */
-#define DISJOINT	1024
-#define AREA		((DISJOINT + 8) * SZ_64K)
+/* The ranges start evenly spread over this. 1,024 do not overlap, and 100,000 fit the guest. */
+#define STARTS		SZ_64M
+#define AREA		(STARTS + SZ_64K)
 
 struct cache {
-	unsigned long area;
+	unsigned long area, stride;
 	u32 ranges, random, next;
 	struct ibal_domain *domain;
 	struct ibal_cache *cache;
 	struct ibal_cache_owner *owner;
+	struct ibal_lease lease;
 	struct ib_pd *pd;
 };
 
 static unsigned long range(struct cache *cache, u32 index)
 {
-	return cache->area + index % DISJOINT * SZ_64K + index / DISJOINT * PAGE_SIZE;
+	return cache->area + index * cache->stride;
 }
 
 static int map_area(struct cache *cache, const struct bench_env *env)
@@ -38,15 +39,16 @@ static int map_area(struct cache *cache, const struct bench_env *env)
 		return area;
 	cache->area = area;
 	cache->ranges = env->args[0];
+	cache->stride = STARTS / roundup_pow_of_two(cache->ranges);
 	return 0;
 }
 
 static inline int touch(struct cache *cache, u32 index)
 {
-	struct ibal_lease lease;
+	struct ibal_lease *lease = &cache->lease;
 
 	return ibal_lease_get(cache->owner, IBAL_SPACE_USER, range(cache, index), SZ_64K, RIGHTS,
-			      &lease) ?: ibal_lease_release(cache->owner, &lease);
+			      lease) ?: ibal_lease_release(cache->owner, lease);
 }
 
 static int hit(void *state, struct bench_thread *thread, u64 count)

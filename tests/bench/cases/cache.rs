@@ -20,12 +20,13 @@ pub(crate) const LOOPS: &[Loop] = &[
 ];
 
 const SIZE: usize = 64 * 1024;
-const DISJOINT: usize = 1024;
+const STARTS: usize = 64 << 20;
 
 struct Cached {
     owner: CacheOwner,
     area: UserMapping,
     ranges: u32,
+    stride: usize,
     /// The generator's state, or the last range, between runs.
     position: Atomic<u32>,
 }
@@ -36,11 +37,12 @@ impl Fixture for Cached {
         let cache = Cache::builder(&domain).max_entries(entries as u32);
         let this = Self {
             owner: CacheOwner::new(&cache.max_bytes(usize::MAX).build()?)?,
-            area: UserMapping::new((DISJOINT + 8) * SIZE, huge != 0)?,
+            area: UserMapping::new(STARTS + SIZE, huge != 0)?,
             ranges: ranges as u32,
+            stride: STARTS / (ranges as usize).next_power_of_two(),
             position: Atomic::new(0),
         };
-        for page in 0..(DISJOINT + 8) * SIZE / PAGE_SIZE {
+        for page in 0..(STARTS + SIZE) / PAGE_SIZE {
             this.area.store(page * PAGE_SIZE, 0)?;
         }
         this.in_turn(ranges).map(|()| this)
@@ -50,7 +52,7 @@ impl Fixture for Cached {
 impl Cached {
     #[inline]
     fn touch(&self, index: u32) -> Result {
-        let offset = index as usize % DISJOINT * SIZE + index as usize / DISJOINT * PAGE_SIZE;
+        let offset = (index as usize).wrapping_mul(self.stride);
         let range = CacheRange::user(self.area.at(offset), SIZE);
         self.owner.lease(range, Permissions::REMOTE_WRITE).map(drop)
     }
