@@ -104,6 +104,7 @@ static void owners(void)
 		ok(release(50));
 	}
 	expect(-EINVAL, release(50));
+	ok(counter(idle));
 	expect(-ENOENT, find(50, at(pages, PAGE), .access = READ));
 	expect(-ENOENT, call(OP_FIND_LEASE, .slot = 50, .parent = OTHER, at(pages, 1)));
 	expect(-EINVAL, call(OP_RELEASE, .slot = 0, .parent = OTHER));

@@ -330,13 +330,41 @@ static void equal_lkeys(void)
 	expect(newer.id, got.id);
 }
 
+/* This leaves two pages pinned for good. */
+static void unkillable_keys(void)
+{
+	char *pages = map(2, 'a');
+	struct test_extent key;
+
+	ok(region(A, at(pages, 1), .access = READ));
+	key = got;
+	ok(call(OP_MOCK, .flags = MOCK_KEEP_MR));
+	destroy(A);
+	expect(-ENOTRECOVERABLE, call(OP_QUERY, .slot = A));
+	expect(1, counter(leaked));
+	map_at(pages, 1, 'b');
+	expect('a', peek(key, 0));
+	ok(call(OP_MOCK, .flags = MOCK_FREE_KEPT_MR));
+
+	ok(call(OP_CACHE, .slot = B));
+	ok(call(OP_OWNER, .slot = C, .parent = B));
+	ok(call(OP_LEASE, .parent = C, at(pages + PAGE, 1)));
+	ok(call(OP_MOCK, .flags = MOCK_KEEP_MR));
+	destroy(B);
+	expect(-ENOTRECOVERABLE, call(OP_FLUSH, .slot = B, at(pages, 1)));
+	expect(2, counter(leaked));
+	expect(2, pinned_pages());
+	ok(call(OP_MOCK, .flags = MOCK_FREE_KEPT_MR));
+	_exit(0);
+}
+
 int main(int argc, char **argv)
 {
 	static const struct test_case cases[] = {
 		CASE(kernel_memory), CASE(user_memory), CASE(large), CASE(same_pages_again),
 		CASE(bad_input), CASE(locked_memory_limit), CASE(sharing),
 		CASE(join_while_last_leaves), CASE(lookup), CASE(ordering), CASE(unplug),
-		CASE(unknown_driver), CASE(bounced), CASE(equal_lkeys),
+		CASE(unknown_driver), CASE(bounced), CASE(equal_lkeys), CASE(unkillable_keys),
 	};
 
 	return run_case(argc, argv, cases, ARRAY_SIZE(cases));

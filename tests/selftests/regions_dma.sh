@@ -16,7 +16,7 @@
 
 need_mock_dma
 need_siw
-plan $((COMMON_CASES + 7))
+plan $((COMMON_CASES + 8))
 before=$(pinned_pages)
 IFS=. read -r a b c d <<<"$SIW_IP4"
 check "Rust on siw" load_module ibal_test_regions_rust siw_ip4=$((a << 24 | b << 16 | c << 8 | d))
@@ -26,3 +26,4 @@ run_cases region_cases mock_iommu unknown_driver equal_lkeys
 run_cases cache_cases mock_iommu device_refuses
 run_cases region_cases mock_bounce bounced
 check_equal "no page stays pinned" "$before" "$(pinned_pages)"
+run_cases region_cases mock_iommu unkillable_keys

@@ -16,6 +16,7 @@ use crate::{
         address_space::{explain_fault, Changed, SpaceId, Watch},
         hint::Hint,
         log::explain,
+        memory::leak_on_purpose,
         pinning::{check_limit, check_size, UserPages},
         random,
         span::Span,
@@ -280,13 +281,16 @@ impl Registration {
     /// No work request of ours that names the keys can still be posted or run.
     pub(crate) unsafe fn end(self, domain: &DomainInner) -> Result {
         // SAFETY: `self` is consumed, and the caller vouches for the requests.
-        if let Err(error) = unsafe { self.mr.destroy() } {
+        let destroyed = unsafe { self.mr.destroy() };
+        let mapping = ManuallyDrop::into_inner(self.mapping);
+        let backing = ManuallyDrop::into_inner(self.backing);
+        if let Err(error) = destroyed {
+            mapping.into_iter().for_each(CoherentList::abandon);
+            backing.into_iter().for_each(leak_on_purpose);
             domain.leaked.add(1, Relaxed);
             explain(error, fmt!("a key cannot be killed, so its memory stays"));
             return Err(ENOTRECOVERABLE);
         }
-        let mapping = ManuallyDrop::into_inner(self.mapping);
-        let backing = ManuallyDrop::into_inner(self.backing);
         let pinned_twice = backing.as_ref().filter(|_| mapping.is_none());
         if let Some(pages) = pinned_twice.and_then(|backing| backing.user_pages()) {
             pages.payer_leaves();

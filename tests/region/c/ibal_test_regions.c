@@ -181,14 +181,19 @@ static int transfer(struct session *session, const struct test_call *call)
 static int set_mock(u32 flags)
 {
 	struct ibal_mock *mock = symbol_get(ibal_mock);
+	int error = 0;
 
 	if (!mock)
 		return -ENODEV;
 	WRITE_ONCE(mock->one_lkey, flags & MOCK_ONE_LKEY);
 	atomic_set(&mock->fail_alloc_mr, !!(flags & MOCK_FAIL_ALLOC));
-	atomic_set(&mock->fail_dereg_mr, !!(flags & MOCK_FAIL_DEREG));
+	atomic_set(&mock->fail_dereg_mr, !!(flags & MOCK_KEEP_MR));
+	if (flags & MOCK_FREE_KEPT_MR) {
+		error = symbol_get(ibal_mock_free_kept_mr)();
+		symbol_put(ibal_mock_free_kept_mr);
+	}
 	symbol_put(ibal_mock);
-	return 0;
+	return error;
 }
 
 static int obey(struct session *session, struct test_call *call)

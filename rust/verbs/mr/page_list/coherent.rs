@@ -12,7 +12,7 @@ const ATTRS: c_ulong = bindings::DMA_ATTR_REQUIRE_COHERENT as c_ulong;
 ///
 /// # Invariants
 ///
-/// The list is mapped with `ATTRS`, and its adapter is not released.
+/// The list is empty or mapped with `ATTRS`, and its adapter is not released.
 pub(crate) struct CoherentList(PageList);
 
 impl CoherentList {
@@ -45,11 +45,19 @@ impl CoherentList {
     pub(crate) fn list(&self) -> &PageList {
         &self.0
     }
+
+    /// Leaves the memory mapped for good.
+    pub(crate) fn abandon(mut self) {
+        self.0.abandon();
+    }
 }
 
 impl Drop for CoherentList {
     fn drop(&mut self) {
         let list = &self.0;
+        if list.mapped == 0 {
+            return;
+        }
         let (entries, len) = (list.entries.as_ptr(), list.len as c_int);
         let way = list.direction as c_int;
         // SAFETY: By the invariant.
