@@ -11,9 +11,13 @@ use kernel::{
     types::ForeignOwnable,
 };
 
+/// A deferred `vfree` keeps its list link in the memory itself.
+pub(crate) const MIN_VMALLOC: usize = size_of::<*const ()>();
+
 /// # Safety
 ///
-/// `start` is a non-empty allocation from `Kmalloc`, `Vmalloc` or `KVmalloc`, and is given up.
+/// `start` is a non-empty allocation from `Kmalloc` or `KVmalloc`, or one of at least
+/// [`MIN_VMALLOC`] bytes from `Vmalloc`, and is given up.
 pub(crate) unsafe fn free_anywhere(start: NonNull<u8>) {
     // SAFETY: By this function's contract.
     unsafe { bindings::kvfree_atomic(start.as_ptr().cast()) }

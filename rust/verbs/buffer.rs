@@ -2,7 +2,10 @@
 
 //! Memory that can move into an operation, and come back with its completion.
 
-use crate::sys::{memory::free_anywhere, reclaim};
+use crate::sys::{
+    memory::{free_anywhere, MIN_VMALLOC},
+    reclaim,
+};
 use core::{
     alloc::Layout,
     ops::{Deref, DerefMut},
@@ -24,7 +27,7 @@ use kernel::{
 /// # Invariants
 ///
 /// `start` owns `capacity` initialised bytes, from `Kmalloc` if `contiguous` and else from
-/// `Vmalloc`, and `len <= capacity`.
+/// `Vmalloc`. The allocation has at least `MIN_VMALLOC` bytes, and `len <= capacity`.
 pub struct Buffer {
     start: NonNull<u8>,
     len: u32,
@@ -59,7 +62,7 @@ impl Buffer {
 
     fn allocate(len: usize, contiguous: bool) -> Result<Self> {
         let flags = GFP_KERNEL | __GFP_ZERO | __GFP_NOWARN;
-        let layout = Layout::array::<u8>(len).map_err(|_| E2BIG)?;
+        let layout = Layout::array::<u8>(len.max(MIN_VMALLOC)).map_err(|_| E2BIG)?;
         let bytes = match (len, contiguous) {
             (0, _) => return Err(EINVAL),
             (..=Self::MAX_CONTIGUOUS, true) => Kmalloc::alloc(layout, flags, NumaNode::NO_NODE)?,
