@@ -76,4 +76,4 @@ check "the MRs were ibal's" test "$(nvme_pools gets)" -ge 100
 nvme_disconnect
 
 step "5. Everything unloads"
-check "the ULPs and ibal unload" unnvme_load_host ibal_nvme_rdma ibal_rping ibal
+check "the ULPs and ibal unload" unload_module ibal_nvme_rdma ibal_rping ibal
