@@ -23,8 +23,10 @@ plan $((7 + ${#kernels[@]}))
 check rustfmt lint rust . rustfmt --check
 # Only the debug kernel has KUnit, and only the stock one shows what is unused without it.
 for kernel in "${kernels[@]}"; do
-	check "Clippy and the C compiler, $kernel kernel" scripts/kbuild "$kernel" "$TOP" \
-		"$TOP/build/lint-$kernel" -s -k CLIPPY=1 IBAL_EXTRAS=y IBAL_WERROR=y
+	check "Clippy and the C compiler, $kernel kernel" env IBAL_GOAL=./ \
+		scripts/kbuild "$kernel" "$TOP" "$TOP/build/lint-$kernel" -s -k IBAL_EXTRAS=y \
+		IBAL_WERROR=y CLIPPY=1 CLIPPY_DRIVER="$TOP/tests/runner/clippy-only" \
+		objtool-enabled= cmd_gen_symversions_rs= cmd_gendwarfksyms=
 done
 check checkpatch lint c '^(?!rust/capi/exports.c)' "$linux/scripts/checkpatch.pl"
 # It exports what Rust defines, so no definition can stand beside the export.
