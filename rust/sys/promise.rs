@@ -5,7 +5,7 @@
 use super::event::{msecs, Event, Patience};
 use kernel::{
     prelude::*,
-    sync::{new_spinlock_irq, Arc, SpinLockIrq},
+    sync::{Arc, LockClassKey, SpinLockIrq},
     time::Delta,
 };
 
@@ -15,6 +15,13 @@ struct Shared<T> {
     value: SpinLockIrq<Option<T>>,
     #[pin]
     settled: Event,
+}
+
+/// Generic code is compiled into each ULP, which would give the one class a name in each of them.
+/// lockdep rejects that.
+#[inline(never)]
+fn lock_class() -> (&'static CStr, Pin<&'static LockClassKey>) {
+    (c"ibal::Pending", kernel::static_lock_class!())
 }
 
 /// The end of a [`Pending`] that moves into a callback. It may be dropped in any context but NMI.
@@ -46,8 +53,9 @@ impl<T> Drop for Promise<T> {
 impl<T: Unpin> Pending<T> {
     /// Makes both ends. Sleeps.
     pub fn new() -> Result<(Promise<T>, Self)> {
+        let (name, class) = lock_class();
         let shared = pin_init!(Shared {
-            value <- new_spinlock_irq!(None),
+            value <- SpinLockIrq::new(None, name, class),
             settled <- Event::new(),
         });
         let shared = Arc::pin_init(shared, GFP_KERNEL)?;
