@@ -21,7 +21,8 @@ pub use object::{Destroy, Object};
 pub use sys::promise::{Pending, Promise};
 pub use verbs::public::*;
 
-use kernel::{debugfs, fmt, prelude::*, sync::Arc};
+use kernel::prelude::*;
+use sys::debugfs::Directory;
 
 module! {
     type: Ibal,
@@ -33,20 +34,11 @@ module! {
 /// The fields drop in this order.
 #[pin_data]
 struct Ibal {
-    #[pin]
-    _debugfs: debugfs::Scope<Arc<object::Node>>,
+    _debugfs: Directory<object::Node>,
     #[pin]
     hotplug: verbs::Hotplug,
     _mr_pools: mr::drop_in::Table,
     _lanes: sys::work::Lanes,
-}
-
-fn objects(root: &Arc<object::Node>, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-    root.print_objects(f)
-}
-
-fn stats(root: &Arc<object::Node>, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-    root.print_counters(f)
 }
 
 impl kernel::InPlaceModule for Ibal {
@@ -60,10 +52,7 @@ impl kernel::InPlaceModule for Ibal {
             _mr_pools: unsafe { mr::drop_in::Table::new() },
             // SAFETY: This is the only call, and comes before any ULP can be loaded.
             hotplug <- unsafe { verbs::Hotplug::register() },
-            _debugfs <- debugfs::Scope::dir(hotplug.root(), c"ibal", |root, dir| {
-                dir.read_callback_file(c"objects", root, &objects);
-                dir.read_callback_file(c"stats", root, &stats);
-            }),
+            _debugfs: Directory::new(c"ibal", hotplug.root()?).with::<object::Objects>().with::<object::Stats>(),
         })
     }
 }

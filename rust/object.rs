@@ -22,6 +22,7 @@ mod teardown;
 
 pub(crate) use create::Place;
 pub(crate) use handle::{AnyHandle, Handle};
+pub(crate) use inspect::{Objects, Stats};
 pub(crate) use node::Node;
 pub(crate) use owner::Owner;
 pub(crate) use public::{impl_destroy, impl_object, Sealed, Unsealed};

@@ -2,6 +2,7 @@
 /* The C headers that the bindings are made from. */
 
 #include <linux/kmemleak.h>
+#include <linux/debugfs.h>
 #include <linux/mmu_notifier.h>
 #include <linux/module.h>
 #include <linux/ratelimit.h>

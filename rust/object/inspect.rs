@@ -3,6 +3,7 @@
 //! The tree as text: for debugfs, and for the log when a teardown is stuck.
 
 use super::{node::Phase, Node};
+use crate::sys::debugfs::Report;
 use kernel::{
     fmt,
     prelude::*,
@@ -23,9 +24,29 @@ impl fmt::Display for Node {
     }
 }
 
+pub(crate) struct Objects;
+
+impl Report<Node> for Objects {
+    const NAME: &'static CStr = c"objects";
+
+    fn write(root: &Node, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        root.print_objects(f)
+    }
+}
+
+pub(crate) struct Stats;
+
+impl Report<Node> for Stats {
+    const NAME: &'static CStr = c"stats";
+
+    fn write(root: &Node, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        root.print_counters(f)
+    }
+}
+
 impl Node {
     /// Prints one line for each object below this one, indented by its level.
-    pub(crate) fn print_objects(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn print_objects(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.walk(0, &mut |node, level| {
             let phase = node.state.lock().phase.name();
             let holds = node.holds.load(Relaxed);
@@ -42,7 +63,7 @@ impl Node {
     }
 
     /// Prints one line for each object below this one that has counters.
-    pub(crate) fn print_counters(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn print_counters(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.walk(0, &mut |node, _| {
             let mut line = None;
             if let Some(resource) = node.resource() {

@@ -8,11 +8,13 @@
 TRACING=/sys/kernel/tracing
 
 need_rxe
-plan 12
+plan 13
 
 require "ibal loads" load_module ibal
 check_match "it finds a device that was there before it" \
 	"^adapter id=[0-9]+ owner=ibal state=live refs=1 name=$RXE_LINK\$" "$(<"$OBJECTS")"
+
+check_fails "an open file keeps it loaded" "in use" unload_module ibal <"$STATS"
 
 echo >$TRACING/trace
 echo 1 >$TRACING/events/ibal/ibal_object/enable

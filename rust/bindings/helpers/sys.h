@@ -82,3 +82,19 @@ void ibal_helper_spin_unlock_irqrestore(spinlock_t *lock, unsigned long flags)
 {
 	spin_unlock_irqrestore(lock, flags);
 }
+
+struct dentry *ibal_helper_debugfs_create_dir(const char *name)
+{
+	return debugfs_create_dir(name, NULL);
+}
+
+void ibal_helper_debugfs_create_file(const char *name, struct dentry *parent, void *data,
+				     const struct file_operations *operations)
+{
+	debugfs_create_file(name, 0400, parent, data, operations);
+}
+
+void ibal_helper_debugfs_remove(struct dentry *dentry)
+{
+	debugfs_remove(dentry);
+}
