@@ -46,14 +46,8 @@ unsafe fn configure<'a>(
         .or_default(attr.page_size, FmrBuilder::page_size)
         .or_default(attr.max_maps, FmrBuilder::max_maps);
     builder.access = attr.access;
-    let via = ibal_supplied_queue {
-        queue: attr.queue,
-        run: attr.run,
-        context: attr.context,
-        max_chain: attr.max_chain,
-    };
     // SAFETY: By this function's contract.
-    builder.supplied = unsafe { supplied(&via) }?;
+    builder.supplied = unsafe { supplied(&attr.via) }?;
     Ok(builder)
 }
 

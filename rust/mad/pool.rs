@@ -157,7 +157,7 @@ impl<'a> MadPoolBuilder<'a> {
     ///
     /// Fails with `EINVAL` if `min` is above `max` or `max` above 2^24, with `ENODEV`, or with
     /// `ENOMEM`, which comes at once if `min` or `grow` would take half of the available memory.
-    pub fn create(self) -> Result<MadPool> {
+    pub fn build(self) -> Result<MadPool> {
         MadPoolInner::create(self.client, self.sizing).map(MadPool)
     }
 }

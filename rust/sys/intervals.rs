@@ -108,8 +108,8 @@ impl<K: Ord + Copy> Intervals<K> {
             NonNull::new(unsafe { bindings::interval_tree_iter_next(node.as_ptr(), first, last) })
         });
         let base = self.nodes.as_ptr().addr();
-        let size = size_of::<bindings::interval_tree_node>();
-        nodes.map(move |node| (node.addr().get().wrapping_sub(base) / size) as u32)
+        const SIZE: usize = size_of::<bindings::interval_tree_node>();
+        nodes.map(move |node| (node.addr().get().wrapping_sub(base) / SIZE) as u32)
     }
 
     /// The members of `key` that have all of `first` to `last`.

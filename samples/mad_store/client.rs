@@ -30,7 +30,7 @@ impl<'a> Request<'a> {
         let route = CmId::resolve(client, (self.peer, 0).into())?;
         let (device, path) = (route.device()?, route.path()?);
         let key = new_key(&device)?;
-        let agent = agent(&device, path.port, &key).create()?;
+        let agent = agent(&device, path.port, &key).build()?;
 
         let mut mad = key.get_wait(None)?;
         MadHeader::of_mut(mad.bytes_mut())?

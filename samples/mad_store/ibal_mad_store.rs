@@ -46,7 +46,7 @@ const STATUS_BAD_KEY: u16 = 7 << 2;
 const STATUS_BUSY: u16 = 1;
 
 fn new_key(device: &Device) -> Result<PoolKey> {
-    let pool = MadPool::builder_for(device).max(64).create()?;
+    let pool = MadPool::builder_for(device).max(64).build()?;
     PoolKey::new(&pool, &Domain::shared(device)?)
 }
 

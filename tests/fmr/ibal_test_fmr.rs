@@ -2,16 +2,15 @@
 
 //! Checks FMRs on iWARP as it loads, and then keeps a pool on rxe for `fmr.sh` to look at.
 
+#[path = "../connection.rs"]
+mod connection;
 #[path = "../support.rs"]
 mod support;
 
 use core::net::{Ipv4Addr, SocketAddr};
-use ibal::{
-    Buffer, Client, CmId, Domain, Fmr, FmrLease, FmrPages, FmrPool, Listener, Object, Path, Queue,
-    Remote,
-};
+use ibal::{Buffer, Client, Domain, Fmr, FmrLease, FmrPages, FmrPool, Object, Path, Queue, Remote};
 use kernel::{page::PAGE_SIZE, prelude::*};
-use support::{eventually, Mailbox};
+use support::eventually;
 
 module! {
     type: FmrTest,
@@ -51,17 +50,7 @@ fn holds(pages: &FmrPages, byte: u8) -> bool {
 }
 
 fn check_iwarp(client: &Client, address: SocketAddr) -> Result {
-    let accepted = Mailbox::new()?;
-    let post = accepted.clone();
-    let _listener = Listener::bind(client, address, move |request| {
-        let domain = Domain::new(&request.device()?)?;
-        let queue = Queue::builder(&domain).connected(&request)?;
-        queue.accept(&[])?;
-        post.post((domain, queue));
-        Ok(())
-    })?;
-    let id = CmId::resolve(client, address)?;
-    let domain = Domain::new(&id.device()?)?;
+    let [(domain, queue), (_, peer)] = connection::connect(client, address)?;
     let fmr = || Fmr::builder(&domain).local_write().remote_write();
     let errors = (fmr().build().err(), FmrPool::builder(fmr()).build().err());
     expect(
@@ -69,9 +58,6 @@ fn check_iwarp(client: &Client, address: SocketAddr) -> Result {
         "iWARP needs a queue",
     )?;
 
-    let queue = Queue::builder(&domain).connected(&id)?;
-    queue.connect(&[])?;
-    let (_peers_domain, peer) = accepted.take()?;
     let pool = FmrPool::builder(fmr().queue(&queue)).min(1);
     let pool = pool.max_age_msecs(AN_HOUR_MSECS).build()?;
     let pages = FmrPages::new(2, PAGE_SIZE as u32)?;

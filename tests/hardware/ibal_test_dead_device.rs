@@ -55,7 +55,7 @@ impl kernel::Module for DeadDevice {
         })?;
         queues.post(queue);
 
-        let key = PoolKey::new(&MadPool::builder(&client).create()?, &domain)?;
+        let key = PoolKey::new(&MadPool::builder(&client).build()?, &domain)?;
         let endpoint = MadEndpoint::builder(&key, 1, 1).recv_depth(4);
         Ok(Self {
             _endpoint: endpoint.open(|_, _| pr_info!("a MAD arrives\n"))?,

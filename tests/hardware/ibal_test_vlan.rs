@@ -25,7 +25,7 @@ impl kernel::Module for Vlan {
         let client = Client::open(module, c"vlan", ())?;
         let device = client.devices().next().ok_or(ENODEV)?;
         let domain = Domain::new(&device)?;
-        let key = PoolKey::new(&MadPool::builder(&client).create()?, &domain)?;
+        let key = PoolKey::new(&MadPool::builder(&client).build()?, &domain)?;
         let inbox = Mailbox::new()?;
         let post = inbox.clone();
         let endpoint = MadEndpoint::builder(&key, 1, QKEY).open(move |_, mad| post.post(mad))?;

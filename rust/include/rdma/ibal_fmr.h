@@ -48,25 +48,14 @@ struct ibal_supplied_queue {
  *	IB_ACCESS_REMOTE_WRITE. The last needs the first.
  * @max_maps: how many mappings an MR serves before it is replaced; at most 255,
  *	which is the default
- * @queue: a connected, lent queue of the same domain to register through, as
- *	iWARP requires; by default one of ibal's own. It is not held. Once it has
- *	ended, mapping fails and unmapping still works.
- * @run: needed with @queue. It sets wr_cqe or wr_id and the signalling of the
- *	requests from @first to @last, posts them, and sleeps until none of them
- *	can still run. It returns 0 if all succeeded. ibal has entered @queue for
- *	it. It may be called on a workqueue, and must not call ibal.
- * @context: passed to @run
- * @max_chain: the most requests for one call of @run; by default 1
+ * @via: where registrations and invalidations are posted
  */
 struct ibal_fmr_attr {
 	u32 max_pages;
 	u32 page_size;
 	u32 access;
 	u32 max_maps;
-	struct ibal_queue *queue;
-	int (*run)(void *context, struct ib_send_wr *first, struct ib_send_wr *last);
-	void *context;
-	u32 max_chain;
+	struct ibal_supplied_queue via;
 };
 
 /**

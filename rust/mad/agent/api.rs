@@ -173,7 +173,7 @@ impl MadAgentBuilder<'_> {
     /// Makes an agent that takes no requests. Sleeps.
     ///
     /// Fails with `EOPNOTSUPP` on a port without MADs, `EINVAL`, `ENODEV` or `ENOMEM`.
-    pub fn create(self) -> Result<MadAgent> {
+    pub fn build(self) -> Result<MadAgent> {
         self.finish(None)
     }
 
@@ -181,7 +181,7 @@ impl MadAgentBuilder<'_> {
     ///
     /// What `handler` returns is sent back, with the request's transaction ID and, unless it has a
     /// response's method, the one that answers the request. To answer later, use
-    /// [`MadAgent::send`]. Fails as `create` does, or with `EADDRINUSE` if a method is taken.
+    /// [`MadAgent::send`]. Fails as `build` does, or with `EADDRINUSE` if a method is taken.
     pub fn serve(
         mut self,
         methods: &[u8],

@@ -20,10 +20,7 @@ impl Source for PoolKey {
     type Entry = Mad;
 
     fn new(client: &Client, device: &Device, entries: u32) -> Result<Self> {
-        let pool = MadPool::builder(client)
-            .min(entries)
-            .max(entries)
-            .create()?;
+        let pool = MadPool::builder(client).min(entries).max(entries).build()?;
         PoolKey::new(&pool, &Domain::new(device)?)
     }
 

@@ -320,10 +320,10 @@ static struct ibal_fmr_attr lend_queue(struct kunit *test)
 	ASSERT_OK(loopback_make(&rig->lent, rig->pd));
 	attr.qp = rig->lent.qp;
 	return (struct ibal_fmr_attr){
-		.queue = keep(test, ibal_queue_lend(rig->domain, &attr)),
-		.run = run_on_lent,
-		.context = rig,
-		.max_chain = 2,
+		.via.queue = keep(test, ibal_queue_lend(rig->domain, &attr)),
+		.via.run = run_on_lent,
+		.via.context = rig,
+		.via.max_chain = 2,
 	};
 }
 
@@ -336,7 +336,7 @@ static void a_lent_queue_serves_until_it_ends(struct kunit *test)
 	struct ibal_fmr_mapping mappings[5];
 
 	EXPECT_ERR(-EINVAL, ibal_fmr_create(keep(test, ibal_domain_create(rig->device)), &attr));
-	attr.run = NULL;
+	attr.via.run = NULL;
 	EXPECT_ERR(-EINVAL, ibal_fmr_create(rig->domain, &attr));
 
 	for (int i = 0; i < 5; i++)
@@ -348,7 +348,7 @@ static void a_lent_queue_serves_until_it_ends(struct kunit *test)
 	for (int i = 0; i < 3; i++)
 		EXPECT_DEAD(mappings[i]);
 
-	ASSERT_OK(ibal_destroy(attr.queue));
+	ASSERT_OK(ibal_destroy(attr.via.queue));
 	EXPECT(-ENODEV, ibal_fmr_pool_map(pool, rig->pages, 1, IOVA, &mappings[0]));
 	ASSERT_OK(ibal_fmr_pool_release(pool, &mappings[3]));
 	EXPECT(0, ibal_fmr_pool_flush(pool));

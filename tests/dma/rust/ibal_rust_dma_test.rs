@@ -75,7 +75,7 @@ mod tests {
     fn an_endpoint_drops_bad_datagrams_and_answers_good_ones() -> Result {
         assert!(on_each_device(|client, device| {
             let domain = Domain::shared(device)?;
-            let key = PoolKey::new(&MadPool::builder(client).create()?, &domain)?;
+            let key = PoolKey::new(&MadPool::builder(client).build()?, &domain)?;
             let echo =
                 MadEndpoint::builder(&key, 1, QKEY)
                     .recv_depth(4)

@@ -25,7 +25,7 @@ mod tests {
     fn an_echo_service_carries_every_size() -> Result {
         let rig = Rig::new()?;
         let _server = rig.agent().serve(&[GET, SET], |mad, _| Some(mad))?;
-        let client = rig.agent().create()?;
+        let client = rig.agent().build()?;
         let mut random = Random(4);
         for size in [256, 257, 472, 473, 7168, 7169, 300 + random.below(30_000)] {
             rig.ask(&client, SET, size, retry(5000, 1))?;
@@ -43,7 +43,7 @@ mod tests {
         let rig = Rig::new()?;
         let shorten = |mut mad: Mad, _: &MadPeer| mad.resize(256).ok().map(|()| mad);
         let _server = rig.agent().serve(&[SET], shorten)?;
-        let client = rig.agent().create()?;
+        let client = rig.agent().build()?;
         for _ in 0..8 {
             rig.ask(&client, SET, 1000, patient())?;
         }
@@ -57,7 +57,7 @@ mod tests {
     fn a_request_is_retried_and_then_times_out() -> Result {
         let rig = Rig::new()?;
         let (_server, requests) = rig.listener()?;
-        let client = rig.agent().create()?;
+        let client = rig.agent().build()?;
         rig.ask(&client, GET, 256, retry(20, 2))?;
         assert_eq!(rig.next_error()?, Some(ETIMEDOUT));
         assert!(eventually(|| requests.count() == 3));
@@ -73,7 +73,7 @@ mod tests {
         let mut lost = false;
         let lose_one = move |mad, _: &MadPeer| core::mem::replace(&mut lost, true).then_some(mad);
         let _server = rig.agent().serve(&[GET], lose_one)?;
-        let client = rig.agent().create()?;
+        let client = rig.agent().build()?;
         rig.ask(&client, GET, 256, retry(50, 400))?;
         assert!(follows_pattern(&rig.responses.take()??, 256));
         Ok(())
@@ -83,7 +83,7 @@ mod tests {
     fn a_delayed_request_outlasts_a_later_one_and_takes_a_late_response() -> Result {
         let rig = Rig::new()?;
         let (server, requests) = rig.listener()?;
-        let client = rig.agent().create()?;
+        let client = rig.agent().build()?;
         let delayed = rig.ask(&client, GET, 256, retry(1000, 0))?;
         client.delay(delayed, Delta::from_secs(600))?;
         rig.ask(&client, UNSERVED, 256, retry(1100, 0))?;
@@ -100,7 +100,7 @@ mod tests {
     fn a_cancel_that_races_the_response_completes_once() -> Result {
         let rig = Rig::new()?;
         let _server = rig.agent().serve(&[GET], |mad, _| Some(mad))?;
-        let client = rig.agent().create()?;
+        let client = rig.agent().build()?;
         let mut random = Random(7);
         for round in 0..30 {
             let id = rig.ask(&client, GET, 256 + round % 2 * 600, patient())?;
@@ -115,7 +115,7 @@ mod tests {
     #[test]
     fn open_sends_are_bounded_and_end_with_the_key() -> Result {
         let rig = Rig::new()?;
-        let client = rig.agent().max_sends(2).create()?;
+        let client = rig.agent().max_sends(2).build()?;
         rig.ask(&client, UNSERVED, 256, patient())?;
         rig.ask(&client, UNSERVED, 999, patient())?;
         assert_eq!(rig.ask(&client, UNSERVED, 256, patient()), Err(EAGAIN));
@@ -134,7 +134,7 @@ mod tests {
         let rig = Rig::new()?;
         let server = rig.agent().max_size(2000);
         let _server = server.serve(&[GET], |mad, _| Some(mad))?;
-        let client = rig.agent().max_size(1000).create()?;
+        let client = rig.agent().max_size(1000).build()?;
         for (size, error) in [
             (1000, None),
             (1001, Some(EMSGSIZE)),
@@ -153,7 +153,7 @@ mod tests {
     fn ipv4_carries_sends_and_refuses_requests() -> Result {
         let mut rig = Rig::new()?;
         let (_server, requests) = rig.listener()?;
-        let client = rig.agent().create()?;
+        let client = rig.agent().build()?;
         rig.peer.path.gid = Some(GUEST_IP4.to_ipv6_mapped());
         // Only the index of the IPv4 GID gives an address handle.
         let works = (0..8).any(|index| {
@@ -183,7 +183,7 @@ mod tests {
             rig.agent().max_size(Mad::MAX_SIZE + 1),
             MadAgent::builder(&rig.device, 9, &rig.key, 0x09),
         ] {
-            assert_eq!(bad.create().err(), Some(EINVAL));
+            assert_eq!(bad.build().err(), Some(EINVAL));
         }
         let serve = |methods: &[u8]| rig.agent().serve(methods, |_, _| None);
         assert_eq!(serve(&[]).err(), Some(EINVAL));
@@ -194,7 +194,7 @@ mod tests {
         assert_eq!(rig.ask(&agent, GET, 39, patient()), Err(EINVAL));
         assert_eq!(rig.ask(&agent, 0x81, 256, patient()), Err(EINVAL));
         assert_eq!(send(&agent, rig.mad(0x81, 300)?, &rig.peer), Err(EINVAL));
-        let plain = class(0x09).create()?;
+        let plain = class(0x09).build()?;
         assert_eq!(rig.ask(&plain, GET, 257, patient()), Err(EMSGSIZE));
         assert!(rig.settles());
         Ok(())

@@ -75,7 +75,7 @@ impl Rig {
         let domain = Domain::new(&device)?;
         Ok(Self {
             responses: Mailbox::new()?,
-            key: PoolKey::new(&MadPool::builder(&client).create()?, &domain)?,
+            key: PoolKey::new(&MadPool::builder(&client).build()?, &domain)?,
             domain,
             device,
             peer: MadPeer::new(path),

@@ -145,7 +145,7 @@ mod tests {
         let mut rig = Rig::new()?;
         let mut script = Script::new(&rig)?;
         rig.peer.queue = script.queue.number();
-        let client = rig.agent().create()?;
+        let client = rig.agent().build()?;
         rig.ask(&client, GET, HEADERS + 4 * ROOM, retry(1500, 1))?;
         assert_eq!(script.get()?, (DATA, 1));
         script.ack(1, 3)?;
@@ -166,7 +166,7 @@ mod tests {
         let mut rig = Rig::new()?;
         let mut script = Script::new(&rig)?;
         rig.peer.queue = script.queue.number();
-        let client = rig.agent().create()?;
+        let client = rig.agent().build()?;
         for (number, window, status) in [(2, 9, 123), (1, 0, 122)] {
             rig.ask(&client, GET, 1000, patient())?;
             assert_eq!(script.get()?, (DATA, 1));

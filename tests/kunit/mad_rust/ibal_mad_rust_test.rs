@@ -30,7 +30,7 @@ fn key_with(size: u32) -> Result<(Client, PoolKey)> {
         (),
     )?;
     let domain = Domain::new(&client.devices().next().ok_or(ENODEV)?)?;
-    let pool = MadPool::builder(&client).min(size).max(size).create()?;
+    let pool = MadPool::builder(&client).min(size).max(size).build()?;
     let key = PoolKey::new(&pool, &domain)?;
     Ok((client, key))
 }

@@ -2,6 +2,8 @@
 
 //! Checks regions and the cache as it loads, with the memory of the process that loads it.
 
+#[path = "../../connection.rs"]
+mod connection;
 #[path = "../../support.rs"]
 mod support;
 #[path = "../../user_mapping.rs"]
@@ -12,8 +14,8 @@ use core::{
     ops::Range,
 };
 use ibal::{
-    Buffer, Cache, CacheOwner, CacheRange, Client, CmId, Destroy, DmaOrdering, Domain, Listener,
-    Object, Permissions, Queue, Region, RegionBuilder, Registered, Remote,
+    Buffer, Cache, CacheOwner, CacheRange, Client, Destroy, DmaOrdering, Domain, Object,
+    Permissions, Queue, Region, RegionBuilder, Registered, Remote,
 };
 use kernel::{
     page::{Page, PAGE_SIZE},
@@ -80,21 +82,7 @@ impl Rig {
     }
 
     fn on_siw(client: &Client, address: SocketAddr) -> Result<Self> {
-        let accepted = Mailbox::new()?;
-        let post = accepted.clone();
-        let _listener = Listener::bind(client, address, move |request| {
-            let domain = Domain::new(&request.device()?)?;
-            let queue = Queue::builder(&domain).connected(&request)?;
-            queue.accept(&[])?;
-            post.post((domain, queue));
-            Ok(())
-        })?;
-        let id = CmId::resolve(client, address)?;
-        let domain = Domain::new(&id.device()?)?;
-        let queue = Queue::builder(&domain).connected(&id)?;
-        queue.connect(&[])?;
-        let (peers_domain, _peer) = accepted.take()?;
-
+        let [(domain, queue), (peers_domain, _peer)] = connection::connect(client, address)?;
         let builder = || Region::builder(&peers_domain, everything());
         let refused = builder()
             .kernel(Buffer::new(PAGE_SIZE)?)
