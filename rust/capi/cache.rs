@@ -173,7 +173,7 @@ unsafe extern "C" fn ibal_lease_release(
     errno(|| {
         // SAFETY: The caller passes a handle, and null or a lease that nobody else uses.
         let (owner, lease) = unsafe { (borrow::<OwnerInner, _>(owner)?, lease.as_mut()) };
-        let lease = lease.filter(|lease| lease.serial != 0).ok_or(EINVAL)?;
+        let lease = lease.ok_or(EINVAL)?;
         owner.give_back(lease.slot, lease.serial)?;
         // A second release must not end another lease on the same entry.
         lease.serial = 0;

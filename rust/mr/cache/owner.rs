@@ -183,11 +183,17 @@ impl OwnerInner {
     #[inline(always)]
     pub(crate) fn give_back(&self, slot: u32, serial: u64) -> Result {
         let mut ledger = self.cache.ledger.lock();
-        let current = ledger.is_cached(slot, serial).is_some();
+        if ledger.is_cached(slot, serial).is_none() {
+            return self
+                .held
+                .access(&ledger)
+                .as_ref()
+                .map_or(Ok(()), |_| Err(EINVAL));
+        }
         let Some(held) = self.held.access_mut(&mut ledger) else {
             return Ok(());
         };
-        let ended = current.then(|| held.take(slot)).flatten().ok_or(EINVAL)?;
+        let ended = held.take(slot).ok_or(EINVAL)?;
         if ended && ledger.leave(slot) {
             self.cache.wake_reaper(ledger);
         }

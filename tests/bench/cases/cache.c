@@ -54,13 +54,18 @@ static inline int touch(struct cache *cache, u32 index)
 static int hit(void *state, struct bench_thread *thread, u64 count)
 {
 	struct cache *cache = state;
-	int error = 0;
+	u32 random = cache->random;
 
-	for (; count && !error; count--) {
-		cache->random = cache->random * 1664525 + 1013904223;
-		error = touch(cache, reciprocal_scale(cache->random, cache->ranges));
+	for (; count; count--) {
+		int error;
+
+		random = random * 1664525 + 1013904223;
+		error = touch(cache, reciprocal_scale(random, cache->ranges));
+		if (error)
+			return error;
 	}
-	return error;
+	cache->random = random;
+	return 0;
 }
 
 static u32 next_in_turn(struct cache *cache)

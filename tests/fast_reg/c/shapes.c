@@ -123,9 +123,9 @@ static void on_iwarp_fmrs_work_through_a_lent_queue(struct kunit *test)
 		pages[i] = ib_dma_map_page(rig->ib_device, rig->pages[3 - 2 * i], 0, PAGE_SIZE,
 					   DMA_FROM_DEVICE);
 	EXPECT(ibal_fmr_create(rig->domain, &attr.fmr), -EOPNOTSUPP);
-	attr.fmr.queue = link->queue;
-	attr.fmr.run = run_on_first_link;
-	attr.fmr.context = rig;
+	attr.fmr.via.queue = link->queue;
+	attr.fmr.via.run = run_on_first_link;
+	attr.fmr.via.context = rig;
 	fmr = ibal_fmr_create(rig->domain, &attr.fmr);
 	pool = ibal_fmr_pool_create(rig->domain, &attr);
 
