@@ -63,7 +63,8 @@ spawn nvme_verify --loops=10000 >"$SCRATCH/fio" 2>&1
 fio=$!
 require "fio is at work again" wait_until 120 busy
 require "the link is deleted under it" rxe_delete
-check_fails "fio ends with an I/O error" 'Input/output error' outcome $fio "$SCRATCH/fio"
+# That is EIO, or ENOSPC for a write that finds the namespace gone already.
+check_fails "fio ends with an I/O error" 'io_u error' outcome $fio "$SCRATCH/fio"
 check_equal "no pool is left" "" "$(<"$OBJECTS")"
 
 rxe_add && nvme_listen
