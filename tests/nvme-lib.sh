@@ -26,8 +26,11 @@ nvme_serve_memory() { truncate -s 16M "$SCRATCH/namespace" && nvme_serve "$SCRAT
 # nvme_listen: needed again after the link has been deleted and added.
 nvme_listen() { rm -f $_port/subsystems/$NVME_NQN && ln -s $_subsystem $_port/subsystems/; }
 
+# The listener goes with the link. If nvmet ended it instead, lockdep would report nvmet's own
+# order of locks, whenever a host's first command has overtaken its connection's last message.
 _nvme_unserve() {
-	rm -f $_port/subsystems/$NVME_NQN && rmdir $_port $_subsystem/namespaces/1 $_subsystem
+	_remove_rxe && rm -f $_port/subsystems/$NVME_NQN &&
+		rmdir $_port $_subsystem/namespaces/1 $_subsystem && rxe_add
 }
 
 # nvme_load_host MODULE: and no other, though each connect asks for nvme-rdma by name.
