@@ -46,7 +46,8 @@ readers_get_eio() {
 	wait "${_readers[@]}"
 	_readers=()
 	cat "$SCRATCH/readers"
-	[ "$(grep -c 'Input/output error' "$SCRATCH/readers")" = "$count" ]
+	# Their messages can share a line.
+	[ "$(grep -o 'Input/output error' "$SCRATCH/readers" | wc -l)" = "$count" ]
 }
 
 _disk_unlent() { ! grep -E '^ *(domain|queue|fast_reg_pool) .* owner=ibal_disk ' "$OBJECTS"; }
