@@ -9,6 +9,9 @@
 # shellcheck source=tests/lib.sh
 . "${0%/*}/../lib.sh"
 
+# Not every kernel has the names of errnos.
+CANCELED="Err.(ECANCELED|Error.125)"
+
 start() {
 	kernel_log_mark
 	load_module ibal_mock "$@" && load_module ibal_test_dead_device
@@ -24,7 +27,7 @@ require "ibal loads" load_module ibal
 require "a ULP has receives posted" start
 die
 check "it hears of a fatal error, and gets its buffers back" wait_until 30 logged \
-	"mock_iommu is dead" "send ends: Err.ECANCELED" "receive ends: Err.ECANCELED"
+	"mock_iommu is dead" "send ends: $CANCELED" "receive ends: $CANCELED"
 check "the queue whose post was refused is gone" wait_until 30 has_no_loopback
 check "the ULP unloads, though nothing is flushed" unload_module ibal_test_dead_device
 check_equal "nothing is leaked" "" "$(leaks)"
@@ -32,7 +35,7 @@ check "the device goes" unload_module ibal_mock
 
 require "a device will keep its QPs" start keeps_qps=1
 check "the ULP unloads" unload_module ibal_test_dead_device
-check "the flush gave the buffer back" logged "receive ends: Err.ECANCELED"
+check "the flush gave the buffer back" logged "receive ends: $CANCELED"
 check_equal "only the QPs are counted" "leaked_queues=2 leaked_operations=0" "$(leaks)"
 check "their CQs and PD stay" logged "leaks its CQ" "leaks its PD"
 check "that device goes" unload_module ibal_mock
