@@ -22,9 +22,14 @@ static inline int pair_join(struct iwarp_pair *pair, struct rdma_cm_id *id)
 {
 	struct rdma_conn_param reads = { .responder_resources = 1, .initiator_depth = 1 };
 	struct ib_qp_init_attr init = pair->init;
+	int error = rdma_create_qp(id, pair->pd, &init);
 
-	return rdma_create_qp(id, pair->pd, &init) ?:
-	       id == pair->peer ? rdma_accept(id, &reads) : rdma_connect(id, &reads);
+	if (error || id != pair->peer)
+		return error ?: rdma_connect(id, &reads);
+	rdma_lock_handler(id);
+	error = rdma_accept(id, &reads);
+	rdma_unlock_handler(id);
+	return error;
 }
 
 static inline int pair_event(struct rdma_cm_id *id, struct rdma_cm_event *event)
