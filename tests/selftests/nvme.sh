@@ -59,7 +59,8 @@ diag "fio wrote $(terse 47) KiB and verified $(terse 6), in $(terse 9) ms"
 check "it verified what it wrote" test "$(terse 6)" -ge 512
 check_equal "all MRs are back, and no get failed" "0 0" "$(nvme_pools out) $(nvme_pools misses)"
 
-spawn nvme_verify --loops=10000 >"$SCRATCH/fio" 2>&1
+# Once the namespace has gone, a read returns no bytes, and fio would verify its old buffer.
+spawn nvme_fio --rw=randrw --bsrange=4k-64k --loops=10000 >"$SCRATCH/fio" 2>&1
 fio=$!
 require "fio is at work again" wait_until 120 busy
 require "the link is deleted under it" rxe_delete
