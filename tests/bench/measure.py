@@ -12,8 +12,8 @@ from contextlib import ExitStack
 
 from model import Boot, Case, Sample, all_cases
 
-# Counts hardly vary: the median of three only drops a sample that other work ran into.
-COUNT_ROUNDS = 3
+# Counts hardly vary, but deferred work, such as what RCU frees, adds a few percent to some.
+COUNT_ROUNDS = 15
 
 
 def measure(case: Case, boot: Boot) -> dict[str, list[list[Sample]]]:
