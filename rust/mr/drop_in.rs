@@ -234,7 +234,7 @@ pub(crate) unsafe fn destroy(list: MrList) {
     // SAFETY: By this function's contract.
     while let Some(pool) = unsafe { POOLS.remove(list.address()) } {
         pool.node.destroy();
-        list.expect(pool.shelf.pool().stats().out);
+        list.count_as_taken(pool.shelf.pool().stats().out);
     }
     list.destroy();
 }

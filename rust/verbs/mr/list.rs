@@ -110,7 +110,7 @@ impl MrList {
     }
 
     /// Counts `count` MRs as taken from the list, so that the core expects them back.
-    pub(crate) fn expect(self, count: usize) {
+    pub(crate) fn count_as_taken(self, count: usize) {
         // SAFETY: By the invariant.
         unsafe { bindings::ibal_helper_qp_add_mrs_used(self.qp.as_ptr(), count as c_int) }
     }
