@@ -44,7 +44,7 @@ struct Ibal {
 impl kernel::InPlaceModule for Ibal {
     fn init(_module: &'static ThisModule) -> impl PinInit<Self, Error> {
         // SAFETY: This is the only call, and comes before any ULP can be loaded.
-        unsafe { mr::region::directory::init() };
+        unsafe { mr::region::init() };
         try_pin_init!(Self {
             // SAFETY: This is the only call. The field is made first and dropped last.
             _lanes: unsafe { sys::work::Lanes::new() }?,

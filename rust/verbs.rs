@@ -12,9 +12,9 @@ pub(crate) mod cq;
 pub(crate) mod device;
 pub(crate) mod dma;
 pub(crate) mod domain;
-pub(crate) mod fmr;
 mod hotplug;
 pub(crate) mod kinds;
+mod label;
 pub(crate) mod listener;
 pub(crate) mod mad;
 pub(crate) mod mr;
@@ -43,9 +43,6 @@ pub(crate) mod public {
 use crate::sys::hint::Hint;
 use core::ptr::null_mut;
 use kernel::{error::from_err_ptr, prelude::*};
-
-/// The name under which `rdma resource` lists what ibal makes.
-const RESOURCE_OWNER: &CStr = c"ibal";
 
 /// A pointer to an object of the RDMA core, set when that has been made.
 ///

@@ -176,6 +176,14 @@ logged() {
 	done
 }
 
+# Memory
+
+# free_bytes: with the pages on the per-CPU lists, which MemFree leaves out.
+free_bytes() {
+	awk '/pages free/ || $1 == "count:" { pages += $NF } END { printf "%.0f\n", pages * 4096 }' \
+		/proc/zoneinfo
+}
+
 # ibal's tree
 
 # shellcheck disable=SC2034
@@ -277,7 +285,7 @@ siw_delete() { rdma link delete "$SIW_LINK"; }
 # delay_loopback: siw answers a connection request before it watches the socket, and overlooks a
 # first message that arrives in between. Without a delay, the peer can be that fast.
 delay_loopback() {
-	tc qdisc add dev lo root netem delay 10ms || skip_all "cannot delay lo with netem"
+	tc qdisc add dev lo root netem delay 40ms || skip_all "cannot delay lo with netem"
 	defer tc qdisc delete dev lo root
 }
 

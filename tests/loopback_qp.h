@@ -6,7 +6,14 @@
 
 #include "self_connect.h"
 
+#ifndef LOOPBACK_DEPTH
 #define LOOPBACK_DEPTH	8
+#endif
+
+/* ib_free_cq() can free a CQ that a softirq has just polled, and is about to arm again. */
+#ifndef LOOPBACK_POLL
+#define LOOPBACK_POLL	IB_POLL_WORKQUEUE
+#endif
 
 struct loopback {
 	struct ib_cq *cq;
@@ -41,7 +48,7 @@ static inline int loopback_make(struct loopback *own, struct ib_pd *pd)
 
 	*own = (struct loopback){ .unsignalled.done = loopback_ignore, .last.done = loopback_done };
 	init_completion(&own->done);
-	own->cq = ib_alloc_cq(pd->device, NULL, LOOPBACK_DEPTH + 1, 0, IB_POLL_SOFTIRQ);
+	own->cq = ib_alloc_cq(pd->device, NULL, LOOPBACK_DEPTH + 1, 0, LOOPBACK_POLL);
 	if (IS_ERR(own->cq))
 		return PTR_ERR(own->cq);
 	init.send_cq = own->cq;

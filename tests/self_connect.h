@@ -9,6 +9,10 @@
 
 #include "mock/mock.h"
 
+#ifndef SELF_ACK_TIMEOUT
+#define SELF_ACK_TIMEOUT 20
+#endif
+
 /* The GID of the link's IPv6 address. ibal's loopback queues use it too, and so cost the same. */
 static inline const struct ib_gid_attr *own_ip6_gid(struct ib_device *device)
 {
@@ -53,7 +57,7 @@ static inline int move_qp(struct ib_qp *qp, struct ib_qp_attr *attr, int state, 
 static inline int connect_to_self(struct ib_qp *qp)
 {
 	struct ib_qp_attr attr = {
-		.port_num = 1, .path_mtu = IB_MTU_1024, .timeout = 20, .retry_cnt = 7,
+		.port_num = 1, .path_mtu = IB_MTU_1024, .timeout = SELF_ACK_TIMEOUT, .retry_cnt = 7,
 		.max_rd_atomic = 1, .max_dest_rd_atomic = 1, .dest_qp_num = qp->qp_num,
 		.qp_access_flags = IB_ACCESS_REMOTE_READ | IB_ACCESS_REMOTE_WRITE,
 	};

@@ -133,7 +133,9 @@ impl<T> Clone for Mailbox<T> {
 
 impl<T: Unpin> Mailbox<T> {
     pub(crate) fn new() -> Result<Self> {
-        Arc::pin_init(new_spinlock_irq!(KVec::new()), GFP_KERNEL).map(Self)
+        // An injected fault must not lose the first values.
+        let values = KVec::with_capacity(4, GFP_KERNEL)?;
+        Arc::pin_init(new_spinlock_irq!(values), GFP_KERNEL).map(Self)
     }
 
     pub(crate) fn post(&self, value: T) {

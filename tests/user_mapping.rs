@@ -6,7 +6,7 @@
 
 use kernel::{
     bindings,
-    error::from_err_ptr,
+    error::{from_err_ptr, to_result},
     prelude::*,
     uaccess::{UserPtr, UserSlice},
 };
@@ -39,6 +39,18 @@ impl UserMapping {
     #[inline]
     pub(crate) fn at(&self, offset: usize) -> UserPtr {
         UserPtr::from_addr(self.start.wrapping_add(offset))
+    }
+
+    pub(crate) fn iter(
+        &self,
+        offset: usize,
+        len: usize,
+        direction: u32,
+    ) -> Result<bindings::iov_iter> {
+        let (start, mut iter) = (self.at(offset).as_mut_ptr(), bindings::iov_iter::default());
+        // SAFETY: It checks the range, and initialises `iter`.
+        to_result(unsafe { bindings::import_ubuf(direction as c_int, start, len, &mut iter) })?;
+        Ok(iter)
     }
 
     /// Puts new pages in place of the old.

@@ -9,13 +9,10 @@ use crate::{
     bindings::{
         self, ibal_cache, ibal_cache_attr, ibal_cache_owner, ibal_domain, ibal_lease, ibal_space,
     },
-    mr::{
-        cache::{
-            builder::CacheBuilder,
-            owner::{Grant, OwnerInner},
-            CacheInner, CacheRange,
-        },
-        lasting::terms::Permissions,
+    mr::cache::{
+        builder::CacheBuilder,
+        owner::{Grant, OwnerInner},
+        CacheInner, CacheRange,
     },
     sys::log::explain,
     verbs::domain::DomainInner,
@@ -46,18 +43,23 @@ unsafe fn range(space: ibal_space, start: c_ulong, len: usize) -> Result<CacheRa
     }
 }
 
+/// What writes a lease to `place`.
+///
 /// # Safety
 ///
-/// `place` is valid for writes.
+/// `place` is null, or valid for writes while the result lives.
 #[inline]
-unsafe fn deliver(grant: Grant, place: NonNull<ibal_lease>) {
-    let lease = ibal_lease {
-        extent: export_extent(grant.extent),
-        serial: grant.serial,
-        slot: grant.slot,
-    };
-    // SAFETY: By this function's contract.
-    unsafe { place.write(lease) };
+unsafe fn delivery(place: *mut ibal_lease) -> Result<impl FnOnce(Grant)> {
+    let place = NonNull::new(place).ok_or(EINVAL)?;
+    Ok(move |grant: Grant| {
+        let lease = ibal_lease {
+            extent: export_extent(grant.extent),
+            serial: grant.serial,
+            slot: grant.slot,
+        };
+        // SAFETY: By this function's contract.
+        unsafe { place.write(lease) };
+    })
 }
 
 #[no_mangle]
@@ -113,17 +115,15 @@ unsafe extern "C" fn ibal_lease_get(
     lease: *mut ibal_lease,
 ) -> c_int {
     errno(|| {
-        let place = NonNull::new(lease).ok_or(EINVAL)?;
-        // SAFETY: The caller passes a handle, and keeps the memory.
-        let (owner, range) = unsafe {
+        // SAFETY: The caller passes a handle and a place for the answer, and keeps the memory.
+        let (owner, deliver, range) = unsafe {
             (
                 borrow::<OwnerInner, _>(owner)?,
+                delivery(lease)?,
                 range(space, start, length)?,
             )
         };
-        // SAFETY: The caller passes a place for the answer.
-        let deliver = move |grant| unsafe { deliver(grant, place) };
-        owner.lease(range, Permissions::checked(access)?, deliver)
+        owner.lease(range, access, deliver)
     })
 }
 
@@ -137,19 +137,15 @@ unsafe extern "C" fn ibal_lease_find(
     lease: *mut ibal_lease,
 ) -> c_int {
     errno(|| {
-        let place = NonNull::new(lease).ok_or(EINVAL)?;
-        // SAFETY: The caller passes a handle, and keeps the memory.
-        let (owner, range) = unsafe {
+        // SAFETY: The caller passes a handle and a place for the answer, and keeps the memory.
+        let (owner, deliver, range) = unsafe {
             (
                 borrow::<OwnerInner, _>(owner)?,
+                delivery(lease)?,
                 range(space, start, length)?,
             )
         };
-        // SAFETY: The caller passes a place for the answer.
-        let deliver = move |grant| unsafe { deliver(grant, place) };
-        owner
-            .find(range, Permissions::checked(access)?)
-            .map(deliver)
+        owner.find(range, access).map(deliver)
     })
 }
 

@@ -18,7 +18,7 @@ use crate::{
         private_queue::Supplied,
     },
     sys::{hint::Hint, log::explain},
-    verbs::{domain::DomainInner, fmr::Runner, queue::QueueInner},
+    verbs::{domain::DomainInner, queue::QueueInner, wr::Runner},
 };
 use core::ptr::NonNull;
 use kernel::{prelude::*, sync::Arc};

@@ -10,7 +10,7 @@ use crate::{
     bindings::{self, ibal_client, ibal_domain, ibal_extent, ibal_region, ibal_region_attr},
     mr::{
         lasting::terms::{DmaOrdering, Extent, Permissions},
-        region::{builder::RegionBuilder, directory, Region, RegionInner},
+        region::{builder::RegionBuilder, lkeys, Region, RegionInner},
     },
     object::Resource,
     sys::log::explain,
@@ -170,7 +170,7 @@ unsafe extern "C" fn ibal_region_find_lkey(
     export(|| {
         // SAFETY: The caller passes a handle.
         let client = unsafe { borrow::<ClientInner, _>(client) }?;
-        directory::next_with_lkey(client.node(), lkey, after).ok_or(ENOENT)
+        lkeys::next_with_lkey(client.node(), lkey, after).ok_or(ENOENT)
     })
 }
 

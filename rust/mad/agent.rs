@@ -20,6 +20,7 @@ use crate::{
     sys::{
         gate::Gate,
         log::explain,
+        reclaim,
         work::{Job, Lane, Run},
     },
     verbs::{
@@ -63,6 +64,11 @@ impl Settings {
         {
             let why = "an agent has up to 1024 sends and transfers, of 256 bytes to 16 MiB";
             return Err(explain(EINVAL, fmt!("{}", why)));
+        }
+        // Peers decide how much of this is used.
+        if !reclaim::is_conceivable(self.max_transfers.saturating_mul(self.max_size)) {
+            let why = "an agent's transfers could take more than half of the memory";
+            return Err(explain(ENOMEM, fmt!("{}", why)));
         }
         Ok(self)
     }

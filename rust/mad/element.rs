@@ -13,7 +13,7 @@ use crate::{
     },
 };
 use core::ptr::NonNull;
-use kernel::{alloc::flags::__GFP_NOWARN, prelude::*, sync::Arc};
+use kernel::{prelude::*, sync::Arc};
 
 /// The addressing and outcome of a send or receive, and a word for the element's owner.
 ///
@@ -142,7 +142,7 @@ impl Mad {
         let kept = old.get(..size).unwrap_or(old);
         let mut large = None;
         if size > MAD_BYTES {
-            let mut bytes = AnyVec::with_capacity(size, GFP_KERNEL | __GFP_NOWARN)?;
+            let mut bytes = AnyVec::with_capacity(size, GFP_KERNEL)?;
             bytes.extend_from_slice(kept, GFP_KERNEL)?;
             bytes.resize(size, 0, GFP_KERNEL)?;
             large = Some(KBox::new(bytes, GFP_KERNEL)?);

@@ -347,7 +347,7 @@ impl MadEndpointBuilder<'_> {
     }
 
     /// Opens the endpoint. Sleeps. Fails with `EINVAL` for a bad port or depth, `EOPNOTSUPP` on
-    /// iWARP, or `ENODEV`.
+    /// iWARP, `ENOMEM` or `ENODEV`.
     ///
     /// `receive` gets each MAD of 256 bytes and base version 1, one at a time, and may sleep.
     /// Other datagrams are counted and dropped.

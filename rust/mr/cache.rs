@@ -19,11 +19,11 @@ use super::private_queue::PrivateQueue;
 use crate::{
     object::{impl_destroy, Handle, Kind, Node, Resource},
     sys::{
-        address_space::SpaceId, flags_lock::FlagsLock, hint::Hint, shrinker::Shrinker, span::Span,
-        work::Job,
+        address_space::SpaceId, flags_lock::FlagsLock, hint::Hint, shrinker::Shrinker, work::Job,
     },
     verbs::{domain::DomainInner, kinds},
 };
+use index::Query;
 use kernel::{
     fmt,
     prelude::*,
@@ -62,12 +62,18 @@ impl CacheRange {
     }
 
     #[inline]
-    fn locate(self) -> Result<(SpaceId, Span)> {
-        let span = Span::new(self.start, self.len)?;
-        match self.user {
-            true => Ok((SpaceId::current()?, span)),
-            false => Ok((SpaceId::KERNEL, span)),
-        }
+    fn query(self, flags: u32) -> Result<Query> {
+        let space = match self.user {
+            true => SpaceId::current()?,
+            false => SpaceId::KERNEL,
+        };
+        let (start, len) = (self.start, self.len);
+        Ok(Query {
+            space,
+            start,
+            len,
+            flags,
+        })
     }
 }
 

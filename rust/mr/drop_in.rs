@@ -18,6 +18,9 @@ use crate::{
 };
 use kernel::{alloc::Flags, fmt, prelude::*, sync::Arc};
 
+/// Some providers take more pages than they admit to, and warn only where their allocator gives up.
+const TOLERATED_PAGES: u32 = 1 << 16;
+
 /// Each `init` on a list adds a pool under its address.
 static POOLS: AddressMap<DropInPool> = AddressMap::new();
 
@@ -142,12 +145,20 @@ unsafe fn add_pool(list: MrList, count: usize, recipe: MrRecipe) -> Result {
     let pd = list.pd().ok_or(EINVAL)?;
     // SAFETY: The QP holds its PD.
     let owner = Owner::new(unsafe { pd.creator() }.unwrap_or(c"unknown"), None)?;
+    // SAFETY: As above.
+    let limit = unsafe { pd.max_pages() }.max(TOLERATED_PAGES);
+    if recipe.entries > limit {
+        return Err(explain(
+            EINVAL,
+            fmt!("an MR cannot have {} pages", recipe.entries),
+        ));
+    }
     let root = verbs::root().ok_or(ENODEV)?;
     let limits = Limits {
         min: count,
         max: count,
         grow: 1,
-        extra_bytes: RawMr::LEAST_BYTES,
+        extra_bytes: RawMr::bytes(recipe.all_entries()),
         idle_msecs: 0,
         // ULPs have a queue for each CPU, and a pool for each queue.
         per_cpu: false,

@@ -249,8 +249,8 @@ impl FastRegPool {
     /// else can drain. They count towards `max`. Destroying it revokes only them, not what it has
     /// borrowed.
     ///
-    /// Fails with `EINVAL` if the reserves and `min`
-    /// would pass that or this is a reserve itself, or `EBUSY` if too many MRs are out.
+    /// Fails with `EINVAL` if the reserves and `min` would pass `max` or this is a reserve itself,
+    /// `EBUSY` if too many MRs are out, `ENOMEM` or `ENODEV`.
     pub fn reserve(&self, count: u32) -> Result<Self> {
         self.0.create_reserve(count).map(Self)
     }

@@ -9,10 +9,9 @@ use crate::{
     sys::{hint::Hint, latch::Latch, log::explain, memory::AnyVec, reclaim::NoIo},
     verbs::{
         domain::DomainInner,
-        fmr::Runner,
         kinds,
-        queue::{Queue, QueueBuilder, QueueInner, Ticket},
-        wr::{Completion, SendWr},
+        queue::{Own, Queue, QueueBuilder, QueueInner, Ticket},
+        wr::{Completion, Runner, SendWr},
     },
 };
 use core::ptr::NonNull;
@@ -248,11 +247,14 @@ unsafe fn run_on(queue: &QueueInner, mut chain: &mut [SendWr]) -> Result {
         let complete = move |completion: &Completion| unsafe { reply.send(completion) };
         // SAFETY: That much was reserved, and the caller keeps the MRs while we wait.
         unsafe { ticket.post(part, complete) };
-        if !queue.node().is_live() || !done.wait_for(PATIENCE_MSECS) {
+        let answered = queue.node().is_live() && done.wait_for(PATIENCE_MSECS);
+        // Asked before our own stop, so that only a teardown by others passes for one.
+        let torn_down = !queue.node().is_live() && !queue.own().is_ok_and(Own::has_lost_a_post);
+        if !answered {
             queue.node().stop();
         }
         if !succeeded.get() {
-            return Err(EIO);
+            return Err(if torn_down { ENODEV } else { EIO });
         }
         chain = rest;
     }

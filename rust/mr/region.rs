@@ -2,10 +2,11 @@
 
 //! Regions: memory that stays registered.
 //!
-//! Nothing is taken under a region's spinlock, or under the lock of the directory.
+//! Nothing is taken under a region's spinlock, or under the locks of the lkeys and the cookies.
 
 pub(crate) mod builder;
-pub(crate) mod directory;
+pub(crate) mod lkeys;
+mod shared;
 
 use super::lasting::{
     backing::Backing,
@@ -19,12 +20,23 @@ use crate::{
     sys::hint::Hint,
     verbs::{client::Client, domain::DomainInner, kinds},
 };
-use directory::Membership;
 use kernel::{
     fmt,
     prelude::*,
     sync::{Arc, SpinLockIrq},
 };
+use shared::Membership;
+
+/// # Safety
+///
+/// Called once, before any region is made.
+pub(crate) unsafe fn init() {
+    // SAFETY: By this function's contract.
+    unsafe {
+        lkeys::init();
+        shared::init();
+    }
+}
 
 /// What a region has until it is released.
 struct Holdings {
@@ -97,7 +109,7 @@ impl Resource for RegionInner {
     }
 
     fn release(&self) {
-        directory::unlist(self);
+        lkeys::unlist(self);
         self.transfers.settle();
         let holdings = self.holdings.lock().take();
         // SAFETY: Our transfers have ended, and a ULP in C ends its own before the region.
@@ -148,7 +160,7 @@ impl Region {
     pub fn with_lkey(client: &Client, lkey: u32) -> impl Iterator<Item = Self> + '_ {
         let mut after = 0;
         core::iter::from_fn(move || {
-            let region = directory::next_with_lkey(client.0.node(), lkey, after)?;
+            let region = lkeys::next_with_lkey(client.0.node(), lkey, after)?;
             after = region.node.id();
             Some(Self(region))
         })

@@ -50,8 +50,8 @@ pub trait Object: Sealed {
 
 /// An object that can be torn down while handles to it remain.
 ///
-/// The sleeping forms wait for callbacks, so a callback of this object, or of one below it, must
-/// use [`Destroy::destroy_async`].
+/// The sleeping forms wait for callbacks and completions. So a callback of this object, of one
+/// below it, or of a queue that shares a CQ with those, must use [`Destroy::destroy_async`].
 pub trait Destroy: Object {
     /// Tears down the object and all that is below it or uses it, and stops the queues that use
     /// its memory. Sleeps until the hardware is released.

@@ -112,7 +112,8 @@ impl Node {
         }
     }
 
-    fn watched(&self, body: impl FnOnce()) {
+    /// Runs `body`, a part of the object's teardown, and logs if that gets stuck.
+    pub(crate) fn watched(&self, body: impl FnOnce()) {
         with_watchdog(STUCK_AFTER_MSECS, &|| self.report_stuck(), body);
     }
 

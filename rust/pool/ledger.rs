@@ -7,6 +7,7 @@ use super::{
     queue::Queue,
     Shelf, Stats, Stock,
 };
+use crate::sys::memory::AnyVec;
 use kernel::{
     list::{List, ListArc},
     prelude::*,
@@ -138,7 +139,7 @@ impl<S: Stock> Bin<S> {
 pub(super) struct Ledger<S: Stock> {
     pub(super) phase: Phase,
     /// Indexed by [`Shelf::index`]. A released shelf leaves a gap for a later one.
-    pub(super) bins: KVec<Option<Bin<S>>>,
+    pub(super) bins: AnyVec<Option<Bin<S>>>,
     /// Entries that are idle or out, those of released shelves included.
     pub(super) live: usize,
     /// Entries being made or retired.
@@ -161,7 +162,7 @@ impl<S: Stock> Ledger<S> {
     pub(super) fn new() -> Self {
         Self {
             phase: Phase::Open,
-            bins: KVec::new(),
+            bins: AnyVec::new(),
             live: 0,
             in_transit: 0,
             making: 0,

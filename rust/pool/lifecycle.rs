@@ -10,7 +10,8 @@ use super::{
     Fit, Limits, Pool, Shelf, Stock,
 };
 use crate::sys::{
-    reclaim::{self, NoIo},
+    memory::AnyVec,
+    reclaim::{self, Budget, NoIo},
     shrinker::Shrinker,
     work::{Job, Lane},
 };
@@ -25,10 +26,9 @@ use kernel::{
 const MAX_ENTRIES: usize = 1 << 24;
 
 impl Limits {
-    /// Refuses to make `count` entries in one go if memory could not stand it.
-    fn afford<S: Stock>(&self, count: usize) -> Result {
-        let each = entry_bytes::<S>().saturating_add(self.extra_bytes);
-        reclaim::afford(count.saturating_mul(each))
+    /// Roughly what `count` entries take.
+    pub(super) fn bytes<S: Stock>(&self, count: usize) -> usize {
+        count.saturating_mul(entry_bytes::<S>().saturating_add(self.extra_bytes))
     }
 }
 
@@ -41,7 +41,7 @@ impl<S: Stock> Pool<S> {
             return Err(EINVAL);
         }
         limits.grow = limits.grow.min(limits.max);
-        limits.afford::<S>(limits.min.max(limits.grow))?;
+        reclaim::afford(limits.bytes::<S>(limits.min.max(limits.grow)))?;
 
         let pool = Arc::pin_init(
             try_pin_init!(Self {
@@ -89,7 +89,7 @@ impl<S: Stock> Pool<S> {
         let upkeep = self.upkeep.lock();
         let no_io = NoIo::enter();
         let index = self.vacancy(floor)?;
-        self.limits.afford::<S>(floor)?;
+        reclaim::afford(self.limits.bytes::<S>(floor))?;
         let entries = grows_on.map_or(self.limits.max, |_| floor);
         let shelf = Shelf {
             magazines: Magazines::new(&self.limits, entries)?,
@@ -108,7 +108,7 @@ impl<S: Stock> Pool<S> {
         ledger.serve();
         drop(ledger);
 
-        let filled = shelf.fill();
+        let filled = shelf.fill(floor);
         drop((no_io, upkeep));
         filled.inspect_err(|_| shelf.release())?;
         Ok(shelf)
@@ -127,8 +127,9 @@ impl<S: Stock> Pool<S> {
         let len = ledger.bins.len();
         drop(ledger);
 
-        let mut bins = KVec::with_capacity(len + 1, GFP_KERNEL)?;
-        for _ in 0..=len {
+        let room = (2 * len).max(1);
+        let mut bins = AnyVec::with_capacity(room, GFP_KERNEL)?;
+        for _ in 0..room {
             bins.push(None, GFP_KERNEL)?;
         }
         let mut ledger = self.ledger.lock();
@@ -219,16 +220,23 @@ impl<S: Stock> Pool<S> {
 
 impl<S: Stock> Shelf<S> {
     /// Makes the entries of a new shelf. The caller holds `upkeep`.
-    fn fill(self: &Arc<Self>) -> Result {
+    fn fill(self: &Arc<Self>, floor: usize) -> Result {
         let pool = &*self.pool;
+        let min = if self.index == HOME {
+            pool.limits.min
+        } else {
+            0
+        };
+        let budget = Budget::new(pool.limits.bytes::<S>(floor.max(min)));
         loop {
             while pool.retire_one() {}
             let mut ledger = pool.ledger.lock();
-            let below_min = self.index == HOME && ledger.live < pool.limits.min;
+            let below_min = ledger.live < min;
             let bin = ledger.open_bin(self)?;
             if bin.owned >= bin.floor && !below_min {
                 return Ok(());
             }
+            budget.check()?;
             if !ledger.make_room(self, 1, true) {
                 return Err(EBUSY);
             }

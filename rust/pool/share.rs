@@ -10,6 +10,7 @@ use super::{
     ledger::{Bin, Ledger, Phase, HOME},
     Fit, Shelf, Stock,
 };
+use crate::sys::reclaim;
 use kernel::{prelude::*, sync::Arc};
 
 fn fit<S: Stock>(from: &Bin<S>, to: &Shelf<S>) -> Fit {
@@ -39,7 +40,9 @@ impl<S: Stock> Ledger<S> {
         self.open_bin(shelf)?;
         let barred = self.bins().filter(|bin| fit(bin, shelf) == Fit::No);
         let barred: usize = barred.map(|bin| bin.floor).sum();
-        if count == 0 || count > shelf.pool().limits.max.saturating_sub(barred) {
+        let limits = shelf.pool().limits();
+        let fits = count <= self.live || reclaim::is_conceivable(limits.bytes::<S>(count));
+        if count == 0 || count > limits.max.saturating_sub(barred) || !fits {
             return Err(EINVAL);
         }
         Ok(())

@@ -91,7 +91,10 @@ impl<S: Stock> Shelf<S> {
             if let Some(taken) = ledger.request(self, count)? {
                 return Ok(Batch(taken));
             }
-            if !S::MAKES_ATOMICALLY || ledger.queue.has_waiting() || !ledger.reserve(&self.pool) {
+            if !S::MAKES_ATOMICALLY
+                || ledger.queue.has_waiting()
+                || !ledger.reserve_growth(&self.pool)
+            {
                 return Err(EAGAIN);
             }
             drop(ledger);

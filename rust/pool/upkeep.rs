@@ -7,7 +7,11 @@ use super::{
     ledger::{Ledger, Phase, HOME},
     Pool, Shelf, Stock,
 };
-use crate::sys::{reclaim::NoIo, shrinker::Shrink, work::Run};
+use crate::sys::{
+    reclaim::{self, NoIo},
+    shrinker::Shrink,
+    work::Run,
+};
 use kernel::{
     alloc::{flags::__GFP_NOWARN, Flags},
     prelude::*,
@@ -36,6 +40,17 @@ impl<S: Stock> Ledger<S> {
         self.in_transit += usize::from(room);
         self.making += usize::from(room);
         room
+    }
+
+    /// As [`Ledger::reserve`], if memory can also stand more entries above the reserves.
+    pub(super) fn reserve_growth(&mut self, pool: &Pool<S>) -> bool {
+        let (mut floors, mut owed) = (0, false);
+        for bin in self.bins() {
+            floors += bin.floor;
+            owed |= bin.owned < bin.floor;
+        }
+        let above = self.live.saturating_sub(pool.limits.min.max(floors));
+        (owed || reclaim::afford_more(pool.limits.bytes::<S>(above)).is_ok()) && self.reserve(pool)
     }
 
     /// The shelf that most needs an entry: reserves first, then that of the first waiter.
@@ -171,8 +186,8 @@ impl<S: Stock> Pool<S> {
             let Some(shelf) = ledger.neediest(self) else {
                 return;
             };
-            // Without room, a get is making the last entry, and may yet fail to.
-            let room = ledger.reserve(self);
+            // Without room, memory is short, or a get is making the last entry and may yet fail to.
+            let room = ledger.reserve_growth(self);
             drop(ledger);
             if !room || shelf.make_reserved(GFP_KERNEL | __GFP_NOWARN).is_err() {
                 return self.back_off();

@@ -2,9 +2,8 @@
 
 //! The calling process's address space, and hearing of changes to it.
 
-use super::{log::explain, span::Span};
+use super::{cpu, log::explain, span::Span};
 use crate::bindings;
-use core::ops::Deref;
 use kernel::{
     error::to_result,
     mm::{virt::flags, Mm, MmWithUser},
@@ -28,7 +27,9 @@ impl SpaceId {
     /// That of the calling process. Fails with `ESRCH` in a kernel thread.
     #[inline]
     pub(crate) fn current() -> Result<Self> {
-        current_mm(current!()).map(|mm| Self::of(mm.deref()))
+        // SAFETY: The current task is valid, and only it changes its `mm`.
+        let mm = unsafe { (*cpu::current_task()).mm };
+        (!mm.is_null()).then_some(Self(mm.addr())).ok_or(ESRCH)
     }
 
     /// For hashing only.

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The number of the current CPU, for choosing among per-CPU data.
+//! The current CPU and its task, for hot paths.
 
 /// `raw_smp_processor_id()`. The caller may be on another CPU by the time it uses the result.
 #[cfg(not(all(CONFIG_X86_64, CONFIG_SMP)))]
@@ -25,4 +25,28 @@ pub(crate) fn current_hint() -> usize {
         );
     }
     cpu
+}
+
+/// `current`, which stays valid while the caller runs.
+#[cfg(not(all(CONFIG_X86_64, CONFIG_SMP)))]
+#[inline]
+pub(crate) fn current_task() -> *mut crate::bindings::task_struct {
+    kernel::task::Task::current_raw()
+}
+
+/// The same, as its one instruction.
+#[cfg(all(CONFIG_X86_64, CONFIG_SMP))]
+#[inline]
+pub(crate) fn current_task() -> *mut crate::bindings::task_struct {
+    let task;
+    // SAFETY: It reads this CPU's copy of a per-CPU variable that the kernel exports.
+    unsafe {
+        core::arch::asm!(
+            "mov {task}, qword ptr gs:[rip + {variable}]",
+            task = out(reg) task,
+            variable = sym crate::bindings::current_task,
+            options(nostack, readonly, preserves_flags),
+        );
+    }
+    task
 }

@@ -41,14 +41,13 @@ impl<K> Unpin for Intervals<K> {}
 
 impl<K: Ord + Copy> Intervals<K> {
     pub(crate) fn new(members: usize) -> Result<Self> {
-        let flags = GFP_KERNEL | __GFP_NOWARN;
-        let mut nodes = AnyVec::with_capacity(members, flags)?;
+        let mut nodes = AnyVec::with_capacity(members, GFP_KERNEL)?;
         for _ in 0..members {
             nodes.push_within_capacity(Opaque::zeroed())?;
         }
         Ok(Self {
             nodes,
-            keys: AnyVec::from_elem(None, members, flags)?,
+            keys: AnyVec::from_elem(None, members, GFP_KERNEL)?,
             roots: RBTree::new(),
         })
     }

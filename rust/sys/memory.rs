@@ -1,7 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Large allocations that may be freed in any context but NMI. `vfree` sleeps, even under a spinlock.
+//! Raw memory: large allocations that may be freed in any context but NMI, which `vfree` may not
+//! be, and memory that a device can still reach.
 
+use super::reclaim;
 use crate::bindings;
 use core::{alloc::Layout, ptr::NonNull};
 use kernel::{
@@ -29,7 +31,7 @@ pub(crate) fn leak_on_purpose<T: 'static>(value: Arc<T>) {
     unsafe { bindings::ibal_helper_kmemleak_not_leak(value.into_foreign()) }
 }
 
-/// `KVmalloc`, with a `free` that does not sleep.
+/// `KVmalloc`, with a `free` that does not sleep. It refuses what [`reclaim::afford`] does.
 pub(crate) struct Anywhere;
 
 /// A vector of any size that may be dropped anywhere.
@@ -46,8 +48,9 @@ unsafe impl Allocator for Anywhere {
         flags: Flags,
         nid: NumaNode,
     ) -> Result<NonNull<[u8]>, AllocError> {
+        reclaim::afford(layout.size()).map_err(|_| AllocError)?;
         // SAFETY: The contracts are the same, and `ptr` came from `KVmalloc`.
-        unsafe { KVmalloc::realloc(ptr, layout, old_layout, flags, nid) }
+        unsafe { KVmalloc::realloc(ptr, layout, old_layout, flags | __GFP_NOWARN, nid) }
     }
 
     unsafe fn free(ptr: NonNull<u8>, layout: Layout) {
@@ -56,4 +59,14 @@ unsafe impl Allocator for Anywhere {
             unsafe { free_anywhere(ptr) }
         }
     }
+}
+
+/// Copies bytes that a device may be using.
+///
+/// # Safety
+///
+/// Both ranges are allocated, they do not overlap, and no reference to `to` is in use.
+pub(crate) unsafe fn copy_shared(to: *mut u8, from: *const u8, len: usize) {
+    // SAFETY: By this function's contract.
+    unsafe { bindings::ibal_helper_copy_shared_bytes(to.cast(), from.cast(), len) }
 }

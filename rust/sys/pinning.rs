@@ -6,11 +6,12 @@ use super::{
     address_space::{current_mm, explain_fault, SpaceId},
     frame::Frame,
     memory::AnyVec,
+    reclaim::{self, Budget},
     span::Span,
 };
 use crate::bindings;
 use kernel::{
-    mm::Mm,
+    mm::{virt::flags::HUGETLB, Mm},
     page::PAGE_SIZE,
     prelude::*,
     sync::{
@@ -47,9 +48,44 @@ pub(crate) fn check_limit(span: Span) -> Result {
 
 /// Fails with `E2BIG` if the machine has less memory than `span`.
 pub(crate) fn check_size(span: Span) -> Result {
-    // SAFETY: The helper only reads a counter.
-    let fits = span.pages() <= unsafe { bindings::ibal_helper_totalram_pages() };
+    let fits = span.pages() <= reclaim::total_pages();
     fits.then_some(()).ok_or(E2BIG)
+}
+
+fn is_large(span: Span) -> bool {
+    reclaim::afford(span.size()).is_err()
+}
+
+/// Fails with `ENOMEM` if `span` is so much larger than all that the calling process, and the file
+/// that it maps there, have in memory that the rest cannot be faulted in.
+fn check_absent(span: Span) -> Result {
+    let task = current!();
+    let mm = current_mm(task)?;
+    let mappings = mm.mmap_read_lock();
+    // Huge pages are set aside beforehand, and a hole is for the pin to report.
+    let vma = mappings.vma_lookup(span.start());
+    let Some(vma) = vma.filter(|vma| vma.flags() & HUGETLB == 0) else {
+        return Ok(());
+    };
+    // SAFETY: `mm` is valid, and the helper only reads its counters.
+    let mut present = unsafe { bindings::ibal_helper_get_mm_rss(mm.as_raw()) };
+    // SAFETY: The lock keeps the mapping as it is.
+    let file = unsafe { (*vma.as_ptr()).vm_file };
+    if !file.is_null() {
+        // SAFETY: The mapping holds its file.
+        present += unsafe { bindings::ibal_helper_file_cached_pages(file) };
+    }
+    reclaim::afford(span.pages().saturating_sub(present) * PAGE_SIZE)
+}
+
+/// Faults a large `span` in ahead of a provider, which would go on until the OOM killer came.
+///
+/// Sleeps. Fails like [`UserPages::pin`].
+pub(crate) fn prepare_for_provider(span: Span, write: bool) -> Result {
+    match is_large(span) {
+        true => Pins::take(span, write).map(drop),
+        false => Ok(()),
+    }
 }
 
 /// # Invariants
@@ -62,10 +98,15 @@ struct Pins {
 
 impl Pins {
     fn take(span: Span, write: bool) -> Result<Self> {
-        let frames = AnyVec::with_capacity(span.pages(), GFP_KERNEL | __GFP_NOWARN)?;
+        if is_large(span) {
+            check_absent(span)?;
+        }
+        let budget = Budget::new(span.size());
+        let frames = AnyVec::with_capacity(span.pages(), GFP_KERNEL)?;
         let mut pins = Self { frames, write };
         let flags = bindings::FOLL_LONGTERM | if write { bindings::FOLL_WRITE } else { 0 };
         while pins.frames.len() < span.pages() {
+            budget.check()?;
             let done = pins.frames.len();
             let start = span.whole_pages().start() + done * PAGE_SIZE;
             let count = (span.pages() - done).min(CHUNK) as c_int;

@@ -24,18 +24,59 @@ impl Drop for NoIo {
     }
 }
 
-/// Whether `bytes` is at most half of the available memory, and so far from the OOM killer.
-pub(crate) fn can_spare(bytes: usize) -> bool {
+/// So little is left to the allocator, since reclaim itself may depend on it.
+const SMALL: usize = 1 << 20;
+
+/// The bytes that can be had without swapping. Any context.
+fn available() -> usize {
     // SAFETY: It only reads counters.
     let pages = unsafe { kernel::bindings::si_mem_available() };
-    bytes / PAGE_SIZE <= usize::try_from(pages).unwrap_or(0) / 2
+    usize::try_from(pages).map_or(0, |pages| pages.saturating_mul(PAGE_SIZE))
 }
 
-/// Fails with `ENOMEM` for a large allocation that might wake the OOM killer. A small one is left
-/// to the allocator, since reclaim may depend on it.
+pub(crate) fn total_pages() -> usize {
+    // SAFETY: It only reads a counter.
+    unsafe { bindings::ibal_helper_totalram_pages() }
+}
+
+/// Whether [`afford`] could grant `bytes` on this machine, if nothing else used memory.
+pub(crate) fn is_conceivable(bytes: usize) -> bool {
+    bytes / PAGE_SIZE <= total_pages() / 2
+}
+
+/// Fails with `ENOMEM` for more than half of the available memory, which keeps the OOM killer far.
 pub(crate) fn afford(bytes: usize) -> Result {
-    const SMALL: usize = 1 << 20;
-    (bytes <= SMALL || can_spare(bytes))
+    (bytes <= SMALL || bytes <= available() / 2)
         .then_some(())
         .ok_or(ENOMEM)
+}
+
+/// Fails with `ENOMEM` once something that grows in steps has `taken` more than it leaves, and so
+/// at the same half as [`afford`]. An estimate that is too low still leaves some. Any context.
+pub(crate) fn afford_more(taken: usize) -> Result {
+    (taken <= SMALL || taken <= available())
+        .then_some(())
+        .ok_or(ENOMEM)
+}
+
+/// Watches the memory during a long call whose real cost is not known beforehand.
+pub(crate) struct Budget {
+    /// What was available at the start; 0 for a call that is too small to watch.
+    before: usize,
+}
+
+impl Budget {
+    /// For a call that may take about `bytes`.
+    pub(crate) fn new(bytes: usize) -> Self {
+        let before = if bytes > SMALL { available() } else { 0 };
+        Self { before }
+    }
+
+    /// Fails with `ENOMEM` once half of the memory has gone.
+    pub(crate) fn check(&self) -> Result {
+        match self.before {
+            0 => Ok(()),
+            before => afford_more(before.saturating_sub(available())),
+        }
+    }
 }

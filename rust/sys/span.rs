@@ -51,6 +51,10 @@ impl Span {
         self.start + (self.len - 1)
     }
 
+    pub(crate) fn covers(self, other: Self) -> bool {
+        self.start <= other.start && other.last() <= self.last()
+    }
+
     /// How far into its page the first byte is.
     pub(crate) fn offset(self) -> usize {
         self.start % PAGE_SIZE

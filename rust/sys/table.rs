@@ -36,7 +36,7 @@ impl Table {
     pub(crate) fn new(values: usize) -> Result<Self> {
         let room = values.checked_next_power_of_two().ok_or(E2BIG)?;
         let count = room.checked_mul(2).ok_or(E2BIG)?;
-        let cells = AnyVec::from_elem(Cell::default(), count, GFP_KERNEL | __GFP_NOWARN)?;
+        let cells = AnyVec::from_elem(Cell::default(), count, GFP_KERNEL)?;
         Ok(Self { cells, room })
     }
 
@@ -116,16 +116,24 @@ impl Table {
         self.room = self.room.wrapping_add(1);
     }
 
-    /// Each hash with its value.
-    pub(crate) fn iter(&self) -> impl Iterator<Item = (u32, u32)> + '_ {
-        let used = self.cells.iter().filter(|cell| cell.value != 0);
-        used.map(|cell| (cell.hash, cell.value))
+    /// Removes what is in the cell at `index`, which may wrap, and returns its hash.
+    pub(crate) fn remove_at(&mut self, index: usize) -> Option<u32> {
+        let index = self.wrap(index);
+        let Cell { hash, value } = self.cell(index);
+        self.remove(Spot { index, hash, value });
+        (value != 0).then_some(hash)
+    }
+
+    /// For each cell, its hash and value if it is in use.
+    pub(crate) fn cells(&self) -> impl Iterator<Item = Option<(u32, u32)>> + '_ {
+        let used = |cell: &Cell| (cell.value != 0).then_some((cell.hash, cell.value));
+        self.cells.iter().map(used)
     }
 
     /// Moves into the empty table `larger`, if that is larger, and leaves the unused cells in it.
     pub(crate) fn grow_into(&mut self, larger: &mut Self) {
         if larger.capacity() > self.capacity() {
-            for (hash, value) in self.iter() {
+            for (hash, value) in self.cells().flatten() {
                 larger.set(larger.find(hash, |_| false), value);
             }
             core::mem::swap(self, larger);

@@ -16,7 +16,7 @@ use kernel::{
     workqueue::Queue,
 };
 
-/// A workqueue. Work in one lane may wait for work in another, so each has its own rescuer.
+/// A workqueue. Work in one lane may wait for work in another, so the first two each have a rescuer.
 #[derive(Clone, Copy)]
 pub(crate) enum Lane {
     /// Asynchronous teardown.

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     bindings,
     object::{Handle, Kind, Node, Place, Resource},
-    sys::log::Escaped,
+    sys::{hint::Hint, log::Escaped},
 };
 use core::ops::RangeInclusive;
 use kernel::{
@@ -42,6 +42,8 @@ pub(crate) struct Adapter {
     device: Hardware<bindings::ib_device>,
     ports: RangeInclusive<u32>,
     iwarp: bool,
+    /// Set under the root's mutex, after which no client is paired with the adapter.
+    pub(super) leaving: Hint<bool>,
     /// QPs that the device would not destroy, and the operations that it kept with them.
     leaked_queues: Atomic<u64>,
     leaked_operations: Atomic<u64>,
@@ -84,6 +86,7 @@ impl Adapter {
                 device: Hardware::new(),
                 ports,
                 iwarp,
+                leaving: Hint::new(false),
                 leaked_queues: Atomic::new(0),
                 leaked_operations: Atomic::new(0),
                 name <- new_spinlock_irq!(DeviceName([0; 64])),
@@ -188,10 +191,6 @@ impl Resource for Adapter {
 
     fn node(&self) -> &Arc<Node> {
         &self.node
-    }
-
-    fn farewell(&self) {
-        DeviceInner::withdraw_all(&self.node);
     }
 
     fn stop(&self) {

@@ -102,7 +102,7 @@ impl Client {
         ClientInner::open(ModuleId::of(module.as_ptr()), name, ops).map(Self)
     }
 
-    /// The devices that are there now, newest first.
+    /// The devices that are there now, in no promised order.
     pub fn devices(&self) -> impl Iterator<Item = Device> + '_ {
         self.0.node.live_below().map(Device)
     }

@@ -26,7 +26,7 @@ use kernel::{
     fmt,
     prelude::*,
     sync::{
-        atomic::{Atomic, Relaxed},
+        atomic::{Acquire, Atomic, Release},
         new_spinlock_irq, Arc, SpinLockIrq,
     },
 };
@@ -124,6 +124,8 @@ pub(crate) struct CmIdInner {
     passive: bool,
     peer: Option<SocketAddr>,
     has_queue: Atomic<bool>,
+    /// The ULP has been given the queue, whose end is then the ID's too.
+    pub(super) spent: Hint<bool>,
     answered: Hint<bool>,
 }
 
@@ -139,6 +141,7 @@ impl CmIdInner {
                 id,
                 passive,
                 has_queue: Atomic::new(false),
+                spent: Hint::new(false),
                 answered: Hint::new(false),
             })
         };
@@ -160,12 +163,12 @@ impl CmIdInner {
         pd: *mut bindings::ib_pd,
         attr: &mut bindings::ib_qp_init_attr,
     ) -> Result<*mut bindings::ib_qp> {
-        if self.has_queue.xchg(true, Relaxed) {
+        if self.has_queue.xchg(true, Acquire) {
             return Err(EISCONN);
         }
         // SAFETY: By this function's contract; the ID has no QP yet.
         to_result(unsafe { bindings::rdma_create_qp(self.as_raw(), pd, attr) })
-            .inspect_err(|_| self.has_queue.store(false, Relaxed))?;
+            .inspect_err(|_| self.has_queue.store(false, Release))?;
         // SAFETY: The ID is valid, and only this thread has set its QP.
         Ok(unsafe { (*self.as_raw()).qp })
     }
@@ -222,10 +225,13 @@ impl CmIdInner {
 
     /// Wakes whoever waits in [`CmIdInner::connect`]. Any context.
     pub(super) fn abort_connect(&self) {
-        self.id.events().record(ENODEV);
+        if self.spent.get() {
+            self.id.events().record(ENODEV);
+        }
     }
 
-    /// Destroys the QP that [`CmIdInner::create_qp`] made, and with it ends the connection.
+    /// Destroys the QP that [`CmIdInner::create_qp`] made, and with it ends the connection. The
+    /// QP of a queue that could not be finished leaves the ID free for another.
     ///
     /// # Safety
     ///
@@ -239,7 +245,10 @@ impl CmIdInner {
         drop(handler);
         // SAFETY: The QP is now ours alone, and is not used again.
         let destroyed = unsafe { bindings::ib_destroy_qp_user(qp, core::ptr::null_mut()) };
-        self.node.destroy_async();
+        match self.spent.get() {
+            true => self.node.destroy_async(),
+            false => self.has_queue.store(false, Release),
+        }
         to_result(destroyed)
     }
 }

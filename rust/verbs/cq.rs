@@ -2,17 +2,20 @@
 
 //! Completion queues.
 
-use super::{adapter::Adapter, device::Device, kinds, queue::Ring, Hardware, RESOURCE_OWNER};
+use super::{adapter::Adapter, device::Device, kinds, label::Label, queue::Ring, Hardware};
 use crate::{
     bindings,
     object::{impl_destroy, Handle, Kind, Node, Place, Resource},
-    sys::log::explain,
+    sys::{log::explain, reclaim},
 };
 use kernel::{
     fmt,
     prelude::*,
-    sync::{new_spinlock_irq, Arc, SpinLockIrq},
+    sync::{new_spinlock_irq, rcu, Arc, SpinLockIrq},
 };
+
+/// A guess at what a provider keeps for each entry.
+const ENTRY_BYTES: usize = 128;
 
 /// Where completion callbacks run. Those of one CQ never overlap.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -36,7 +39,7 @@ struct Room {
 pub(crate) struct CqInner {
     node: Arc<Node>,
     pub(super) cq: Hardware<bindings::ib_cq>,
-    entries: u32,
+    pub(super) entries: u32,
     poll: Poll,
     #[pin]
     room: SpinLockIrq<Room>,
@@ -73,9 +76,10 @@ impl CqInner {
                     fmt!("a CQ has 1 to {limit} entries, not {entries}"),
                 ));
             }
-            let (private, name) = (core::ptr::null_mut(), RESOURCE_OWNER.as_char_ptr());
+            reclaim::afford((entries as usize).saturating_mul(ENTRY_BYTES))?;
+            let (private, name) = (core::ptr::null_mut(), Label::get());
             let entries = entries.try_into()?;
-            // SAFETY: The device is valid, and the name is static.
+            // SAFETY: The device is valid, and the name outlasts the CQ.
             this.cq.set(unsafe {
                 bindings::__ib_alloc_cq_any(device, private, entries, context, name)
             })
@@ -107,6 +111,15 @@ impl CqInner {
     unsafe fn free(&self, cq: *mut bindings::ib_cq) {
         // SAFETY: The CQ is valid.
         if unsafe { bindings::ibal_helper_cq_users(cq) } == 0 {
+            if self.poll == Poll::Softirq {
+                // The core's handler arms the CQ after it has given up the polling, which is all
+                // that `ib_free_cq` waits for. A grace period outlasts every softirq.
+                // SAFETY: The CQ is valid, and is polled in a softirq.
+                unsafe { bindings::ibal_helper_disable_cq_softirq(cq) };
+                rcu::synchronize_rcu();
+                // SAFETY: The polling was just disabled.
+                unsafe { bindings::ibal_helper_enable_cq_softirq(cq) };
+            }
             // SAFETY: By this function's contract, and no QP uses the CQ.
             return unsafe { bindings::ib_free_cq(cq) };
         }
@@ -116,6 +129,7 @@ impl CqInner {
             // SAFETY: The CQ is valid, and is polled in a softirq.
             Poll::Softirq => unsafe { bindings::ibal_helper_disable_cq_softirq(cq) },
         }
+        Label::keep_for_good();
         explain(EBUSY, fmt!("{} leaks its CQ", &*self.node));
     }
 }
@@ -155,7 +169,7 @@ impl_destroy!(Cq);
 impl Cq {
     /// Sleeps. Each queue on the CQ claims its send and receive depths out of `entries`.
     ///
-    /// Fails with `EINVAL` if `entries` is 0 or past the device's limit.
+    /// Fails with `EINVAL` if `entries` is 0 or past the device's limit, `ENOMEM` or `ENODEV`.
     pub fn new(device: &Device, entries: u32, poll: Poll) -> Result<Self> {
         CqInner::create(device.0.node(), &device.0.adapter, entries, poll).map(Self)
     }

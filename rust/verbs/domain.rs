@@ -7,8 +7,9 @@ use super::{
     device::{Device, DeviceInner},
     dma::Dma,
     kinds,
+    label::Label,
     watch::Watchers,
-    Hardware, RESOURCE_OWNER,
+    Hardware,
 };
 use crate::{
     bindings,
@@ -55,11 +56,11 @@ pub(crate) struct DomainInner {
 impl DomainInner {
     /// Allocates a PD under `parent`, which is `adapter` or one of its devices.
     fn allocate(parent: &Arc<Node>, adapter: &Arc<Adapter>) -> Result<Handle<Self>> {
-        // SAFETY: The closure runs inside `parent`'s gate, where the device is valid. The name is
-        // static, and `release` frees the PD.
+        // SAFETY: The closure runs inside `parent`'s gate, where the device is valid. The name
+        // outlasts the PD, which `release` frees.
         unsafe {
             Self::create(parent, adapter, Origin::Own, || {
-                bindings::__ib_alloc_pd(adapter.as_raw(), 0, RESOURCE_OWNER.as_char_ptr())
+                bindings::__ib_alloc_pd(adapter.as_raw(), 0, Label::get())
             })
         }
     }
@@ -167,6 +168,7 @@ impl Resource for DomainInner {
             _ => Err(EBUSY),
         };
         if let Err(error) = freed {
+            Label::keep_for_good();
             explain(error, fmt!("{} leaks its PD", &*self.node));
         }
     }

@@ -5,7 +5,7 @@
 //! `ROOT` is held while an adapter or a client is added and paired, so that each pair is made once.
 //! No ULP callback runs under it.
 
-use super::{adapter::Adapter, client::ClientInner, device::DeviceInner, kinds, RESOURCE_OWNER};
+use super::{adapter::Adapter, client::ClientInner, device::DeviceInner, kinds, label::Label};
 use crate::{
     bindings,
     object::{Handle, Kind, Node, Owner, Place, Resource},
@@ -17,6 +17,8 @@ use kernel::{
     sync::{global_lock, Arc},
     types::Opaque,
 };
+
+const NAME: &CStr = c"ibal";
 
 global_lock! {
     // SAFETY: `Tree::new` initialises it before any other use.
@@ -45,7 +47,7 @@ impl Tree {
     unsafe fn new() -> Result<Self> {
         // SAFETY: By this function's contract.
         unsafe { ROOT.init() };
-        let place = Place::root(Owner::new(RESOURCE_OWNER, None)?);
+        let place = Place::root(Owner::new(NAME, None)?);
         let root = place.create(|node| Ok(Root(node)), |_| Ok(()))?;
         *ROOT.lock() = Some(root.0.clone());
         Ok(Self(root))
@@ -67,6 +69,7 @@ pub(crate) struct Hotplug {
     #[pin]
     _unloads: UnloadNotifier,
     tree: Tree,
+    _label: Label,
 }
 
 // SAFETY: Any thread may unregister an `ib_client`.
@@ -80,12 +83,13 @@ impl Hotplug {
     /// The initialiser runs once in the module's life, before any client is opened.
     pub(crate) unsafe fn register() -> impl PinInit<Self, Error> {
         try_pin_init!(Self {
+            _label: Label::new()?,
             // SAFETY: By this function's contract.
             tree: unsafe { Tree::new() }?,
             _unloads <- UnloadNotifier::register(close_clients_of),
             client <- Opaque::try_ffi_init(|slot: *mut bindings::ib_client| {
                 let client = bindings::ib_client {
-                    name: RESOURCE_OWNER.as_char_ptr(),
+                    name: NAME.as_char_ptr(),
                     add: Some(add_device),
                     remove: Some(remove_device),
                     rename: Some(rename_device),
@@ -121,6 +125,7 @@ pub(super) fn add_client(
     let client = create(root)?;
     let paired = root
         .live_below::<Adapter>()
+        .filter(|adapter| !adapter.leaving.get())
         .try_for_each(|adapter| DeviceInner::pair(&client, &adapter));
     drop(guard);
     paired.inspect_err(|_| client.node().destroy())?;
@@ -187,9 +192,16 @@ unsafe extern "C" fn add_device(device: *mut bindings::ib_device) -> c_int {
 }
 
 extern "C" fn remove_device(device: *mut bindings::ib_device, _data: *mut c_void) {
-    if let Some(adapter) = adapter_of(device) {
-        adapter.node().destroy();
-    }
+    let Some(adapter) = adapter_of(device) else {
+        return;
+    };
+    let pairing = ROOT.lock();
+    adapter.leaving.set(true);
+    drop(pairing);
+    // The clients' objects need a live adapter, and must work until each client has been told.
+    let node = adapter.node();
+    node.watched(|| DeviceInner::withdraw_all(node));
+    node.destroy();
 }
 
 extern "C" fn rename_device(device: *mut bindings::ib_device, _data: *mut c_void) {

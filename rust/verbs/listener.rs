@@ -171,7 +171,8 @@ impl Listener {
     /// Listens on `address`. Sleeps. Fails with `EADDRINUSE` or `EADDRNOTAVAIL`.
     ///
     /// An unspecified address covers all devices, present and future, and `[::]` covers IPv4 too.
-    /// A listener on a device's own address goes with that device.
+    /// A listener on a device's own address goes with that device. A dropped one keeps its address
+    /// for a while; a destroyed one does not.
     ///
     /// `handler` gets one request at a time, and may sleep. An error ends that connection.
     pub fn bind(

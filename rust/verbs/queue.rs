@@ -5,6 +5,7 @@
 mod builder;
 mod chain;
 mod lent;
+mod marker;
 mod own;
 mod ring;
 mod room;

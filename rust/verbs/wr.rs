@@ -3,8 +3,10 @@
 //! Work requests and work completions, as plain values.
 
 mod lent;
+mod runner;
 
 pub(crate) use lent::{LentChain, Unposted};
+pub(crate) use runner::Runner;
 
 use crate::{bindings, sys::log::explain};
 use core::ptr::null_mut;

@@ -74,7 +74,7 @@ static int create_qp(struct disk *disk)
 	if (IS_ERR(disk->pd))
 		return PTR_ERR(disk->pd);
 	disk->cq = ib_alloc_cq_any(disk->id->device, disk, SEND_SLOTS + RECV_SLOTS,
-				   IB_POLL_SOFTIRQ);
+				   IB_POLL_WORKQUEUE);
 	if (IS_ERR(disk->cq))
 		return PTR_ERR(disk->cq);
 	attr.send_cq = disk->cq;

@@ -95,7 +95,7 @@ static int make_qp(struct connection *c)
 	c->pd = ib_alloc_pd(c->id->device, 0);
 	if (IS_ERR(c->pd))
 		return PTR_ERR(c->pd);
-	c->cq = ib_alloc_cq(c->id->device, c, 7, 0, IB_POLL_SOFTIRQ);
+	c->cq = ib_alloc_cq(c->id->device, c, 7, 0, IB_POLL_WORKQUEUE);
 	if (IS_ERR(c->cq))
 		return PTR_ERR(c->cq);
 	init.send_cq = c->cq;

@@ -259,7 +259,7 @@ static int ping_device(struct ibal_client *client, struct ib_device *ib_device)
 	err = PTR_ERR_OR_ZERO(ping.ah);
 	if (err)
 		goto free_pd;
-	cq = ib_alloc_cq_any(ib_device, NULL, 2, IB_POLL_SOFTIRQ);
+	cq = ib_alloc_cq_any(ib_device, NULL, 2, IB_POLL_WORKQUEUE);
 	err = PTR_ERR_OR_ZERO(cq);
 	if (err)
 		goto free_ah;

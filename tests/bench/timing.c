@@ -104,6 +104,9 @@ int bench_time(const struct bench_loop *loop, void *state, unsigned int threads,
 	    current->nr_cpus_allowed != 1)
 		return -EINVAL;
 
+	/* Else this run would pay for what the one before left to RCU, as rxe does with its MRs. */
+	rcu_barrier();
+
 	if (threads == 2) {
 		first.other = &second;
 		second.other = &first;

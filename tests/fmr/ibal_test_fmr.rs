@@ -8,7 +8,9 @@ mod connection;
 mod support;
 
 use core::net::{Ipv4Addr, SocketAddr};
-use ibal::{Buffer, Client, Domain, Fmr, FmrLease, FmrPages, FmrPool, Object, Path, Queue, Remote};
+use ibal::{
+    Buffer, Client, Destroy, Domain, Fmr, FmrLease, FmrPages, FmrPool, Object, Path, Queue, Remote,
+};
 use kernel::{page::PAGE_SIZE, prelude::*};
 use support::eventually;
 
@@ -68,6 +70,8 @@ fn check_iwarp(client: &Client, address: SocketAddr) -> Result {
     expect(queue.is_live(), "a flush keeps the connection")?;
     write(&peer, remote, 2)?;
     let refused = eventually(|| !queue.is_live()) && holds(&pages, 1);
+    // `fmr.sh` would find its counters until a background teardown had ended.
+    pool.destroy();
     expect(refused, "a dead key is refused")
 }
 

@@ -11,10 +11,11 @@
 run() { "$TOP/tests/run" --kernel debug --from "$TOP/tests/harness" --results "$SCRATCH" "$@"; }
 noticed() { check_match "$1" $'\n'"FAILED $2" "$summary"; }
 
-plan 27
+plan 28
 check "a sound suite passes" run sound
 check_equal "the last line counts it" "1 passed, 0 failed" "${OUTPUT##*$'\n'}"
 check_fails "an unknown suite is refused" "no suite 'typo'" run typo
+check_fails "so is one of another kernel" "does not run on the stock" run --kernel stock faults
 
 check_fails "planted faults fail the run" '[0-9]+ passed, [1-9][0-9]* failed$' run
 report=$OUTPUT summary=${OUTPUT##*== summary}

@@ -19,8 +19,9 @@ lint() {
 	scripts/in-toolchain "${@:3}" "${files[@]}"
 }
 
-plan $((7 + ${#kernels[@]}))
+plan $((8 + ${#kernels[@]}))
 check rustfmt lint rust . rustfmt --check
+check "imports run one way" lint rust '^rust/(?!ibal.rs)' python3 -B tests/runner/layers.py
 # Only the debug kernel has KUnit, and only the stock one shows what is unused without it.
 for kernel in "${kernels[@]}"; do
 	check "Clippy and the C compiler, $kernel kernel" env IBAL_GOAL=./ \

@@ -11,6 +11,7 @@
 #include <rdma/rdma_cm.h>
 
 #include "../lent_qp.h"
+#include "../self_connect.h"
 
 static char *learn = "ibal";
 module_param(learn, charp, 0444);
@@ -118,9 +119,25 @@ static void on_add(void *context, struct ibal_device *device, struct ib_device *
 		lend_on(device, ib_device);
 }
 
+/* Both of these go through the adapter. */
+static int use_device(struct ibal_device *device, struct ib_device *ib_device)
+{
+	struct ibal_domain *domain = ibal_domain_shared(device);
+	struct ibal_address *address = NULL;
+	struct rdma_ah_attr self = {};
+	int err = PTR_ERR_OR_ZERO(domain) ?: address_of_self(ib_device, &self);
+
+	if (!err)
+		address = ibal_address_create(domain, &self);
+	ibal_put(address);
+	ibal_put(domain);
+	return err ?: PTR_ERR_OR_ZERO(address);
+}
+
 static void on_remove(void *context, struct ibal_device *device, struct ib_device *ib_device)
 {
 	pr_info("remove %s\n", dev_name(&ib_device->dev));
+	pr_info("using the device in remove: %d\n", use_device(device, ib_device));
 	if (learns_from("ibal"))
 		take_back(ib_device, NULL);
 }

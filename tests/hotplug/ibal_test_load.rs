@@ -9,7 +9,7 @@
 mod support;
 
 use ibal::{Buffer, Client, ClientOps, Cq, Destroy, Device, Domain, Object, Poll, Queue};
-use kernel::{prelude::*, sync::Arc};
+use kernel::{bindings, prelude::*, sync::Arc};
 use support::{eventually, sleep_ms, spawn, Counter, Mailbox, Random};
 
 module! {
@@ -22,7 +22,6 @@ module! {
 const IN_FLIGHT: usize = 2;
 
 static THREADS_STARTED: Counter = Counter::new();
-static THREADS_ENDED: Counter = Counter::new();
 
 struct Traffic {
     queue: Queue,
@@ -140,8 +139,6 @@ impl ClientOps for Worker {
             if let Err(error) = work(device, &kept) {
                 pr_err!("cannot work: {:?}\n", error);
             }
-            drop(kept);
-            THREADS_ENDED.bump();
         });
         if started.is_ok() {
             THREADS_STARTED.bump();
@@ -166,8 +163,8 @@ impl Drop for Load {
         if let Some(client) = self.0.take() {
             client.close();
         }
-        eventually(|| THREADS_ENDED.get() == THREADS_STARTED.get());
-        // The threads count themselves out just before they leave this module's code.
-        sleep_ms(100);
+        // Only this tells that the threads have left this module's code.
+        // SAFETY: The system's workqueues are always valid.
+        unsafe { bindings::__flush_workqueue(bindings::system_long_wq) };
     }
 }

@@ -42,6 +42,8 @@ static int query_device(struct ib_device *device, struct ib_device_attr *attr,
 
 static int query_port(struct ib_device *device, u32 port, struct ib_port_attr *attr)
 {
+	if (mock_fails(&ibal_mock.fail_query_port))
+		return -EIO;
 	attr->state = IB_PORT_ACTIVE;
 	attr->active_mtu = IB_MTU_4096;
 	attr->gid_tbl_len = 1;
@@ -56,9 +58,9 @@ static int get_port_immutable(struct ib_device *device, u32 port, struct ib_port
 	return 0;
 }
 
-static int keep_no_pd_state(struct ib_pd *pd, struct ib_udata *udata)
+static int alloc_pd(struct ib_pd *pd, struct ib_udata *udata)
 {
-	return 0;
+	return mock_fails(&ibal_mock.fail_alloc_pd) ? -ENOMEM : 0;
 }
 
 static int dealloc_pd(struct ib_pd *pd, struct ib_udata *udata)
@@ -67,8 +69,16 @@ static int dealloc_pd(struct ib_pd *pd, struct ib_udata *udata)
 	return 0;
 }
 
+void mock_reap_pd(struct ib_pd *pd)
+{
+	if (!atomic_read(&pd->usecnt) && !strcmp(pd->res.kern_name, "ibal"))
+		ib_dealloc_pd(pd);
+}
+
 static int create_ah(struct ib_ah *ah, struct rdma_ah_init_attr *attr, struct ib_udata *udata)
 {
+	if (mock_fails(&ibal_mock.fail_create_ah))
+		return -ENOMEM;
 	return rdma_ah_get_dlid(attr->ah_attr) == MOCK_LID ? 0 : -EHOSTUNREACH;
 }
 
@@ -82,7 +92,7 @@ static const struct ib_device_ops device_ops = {
 	.query_device = query_device,
 	.query_port = query_port,
 	.get_port_immutable = get_port_immutable,
-	.alloc_pd = keep_no_pd_state,
+	.alloc_pd = alloc_pd,
 	.dealloc_pd = dealloc_pd,
 	.create_ah = create_ah,
 	.destroy_ah = destroy_ah,
@@ -130,6 +140,16 @@ static void remove_device(struct mock_device *mock)
 	WARN(!list_empty(&mock->qps) || !list_empty(&mock->mrs), "QPs or MRs outlive their device");
 	ib_dealloc_device(&mock->ib);
 }
+
+bool ibal_mock_reap(void)
+{
+	bool reachable = mock_reap_qps(bouncing);
+
+	if (translated)
+		reachable |= mock_reap_qps(translated);
+	return mock_reap_mr() || reachable;
+}
+EXPORT_SYMBOL_GPL(ibal_mock_reap);
 
 static void fail_device(struct mock_device *mock)
 {

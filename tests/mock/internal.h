@@ -27,6 +27,8 @@ struct mock_mr {
 	int access;
 	u64 iova;
 	u64 length;
+	/* Where the IOMMU led a peer's access to the first byte, or 0. */
+	phys_addr_t exposed;
 	/* An integrity MR's protection information, and the first failure that is unread. */
 	u64 protection;
 	struct ib_mr_status status;
@@ -56,8 +58,10 @@ static inline bool mock_fails(atomic_t *countdown)
 
 extern const struct ib_device_ops mock_memory_ops, mock_queue_ops;
 
-/* Frees what "keeps_qps" made the device's clients leak, once they are gone. */
-void mock_reap_qps(struct mock_device *mock);
+/* The parts of ibal_mock_reap(). */
+bool mock_reap_qps(struct mock_device *mock);
+bool mock_reap_mr(void);
+void mock_reap_pd(struct ib_pd *pd);
 
 /* These need the device's lock, and return whether the keys allowed it. */
 bool mock_register(struct ib_pd *pd, const struct ib_reg_wr *wr);

@@ -6,6 +6,8 @@
 
 #include "internal.h"
 
+#define REMOTE_RIGHTS (IB_ACCESS_REMOTE_READ | IB_ACCESS_REMOTE_WRITE)
+
 static struct ib_mr *kept_mr;
 
 static struct mock_mr *to_mr(struct ib_mr *mr)
@@ -45,14 +47,32 @@ static struct ib_mr *alloc_mr_integrity(struct ib_pd *pd, u32 max_data, u32 max_
 	return alloc_mr(pd, IB_MR_TYPE_INTEGRITY, max_data);
 }
 
+static phys_addr_t exposed_page(struct mock_mr *mr)
+{
+	struct iommu_domain *iommu = iommu_get_domain_for_dev(mr->ib.device->dma_device);
+
+	if (!iommu || !(mr->access & REMOTE_RIGHTS) || !mr->page_count)
+		return 0;
+	return iommu_iova_to_phys(iommu, mr->pages[0]);
+}
+
+static void kill_key(struct mock_mr *mr)
+{
+	WARN(mr->valid && mr->exposed && exposed_page(mr) != mr->exposed &&
+	     !READ_ONCE(ibal_mock.lazy_keys), "memory was unmapped under a live remote key");
+	mr->valid = false;
+}
+
 static int dereg_mr(struct ib_mr *mr, struct ib_udata *udata)
 {
 	if (mock_fails(&ibal_mock.fail_dereg_mr)) {
 		kept_mr = mr;
 		return -EIO;
 	}
-	scoped_guard(spinlock_irqsave, &to_mock(mr->device)->lock)
+	scoped_guard(spinlock_irqsave, &to_mock(mr->device)->lock) {
+		kill_key(to_mr(mr));
 		list_del(&to_mr(mr)->entry);
+	}
 	atomic_dec(&ibal_mock.mrs);
 	kfree(to_mr(mr));
 	return 0;
@@ -72,6 +92,22 @@ int ibal_mock_free_kept_mr(void)
 	return mr ? ib_dereg_mr(mr) : -ENOENT;
 }
 EXPORT_SYMBOL_GPL(ibal_mock_free_kept_mr);
+
+bool mock_reap_mr(void)
+{
+	struct mock_mr *mr;
+	struct ib_pd *pd;
+	bool valid;
+
+	if (!kept_mr)
+		return false;
+	mr = to_mr(kept_mr);
+	pd = mr->ib.pd;
+	valid = mr->valid;
+	WARN_ON(ibal_mock_free_kept_mr());
+	mock_reap_pd(pd);
+	return valid;
+}
 
 static int set_page(struct ib_mr *ib, u64 address)
 {
@@ -131,6 +167,8 @@ static int check_mr_status(struct ib_mr *mr, u32 mask, struct ib_mr_status *stat
 {
 	if (mr->type != IB_MR_TYPE_INTEGRITY)
 		return -EINVAL;
+	if (mock_fails(&ibal_mock.fail_check_mr))
+		return -EIO;
 	*status = to_mr(mr)->status.fail_status ? to_mr(mr)->status : ibal_mock.mr_status;
 	to_mr(mr)->status = (struct ib_mr_status){};
 	ibal_mock.mr_status = (struct ib_mr_status){};
@@ -182,6 +220,7 @@ bool mock_register(struct ib_pd *pd, const struct ib_reg_wr *wr)
 	mr->access = wr->access;
 	mr->iova = mr->ib.iova;
 	mr->length = mr->ib.length;
+	mr->exposed = exposed_page(mr);
 	return true;
 }
 
@@ -190,17 +229,16 @@ bool mock_invalidate(struct ib_pd *pd, u32 key)
 	struct mock_mr *mr = find_mr(pd, key);
 
 	if (mr)
-		mr->valid = false;
+		kill_key(mr);
 	return mr;
 }
 
 bool mock_allows(struct mock_range range, u32 length)
 {
-	const int remote = IB_ACCESS_REMOTE_READ | IB_ACCESS_REMOTE_WRITE;
 	struct mock_mr *mr = find_mr(range.pd, range.key);
 
 	if (!length || range.key == MOCK_DMA_LKEY)
-		return !length || !(range.access & remote);
+		return !length || !(range.access & REMOTE_RIGHTS);
 	return mr && mr->valid && (mr->access & range.access) == range.access &&
 	       range.address >= mr->iova && length <= mr->length &&
 	       range.address - mr->iova <= mr->length - length;

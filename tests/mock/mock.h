@@ -22,12 +22,20 @@
 
 /* What tests can set and read, for all devices. A "fail_" count of n fails the nth next call. */
 struct ibal_mock {
+	atomic_t fail_query_port;
+	atomic_t fail_alloc_pd;
+	atomic_t fail_create_ah;
+	atomic_t fail_create_cq;
+	atomic_t fail_create_qp;
+	atomic_t fail_modify_qp;
+	atomic_t fail_destroy_qp;
 	atomic_t fail_alloc_mr;
 	atomic_t fail_map_mr;
+	atomic_t fail_check_mr;
 	atomic_t fail_dereg_mr;
-	atomic_t fail_modify_qp;
-	/* Counts work requests, so that a post can fail halfway. */
+	/* These count work requests, so that a post can fail halfway. */
 	atomic_t fail_send_wr;
+	atomic_t fail_recv_wr;
 	/* Every allocation of an MR fails. */
 	bool no_new_mrs;
 	/* New MRs differ in their lkeys by the low byte at most. */
@@ -36,6 +44,8 @@ struct ibal_mock {
 	bool no_flush;
 	/* Mapping marks a list as bounced, and fails on a marked one. Not on "mock_iommu". */
 	bool marks_lists;
+	/* A remote key may outlive its DMA mapping. Otherwise that warns, on "mock_iommu". */
+	bool lazy_keys;
 	/* What ib_check_mr_status() reports, once, for an integrity MR. */
 	struct ib_mr_status mr_status;
 
@@ -46,8 +56,21 @@ struct ibal_mock {
 
 extern struct ibal_mock ibal_mock;
 
+/* The next request that fails completes twice, as on siw. Its CQ must poll in a workqueue. */
+void ibal_mock_repeat_next_failure(bool repeat);
+
+/* The next softirq to arm a CQ takes its time over that. */
+void ibal_mock_delay_next_arming(void);
+
 /* Fails the next deregistration. The test then has to free that MR, before its PD. */
 void ibal_mock_keep_next_mr(void);
 int ibal_mock_free_kept_mr(void);
+
+/*
+ * Frees the MR and the QPs whose destruction failed, and the CQs and PDs that ibal left under
+ * them. Their clients must be closed, and no other may use the mock. Returns whether the device
+ * could still reach memory through one, and warns if that memory was unmapped.
+ */
+bool ibal_mock_reap(void);
 
 #endif /* IBAL_TESTS_MOCK_H */

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /* The mock provider's CQs and QPs. */
 
+#include <linux/delay.h>
 #include <linux/kfifo.h>
 #include <linux/moduleparam.h>
 
@@ -10,6 +11,8 @@
 
 static bool keeps_qps;
 module_param(keeps_qps, bool, 0444);
+
+static atomic_t repeats_failure, delays_arming;
 
 struct mock_cq {
 	struct ib_cq ib;
@@ -46,6 +49,8 @@ static struct mock_qp *to_qp(struct ib_qp *qp)
 static int create_cq(struct ib_cq *cq, const struct ib_cq_init_attr *attr,
 		     struct uverbs_attr_bundle *attrs)
 {
+	if (mock_fails(&ibal_mock.fail_create_cq))
+		return -ENOMEM;
 	cq->cqe = attr->cqe;
 	return kfifo_alloc(&to_cq(cq)->entries, max(attr->cqe, 2U), GFP_KERNEL);
 }
@@ -62,8 +67,16 @@ static int poll_cq(struct ib_cq *cq, int count, struct ib_wc *wc)
 	return kfifo_out(&to_cq(cq)->entries, wc, count);
 }
 
+void ibal_mock_delay_next_arming(void)
+{
+	atomic_set(&delays_arming, 1);
+}
+EXPORT_SYMBOL_GPL(ibal_mock_delay_next_arming);
+
 static int req_notify_cq(struct ib_cq *cq, enum ib_cq_notify_flags flags)
 {
+	if (in_serving_softirq() && mock_fails(&delays_arming))
+		mdelay(200);
 	guard(spinlock_irqsave)(&to_mock(cq->device)->lock);
 	to_cq(cq)->armed = true;
 	return flags & IB_CQ_REPORT_MISSED_EVENTS && !kfifo_is_empty(&to_cq(cq)->entries);
@@ -100,7 +113,8 @@ static int create_qp(struct ib_qp *ib, struct ib_qp_init_attr *attr, struct ib_u
 	struct mock_device *mock = to_mock(ib->device);
 	struct mock_qp *qp = to_qp(ib);
 
-	if (kfifo_alloc(&qp->receives, max(attr->cap.max_recv_wr, 2U), GFP_KERNEL))
+	if (mock_fails(&ibal_mock.fail_create_qp) ||
+	    kfifo_alloc(&qp->receives, max(attr->cap.max_recv_wr, 2U), GFP_KERNEL))
 		return -ENOMEM;
 	qp->signal_all = attr->sq_sig_type == IB_SIGNAL_ALL_WR;
 	guard(spinlock_irqsave)(&mock->lock);
@@ -111,7 +125,7 @@ static int create_qp(struct ib_qp *ib, struct ib_qp_init_attr *attr, struct ib_u
 
 static int destroy_qp(struct ib_qp *qp, struct ib_udata *udata)
 {
-	if (keeps_qps && !to_qp(qp)->kept) {
+	if ((keeps_qps && !to_qp(qp)->kept) || mock_fails(&ibal_mock.fail_destroy_qp)) {
 		to_qp(qp)->kept = true;
 		return -EIO;
 	}
@@ -137,9 +151,10 @@ static void finish_receives(struct mock_qp *qp)
 	}
 }
 
-void mock_reap_qps(struct mock_device *mock)
+bool mock_reap_qps(struct mock_device *mock)
 {
 	struct mock_qp *qp, *next;
+	bool reachable = false;
 
 	list_for_each_entry_safe(qp, next, &mock->qps, entry) {
 		struct ib_cq *cq = qp->ib.recv_cq;
@@ -147,13 +162,21 @@ void mock_reap_qps(struct mock_device *mock)
 
 		if (!qp->kept)
 			continue;
+		reachable |= !kfifo_is_empty(&qp->receives);
 		finish_receives(qp);
-		WARN(work_busy(&cq->work), "a CQ is still polled after its client has gone");
+		WARN(cq->poll_ctx != IB_POLL_SOFTIRQ && work_busy(&cq->work),
+		     "a CQ is polled after its client has gone");
 		WARN_ON(ib_destroy_qp(&qp->ib));
+		if (cq->poll_ctx == IB_POLL_SOFTIRQ) {
+			/* The last poll may not have armed the CQ yet. */
+			synchronize_rcu();
+			/* ib_free_cq() would wait for ever to disable the polling once more. */
+			irq_poll_enable(&cq->iop);
+		}
 		ib_free_cq(cq);
-		if (!atomic_read(&pd->usecnt))
-			ib_dealloc_pd(pd);
+		mock_reap_pd(pd);
 	}
+	return reachable;
 }
 
 static int modify_qp(struct ib_qp *qp, struct ib_qp_attr *attr, int mask, struct ib_udata *udata)
@@ -178,7 +201,8 @@ static int post_recv(struct ib_qp *qp, const struct ib_recv_wr *wr, const struct
 
 		if (wr->num_sge)
 			receive.sge = wr->sg_list[0];
-		if (wr->num_sge > 1 || !kfifo_put(&to_qp(qp)->receives, receive)) {
+		if (wr->num_sge > 1 || mock_fails(&ibal_mock.fail_recv_wr) ||
+		    !kfifo_put(&to_qp(qp)->receives, receive)) {
 			*bad = wr;
 			return -ENOMEM;
 		}
@@ -283,6 +307,25 @@ static enum ib_wc_status execute(struct mock_qp *qp, const struct ib_send_wr *wr
 	}
 }
 
+static void hold_poller(struct ib_cq *cq, struct ib_wc *wc)
+{
+	msleep(300);
+}
+
+void ibal_mock_repeat_next_failure(bool repeat)
+{
+	atomic_set(&repeats_failure, repeat);
+}
+EXPORT_SYMBOL_GPL(ibal_mock_repeat_next_failure);
+
+static void complete_again_late(struct ib_cq *cq, struct ib_wc wc)
+{
+	static struct ib_cqe slow = { .done = hold_poller };
+
+	complete_on(cq, (struct ib_wc){ .wr_cqe = &slow });
+	complete_on(cq, wc);
+}
+
 static int post_send(struct ib_qp *ib, const struct ib_send_wr *wr, const struct ib_send_wr **bad)
 {
 	struct mock_qp *qp = to_qp(ib);
@@ -300,6 +343,8 @@ static int post_send(struct ib_qp *ib, const struct ib_send_wr *wr, const struct
 		wc.status = qp->failed ? IB_WC_WR_FLUSH_ERR : execute(qp, wr);
 		if (wc.status || qp->signal_all || wr->send_flags & IB_SEND_SIGNALED)
 			complete_on(ib->send_cq, wc);
+		if (wc.status && mock_fails(&repeats_failure))
+			complete_again_late(ib->send_cq, wc);
 		if (wc.status)
 			fail(qp);
 	}

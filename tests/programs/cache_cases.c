@@ -124,6 +124,33 @@ static void owners(void)
 	expect(40, counter(idle));
 }
 
+/* The other owner's entries come first in the search, and outnumber the places for our leases. */
+static void crowded_lookup(void)
+{
+	char *pages = map(42, 'a'), *inside = pages + PAGE + 1;
+	__u32 lkey;
+
+	make_cache(0, 0, 0);
+	for (__u32 i = 2; i < 40; i++)
+		ok(call(OP_LEASE, .slot = 10 + i, .parent = OTHER, at(pages, i * PAGE)));
+	ok(lease(0, at(pages + PAGE, 41 * PAGE)));
+	expect(1, flush(at(pages + 41 * PAGE, 1)));
+	ok(lease(1, at(pages + PAGE, PAGE), .access = READ));
+	ok(lease(2, at(inside + 1, 40 * PAGE)));
+	ok(lease(3, at(pages + PAGE, 1), .access = LOCAL_WRITE));
+	expect(-ENOENT, find(5, at(inside, 1)));
+
+	ok(lease(4, at(pages + PAGE, 40 * PAGE)));
+	lkey = got.lkey;
+	ok(find(5, at(inside, 1)));
+	expect(lkey, got.lkey);
+	expect((long)inside, got.iova);
+	if (in_child()) {
+		expect(-ENOENT, find(6, at(inside, 1)));
+		_exit(0);
+	}
+}
+
 static void limits(void)
 {
 	char *pages = map(9, 'a');
@@ -358,6 +385,56 @@ static void memory_pressure(void)
 	expect(false, is_stale(0));
 }
 
+#define FILE_PAGES 4
+
+static char *file_pages[FILE_PAGES];
+static atomic_bool enough;
+
+/* A clean page of a disk file, which reclaim can unmap where there is no swap. */
+static char *file_page(char byte)
+{
+	int file = open("/var/tmp", O_TMPFILE | O_RDWR, 0600);
+	char *page;
+
+	expect(1, write(file, &byte, 1));
+	ok(fsync(file));
+	page = mmap(NULL, PAGE, PROT_READ, MAP_SHARED, file, 0);
+	holds(page != MAP_FAILED);
+	return page;
+}
+
+static void *keep_reclaiming(void *pages)
+{
+	for (int i = 0; !enough; i++, usleep(1000))
+		ok(madvise(((char **)pages)[i % FILE_PAGES], PAGE, MADV_PAGEOUT));
+	return NULL;
+}
+
+/* Returns whether the cache has lost enough entries in both ways. */
+static bool lease_each_file_page(void)
+{
+	for (int i = 0; i < FILE_PAGES; i++) {
+		ok(lease(0, at(file_pages[i], 1), .access = READ));
+		expect('a' + i, peek(got, 0));
+		ok(release(0));
+	}
+	return counter(invalidations) >= 20 && counter(evictions) >= 20;
+}
+
+/* C4: the notifier runs inside reclaim, while another thread evicts. */
+static void reclaim_meets_eviction(void)
+{
+	pthread_t thread;
+
+	make_cache(FILE_PAGES / 2, 0, 0);
+	for (int i = 0; i < FILE_PAGES; i++)
+		file_pages[i] = file_page('a' + i);
+	ok(pthread_create(&thread, NULL, keep_reclaiming, file_pages));
+	eventually(lease_each_file_page());
+	enough = true;
+	ok(pthread_join(thread, NULL));
+}
+
 /* This needs the mock provider. */
 static void device_refuses(void)
 {
@@ -380,7 +457,7 @@ int main(int argc, char **argv)
 		CASE(exact_matching), CASE(covering), CASE(kernel_ranges), CASE(owners),
 		CASE(limits), CASE(flushing), CASE(remapping), CASE(forking), CASE(executing),
 		CASE(after_exec), CASE(locked_memory_limit), CASE(memory_pressure),
-		CASE(device_refuses),
+		CASE(crowded_lookup), CASE(reclaim_meets_eviction), CASE(device_refuses),
 	};
 
 	return run_case(argc, argv, cases, ARRAY_SIZE(cases));

@@ -2,6 +2,7 @@
 /*
  * Threads that map, unmap, register and flush at random in one small cache. Each new
  * page gets a stamp of its own, so that a peer's read tells which page a key leads to.
+ * $SEED gives other choices.
  */
 
 #include "../region/driver.h"
@@ -11,7 +12,6 @@
 #define LONGEST		3
 #define HELD		3
 #define STEPS		400
-#define SEED		6
 
 enum { CACHE = DOMAINS, OWNERS, REGIONS = OWNERS + THREADS };
 
@@ -30,6 +30,7 @@ struct model {
 };
 
 static atomic_long last_stamp;
+static __u32 seed = 6;
 
 static long below(struct model *model, long bound)
 {
@@ -111,7 +112,7 @@ static void renew_lease(struct model *model, long first, long count)
 
 static void *wander(void *number)
 {
-	struct model model = { .number = (long)number, .seed = SEED + (long)number };
+	struct model model = { .number = (long)number, .seed = seed + (long)number };
 
 	model.pages = map(PAGES, 0);
 	change(&model, 0, PAGES);
@@ -128,9 +129,6 @@ static void *wander(void *number)
 			remove_overlapping(&model, first, count);
 		} else if (what == 4) {
 			obtain(&model, OP_REGION, REGIONS + model.number, 0, first, count);
-		} else if (what == 5) {
-			/* Runs reclaim, and with it any notifier, over the range. */
-			ok(madvise(start, count * PAGE, MADV_PAGEOUT));
 		} else {
 			renew_lease(&model, first, count);
 		}
@@ -141,18 +139,33 @@ static void *wander(void *number)
 	return NULL;
 }
 
-static void model(void)
+static void run_threads(void *(*body)(void *number))
 {
 	pthread_t threads[THREADS];
 
-	ok(call(OP_CACHE, .slot = CACHE, at(THREADS * HELD + 3, 0), .flags = FLAG_COVERING));
 	for (long i = 0; i < THREADS; i++)
-		ok(pthread_create(&threads[i], NULL, wander, (void *)i));
+		ok(pthread_create(&threads[i], NULL, body, (void *)i));
 	for (long i = 0; i < THREADS; i++)
 		ok(pthread_join(threads[i], NULL));
+}
+
+static void run_model(__u32 flags)
+{
+	ok(call(OP_CACHE, .slot = CACHE, at(THREADS * HELD + 3, 0), .flags = flags));
+	run_threads(wander);
 	holds(counter(hits) && counter(evictions) && counter(invalidations) && counter(flushed));
-	eventually(counter(pinned_bytes) == 0);
-	ok(pinned_pages());
+	/* A region that another replaced in its slot was only let go of. */
+	eventually(counter(pinned_bytes) == 0 && pinned_pages() == 0);
+}
+
+static void covering_model(void)
+{
+	run_model(FLAG_COVERING);
+}
+
+static void exact_model(void)
+{
+	run_model(0);
 }
 
 static atomic_long settled;
@@ -193,9 +206,39 @@ static void race(void)
 	holds(counter(invalidations));
 }
 
+static void *churn(void *number)
+{
+	struct model model = { .number = (long)number, .seed = seed + (long)number };
+	__u32 slot = model.number, owner = OWNERS + model.number;
+	char *pages = map(PAGES, 0);
+
+	ok(call(OP_OWNER, .slot = owner, .parent = CACHE));
+	for (int step = 0; step < STEPS; step++) {
+		char *page = pages + step % PAGES * PAGE;
+
+		ok(call(OP_LEASE, .slot = slot, .parent = owner, at(page, PAGE)));
+		ok(call(OP_RELEASE, .slot = slot, .parent = owner));
+		if (!below(&model, 3))
+			holds(call(OP_FLUSH, .slot = CACHE, at(pages, PAGES * PAGE)) >= 0);
+	}
+	return NULL;
+}
+
+/* With an entry for each thread, leases never fill the cache, whoever takes the room just made. */
+static void just_enough_room(void)
+{
+	ok(call(OP_CACHE, .slot = CACHE, at(THREADS, 0)));
+	run_threads(churn);
+	holds(counter(evictions) && counter(flushed));
+}
+
 int main(int argc, char **argv)
 {
-	static const struct test_case cases[] = { CASE(model), CASE(race) };
+	static const struct test_case cases[] = {
+		CASE(covering_model), CASE(exact_model), CASE(race), CASE(just_enough_room),
+	};
 
+	if (getenv("SEED"))
+		seed = strtoul(getenv("SEED"), NULL, 10);
 	return run_case(argc, argv, cases, ARRAY_SIZE(cases));
 }

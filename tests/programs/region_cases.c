@@ -91,6 +91,7 @@ static void same_pages_again(void)
 {
 	char *pages = map(2, 'a');
 	int first = session;
+	__u64 id;
 
 	ok(region(A, at(pages, 2 * PAGE), .access = LOCAL_WRITE));
 	map_at(pages, 2, 'b');
@@ -112,9 +113,11 @@ static void same_pages_again(void)
 	ok(pinned_pages());
 
 	ok(region(A, at(pages, PAGE), .access = READ));
+	id = got.id;
 	expect(-EACCES, again(B, A, .access = LOCAL_WRITE));
+	ok(call(OP_FIND_ID, .slot = B, .extent.id = id));
 	open_session();
-	expect(-ENOENT, call(OP_FIND_ID, .slot = B, .extent = got));
+	expect(-ENOENT, call(OP_FIND_ID, .slot = B, .extent.id = id));
 	close(first);
 }
 
@@ -299,6 +302,23 @@ static void unknown_driver(void)
 	expect(1, pinned_pages());
 }
 
+static void two_devices(void)
+{
+	const __u32 on_rxe = MANY;
+	char *page = map(1, 'a'), *other = map(1, 'o');
+
+	ok(call(OP_DOMAIN_ON_RXE, .slot = on_rxe));
+	ok(region(A, at(page, PAGE), .access = READ, cookie("k", 0)));
+	expect(-ENOENT, region(B, .parent = on_rxe, at(page, PAGE), cookie("k", FLAG_JOIN_ONLY)));
+	ok(region(B, .parent = on_rxe, at(other, PAGE), cookie("k", 0)));
+
+	map_at(page, 1, 'b');
+	ok(again(C, A, .parent = on_rxe, .access = READ));
+	destroy(A);
+	ok(again(A, C, .access = READ));
+	expect('a', peek(got, 0));
+}
+
 static void bounced(void)
 {
 	expect(-EOPNOTSUPP, region(A, at(map(1, 'a'), PAGE)));
@@ -364,7 +384,8 @@ int main(int argc, char **argv)
 		CASE(kernel_memory), CASE(user_memory), CASE(large), CASE(same_pages_again),
 		CASE(bad_input), CASE(locked_memory_limit), CASE(sharing),
 		CASE(join_while_last_leaves), CASE(lookup), CASE(ordering), CASE(unplug),
-		CASE(unknown_driver), CASE(bounced), CASE(equal_lkeys), CASE(unkillable_keys),
+		CASE(unknown_driver), CASE(two_devices), CASE(bounced), CASE(equal_lkeys),
+		CASE(unkillable_keys),
 	};
 
 	return run_case(argc, argv, cases, ARRAY_SIZE(cases));

@@ -21,7 +21,7 @@ count() { kernel_log | grep -cE "$1"; }
 leaks() { sed -nE 's/^adapter .* (leaked_queues=)/\1/p' "$STATS"; }
 has_no_loopback() { ! grep qp=loopback "$OBJECTS"; }
 
-plan 22
+plan 23
 require "ibal loads" load_module ibal
 
 require "a ULP has receives posted" start
@@ -47,6 +47,7 @@ check "that ULP unloads" unload_module ibal_test_dead_device
 check_equal "the operations are counted" "leaked_queues=2 leaked_operations=6" "$(leaks)"
 check "the tree is rid of the ULP" test "$(object_types)" = adapter
 check "ibal unloads" unload_module ibal
+check_match "what it leaked still has its name" 'comm \[ibal\]' "$(rdma resource show cq)"
 check "the dead device goes" unload_module ibal_mock
 check_equal "it could still write to every receive" 5 "$(count "could still be written")"
 check_equal "no memory was handed back" 0 "$(count "ends: (Ok|Err)|a MAD arrives")"

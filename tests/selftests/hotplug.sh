@@ -4,9 +4,11 @@
 # Devices come and go under ULPs that keep every handle, however those hear of it.
 # shellcheck source=tests/lib.sh
 . "${0%/*}/../lib.sh"
+# shellcheck source=tests/region/lib.sh
+. "$TOP/tests/region/lib.sh"
 
 need_rxe
-plan 25
+plan 35
 
 # ibal's remove comes before rdma_cm's event, so by then the queue is dead.
 for way in ibal:1 ib_client:1 "$RXE_IP4:0"; do
@@ -17,6 +19,7 @@ for way in ibal:1 ib_client:1 "$RXE_IP4:0"; do
 	check_match "stop was called once, and the handles outlive the PD and QP" \
 		"lent on $RXE_LINK: 0.*took back on $RXE_LINK: was_live=${way##*:} stops=1 flushed=1 enter=-19" \
 		"$(kernel_log)"
+	check "the device still worked in remove" logged 'using the device in remove: 0'
 	check_equal "only the client is left" client "$(object_types)"
 	rxe_add
 	unload_module ibal_test_lender
@@ -66,3 +69,15 @@ check_fails "ibal stays loaded under the leaked handle" "in use" unload_module i
 load_module ibal_test_forgetful "handle=$handle"
 check "the handle is still valid" logged 'the leaked client is closed'
 check "once it is put, ibal unloads" unload_module ibal_test_forgetful ibal
+
+pinned=$(pinned_pages)
+kernel_log_mark
+require "a ULP in Rust leaks one of everything" load_module ibal_test_leaky
+hoard=$(kernel_log | grep -oE 'hoard=[0-9]+')
+closures_dropped() { kernel_log | grep -c 'ibal_test_leaky: .* is dropped'; }
+check_equal "ibal has its closures and pages" "0 $((pinned + 2))" "$(closures_dropped) $(pinned_pages)"
+check "it unloads with work in flight" unload_module ibal_test_leaky
+check_equal "no closure or pin outlives it" "9 $pinned" "$(closures_dropped) $(pinned_pages)"
+check_equal "nor any hardware" adapter "$(object_types)"
+check "what it leaked can still be dropped" load_module ibal_test_leaky "$hoard"
+check "and then nothing holds ibal" unload_module ibal_test_leaky ibal

@@ -1,18 +1,24 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 #
-# What debugfs, the tracepoints and "rdma resource" show.
+# What debugfs, the tracepoints, "rdma resource" and /proc show.
 # shellcheck source=tests/lib.sh
 . "${0%/*}/../lib.sh"
 
 TRACING=/sys/kernel/tracing
 
+no_pds() { local pds; pds=$(rdma resource show pd) && [[ $pds != *'[ibal]'* ]]; }
+
 need_rxe
-plan 13
+plan 14
 
 require "ibal loads" load_module ibal
 check_match "it finds a device that was there before it" \
 	"^adapter id=[0-9]+ owner=ibal state=live refs=1 name=$RXE_LINK\$" "$(<"$OBJECTS")"
+
+check_equal "teardown and upkeep have rescuers, for use under reclaim" \
+	"kworker/R-ibal_teardown kworker/R-ibal_upkeep" \
+	"$(grep -hs R-ibal /proc/[0-9]*/comm | sort | xargs)"
 
 check_fails "an open file keeps it loaded" "in use" unload_module ibal <"$STATS"
 
@@ -38,7 +44,8 @@ wait_until 30 logged "busy on $RXE_LINK"
 check_match "rdma resource shows our PDs" 'comm \[ibal\]' "$(rdma resource show pd)"
 check_match "and our QPs" 'type RC state RTS.* comm \[ibal\]' "$(rdma resource show qp)"
 unload_module ibal_test_load
-check_fails "and none after the ULP has gone" '' grep -F '[ibal]' <(rdma resource show pd)
+# The shared PD is not the ULP's, so the unloading does not wait for it.
+check "and none after the ULP has gone" wait_until 30 no_pds
 
 load_module ibal_rping
 echo 1 >$TRACING/events/ibal/ibal_mr/enable

@@ -6,7 +6,7 @@
 . "${0%/*}/../lib.sh"
 
 need_rxe
-plan 31
+plan 33
 
 # One MAD; RMPP with no data, one segment, a full last one, a window's edge; and 1 MiB of data.
 # ib_mad gives a transfer 40 s in all, which the emulated debug kernel can need for 1 MiB.
@@ -32,12 +32,16 @@ tell() {
 
 # stat TYPE NAME: a counter of the module's first object of TYPE; for an agent, the server.
 stat() { sed -nE "/^$1 .*owner=agent /{s/.* $2=([0-9]+).*/\1/p;q}" /sys/kernel/debug/ibal/stats; }
+shrunk() { echo 2 >/proc/sys/vm/drop_caches && is mad_pool allocated 0; }
 is() { [ "$(stat "$1" "$2")" = "$3" ]; }
 at_least() { [ "$(stat "$1" "$2")" -ge "$3" ]; }
 reaches() { wait_until 20 is "$@" || { cat /sys/kernel/debug/ibal/stats; false; }; }
 dropped_as() { peer inject "$1" 10 && reaches mad_agent "$2" 10; }
 endings() { kernel_log | sed -n 's/.*a parked request of \(.*\) bytes ended with /\1:/p' | xargs; }
-ended() { [ "$(endings)" = "$1" ]; }
+# In any order: ib_mad reports a cancelled send from either of two workers.
+ended() { [ "$(endings | xargs -n 1 | sort | xargs)" = "$1" ]; }
+# Unfinished transfers last only 5 s, so each look has new ones.
+under_way() { peer inject unfinished 3 && at_least pool_key out 4; }
 
 require "the ULP loads" start
 check "user space asks, and every byte is right both ways" peer ask "${sizes[@]}"
@@ -80,12 +84,13 @@ check_equal "and has taken the pool's max" "32 32" "$(stat mad_pool allocated) $
 restart
 spawn mad_peer "$RXE_LINK" "$ip6" ask 2000000 2000000 2000000 2000000 2>/dev/null
 wait_until 20 at_least pool_key out 1
-peer inject unfinished 3
-check "transfers are under way" wait_until 20 at_least pool_key out 4
+check "transfers are under way" wait_until 60 under_way
 check "T3: the agent goes while segments arrive" tell destroy_server 256
 check "T3: every element is back" is pool_key out 0
 # Beyond the time-out of the reassemblies, so that a timer that was left would fire.
 sleep 6
+check "the pool keeps them" at_least mad_pool allocated 4
+check "until memory is short" wait_until 20 shrunk
 check "T3: the methods are free again" restart
 
 kernel_log_mark

@@ -11,12 +11,6 @@
 
 POOLS=4096 BUDGET=4096
 
-# With the pages on the per-CPU lists, which MemFree leaves out.
-free_bytes() {
-	awk '/pages free/ || $1 == "count:" { pages += $NF } END { printf "%.0f\n", pages * 4096 }' \
-		/proc/zoneinfo
-}
-
 need_rxe
 plan 8
 check_equal "64 CPUs are possible" 0-63 "$(</sys/devices/system/cpu/possible)"

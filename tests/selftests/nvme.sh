@@ -60,7 +60,8 @@ check "it verified what it wrote" test "$(terse 6)" -ge 512
 check_equal "all MRs are back, and no get failed" "0 0" "$(nvme_pools out) $(nvme_pools misses)"
 
 # Once the namespace has gone, a read returns no bytes, and fio would verify its old buffer.
-spawn nvme_fio --rw=randrw --bsrange=4k-64k --loops=10000 >"$SCRATCH/fio" 2>&1
+# Between loops, fio would close the disk, and could miss the unplug.
+spawn nvme_fio --rw=randrw --bsrange=4k-64k --time_based --runtime=300 >"$SCRATCH/fio" 2>&1
 fio=$!
 require "fio is at work again" wait_until 120 busy
 require "the link is deleted under it" rxe_delete

@@ -9,15 +9,19 @@
 . "$TOP/tests/rping-lib.sh"
 
 SHARED=$1
+LOSS=2%
+
+# lose SHARE: of the packets that this guest sends. Each guest has a seed of its own.
+lose() { tc qdisc replace dev eth0 root netem loss "$1" seed "$HOST_NUMBER"; }
 
 # join NUMBER: brings up rxe on the link, as host NUMBER, and loads the samples' servers.
 join() {
-	RXE_LINK=rxe_link RXE_NETDEV=eth0
+	RXE_LINK=rxe_link RXE_NETDEV=eth0 HOST_NUMBER=$1
 	modprobe virtio_net &&
 		ip address add "198.51.100.$1/24" dev eth0 &&
 		ip address add "2001:db8:1::$1/64" dev eth0 nodad &&
 		ip link set eth0 up &&
-		tc qdisc add dev eth0 root netem loss 2% &&
+		lose $LOSS &&
 		rxe_add && load_module -a ibal_rping ibal_mad_store ibal_disk_target
 }
 

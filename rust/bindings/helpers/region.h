@@ -20,6 +20,16 @@ unsigned long ibal_helper_totalram_pages(void)
 	return totalram_pages();
 }
 
+unsigned long ibal_helper_get_mm_rss(struct mm_struct *mm)
+{
+	return get_mm_rss(mm);
+}
+
+unsigned long ibal_helper_file_cached_pages(struct file *file)
+{
+	return READ_ONCE(file->f_mapping->nrpages);
+}
+
 unsigned long ibal_helper_memlock_limit(void)
 {
 	return rlimit(RLIMIT_MEMLOCK);

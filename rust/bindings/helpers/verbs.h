@@ -83,6 +83,11 @@ void ibal_helper_disable_cq_softirq(struct ib_cq *cq)
 	irq_poll_disable(&cq->iop);
 }
 
+void ibal_helper_enable_cq_softirq(struct ib_cq *cq)
+{
+	irq_poll_enable(&cq->iop);
+}
+
 u32 ibal_helper_path_dlid(struct sa_path_rec *record)
 {
 	return be32_to_cpu(sa_path_get_dlid(record));

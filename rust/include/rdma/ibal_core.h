@@ -79,6 +79,9 @@ void *ibal_get(void *object);
  * ibal_put() - give a handle up
  * @object: the handle; NULL and an ERR_PTR() are ignored
  *
+ * An object that nothing needs any more is torn down in the background.
+ * ibal_destroy() waits for that.
+ *
  * Context: Any context.
  */
 void ibal_put(void *object);
@@ -100,8 +103,9 @@ bool ibal_is_live(const void *object);
  * that use its memory. Any number of teardowns may race.
  *
  * Context: Sleeps, and waits for callbacks. So not from a callback of this
- * object or of one that goes with it, nor under a lock that those take, nor
- * between ibal_queue_enter() and ibal_queue_leave().
+ * object or of one that goes with it, nor from a completion on the CQ of a QP
+ * that it stops, nor under a lock that those take, nor between
+ * ibal_queue_enter() and ibal_queue_leave().
  * Return: 0 once the hardware is released, -EINVAL, or -EPERM for a device or an
  * address.
  */

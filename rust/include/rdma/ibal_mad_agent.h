@@ -93,11 +93,13 @@ struct ibal_mad_send_attr {
  * @key: a handle of the same client, borrowed; received MADs are its elements
  * @attr: the class, methods and limits
  *
- * The agent holds @key, and goes before it.
+ * The agent holds @key, and goes before it. Its methods are free again when
+ * ibal_destroy() returns, but only some time after its last ibal_put().
  *
  * Context: Sleeps.
  * Return: A handle, or the ERR_PTR() of -EOPNOTSUPP on a port without MADs,
- * -EADDRINUSE if a method is taken, -ENODEV, -ENOMEM or -EINVAL.
+ * -EADDRINUSE if a method is taken, -ENODEV, -EINVAL, or -ENOMEM, which comes at
+ * once if max_transfers of max_size would pass half of the machine's memory.
  */
 struct ibal_mad_agent *ibal_mad_agent_create(struct ibal_device *device, struct ibal_pool_key *key,
 					     const struct ibal_mad_agent_attr *attr);

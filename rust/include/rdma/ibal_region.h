@@ -21,7 +21,7 @@
  *
  * - -ENODATA for a length of 0, and -EOVERFLOW for addresses that wrap;
  * - -EINVAL for rights that make no sense;
- * - -E2BIG past the device's limit;
+ * - -E2BIG past the device's limit, or for more than the machine's memory;
  * - -EOPNOTSUPP, with a log line that says why;
  * - -ENOENT if there is no entry to join, -EEXIST if the cookie's entry is of
  *   other memory, -EACCES if it allows less than is asked, and -ENAMETOOLONG;
@@ -31,6 +31,7 @@
 
 struct ibal_region;
 
+/* The longest cookie, in bytes. */
 #define IBAL_MAX_COOKIE 40
 
 /**
@@ -128,7 +129,8 @@ struct ibal_region *ibal_region_pages(struct ibal_domain *domain, struct page *c
  * Context: Sleeps, and faults pages in: not under the mmap lock or a page lock.
  * Return: See "Regions"; or the ERR_PTR() of -EFAULT for a range that is not
  * mapped, -EACCES for one that lacks the rights, -EDQUOT past the limit, -ESRCH
- * in a kernel thread, -EINTR on a fatal signal, or -ESTALE if it keeps changing.
+ * in a kernel thread, or -ESTALE if it keeps changing. A fatal signal gives
+ * -EINTR, and so can any signal during a process's first registration.
  */
 struct ibal_region *ibal_region_user(struct ibal_domain *domain, void __user *start, size_t length,
 				     const struct ibal_region_attr *attr);

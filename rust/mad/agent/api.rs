@@ -159,6 +159,8 @@ impl MadAgentBuilder<'_> {
     }
 
     /// The most RMPP requests that are reassembled at a time, up to 1024. 8 by default.
+    ///
+    /// The agent is refused with `ENOMEM` if that many of `max_size` pass half of the memory.
     pub fn max_transfers(mut self, count: u32) -> Self {
         self.settings.max_transfers = count as usize;
         self
@@ -182,6 +184,7 @@ impl MadAgentBuilder<'_> {
     /// What `handler` returns is sent back, with the request's transaction ID and, unless it has a
     /// response's method, the one that answers the request. To answer later, use
     /// [`MadAgent::send`]. Fails as `build` does, or with `EADDRINUSE` if a method is taken.
+    /// A dropped agent keeps its methods for a while; a destroyed one does not.
     pub fn serve(
         mut self,
         methods: &[u8],

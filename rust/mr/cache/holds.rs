@@ -16,6 +16,10 @@ static_assert!(SPREAD.wrapping_mul(UNSPREAD) == 1);
 /// No slot has this number.
 const VACANT: u32 = u32::MAX;
 
+fn slot_of(hash: u32) -> u32 {
+    hash.swap_bytes().wrapping_mul(UNSPREAD)
+}
+
 /// A *hold* is one or more leases on a slot. A slot may have one in `single` and one in `table`.
 pub(super) struct Holds {
     /// The slot of one hold, so that an owner with one buffer in use never needs the table.
@@ -98,13 +102,20 @@ impl Holds {
         Some(spot.value == 1)
     }
 
-    /// The slot of each hold.
-    pub(super) fn iter(&self) -> impl Iterator<Item = u32> + '_ {
-        let slots = self
-            .table
-            .iter()
-            .map(|(hash, _)| hash.swap_bytes().wrapping_mul(UNSPREAD));
-        Iterator::chain(slots, (self.single != VACANT).then_some(self.single))
+    /// For each place that a hold can have, the slot of the one that is there.
+    pub(super) fn places(&self) -> impl Iterator<Item = Option<u32>> + '_ {
+        let single = core::iter::once((self.single != VACANT).then_some(self.single));
+        let slots = self.table.cells().map(|cell| Some(slot_of(cell?.0)));
+        Iterator::chain(single, slots)
+    }
+
+    /// Ends the single hold, or else the one at `place` in the table, and returns its slot.
+    pub(super) fn end_at(&mut self, place: usize) -> Option<u32> {
+        if self.single == VACANT {
+            return self.table.remove_at(place).map(slot_of);
+        }
+        self.extra = 0;
+        Some(core::mem::replace(&mut self.single, VACANT))
     }
 
     pub(super) fn capacity(&self) -> usize {

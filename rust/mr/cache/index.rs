@@ -17,11 +17,42 @@ use crate::{
 };
 use kernel::prelude::*;
 
+/// What a caller asked for, unchecked. A hit proves it valid, since only requests are cached.
 #[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Query {
+    pub(super) space: SpaceId,
+    pub(super) start: usize,
+    pub(super) len: usize,
+    pub(super) flags: u32,
+}
+
+/// A valid [`Query`].
+#[derive(Clone, Copy)]
 pub(super) struct Request {
     pub(super) space: SpaceId,
     pub(super) span: Span,
     pub(super) permissions: Permissions,
+}
+
+impl Request {
+    #[inline]
+    pub(super) fn new(query: Query) -> Result<Self> {
+        Ok(Self {
+            space: query.space,
+            permissions: Permissions::checked(query.flags)?,
+            span: Span::new(query.start, query.len)?,
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn query(&self) -> Query {
+        Query {
+            space: self.space,
+            start: self.span.start(),
+            len: self.span.size(),
+            flags: self.permissions.flags(),
+        }
+    }
 }
 
 /// An address space, and the flags of a set of permissions.
@@ -48,17 +79,17 @@ impl Index {
     }
 
     #[inline(always)]
-    fn hash(&self, request: &Request) -> u32 {
-        let ([first, second], span) = (self.mixers, request.span);
-        let place = (span.start() as u64).wrapping_add(request.space.bits());
-        let shape = ((span.size() as u64) << 3).wrapping_add(request.permissions.flags().into());
+    fn hash(&self, query: Query) -> u32 {
+        let [first, second] = self.mixers;
+        let place = (query.start as u64).wrapping_add(query.space.bits());
+        let shape = ((query.len as u64) << 3).wrapping_add(query.flags.into());
         // One multiplication leaves evenly spaced addresses in runs for some of the mixers.
         let mixed = place.wrapping_mul(first).swap_bytes() ^ shape;
         (mixed.wrapping_mul(second) >> 32) as u32
     }
 
     pub(super) fn insert(&mut self, slot: u32, request: &Request, seed: Seed) {
-        let place = self.exact.find(self.hash(request), |_| false);
+        let place = self.exact.find(self.hash(request.query()), |_| false);
         // The table has room for every slot.
         self.exact.set(place, slot + 1);
         let (tree, span) = ((request.space, request.permissions.flags()), request.span);
@@ -69,36 +100,26 @@ impl Index {
     pub(super) fn remove(&mut self, slot: u32, request: &Request) {
         let spot = self
             .exact
-            .find(self.hash(request), |value| value == slot + 1);
+            .find(self.hash(request.query()), |value| value == slot + 1);
         self.exact.remove(spot);
         self.ranges.remove(slot);
     }
 
-    /// A slot with the hash of `request` that `wanted` accepts.
+    /// A slot with the hash of `query` that `wanted` accepts.
     #[inline(always)]
-    pub(super) fn exact(
-        &self,
-        request: &Request,
-        mut wanted: impl FnMut(u32) -> bool,
-    ) -> Option<u32> {
-        let spot = self
-            .exact
-            .find(self.hash(request), |value| wanted(value - 1));
+    pub(super) fn exact(&self, query: Query, mut wanted: impl FnMut(u32) -> bool) -> Option<u32> {
+        let spot = self.exact.find(self.hash(query), |value| wanted(value - 1));
         spot.value.checked_sub(1)
     }
 
-    /// The slots that have the range of `request`, and permissions that `suit`.
-    pub(super) fn covering<'a>(
-        &'a self,
-        request: &'a Request,
-        suit: impl Fn(Permissions) -> bool + 'a,
-    ) -> impl Iterator<Item = u32> + 'a {
-        let (first, last) = (request.span.start(), request.span.last());
-        let trees = Permissions::ALL.into_iter().filter(move |&has| suit(has));
-        trees.flat_map(move |has| {
-            self.ranges
-                .covering((request.space, has.flags()), first, last)
-        })
+    /// The slots that have the range of `request`, and just these `permissions`.
+    pub(super) fn covering(
+        &self,
+        request: &Request,
+        permissions: Permissions,
+    ) -> impl Iterator<Item = u32> + '_ {
+        let (tree, span) = ((request.space, permissions.flags()), request.span);
+        self.ranges.covering(tree, span.start(), span.last())
     }
 
     pub(super) fn overlapping(

@@ -17,7 +17,8 @@ use kernel::{prelude::*, sync::Arc};
 
 /// A connection's or a socket's share in a [`Cache`]. Tearing it down releases all its leases.
 ///
-/// Leases do not hold it, and make [`Destroy::try_destroy`](crate::Destroy::try_destroy) fail.
+/// Leases hold it only during a transfer, and make
+/// [`Destroy::try_destroy`](crate::Destroy::try_destroy) fail.
 #[derive(Clone)]
 pub struct CacheOwner(pub(crate) Handle<OwnerInner>);
 
@@ -35,15 +36,16 @@ impl CacheOwner {
     /// cache's limit, and with `ENOSPC` while leases fill the cache.
     #[inline]
     pub fn lease(&self, range: CacheRange, permissions: Permissions) -> Result<CacheLease> {
-        self.0
-            .lease(range, permissions, |grant| self.wrap(grant, permissions))
+        self.0.lease(range, permissions.flags(), |grant| {
+            self.wrap(grant, permissions)
+        })
     }
 
     /// Gives one more lease on an entry that this owner has one on, and that would be a hit.
     ///
     /// Fails with `ENOENT` if there is none, or it is stale. Does not sleep.
     pub fn find(&self, range: CacheRange, permissions: Permissions) -> Result<CacheLease> {
-        let grant = self.0.find(range, permissions)?;
+        let grant = self.0.find(range, permissions.flags())?;
         Ok(self.wrap(grant, permissions))
     }
 

@@ -6,15 +6,17 @@
 //! a cached one is idle, and a removed one is doomed or away with whoever holds `reaping`.
 
 use super::{
-    index::{Index, Request, Seed},
+    holds::Holds,
+    index::{Index, Query, Request, Seed},
     lists::{List, Lists},
     miss::Entry,
 };
 use crate::{
     mr::lasting::terms::{Extent, Permissions},
     sys::{address_space::SpaceId, memory::AnyVec, random, span::Span},
+    verbs::mr::PageList,
 };
-use kernel::prelude::*;
+use kernel::{page::PAGE_SIZE, prelude::*};
 
 /// How many of the oldest entries are searched for one of a given process.
 const OLDEST: usize = 64;
@@ -81,7 +83,7 @@ impl Ledger {
 
     pub(super) fn new(limits: Limits) -> Result<Self> {
         let count = limits.entries as usize;
-        let mut slots = AnyVec::with_capacity(count, GFP_KERNEL | __GFP_NOWARN)?;
+        let mut slots = AnyVec::with_capacity(count, GFP_KERNEL)?;
         let request = Request {
             space: SpaceId::KERNEL,
             span: Span::new(0, 1)?,
@@ -123,6 +125,13 @@ impl Ledger {
         ]
     }
 
+    /// About what the registrations take, beside the memory that they are of.
+    pub(super) fn overhead(&self) -> usize {
+        let entries = self.slots.len() - self.lists.len(List::Free);
+        let pages = (self.bytes / PAGE_SIZE).checked_div(entries).unwrap_or(0);
+        entries.saturating_mul(PageList::bytes_with_mr(pages))
+    }
+
     pub(super) fn idle(&self) -> usize {
         self.lists.len(List::Idle)
     }
@@ -131,54 +140,63 @@ impl Ledger {
         self.lists.len(List::Doomed)
     }
 
-    /// A cached slot for exactly `request` that `wanted` accepts.
+    /// A cached slot for exactly `query` that `wanted` accepts.
     #[inline(always)]
-    pub(super) fn find_exact(
-        &self,
-        request: &Request,
-        wanted: impl Fn(u32) -> bool,
-    ) -> Option<u32> {
-        self.index.exact(request, |slot| {
+    pub(super) fn find_exact(&self, query: Query, wanted: impl Fn(u32) -> bool) -> Option<u32> {
+        self.index.exact(query, |slot| {
             let found = self.slots.get(slot as usize);
-            found.is_some_and(|found| found.request == *request) && wanted(slot)
+            found.is_some_and(|found| found.request.query() == query) && wanted(slot)
         })
     }
 
-    /// Any cached slot that may serve `request`, and that `wanted` accepts.
-    pub(super) fn find(&self, request: &Request, wanted: impl Fn(u32) -> bool) -> Option<u32> {
-        let exact = self.find_exact(request, &wanted);
-        exact.or_else(|| self.find_larger(request, &wanted))
-    }
-
-    fn find_larger(&self, request: &Request, wanted: impl Fn(u32) -> bool) -> Option<u32> {
-        let (asked, covering) = (request.permissions, self.limits.covering);
+    /// Any cached slot that may serve `request`, and that is among those `held`, if that is given.
+    pub(super) fn find(&self, request: &Request, held: Option<&Holds>) -> Option<u32> {
+        let wanted = |slot| held.is_none_or(|held| held.has(slot));
+        let (mut query, asked, covering) =
+            (request.query(), request.permissions, self.limits.covering);
+        if let Some(slot) = self.find_exact(query, wanted) {
+            return Some(slot);
+        }
         if asked.remote() != 0 && !covering {
             // With the same remote rights, only local write can be more.
-            let permissions = asked | Permissions::LOCAL_WRITE;
-            return self.find_exact(
-                &Request {
-                    permissions,
-                    ..*request
-                },
-                wanted,
-            );
+            query.flags |= Permissions::LOCAL_WRITE.flags();
+            return self.find_exact(query, wanted);
         }
         let suit = move |has: Permissions| has.contains(asked) && (covering || has.remote() == 0);
-        self.index
-            .covering(request, suit)
-            .find(|&slot| wanted(slot))
+        let serves = |&slot: &u32| {
+            self.slots.get(slot as usize).is_some_and(|slot| {
+                let has = &slot.request;
+                slot.state == State::Cached
+                    && has.space == request.space
+                    && has.span.covers(request.span)
+                    && suit(has.permissions)
+            })
+        };
+        // A match is both larger and held, so the search can end with the shorter of those lists.
+        let mut places = held.map(Holds::places);
+        for has in Permissions::ALL.into_iter().filter(|&has| suit(has)) {
+            for slot in self.index.covering(request, has) {
+                if wanted(slot) {
+                    return Some(slot);
+                }
+                if let Some(slot) = places.as_mut()?.next()?.filter(serves) {
+                    return Some(slot);
+                }
+            }
+        }
+        None
     }
 
-    /// The lease of `span` on a slot that has it. `first` tells that it makes a new hold.
+    /// A lease of `part` of a slot, or else of all. `first` tells that it makes a new hold.
     #[inline(always)]
-    pub(super) fn grant(&mut self, index: u32, span: Span, first: bool) -> Option<Grant> {
+    pub(super) fn grant(&mut self, index: u32, part: Option<Span>, first: bool) -> Option<Grant> {
         let slot = self.slots.get_mut(index as usize)?;
         if slot.holds == 0 {
             self.lists.remove(List::Idle, index);
         }
         // Each owner is an allocation and has two holds at most, so 32 bits do not run out.
         slot.holds = slot.holds.wrapping_add(first.into());
-        Some(slot.grant(index, span))
+        Some(slot.grant(index, part))
     }
 
     /// Whether the slot is in the use that `serial` names, and whether it is still cached.
@@ -229,7 +247,7 @@ impl Ledger {
             slot.state = State::Cached;
             self.index.insert(index, &slot.request, seed);
         }
-        Some(slot.grant(index, slot.request.span))
+        Some(slot.grant(index, None))
     }
 
     /// Frees a slot that is reserved or away, and whose watch has ended.
@@ -276,6 +294,13 @@ impl Ledger {
         victim.is_some_and(|victim| self.remove(victim))
     }
 
+    /// Evicts an entry, unless one is doomed already.
+    pub(super) fn doom_one(&mut self, space: Option<SpaceId>) {
+        if self.doomed() == 0 {
+            self.evict(space);
+        }
+    }
+
     /// Takes a doomed slot away.
     pub(super) fn take_doomed(&mut self) -> Option<(u32, Entry)> {
         let index = self.lists.pop(List::Doomed)?;
@@ -285,13 +310,13 @@ impl Ledger {
 
 impl Slot {
     #[inline(always)]
-    fn grant(&self, slot: u32, span: Span) -> Grant {
-        let skipped = span.start().wrapping_sub(self.request.span.start());
-        let extent = Extent {
-            address: self.extent.address.wrapping_add(skipped as u64),
-            size: span.size() as u64,
-            ..self.extent
-        };
+    fn grant(&self, slot: u32, part: Option<Span>) -> Grant {
+        let mut extent = self.extent;
+        if let Some(part) = part {
+            let skipped = part.start().wrapping_sub(self.request.span.start());
+            extent.address = extent.address.wrapping_add(skipped as u64);
+            extent.size = part.size() as u64;
+        }
         let serial = self.serial;
         Grant {
             extent,

@@ -32,7 +32,7 @@ impl Lists {
     /// All slots start in [`List::Free`].
     pub(super) fn new(slots: u32) -> Result<Self> {
         let count = slots.checked_add(LISTS).ok_or(E2BIG)?;
-        let mut links = AnyVec::with_capacity(count as usize, GFP_KERNEL | __GFP_NOWARN)?;
+        let mut links = AnyVec::with_capacity(count as usize, GFP_KERNEL)?;
         for own in 0..count {
             links.push_within_capacity(Link {
                 prev: own,

@@ -19,6 +19,7 @@ use crate::{
     sys::{
         address_space::{Changed, SpaceId, Watch},
         pinning::check_allowance,
+        reclaim,
     },
 };
 use kernel::{prelude::*, sync::Arc};
@@ -112,15 +113,22 @@ impl CacheInner {
 
     /// Fails with `ENOSPC` if leases fill the cache.
     fn reserve(&self, request: &Request) -> Result<u32> {
-        let mut may_help = true;
         loop {
-            match self.ledger.lock().reserve(request) {
-                Some(slot) => return Ok(slot),
-                None if !may_help => return Err(ENOSPC),
-                None => {}
+            if let Some(slot) = self.ledger.lock().reserve(request) {
+                return Ok(slot);
             }
-            // Even with nothing to evict, this waits for the entry that somebody else is ending.
-            may_help = self.evict_one(None);
+            // The verdict is one step, in which nobody is ending an entry. Between two steps,
+            // others could take the room that an ending has made, and leave idle entries in it.
+            let mut slot = None;
+            let made_room = self.reap_one(|ledger| {
+                slot = ledger.reserve(request);
+                if slot.is_none() {
+                    ledger.doom_one(None);
+                }
+            });
+            if slot.is_some() || !made_room {
+                return slot.ok_or(ENOSPC);
+            }
         }
     }
 
@@ -128,6 +136,8 @@ impl CacheInner {
     ///
     /// As for [`CacheInner::make`].
     unsafe fn register(this: &Arc<Self>, slot: u32, request: &Request) -> Result<Entry> {
+        let overhead = this.ledger.lock().overhead();
+        reclaim::afford_more(overhead)?;
         // SAFETY: The cache ends all its entries when it is released, before the domain is.
         let target = unsafe { Target::new(&this.domain, request.permissions, false) }?;
         let (span, queue) = (request.span, &mut || this.queue());

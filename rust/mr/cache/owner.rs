@@ -4,9 +4,15 @@
 
 pub(crate) use super::ledger::Grant;
 
-use super::{holds::Holds, index::Request, ledger::Ledger, miss::Made, CacheInner, CacheRange};
+use super::{
+    holds::Holds,
+    index::{Query, Request},
+    ledger::Ledger,
+    miss::Made,
+    CacheInner, CacheRange,
+};
 use crate::{
-    mr::lasting::{terms::Permissions, transfer::Transfers},
+    mr::lasting::transfer::Transfers,
     object::{Handle, Kind, Node, Place, Resource},
     sys::{address_space::SpaceId, span::Span},
     verbs::kinds,
@@ -49,14 +55,9 @@ impl OwnerInner {
     }
 
     #[inline(always)]
-    fn request(&self, range: CacheRange, permissions: Permissions) -> Result<Request> {
-        self.node.is_live().then_some(()).ok_or(ENODEV)?;
-        let (space, span) = range.locate()?;
-        Ok(Request {
-            space,
-            span,
-            permissions,
-        })
+    fn query(&self, range: CacheRange, flags: u32) -> Result<Query> {
+        let query = range.query(flags)?;
+        self.node.is_live().then_some(query).ok_or(ENODEV)
     }
 
     /// Counts one more lease on `slot`, and returns whether that makes a new hold.
@@ -71,17 +72,17 @@ impl OwnerInner {
         &self,
         ledger: &mut Ledger,
         slot: Option<u32>,
-        request: &Request,
+        part: Option<Span>,
     ) -> Result<Grant, Snag> {
         let slot = slot.ok_or(Snag::Absent)?;
         let first = self.hold(ledger, slot)?;
-        ledger.grant(slot, request.span, first).ok_or(Snag::Absent)
+        ledger.grant(slot, part, first).ok_or(Snag::Absent)
     }
 
     fn hit(&self, request: &Request) -> Result<Grant, Snag> {
         let ledger = &mut *self.cache.ledger.lock();
-        let slot = ledger.find(request, |_| true);
-        let grant = self.share(ledger, slot, request);
+        let slot = ledger.find(request, None);
+        let grant = self.share(ledger, slot, Some(request.span));
         ledger.counts.hits += u64::from(grant.is_ok());
         ledger.counts.misses += u64::from(slot.is_none());
         grant
@@ -92,36 +93,38 @@ impl OwnerInner {
     pub(crate) fn lease<T>(
         &self,
         range: CacheRange,
-        permissions: Permissions,
+        flags: u32,
         deliver: impl FnOnce(Grant) -> T,
     ) -> Result<T> {
-        let request = self.request(range, permissions)?;
+        let query = self.query(range, flags)?;
         // An exact hit is on its own here, so that it stays short.
         let mut ledger = self.cache.ledger.lock();
-        let slot = ledger.find_exact(&request, |_| true);
-        if let Ok(grant) = self.share(&mut ledger, slot, &request) {
+        let slot = ledger.find_exact(query, |_| true);
+        if let Ok(grant) = self.share(&mut ledger, slot, None) {
             ledger.counts.hits = ledger.counts.hits.wrapping_add(1);
             return Ok(deliver(grant));
         }
         drop(ledger);
-        self.persist(request.space, request.span, permissions, deliver)
+        self.persist(query.space, query.start, query.len, flags, deliver)
     }
 
-    /// Takes the request in parts, which the caller then need not put in memory.
+    /// Takes the query in parts, which the caller then need not put in memory.
     #[cold]
     #[inline(never)]
     fn persist<T>(
         &self,
         space: SpaceId,
-        span: Span,
-        permissions: Permissions,
+        start: usize,
+        len: usize,
+        flags: u32,
         deliver: impl FnOnce(Grant) -> T,
     ) -> Result<T> {
-        let request = Request {
+        let request = Request::new(Query {
             space,
-            span,
-            permissions,
-        };
+            start,
+            len,
+            flags,
+        })?;
         self.obtain(&request).map(deliver)
     }
 
@@ -166,38 +169,38 @@ impl OwnerInner {
         Err(error)
     }
 
-    pub(crate) fn find(&self, range: CacheRange, permissions: Permissions) -> Result<Grant> {
-        let request = &self.request(range, permissions)?;
+    pub(crate) fn find(&self, range: CacheRange, flags: u32) -> Result<Grant> {
+        let request = &Request::new(self.query(range, flags)?)?;
         let ledger = &mut *self.cache.ledger.lock();
         let held = self.held.access(ledger).as_ref().ok_or(ENODEV)?;
-        let ours = |slot| held.has(slot);
-        let slot = ledger.find(request, ours);
-        self.share(ledger, slot, request)
+        let slot = ledger.find(request, Some(held));
+        self.share(ledger, slot, Some(request.span))
             .map_err(|snag| match snag {
                 Snag::Closed => ENODEV,
                 Snag::Absent | Snag::Cramped(_) => ENOENT,
             })
     }
 
-    /// Fails with `EINVAL` for a lease that the owner does not have, unless it is released.
+    /// Fails with `EINVAL` for a lease that the owner does not have, unless the owner is going.
     #[inline(always)]
     pub(crate) fn give_back(&self, slot: u32, serial: u64) -> Result {
         let mut ledger = self.cache.ledger.lock();
         if ledger.is_cached(slot, serial).is_none() {
-            return self
-                .held
-                .access(&ledger)
-                .as_ref()
-                .map_or(Ok(()), |_| Err(EINVAL));
+            return self.excuse_unknown_lease();
         }
-        let Some(held) = self.held.access_mut(&mut ledger) else {
-            return Ok(());
+        let held = self.held.access_mut(&mut ledger).as_mut();
+        let Some(ended) = held.and_then(|held| held.take(slot)) else {
+            return self.excuse_unknown_lease();
         };
-        let ended = held.take(slot).ok_or(EINVAL)?;
         if ended && ledger.leave(slot) {
             self.cache.wake_reaper(ledger);
         }
         Ok(())
+    }
+
+    #[cold]
+    fn excuse_unknown_lease(&self) -> Result {
+        (!self.node.is_live()).then_some(()).ok_or(EINVAL)
     }
 
     pub(crate) fn is_stale(&self, slot: u32, serial: u64) -> bool {
@@ -227,11 +230,21 @@ impl Resource for OwnerInner {
 
     fn release(&self) {
         self.transfers.settle();
-        let held = self.held.access_mut(&mut self.cache.ledger.lock()).take();
-        for slot in held.iter().flat_map(Holds::iter) {
-            self.cache.ledger.lock().leave(slot);
+        // The holds stay in place until each ends, so that a lease which is released meanwhile
+        // has ended by the time that a flush follows.
+        let mut place = 0;
+        loop {
             might_sleep();
+            let mut ledger = self.cache.ledger.lock();
+            let held = self.held.access_mut(&mut ledger);
+            let Some(holds) = held.as_mut().filter(|holds| !holds.is_empty()) else {
+                let _emptied = held.take();
+                return self.cache.wake_reaper(ledger);
+            };
+            match holds.end_at(place) {
+                Some(slot) => _ = ledger.leave(slot),
+                None => place = place.wrapping_add(1),
+            }
         }
-        self.cache.wake_reaper(self.cache.ledger.lock());
     }
 }

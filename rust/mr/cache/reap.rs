@@ -2,7 +2,7 @@
 
 //! Removing entries: by flush, by eviction, under memory pressure, and once they have gone stale.
 
-use super::{ledger::Ledger, CacheInner, CacheRange};
+use super::{index::Request, ledger::Ledger, CacheInner, CacheRange};
 use crate::sys::{address_space::SpaceId, flags_lock::FlagsGuard, shrinker::Shrink, work::Run};
 use kernel::{prelude::*, task::might_sleep};
 
@@ -19,7 +19,7 @@ impl CacheInner {
     }
 
     /// Ends the entry that `choose` leaves first among the doomed. Returns whether there was one.
-    fn reap_one(&self, choose: impl FnOnce(&mut Ledger)) -> bool {
+    pub(super) fn reap_one(&self, choose: impl FnOnce(&mut Ledger)) -> bool {
         might_sleep();
         let _reaping = self.reaping.lock();
         let mut ledger = self.ledger.lock();
@@ -40,25 +40,16 @@ impl CacheInner {
         (0..=doomed).all(|_| self.reap_one(|_| ()));
     }
 
-    /// Ends a doomed entry, or else an idle one, of `space` if that is given. Returns whether there
-    /// was one. Sleeps.
-    pub(super) fn evict_one(&self, space: Option<SpaceId>) -> bool {
-        self.reap_one(|ledger| {
-            if ledger.doomed() == 0 {
-                ledger.evict(space);
-            }
-        })
-    }
-
-    /// Does that up to `count` times, and returns whether anybody has ended an entry meanwhile.
+    /// Ends up to `count` entries: doomed ones, or else idle ones, of `space` if that is given.
+    /// Returns whether anybody has ended an entry meanwhile. Sleeps.
     pub(super) fn evict(&self, space: Option<SpaceId>, count: usize) -> bool {
         let before = self.ledger.lock().counts.ended;
-        (0..count).all(|_| self.evict_one(space));
+        (0..count).all(|_| self.reap_one(|ledger| ledger.doom_one(space)));
         self.ledger.lock().counts.ended != before
     }
 
     pub(crate) fn flush(&self, range: CacheRange) -> Result<usize> {
-        let (space, span) = range.locate()?;
+        let Request { space, span, .. } = Request::new(range.query(0)?)?;
         let _pass = self
             .node
             .enter()

@@ -25,8 +25,6 @@ const GROWTH: usize = 16;
 const IDLE_MSECS: u32 = 10_000;
 /// Keeps an MR's addresses within the 4 GiB that each registration has to itself.
 const MAX_PAGE_SIZE: u32 = 1 << 30;
-/// A guess at what a provider keeps for an MR, and for each of its pages.
-const PROVIDER_BYTES: (usize, usize) = (512, 16);
 
 pub(crate) const SMALL_CLASSES: usize = 3;
 
@@ -207,13 +205,12 @@ impl<'a> FastRegBuilder<'a> {
             ));
         }
         let lists = 1 + usize::from(self.integrity);
-        let per_page = lists * (PageList::ENTRY_BYTES + PROVIDER_BYTES.1);
-        let pages = (shape.pages as usize).saturating_mul(per_page);
+        let pages = (shape.pages as usize).saturating_mul(lists);
         Ok(Limits {
             min: min as usize,
             max: max as usize,
             grow: GROWTH,
-            extra_bytes: pages.saturating_add(PROVIDER_BYTES.0),
+            extra_bytes: PageList::bytes_with_mr(pages),
             idle_msecs: IDLE_MSECS,
             per_cpu: true,
         })

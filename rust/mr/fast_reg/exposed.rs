@@ -31,6 +31,7 @@ struct Parts<M> {
 /// Memory whose keys a peer can use. No work request is queued for it.
 ///
 /// Dropping it, in any context, revokes the keys in the background and then drops the memory.
+/// That is leaked only if an allocation fails while the queue or the pool is being torn down.
 pub struct Exposed<M: Send + 'static>(ManuallyDrop<Parts<M>>);
 
 impl Queue {
@@ -195,7 +196,9 @@ impl<M: Send + 'static> Drop for Exposed<M> {
     fn drop(&mut self) {
         // SAFETY: `self` is not used again.
         let parts = unsafe { ManuallyDrop::take(&mut self.0) };
-        if let Err(refused) = Self(ManuallyDrop::new(parts)).revoke_then(drop) {
+        let revoking = Self(ManuallyDrop::new(parts)).revoke_then(drop);
+        // An invalidation takes longer, but has its room and allocates nothing.
+        if let Err(refused) = revoking.or_else(|refused| refused.memory.finish(drop)) {
             // Nothing can hold the memory until its keys are dead, so it is never freed.
             let Parts { mrs, memory, .. } = refused.memory.into_parts();
             core::mem::forget(memory);

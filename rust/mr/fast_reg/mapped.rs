@@ -15,7 +15,10 @@ use crate::{
         queue::{Queue, Refused},
     },
 };
-use kernel::{prelude::*, time::Delta};
+use kernel::{
+    prelude::*,
+    time::{Delta, Instant, Monotonic},
+};
 
 /// MRs that are mapped and not bound. Dropping them unmaps them and puts them back.
 pub(super) struct Unposted(pub(super) MrSet);
@@ -127,6 +130,8 @@ impl MrSet {
 impl FastRegPool {
     /// Gets the MRs that `memory` needs and maps it: [`FastRegPool::demand`],
     /// [`FastRegPool::get_wait`] and [`MrSet::map`] in one call, with the errors of each. Sleeps.
+    ///
+    /// Where bounce buffers add gaps, it gets more MRs than the demand says.
     pub fn map_wait<M: Memory>(
         &self,
         memory: M,
@@ -135,10 +140,44 @@ impl FastRegPool {
         timeout: Option<Delta>,
     ) -> Result<Mapped<M>, Refused<M>> {
         let options = options.into();
-        let demand = self.demand(&memory, options);
-        match demand.and_then(|demand| self.get_wait(demand, queue, timeout)) {
-            Ok(mrs) => mrs.map(memory, options),
+        // SAFETY: `Mapped` owns the memory, and gives it up only once the MRs have let go.
+        match unsafe { self.cover_wait(&memory, options, queue, timeout) } {
+            Ok(mrs) => Ok(Mapped {
+                mrs,
+                access: options.access,
+                memory,
+            }),
             Err(error) => Err(Refused::new(error, memory)),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`MrSet::cover`].
+    unsafe fn cover_wait(
+        &self,
+        memory: &impl Memory,
+        options: MapOptions,
+        queue: Option<&Queue>,
+        timeout: Option<Delta>,
+    ) -> Result<Unposted> {
+        let start = Instant::<Monotonic>::now();
+        let (mut demand, mut patience) = (self.demand(memory, options)?, timeout);
+        loop {
+            let mut mrs = self.get_wait(demand, queue, patience)?;
+            let (cursor, mut plan) = (options.cursor(memory)?, options.plan(mrs.is_on_iwarp()));
+            let total = cursor.left();
+            let prefix_will_do = core::mem::replace(&mut plan.prefix, true);
+            // SAFETY: The contracts are the same.
+            let covered = unsafe { mrs.cover(cursor, plan) }?;
+            let mrs = Unposted(mrs);
+            if covered == total || prefix_will_do {
+                return Ok(mrs);
+            }
+            // These go back first: two callers that each kept some could wait for ever.
+            drop(mrs);
+            demand.count = demand.count.checked_add(1).ok_or(E2BIG)?;
+            patience = timeout.map(|whole| whole.max(Delta::ZERO) - start.elapsed());
         }
     }
 }

@@ -146,12 +146,15 @@ impl FastRegPool {
     /// Gets one MR for at least `pages` pages, or with 0 one of the largest class. Any context.
     ///
     /// Fails with `EAGAIN` if the pool is empty. It then grows in the background, up to its `max`.
+    /// Also fails with `E2BIG` past [`FastRegPool::max_pages`], and with `ENODEV`.
     #[inline]
     pub fn get(&self, pages: u32) -> Result<MrSet> {
         self.0.get(pages).map(MrSet::from)
     }
 
     /// Like [`FastRegPool::get`], for all the MRs of `demand` or none.
+    ///
+    /// Fails with `EINVAL` for a count that the pool, or this machine's memory, can never give.
     pub fn get_many(&self, demand: Demand) -> Result<MrSet> {
         self.0.get_many(demand)
     }

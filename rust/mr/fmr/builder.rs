@@ -9,6 +9,7 @@ use super::{
 use crate::{
     mr::{
         cursor::MAX_LEN,
+        fast_reg::options::Rights,
         private_queue::{PrivateQueue, Supplied},
     },
     object::{Handle, Place, Resource},
@@ -147,7 +148,7 @@ impl<'a> FmrBuilder<'a> {
     /// Returns the pages in an MR.
     fn check(&self, device: &MrLimits) -> Result<u32> {
         let refuse = |why: kernel::fmt::Arguments<'_>| Err(explain(EINVAL, why));
-        let (size, maps, access) = (self.page_size, self.max_maps, self.access);
+        let (size, maps) = (self.page_size, self.max_maps);
         if !size.is_power_of_two() || device.page_sizes & u64::from(size) == 0 {
             return refuse(fmt!("the device has no MR page size of {size}"));
         }
@@ -159,12 +160,6 @@ impl<'a> FmrBuilder<'a> {
         if !(1..=MAX_MAPS).contains(&maps) {
             return refuse(fmt!("an FMR maps 1 to {MAX_MAPS} times, not {maps}"));
         }
-        if access & !(LOCAL_WRITE | REMOTE_READ | REMOTE_WRITE) != 0 {
-            return refuse(fmt!("an FMR cannot have the rights {access:#x}"));
-        }
-        if access & (LOCAL_WRITE | REMOTE_WRITE) == REMOTE_WRITE {
-            return refuse(fmt!("remote write needs local write"));
-        }
-        Ok(pages)
+        Rights::checked(self.access, false).map(|_| pages)
     }
 }

@@ -5,10 +5,10 @@
 use crate::{
     sys::{
         log::explain,
-        memory::{leak_on_purpose, AnyVec},
+        memory::{copy_shared, leak_on_purpose, AnyVec},
         reclaim,
     },
-    verbs::{adapter::Adapter, buffer::Buffer, dma::Dma, fmr::copy_shared},
+    verbs::{adapter::Adapter, buffer::Buffer, dma::Dma},
 };
 use core::ops::Range;
 use kernel::{

@@ -19,6 +19,7 @@ use crate::{
     object::{impl_destroy, Handle, Kind, Node, Resource},
     sys::{
         memory::AnyVec,
+        reclaim,
         shrinker::{Shrink, Shrinker},
         work::{Job, Run},
     },
@@ -103,7 +104,7 @@ impl FmrPoolInner {
             match claim {
                 Claim::Slot(index, Some(window)) => return Ok((index, window)),
                 // SAFETY: The window joins the ledger within the gate, and `release` empties that.
-                Claim::Slot(index, None) => match unsafe { Window::new(&self.setup) } {
+                Claim::Slot(index, None) => match unsafe { self.grow() } {
                     Ok(window) => return Ok((index, window)),
                     Err(error) => {
                         self.ledger.lock().unclaim(index, None);
@@ -115,6 +116,19 @@ impl FmrPoolInner {
                 Claim::Closed => return Err(ENODEV),
             }
         }
+    }
+
+    /// Makes the window of a claimed slot, if memory can stand more of them above the reserve.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Window::new`].
+    unsafe fn grow(&self) -> Result<KBox<Window>> {
+        let others = self.ledger.lock().allocated() - 1;
+        let above = others.saturating_sub(self.sizing.min as usize);
+        reclaim::afford_more(self.setup.bytes(above))?;
+        // SAFETY: The contracts are the same.
+        unsafe { Window::new(&self.setup) }
     }
 
     /// Any context. Fails with `EINVAL` if no such mapping is leased.

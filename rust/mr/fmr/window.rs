@@ -42,6 +42,13 @@ pub(super) struct Setup {
 }
 
 impl Setup {
+    /// About what that many windows take.
+    pub(super) fn bytes(&self, windows: usize) -> usize {
+        let pages = self.max_pages as usize;
+        let own = size_of::<Window>() + pages * size_of::<u64>();
+        windows.saturating_mul(own.saturating_add(PageList::bytes_with_mr(pages)))
+    }
+
     /// Returns the size of the mapping.
     pub(super) fn check(&self, request: Request<'_>) -> Result<u64> {
         let (count, page_size) = match request.pages {
@@ -188,9 +195,6 @@ pub(super) struct Window {
 }
 
 impl Window {
-    /// What a window takes for each page.
-    pub(super) const PAGE_BYTES: usize = PageList::ENTRY_BYTES + size_of::<u64>();
-
     /// # Safety
     ///
     /// The window is dropped before the domain of `setup` is released.

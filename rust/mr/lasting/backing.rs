@@ -3,11 +3,15 @@
 //! The pages behind a lasting registration. Several registrations may share them.
 
 use crate::{
-    sys::{frame::Frame, log::explain, memory::AnyVec, pinning::UserPages, random, span::Span},
-    verbs::{
-        fmr::copy_shared,
-        mr::{Fragment, Source},
+    sys::{
+        frame::Frame,
+        log::explain,
+        memory::{copy_shared, AnyVec},
+        pinning::UserPages,
+        random,
+        span::Span,
     },
+    verbs::mr::{Fragment, Source},
 };
 use core::ops::Range;
 use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};

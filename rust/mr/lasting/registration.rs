@@ -17,7 +17,7 @@ use crate::{
         hint::Hint,
         log::explain,
         memory::leak_on_purpose,
-        pinning::{check_limit, check_size, UserPages},
+        pinning::{check_limit, check_size, prepare_for_provider, UserPages},
         random,
         span::Span,
     },
@@ -179,6 +179,7 @@ impl<'a> Target<'a> {
 
     fn by_provider(&self, span: Span) -> Result<Registration> {
         check_limit(span)?;
+        prepare_for_provider(span, self.permissions.writes())?;
         let (order, ordering) = match self.relaxed {
             true => (RELAXED_ORDERING, DmaOrdering::Relaxed),
             false => (0, DmaOrdering::Strong),

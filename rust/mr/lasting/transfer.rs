@@ -5,7 +5,7 @@
 use super::terms::{Extent, Permissions};
 use crate::{
     mr::cursor::MAX_LEN,
-    object::{Node, Resource, Unsealed},
+    object::{AnyHandle, Node, Resource, Unsealed},
     sys::{gate::Gate, log::explain},
     verbs::{
         domain::DomainInner,
@@ -27,21 +27,30 @@ const GRACE_MSECS: u32 = 1000;
 pub(crate) struct Transfers {
     #[pin]
     gate: Gate,
-    /// Each queue that has any, with their number.
     #[pin]
-    queues: SpinLockIrq<KVec<(Arc<Node>, usize)>>,
+    under_way: SpinLockIrq<UnderWay>,
+}
+
+#[derive(Default)]
+struct UnderWay {
+    /// Each queue that has any, with their number.
+    queues: KVec<(Arc<Node>, usize)>,
+    /// Holds the object while there are any, so that only a forced teardown stops a queue.
+    object: Option<AnyHandle>,
 }
 
 impl Transfers {
     pub(crate) fn new() -> impl PinInit<Self> {
         pin_init!(Self {
             gate <- Gate::new(),
-            queues <- new_spinlock_irq!(KVec::new(), "ibal::Transfers"),
+            under_way <- new_spinlock_irq!(UnderWay::default(), "ibal::Transfers"),
         })
     }
 
-    fn begin(&self, queue: &Arc<Node>) -> Result {
-        let mut queues = self.queues.lock();
+    fn begin(&self, object: &Node, queue: &Arc<Node>) -> Result {
+        // If it is not needed, it is dropped after the lock.
+        let mut handle = Some(object.any_handle().ok_or(ENODEV)?);
+        let UnderWay { queues, object } = &mut *self.under_way.lock();
         let pass = self.gate.enter()?;
         match queues
             .iter_mut()
@@ -50,6 +59,7 @@ impl Transfers {
             Some((_, count)) => *count += 1,
             None => queues.push((queue.clone(), 1), GFP_ATOMIC)?,
         }
+        *object = object.take().or_else(|| handle.take());
         pass.detach();
         Ok(())
     }
@@ -58,10 +68,14 @@ impl Transfers {
     ///
     /// Each call pairs with its own successful [`Transfers::begin`] for the queue with this ID.
     unsafe fn end(&self, queue: u64) {
-        self.queues.lock().retain(|(known, count)| {
-            *count -= usize::from(known.id() == queue);
-            *count != 0
-        });
+        let _handle = {
+            let UnderWay { queues, object } = &mut *self.under_way.lock();
+            queues.retain(|(known, count)| {
+                *count -= usize::from(known.id() == queue);
+                *count != 0
+            });
+            object.take_if(|_| queues.is_empty())
+        };
         // SAFETY: By this function's contract.
         drop(unsafe { self.gate.reattach() });
     }
@@ -84,7 +98,7 @@ impl Transfers {
     }
 
     fn next_queue(&self, after: u64) -> Option<Arc<Node>> {
-        let queues = self.queues.lock();
+        let queues = &self.under_way.lock().queues;
         let later = queues
             .iter()
             .map(|(queue, _)| queue)
@@ -164,7 +178,7 @@ impl Queue {
         let access = memory.access().0;
         let begun = self.segment(&access, part, needed).and_then(|segment| {
             let ticket = self.0.reserve_send(1)?;
-            access.transfers.begin(self.0.node())?;
+            access.transfers.begin(access.node, self.0.node())?;
             Ok((ticket, segment))
         });
         let (ticket, segment) = match begun {

@@ -2,10 +2,7 @@
 
 //! Registering each kind of memory as a region.
 
-use super::{
-    directory::{self, Sharing},
-    Holdings, Region, RegionInner,
-};
+use super::{lkeys, shared::Sharing, Holdings, Region, RegionInner};
 use crate::{
     mr::{
         fast_reg::transfer::Failed,
@@ -151,7 +148,8 @@ impl<'a> RegionBuilder<'a> {
     ///
     /// The region keeps these pages, whatever the process maps there later. Fails with `EFAULT` for
     /// a range that is not mapped, `EACCES` for one that lacks the rights, `EDQUOT` past the limit,
-    /// `ESRCH` in a kernel thread, `EINTR` on a fatal signal, and `ESTALE` if it keeps changing.
+    /// `ESRCH` in a kernel thread, and `ESTALE` if it keeps changing. A fatal signal gives `EINTR`,
+    /// and so can any signal during a process's first registration.
     pub fn user(self, start: UserPtr, len: usize) -> Result<Region> {
         let span = Span::new(start.as_const_ptr().addr(), len)?;
         Target::check_user_size(self.domain, span)?;
@@ -212,7 +210,7 @@ impl<'a> RegionBuilder<'a> {
             *region.holdings.lock() = holdings.take();
             heir = Some(region.clone());
             region.node.publish()?;
-            directory::list(region)
+            lkeys::list(region)
         });
         if let Some(orphaned) = holdings {
             // SAFETY: Nobody has seen the keys.

@@ -6,7 +6,7 @@ use super::{Events, Greeting};
 use crate::{
     bindings,
     sys::hint::Hint,
-    verbs::{address::Path, RESOURCE_OWNER},
+    verbs::{address::Path, label::Label},
 };
 use core::{
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
@@ -46,7 +46,7 @@ impl RawId {
     pub(crate) fn new(listener: Option<Arc<dyn Request>>) -> Result<Self> {
         let events = Events::new(Greeting::NONE)?;
         let context = Arc::new(Context { events, listener }, GFP_KERNEL)?;
-        // SAFETY: `init_net` and the name are static, and `context` outlives the ID.
+        // SAFETY: `init_net` is static, and the name and `context` outlive the ID.
         let id = from_err_ptr(unsafe {
             bindings::__rdma_create_kernel_id(
                 &raw mut bindings::init_net,
@@ -54,7 +54,7 @@ impl RawId {
                 Arc::as_ptr(&context).cast_mut().cast(),
                 bindings::RDMA_PS_TCP,
                 bindings::IB_QPT_RC,
-                RESOURCE_OWNER.as_char_ptr(),
+                Label::get(),
             )
         })?;
         let id = Hint::new(id);

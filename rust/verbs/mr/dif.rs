@@ -11,6 +11,7 @@ const SMALLEST_BLOCK: u16 = 512;
 
 /// One of the three fields that protect a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum DifField {
     /// The checksum of the block.
     Guard,

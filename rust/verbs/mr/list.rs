@@ -15,6 +15,15 @@ pub(crate) struct MrRecipe {
     pub(crate) protection_entries: u32,
 }
 
+impl MrRecipe {
+    /// The entries of all its lists.
+    pub(crate) fn all_entries(&self) -> usize {
+        let protected = self.kind == bindings::IB_MR_TYPE_INTEGRITY;
+        let protection = self.protection_entries * u32::from(protected);
+        (self.entries as usize).saturating_add(protection as usize)
+    }
+}
+
 impl fmt::Display for MrRecipe {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kind = match self.kind {
@@ -131,6 +140,20 @@ unsafe impl Send for BarePd {}
 unsafe impl Sync for BarePd {}
 
 impl BarePd {
+    /// The longest page list that its device admits to.
+    ///
+    /// # Safety
+    ///
+    /// The PD is valid.
+    pub(crate) unsafe fn max_pages(&self) -> u32 {
+        // SAFETY: The PD is valid, and holds its device.
+        unsafe {
+            (*(*self.0.as_ptr()).device)
+                .attrs
+                .max_fast_reg_page_list_len
+        }
+    }
+
     /// The name of the module that allocated it.
     ///
     /// # Safety
@@ -164,8 +187,10 @@ impl BarePd {
 }
 
 impl RawMr {
-    /// What an MR costs before its provider adds anything.
-    pub(crate) const LEAST_BYTES: usize = size_of::<bindings::ib_mr>();
+    /// A guess at what a provider keeps for an MR of `pages` pages.
+    pub(crate) fn bytes(pages: usize) -> usize {
+        pages.saturating_mul(16).saturating_add(768)
+    }
 
     #[inline]
     pub(crate) fn from_raw(mr: *mut bindings::ib_mr) -> Option<Self> {

@@ -7,10 +7,14 @@ mod coherent;
 pub(crate) use coherent::CoherentList;
 
 use super::Fragment;
-use crate::{bindings, sys::memory::free_anywhere, verbs::adapter::Adapter};
+use crate::{
+    bindings,
+    sys::memory::{free_anywhere, Anywhere},
+    verbs::adapter::Adapter,
+};
 use core::{alloc::Layout, ptr::NonNull};
 use kernel::{
-    alloc::{allocator::KVmalloc, Allocator, Flags, NumaNode},
+    alloc::{Allocator, Flags, NumaNode},
     dma::DataDirection,
     prelude::*,
 };
@@ -36,8 +40,11 @@ pub(crate) struct PageList {
 unsafe impl Send for PageList {}
 
 impl PageList {
-    /// What a list takes for each entry.
-    pub(crate) const ENTRY_BYTES: usize = size_of::<bindings::scatterlist>();
+    /// About what a list of `pages` entries takes, together with the MR that it is for.
+    pub(crate) fn bytes_with_mr(pages: usize) -> usize {
+        let list = pages.saturating_mul(size_of::<bindings::scatterlist>());
+        list.saturating_add(super::RawMr::bytes(pages))
+    }
 
     pub(crate) fn new(
         adapter: &Adapter,
@@ -50,7 +57,7 @@ impl PageList {
         }
         let layout =
             Layout::array::<bindings::scatterlist>(capacity as usize).map_err(|_| ENOMEM)?;
-        let entries = KVmalloc::alloc(layout, flags, node)?.cast();
+        let entries = Anywhere::alloc(layout, flags, node)?.cast();
         // SAFETY: There is room for that many entries.
         unsafe { bindings::sg_init_table(entries.as_ptr(), capacity) };
         // INVARIANT: The list is initialised and empty.

@@ -3,7 +3,11 @@
 //! What no verb tells about a provider's MRs, and is known only from reading its driver.
 
 use crate::{bindings, object::Resource, verbs::domain::DomainInner};
-use kernel::prelude::*;
+use kernel::{page::PAGE_SIZE, prelude::*};
+
+/// rxe lists an MR's pages in one `kmalloc`, at 16 bytes each, and that warns beyond 1,024 pages.
+/// An MR that is not aligned touches one page more than its size.
+const RXE_MAX_SIZE: u64 = (1024 * PAGE_SIZE as u64 / 16 - 1) * PAGE_SIZE as u64;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Provider {
@@ -30,7 +34,10 @@ impl Provider {
         Ok(Self {
             pins_user_memory: known && cfg!(CONFIG_INFINIBAND_USER_MEM),
             orders_fast_registration: known && driver != MLX5,
-            max_size,
+            max_size: match driver {
+                RXE => max_size.min(RXE_MAX_SIZE),
+                _ => max_size,
+            },
         })
     }
 }

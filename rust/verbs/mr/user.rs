@@ -5,7 +5,7 @@
 use super::{source::IterCopy, Fragment};
 use crate::{
     bindings,
-    sys::{log::explain, memory::AnyVec, work::Lane},
+    sys::{log::explain, memory::AnyVec, reclaim::Budget, work::Lane},
 };
 use core::ptr::null_mut;
 use kernel::{
@@ -80,8 +80,9 @@ impl<'a> UserMemory<'a> {
             bindings::iov_iter_npages(&iter.0, c_int::MAX)
         };
         let mut pages = Pages::with_capacity(count.try_into()?, write)?;
-        let mut left = len;
+        let (mut left, budget) = (len, Budget::new(len));
         while left != 0 {
+            budget.check()?;
             // SAFETY: By the invariant, and the task has user memory.
             let pinned = unsafe { pages.as_mut().pin_next(&mut iter) }?;
             left = left.saturating_sub(pinned);
@@ -106,7 +107,7 @@ struct Pages {
 impl Pages {
     fn with_capacity(count: usize, writable: bool) -> Result<Pin<KBox<Self>>> {
         let pages = try_pin_init!(Self {
-            fragments: AnyVec::with_capacity(count, GFP_KERNEL | __GFP_NOWARN)?,
+            fragments: AnyVec::with_capacity(count, GFP_KERNEL)?,
             writable,
             work <- new_work!("ibal::Pins"),
         });

@@ -6,13 +6,13 @@ use super::{own::Transport, Driver, Own, Queue, QueueInner, Ring};
 use crate::{
     bindings,
     object::{Handle, Node, Place, Resource},
-    sys::{hint::Hint, log::explain},
+    sys::{hint::Hint, log::explain, reclaim},
     verbs::{
         cm::CmId,
         cq::{Cq, CqInner, Poll},
         domain::{Domain, DomainInner},
+        label::Label,
         mr::MrLimits,
-        RESOURCE_OWNER,
     },
 };
 use kernel::{error::to_result, prelude::*, sync::Arc};
@@ -22,11 +22,13 @@ const DEFAULT_DEPTH: u32 = 64;
 /// only because the machine is slow can arrive after its key is gone, which fails the QP.
 const ACK_TIMEOUT: u8 = 20;
 const RETRIES: u8 = 7;
+/// A guess at what a provider keeps for each request of a QP, after rounding the depth up.
+const ENTRY_BYTES: usize = 512;
 
 /// The settings for a new [`Queue`]. The three calls that make one sleep.
 ///
 /// They fail with `EINVAL` for a depth that the device cannot give or a part from another device,
-/// and with `ENOSPC` if the CQ has too few entries left.
+/// with `ENOMEM`, and with `ENOSPC` if the CQ has too few entries left.
 #[must_use]
 pub struct QueueBuilder<'a> {
     domain: &'a Arc<DomainInner>,
@@ -110,6 +112,7 @@ impl<'a> QueueBuilder<'a> {
     /// The queue is torn down when the connection ends, and tearing it down disconnects.
     pub fn connected(self, id: &CmId) -> Result<Queue> {
         self.build(Transport::Connected(id.0.arc().clone()), 0, |_| Ok(()))
+            .inspect(|_| id.0.spent.set(true))
     }
 
     /// Makes a reliable queue that is connected to itself on `port`. Fails with `EOPNOTSUPP` on iWARP.
@@ -216,6 +219,10 @@ impl<'a> QueueBuilder<'a> {
                 fmt!("a queue's CQ and CM ID must be on its domain's device"),
             ));
         }
+        if entries > cq.entries {
+            return Err(ENOSPC);
+        }
+        reclaim::afford((entries as usize).saturating_mul(ENTRY_BYTES))?;
         let own = |node| {
             Ok::<_, Error>(Own {
                 transport,
@@ -271,10 +278,8 @@ impl QueueInner {
         let qp = match &own.transport {
             // SAFETY: The PD and the CQ are valid inside their gates, and outlive the queue.
             Transport::Connected(cm) => unsafe { cm.create_qp(pd, &mut attr) }?,
-            // SAFETY: As above, and the name is static.
-            _ => unsafe {
-                bindings::ib_create_qp_kernel(pd, &mut attr, RESOURCE_OWNER.as_char_ptr())
-            },
+            // SAFETY: As above, and the name outlasts the QP.
+            _ => unsafe { bindings::ib_create_qp_kernel(pd, &mut attr, Label::get()) },
         };
         // SAFETY: The QP was just made in the domain's PD, and `Own::stop` destroys it.
         unsafe { self.set_qp(qp) }

@@ -48,6 +48,10 @@ impl Own {
         matches!(self.transport, Transport::Datagram)
     }
 
+    pub(crate) fn has_lost_a_post(&self) -> bool {
+        self.lost_post.get()
+    }
+
     pub(super) fn try_close(&self) -> bool {
         self.ring.in_flight.try_close()
     }
@@ -74,7 +78,11 @@ impl Own {
         // SAFETY: The QP is valid.
         let flushing = unsafe { enter_error_state(qp) }.is_ok() && !self.lost_post.get();
         let in_flight = &self.ring.in_flight;
-        let drained = in_flight.drain_for(if flushing { FLUSH_MSECS } else { 0 });
+        let mut drained = in_flight.drain_for(if flushing { FLUSH_MSECS } else { 0 });
+        if drained && self.ring.send_failed.get() && !self.is_datagram() {
+            // SAFETY: The QP is reliable and flushing, and an undrained ring is kept below.
+            drained = flushing && unsafe { self.ring.marker.pass_through(qp, FLUSH_MSECS) };
+        }
         // SAFETY: The QP is ours, and nothing uses it after this.
         match unsafe { self.destroy_qp(qp) } {
             Ok(()) if drained => self.cq.unclaim(self.claimed.get()),

@@ -2,6 +2,7 @@
 
 //! The operations in flight on one of our own QPs, each with the closure that completes it.
 
+use super::marker::Marker;
 use crate::{
     bindings,
     object::Node,
@@ -10,7 +11,6 @@ use crate::{
         hint::Hint,
         inline_fn::InlineFn,
         memory::AnyVec,
-        reclaim,
     },
     verbs::wr::Completion,
 };
@@ -73,8 +73,7 @@ struct Side {
 
 impl Side {
     fn new(depth: u32) -> Result<Self> {
-        reclaim::afford((depth as usize).saturating_mul(size_of::<Slot>()))?;
-        let mut slots = AnyVec::with_capacity(depth as usize, GFP_KERNEL | __GFP_NOWARN)?;
+        let mut slots = AnyVec::with_capacity(depth as usize, GFP_KERNEL)?;
         for _ in 0..depth {
             slots.push_within_capacity(Slot {
                 cqe: bindings::ib_cqe {
@@ -164,6 +163,9 @@ impl Slot {
         // SAFETY: A posted slot has a detached pass. Dropping it is the last use of the ring.
         let _pass = unsafe { ring.in_flight.reattach() };
         if completion.0.status != bindings::IB_WC_SUCCESS {
+            if core::ptr::eq(side, &ring.send) {
+                ring.send_failed.set(true);
+            }
             // SAFETY: The slot is ours.
             if let Some(status) = unsafe { &mut (*operation).postpone } {
                 *status = completion.0.status;
@@ -191,6 +193,10 @@ pub(crate) struct Ring {
     /// Each operation is inside from its reservation until its closure has returned.
     #[pin]
     pub(super) in_flight: Gate,
+    /// Exact once `in_flight` has drained.
+    pub(super) send_failed: Hint<bool>,
+    #[pin]
+    pub(super) marker: Marker,
     #[pin]
     pub(crate) next_parked: SpinLockIrq<Option<Arc<Ring>>>,
 }
@@ -203,6 +209,8 @@ impl Ring {
             send: Side::new(send_depth)?,
             recv: Side::new(recv_depth)?,
             in_flight <- Gate::new(),
+            send_failed: Hint::new(false),
+            marker <- Marker::new(),
             next_parked <- new_spinlock_irq!(None),
         });
         Arc::pin_init(ring, GFP_KERNEL)

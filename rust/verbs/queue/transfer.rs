@@ -74,7 +74,7 @@ macro_rules! or_refuse {
     ($result:expr, $memory:expr) => {
         match $result {
             Ok(value) => value,
-            Err(error) => return Err($crate::Refused::new(error, $memory)),
+            Err(error) => return Err(Refused::new(error, $memory)),
         }
     };
 }

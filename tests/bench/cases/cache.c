@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * Keys for 64 KiB of user memory: from a registration cache, and from the provider.
- * The arguments are the ranges, the cache's entries, and whether pages may be huge.
+ * The arguments are the ranges, the cache's entries, whether pages may be huge, and whether
+ * the cache is a covering one.
  * cache.rs has the same layout and order.
  */
 
@@ -43,29 +44,39 @@ static int map_area(struct cache *cache, const struct bench_env *env)
 	return 0;
 }
 
-static inline int touch(struct cache *cache, u32 index)
+static inline int touch(struct cache *cache, u32 index, size_t length)
 {
 	struct ibal_lease *lease = &cache->lease;
 
-	return ibal_lease_get(cache->owner, IBAL_SPACE_USER, range(cache, index), SZ_64K, RIGHTS,
+	return ibal_lease_get(cache->owner, IBAL_SPACE_USER, range(cache, index), length, RIGHTS,
 			      lease) ?: ibal_lease_release(cache->owner, lease);
 }
 
-static int hit(void *state, struct bench_thread *thread, u64 count)
+static __always_inline int at_random(struct cache *cache, u64 count, size_t length)
 {
-	struct cache *cache = state;
 	u32 random = cache->random;
 
 	for (; count; count--) {
 		int error;
 
 		random = random * 1664525 + 1013904223;
-		error = touch(cache, reciprocal_scale(random, cache->ranges));
+		error = touch(cache, reciprocal_scale(random, cache->ranges), length);
 		if (error)
 			return error;
 	}
 	cache->random = random;
 	return 0;
+}
+
+static int hit(void *state, struct bench_thread *thread, u64 count)
+{
+	return at_random(state, count, SZ_64K);
+}
+
+/* No entry has just this range, so the hit comes from the interval tree. */
+static int hit_part(void *state, struct bench_thread *thread, u64 count)
+{
+	return at_random(state, count, SZ_64K - 1);
 }
 
 static u32 next_in_turn(struct cache *cache)
@@ -80,13 +91,15 @@ static int miss(void *state, struct bench_thread *thread, u64 count)
 	int error = 0;
 
 	for (; count && !error; count--)
-		error = touch(state, next_in_turn(state));
+		error = touch(state, next_in_turn(state), SZ_64K);
 	return error;
 }
 
 static int cache_setup(void *state, const struct bench_env *env)
 {
-	struct ibal_cache_attr attr = { .max_entries = env->args[1], .max_bytes = SIZE_MAX };
+	struct ibal_cache_attr attr = {
+		.max_entries = env->args[1], .max_bytes = SIZE_MAX, .covering = env->args[3],
+	};
 	struct cache *cache = state;
 
 	return map_area(cache, env) ?:
@@ -134,6 +147,7 @@ static void finish(void *state)
 
 const struct bench_loop bench_cache_loops[] = {
 	{ "c/cache_hit", sizeof(struct cache), cache_setup, hit, finish },
+	{ "c/cache_hit_part", sizeof(struct cache), cache_setup, hit_part, finish },
 	{ "c/cache_miss", sizeof(struct cache), cache_setup, miss, finish },
 	{ "base/reg_user_mr", sizeof(struct cache), bare_setup, bare, finish },
 	{}

@@ -9,6 +9,10 @@ def hit(language: str, entries: int, huge: bool = False) -> Loop:
     return Loop(f"{language}/cache_hit", (entries, entries, int(huge)))
 
 
+def hit_part(language: str, entries: int) -> Loop:
+    return Loop(f"{language}/cache_hit_part", (entries, entries, 0, 1))
+
+
 def bare(huge: bool) -> Loop:
     return Loop("base/reg_user_mr", (1024, 0, int(huge)))
 
@@ -28,6 +32,9 @@ CASES = [
     Case("cache_miss", target=1.2, pairs=misses(huge=False)),
     Case("cache_scale", target=1.5, pairs=in_both(lambda language: (
         hit(language, 100_000), hit(language, 1000),
+    ))),
+    Case("cache_scale_part", target=1.5, pairs=in_both(lambda language: (
+        hit_part(language, 100_000), hit_part(language, 1000),
     ))),
     Case("cache_hit_huge", pairs=hits(huge=True)),
     Case("cache_miss_huge", pairs=misses(huge=True)),

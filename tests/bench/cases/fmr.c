@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /* A key for 64 KiB that are DMA-mapped: from an FMR pool's cache, and by work requests. */
 
+/* As the queues that it is compared with. */
+#define LOOPBACK_POLL IB_POLL_SOFTIRQ
 #include "../../loopback_qp.h"
 #include "bench.h"
 

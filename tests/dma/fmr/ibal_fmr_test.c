@@ -373,6 +373,25 @@ static void a_key_that_cannot_be_killed_is_reported(struct kunit *test)
 	EXPECT(0, ib_dereg_mr(rig->last_mr));
 }
 
+static void a_device_without_fast_registration_still_has_mad_pools(struct kunit *test)
+{
+	struct rig *rig = test->priv;
+	struct ibal_fmr_pool_attr attr = { .fmr.max_pages = 1 };
+	struct ibal_mad_pool *mads = keep(test, ibal_mad_pool_create(rig->client, NULL));
+	struct ibal_region_attr rights = {};
+	struct ibal_pool_key *key;
+
+	rig->ib_device->attrs.device_cap_flags &= ~IB_DEVICE_MEM_MGT_EXTENSIONS;
+	EXPECT_ERR(-EOPNOTSUPP, ibal_fast_reg_pool_create(rig->domain, NULL));
+	EXPECT_ERR(-EOPNOTSUPP, ibal_fmr_create(rig->domain, &attr.fmr));
+	EXPECT_ERR(-EOPNOTSUPP, ibal_fmr_pool_create(rig->domain, &attr));
+	EXPECT_ERR(-EOPNOTSUPP, ibal_region_kernel(rig->domain, rig->bytes[0], 1, &rights));
+	key = ibal_pool_key_create(mads, rig->domain);
+	rig->ib_device->attrs.device_cap_flags |= IB_DEVICE_MEM_MGT_EXTENSIONS;
+	keep(test, key);
+	keep(test, ibal_fmr_create(rig->domain, &attr.fmr));
+}
+
 static struct kunit_case cases[] = {
 	KUNIT_CASE_PARAM(both_keys_work_at_once_and_die_with_the_mapping, each_device_gen_params),
 	KUNIT_CASE(an_mr_is_replaced_before_a_key_repeats),
@@ -386,6 +405,7 @@ static struct kunit_case cases[] = {
 	KUNIT_CASE(an_empty_pool_reclaims_and_a_failed_flush_still_kills),
 	KUNIT_CASE_PARAM(a_lent_queue_serves_until_it_ends, each_device_gen_params),
 	KUNIT_CASE(a_key_that_cannot_be_killed_is_reported),
+	KUNIT_CASE(a_device_without_fast_registration_still_has_mad_pools),
 	{}
 };
 

@@ -6,8 +6,8 @@
 mod support;
 
 use ibal::{
-    Address, Buffer, Client, Destination, Device, Domain, MadEndpoint, MadHeader, MadPool, Path,
-    PoolKey, Queue,
+    Address, Buffer, Client, Cq, Destination, Destroy, Device, Domain, MadEndpoint, MadHeader,
+    MadPool, Path, Poll, PoolKey, Queue, Remote,
 };
 use kernel::prelude::*;
 use support::Mailbox;
@@ -25,6 +25,10 @@ impl kernel::Module for DmaTest {
     fn init(_module: &'static ThisModule) -> Result<Self> {
         Ok(Self)
     }
+}
+
+extern "C" {
+    fn ibal_mock_repeat_next_failure(repeat: bool);
 }
 
 const QKEY: u32 = 0x1234;
@@ -67,6 +71,37 @@ mod tests {
             let message_arrived = buffer.len() == 5000 && buffer.iter().all(|&byte| byte == 2);
             buffer.set_len(9000)?;
             Ok(message_arrived && buffer[5000..].iter().all(|&byte| byte == 1))
+        })?);
+        Ok(())
+    }
+
+    /// KASAN is the judge of the second completion.
+    #[test]
+    fn a_failure_that_completes_twice_ends_once_and_costs_no_cq_room() -> Result {
+        assert!(on_each_device(|_, device| {
+            let (domain, cq) = (Domain::new(device)?, Cq::new(device, 8, Poll::Workqueue)?);
+            let (ends, nowhere) = (
+                Mailbox::new()?,
+                Remote {
+                    address: 0,
+                    rkey: 0,
+                },
+            );
+            for _ in 0..2 {
+                let queue = Queue::builder(&domain).cq(&cq).send_depth(4).recv_depth(4);
+                let (queue, post) = (queue.loopback(1)?, ends.clone());
+                // SAFETY: It only sets a flag.
+                unsafe { ibal_mock_repeat_next_failure(true) };
+                queue.read(filled(64, 0)?, nowhere, move |end, _| post.post(end))?;
+                let failed = ends.take()?.is_err();
+                // SAFETY: As above.
+                unsafe { ibal_mock_repeat_next_failure(false) };
+                queue.destroy();
+                if !failed || ends.count() != 0 {
+                    return Ok(false);
+                }
+            }
+            Ok(true)
         })?);
         Ok(())
     }

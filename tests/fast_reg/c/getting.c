@@ -4,6 +4,7 @@
 #include <linux/delay.h>
 #include <linux/sched/mm.h>
 
+#include "../../steady_state.h"
 #include "rig.h"
 
 struct answer {
@@ -195,6 +196,18 @@ static void f10_a_reserve_makes_progress_when_nothing_can_be_allocated(struct ku
 	ibal_put(reserve);
 }
 
+static int get_and_put(void *pool)
+{
+	struct ibal_mr *mr = ibal_mr_get(pool, 0);
+
+	return PTR_ERR_OR_ZERO(mr) ?: ibal_mr_put(mr);
+}
+
+static void the_steady_state_takes_no_lock(struct kunit *test)
+{
+	expect_no_lock_or_allocation(test, get_and_put, rig_open(test, NULL)->pool);
+}
+
 static struct kunit_case cases[] = {
 	KUNIT_CASE(attributes_are_checked_and_can_be_read_back),
 	KUNIT_CASE(the_default_page_size_is_one_that_the_device_has),
@@ -203,6 +216,7 @@ static struct kunit_case cases[] = {
 	KUNIT_CASE(f9_requests_for_several_mrs_all_finish),
 	KUNIT_CASE(a_wait_ends_with_its_time_or_its_queue),
 	KUNIT_CASE(f10_a_reserve_makes_progress_when_nothing_can_be_allocated),
+	KUNIT_CASE(the_steady_state_takes_no_lock),
 	{}
 };
 

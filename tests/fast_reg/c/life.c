@@ -93,6 +93,7 @@ static void a_local_key_is_invalidated_by_the_next_registration(struct kunit *te
 
 static void so_is_a_remote_key_in_a_pool_that_opts_in(struct kunit *test)
 {
+	WRITE_ONCE(ibal_mock.lazy_keys, true);
 	lazily(test, IBAL_FAST_REG_UNSAFE_LAZY_REMOTE, PEER_MAY_READ);
 }
 

@@ -106,6 +106,7 @@ void rig_exit(struct kunit *test)
 	ibal_put(rig->device);
 	if (rig->memory)
 		free_pages_exact(rig->memory, RIG_BYTES);
+	WRITE_ONCE(ibal_mock.lazy_keys, false);
 	EXPECT(atomic_read(&ibal_mock.mrs), 0);
 }
 
@@ -253,10 +254,16 @@ int peer_access(struct kunit *test, struct link *link, enum ib_wr_opcode opcode,
 
 void expect_refused(struct kunit *test, enum ib_wr_opcode opcode, struct ibal_mr_desc desc)
 {
-	int status = peer_access(test, rig_link(test), opcode, desc, 0);
+	struct rig *rig = test->priv;
+	struct link *link = rig_link(test);
+	int status = peer_access(test, link, opcode, desc, 0);
+
+	/* siw can flush a read twice, which the next request would take for its own end. */
+	ib_drain_sq(link->peer);
+	reinit_completion(&rig->sent.done);
 
 	/* siw ends the connection, and on rxe the QP's own failure can overtake its NAK. */
-	if (((struct rig *)test->priv)->iwarp)
+	if (rig->iwarp)
 		KUNIT_EXPECT_NE(test, status, IB_WC_SUCCESS);
 	else if (status != IB_WC_WR_FLUSH_ERR)
 		EXPECT(status, IB_WC_REM_ACCESS_ERR);

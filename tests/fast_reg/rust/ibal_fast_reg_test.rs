@@ -4,6 +4,8 @@
 
 #[path = "../../support.rs"]
 mod support;
+#[path = "../../user_mapping.rs"]
+mod user_mapping;
 
 use core::net::Ipv4Addr;
 use ibal::{
@@ -30,8 +32,8 @@ impl kernel::Module for FastRegTest {
 
 const SIW_ADDRESS: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 1);
 const SEND_DEPTH: u32 = 12;
-/// More than two MRs hold.
-const LONG: usize = 9 * 4096 + 17;
+/// It takes three MRs. A bounce buffer could part a tail of less than a page from the rest.
+const LONG: usize = 10 * 4096;
 
 /// Fails the test for one device, and says where.
 macro_rules! ensure {
@@ -105,16 +107,8 @@ impl Rig<'_> {
         })
     }
 
-    fn map<M: Memory>(
-        &self,
-        memory: M,
-        options: impl Into<MapOptions> + Copy,
-    ) -> Result<Mapped<M>> {
-        let demand = self.pool.demand(&memory, options)?;
-        Ok(self
-            .pool
-            .get_wait(demand, None, None)?
-            .map(memory, options)?)
+    fn map<M: Memory>(&self, memory: M, options: impl Into<MapOptions>) -> Result<Mapped<M>> {
+        Ok(self.pool.map_wait(memory, options, None, None)?)
     }
 
     /// Returns what the peer was told, beside the memory.
@@ -250,6 +244,33 @@ mod tests {
             ensure!(rig.is_dead(remotes[2])?);
             Ok(())
         })
+    }
+
+    #[test]
+    fn map_wait_gets_the_mrs_that_bouncing_adds() -> Result {
+        const OFFSET: usize = 100;
+        let past_demand = support::Counter::new();
+        on_each_device(|rig| {
+            let options = MapOptions::from(Access::PeerRead).offset(OFFSET);
+            let mut pages = KVec::new();
+            for _ in 0..2 {
+                pages.push(Page::alloc_page(GFP_KERNEL)?, GFP_KERNEL)?;
+            }
+            // Neighbours bounce as one, so both orders are tried.
+            for _ in 0..2 {
+                ensure!(rig.pool.demand(&pages, options)?.count == 1);
+                let mapped = rig.map(pages, options)?;
+                ensure!(mapped.size() == 2 * 4096 - OFFSET);
+                if mapped.remotes().count() > 1 {
+                    past_demand.bump();
+                }
+                pages = mapped.cancel();
+                pages.reverse();
+            }
+            Ok(())
+        })?;
+        assert!(past_demand.get() != 0);
+        Ok(())
     }
 
     #[test]

@@ -2,39 +2,17 @@
 
 //! User memory. The tests in C watch the pins, which both languages share.
 
-use super::*;
+use super::{user_mapping::UserMapping, *};
 use ibal::UserMemory;
 use kernel::{
     bindings,
     error::to_result,
     iov::{IovIterDest, IovIterSource},
-    uaccess::{UserPtr, UserSlice},
+    uaccess::UserSlice,
 };
 
 /// More than one MR holds.
 const BYTES: usize = 5 * 4096 + 17;
-/// `PROT_READ | PROT_WRITE`, and `MAP_PRIVATE | MAP_ANONYMOUS`.
-const MAPPING: (usize, usize) = (0x3, 0x22);
-
-/// Gives the test's thread a process's memory, which goes with it.
-fn user_bytes() -> Result<UserPtr> {
-    // SAFETY: A KUnit case runs in a thread of its own.
-    to_result(unsafe { bindings::kunit_attach_mm() })?;
-    let (rights, flags) = MAPPING;
-    // SAFETY: The thread has an address space, and the mapping has no file.
-    let start = unsafe { bindings::vm_mmap(core::ptr::null_mut(), 0, 2 * BYTES, rights, flags, 0) };
-    ensure!(isize::try_from(start).is_ok());
-    Ok(UserPtr::from_addr(start + 100))
-}
-
-fn iter_over(bytes: UserPtr, direction: u32) -> Result<bindings::iov_iter> {
-    let mut iter = bindings::iov_iter::default();
-    // SAFETY: It checks the range, and initialises `iter`.
-    to_result(unsafe {
-        bindings::import_ubuf(direction as c_int, bytes.as_mut_ptr(), BYTES, &mut iter)
-    })?;
-    Ok(iter)
-}
 
 fn map(rig: &Rig<'_>, memory: UserMemory<'_>, access: Access) -> Result<Mapped<()>> {
     let demand = rig.pool.demand_user(memory, access)?;
@@ -52,12 +30,17 @@ mod tests {
 
     #[test]
     fn bytes_go_from_one_user_buffer_to_another() -> Result {
+        // SAFETY: A KUnit case runs in a thread of its own.
+        to_result(unsafe { bindings::kunit_attach_mm() })?;
         on_each_device(|rig| {
-            let (link, from, into) = (rig.link()?, user_bytes()?, user_bytes()?);
+            let (link, memory) = (rig.link()?, UserMapping::new(16 * 4096, false)?);
+            let (from, into) = (100, 8 * 4096 + 100);
             let sent = pattern(BYTES, 6)?;
-            UserSlice::new(from, BYTES).writer().write_slice(&sent)?;
-            let mut source = iter_over(from, bindings::ITER_SOURCE)?;
-            let mut dest = iter_over(into, bindings::ITER_DEST)?;
+            UserSlice::new(memory.at(from), BYTES)
+                .writer()
+                .write_slice(&sent)?;
+            let mut source = memory.iter(from, BYTES, bindings::ITER_SOURCE)?;
+            let mut dest = memory.iter(into, BYTES, bindings::ITER_DEST)?;
             // SAFETY: The iterators are valid, have these directions, and are not used otherwise.
             let (source, dest) = unsafe {
                 (
@@ -90,7 +73,7 @@ mod tests {
             finish(relay)?;
 
             let mut arrived = Buffer::new(BYTES)?;
-            UserSlice::new(into, BYTES)
+            UserSlice::new(memory.at(into), BYTES)
                 .reader()
                 .read_slice(&mut arrived)?;
             ensure!(*arrived == *sent);

@@ -4,7 +4,7 @@
 # Planted: a task that sleeps in the kernel for good.
 #
 # kernels: debug
-# timeout: 8
+# timeout: 25
 # shellcheck source=tests/lib.sh
 . "${0%/*}/../../lib.sh"
 

@@ -4,7 +4,7 @@
 
 use crate::{support::*, *};
 use core::net::Ipv4Addr;
-use ibal::Destroy;
+use ibal::{Destroy, Object};
 
 /// The address that `scripts/vm` gives the rxe link.
 const GUEST_IP4: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
@@ -169,6 +169,24 @@ mod tests {
     }
 
     #[test]
+    fn a_method_is_free_once_its_agent_is_released() -> Result {
+        let (rig, other, gone) = (Rig::new()?, Rig::new()?, Mailbox::new()?);
+        let serve = |on: &Rig| on.agent().oui(rig.oui).serve(&[GET], |_, _| None);
+        let destroyed = serve(&rig)?;
+        destroyed.destroy();
+
+        let (dropped, post) = (serve(&rig)?, gone.clone());
+        dropped.when_released(move || post.post(()))?;
+        drop(dropped);
+        gone.take()?;
+
+        let _closed = serve(&other)?;
+        assert_eq!(serve(&rig).err(), Some(EADDRINUSE));
+        drop(other);
+        serve(&rig).map(drop)
+    }
+
+    #[test]
     fn bad_input_is_refused() -> Result {
         let rig = Rig::new()?;
         let class = |class| MadAgent::builder(&rig.device, PORT, &rig.key, class);
@@ -176,7 +194,7 @@ mod tests {
             class(0x01),
             class(0x50),
             class(CLASS),
-            class(0x09).oui(OUI),
+            class(0x09).oui(rig.oui),
             rig.agent().oui(1 << 24),
             rig.agent().version(0x83),
             rig.agent().max_sends(1025),

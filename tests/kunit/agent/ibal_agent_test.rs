@@ -12,7 +12,7 @@ use ibal::{
     PoolKey, Retry, SendId,
 };
 use kernel::{prelude::*, time::Delta};
-use support::{eventually, Mailbox};
+use support::{eventually, Counter, Mailbox};
 
 module! {
     type: AgentTest,
@@ -31,7 +31,7 @@ impl kernel::Module for AgentTest {
 
 const PORT: u32 = 1;
 const CLASS: u8 = 0x33;
-const OUI: u32 = 0x02ba13;
+const FIRST_OUI: u32 = 0x02ba13;
 const GET: u8 = 0x01;
 const SET: u8 = 0x02;
 /// Nobody serves it, and `ib_mad` does not answer it either.
@@ -55,18 +55,29 @@ fn follows_pattern(mad: &Mad, size: usize) -> bool {
     mad.bytes().len() == size && data.all(|(index, &byte)| byte == pattern(index))
 }
 
-/// The fields drop in this order.
 struct Rig {
     responses: Mailbox<Result<Mad>>,
     key: PoolKey,
     domain: Domain,
     device: Device,
     peer: MadPeer,
-    _client: Client,
+    /// Its own, so that a late packet of an earlier case reaches nobody.
+    oui: u32,
+    client: Option<Client>,
+}
+
+/// A dropped client closes in the background, and `ib_mad` has room for only eight OUIs.
+impl Drop for Rig {
+    fn drop(&mut self) {
+        if let Some(client) = self.client.take() {
+            client.close();
+        }
+    }
 }
 
 impl Rig {
     fn new() -> Result<Self> {
+        static RIGS: Counter = Counter::new();
         let module = kernel::module::this_module::<AgentTest>();
         let client = Client::open(module, c"agent_test", ())?;
         let with_path = |device| Some((Path::loopback(&device, PORT).ok()?, device));
@@ -79,12 +90,13 @@ impl Rig {
             domain,
             device,
             peer: MadPeer::new(path),
-            _client: client,
+            oui: FIRST_OUI + RIGS.bump() as u32,
+            client: Some(client),
         })
     }
 
     fn agent(&self) -> MadAgentBuilder<'_> {
-        MadAgent::builder(&self.device, PORT, &self.key, CLASS).oui(OUI)
+        MadAgent::builder(&self.device, PORT, &self.key, CLASS).oui(self.oui)
     }
 
     /// An agent that answers nothing, and the requests that it gets.

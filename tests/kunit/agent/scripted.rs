@@ -18,6 +18,7 @@ struct Script {
     queue: Queue,
     address: Address,
     packets: Mailbox<Buffer>,
+    oui: u32,
     tid: u64,
 }
 
@@ -35,6 +36,7 @@ impl Script {
             queue,
             address: Address::new(&rig.domain, &rig.peer.path)?,
             packets,
+            oui: rig.oui,
             tid: 1,
         })
     }
@@ -53,7 +55,7 @@ impl Script {
             .set_flags(1 | flags)
             .set_segment(number)
             .set_length_or_window(word);
-        VendorHeader::of_mut(&mut buffer)?.set_oui(OUI);
+        VendorHeader::of_mut(&mut buffer)?.set_oui(self.oui);
         for (index, byte) in buffer.iter_mut().skip(HEADERS).enumerate() {
             *byte = pattern(number.saturating_sub(1) as usize * ROOM + index);
         }
@@ -124,6 +126,28 @@ mod tests {
         script.put(GET, DATA, 2, 1, 300)?;
         script.segment(2, Some(77))?;
         assert_eq!((script.get()?, script.get()?), ((ACK, 1), (ABORT, 119)));
+        assert!(rig.settles());
+        Ok(())
+    }
+
+    #[test]
+    fn a_length_that_no_transfer_can_have_ends_it() -> Result {
+        let rig = Rig::new()?;
+        let _server = rig.agent().max_size(700).serve(&[GET], |_, _| None)?;
+        let mut script = Script::new(&rig)?;
+        const FIRST: u8 = 2;
+        const ONLY: u8 = FIRST | 4;
+        for (flags, length, answer) in [
+            (ONLY, 0, (ABORT, 119)),
+            (ONLY, 3, (ABORT, 119)),
+            (ONLY, u32::MAX, (ABORT, 119)),
+            (FIRST, 3, (ABORT, 119)),
+            (FIRST, u32::MAX, (STOP, 1)),
+        ] {
+            script.tid += 1;
+            script.put(GET, DATA, flags, 1, length)?;
+            assert_eq!(script.get()?, answer);
+        }
         assert!(rig.settles());
         Ok(())
     }

@@ -259,12 +259,30 @@ static void handles_go_in_a_hard_interrupt(struct kunit *test)
 	KUNIT_EXPECT_EQ(test, atomic_read(&rig->stops), 1);
 }
 
+static void a_made_up_lease_is_an_error(struct kunit *test)
+{
+	struct ibal_cache *cache = ibal_cache_create(((struct rig *)test->priv)->domain, NULL);
+	struct ibal_cache_owner *owner = ibal_cache_owner_create(cache);
+	struct ibal_lease leases[3] = { {}, { .serial = 1 } };
+
+	memset(&leases[2], 0xff, sizeof(leases[2]));
+	EXPECT_ERR(test, 0, owner);
+	for (int i = 0; i < ARRAY_SIZE(leases); i++) {
+		KUNIT_EXPECT_TRUE(test, ibal_lease_is_stale(owner, &leases[i]));
+		KUNIT_EXPECT_EQ(test, ibal_lease_release(owner, &leases[i]), -EINVAL);
+	}
+	KUNIT_EXPECT_EQ(test, ibal_try_destroy(owner), 0);
+	ibal_put(owner);
+	ibal_put(cache);
+}
+
 static struct kunit_case cases[] = {
 	KUNIT_CASE(what_is_no_handle_is_an_error),
 	KUNIT_CASE(a_handle_of_the_wrong_type_is_an_error),
 	KUNIT_CASE(bad_attributes_are_an_error),
 	KUNIT_CASE(the_ready_made_stop_refuses_a_qp_that_it_cannot_drain),
 	KUNIT_CASE(ids_are_checked),
+	KUNIT_CASE(a_made_up_lease_is_an_error),
 	KUNIT_CASE(an_ended_loan_may_be_freed_under_its_handles),
 	KUNIT_CASE(the_ready_made_stop_waits_for_the_gate_and_drains),
 	KUNIT_CASE(handles_go_in_a_hard_interrupt),

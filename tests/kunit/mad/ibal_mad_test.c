@@ -7,6 +7,8 @@
 #include <linux/sched/signal.h>
 #include <rdma/ibal.h>
 
+#include "../../steady_state.h"
+
 #define PATIENCE (60 * HZ)
 
 struct rig {
@@ -344,7 +346,7 @@ static struct ib_qp *new_ud_qp(struct kunit *test, struct ib_device *device)
 
 	KUNIT_ASSERT_NOT_ERR_OR_NULL(test, pd);
 	KUNIT_ASSERT_EQ(test, kunit_add_action_or_reset(test, free_pd, pd), 0);
-	attr.send_cq = ib_alloc_cq_any(device, NULL, 4, IB_POLL_SOFTIRQ);
+	attr.send_cq = ib_alloc_cq_any(device, NULL, 4, IB_POLL_WORKQUEUE);
 	attr.recv_cq = attr.send_cq;
 	KUNIT_ASSERT_NOT_ERR_OR_NULL(test, attr.send_cq);
 	KUNIT_ASSERT_EQ(test, kunit_add_action_or_reset(test, free_cq, attr.send_cq), 0);
@@ -396,6 +398,21 @@ static void destroying_a_pool_drains_and_revokes(struct kunit *test)
 	KUNIT_EXPECT_EQ(test, ibal_mad_pool_allocated(pool), 0);
 }
 
+static int get_and_put(void *key)
+{
+	struct ibal_mad *mad = ibal_mad_get(key);
+
+	if (IS_ERR(mad))
+		return PTR_ERR(mad);
+	ibal_mad_put(mad);
+	return 0;
+}
+
+static void the_steady_state_takes_no_lock(struct kunit *test)
+{
+	expect_no_lock_or_allocation(test, get_and_put, new_key(test, new_pool(test, 64, 64)));
+}
+
 static struct kunit_case mad_cases[] = {
 	KUNIT_CASE(bad_input_is_refused),
 	KUNIT_CASE(max_holds_across_keys),
@@ -404,6 +421,7 @@ static struct kunit_case mad_cases[] = {
 	KUNIT_CASE(chains_cannot_tangle),
 	KUNIT_CASE(elements_hold_their_key),
 	KUNIT_CASE(works_in_hard_irq),
+	KUNIT_CASE(the_steady_state_takes_no_lock),
 	KUNIT_CASE_SLOW(an_offline_cpu_keeps_no_element),
 	KUNIT_CASE(a_fatal_signal_ends_a_wait),
 	KUNIT_CASE(destroying_a_pool_drains_and_revokes),

@@ -123,7 +123,7 @@ mod tests {
     }
 
     #[test]
-    fn teardown_waits_for_whoever_is_inside() -> Result {
+    fn teardown_waits_for_whoever_is_inside_however_long() -> Result {
         let (parent, child) = family()?;
         let pass = child.node().enter()?;
         let ended = Arc::new(Counter::new(), GFP_KERNEL)?;
@@ -133,7 +133,8 @@ mod tests {
             flag.bump();
         })?;
         assert!(eventually(|| !child.node().is_live()));
-        sleep_ms(50);
+        // Past the point at which the teardown reports that it is stuck.
+        sleep_ms(11_000);
         assert_eq!((child.record.stopped.get(), ended.get()), (0, 0));
         drop(pass);
         assert!(eventually(|| ended.get() == 1));

@@ -85,6 +85,19 @@ mod tests {
     }
 
     #[test]
+    fn an_address_is_free_once_its_listener_is_released() -> Result {
+        let (rig, other) = (Rig::new()?, Rig::new()?);
+        let address = local_address(&rig, 7205)?;
+        let bind = |client| Listener::bind(client, address, |_| Ok(()));
+        let destroyed = bind(&rig.client)?;
+        destroyed.destroy();
+        let _closed = Listener::bind(&other.client, address, |_| Ok(()))?;
+        assert_eq!(bind(&rig.client).err(), Some(EADDRINUSE));
+        other.client.close();
+        bind(&rig.client).map(drop)
+    }
+
+    #[test]
     fn closing_the_client_wakes_a_connect_that_gets_no_answer() -> Result {
         let rig = Rig::new()?;
         let (address, held, outcome) =

@@ -7,7 +7,9 @@ use crate::{
     support::{eventually, Mailbox},
     this_module, Outcomes, Rig, PORT,
 };
-use ibal::{Buffer, Client, ClientOps, Cq, Destroy, Device, Domain, Object, Poll, Queue};
+use ibal::{
+    Buffer, Client, ClientOps, Cq, Destroy, Device, Domain, MadPool, Object, Poll, PoolKey, Queue,
+};
 use kernel::{interrupt::local_interrupt_disable, prelude::*};
 
 /// Reports each call, and whether the device worked during it.
@@ -174,6 +176,26 @@ mod tests {
         let queue = Queue::builder(&Domain::shared(&second.device)?).loopback(PORT)?;
         first.client.close();
         assert!(carries(&queue, &queue, b"shared")?);
+        Ok(())
+    }
+
+    #[test]
+    fn the_global_pool_key_belongs_to_no_client() -> Result {
+        let key_of = |rig: &Rig| {
+            let pool = MadPool::builder(&rig.client).min(1).build()?;
+            PoolKey::new(&pool, &Domain::shared(&rig.device)?)
+        };
+        let (first, second) = (Rig::new()?, Rig::new()?);
+        let (early, late) = (key_of(&first)?, key_of(&second)?);
+        // The global key was made between these two.
+        let ids = first.device.id()?..early.id()?;
+        assert!(!ids.is_empty());
+        for id in ids {
+            assert_eq!(first.client.find::<PoolKey>(id).err(), Some(ENOENT));
+        }
+        early.destroy();
+        first.client.close();
+        assert!(late.get().is_ok());
         Ok(())
     }
 

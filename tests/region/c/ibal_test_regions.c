@@ -12,6 +12,7 @@
 
 struct session {
 	struct ibal_client *client;
+	struct ibal_device *rxe;
 	char device_name[48];
 	/* Guards the PDs, the peers and the buffer. */
 	struct mutex lock;
@@ -27,6 +28,8 @@ static void add_device(void *context, struct ibal_device *device, struct ib_devi
 {
 	struct session *session = context;
 
+	if (!session->rxe && !strcmp(dev_name(&ib_device->dev), "rxe0"))
+		session->rxe = ibal_get(device);
 	if (session->objects[0] || strcmp(dev_name(&ib_device->dev), session->device_name))
 		return;
 	for (int i = 0; i < DOMAINS; i++) {
@@ -71,8 +74,9 @@ static int start(struct session *session, const struct test_call *call)
 	for (int i = 0; i < KERNEL_BYTES; i++) {
 		session->linear[i] = kernel_byte(i);
 		session->vmalloced[i] = kernel_byte(i);
-		session->pages[i / PAGE_SIZE] = vmalloc_to_page(session->vmalloced + i);
 	}
+	for (int i = 0; i < KERNEL_PAGES; i++)
+		session->pages[i] = vmalloc_to_page(session->vmalloced + i * PAGE_SIZE);
 	strscpy(session->device_name, call->text);
 	session->client = ibal_client_open(&attr);
 	return session->objects[DOMAINS - 1] ? 0 : -ENODEV;
@@ -223,6 +227,8 @@ static int obey(struct session *session, struct test_call *call)
 	case OP_FIND_LKEY:
 		object = ibal_region_find_lkey(session->client, call->extent.lkey, call->extent.id);
 		return store(session, call, object) ?: query(session, call);
+	case OP_DOMAIN_ON_RXE:
+		return store(session, call, ibal_domain_create(session->rxe));
 	case OP_QUERY:
 		return query(session, call);
 	case OP_PUT:
@@ -289,6 +295,7 @@ static int session_release(struct inode *inode, struct file *file)
 	struct session *session = file->private_data;
 
 	ibal_client_close(session->client);
+	ibal_put(session->rxe);
 	for (int i = 0; i < OBJECT_SLOTS; i++)
 		ibal_put(session->objects[i]);
 	kfree(session->buffer);

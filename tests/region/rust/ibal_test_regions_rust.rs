@@ -262,6 +262,62 @@ fn cache(rig: &Rig) -> Result {
     Ok(())
 }
 
+fn pinned_pages() -> i64 {
+    // SAFETY: The module is loaded by a process, and nothing else pins its memory at this moment.
+    unsafe {
+        (*(*current!().as_ptr()).mm)
+            .__bindgen_anon_1
+            .pinned_vm
+            .counter
+    }
+}
+
+/// The leases go back while the teardown of their owner releases them too.
+fn flush_during_teardown(rig: &Rig) -> Result {
+    const LEASES: usize = 1000;
+    const FLUSHED: usize = 30;
+    let cache = Cache::builder(&rig.domain).build()?;
+    let memory = UserMapping::new(PAGE_SIZE, false)?;
+    let range = |offset| CacheRange::user(memory.at(offset), 1);
+    let mut leases = KVVec::new();
+    for _ in 0..20 {
+        let owner = CacheOwner::new(&cache)?;
+        for offset in 0..LEASES {
+            leases.push(
+                owner.lease(range(offset), Permissions::LOCAL_READ)?,
+                GFP_KERNEL,
+            )?;
+        }
+        drop(owner);
+        for offset in (LEASES - FLUSHED..LEASES).rev() {
+            let pinned = pinned_pages();
+            drop(leases.pop());
+            expect!(cache.flush(range(offset)) == Ok(1) && pinned_pages() == pinned - 1);
+        }
+        leases.clear();
+    }
+    cache.destroy();
+    Ok(())
+}
+
+/// The write waits behind a send that finds no receive.
+fn transfer_holds_owner(rig: &Rig) -> Result {
+    let owner = CacheOwner::new(&Cache::builder(&rig.domain).build()?)?;
+    let memory = UserMapping::new(PAGE_SIZE, false)?;
+    let lease = || owner.lease(CacheRange::user(memory.at(0), 1), Permissions::LOCAL_READ);
+    let (spare, done) = (lease()?, Mailbox::new()?);
+    let post = done.clone();
+    rig.queue.send(Buffer::new(1)?, |_, _| ())?;
+    let finish = move |outcome, _| post.post(outcome);
+    rig.queue
+        .write_registered(lease()?, 0..1, rig.remote(), finish)?;
+    drop(owner);
+    expect!(!spare.is_stale());
+    rig.queue.recv(Buffer::new(1)?, |_, _| ())?;
+    expect!(done.take()? == Ok(()) && spare.is_stale() && rig.queue.is_live());
+    Ok(())
+}
+
 /// A send that finds no receive holds up the write behind it.
 fn stuck_transfer(rig: &Rig) -> Result {
     let region = rig
@@ -292,10 +348,13 @@ impl kernel::Module for RegionTest {
             0 => Rig::on_rxe(&client)?,
             address => Rig::on_siw(&client, (Ipv4Addr::from(address), PORT).into())?,
         };
+        // First, since the other cases leave pages to be unpinned in the background.
+        flush_during_teardown(&rig)?;
         kernel_memory(&rig, &client)?;
         user_memory(&rig, &Client::open(module, c"stranger", ())?)?;
         cache(&rig)?;
         if !rig.iwarp {
+            transfer_holds_owner(&rig)?;
             stuck_transfer(&rig)?;
         }
         client.close();

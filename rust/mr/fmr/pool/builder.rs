@@ -8,7 +8,7 @@ use crate::{
     object::{Place, Resource},
     sys::{
         log::explain,
-        reclaim,
+        reclaim::{self, Budget},
         shrinker::Shrinker,
         work::{Job, Lane, Run},
     },
@@ -106,9 +106,7 @@ impl FmrPoolBuilder<'_> {
         let sizing = self.sizing()?;
         let on_flush = self.on_flush.transpose()?;
         let (setup, queue) = self.fmr.into_setup()?;
-        // The provider is taken to need as much for a page as we do.
-        let each = (setup.max_pages as usize).saturating_mul(2 * Window::PAGE_BYTES);
-        reclaim::afford(each.saturating_mul(sizing.min as usize))?;
+        reclaim::afford(setup.bytes(sizing.min as usize))?;
         let ledger = Ledger::new(sizing.size, sizing.watermark, sizing.cache)?;
         let batch = Batch::with_capacity(sizing.size as usize, GFP_KERNEL)?;
         let setup = &setup;
@@ -166,7 +164,9 @@ impl FmrPoolBuilder<'_> {
 impl FmrPoolInner {
     /// Makes the reserve of a new pool.
     fn fill(&self) -> Result {
+        let budget = Budget::new(self.setup.bytes(self.sizing.min as usize));
         for _ in 0..self.sizing.min {
+            budget.check()?;
             // SAFETY: The window joins the ledger, which `release` empties.
             let window = unsafe { Window::new(&self.setup) }?;
             let spare = self.ledger.lock().furnish(window);

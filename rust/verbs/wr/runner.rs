@@ -1,20 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What FMRs need of the bindings: copies that may race with DMA, and chains for a ULP to post.
+//! Chains that a ULP posts and waits for on our behalf.
 
-use super::wr::SendWr;
+use super::SendWr;
 use crate::{bindings, sys::hint::Hint};
 use kernel::prelude::*;
-
-/// Copies bytes that a device may be using.
-///
-/// # Safety
-///
-/// Both ranges are allocated, they do not overlap, and no reference to `to` is in use.
-pub(crate) unsafe fn copy_shared(to: *mut u8, from: *const u8, len: usize) {
-    // SAFETY: By this function's contract.
-    unsafe { bindings::ibal_helper_copy_shared_bytes(to.cast(), from.cast(), len) }
-}
 
 type RunChain = unsafe extern "C" fn(
     *mut c_void,

@@ -1,84 +1,39 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Finding regions by what is no identity: an lkey, or the cookie of shared memory.
+//! Memory that regions share under a cookie.
 
-use super::RegionInner;
 use crate::{
     mr::lasting::{backing::Backing, terms::Permissions},
-    object::{Handle, Node},
+    object::Node,
     sys::{frame::Frame, log::explain, memory::AnyVec, span::Span},
 };
 use kernel::{
     prelude::*,
-    rbtree::{Entry, RBTree, RBTreeNode, RBTreeNodeReservation},
-    sync::{global_lock, Arc},
+    rbtree::{Entry, RBTree, RBTreeNodeReservation},
+    sync::global_lock,
 };
 
 const MAX_COOKIE: usize = 40;
 
-/// The address of a client's `Owner`, an lkey, and a region's ID.
-type Listing = (usize, u32, u64);
 /// The ID of a client's device, and a cookie's length and bytes.
 type Name = (u64, usize, [u8; MAX_COOKIE]);
 
-struct Directory {
-    regions: RBTree<Listing, Arc<Node>>,
-    shared: RBTree<Name, Shared>,
-}
-
 global_lock! {
     // SAFETY: The module calls `init` before any other use.
-    unsafe(uninit) static DIRECTORY: Mutex<Option<Directory>> = None;
+    unsafe(uninit) static ENTRIES: Mutex<Option<RBTree<Name, Shared>>> = None;
 }
 
 /// # Safety
 ///
 /// Called once, before any region is made.
-pub(crate) unsafe fn init() {
+pub(super) unsafe fn init() {
     // SAFETY: By this function's contract.
-    unsafe { DIRECTORY.init() };
+    unsafe { ENTRIES.init() };
 }
 
 /// `visit` must not allocate, since a teardown on the reclaim path may wait for it.
-fn with_directory<T>(visit: impl FnOnce(&mut Directory) -> T) -> T {
-    visit(DIRECTORY.lock().get_or_insert_with(|| Directory {
-        regions: RBTree::new(),
-        shared: RBTree::new(),
-    }))
-}
-
-fn listing(of: &Node, lkey: u32, id: u64) -> Listing {
-    (Arc::as_ptr(of.owner()).addr(), lkey, id)
-}
-
-fn listing_of(region: &RegionInner) -> Listing {
-    listing(&region.node, region.extent.lkey, region.node.id())
-}
-
-pub(super) fn list(region: &RegionInner) -> Result {
-    let entry = RBTreeNode::new(listing_of(region), region.node.clone(), GFP_KERNEL)?;
-    with_directory(|directory| directory.regions.insert(entry));
-    Ok(())
-}
-
-pub(super) fn unlist(region: &RegionInner) {
-    with_directory(|directory| directory.regions.remove_node(&listing_of(region)));
-}
-
-/// The oldest live region of `client` with `lkey` whose ID is above `after`.
-pub(crate) fn next_with_lkey(client: &Node, lkey: u32, after: u64) -> Option<Handle<RegionInner>> {
-    let mut from = listing(client, lkey, after.checked_add(1)?);
-    loop {
-        let node = with_directory(|directory| {
-            let cursor = directory.regions.cursor_lower_bound(&from)?;
-            let (found, node) = cursor.current();
-            ((found.0, found.1) == (from.0, from.1)).then(|| node.clone())
-        })?;
-        match node.is_live().then(|| node.handle()).flatten() {
-            Some(region) => return Some(region),
-            None => from.2 = node.id() + 1,
-        }
-    }
+fn with_entries<T>(visit: impl FnOnce(&mut RBTree<Name, Shared>) -> T) -> T {
+    visit(ENTRIES.lock().get_or_insert_with(RBTree::new))
 }
 
 /// A cookie's entry. It holds no pages: each member has its own hold on the same ones.
@@ -127,11 +82,11 @@ impl Sharing<'_> {
         let bytes = Span::new(backing.span().offset(), backing.span().size())?;
         let mut frames = AnyVec::new();
         if self.allowed.is_some() {
-            frames.extend_from_slice(backing.frames(), GFP_KERNEL | __GFP_NOWARN)?;
+            frames.extend_from_slice(backing.frames(), GFP_KERNEL)?;
         }
         let place = RBTreeNodeReservation::new(GFP_KERNEL)?;
-        with_directory(|directory| {
-            let shared = match directory.shared.entry(name) {
+        with_entries(|entries| {
+            let shared = match entries.entry(name) {
                 Entry::Occupied(entry) => entry.into_mut(),
                 Entry::Vacant(entry) => {
                     let (allowed, members) = (self.allowed.ok_or(ENOENT)?, 1);
@@ -163,8 +118,8 @@ impl Sharing<'_> {
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        with_directory(|directory| {
-            let mut entry = directory.shared.find_mut(&self.0)?;
+        with_entries(|entries| {
+            let mut entry = entries.find_mut(&self.0)?;
             entry.get_mut().members -= 1;
             (entry.get().members == 0).then(|| entry.remove_node())
         });
