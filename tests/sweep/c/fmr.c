@@ -1,0 +1,126 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Stories of FMRs and their pools. */
+
+#include "rig.h"
+
+#define IOVA 0x7000000000ULL
+
+static const struct ibal_fmr_attr usual = { .max_pages = RIG_PAGES, .access = ALL_RIGHTS };
+
+static bool works(const struct ibal_fmr_mapping *mapping)
+{
+	return key_works(mapping->iova, mapping->rkey, mapping->length);
+}
+
+static bool is_dead(const struct ibal_fmr_mapping *mapping)
+{
+	return key_is_dead(mapping->iova, mapping->rkey);
+}
+
+static void fmr_creation(void)
+{
+	struct ibal_fmr *fmr = MADE("memory alloc_mr query_port " NEW_QUEUE,
+				    ibal_fmr_create(rig.domain, &usual));
+	struct ibal_fmr_mapping mapping;
+
+	ENSURE(!ibal_fmr_map(fmr, rig_addresses(), RIG_PAGES, IOVA, &mapping) && works(&mapping));
+}
+
+/* The third mapping takes a new MR. */
+static void map_thrice(struct ibal_supplied_queue via)
+{
+	struct ibal_fmr_attr attr = usual;
+	struct ibal_fmr_mapping old, new = {};
+	const u64 *pages = rig_addresses();
+	struct ibal_fmr *fmr;
+
+	attr.max_maps = 2;
+	attr.via = via;
+	fmr = keep(ibal_fmr_create(rig.domain, &attr));
+	for (int count = 1; count <= 3; count++) {
+		old = new;
+		if (SWEPT("map_mr send_wr alloc_mr dereg_mr",
+			  ibal_fmr_map(fmr, pages, count, IOVA * count, &new)))
+			return;
+		ENSURE(works(&new) && (count == 1 || is_dead(&old)));
+	}
+	SWEPT("send_wr", ibal_fmr_unmap(fmr));
+	ENSURE(is_dead(&new));
+	ENSURE(!ibal_fmr_map(fmr, pages, RIG_PAGES, IOVA, &new) && works(&new));
+}
+
+static void fmr_mappings(void)
+{
+	map_thrice((struct ibal_supplied_queue){});
+}
+
+static void fmr_supplied(void)
+{
+	map_thrice(rig_via());
+}
+
+static void fmr_batches(void)
+{
+	const u64 *pages = rig_addresses();
+	struct ibal_fmr_mapping mappings[2];
+	struct ibal_fmr *fmrs[2];
+
+	for (int at = 0; at < 2; at++) {
+		fmrs[at] = keep(ibal_fmr_create(rig.domain, &usual));
+		ENSURE(!ibal_fmr_map(fmrs[at], pages, RIG_PAGES, IOVA, &mappings[at]));
+	}
+	SWEPT("memory send_wr", ibal_fmr_unmap_all(fmrs, 2));
+	ENSURE(is_dead(&mappings[0]) && is_dead(&mappings[1]));
+}
+
+static struct ibal_fmr_pool_attr pool_attr(void)
+{
+	return (struct ibal_fmr_pool_attr){
+		.fmr = usual, .size = 2, .min = 1, .dirty_watermark = 3, .max_age_ms = 3600000,
+		.cache = true,
+	};
+}
+
+static void fmr_pool_creation(void)
+{
+	struct ibal_fmr_pool_attr attr = pool_attr();
+	struct ibal_fmr_mapping mapping;
+	struct ibal_fmr_pool *pool;
+
+	attr.fmr.via = rig_via();
+	attr.min = 2;
+	pool = MADE("memory alloc_mr", ibal_fmr_pool_create(rig.domain, &attr));
+	ENSURE(!ibal_fmr_pool_map(pool, rig_addresses(), 1, IOVA, &mapping) && works(&mapping));
+}
+
+/* The second mapping makes the pool grow, and the third makes it flush. */
+static void fmr_pool_mappings(void)
+{
+	struct ibal_fmr_pool_attr attr = pool_attr();
+	struct ibal_fmr_pool *pool = keep(ibal_fmr_pool_create(rig.domain, &attr));
+	struct ibal_fmr_mapping mappings[3] = {}, released;
+	const u64 *pages = rig_addresses();
+
+	for (int at = 0; at < 3; at++) {
+		SWEPT("memory alloc_mr map_mr send_wr",
+		      ibal_fmr_pool_map(pool, pages, 1 + at, IOVA, &mappings[at]));
+		ENSURE(works(&mappings[at]));
+		released = mappings[at];
+		SWEPT("none", ibal_fmr_pool_release(pool, &released));
+	}
+	SWEPT("send_wr", ibal_fmr_pool_flush(pool));
+	ENSURE(is_dead(&mappings[0]) && is_dead(&mappings[1]) && is_dead(&mappings[2]));
+	/* No failure has cost the pool an FMR. */
+	for (int at = 0; at < 2; at++)
+		ENSURE(!ibal_fmr_pool_map(pool, pages, 1 + at, IOVA, &mappings[at]));
+}
+
+const struct story fmr_stories[] = {
+	STORY(fmr_creation, "mock_iommu"),
+	STORY(fmr_mappings, "mock_iommu"),
+	STORY(fmr_supplied, "mock_iommu"),
+	STORY(fmr_batches, "mock_iommu"),
+	STORY(fmr_pool_creation, "mock_iommu"),
+	STORY(fmr_pool_mappings, "mock_iommu"),
+	{}
+};
