@@ -7,6 +7,14 @@ subdir-ccflags-y += -Werror
 KBUILD_RUSTFLAGS += -Dwarnings
 endif
 
+# The kernel has KCSAN watch only C, and its target for rustc lacks the sanitizer. So run
+# LLVM's pass by hand.
+ifeq ($(CONFIG_KCSAN)$(IBAL_KCSAN),yy)
+KBUILD_RUSTFLAGS += -Cpasses=tsan $(addprefix -Cllvm-args=-,force-attribute=sanitize_thread \
+	tsan-distinguish-volatile=1 tsan-compound-read-before-write=1 \
+	tsan-instrument-func-entry-exit=0)
+endif
+
 ifeq ($(IBAL_EXTRAS),y)
 obj-m += samples/ tests/
 

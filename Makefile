@@ -4,7 +4,7 @@
 
 MAKEFLAGS += --no-print-directory
 .DEFAULT_GOAL := $(if $(KDIR),modules,help)
-.PHONY: help demo test test-package lint fmt bench doc deb modules ulp install uninstall clean
+.PHONY: help demo test test-package soak lint fmt bench doc deb modules ulp install uninstall clean
 
 define HELP
 With a toolchain and kernels of their own, which they set up on first use:
@@ -12,6 +12,8 @@ With a toolchain and kernels of their own, which they set up on first use:
   make test [T=SUITE]        lint, then every suite on both kernels
   make test-package [T=deb|git]
                              install ibal both ways on a fresh Debian, and use it
+  make soak [MINUTES=20] [SEED=N] [KERNEL=kcsan]
+                             everything at once, while links, QPs, CPUs and ULPs come and go
   make lint                  the formatter, linters and type checker alone
   make fmt                   format the Rust sources
   make bench [T=CASE]        measure ibal beside the kernel's own C
@@ -45,6 +47,9 @@ test-package:
 	@scripts/setup/machine >/dev/null
 	@rm -rf build/package-metadata
 	@tests/run --kernel stock --from tests/package --results build/results-package $(T)
+
+soak:
+	@tests/soak/run
 
 lint:
 	@tests/run $(KERNEL:%=--kernel %) lint

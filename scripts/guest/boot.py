@@ -140,8 +140,8 @@ class Guest:
         for key in (b"l", b"w"):
             # Ctrl-A b has QEMU send a serial break.
             self.keyboard.write(b"\x01b" + key)
-            for _ in range(15):
-                time.sleep(1)
+            for _ in range(5):
+                time.sleep(3)
                 if not self.read_console():
                     break
 

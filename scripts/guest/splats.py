@@ -19,12 +19,19 @@ _HEADLINE = re.compile(
     re.VERBOSE,
 )
 
+# KCSAN finds races all over the kernel. One is ours if either access is in a module of ours,
+# unless that is the kernel's own inline change of the current task's flags.
+_OTHERS_RACE = re.compile(
+    r"BUG: KCSAN: data-race in (?:(?!.*\[ibal\w*\])|.*\bibal_helper_memalloc_)"
+)
+
 _TAINTS = {5: "a bad page", 7: "an oops", 9: "a warning", 14: "a soft lockup"}
 
 
 def is_headline(line: str) -> bool:
-    """Whether this line of the log opens a report."""
-    return _HEADLINE.match(_TIMESTAMP.sub("", line)) is not None
+    """Whether this line of the log opens a report that concerns us."""
+    text = _TIMESTAMP.sub("", line)
+    return _HEADLINE.match(text) is not None and _OTHERS_RACE.match(text) is None
 
 
 def faults(log: list[str], tainted: int) -> list[str]:

@@ -16,6 +16,10 @@ key() { sed 's/^#.*//' | tr -s '[:space:]' ' ' | sha256sum | cut -c1-12; }
 
 TOOLCHAIN=$CACHE/toolchain-$SUITE-$(key <"$TOP/scripts/setup/packages")
 
+known_kernel() {
+	[[ $1 =~ ^(stock|debug|kcsan)$ ]] || die "unknown kernel '$1': choose stock, debug or kcsan"
+}
+
 as_root() {
 	if [ "$(id -u)" = 0 ]; then
 		"$@"

@@ -39,7 +39,7 @@ chmod +x "$share/probe"
 arguments=('two words' '' "it's" '$HOME' '*' $'new\nline' --)
 
 plan 20
-check_fails "an unknown kernel is refused" "choose stock or debug" vm --kernel other -- true
+check_fails "an unknown kernel is refused" "choose stock, debug or kcsan" vm --kernel other -- true
 check_fails "a missing share is refused" "not a directory" vm --share "$SCRATCH/none" -- true
 check_fails "a bad number is refused" "positive whole number" vm --cpus many -- true
 require "the modules build" "$TOP/scripts/build" stock -s

@@ -1,0 +1,162 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Operations on keys that work when the call returns: FMRs, their pool, regions and the cache. */
+
+#include "soak.h"
+
+#define IOVA SZ_1G
+
+static void prepare_page_list(struct lane *lane, u64 *pages)
+{
+	probe_prepare(&lane->probe, &lane->random, true);
+	for (int i = 0; i < 2; i++)
+		pages[i] = (uintptr_t)page_address(lane->probe.pages[i]);
+}
+
+static bool map_and_transfer(struct lane *lane, struct ibal_fmr_mapping *mapping)
+{
+	u64 pages[2];
+
+	prepare_page_list(lane, pages);
+	return ok(lane->rig, ibal_fmr_map(lane->fmr, pages, 2, IOVA, mapping)) &&
+	       lane_transfer(lane, mapping->iova + lane->probe.offset, mapping->rkey);
+}
+
+/* Half of the mappings are left for the next one to replace. */
+void fmr_transfer(struct lane *lane)
+{
+	struct ibal_fmr_mapping mapping;
+
+	if (map_and_transfer(lane, &mapping) &&
+	    (below(&lane->random, 2) || ok(lane->rig, ibal_fmr_unmap(lane->fmr))))
+		count(FMR_TRANSFER);
+}
+
+/* Returns whether it came to the transfer, which must fail, and the QP with it. */
+bool fmr_use_dead_key(struct lane *lane)
+{
+	struct ibal_fmr_mapping mapping;
+
+	if (!map_and_transfer(lane, &mapping) || !ok(lane->rig, ibal_fmr_unmap(lane->fmr)))
+		return false;
+	return holds(!lane_transfer(lane, mapping.iova + lane->probe.offset, mapping.rkey));
+}
+
+static void release_mapping(struct rig *rig, struct ibal_fmr_mapping *mapping)
+{
+	if (mapping && holds(!ibal_fmr_pool_release(rig->fmrs, mapping)))
+		count(FMR_POOL_TRANSFER);
+	kfree(mapping);
+}
+
+/* There are few page lists and addresses, so that some mappings are shared and some flushed. */
+void fmr_pool_transfer(struct lane *lane)
+{
+	u64 pages[2], iova = IOVA + below(&lane->random, 2) * SZ_1M;
+	struct ibal_fmr_mapping mapping, *kept = NULL;
+	struct rig *rig = lane->rig;
+
+	prepare_page_list(lane, pages);
+	if (!ok(rig, ibal_fmr_pool_map(rig->fmrs, pages, 2, iova, &mapping)))
+		return;
+	if (lane_transfer(lane, mapping.iova + lane->probe.offset, mapping.rkey))
+		kept = kmemdup(&mapping, sizeof(mapping), GFP_KERNEL);
+	if (!kept)
+		holds(!ibal_fmr_pool_release(rig->fmrs, &mapping));
+	else if (below(&lane->random, 3))
+		kept = xchg(&rig->parked_mapping, kept);
+	release_mapping(rig, kept);
+	if (!below(&lane->random, 8))
+		ok(rig, ibal_fmr_pool_flush(rig->fmrs));
+}
+
+static void put_region(struct ibal_region *region)
+{
+	if (!region)
+		return;
+	ibal_put(region);
+	count(REGION_TRANSFER);
+}
+
+void region_transfer(struct lane *lane)
+{
+	struct ibal_region_attr attr = { .access = ALL_RIGHTS };
+	struct probe *probe = &lane->probe;
+	struct rig *rig = lane->rig;
+	struct ibal_region *region;
+	struct ibal_extent extent;
+
+	probe_prepare(probe, &lane->random, true);
+	region = ibal_region_pages(rig->domain, probe->pages, 2, probe->offset, probe->length,
+				   &attr);
+	if (!made(rig, region))
+		return;
+	if (ok(rig, ibal_region_query(region, &extent)) &&
+	    lane_transfer(lane, extent.iova, extent.rkey))
+		put_region(below(&lane->random, 3) ? xchg(&rig->parked_region, region) : region);
+	else
+		ibal_put(region);
+}
+
+void lasting_unpark(struct rig *rig)
+{
+	release_mapping(rig, xchg(&rig->parked_mapping, NULL));
+	put_region(xchg(&rig->parked_region, NULL));
+}
+
+/* The lanes have more ranges between them than the cache has entries. */
+void lease_transfer(struct lane *lane)
+{
+	u32 skipped = below(&lane->random, 4) * EDGE, length = 2 * PAGE_SIZE - skipped;
+	unsigned long start = (unsigned long)lane->probe.memory + skipped;
+	struct rig *rig = lane->rig;
+	struct ibal_lease lease;
+
+	probe_prepare(&lane->probe, &lane->random, false);
+	if (!ok(rig, ibal_lease_get(lane->owner, IBAL_SPACE_KERNEL, start, length, ALL_RIGHTS,
+				    &lease)))
+		return;
+	if (!below(&lane->random, 8) &&
+	    ok(rig, ibal_cache_flush(rig->cache, IBAL_SPACE_KERNEL, start, length)))
+		holds(ibal_lease_is_stale(lane->owner, &lease));
+	if (lane_transfer(lane, lease.extent.iova + lane->probe.offset - skipped,
+			  lease.extent.rkey))
+		count(LEASE_TRANSFER);
+	holds(!ibal_lease_release(lane->owner, &lease));
+}
+
+void lease_find(struct rig *rig, struct rnd_state *random)
+{
+	struct ibal_lease lease;
+
+	if (!ok(rig, ibal_lease_find(rig->owner, IBAL_SPACE_KERNEL, (unsigned long)rig->flats,
+				     PAGE_SIZE, ALL_RIGHTS, &lease)))
+		return;
+	holds(lease.extent.rkey == rig->flats_lease.extent.rkey);
+	holds(lease.extent.iova == rig->flats_lease.extent.iova);
+	if (holds(!ibal_lease_release(rig->owner, &lease)))
+		count(LEASE_FOUND);
+}
+
+bool lasting_set_up(struct rig *rig)
+{
+	struct ibal_fmr_attr fmr = { .max_pages = 2, .access = ALL_RIGHTS, .max_maps = 4 };
+	struct ibal_fmr_pool_attr fmrs = {
+		.fmr = fmr, .size = 6, .min = 1, .dirty_watermark = 4, .cache = true,
+	};
+	struct ibal_cache_attr cache = { .max_entries = 6 };
+
+	rig->fmrs = ibal_fmr_pool_create(rig->domain, &fmrs);
+	rig->cache = ibal_cache_create(rig->domain, &cache);
+	if (!made(rig, rig->fmrs) || !made(rig, rig->cache))
+		return false;
+	for (struct lane *lane = rig->lanes; lane < rig->lanes + LANES; lane++) {
+		lane->fmr = ibal_fmr_create(rig->domain, &fmr);
+		lane->owner = ibal_cache_owner_create(rig->cache);
+		if (!made(rig, lane->fmr) || !made(rig, lane->owner))
+			return false;
+	}
+	rig->owner = ibal_cache_owner_create(rig->cache);
+	return made(rig, rig->owner) &&
+	       ok(rig, ibal_lease_get(rig->owner, IBAL_SPACE_KERNEL, (unsigned long)rig->flats,
+				      PAGE_SIZE, ALL_RIGHTS, &rig->flats_lease));
+}

@@ -1,0 +1,179 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Operations on MADs: holding elements, sending them to an endpoint, and asking an agent. */
+
+#include <rdma/ib_mad.h>
+
+#include "soak.h"
+
+#define QKEY		0x50a4
+#define MGMT_CLASS	0x35
+#define OUI		0x02ba14
+
+/* A MAD that tells what its own bytes must be. */
+struct letter {
+	struct ib_mad_hdr header;
+	u8 more_headers[IB_MGMT_VENDOR_HDR - IB_MGMT_MAD_HDR];
+	u32 seed;
+	u16 size;
+	u16 written_in;
+	u64 text[];
+};
+
+struct request {
+	struct rig *rig;
+	struct completion answered;
+};
+
+static void write_letter(struct ibal_mad *mad, struct rnd_state *random)
+{
+	struct letter *letter = ibal_mad_data(mad);
+	size_t size = ibal_mad_size(mad);
+
+	holds(!memchr_inv(letter, 0, size));
+	letter->header.base_version = IB_MGMT_BASE_VERSION;
+	letter->header.method = IB_MGMT_METHOD_GET;
+	letter->seed = prandom_u32_state(random);
+	letter->size = size;
+	letter->written_in = this_context();
+	pattern_fill(letter->text, size - sizeof(*letter), letter->seed);
+}
+
+static bool is_intact(struct ibal_mad *mad)
+{
+	struct letter *letter = ibal_mad_data(mad);
+
+	return letter->size >= IB_MGMT_MAD_SIZE && letter->size <= ibal_mad_size(mad) &&
+	       letter->written_in < CONTEXTS &&
+	       pattern_holds(letter->text, letter->size - sizeof(*letter), letter->seed);
+}
+
+static void put_parked(struct ibal_mad *mad)
+{
+	if (!mad)
+		return;
+	holds(is_intact(mad));
+	ibal_mad_put(mad);
+}
+
+void mad_hold(struct rig *rig, struct rnd_state *random)
+{
+	struct ibal_mad *mad = ibal_mad_get(rig->key);
+
+	if (!got(rig, mad))
+		return;
+	write_letter(mad, random);
+	put_parked(xchg(&rig->parked_mads[below(random, PARKED)], mad));
+	count(MAD_HELD);
+}
+
+void mad_unpark(struct rig *rig)
+{
+	for (int i = 0; i < PARKED; i++)
+		put_parked(xchg(&rig->parked_mads[i], NULL));
+}
+
+static void received(void *context, struct ibal_mad_endpoint *endpoint, struct ibal_mad *mad)
+{
+	struct letter *letter = ibal_mad_data(mad);
+
+	if (holds(is_intact(mad)))
+		count_in(MAD_SENT, letter->written_in);
+	ibal_mad_put(mad);
+}
+
+static void sent(struct ibal_mad *mad)
+{
+	struct ibal_mad_info *info = ibal_mad_info_of(mad);
+	struct rig *rig = info->context;
+
+	ok(rig, info->status == -ECANCELED ? -ENODEV : info->status);
+	put_parked(mad);
+	atomic_dec(&rig->owed);
+}
+
+void mad_send(struct rig *rig, struct rnd_state *random)
+{
+	struct ibal_mad *mad = ibal_mad_get(rig->key);
+	struct ibal_mad_info *info;
+	int err;
+
+	if (!got(rig, mad))
+		return;
+	write_letter(mad, random);
+	info = ibal_mad_info_of(mad);
+	info->context = rig;
+	info->remote_qpn = ibal_mad_endpoint_qpn(rig->endpoint);
+	info->remote_qkey = QKEY;
+	atomic_inc(&rig->owed);
+	err = ibal_mad_endpoint_send(rig->endpoint, mad, rig->address, sent);
+	if (err == -EAGAIN || !ok(rig, err)) {
+		atomic_dec(&rig->owed);
+		ibal_mad_put(mad);
+	}
+}
+
+static struct ibal_mad *echo(void *context, struct ibal_mad *mad, const struct ibal_mad_peer *from)
+{
+	holds(is_intact(mad));
+	return mad;
+}
+
+static u32 seed_of(struct ibal_mad *mad)
+{
+	return ((struct letter *)ibal_mad_data(mad))->seed;
+}
+
+static void answered(void *context, int status, struct ibal_mad *mad, struct ibal_mad *response)
+{
+	struct request *request = context;
+
+	if (ok(request->rig, status) && holds(is_intact(response)) &&
+	    holds(seed_of(response) == seed_of(mad)))
+		count(MAD_REQUEST);
+	ibal_mad_put(mad);
+	ibal_mad_put(response);
+	complete(&request->answered);
+}
+
+/* One in four is long enough for RMPP. */
+void mad_request(struct lane *lane)
+{
+	size_t size = IB_MGMT_MAD_SIZE * (below(&lane->random, 4) ? 1 : 2);
+	struct request request = { .rig = lane->rig };
+	const struct ib_global_route *route = rdma_ah_read_grh(&lane->rig->path);
+	struct ibal_mad_send_attr attr = {
+		.to.source_gid_index = route->sgid_index,
+		.timeout_ms = 1000, .retries = 60, .context = &request, .done = answered,
+	};
+	struct ibal_mad *mad = ibal_mad_get_wait(lane->rig->key, 0);
+
+	if (!made(lane->rig, mad))
+		return;
+	memcpy(attr.to.gid, route->dgid.raw, sizeof(attr.to.gid));
+	init_completion(&request.answered);
+	if (holds(!ibal_mad_resize(mad, size))) {
+		write_letter(mad, &lane->random);
+		if (ok(lane->rig, ibal_mad_agent_request(lane->rig->agent, mad, &attr)))
+			return wait_for_completion(&request.answered);
+	}
+	ibal_mad_put(mad);
+}
+
+bool mad_set_up(struct rig *rig)
+{
+	struct ibal_mad_endpoint_attr endpoint = {
+		.port = 1, .qkey = QKEY, .send_depth = 4, .recv_depth = 4, .receive = received,
+	};
+	struct ibal_mad_agent_attr agent = {
+		.port = 1, .mgmt_class = MGMT_CLASS, .oui = OUI,
+		.methods = { BIT(IB_MGMT_METHOD_GET) }, .receive = echo,
+	};
+
+	rig->key = ibal_pool_key_create(soak_mads, rig->domain);
+	if (!made(rig, rig->key))
+		return false;
+	rig->address = ibal_address_create(rig->domain, &rig->path);
+	rig->endpoint = ibal_mad_endpoint_open(rig->key, &endpoint);
+	rig->agent = ibal_mad_agent_create(rig->site->device, rig->key, &agent);
+	return made(rig, rig->address) && made(rig, rig->endpoint) && made(rig, rig->agent);
+}
