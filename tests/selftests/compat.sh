@@ -1,0 +1,41 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+#
+# The consumers in tests/compat load, and so find every symbol. The names in debugfs, of the
+# tracepoints and of the module parameters are those in tests/compat/names.
+# shellcheck source=tests/lib.sh
+. "${0%/*}/../lib.sh"
+
+# words FILE: "FILE TYPE KEY" for each key=value.
+words() {
+	awk -v file="${1##*/}" '{ for (i = 2; i <= NF; i++) { sub(/=.*/, "", $i); print file, $1, $i } }' "$1"
+}
+
+names() {
+	local file event module
+	for file in "${OBJECTS%/*}"/*; do
+		echo "debugfs ibal ${file##*/}"
+	done
+	words "$OBJECTS"
+	words "$STATS"
+	for event in /sys/kernel/tracing/events/ibal/*/; do
+		sed -nE "/common_/d; s/.*field:.* (\w+);.offset.*/event $(basename "$event") \1/p" "$event/format"
+	done
+	for module in ibal ibal_disk ibal_disk_target ibal_mad_ping; do
+		modinfo -p "$module" | sed -E "s/^(\w+):.*/parameter $module \1/"
+	done
+}
+
+pinned() { awk '/^[a-z]/ { for (i = 3; i <= NF; i++) print $1, $2, $i }' "$TOP/tests/compat/names"; }
+
+need_rxe
+plan 6
+IFS=. read -r a b c d <<<"$RXE_IP4"
+check "the consumer in C loads" load_module ibal_compat_c
+check "the consumer in Rust loads" load_module ibal_compat_rust ip4=$((a << 24 | b << 16 | c << 8 | d))
+check "so does a ULP with the drop-in" load_module ibal_test_mr_pools address="$RXE_IP4"
+names | sort -u >"$SCRATCH/found"
+pinned | sort -u >"$SCRATCH/pinned"
+check_equal "no name is gone" '' "$(comm -13 "$SCRATCH/found" "$SCRATCH/pinned")"
+check_equal "every name is pinned" '' "$(comm -23 "$SCRATCH/found" "$SCRATCH/pinned")"
+check "they unload" unload_module ibal_compat_c ibal_compat_rust ibal_test_mr_pools
