@@ -393,12 +393,8 @@ static atomic_bool enough;
 /* A clean page of a disk file, which reclaim can unmap where there is no swap. */
 static char *file_page(char byte)
 {
-	int file = open("/var/tmp", O_TMPFILE | O_RDWR, 0600);
-	char *page;
+	char *page = mmap(NULL, PAGE, PROT_READ, MAP_SHARED, disk_file(byte), 0);
 
-	expect(1, write(file, &byte, 1));
-	ok(fsync(file));
-	page = mmap(NULL, PAGE, PROT_READ, MAP_SHARED, file, 0);
 	holds(page != MAP_FAILED);
 	return page;
 }

@@ -69,6 +69,17 @@ static void user_memory(void)
 	eventually(pinned_pages() == 0);
 }
 
+/* The kernel lets a short pin write to a file that has writeback, and refuses a long one. */
+static void long_term_pin(void)
+{
+	char *page = map_file(disk_file('a'), 1);
+
+	expect(-EFAULT, region(A, at(page, 1), .access = WRITE));
+	ok(pinned_pages());
+	ok(region(A, at(page, 1), .access = READ));
+	expect('a', peek(got, 0));
+}
+
 static void large(void)
 {
 	char *pages = map(LARGE, 'a');
@@ -385,7 +396,7 @@ int main(int argc, char **argv)
 		CASE(bad_input), CASE(locked_memory_limit), CASE(sharing),
 		CASE(join_while_last_leaves), CASE(lookup), CASE(ordering), CASE(unplug),
 		CASE(unknown_driver), CASE(two_devices), CASE(bounced), CASE(equal_lkeys),
-		CASE(unkillable_keys),
+		CASE(unkillable_keys), CASE(long_term_pin),
 	};
 
 	return run_case(argc, argv, cases, ARRAY_SIZE(cases));

@@ -117,6 +117,16 @@ static inline int shared_file(long pages)
 	return file;
 }
 
+/* A file of one byte, which is on the disk already. */
+static inline int disk_file(char byte)
+{
+	int file = open("/var/tmp", O_TMPFILE | O_RDWR, 0600);
+
+	expect(1, write(file, &byte, 1));
+	ok(fsync(file));
+	return file;
+}
+
 static inline char *map_file(int file, long pages)
 {
 	char *mapped = mmap(NULL, pages * PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);

@@ -4,7 +4,7 @@
 # The cases of regions and the cache that hold on every provider.
 
 # shellcheck disable=SC2034
-COMMON_CASES=24
+COMMON_CASES=25
 
 pinned_pages() {
 	awk '/^nr_foll_pin_acquired/ { n += $2 } /^nr_foll_pin_released/ { n -= $2 }
@@ -22,7 +22,7 @@ run_cases() {
 # run_common_cases DEVICE
 run_common_cases() {
 	run_cases region_cases "$1" kernel_memory user_memory same_pages_again bad_input \
-		locked_memory_limit sharing join_while_last_leaves lookup
+		locked_memory_limit sharing join_while_last_leaves lookup long_term_pin
 	run_cases cache_cases "$1" exact_matching covering kernel_ranges owners limits flushing \
 		remapping forking executing locked_memory_limit crowded_lookup reclaim_meets_eviction
 	run_cases cache_random "$1" covering_model exact_model race just_enough_room
