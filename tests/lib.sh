@@ -157,6 +157,9 @@ load_module() {
 	return $status
 }
 
+# set_parameter MODULE NAME VALUE
+set_parameter() { echo "$3" >"/sys/module/$1/parameters/$2"; }
+
 # unload_module NAME...: leaves what they depend on loaded.
 unload_module() { rmmod "$@"; }
 

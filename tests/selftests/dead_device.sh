@@ -16,7 +16,7 @@ start() {
 	kernel_log_mark
 	load_module ibal_mock "$@" && load_module ibal_test_dead_device
 }
-die() { echo 1 >/sys/module/ibal_mock/parameters/die; }
+die() { set_parameter ibal_mock die 1; }
 count() { kernel_log | grep -cE "$1"; }
 leaks() { sed -nE 's/^adapter .* (leaked_queues=)/\1/p' "$STATS"; }
 has_no_loopback() { ! grep qp=loopback "$OBJECTS"; }

@@ -26,7 +26,7 @@ peer() { mad_peer "$RXE_LINK" "$ip6" "$@"; }
 tell() {
 	local value
 	for value in "${@:2}"; do
-		echo "$value" >"/sys/module/ibal_test_agent/parameters/$1" || return
+		set_parameter ibal_test_agent "$1" "$value" || return
 	done
 }
 

@@ -7,15 +7,9 @@
 # shellcheck source=tests/lib.sh
 . "${0%/*}/../lib.sh"
 
-load_module siw || skip_all "needs siw"
+need_siw
 plan 3
-load_module ibal
-ip link add ibal_iwarp type dummy
-defer ip link delete ibal_iwarp
-ip link set ibal_iwarp up
-require "siw arrives" rdma link add siw_ibal type siw netdev ibal_iwarp
-defer rdma link delete siw_ibal
-
+require "ibal loads" load_module ibal
 check_fails "an agent is refused" "Operation not supported" \
-	load_module ibal_test_agent device=siw_ibal
+	load_module ibal_test_agent "device=$SIW_LINK"
 check_fails "and nothing is left" '^$' grep owner=agent "$OBJECTS"

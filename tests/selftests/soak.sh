@@ -51,7 +51,7 @@ rust_ulp_settled() {
 }
 
 # An emulated CPU makes few accesses, so watch ten times as many as usual.
-start_kcsan() { echo 400 >/sys/module/kcsan/parameters/skip_watch && echo on >$KCSAN; }
+start_kcsan() { set_parameter kcsan skip_watch 400 && echo on >$KCSAN; }
 
 need_rxe
 [ -d /sys/kernel/debug/shrinker ] || skip_all "needs CONFIG_SHRINKER_DEBUG"
