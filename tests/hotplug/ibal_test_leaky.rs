@@ -4,6 +4,8 @@
 //!
 //! Leaking is safe Rust. Only its next load is not, which drops the hoard so that ibal can unload.
 //! That would jump into the old module's code if ibal had kept any of its closures.
+//!
+//! It can also drop the hoard while all of it is live. Either way, interrupts are off for the drop.
 
 #[path = "../user_mapping.rs"]
 mod user_mapping;
@@ -15,7 +17,7 @@ use ibal::{
     MadHeader, MadPeer, MadPool, Mapped, MrWaiter, Object, Path, Pending, Permissions, PoolKey,
     Queue, Region, Retry,
 };
-use kernel::{page::PAGE_SIZE, prelude::*, time::Delta};
+use kernel::{interrupt::local_interrupt_disable, page::PAGE_SIZE, prelude::*, time::Delta};
 use user_mapping::UserMapping;
 
 module! {
@@ -27,6 +29,10 @@ module! {
         hoard: usize {
             default: 0,
             description: "The address that an earlier load logged",
+        },
+        keep: u8 {
+            default: 1,
+            description: "0 drops a new hoard at once",
         },
     },
 }
@@ -57,7 +63,7 @@ struct Hoard {
 }
 
 type FastReg = (Mapped<Buffer>, Exposed<Buffer>, MrWaiter, Queue);
-type Lasting = (FmrLease, Region, CacheLease);
+type Lasting = (Fmr, FmrLease, [Region; 2], CacheLease);
 type Mads = (Mad, MadEndpoint, MadAgent);
 
 /// Leaves a receive posted, and a waiter in line.
@@ -91,9 +97,15 @@ fn lasting(domain: &Domain) -> Result<Lasting> {
         Permissions::REMOTE_WRITE,
     );
     let owner = CacheOwner::new(&Cache::builder(domain).build()?)?;
+    let fmr = Fmr::builder(domain).remote_read().build()?;
+    fmr.map(&FmrPages::new(1, PAGE_SIZE as u32)?, 0)?;
     Ok((
+        fmr,
         pool.map(&FmrPages::new(1, PAGE_SIZE as u32)?, 0)?,
-        Region::builder(domain, rights).user(user.at(0), PAGE_SIZE)?,
+        [
+            Region::builder(domain, rights).kernel(Buffer::paged(2 * PAGE_SIZE)?)?,
+            Region::builder(domain, rights).user(user.at(0), PAGE_SIZE)?,
+        ],
         owner.lease(CacheRange::user(user.at(0), PAGE_SIZE), rights)?,
     ))
 }
@@ -139,6 +151,12 @@ impl Hoard {
             _client: client,
         })
     }
+
+    fn drop_atomically(self) {
+        let atomic = local_interrupt_disable();
+        drop(self);
+        drop(atomic);
+    }
 }
 
 struct Leaky;
@@ -146,12 +164,16 @@ struct Leaky;
 impl kernel::Module for Leaky {
     fn init(module: &'static ThisModule) -> Result<Self> {
         match module_parameters::hoard.value() {
+            0 if module_parameters::keep.value() == 0 => Hoard::new(module)?.drop_atomically(),
             0 => {
                 let hoard = KBox::into_raw(KBox::new(Hoard::new(module)?, GFP_KERNEL)?);
                 pr_info!("hoard={}\n", hoard as usize);
             }
-            // SAFETY: The script passes what the branch above logged, once.
-            address => drop(unsafe { KBox::from_raw(address as *mut Hoard) }),
+            address => {
+                // SAFETY: The script passes what the branch above logged, once.
+                let hoard = unsafe { KBox::from_raw(address as *mut Hoard) };
+                KBox::into_inner(hoard).drop_atomically();
+            }
         }
         Ok(Self)
     }

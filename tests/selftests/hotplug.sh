@@ -8,7 +8,7 @@
 . "$TOP/tests/region/lib.sh"
 
 need_rxe
-plan 35
+plan 38
 
 # ibal's remove comes before rdma_cm's event, so by then the queue is dead.
 for way in ibal:1 ib_client:1 "$RXE_IP4:0"; do
@@ -34,13 +34,13 @@ ip address replace "$RXE_IP6/64" dev "$RXE_NETDEV" nodad
 check "and that it is up" wait_until 30 logged 'event 1 on port 1'
 check "and that its addresses changed" wait_until 30 logged 'event 3 on port 1'
 
-echo 1 >/sys/module/ibal_test_lender/parameters/stall
+set_parameter ibal_test_lender stall 1
 spawn rxe_delete
 deleting=$!
 check "a stuck teardown names what holds it up" \
 	wait_until 30 logged 'held up by queue id=[0-9]+ owner=lender state=stopping'
 check "and goes on waiting" kill -0 $deleting
-echo 0 >/sys/module/ibal_test_lender/parameters/stall
+set_parameter ibal_test_lender stall 0
 check "and ends when stop returns" wait $deleting
 unload_module ibal_test_lender
 
@@ -71,10 +71,18 @@ check "the handle is still valid" logged 'the leaked client is closed'
 check "once it is put, ibal unloads" unload_module ibal_test_forgetful ibal
 
 pinned=$(pinned_pages)
+closures_dropped() { kernel_log | grep -c 'ibal_test_leaky: .* is dropped'; }
+all_is_back() { [ "$(closures_dropped) $(pinned_pages) $(object_types)" = "9 $pinned adapter" ]; }
+
+kernel_log_mark
+require "a ULP in Rust drops one of everything with interrupts off" \
+	load_module ibal_test_leaky keep=0
+check "its closures, pages and hardware go while it is loaded" wait_until 30 all_is_back
+check "then it unloads" unload_module ibal_test_leaky
+
 kernel_log_mark
 require "a ULP in Rust leaks one of everything" load_module ibal_test_leaky
 hoard=$(kernel_log | grep -oE 'hoard=[0-9]+')
-closures_dropped() { kernel_log | grep -c 'ibal_test_leaky: .* is dropped'; }
 check_equal "ibal has its closures and pages" "0 $((pinned + 2))" "$(closures_dropped) $(pinned_pages)"
 check "it unloads with work in flight" unload_module ibal_test_leaky
 check_equal "no closure or pin outlives it" "9 $pinned" "$(closures_dropped) $(pinned_pages)"
