@@ -178,12 +178,17 @@ static int establish(struct disk *disk, struct ibal_client *client, struct socka
 	      rdma_resolve_addr(disk->id, NULL, target, RESOLVE_MS) ?: cm_wait(disk) ?:
 	      rdma_resolve_route(disk->id, RESOLVE_MS) ?: cm_wait(disk) ?:
 	      create_qp(disk) ?: lend(disk, client);
-	for (int i = 0; !err && i < DISK_DEPTH; i++)
-		err = fill_slot(disk, &disk->slots[i]);
 	if (err)
 		return err;
 	param.responder_resources = min(disk->id->device->attrs.max_qp_rd_atom, DISK_DEPTH);
-	return rdma_connect(disk->id, &param) ?: cm_wait(disk);
+	err = rdma_connect(disk->id, &param) ?: cm_wait(disk);
+	/*
+	 * Receives can wait, since the target never speaks first. A refusal would flush them
+	 * before its event comes, and so be reported as an I/O error.
+	 */
+	for (int i = 0; !err && i < DISK_DEPTH; i++)
+		err = fill_slot(disk, &disk->slots[i]);
+	return err;
 }
 
 /* Whatever the result, disk_disconnect() must follow. */

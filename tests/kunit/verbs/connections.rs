@@ -78,7 +78,11 @@ mod tests {
         let _listener = Listener::bind(&rig.client, local_address(&rig, 7202)?, |_| Ok(()))?;
         for port in [7202, 7203] {
             let queue = queue_for(&CmId::resolve(&rig.client, local_address(&rig, port)?)?)?;
+            // Its flush comes ahead of the refusal, and must not hide it.
+            let outcomes = Outcomes::new()?;
+            queue.recv(Buffer::new(8)?, into(&outcomes))?;
             assert_eq!(queue.connect(&[]), Err(ECONNREFUSED));
+            assert_eq!(outcomes.take()?.0, Err(ECANCELED));
             assert!(eventually(|| !queue.is_live()));
         }
         Ok(())
