@@ -137,7 +137,7 @@ impl ClientOps for Worker {
         let (device, kept) = (device.clone(), self.0.clone());
         let started = spawn(move || {
             if let Err(error) = work(device, &kept) {
-                pr_err!("cannot work: {:?}\n", error);
+                pr_err!("cannot work: {}\n", error.to_errno());
             }
         });
         if started.is_ok() {

@@ -47,7 +47,7 @@ reached() { awk -v name="$1" -v goal="$2" \
 rust_ulp_settled() {
 	local endings
 	endings=$(kernel_log | grep -E 'ibal_test_load: (ended on|cannot work)') &&
-		! grep -vE 'with -19, settled=true$|cannot work: ENODEV$' <<<"$endings"
+		! grep -vE 'with -19, settled=true$|cannot work: -19$' <<<"$endings"
 }
 
 # An emulated CPU makes few accesses, so watch ten times as many as usual.
