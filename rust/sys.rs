@@ -26,5 +26,6 @@ pub(crate) mod shrinker;
 pub(crate) mod slot;
 pub(crate) mod span;
 pub(crate) mod table;
+pub(crate) mod timeout;
 pub(crate) mod trace;
 pub(crate) mod work;

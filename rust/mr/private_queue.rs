@@ -6,7 +6,9 @@
 
 use crate::{
     object::{Handle, Kind, Node, Place, Resource},
-    sys::{hint::Hint, latch::Latch, log::explain, memory::AnyVec, reclaim::NoIo},
+    sys::{
+        hint::Hint, latch::Latch, log::explain, memory::AnyVec, reclaim::NoIo, timeout::TIMEOUTS,
+    },
     verbs::{
         domain::DomainInner,
         kinds,
@@ -23,8 +25,6 @@ use kernel::{
 
 /// The most requests for one doorbell.
 const DEPTH: u32 = 256;
-/// How long a chain may take, or wait for room, before that counts as a failure.
-const PATIENCE_MSECS: u32 = 10_000;
 
 /// A queue that the ULP supplies, as it must on iWARP. It is not held, so it may end at any time.
 pub(crate) struct Supplied {
@@ -201,7 +201,7 @@ impl Supplied {
 
 /// Takes room for as many of `wanted` requests as the ULP's own traffic leaves.
 fn reserve(queue: &QueueInner, mut wanted: usize) -> Result<(Ticket<'_, true>, usize)> {
-    for _ in 0..PATIENCE_MSECS {
+    for _ in 0..TIMEOUTS.registration.msecs() {
         match queue.reserve_send(wanted as u32) {
             Ok(ticket) => return Ok((ticket, wanted)),
             Err(error) if error != EAGAIN && error != ENOSPC => return Err(error),
@@ -247,7 +247,7 @@ unsafe fn run_on(queue: &QueueInner, mut chain: &mut [SendWr]) -> Result {
         let complete = move |completion: &Completion| unsafe { reply.send(completion) };
         // SAFETY: That much was reserved, and the caller keeps the MRs while we wait.
         unsafe { ticket.post(part, complete) };
-        let answered = queue.node().is_live() && done.wait_for(PATIENCE_MSECS);
+        let answered = queue.node().is_live() && done.wait_for(TIMEOUTS.registration.msecs());
         // Asked before our own stop, so that only a teardown by others passes for one.
         let torn_down = !queue.node().is_live() && !queue.own().is_ok_and(Own::has_lost_a_post);
         if !answered {

@@ -11,6 +11,7 @@ use super::{
 };
 use crate::sys::{
     callback::Callback,
+    timeout::TIMEOUTS,
     work::{with_watchdog, Lane},
 };
 use kernel::{
@@ -19,8 +20,6 @@ use kernel::{
     task::might_sleep,
     workqueue::{impl_has_work, WorkItem},
 };
-
-const STUCK_AFTER_MSECS: u32 = 10_000;
 
 impl_has_work! {
     impl HasWork<Self> for Node { self.work }
@@ -114,7 +113,7 @@ impl Node {
 
     /// Runs `body`, a part of the object's teardown, and logs if that gets stuck.
     pub(crate) fn watched(&self, body: impl FnOnce()) {
-        with_watchdog(STUCK_AFTER_MSECS, &|| self.report_stuck(), body);
+        with_watchdog(TIMEOUTS.stuck.msecs(), &|| self.report_stuck(), body);
     }
 
     /// Returns whether this is the first request for the release.

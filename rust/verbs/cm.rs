@@ -18,7 +18,7 @@ use super::{
 use crate::{
     bindings,
     object::{impl_destroy, Handle, Kind, Node, Place, Resource},
-    sys::{hint::Hint, latch::Latch},
+    sys::{hint::Hint, latch::Latch, timeout::TIMEOUTS},
 };
 use core::net::SocketAddr;
 use kernel::{
@@ -31,9 +31,6 @@ use kernel::{
     },
 };
 
-const RESOLVE_MSECS: c_ulong = 5_000;
-/// A backstop: the connection manager reports its own time-outs well before this.
-const ANSWER_MSECS: u32 = 120_000;
 /// One below the most, which rxe takes as "for ever", and so never reports a dead peer.
 const RETRIES: u8 = 6;
 /// For ever: a peer that has no receive posted is alive.
@@ -111,7 +108,7 @@ impl Events {
 
     fn wait(&self, latch: &Latch) -> Result {
         latch
-            .wait_killable(ANSWER_MSECS)
+            .wait_killable(TIMEOUTS.cm_event.msecs())
             .inspect_err(|error| self.fail(*error))?;
         self.progress.lock().failure.map_or(Ok(()), Err)
     }
@@ -289,7 +286,7 @@ impl CmId {
         let id = RawId::new(None)?;
         let (raw, events) = (id.as_raw(), id.events());
         let mut peer = SocketAddress::from(peer);
-        let (source, timeout) = (core::ptr::null_mut(), RESOLVE_MSECS);
+        let (source, timeout) = (core::ptr::null_mut(), TIMEOUTS.resolve.msecs() as c_ulong);
         // SAFETY: The ID is valid, and so is the address.
         to_result(unsafe { bindings::rdma_resolve_addr(raw, source, peer.as_raw(), timeout) })?;
         events.wait(&events.address)?;

@@ -14,13 +14,10 @@ use crate::{
         record::Record,
         rmpp::{self, Fault, Packet, Progress, Receiver, Segment, FRAME_BYTES},
     },
+    sys::timeout::TIMEOUTS,
     verbs::mad::{Arrival, MadPeer, Route},
 };
 use kernel::{prelude::*, sync::Arc};
-
-/// How long a transfer may stall, and how long a complete one still answers repeated segments.
-/// `ib_mad` as a sender repeats after 2 s.
-const PATIENCE_MSECS: Time = 5000;
 
 pub(super) struct Incoming {
     flow: Flow,
@@ -187,7 +184,7 @@ impl Engine {
         let transfer = record.fill(Incoming {
             flow,
             queue: arrival.queue(),
-            deadline: self.now() + PATIENCE_MSECS,
+            deadline: self.now() + Time::from(TIMEOUTS.reassembly.msecs()),
             route,
             receiver: Receiver::new(arrival.frame, header_bytes),
             mad: Some(mad),
@@ -232,7 +229,7 @@ impl Engine {
         if matches!(progress, Progress::Early | Progress::Repeated) {
             return Ok(());
         }
-        transfer.deadline = now + PATIENCE_MSECS;
+        transfer.deadline = now + Time::from(TIMEOUTS.reassembly.msecs());
         let from = transfer.route.peer;
         match transfer.mad.take_if(|_| progress == Progress::Complete) {
             Some(mad) => self.deliver(flow, mad, from),

@@ -10,7 +10,7 @@ use crate::{
     mr::cursor::Shape,
     object::{Node, Place, Resource},
     pool::{Limits, Pool},
-    sys::log::explain,
+    sys::{log::explain, timeout::TIMEOUTS},
     verbs::{
         domain::{Domain, DomainInner},
         mr::{is_possible, MrLimits, PageList},
@@ -22,7 +22,6 @@ const DEFAULT_MIN: u32 = 16;
 const DEFAULT_MAX: u32 = 1024;
 const DEFAULT_PAGES: u32 = 256;
 const GROWTH: usize = 16;
-const IDLE_MSECS: u32 = 10_000;
 /// Keeps an MR's addresses within the 4 GiB that each registration has to itself.
 const MAX_PAGE_SIZE: u32 = 1 << 30;
 
@@ -211,7 +210,7 @@ impl<'a> FastRegBuilder<'a> {
             max: max as usize,
             grow: GROWTH,
             extra_bytes: PageList::bytes_with_mr(pages),
-            idle_msecs: IDLE_MSECS,
+            idle_msecs: TIMEOUTS.idle.msecs(),
             per_cpu: true,
         })
     }

@@ -6,7 +6,7 @@ use super::terms::{Extent, Permissions};
 use crate::{
     mr::cursor::MAX_LEN,
     object::{AnyHandle, Node, Resource, Unsealed},
-    sys::{gate::Gate, log::explain},
+    sys::{gate::Gate, log::explain, timeout::TIMEOUTS},
     verbs::{
         domain::DomainInner,
         queue::{Queue, Refused},
@@ -18,9 +18,6 @@ use kernel::{
     prelude::*,
     sync::{new_spinlock_irq, Arc, SpinLockIrq},
 };
-
-/// How long a forced teardown lets transfers go on before it stops their queues.
-const GRACE_MSECS: u32 = 1000;
 
 /// The transfers that use the keys of one object.
 #[pin_data]
@@ -87,7 +84,7 @@ impl Transfers {
 
     /// Returns once no transfer can begin, and each has ended or its queue has stopped. Sleeps.
     pub(crate) fn settle(&self) {
-        if self.gate.drain_for(GRACE_MSECS) {
+        if self.gate.drain_for(TIMEOUTS.grace.msecs()) {
             return;
         }
         let mut after = 0;

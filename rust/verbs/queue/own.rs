@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     bindings,
-    sys::{gate::Pass, hint::Hint, log::explain, memory::leak_on_purpose},
+    sys::{gate::Pass, hint::Hint, log::explain, memory::leak_on_purpose, timeout::TIMEOUTS},
     verbs::{
         adapter::Adapter,
         cm::CmIdInner,
@@ -18,9 +18,6 @@ use crate::{
 };
 use core::ptr::{null, null_mut};
 use kernel::{error::to_result, fmt, prelude::*, sync::Arc};
-
-/// How long a device gets to flush, before its QP is destroyed to the same effect.
-const FLUSH_MSECS: u32 = 2_000;
 
 /// How a queue reaches its peers.
 pub(crate) enum Transport {
@@ -78,10 +75,11 @@ impl Own {
         // SAFETY: The QP is valid.
         let flushing = unsafe { enter_error_state(qp) }.is_ok() && !self.lost_post.get();
         let in_flight = &self.ring.in_flight;
-        let mut drained = in_flight.drain_for(if flushing { FLUSH_MSECS } else { 0 });
+        let flush_msecs = TIMEOUTS.flush.msecs();
+        let mut drained = in_flight.drain_for(if flushing { flush_msecs } else { 0 });
         if drained && self.ring.send_failed.get() && !self.is_datagram() {
             // SAFETY: The QP is reliable and flushing, and an undrained ring is kept below.
-            drained = flushing && unsafe { self.ring.marker.pass_through(qp, FLUSH_MSECS) };
+            drained = flushing && unsafe { self.ring.marker.pass_through(qp, flush_msecs) };
         }
         // SAFETY: The QP is ours, and nothing uses it after this.
         match unsafe { self.destroy_qp(qp) } {

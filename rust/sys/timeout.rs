@@ -1,0 +1,54 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! ibal's own time-outs.
+//!
+//! They are variables so that a test can decide whether one passes, whatever the machine's load.
+//! The symbol is not part of the API; `tests/modules/common/env.h` mirrors its layout.
+
+use kernel::sync::atomic::{Atomic, Relaxed};
+
+#[repr(transparent)]
+pub(crate) struct Timeout(Atomic<u32>);
+
+impl Timeout {
+    const fn from_msecs(msecs: u32) -> Self {
+        Self(Atomic::new(msecs))
+    }
+
+    pub(crate) fn msecs(&self) -> u32 {
+        self.0.load(Relaxed)
+    }
+}
+
+#[repr(C)]
+pub(crate) struct Timeouts {
+    /// Until a teardown logs what holds it up.
+    pub(crate) stuck: Timeout,
+    /// For a device to flush a QP, which is then destroyed to the same effect.
+    pub(crate) flush: Timeout,
+    /// For `rdma_cm` to resolve an address, and again for the route.
+    pub(crate) resolve: Timeout,
+    /// For any event from `rdma_cm`, which reports its own time-outs well before this.
+    pub(crate) cm_event: Timeout,
+    /// How long an RMPP transfer may stall, and how long a complete one still answers repeated
+    /// segments. `ib_mad` as a sender repeats after 2 s.
+    pub(crate) reassembly: Timeout,
+    /// How long a forced teardown lets transfers go on before it stops their queues.
+    pub(crate) grace: Timeout,
+    /// For a chain of registrations to find room in the send queue, and again to complete.
+    pub(crate) registration: Timeout,
+    /// Until a fast-registration pool frees MRs that nobody has used. Read when a pool is made.
+    pub(crate) idle: Timeout,
+}
+
+#[export_name = "ibal_timeouts"]
+pub(crate) static TIMEOUTS: Timeouts = Timeouts {
+    stuck: Timeout::from_msecs(10_000),
+    flush: Timeout::from_msecs(2_000),
+    resolve: Timeout::from_msecs(5_000),
+    cm_event: Timeout::from_msecs(120_000),
+    reassembly: Timeout::from_msecs(5_000),
+    grace: Timeout::from_msecs(1_000),
+    registration: Timeout::from_msecs(10_000),
+    idle: Timeout::from_msecs(10_000),
+};
