@@ -15,9 +15,14 @@ KBUILD_RUSTFLAGS += -Cpasses=tsan $(addprefix -Cllvm-args=-,force-attribute=sani
 	tsan-instrument-func-entry-exit=0)
 endif
 
-ifeq ($(IBAL_EXTRAS),y)
+# IBAL_EXTRAS chooses samples and test modules: "all", or names of directories in their paths.
+ifneq ($(IBAL_EXTRAS),)
 obj-m += samples/ tests/
 
+extras := $(patsubst $(src)/%Kbuild,%,$(wildcard \
+	$(addprefix $(src)/,$(addsuffix /Kbuild,samples/* tests/* tests/*/* tests/*/*/*))))
+export IBAL_DIRS := $(foreach dir,$(extras), \
+	$(if $(filter $(IBAL_EXTRAS),all $(subst /, ,$(dir))),$(dir)))
 export IBAL_SRC := $(abspath $(src))
 export IBAL_OBJ := $(abspath $(obj))
 

@@ -3,7 +3,7 @@
 
 /* As the queues that it is compared with. */
 #define LOOPBACK_POLL IB_POLL_SOFTIRQ
-#include "../../loopback_qp.h"
+#include "common/loopback_qp.h"
 #include "bench.h"
 
 #define PAGES		(SZ_64K / PAGE_SIZE)

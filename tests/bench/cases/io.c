@@ -7,7 +7,7 @@
  * next registration.
  */
 
-#include "../../self_connect.h"
+#include "common/self_connect.h"
 #include "bench.h"
 
 #define PEER_MAY_WRITE	(IB_ACCESS_LOCAL_WRITE | IB_ACCESS_REMOTE_WRITE)

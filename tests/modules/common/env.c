@@ -1,0 +1,58 @@
+// SPDX-License-Identifier: GPL-2.0
+/* The settings of a test run. This module does not depend on ibal, which tests unload. */
+
+#include <kunit/test.h>
+#include <kunit/test-bug.h>
+#include <linux/module.h>
+
+#include "env_internal.h"
+
+struct ibal_test_env ibal_test_env;
+EXPORT_SYMBOL_GPL(ibal_test_env);
+
+#define TEXT_PARAM(name) \
+	module_param_string(name, ibal_test_env.name, sizeof(ibal_test_env.name), 0444)
+
+module_param_named(time_limit, ibal_test_env.time_limit, uint, 0444);
+TEXT_PARAM(device);
+TEXT_PARAM(ip4);
+TEXT_PARAM(ip6);
+TEXT_PARAM(siw_device);
+TEXT_PARAM(siw_ip4);
+
+void ibal_test_skip(const char *reason)
+{
+	struct kunit *test = kunit_get_current_test();
+
+	if (test && test->status != KUNIT_FAILURE)
+		kunit_mark_skipped(test, "%s", reason);
+}
+EXPORT_SYMBOL_GPL(ibal_test_skip);
+
+static int __init env_init(void)
+{
+	int error;
+
+	if (!ibal_test_env.time_limit) {
+		pr_err("ibal_test_env: time_limit is missing; a test script loads this module\n");
+		return -EINVAL;
+	}
+	error = siw_accept_init();
+	if (error)
+		return error;
+	error = timeouts_init();
+	if (error)
+		siw_accept_exit();
+	return error;
+}
+module_init(env_init);
+
+static void __exit env_exit(void)
+{
+	timeouts_exit();
+	siw_accept_exit();
+}
+module_exit(env_exit);
+
+MODULE_DESCRIPTION("Settings for ibal's test modules");
+MODULE_LICENSE("GPL");

@@ -1,0 +1,43 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* What the module ibal_test_env tells every test module. Scripts load it first. */
+
+#ifndef IBAL_TESTS_ENV_H
+#define IBAL_TESTS_ENV_H
+
+#include <linux/inet.h>
+#include <rdma/ib_verbs.h>
+
+/* rig.rs mirrors this. A string is empty if the machine has no such thing. */
+struct ibal_test_env {
+	/* In seconds: the one limit of every wait, which only a hang reaches. */
+	u32 time_limit;
+	/* The device under test, on its port 1: rxe, or an adapter of the user's. */
+	char device[IB_DEVICE_NAME_MAX];
+	char ip4[INET6_ADDRSTRLEN];
+	char ip6[INET6_ADDRSTRLEN];
+	char siw_device[IB_DEVICE_NAME_MAX];
+	char siw_ip4[INET6_ADDRSTRLEN];
+};
+
+extern struct ibal_test_env ibal_test_env;
+
+#define TIME_LIMIT	secs_to_jiffies(ibal_test_env.time_limit)
+#define TIME_LIMIT_MS	((u32)(ibal_test_env.time_limit * MSEC_PER_SEC))
+
+/* A time-out that does not pass during a test. */
+#define NEVER_MS	3600000
+
+/*
+ * In milliseconds, as in rust/sys/timeout.rs. ibal_test_env holds all but "stuck" at NEVER_MS. A
+ * test that needs one to pass shortens it, and then puts it back.
+ */
+struct ibal_timeouts {
+	u32 stuck, flush, resolve, cm_event, reassembly, grace, registration, idle;
+};
+
+extern struct ibal_timeouts ibal_timeouts;
+
+/* Marks the current KUnit case as skipped, and returns. For Rust, which has no such call. */
+void ibal_test_skip(const char *reason);
+
+#endif /* IBAL_TESTS_ENV_H */

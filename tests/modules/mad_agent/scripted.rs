@@ -1,0 +1,203 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! An agent against a UD queue that loses, repeats and reorders RMPP packets.
+
+use crate::{rig::*, *};
+use ibal::{Address, Buffer, Destination, Destroy, Queue, RmppHeader, VendorHeader};
+
+const QP1_QKEY: u32 = 0x8001_0000;
+const GRH: usize = 40;
+const ROOM: usize = 256 - HEADERS;
+
+const DATA: u8 = 1;
+const ACK: u8 = 2;
+const STOP: u8 = 3;
+const ABORT: u8 = 4;
+
+struct Script {
+    queue: Queue,
+    address: Address,
+    packets: Mailbox<Buffer>,
+    oui: u32,
+    tid: u64,
+}
+
+impl Script {
+    fn new(rig: &Rig) -> Result<Self> {
+        let queue = Queue::builder(&rig.domain).send_depth(32).recv_depth(32);
+        let (queue, packets) = (queue.datagram(PORT, QP1_QKEY)?, Mailbox::new()?);
+        for _ in 0..32 {
+            let packets = packets.clone();
+            queue.recv(Buffer::new(GRH + 256)?, move |_, buffer| {
+                packets.post(buffer)
+            })?;
+        }
+        Ok(Self {
+            queue,
+            address: Address::new(&rig.domain, &rig.peer.path)?,
+            packets,
+            oui: rig.oui,
+            tid: 1,
+        })
+    }
+
+    fn put(&self, method: u8, kind: u8, flags: u8, number: u32, word: u32) -> Result {
+        let mut buffer = Buffer::new(256)?;
+        MadHeader::of_mut(&mut buffer)?
+            .set_base_version(1)
+            .set_class(CLASS)
+            .set_class_version(1)
+            .set_method(method)
+            .set_transaction_id(self.tid);
+        RmppHeader::of_mut(&mut buffer)?
+            .set_version(1)
+            .set_packet_type(kind)
+            .set_flags(1 | flags)
+            .set_segment(number)
+            .set_length_or_window(word);
+        VendorHeader::of_mut(&mut buffer)?.set_oui(self.oui);
+        for (index, byte) in buffer.iter_mut().skip(HEADERS).enumerate() {
+            *byte = pattern(number.saturating_sub(1) as usize * ROOM + index);
+        }
+        let to = Destination {
+            address: &self.address,
+            queue: 1,
+            qkey: QP1_QKEY,
+        };
+        Ok(self.queue.send_to(buffer, &to, |_, _| ())?)
+    }
+
+    /// Sends a segment of a request. `last` is the data in the last segment.
+    fn segment(&self, number: u32, last: Option<u32>) -> Result {
+        let flags = if number == 1 { 2 } else { 0 } | last.map_or(0, |_| 4);
+        self.put(GET, DATA, flags, number, last.map_or(0, |len| len + 4))
+    }
+
+    fn ack(&self, number: u32, window: u32) -> Result {
+        self.put(0x81, ACK, 0, number, window)
+    }
+
+    /// The next packet's type, and its segment number or, if it ends the transfer, its status.
+    fn get(&mut self) -> Result<(u8, u32)> {
+        let packet = self.packets.take()?;
+        self.tid = MadHeader::of(&packet[GRH..])?.transaction_id();
+        let header = RmppHeader::of(&packet[GRH..])?;
+        Ok(match header.packet_type() {
+            kind @ (DATA | ACK) => (kind, header.segment()),
+            kind => (kind, header.status().into()),
+        })
+    }
+}
+
+#[kunit_tests(ibal_agent_scripted)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn disorder_and_repeats_give_one_element() -> Result {
+        let rig = Rig::new()?;
+        let (_server, requests) = rig.listener()?;
+        let mut script = Script::new(&rig)?;
+        script.segment(1, None)?;
+        assert_eq!(script.get()?, (ACK, 1));
+        for number in [3, 2, 2] {
+            script.segment(number, None)?;
+        }
+        assert_eq!(script.get()?, (ACK, 2));
+        script.segment(3, None)?;
+        for _ in 0..2 {
+            script.segment(4, Some(7))?;
+            assert_eq!(script.get()?, (ACK, 4));
+        }
+        assert!(follows_pattern(&requests.take()?.0, HEADERS + 3 * ROOM + 7));
+        assert!(rig.settles());
+        Ok(())
+    }
+
+    #[test]
+    fn a_transfer_is_held_to_max_size_and_to_its_stated_length() -> Result {
+        let rig = Rig::new()?;
+        let _server = rig.agent().max_size(700).serve(&[GET], |_, _| None)?;
+        let mut script = Script::new(&rig)?;
+        for number in 1..=4 {
+            script.segment(number, None)?;
+        }
+        assert_eq!((script.get()?, script.get()?), ((ACK, 1), (STOP, 1)));
+        script.put(GET, DATA, 2, 1, 300)?;
+        script.segment(2, Some(77))?;
+        assert_eq!((script.get()?, script.get()?), ((ACK, 1), (ABORT, 119)));
+        assert!(rig.settles());
+        Ok(())
+    }
+
+    #[test]
+    fn a_length_that_no_transfer_can_have_ends_it() -> Result {
+        let rig = Rig::new()?;
+        let _server = rig.agent().max_size(700).serve(&[GET], |_, _| None)?;
+        let mut script = Script::new(&rig)?;
+        const FIRST: u8 = 2;
+        const ONLY: u8 = FIRST | 4;
+        for (flags, length, answer) in [
+            (ONLY, 0, (ABORT, 119)),
+            (ONLY, 3, (ABORT, 119)),
+            (ONLY, u32::MAX, (ABORT, 119)),
+            (FIRST, 3, (ABORT, 119)),
+            (FIRST, u32::MAX, (STOP, 1)),
+        ] {
+            script.tid += 1;
+            script.put(GET, DATA, flags, 1, length)?;
+            assert_eq!(script.get()?, answer);
+        }
+        assert!(rig.settles());
+        Ok(())
+    }
+
+    #[test]
+    fn an_agent_that_goes_stops_its_senders() -> Result {
+        let rig = Rig::new()?;
+        let (server, _requests) = rig.listener()?;
+        let mut script = Script::new(&rig)?;
+        script.segment(1, None)?;
+        assert_eq!((script.get()?, rig.key.outstanding()), ((ACK, 1), 1));
+        server.destroy();
+        assert_eq!((script.get()?, rig.key.outstanding()), ((STOP, 1), 0));
+        Ok(())
+    }
+
+    #[test]
+    fn a_sender_keeps_to_the_window_and_repeats_what_was_lost() -> Result {
+        let mut rig = Rig::new()?;
+        let mut script = Script::new(&rig)?;
+        rig.peer.queue = script.queue.number();
+        let client = rig.agent().build()?;
+        rig.ask(&client, GET, HEADERS + 4 * ROOM, retry(1500, 1))?;
+        assert_eq!(script.get()?, (DATA, 1));
+        script.ack(1, 3)?;
+        for number in [2, 3, 2, 3] {
+            assert_eq!(script.get()?, (DATA, number));
+        }
+        script.ack(3, u32::MAX)?;
+        assert_eq!(script.get()?, (DATA, 4));
+        script.ack(4, u32::MAX)?;
+        assert_eq!(script.get()?, (ACK, 0));
+        script.put(0x81, DATA, 2 | 4, 1, 14)?;
+        assert!(follows_pattern(&rig.responses.take()??, HEADERS + 10));
+        Ok(())
+    }
+
+    #[test]
+    fn an_impossible_ack_aborts_the_send() -> Result {
+        let mut rig = Rig::new()?;
+        let mut script = Script::new(&rig)?;
+        rig.peer.queue = script.queue.number();
+        let client = rig.agent().build()?;
+        for (number, window, status) in [(2, 9, 123), (1, 0, 122)] {
+            rig.ask(&client, GET, 1000, patient())?;
+            assert_eq!(script.get()?, (DATA, 1));
+            script.ack(number, window)?;
+            assert_eq!(script.get()?, (ABORT, status));
+            assert_eq!(rig.next_error()?, Some(EPROTO));
+        }
+        Ok(())
+    }
+}

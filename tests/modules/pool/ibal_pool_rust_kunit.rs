@@ -1,0 +1,49 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Tests of the pool engine. It is private to ibal, so this module builds a copy of its own.
+
+#[allow(dead_code, unused_imports)]
+#[path = "../../../rust"]
+mod copy {
+    pub(crate) mod bindings;
+    pub(crate) mod pool;
+
+    pub(crate) mod sys {
+        pub(crate) mod callback;
+        pub(crate) mod cpu;
+        pub(crate) mod event;
+        pub(crate) mod hint;
+        pub(crate) mod memory;
+        pub(crate) mod reclaim;
+        pub(crate) mod shrinker;
+        pub(crate) mod slot;
+        pub(crate) mod work;
+    }
+}
+mod fixture;
+#[path = "../common/rig.rs"]
+mod rig;
+mod sharing;
+mod sizing;
+
+use copy::{bindings, pool, sys};
+use kernel::prelude::*;
+
+module! {
+    type: PoolTest,
+    name: "ibal_pool_rust_kunit",
+    description: "Tests of ibal's pool engine",
+    license: "GPL",
+}
+
+struct PoolTest {
+    _lanes: sys::work::Lanes,
+}
+
+impl kernel::Module for PoolTest {
+    fn init(_module: &'static ThisModule) -> Result<Self> {
+        // SAFETY: This is the copy's only call, and KUnit runs the suites after it.
+        let _lanes = unsafe { sys::work::Lanes::new() }?;
+        Ok(Self { _lanes })
+    }
+}

@@ -1,0 +1,243 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Shelves that help each other, waiters, and races.
+
+use crate::{
+    fixture::{exhaust, limits, wait_for, Counted, Label::*, Quick, Slow, Tally, Thread},
+    pool::Shelf,
+    rig::{eventually, Random},
+    sys::shrinker::Shrink,
+};
+use kernel::{prelude::*, sync::Arc};
+
+/// Gets, checks and returns entries in every way, as `seed` dictates.
+fn churn<const ATOMIC: bool>(
+    shelf: &Arc<Shelf<Counted<ATOMIC>>>,
+    tally: &Tally,
+    seed: u64,
+) -> Result {
+    let mut dice = Random(seed);
+    for _ in 0..2000 {
+        let count = 1 + dice.below(6);
+        let batch = match dice.below(3) {
+            0 => wait_for(shelf, count),
+            _ => shelf.get_many(count),
+        };
+        let batch = match batch {
+            Err(error) if error == EAGAIN => continue,
+            other => other?,
+        };
+        for held in batch {
+            let item = held.item();
+            let shared = item.holders.bump() != 1;
+            kernel::task::might_sleep();
+            if shared || item.holders.set(0) != 1 || item.retired.get() != 0 {
+                tally.faults.bump();
+            }
+            match dice.below(100) {
+                0 => held.discard(),
+                1 => drop(shelf.pool().scan(4)),
+                _ => {}
+            }
+        }
+    }
+    Ok(())
+}
+
+fn race<const ATOMIC: bool>(shelves: &[Arc<Shelf<Counted<ATOMIC>>>], tally: &Arc<Tally>) -> Result {
+    let mut threads = KVec::new();
+    for (seed, shelf) in (1..=4).zip(shelves.iter().cycle()) {
+        let (shelf, tally) = (shelf.clone(), tally.clone());
+        let thread = Thread::spawn(move || churn(&shelf, &tally, seed))?;
+        threads.push(thread, GFP_KERNEL)?;
+    }
+    threads.into_iter().try_for_each(Thread::join)
+}
+
+#[kunit_tests(ibal_pool_sharing)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refitted_entry_stays() -> Result {
+        let rig = Quick::new(limits(4, 4, 1))?;
+        let (home, key) = (rig.shelf(Key(0), 0)?, rig.shelf(Key(1), 0)?);
+        for _ in 0..100 {
+            assert_eq!(*key.get()?.shelf().label(), Key(1));
+        }
+        assert_eq!(rig.tally.refitted.get(), 1);
+
+        let mut held = exhaust(&key)?;
+        assert_eq!((key.stats().out, home.stats().allocated), (4, 0));
+        held.truncate(1);
+        assert!(!key.abandon());
+        key.release();
+        assert_eq!((home.stats().allocated, rig.tally.retired.get()), (3, 1));
+        assert_eq!(home.get_many(4).err(), Some(EAGAIN));
+        drop(held);
+        assert_eq!(wait_for(&home, 4)?.len(), 4);
+        assert!(rig.ends_clean());
+        Ok(())
+    }
+
+    #[test]
+    fn a_failed_refit_costs_no_capacity() -> Result {
+        let rig = Quick::new(limits(2, 2, 1))?;
+        let (_home, key) = (rig.shelf(Key(0), 0)?, rig.shelf(Key(1), 0)?);
+        drop(key.get()?);
+        rig.tally.failing.set(1);
+        assert_eq!(key.get_many(2).err(), Some(EIO));
+        assert_eq!(rig.pool.stats().out, 0);
+        rig.tally.failing.set(0);
+        assert_eq!(wait_for(&key, 2)?.len(), 2);
+        assert!(rig.ends_clean());
+        Ok(())
+    }
+
+    #[test]
+    fn classes_borrow_and_make_room() -> Result {
+        let rig = Slow::new(limits(0, 6, 1))?;
+        let (small, large) = (rig.shelf(Class(0), 0)?, rig.shelf(Class(1), 2)?);
+        let borrowed = small.get()?;
+        assert_eq!(*borrowed.shelf().label(), Class(1));
+        assert!(eventually(|| small.stats().allocated == 1));
+        drop(borrowed);
+        assert_eq!(*small.get()?.shelf().label(), Class(0));
+
+        drop(wait_for(&small, 6)?);
+        assert_eq!(small.stats().allocated, 4);
+        assert!(wait_for(&large, 6)?.all(|held| *held.shelf().label() == Class(1)));
+        assert_eq!(small.stats().allocated, 0);
+        assert!(rig.ends_clean());
+        Ok(())
+    }
+
+    #[test]
+    fn a_reserve_serves_when_nothing_can_be_made() -> Result {
+        let rig = Slow::new(limits(0, 16, 1))?;
+        let shared = rig.shelf(Class(0), 2)?;
+        let reserve = rig.pool.add_shelf(Reserve, 2, Some(&shared))?;
+        rig.tally.failing.set(1);
+        let waiter = rig.waiter()?;
+        let queued = waiter.as_ref().get_or_call(&shared, 3, rig.callback()?)?;
+        assert!(queued.is_none());
+        for _ in 0..10 {
+            assert_eq!(wait_for(&reserve, 2)?.len(), 2);
+        }
+        rig.tally.failing.set(0);
+        assert!(eventually(|| rig.tally.called.get() == 1));
+        drop(waiter);
+        assert_eq!(wait_for(&reserve, 16)?.len(), 16);
+        assert_eq!(reserve.stats().allocated, 2);
+        assert!(rig.ends_clean());
+        Ok(())
+    }
+
+    #[test]
+    fn waiters_are_served_in_order() -> Result {
+        let rig = Slow::new(limits(4, 4, 1))?;
+        let shelf = rig.shelf(Class(0), 0)?;
+        let mut all = shelf.get_many(4)?;
+        let (big, little) = (rig.waiter()?, rig.waiter()?);
+        for (waiter, count) in [(&big, 3), (&little, 1)] {
+            let queued = waiter.as_ref().get_or_call(&shelf, count, rig.callback()?);
+            assert!(queued?.is_none());
+        }
+        let again = big.as_ref().get_or_call(&shelf, 1, rig.callback()?);
+        assert_eq!(again.err(), Some(EBUSY));
+
+        all.by_ref().take(2).for_each(drop);
+        assert_eq!(shelf.get().err(), Some(EAGAIN));
+        assert!(big.collect().is_none() && little.collect().is_none());
+        drop(all.next());
+        assert!(eventually(|| rig.tally.called.get() == 1));
+        assert!(little.collect().is_none());
+        assert_eq!(big.collect().ok_or(ENOENT)??.len(), 3);
+        assert!(eventually(|| rig.tally.called.get() == 2));
+        drop((little, all));
+        assert_eq!(rig.pool.stats().out, 0);
+        assert!(rig.ends_clean());
+        Ok(())
+    }
+
+    #[test]
+    fn a_wait_can_end_without_entries() -> Result {
+        let rig = Slow::new(limits(2, 2, 1))?;
+        let shelf = rig.shelf(Class(0), 0)?;
+        let held = shelf.get()?;
+        assert_eq!(shelf.get_wait(2, Some(1), || Ok(())).err(), Some(ETIMEDOUT));
+
+        let waiter = rig.waiter()?;
+        waiter.as_ref().get_or_call(&shelf, 2, rig.callback()?)?;
+        assert!(waiter.cancel());
+        drop(shelf.get()?);
+
+        let sleeper = |tally: Arc<Tally>| {
+            let shelf = shelf.clone();
+            let check = move || (tally.failing.get() == 0).then_some(()).ok_or(EPIPE);
+            Thread::spawn(move || shelf.get_wait(2, None, &check).map(drop))
+        };
+        let thread = sleeper(rig.tally.clone())?;
+        assert!(eventually(|| shelf.stats().misses == 3));
+        rig.tally.failing.set(1);
+        rig.pool.interrupt();
+        assert_eq!(thread.join(), Err(EPIPE));
+
+        rig.tally.failing.set(0);
+        let thread = sleeper(rig.tally.clone())?;
+        waiter.as_ref().get_or_call(&shelf, 2, rig.callback()?)?;
+        assert!(eventually(|| shelf.stats().misses == 5));
+        rig.pool.stop();
+        assert_eq!(thread.join(), Err(ENODEV));
+        assert_eq!(rig.tally.called.get(), 1);
+        assert_eq!(waiter.collect().ok_or(ENOENT)?.err(), Some(ENODEV));
+        drop(held);
+        assert!(rig.ends_clean());
+        Ok(())
+    }
+
+    #[test]
+    fn no_entry_hides_on_another_cpu() -> Result {
+        let rig = Slow::new(limits(64, 64, 1))?;
+        let shelf = rig.shelf(Class(0), 0)?;
+        // Four threads hold at most 64, so no get may fail.
+        let mut threads = KVec::new();
+        for _ in 0..4 {
+            let shelf = shelf.clone();
+            let thread = Thread::spawn(move || {
+                for _ in 0..2000 {
+                    let held: [_; 16] = core::array::from_fn(|_| shelf.get());
+                    held.into_iter().try_for_each(|held| held.map(drop))?;
+                    kernel::task::might_sleep();
+                }
+                Ok(())
+            })?;
+            threads.push(thread, GFP_KERNEL)?;
+        }
+        threads.into_iter().try_for_each(Thread::join)?;
+        assert_eq!(exhaust(&shelf)?.len(), 64);
+        assert!(rig.ends_clean());
+        Ok(())
+    }
+
+    #[test]
+    fn classes_survive_a_race() -> Result {
+        let rig = Slow::new(limits(0, 10, 2))?;
+        let (small, large) = (rig.shelf(Class(0), 0)?, rig.shelf(Class(1), 2)?);
+        let reserve = rig.pool.add_shelf(Reserve, 2, Some(&large))?;
+        race(&[small, large, reserve], &rig.tally)?;
+        assert!(rig.pool.try_close());
+        assert!(rig.ends_clean());
+        Ok(())
+    }
+
+    #[test]
+    fn keys_survive_a_race() -> Result {
+        let rig = Quick::new(limits(2, 10, 2))?;
+        rig.shelf(Key(0), 0)?;
+        race(&[rig.shelf(Key(1), 0)?, rig.shelf(Key(2), 0)?], &rig.tally)?;
+        assert!(rig.pool.try_close());
+        assert!(rig.ends_clean());
+        Ok(())
+    }
+}

@@ -1,0 +1,138 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! An object that records when each step of its life happened.
+
+use crate::{
+    object::{Handle, Kind, Node, Owner, Place, Resource},
+    rig::Counter,
+    sys::callback::Callback,
+};
+use kernel::{prelude::*, sync::Arc};
+
+static CLOCK: Counter = Counter::new();
+
+/// What happened to one probe. A step holds its time, or 0 before it has happened.
+#[derive(Default)]
+pub(crate) struct Record {
+    pub(crate) refused: Counter,
+    pub(crate) stopped: Counter,
+    pub(crate) released: Counter,
+    pub(crate) told: Counter,
+    pub(crate) freed: Counter,
+    /// Steps that happened twice, or a stop with somebody inside the gate.
+    pub(crate) faults: Counter,
+    /// Set by a test: the probe says that it is in use.
+    pub(crate) busy: Counter,
+    pub(crate) above: KVec<Arc<Record>>,
+}
+
+impl Record {
+    fn mark(&self, step: &Counter) {
+        if step.set(CLOCK.bump()) != 0 {
+            self.faults.bump();
+        }
+    }
+
+    pub(crate) fn is_released(&self) -> bool {
+        self.released.get() != 0
+    }
+
+    /// Whether the probe's whole life kept the design's order, in itself and against those above.
+    pub(crate) fn is_orderly(&self) -> bool {
+        let steps = [&self.refused, &self.stopped, &self.released, &self.freed].map(Counter::get);
+        let told = self.told.get();
+        let before = |above: &Arc<Record>| {
+            self.stopped.get() < above.stopped.get()
+                && self.released.get().max(told) < above.released.get()
+        };
+        steps[0] != 0
+            && steps.is_sorted()
+            && (told == 0 || (steps[2]..steps[3]).contains(&told))
+            && self.faults.get() == 0
+            && self.above.iter().all(before)
+    }
+}
+
+pub(crate) struct Probe {
+    node: Arc<Node>,
+    pub(crate) record: Arc<Record>,
+}
+
+impl Probe {
+    pub(crate) fn root() -> Result<Handle<Self>> {
+        Self::under(&[])
+    }
+
+    /// A child of `above[0]` that uses the others.
+    pub(crate) fn under(above: &[&Handle<Self>]) -> Result<Handle<Self>> {
+        Self::create(above, |_| Ok(()))
+    }
+
+    pub(crate) fn create(
+        above: &[&Handle<Self>],
+        start: impl FnOnce(&Arc<Self>) -> Result,
+    ) -> Result<Handle<Self>> {
+        let mut record = Record::default();
+        let mut place = match above.first() {
+            Some(parent) => Place::under(parent.node()),
+            None => Place::root(Owner::new(c"probe", None)?),
+        };
+        for other in above {
+            record.above.push(other.record.clone(), GFP_KERNEL)?;
+            place = place.using(other.node());
+        }
+        let record = Arc::new(record, GFP_KERNEL)?;
+        place.create(|node| Ok(Self { node, record }), start)
+    }
+
+    /// Asks to be told of the release.
+    pub(crate) fn listen(&self) -> Result {
+        let record = self.record.clone();
+        self.node
+            .when_released(Callback::new(move || record.mark(&record.told))?)
+    }
+}
+
+impl Resource for Probe {
+    fn kind() -> Kind {
+        Kind {
+            tag: 0,
+            name: c"probe",
+        }
+    }
+
+    fn node(&self) -> &Arc<Node> {
+        &self.node
+    }
+
+    fn abandon(&self) -> bool {
+        self.record.busy.get() == 0
+    }
+
+    fn try_close(&self) -> bool {
+        self.record.busy.get() == 0
+    }
+
+    fn refuse(&self) {
+        self.record.mark(&self.record.refused);
+    }
+
+    fn stop(&self) {
+        kernel::task::might_sleep();
+        if self.node.gate().users() != 0 {
+            self.record.faults.bump();
+        }
+        self.record.mark(&self.record.stopped);
+    }
+
+    fn release(&self) {
+        kernel::task::might_sleep();
+        self.record.mark(&self.record.released);
+    }
+}
+
+impl Drop for Probe {
+    fn drop(&mut self) {
+        self.record.mark(&self.record.freed);
+    }
+}

@@ -1,0 +1,193 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * The soak's driver. It starts a process for each kind of disturbance, watches the counts, and
+ * prints them. tests/selftests/soak.sh gives it its links, and ibal and ibal_soak_tally.
+ */
+
+#include "tenants.h"
+
+/* A count that stands still for this long is a stall. */
+#define STALL_MS	150000
+#define PROGRESS_MS	60000
+#define OVERTIME_MS	600000
+
+static const char *const names[COUNTS] = {
+	[MAD_HELD] = "MAD held",
+	[MAD_SENT] = "MAD sent to an endpoint",
+	[MR_HELD] = "MR mapped and held",
+	[MR_ASKED] = "MRs asked of a waiter",
+	[MR_TRANSFER] = "MR transfer",
+	[DROP_IN_HELD] = "drop-in MRs held",
+	[FMR_POOL_TRANSFER] = "FMR pool transfer",
+	[REGION_TRANSFER] = "region transfer",
+	[LEASE_FOUND] = "lease found",
+	[MAD_REQUEST] = "MAD request to an agent",
+	[MR_REVOKED] = "MR transfer, revoked",
+	[DROP_IN_TRANSFER] = "drop-in transfer",
+	[FMR_TRANSFER] = "FMR transfer",
+	[LEASE_TRANSFER] = "lease transfer",
+	[USER_LEASE] = "user lease transfer",
+	[USER_REGION] = "user region transfer",
+	[UNPLUG] = "unplugs",
+	[LOADED_UNPLUG] = "unplugs under load",
+	[QP_ERROR] = "QPs moved to error",
+	[QP_DEAD_KEY] = "QPs failed by a dead key",
+	[QP_DESTROYED] = "queues destroyed",
+	[OBJECT_DESTROYED] = "other objects destroyed",
+	[HANDLES_DROPPED] = "rigs ended by last handle",
+	[CPU_OFFLINE] = "CPUs taken offline",
+	[POOL_SHRUNK] = "pool shrinker scans",
+	[FMR_POOL_SHRUNK] = "FMR pool shrinker scans",
+	[CACHE_SHRUNK] = "cache shrinker scans",
+	[RECLAIM] = "runs of all shrinkers",
+	[REMAP] = "leased pages remapped",
+	[DEATH] = "processes killed with a lease",
+	[RELOAD] = "reloads of the C ULP",
+	[RUST_RELOAD] = "reloads of the Rust ULP",
+	[REGIONS_RELOAD] = "reloads of the regions ULP",
+};
+
+static const char *const context_names[CONTEXTS] = { "process", "softirq", "hardirq" };
+
+static int contexts_of(int what)
+{
+	return what < FIRST_SLEEPING ? CONTEXTS : 1;
+}
+
+static __u64 operations(const struct tally *tally)
+{
+	__u64 sum = 0;
+
+	for (int what = 0; what < FIRST_DISTURBANCE; what++)
+		for (int where = 0; where < CONTEXTS; where++)
+			sum += tally->counts[what][where];
+	return sum;
+}
+
+static void print_counts(const struct tally *tally)
+{
+	printf("%-30s", "");
+	for (int where = 0; where < CONTEXTS; where++)
+		printf(" %9s", context_names[where]);
+	for (int what = 0; what < COUNTS; what++) {
+		if (what == FIRST_DISTURBANCE)
+			printf("\n%-30s %9llu\n", "operations", operations(tally));
+		printf("\n%-30s", names[what]);
+		for (int where = 0; where < contexts_of(what); where++)
+			printf(" %9llu", tally->counts[what][where]);
+	}
+	printf("\n%-30s %9llu\n", "faults", tally->faults);
+}
+
+static void give_up(const char *why)
+{
+	struct tally tally = read_tally();
+
+	print_counts(&tally);
+	printf("failed: %s\n", why);
+	exit(1);
+}
+
+static void stall(const char *why)
+{
+	/* Logs the blocked tasks. */
+	write_to("/proc/sysrq-trigger", "w");
+	give_up(why);
+}
+
+/* Returns whether every count is above zero. */
+static bool check_counts(const struct tally *tally, long elapsed)
+{
+	static long changed[COUNTS][CONTEXTS];
+	static struct tally before;
+	bool complete = true;
+
+	if (tally->faults)
+		give_up("the ULP found a fault, and logged it");
+	for (int what = 0; what < COUNTS; what++) {
+		for (int where = 0; where < contexts_of(what); where++) {
+			if (tally->counts[what][where] != before.counts[what][where])
+				changed[what][where] = elapsed;
+			if (elapsed - changed[what][where] > STALL_MS) {
+				printf("stalled: %s, %s\n", names[what], context_names[where]);
+				stall("a count stands still");
+			}
+			complete &= tally->counts[what][where] != 0;
+		}
+	}
+	before = *tally;
+	return complete;
+}
+
+/* Returns whether any of the driver's processes is left. */
+static bool check_processes(void)
+{
+	int status;
+	pid_t ended;
+
+	while ((ended = waitpid(-1, &status, WNOHANG)) > 0)
+		if (status || !board->ending)
+			give_up("a process of the driver failed");
+	return !ended;
+}
+
+/* Goes on past the time until every count is above zero, and for a while to reach the goals. */
+static void watch(long duration, __u64 least_operations, __u64 least_unplugs)
+{
+	long started = now_ms(), elapsed, reported = 0;
+	struct tally tally;
+	bool reached;
+
+	do {
+		rest_ms(500);
+		check_processes();
+		tally = read_tally();
+		elapsed = now_ms() - started;
+		if (elapsed / PROGRESS_MS > reported) {
+			reported = elapsed / PROGRESS_MS;
+			printf("after %ld s: %llu operations, %llu unplugs under load\n",
+			       elapsed / 1000, operations(&tally), *tally.counts[LOADED_UNPLUG]);
+		}
+		reached = operations(&tally) >= least_operations &&
+			  *tally.counts[LOADED_UNPLUG] >= least_unplugs;
+	} while (!check_counts(&tally, elapsed) ||
+		 elapsed < duration + (reached ? 0 : OVERTIME_MS));
+
+	board->ending = true;
+	while (check_processes()) {
+		if (now_ms() - started > elapsed + STALL_MS)
+			stall("the run does not end");
+		usleep(200000);
+	}
+	tally = read_tally();
+	check_counts(&tally, elapsed);
+	print_counts(&tally);
+	printf("%-30s %9ld\n", "seconds", elapsed / 1000);
+}
+
+int main(int argc, char **argv)
+{
+	int cpus = sysconf(_SC_NPROCESSORS_ONLN);
+
+	if (argc != 5 + ULPS || cpus < 2) {
+		fprintf(stderr, "usage, with two CPUs or more: %s %s %s.ko %s.ko %s.ko\n", argv[0],
+			"SECONDS SEED OPERATIONS UNPLUGS",
+			ulps[0].name, ulps[1].name, ulps[2].name);
+		return 2;
+	}
+	setlinebuf(stdout);
+	seed = strtoul(argv[2], NULL, 10);
+	for (int i = 0; i < ULPS; i++)
+		read_ulp(i, argv[5 + i]);
+	tally_file = open("/sys/kernel/debug/ibal_soak_tally", O_RDONLY);
+	board = shared_memory(sizeof(*board));
+	holds(tally_file >= 0);
+
+	start_process(reload_ulps, 0);
+	start_process(unplug_links, 0);
+	start_process(unplug_cpus, cpus);
+	start_process(press_memory, 0);
+	start_process(house_tenants, 0);
+	watch(atol(argv[1]) * 1000, atoll(argv[3]), atoll(argv[4]));
+	return 0;
+}

@@ -1,0 +1,190 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Stories of queues, messages and connections.
+
+use crate::{
+    rig::{eventually, Counter},
+    sweeper::*,
+};
+use core::net::SocketAddr;
+use ibal::{Address, Buffer, CmId, Cq, Destination, Destroy, Listener, Path, Pending, Poll, Queue};
+use kernel::{
+    prelude::*,
+    sync::{new_mutex, Arc},
+};
+
+const GRH_BYTES: usize = 40;
+
+pub(crate) fn sweep_all() {
+    sweep(c"rust_queues", c"mock_bounce", queues);
+    sweep(c"rust_messages", c"mock_bounce", messages);
+    sweep(c"rust_datagrams", c"mock_bounce", datagrams);
+    sweep(c"rust_listeners", c"rxe0", listeners);
+    sweep(c"rust_connections", c"rxe0", connections);
+    sweep(c"rust_softirq", c"mock_bounce", softirq);
+}
+
+/// Sends a message from one queue to the other, and fails if either end does.
+fn carry(from: &Queue, to: &Queue) -> Result {
+    let (promise, arrival) = Pending::new()?;
+    to.recv(Buffer::new(64)?, move |received, buffer| {
+        promise.keep(received.map(|_| buffer))
+    })?;
+    let message = filled(8)?;
+    wait(|promise| from.send(message, move |sent, _| promise.keep(sent)))??;
+    ensure!(is_filled(&arrival.wait(PATIENCE)??));
+    Ok(())
+}
+
+fn queues(rig: &Rig) -> Result {
+    let cq = swept(c"Cq::new", c"memory create_cq", || {
+        Cq::new(&rig.device, 4, Poll::Workqueue)
+    })?;
+    // The CQ has room for just one, so a failure must give its entries back.
+    let builder = || {
+        Queue::builder(&rig.domain)
+            .send_depth(2)
+            .recv_depth(2)
+            .cq(&cq)
+    };
+    let faults = c"memory query_port create_qp modify_qp";
+    let queue = swept(c"QueueBuilder::loopback", faults, || builder().loopback(1))?;
+    carry(&queue, &queue)?;
+    queue.recv(Buffer::new(8)?, |_, _| ())?;
+    swept_end(c"Queue::destroy", c"modify_qp destroy_qp", || {
+        queue.destroy()
+    });
+    Ok(())
+}
+
+/// The softirq that gave the last completion is still at the CQ when that goes. KASAN watches.
+fn softirq(rig: &Rig) -> Result {
+    extern "C" {
+        fn ibal_mock_delay_next_arming();
+    }
+    let cq = Cq::new(&rig.device, 4, Poll::Softirq)?;
+    let builder = Queue::builder(&rig.domain).send_depth(2).recv_depth(2);
+    let queue = builder.cq(&cq).loopback(1)?;
+    // SAFETY: It only sets a flag.
+    unsafe { ibal_mock_delay_next_arming() };
+    carry(&queue, &queue)?;
+    swept_end(c"Cq::destroy", c"modify_qp destroy_qp", || cq.destroy());
+    Ok(())
+}
+
+/// A refused post ends its queue, so each try has a new one.
+fn messages(rig: &Rig) -> Result {
+    let faults = c"dma_map send_wr recv_wr";
+    swept_after(
+        c"Queue::send+recv",
+        faults,
+        || rig.loopback(),
+        |queue| carry(&queue, &queue),
+    )
+}
+
+fn datagrams(rig: &Rig) -> Result {
+    let path = swept(c"Path::loopback", c"query_port", || {
+        Path::loopback(&rig.device, 1)
+    })?;
+    let address = swept(c"Address::new", c"memory create_ah", || {
+        Address::new(&rig.domain, &path)
+    })?;
+    let new_queue = || {
+        Queue::builder(&rig.domain)
+            .send_depth(2)
+            .recv_depth(2)
+            .datagram(1, QKEY)
+    };
+    let faults = c"memory create_cq create_qp modify_qp";
+    let mut first = Some(swept(c"QueueBuilder::datagram", faults, new_queue)?);
+    let prepare = || {
+        let queue = first.take().map_or_else(new_queue, Ok)?;
+        let (promise, arrival) = Pending::new()?;
+        queue.recv(Buffer::new(64)?, move |got, buffer| {
+            promise.keep(got.map(|_| buffer))
+        })?;
+        Ok((queue, arrival, filled(8)?))
+    };
+    let received = swept_after(
+        c"Queue::send_to",
+        c"dma_map send_wr",
+        prepare,
+        |(queue, arrival, message)| {
+            let to = Destination {
+                address: &address,
+                queue: queue.number(),
+                qkey: QKEY,
+            };
+            wait(|promise| queue.send_to(message, &to, move |sent, _| promise.keep(sent)))??;
+            arrival.wait(PATIENCE)?
+        },
+    )?;
+    ensure!(received.get(GRH_BYTES..).is_some_and(is_filled));
+    Ok(())
+}
+
+/// The link's own address. The connection manager keeps a port for a while, so each use has a new one.
+fn fresh_address(rig: &Rig) -> Result<SocketAddr> {
+    static PORTS: Counter = Counter::new();
+    let gid = Path::loopback(&rig.device, 1)?.gid.ok_or(ENODEV)?;
+    Ok((gid.to_canonical(), 20_000 + PORTS.bump() as u16).into())
+}
+
+/// A failure leaves the port free, and the listener that follows takes it.
+fn listeners(rig: &Rig) -> Result {
+    let address = fresh_address(rig)?;
+    let bind = || Listener::bind(&rig.client, address, |_| Ok(()));
+    let _listener = swept(c"Listener::bind", c"memory", bind)?;
+    ensure!(bind().err() == Some(EADDRINUSE));
+    let id = swept(c"CmId::resolve", c"memory", || {
+        CmId::resolve(&rig.client, address)
+    })?;
+    ensure!(swept(c"CmId::device", c"none", || id.device())? == rig.device);
+    swept(c"CmId::path", c"none", || id.path()).map(drop)
+}
+
+fn connections(rig: &Rig) -> Result {
+    let address = fresh_address(rig)?;
+    // Unlike a mailbox, it needs no memory to take the queue.
+    let accepted = Arc::pin_init(new_mutex!(None), GFP_KERNEL)?;
+    let (domain, post) = (rig.domain.clone(), accepted.clone());
+    let cq = Cq::new(&rig.device, 64, Poll::Workqueue)?;
+    let its_cq = cq.clone();
+    // The handler runs in the background, so that those faults also reach the accept.
+    let _listener = Listener::bind(&rig.client, address, move |request| {
+        let builder = Queue::builder(&domain)
+            .send_depth(1)
+            .recv_depth(1)
+            .cq(&its_cq);
+        let queue = builder.connected(&request)?;
+        queue.accept(&[])?;
+        *post.lock() = Some(queue);
+        Ok(())
+    })?;
+    let builder = || {
+        Queue::builder(&rig.domain)
+            .send_depth(1)
+            .recv_depth(1)
+            .cq(&cq)
+    };
+    let id = CmId::resolve(&rig.client, address)?;
+    let mut first = Some(swept(c"QueueBuilder::connected", c"memory", || {
+        builder().connected(&id)
+    })?);
+    let prepare = || {
+        first.take().map_or_else(
+            || builder().connected(&CmId::resolve(&rig.client, address)?),
+            Ok,
+        )
+    };
+    let ours = swept_after(
+        c"Queue::connect+accept",
+        c"memory background",
+        prepare,
+        |queue| queue.connect(&[]).map(|()| queue),
+    )?;
+    eventually(|| accepted.lock().is_some());
+    let theirs = accepted.lock().take();
+    carry(&ours, &theirs.ok_or(ENOTCONN)?)
+}
