@@ -4,12 +4,14 @@
 
 MAKEFLAGS += --no-print-directory
 .DEFAULT_GOAL := $(if $(KDIR),modules,help)
-.PHONY: help demo test test-package soak lint fmt bench doc deb modules ulp install uninstall clean
+.PHONY: help demo test test-all test-package soak lint fmt bench doc deb modules ulp install uninstall clean
+.PHONY: kselftest-install
 
 define HELP
 With a toolchain and kernels of their own, which they set up on first use:
   make demo                  run rping and NVMe on ibal, in a guest on Debian's stock kernel
-  make test [T=SUITE]        lint, then every suite on both kernels
+  make test [T=SUITE]        lint, the API checks, each feature's suite, and the demo
+  make test-all              those on both kernels, the stress runs, and the tests of the tooling
   make test-package [T=deb|git]
                              install ibal both ways on a fresh Debian, and use it
   make soak [MINUTES=20] [SEED=N] [KERNEL=kcsan]
@@ -20,14 +22,18 @@ With a toolchain and kernels of their own, which they set up on first use:
   make doc                   the manual, with the C and Rust references, in build/doc/html
   make modules               build ibal, the samples and the test modules in build/KERNEL
   make ulp M=DIR             build your own ULP, C or Rust, against ibal
+  make kselftest-install DESTDIR=DIR
+                             install the kselftest, with its programs and modules
   scripts/vm -- COMMAND      run COMMAND in a guest; --help lists the options
-test, lint, modules and ulp take KERNEL=stock or KERNEL=debug.
+test, lint, modules, ulp and kselftest-install take KERNEL=stock or KERNEL=debug.
 
 For your own kernel, with your own tools (add LLVM=1 if Clang built it):
   make KDIR=DIR              build ibal.ko in build/RELEASE/rust
   make install               install it, and in /lib/modules/RELEASE/ibal what ULPs build against
   make uninstall             remove both
-  make deb                   or make a DKMS package for Debian, in build/
+  make kselftest-install KDIR=DIR DESTDIR=DIR
+                             install the kselftest for that kernel
+  make deb                   make a DKMS package for Debian, in build/
 install and uninstall take KDIR (default: the running kernel's) and DESTDIR. Where KDIR lacks the
 Rust metadata, the build makes it from Debian's source package, or from LINUX_SOURCE=DIR|TARBALL.
 
@@ -38,18 +44,20 @@ help:
 	@:$(info $(HELP))
 
 demo:
-	@scripts/vm --kernel stock -- samples/demo.sh
+	@[ -n "$$IBAL_PREBUILT" ] || scripts/build stock -s IBAL_EXTRAS='common mad_ping rping nvme'
+	@scripts/vm --kernel stock --no-build -- samples/demo.sh
 
 test:
 	@tests/run $(KERNEL:%=--kernel %) $(T)
 
+test-all:
+	@tests/run --all $(KERNEL:%=--kernel %) $(T)
+
 test-package:
-	@scripts/setup/machine >/dev/null
-	@rm -rf build/package-metadata
-	@tests/run --kernel stock --from tests/package --results build/results-package $(T)
+	@tests/run --results build/results-package $(or $(T),package)
 
 soak:
-	@tests/soak/run
+	@tests/stress/soak/run
 
 lint:
 	@tests/run $(KERNEL:%=--kernel %) lint
@@ -81,6 +89,9 @@ ifeq ($(KDIR),)
 modules:
 	@scripts/build '$(or $(KERNEL),stock)'
 
+kselftest-install:
+	@scripts/kselftest-install "$$DESTDIR" cached '$(or $(KERNEL),stock)'
+
 else
 
 release = $(shell cut -d'"' -f2 $(KDIR)/include/generated/utsrelease.h 2>/dev/null)
@@ -104,6 +115,9 @@ install: modules
 	@$(MAKE) $(kbuild) INSTALL_MOD_PATH=$(root) INSTALL_MOD_DIR=updates modules_install
 	scripts/package/install-ulp-files $(output) $(installed)/ibal
 	$(depmod)
+
+kselftest-install: modules
+	+@scripts/kselftest-install "$$DESTDIR" own '$(KDIR)' $(output)
 
 uninstall:
 	@$(refuse_package)

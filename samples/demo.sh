@@ -2,12 +2,12 @@
 # SPDX-License-Identifier: GPL-2.0
 #
 # The main job, step by step. "make demo" runs this in a guest on the stock kernel.
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../tests/lib.sh"
-# shellcheck source=tests/rping-lib.sh
-. "$TOP/tests/rping-lib.sh"
-# shellcheck source=tests/nvme-lib.sh
-. "$TOP/tests/nvme-lib.sh"
+#
+# kernels: stock
+# modules: mad_ping rping nvme
+. "${0%/*}/../tests/selftests/lib/common.sh"
+. "$SELFTESTS/lib/rping.sh"
+. "$SELFTESTS/lib/nvme.sh"
 
 step() { printf '\n== %s\n' "$1"; }
 show() { sed 's/^/    /'; }
@@ -16,7 +16,7 @@ show() { sed 's/^/    /'; }
 timed_pings() {
 	local start=${EPOCHREALTIME/./} clients=() client status=0
 	for _ in $(seq "$1"); do
-		pings "$RXE_IP4" "$2" "$3" &
+		pings "$IP4" "$2" "$3" &
 		clients+=($!)
 	done
 	for client in "${clients[@]}"; do
@@ -31,9 +31,10 @@ shown() { require "$@" && tail -n 1 <<<"$OUTPUT" | show; }
 
 connected() { [ "$(grep -c 'qp=connected' "$OBJECTS")" = "$1" ]; }
 
-need_rxe
+REAL_TIMEOUTS=1
+need_link
 plan 17
-echo "Linux $(uname -r), $RXE_LINK at $RXE_IP4"
+echo "Linux $(uname -r), $LINK at $IP4"
 
 step "1. A ULP in C moves MADs from a pool, under its pool key"
 kernel_log_mark
@@ -49,19 +50,19 @@ shown "one client, the largest pings" timed_pings 1 65535 50
 shown "four clients at once" timed_pings 4 4096 100
 
 step "3. The link is deleted under traffic, and comes back"
-spawn rping -c -V -a "$RXE_IP4" -p 7174 -S 4096 >/dev/null 2>&1
-spawn rping -c -V -a "$RXE_IP4" -p 7174 -S 4096 >/dev/null 2>&1
-require "two clients are connected" wait_until 30 connected 2
+spawn rping -c -V -a "$IP4" -p 7174 -S 4096 >/dev/null 2>&1
+spawn rping -c -V -a "$IP4" -p 7174 -S 4096 >/dev/null 2>&1
+require "two clients are connected" wait_until connected 2
 echo "  ibal/objects:"
 show <"$OBJECTS"
 echo "  ibal/stats:"
 show <"$STATS"
 start=${EPOCHREALTIME/./}
-require "the link is deleted" rxe_delete
+require "the link is deleted" link_delete
 echo "  ibal/objects, $(((${EPOCHREALTIME/./} - start) / 1000)) ms later:"
 show <"$OBJECTS"
 check_equal "no device object is left" "client listener" "$(object_types)"
-require "the link is back" rxe_add
+require "the link is back" link_add
 shown "rping passes again" timed_pings 1 4096 100
 
 step "4. Linux's own NVMe host, unmodified, runs on the drop-in for ib_mr_pool"

@@ -40,7 +40,8 @@ impl<'a> Request<'a> {
         put_value(&mut mad, self.text.unwrap_or_default().as_bytes())?;
 
         let (promise, response) = Pending::new()?;
-        let retry = Retry::new(Delta::from_millis(500), 9);
+        let timeout_ms = crate::module_parameters::timeout_ms.value();
+        let retry = Retry::new(Delta::from_millis(timeout_ms.into()), 9);
         agent.request(mad, &MadPeer::new(path), retry, |response, _| {
             promise.keep(response)
         })?;

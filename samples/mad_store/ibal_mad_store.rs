@@ -30,6 +30,12 @@ module! {
     name: "ibal_mad_store",
     description: "ibal sample: a request and response service on MADs",
     license: "GPL",
+    params: {
+        timeout_ms: u32 {
+            default: 500,
+            description: "How long to wait before asking again (default: 500)",
+        },
+    },
 }
 
 /// A vendor class with RMPP, under a locally administered OUI.

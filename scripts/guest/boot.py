@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import clock
 import splats
 import stage
 
@@ -22,7 +23,7 @@ PRINTED_LOG_LINES = 400
 KERNEL_ARGS = [
     "console=ttyS0", "ignore_loglevel", "printk.devkmsg=on", "sysrq_always_enabled",
     "panic=-1", "oops=panic", "kasan_multi_shot",
-    # Timer and clock checks misfire on a busy host.
+    # The kernel's timer and clock checks misfire on a busy host. clock.py stands in for them.
     "no_timer_check", "tsc=reliable",
     # Devices that nothing uses, and that take the debug kernel seconds to make.
     "pty.legacy_count=0", "loop.max_loop=0",
@@ -60,7 +61,9 @@ def qemu_command(options: argparse.Namespace, exchange: Path, initramfs: Path,
     def escaped(path: Path | str) -> str:
         return str(path).replace(",", ",,")
 
-    kernel_args = KERNEL_ARGS + (["intel_iommu=on"] if options.iommu else []) + options.append
+    tsc_khz = clock.ICOUNT_KHZ if options.icount else clock.host_tsc_khz()
+    kernel_args = [*KERNEL_ARGS, f"tsc_early_khz={tsc_khz}",
+                   *(["intel_iommu=on"] if options.iommu else []), *options.append]
     command = [
         "qemu-system-x86_64", "-nodefaults", "-no-user-config", "-no-reboot",
         "-display", "none", "-nic", "none",
@@ -120,7 +123,8 @@ class Guest:
         self.log_file.write(data)
         return bool(data)
 
-    def watch(self, qemu: subprocess.Popen[bytes], timeout: int) -> str | None:
+    def watch(self, qemu: subprocess.Popen[bytes], timeout: int,
+              clock_check: clock.Check | None) -> str | None:
         """Follows the guest to its end, and returns what went wrong, if anything."""
         deadline = time.monotonic() + timeout
         # The closing line shows that all of the log before it has arrived.
@@ -133,7 +137,9 @@ class Guest:
             time.sleep(POLL_SECONDS)
             self.read_console()
             self.pass_output_on()
-        return None
+            if clock_check and (fault := clock_check.fault()):
+                return fault
+        return clock_check.fault() if clock_check else None
 
     def dump_tasks(self) -> None:
         """Asks by SysRq for the stacks of running (l) and blocked (w) tasks."""
@@ -168,6 +174,8 @@ def run(options: argparse.Namespace, work: Path) -> int:
     exchange = stage.exchange(work, options.guest, options.modules, options.share, options.command)
     initramfs = stage.initramfs(work, exchange / "modules")
     guest = Guest(work, exchange, options.log)
+    # With --icount, the clock is not meant to follow the host's.
+    clock_check = None if options.icount else clock.Check(exchange)
     qemu = subprocess.Popen(
         qemu_command(options, exchange, initramfs, work),
         stdin=subprocess.DEVNULL, stdout=sys.stderr,
@@ -175,7 +183,7 @@ def run(options: argparse.Namespace, work: Path) -> int:
         env={**os.environ, "TMPDIR": str(work)},
     )
     try:
-        trouble = guest.watch(qemu, options.timeout)
+        trouble = guest.watch(qemu, options.timeout, clock_check)
     finally:
         qemu.kill()
         qemu.wait()

@@ -51,8 +51,8 @@ def exchange(work: Path, guest: Path, build: Path, shares: list[str], command: l
     (directory / "command").write_text(
         f"cd {shlex.quote(str(TOP))} && exec {shlex.join(command)}\n", errors="surrogateescape"
     )
-    (directory / "stdout").touch()
-    (directory / "stderr").touch()
+    for name in ("stdout", "stderr", "ticks"):
+        (directory / name).touch()
     return directory
 
 

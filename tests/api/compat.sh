@@ -1,22 +1,21 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 #
-# The consumers in tests/compat pin every public item, and the commands are all there.
-# The guest's script of the same name loads the consumers.
+# The consumers in tests/api/compat pin every public item, and the commands are all there.
+# compat-names.sh loads the consumers.
 #
+# host: yes
 # kernels: stock
-# timeout: 600
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../lib.sh"
+. "${0%/*}/../tooling/runner/host.sh"
 cd "$TOP" || exit
 
 api=$TOP/build/doc/json
-missing() { scripts/in-toolchain --bind "$SCRATCH" python3 -B tests/compat/missing.py "$@"; }
+missing() { scripts/in-toolchain --bind "$SCRATCH" python3 -B tests/api/compat/missing.py "$@"; }
 
 # all_found KIND REGEX TEXT: for each name of that kind, REGEX with it in place of % matches TEXT.
 all_found() {
 	local name names status=0
-	read -ra names < <(sed -n "s/^$1 //p" tests/compat/commands) || return
+	read -ra names < <(sed -n "s/^$1 //p" tests/api/compat/commands) || return
 	for name in "${names[@]}"; do
 		grep -qE -- "${2/\%/$name}" <<<"$3" || { echo "$1 $name is gone"; status=1; }
 	done
@@ -26,13 +25,13 @@ all_found() {
 plan 9
 require "rustdoc lists the crate" scripts/kbuild stock "$TOP" "$TOP/build/doc/objects" -s \
 	IBAL_RUSTDOC="$api" IBAL_RUSTDOC_FLAGS=--output-format=json
-check "every item in C is pinned" missing c rust/include/rdma tests/compat/c
-check "every item in Rust is pinned" missing rust "$api/ibal.json" tests/compat/rust
+check "every item in C is pinned" missing c rust/include/rdma tests/api/compat/c
+check "every item in Rust is pinned" missing rust "$api/ibal.json" tests/api/compat/rust
 
-cp -r rust/include/rdma tests/compat/rust "$SCRATCH"
+cp -r rust/include/rdma tests/api/compat/rust "$SCRATCH"
 sed -i 's/^\tu32 grow;/&\n\tu64 novel;/' "$SCRATCH/rdma/ibal_mad.h"
 check_fails "a new field in C is noticed" '^ibal_mad.h: FIELD\(struct ibal_mad_pool_attr, novel, u64\);$' \
-	missing c "$SCRATCH/rdma" tests/compat/c
+	missing c "$SCRATCH/rdma" tests/api/compat/c
 sed -i 's|^function! { Queue::number|// &|; /{ Cq =>/s/ Sync +//' "$SCRATCH/rust/verbs.rs"
 check_fails "so are a method and a trait in Rust that have no pin" 'Cq => Sync .*Queue::number' \
 	missing rust "$api/ibal.json" "$SCRATCH/rust"

@@ -1,18 +1,16 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 #
-# Safe Rust cannot misuse memory in flight. Each file in tests/compile_fail must
+# Safe Rust cannot misuse memory in flight. Each file in tests/api/compile_fail must
 # fail with the error that it names, and compile without its "wrong" lines.
 #
+# host: yes
 # kernels: stock
-# timeout: 900
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../lib.sh"
+. "${0%/*}/../tooling/runner/host.sh"
 cd "$TOP" || exit
 
-cases=(tests/compile_fail/*.rs)
-plan $((1 + 2 * ${#cases[@]}))
-require "ibal builds" scripts/build stock -s
+cases=(tests/api/compile_fail/*.rs)
+plan $((2 * ${#cases[@]}))
 kernel=$(scripts/setup/kernel stock)/build
 
 # type_check: of standard input, as a crate beside ibal.

@@ -4,10 +4,9 @@
 # The manual builds without a warning, its references are whole, and its
 # examples compile.
 #
+# host: yes
 # kernels: stock
-# timeout: 900
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../lib.sh"
+. "${0%/*}/../tooling/runner/host.sh"
 cd "$TOP" || exit
 
 html=build/doc/html
@@ -34,10 +33,10 @@ check "the Rust reference is where the manual links to" \
 check "the README lists every page" each_in README.md < <(pages)
 check "the tree's picture has every type" each_in Documentation/architecture.rst < <(types)
 
-cp tests/manual/*_examples.* "$SCRATCH"
+cp tests/api/manual/*_examples.* "$SCRATCH"
 printf '%s\n' 'obj-m := c_examples.o rust_examples.o' 'ccflags-y += -Werror' \
 	'rustflags-y += -Dwarnings' >"$SCRATCH/Kbuild"
-awk -v dir="$SCRATCH" -f tests/manual/extract.awk Documentation/*.rst >"$SCRATCH/blocks"
-check "tests/manual has a place for every code block" each_in tests/manual/*_examples.* \
+awk -v dir="$SCRATCH" -f tests/api/manual/extract.awk Documentation/*.rst >"$SCRATCH/blocks"
+check "tests/api/manual has a place for every code block" each_in tests/api/manual/*_examples.* \
 	< <(sed 's/.*/"&"/' "$SCRATCH/blocks")
 check "they compile" make ulp M="$SCRATCH"

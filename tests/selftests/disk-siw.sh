@@ -2,16 +2,10 @@
 # SPDX-License-Identifier: GPL-2.0
 #
 # ibal_disk on iWARP, where ibal does not rely on a remote invalidation.
-#
-# kernels: debug
-
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../lib.sh"
-# shellcheck source=tests/disk-lib.sh
-. "$TOP/tests/disk-lib.sh"
+. "${0%/*}/lib/common.sh"
+. "$SELFTESTS/lib/disk.sh"
 
 need_siw
-delay_loopback
 plan 10
 head -c 1M /dev/urandom >"$SCRATCH/data"
 

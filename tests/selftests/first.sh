@@ -2,19 +2,18 @@
 # SPDX-License-Identifier: GPL-2.0
 #
 # The manual's first ULPs do what their pages say.
+#
+# kernels: debug stock
+# modules: first_c first_rust
+. "${0%/*}/lib/common.sh"
+. "$SELFTESTS/lib/rping.sh"
+. "$SELFTESTS/lib/first.sh"
 
-# shellcheck source=tests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=tests/rping-lib.sh
-. "$TOP/tests/rping-lib.sh"
-# shellcheck source=tests/first-lib.sh
-. "$TOP/tests/first-lib.sh"
-
-only_adapters() { ! grep -v '^adapter ' "$OBJECTS"; }
-
-need_rxe
-# The samples have the guest's address built in.
-[ "$RXE_IP4" = 192.0.2.1 ] || ip address add 192.0.2.1/32 dev "$RXE_NETDEV"
+need_link
+if [ "$IP4" != 192.0.2.1 ]; then
+	own_link || skip_all "the samples have the address 192.0.2.1 built in"
+	ip address add 192.0.2.1/32 dev "$NETDEV"
+fi
 
 plan 7
 require "ibal loads" load_module ibal
@@ -23,5 +22,5 @@ for language in C Rust; do
 	check_fails "$language: without a server, the load fails" "could not insert.*onnection" \
 		load_module "$module"
 	check "$language: rping reads the greeting" greets $language load_module "$module"
-	check "$language: no object is left" only_adapters
+	check "$language: no object is left" tree_is adapter
 done

@@ -2,19 +2,26 @@
 # SPDX-License-Identifier: GPL-2.0
 #
 # What debugfs, the tracepoints, "rdma resource" and /proc show.
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../lib.sh"
+#
+# kernels: debug stock
+# modules: hotplug rping
+. "${0%/*}/lib/common.sh"
 
 TRACING=/sys/kernel/tracing
 
 no_pds() { local pds; pds=$(rdma resource show pd) && [[ $pds != *'[ibal]'* ]]; }
 
-need_rxe
-plan 14
+need_link
+need_programs rping
+[ -d $TRACING/events ] || skip_all "needs tracefs mounted"
+plan 15
 
-require "ibal loads" load_module ibal
+REAL_TIMEOUTS=1 require "ibal loads" load_module ibal
+check_equal "its time-outs, which other tests set, are as the manual says" \
+	"cm_event=120000 flush=2000 grace=1000 idle=10000 reassembly=5000 registration=10000 resolve=5000 stuck=10000" \
+	"$(cd /sys/module/ibal_test_env/parameters && grep . ./*_ms | sed 's,^./,,; s/_ms:/=/' | xargs)"
 check_match "it finds a device that was there before it" \
-	"^adapter id=[0-9]+ owner=ibal state=live refs=1 name=$RXE_LINK\$" "$(<"$OBJECTS")"
+	"^adapter id=[0-9]+ owner=ibal state=live refs=1 name=$LINK\$" "$(objects)"
 
 check_equal "teardown and upkeep have rescuers, for use under reclaim" \
 	"kworker/R-ibal_teardown kworker/R-ibal_upkeep" \
@@ -26,12 +33,12 @@ echo >$TRACING/trace
 echo 1 >$TRACING/events/ibal/ibal_object/enable
 load_module ibal_test_lender
 check_equal "the tree has one line for each object" \
-	"adapter id=N owner=ibal state=live refs=2 name=$RXE_LINK
+	"adapter id=N owner=ibal state=live refs=2 name=$LINK
 client id=N owner=lender state=live refs=2
-  device id=N owner=lender state=live refs=3 uses=N name=$RXE_LINK
+  device id=N owner=lender state=live refs=3 uses=N name=$LINK
     domain id=N owner=lender state=live refs=2 pd=lent
       queue id=N owner=lender state=live refs=1 qpn=N qp=lent" \
-	"$(sed -E 's/(id|uses|qpn)=[0-9]+/\1=N/g' "$OBJECTS")"
+	"$(objects | sed -E 's/(id|uses|qpn)=[0-9]+/\1=N/g')"
 unload_module ibal_test_lender
 echo 0 >$TRACING/events/ibal/ibal_object/enable
 check_equal "a tracepoint follows each change of state" \
@@ -40,16 +47,16 @@ check_equal "a tracepoint follows each change of state" \
 
 kernel_log_mark
 load_module ibal_test_load
-wait_until 30 logged "busy on $RXE_LINK"
+wait_until logged "busy on $LINK"
 check_match "rdma resource shows our PDs" 'comm \[ibal\]' "$(rdma resource show pd)"
 check_match "and our QPs" 'type RC state RTS.* comm \[ibal\]' "$(rdma resource show qp)"
 unload_module ibal_test_load
 # The shared PD is not the ULP's, so the unloading does not wait for it.
-check "and none after the ULP has gone" wait_until 30 no_pds
+check "and none after the ULP has gone" wait_until no_pds
 
 load_module ibal_rping
 echo 1 >$TRACING/events/ibal/ibal_mr/enable
-rping -c -a "$RXE_IP4" -C 1
+rping -c -a "$IP4" -C 1
 echo 0 >$TRACING/events/ibal/ibal_mr/enable
 check_equal "a tracepoint follows each MR" "mapped registering idle mapped registering idle" \
 	"$(sed -nE 's/.*ibal_mr: pool=[0-9]+ rkey=0x[0-9a-f]+ state=//p' $TRACING/trace | xargs)"
@@ -57,8 +64,9 @@ check_match "rdma resource shows our MRs" 'comm \[ibal\]' "$(rdma resource show 
 check_match "the pool has its counters" '^fast_reg_pool id=[0-9]+ owner=ibal_rping .* gets=2 ' "$(<"$STATS")"
 unload_module ibal_rping
 
+rest_needs_own_link
 forged=$'x\nclient id=1'
-require "a device is renamed" rdma dev set "$RXE_LINK" name "$forged"
-defer rdma dev set "$forged" name "$RXE_LINK"
+require "a device is renamed" rdma dev set "$LINK" name "$forged"
+defer rdma dev set "$forged" name "$LINK"
 check_match "its name cannot forge a line" '^adapter [^'$'\n'']* name=x\\x0aclient\\x20id\\x3d1$' \
-	"$(<"$OBJECTS")"
+	"$(objects)"

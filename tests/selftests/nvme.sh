@@ -3,11 +3,9 @@
 #
 # The kernel's own NVMe host on the drop-in for ib_mr_pool, against nvmet-rdma.
 #
-# timeout: 600
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../lib.sh"
-# shellcheck source=tests/nvme-lib.sh
-. "$TOP/tests/nvme-lib.sh"
+# kernels: debug stock
+. "${0%/*}/lib/common.sh"
+. "$SELFTESTS/lib/nvme.sh"
 
 pool_ids() { awk '$1 == "mr_pool" { print $2 }' "$STATS"; }
 device_mrs() { rdma resource show mr | grep -c 'comm \[ibal_nvme_rdma\]'; }
@@ -18,7 +16,7 @@ busy() { [ "$(nvme_pools out)" -ge 12 ]; }
 # fio must be at work before each reset, and every pool is new after it.
 reset_under_io() {
 	local old
-	wait_until 120 busy && old=$(pool_ids) && nvme_reset && ! pool_ids | grep -Fx "$old"
+	wait_until busy && old=$(pool_ids) && nvme_reset && ! pool_ids | grep -Fx "$old"
 }
 
 # outcome PID LOG: the status of a background fio.
@@ -31,7 +29,10 @@ outcome() {
 # terse FIELD: a figure of fio's. 6 and 47 are the KiB read and written, and 9 the time.
 terse() { grep '^3;' "$SCRATCH/fio" | cut -d';' -f"$1"; }
 
-need_rxe
+need_link
+need_programs fio
+need_modules ibal_nvme_rdma nvmet-rdma
+! module_loaded nvme_rdma || skip_all "nvme_rdma is loaded, and has the transport"
 plan 19
 require "the target listens" nvme_serve_memory
 require "the host loads" nvme_load_host ibal_nvme_rdma
@@ -52,23 +53,25 @@ fio=$!
 require "the controller is reset under fio" reset_under_io
 require "and again" reset_under_io
 # Enough for fio to have read back what it was writing at the last reset.
-require "fio goes on, with MRs from the new pools" wait_until 200 got 200
+require "fio goes on, with MRs from the new pools" wait_until got 200
 touch "$SCRATCH/stop"
 check "fio finds no error" outcome $fio "$SCRATCH/fio"
 diag "fio wrote $(terse 47) KiB and verified $(terse 6), in $(terse 9) ms"
 check "it verified what it wrote" test "$(terse 6)" -ge 512
 check_equal "all MRs are back, and no get failed" "0 0" "$(nvme_pools out) $(nvme_pools misses)"
 
+rest_needs_own_link
+
 # Once the namespace has gone, a read returns no bytes, and fio would verify its old buffer.
 # Between loops, fio would close the disk, and could miss the unplug.
-spawn nvme_fio --rw=randrw --bsrange=4k-64k --time_based --runtime=300 >"$SCRATCH/fio" 2>&1
+spawn nvme_fio --rw=randrw --bsrange=4k-64k --time_based --runtime=1d >"$SCRATCH/fio" 2>&1
 fio=$!
-require "fio is at work again" wait_until 120 busy
-require "the link is deleted under it" rxe_delete
+require "fio is at work again" wait_until busy
+require "the link is deleted under it" link_delete
 # That is EIO, or ENOSPC for a write that finds the namespace gone already.
 check_fails "fio ends with an I/O error" 'io_u error' outcome $fio "$SCRATCH/fio"
-check_equal "no pool is left" "" "$(<"$OBJECTS")"
+check_equal "no pool is left" "" "$(objects)"
 
-rxe_add && nvme_listen
+link_add && nvme_listen
 require "the host connects over a new link" nvme_connect
 check "fio verifies there" nvme_verify --size=512k

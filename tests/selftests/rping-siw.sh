@@ -2,18 +2,12 @@
 # SPDX-License-Identifier: GPL-2.0
 #
 # ibal_rping on iWARP, where the sink of a read needs a remote key.
-#
-# kernels: debug
+. "${0%/*}/lib/common.sh"
+. "$SELFTESTS/lib/rping.sh"
 
-# shellcheck source=tests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=tests/rping-lib.sh
-. "$TOP/tests/rping-lib.sh"
-
-no_siw_objects() { ! grep -E "name=$SIW_LINK|^ *(domain|fast_reg_pool|queue|cm_id|cq) " "$OBJECTS"; }
+no_siw_objects() { no_object "name=$SIW_LINK|^ *(domain|fast_reg_pool|queue|cm_id|cq) "; }
 
 need_siw
-delay_loopback
 plan 16
 require "load" load_module ibal_rping
 
@@ -24,7 +18,7 @@ check "sizes from the least to the most" pings_of_each_size "$SIW_IP4"
 check "several clients at once" pings_at_once 4 "$SIW_IP4" "$SIW_IP6"
 check "the client, over IPv4" server_gets_pings "$SIW_IP4" 65535 5
 check "the client, over IPv6" server_gets_pings "$SIW_IP6" 4097 5
-check "connections end with their clients" wait_until 60 no_connections
+check "connections end with their clients" wait_until no_connections
 
 require "traffic flows" start_traffic "$SIW_IP4"
 check "the link is deleted under traffic" siw_delete

@@ -6,11 +6,9 @@
 #
 # kernels: stock
 # vm: --cpus 1 --append mem=288M
-# timeout: 600
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../lib.sh"
-# shellcheck source=tests/limits/lib.sh
-. "$TOP/tests/limits/lib.sh"
+# modules: bench
+. "${0%/*}/../selftests/lib/common.sh"
+. "${0%/*}/limits/lib.sh"
 
 # Type, max, the pages in an MR, more gets than the memory allows, and the error of the last.
 POOLS=('mad 16777216 0 400000 timed.out' 'fast_reg 16777216 512 65536 timed.out'
@@ -33,10 +31,10 @@ load_rust() {
 	load_module ibal_test_limits_rust || { kernel_log; return 1; }
 }
 
-only_domain() { [ "$(object_types)" = "adapter client device domain" ]; }
+only_domain() { tree_is "adapter client device domain"; }
 available() { awk '$1 == "MemAvailable:" { print $2 }' /proc/meminfo; }
 
-need_rxe
+need_link
 plan $((10 + 2 * ${#POOLS[@]}))
 require "the module loads" load_module ibal_test_limits
 defer finish
@@ -44,11 +42,11 @@ kills=$(vm_events oom_kill)
 
 check "C: each size is refused at once" at_once run_once refuse/sizes
 diag "${OUTPUT##*$'\n'}"
-check "C: nothing is left" wait_until 30 only_domain
+check "C: nothing is left" wait_until only_domain
 finish
 check "Rust: each size is refused at once" at_once load_rust
 diag "${OUTPUT##*$'\n'}"
-check "Rust: nothing is left" wait_until 30 only_domain
+check "Rust: nothing is left" wait_until only_domain
 unload_module ibal_test_limits_rust
 
 check "a mapping does not fault in all the memory" run_once refuse/mapping
@@ -66,5 +64,5 @@ for pool in "${POOLS[@]}"; do
 	finish
 done
 
-check "the tree is empty" only_adapter
+check "the tree is empty" tree_is adapter
 check_equal "the OOM killer did not run" "$kills" "$(vm_events oom_kill)"

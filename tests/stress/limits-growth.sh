@@ -6,11 +6,9 @@
 #
 # kernels: stock
 # vm: --icount --append 'schedstats=enable rcutree.use_softirq=0'
-# timeout: 900
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../lib.sh"
-# shellcheck source=tests/limits/lib.sh
-. "$TOP/tests/limits/lib.sh"
+# modules: bench
+. "${0%/*}/../selftests/lib/common.sh"
+. "${0%/*}/limits/lib.sh"
 
 # Type, usual size, and the pages in an MR.
 POOLS=('mad 10000 0' 'fast_reg 4000 32' 'mr_pool 4000 32' 'fmr 4000 32' 'kernel_cache 4000 1'
@@ -21,15 +19,13 @@ FACTOR=12
 STRAY_INSTRUCTIONS=2000000 STRAY_BYTES=$((4 << 20))
 
 declare -A cost
-mkfifo "$SCRATCH/silent"
-exec {silent}<>"$SCRATCH/silent"
 
 # Sets $BUSY to the nanoseconds, and so the instructions, that all tasks have run. RCU callbacks
 # are in a task too. The kernel's count of idle time can be off by a tick, which is too much.
 read_busy() {
 	local fields
 	# This task's own time counts once it has slept.
-	read -rt 0.001 -u "$silent"
+	read -rt 0.001 <>"$SCRATCH/.silent"
 	while read -ra fields; do
 		[ "${fields[0]}" != cpu0 ] || BUSY=${fields[7]}
 	done </proc/schedstat
@@ -39,7 +35,8 @@ read_busy() {
 live() {
 	local name before start
 	set_up "life/$1" $(($2 / 2)) "$2" "$3" "$2" || return
-	sleep 0.5
+	# What the last pool freed by RCU must not count as a gain.
+	set_parameter rcutree do_rcu_barrier 1
 	before=$(free_bytes)
 	for name in "${STEPS[@]}"; do
 		read_busy
@@ -50,7 +47,7 @@ live() {
 		[ "$name" != get ] || cost[bytes $2]=$((before - $(free_bytes)))
 	done
 	finish
-	only_adapter
+	tree_is adapter
 }
 
 # is_linear SIZE STRAY NAME...
@@ -65,7 +62,7 @@ is_linear() {
 	return $status
 }
 
-need_rxe
+need_link
 plan $((3 + 4 * ${#POOLS[@]}))
 require "the module loads" load_module ibal_test_limits
 defer finish

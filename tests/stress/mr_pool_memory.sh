@@ -6,20 +6,20 @@
 #
 # kernels: stock
 # vm: --cpus 64 --append maxcpus=2
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../lib.sh"
+# modules: mr_pool
+. "${0%/*}/../selftests/lib/common.sh"
 
 POOLS=4096 BUDGET=4096
 
-need_rxe
+need_link
 plan 8
 check_equal "64 CPUs are possible" 0-63 "$(</sys/devices/system/cpu/possible)"
-require "a few pools work" load_module ibal_test_mr_pools address="$RXE_IP4" count=3
+require "a few pools work" load_module ibal_test_mr_pools address="$IP4" count=3
 unload_module ibal_test_mr_pools
 
 before=$(free_bytes)
 require "each of $POOLS lists has its own pool" \
-	load_module ibal_test_mr_pools address="$RXE_IP4" count=$POOLS
+	load_module ibal_test_mr_pools address="$IP4" count=$POOLS
 each=$(((before - $(free_bytes)) / POOLS))
 diag "a pool with one MR takes $each bytes"
 check "a pool stays within $BUDGET bytes" test $each -gt 0 -a $each -le $BUDGET

@@ -5,13 +5,9 @@
 #
 # The soak, with its goals. By default it is just long enough to do everything.
 #
-# kernels: debug
 # vm: --cpus 4
-# timeout: 600
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../lib.sh"
-# shellcheck source=tests/region/lib.sh
-. "$TOP/tests/region/lib.sh"
+# modules: hotplug regions
+. "${0%/*}/../selftests/lib/common.sh"
 
 KCSAN=/sys/kernel/debug/kcsan
 seconds=${1:-30} seed=${2:-1} operations=${3:-1} unplugs=${4:-1}
@@ -26,10 +22,10 @@ add_link() {
 	END
 }
 
-# The ULP in Rust would work on any other link as well.
+# With no link named, the ULP in Rust works on all that there are.
 set_up() {
-	add_link 0 && add_link 1 && rxe_delete &&
-		load_module ibal && load_module ibal_soak_tally "seed=$seed"
+	add_link 0 && add_link 1 && link_delete &&
+		LINK='' REAL_TIMEOUTS=1 load_module ibal && load_module ibal_soak_tally "seed=$seed"
 }
 
 unload_ulps() {
@@ -53,7 +49,7 @@ rust_ulp_settled() {
 # An emulated CPU makes few accesses, so watch ten times as many as usual.
 start_kcsan() { set_parameter kcsan skip_watch 400 && echo on >$KCSAN; }
 
-need_rxe
+need_link
 [ -d /sys/kernel/debug/shrinker ] || skip_all "needs CONFIG_SHRINKER_DEBUG"
 plan 8
 diag "seed $seed, $seconds seconds"

@@ -1,16 +1,9 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 #
-# The fault sweep of tests/sweep: each allocation and each verb under each public
+# The fault sweep of tests/stress/sweep: each allocation and each verb under each public
 # call fails in turn. SWEEP_ONLY names some stories, with commas between.
-#
-# kernels: debug
-# vm: --iommu --append swiotlb=force
-# timeout: 1200
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../lib.sh"
-# shellcheck source=tests/runner/kunit.sh
-. "$TOP/tests/runner/kunit.sh"
+. "${0%/*}/../selftests/lib/common.sh"
 
 # The calls that only read a field of their argument, or check a length or a type.
 GETTERS='ibal_is_live ibal_lease_is_stale ibal_mad_data ibal_mad_endpoint_qpn ibal_mad_grh
@@ -41,11 +34,11 @@ aim_at_allocations() {
 }
 
 # Those that return something.
-c_calls() { sed -nE '/^void ibal_/d; s/^[a-z].*[ *](ibal_\w+)\(.*/\1/p' "$TOP"/rust/include/rdma/*.h; }
+c_calls() { sed -nE '/^void ibal_/d; s/^[a-z].*[ *](ibal_\w+)\(.*/\1/p' rust/include/rdma/*.h; }
 
 # Those that return a Result, from their pins. The suite "compat" sees that each call has one.
 rust_calls() {
-	cat "$TOP"/tests/compat/rust/{mad,mr,verbs}.rs | tr -s '\n ' ' ' | tr '}' '\n' |
+	cat tests/api/compat/rust/{mad,mr,verbs}.rs | tr -s '\n ' ' ' | tr '}' '\n' |
 		sed -nE 's/<T as (\w+)>/\1/; s/::<[^>]*>//; s/.*function! .* (\w+::\w+) => .*-> Result\b.*/\1/p'
 }
 
@@ -60,7 +53,8 @@ left_out() {
 	grep -vxFf <(xargs -n1 <<<"$GETTERS"; swept_calls) <<<"${calls:-no call was found}" | xargs
 }
 
-need_rxe
+cd "${0%/*}/../.." || exit
+need_link
 need_mock_dma
 report=$SCRATCH/report
 aim_at_allocations || skip_all "needs failslab and fail_page_alloc"

@@ -3,22 +3,23 @@
 #
 # The samples between two guests, over a link that loses packets, until one guest dies in
 # mid-transfer. The link is a Unix socket between the two QEMUs, and leads nowhere else. The
-# checks are in tests/two_guests/survivor, which runs on the first of the chosen kernels.
+# checks are in tests/stress/two_guests/survivor, which runs on the first of the chosen kernels.
 #
-# timeout: 900
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../lib.sh"
+# host: yes
+# modules: rping mad_store disk
+# kernels: debug stock
+. "${0%/*}/../tooling/runner/host.sh"
 cd "$TOP" || exit
 
-read -r kernel _ <<<"${TEST_KERNELS:-debug}"
+read -ra kernels <<<"$TEST_KERNELS"
 
 # guest ROLE KERNEL NUMBER SERVER
 guest() {
-	exec scripts/vm --no-build --kernel "$2" --share "$SCRATCH" --timeout 600 \
+	exec scripts/vm --no-build --kernel "$2" --share "$SCRATCH" --timeout "$SUITE_LIMIT" \
 		--log "$TOP/build/two-guests-$1.log" \
 		--qemu -netdev --qemu "stream,id=link,server=$4,addr.type=unix,addr.path=$SCRATCH/link" \
 		--qemu -device --qemu "virtio-net-pci,netdev=link,romfile=,mac=02:00:00:00:00:0$3" \
-		-- "tests/two_guests/$1" "$SCRATCH" >"$SCRATCH/$1.out" 2>&1
+		-- "tests/stress/two_guests/$1" "$SCRATCH" >"$SCRATCH/$1.out" 2>&1
 }
 
 # relay FILE: reports a guest's results as ours.
@@ -34,15 +35,10 @@ relay() {
 	done <"$1"
 }
 
-for needed in stock "$kernel"; do
-	scripts/setup/guest "$needed" >/dev/null || exit
-	[ -n "${IBAL_PREBUILT:-}" ] || scripts/build "$needed" -s || exit
-done
-
-spawn guest victim stock 2 on
+spawn guest victim "${kernels[-1]}" 2 on
 victim=$!
-wait_until 120 test -S "$SCRATCH/link" || { diag <"$SCRATCH/victim.out"; exit 1; }
-(guest survivor "$kernel" 1 off)
+wait_until test -S "$SCRATCH/link" || { diag <"$SCRATCH/victim.out"; exit 1; }
+(guest survivor "${kernels[0]}" 1 off)
 status=$?
 # In case the survivor did not get that far.
 touch "$SCRATCH/die"

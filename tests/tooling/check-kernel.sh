@@ -3,9 +3,9 @@
 #
 # "make KDIR=..." explains each kernel that it cannot build for.
 #
+# host: yes
 # kernels: stock
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../lib.sh"
+. "${0%/*}/runner/host.sh"
 
 kdir=$SCRATCH/kernel
 export RUSTC=$SCRATCH/rustc BINDGEN=true RUSTFMT=true

@@ -1,19 +1,18 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 #
-# Runs the planted faults of tests/harness through tests/run, which must name each.
+# Runs the planted faults of tests/tooling/planted through tests/run, which must name each.
 #
-# kernels: debug
-# timeout: 900
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../lib.sh"
+# host: yes
+# modules: planted
+. "${0%/*}/runner/host.sh"
 
-run() { "$TOP/tests/run" --kernel debug --from "$TOP/tests/harness" --results "$SCRATCH" "$@"; }
+run() { "$TOP/tests/run" --kernel debug --from "$TOP/tests/tooling/planted" --results "$SCRATCH" "$@"; }
 noticed() { check_match "$1" $'\n'"FAILED $2" "$summary"; }
 
 plan 28
 check "a sound suite passes" run sound
-check_equal "the last line counts it" "1 passed, 0 failed" "${OUTPUT##*$'\n'}"
+check_equal "the last line counts it, and the build" "2 passed, 0 failed" "${OUTPUT##*$'\n'}"
 check_fails "an unknown suite is refused" "no suite 'typo'" run typo
 check_fails "so is one of another kernel" "does not run on the stock" run --kernel stock faults
 
@@ -28,8 +27,8 @@ noticed "a failed clean-up" "host/untidy: exit status 1"
 
 check_match "a sound KUnit case passes" $'\nok [0-9]+ planted.passes' "$report"
 noticed "a failed KUnit case" "debug/kunit: not ok [0-9]+ planted.fails"
-noticed "a skipped KUnit case" "debug/kunit: not ok [0-9]+ planted.skips"
-noticed "a silent KUnit suite" "debug/kunit: not ok [0-9]+ silent is in the source"
+noticed "a skipped KUnit case" "debug/kunit: ok [0-9]+ planted.skips # SKIP"
+noticed "a silent KUnit suite" "debug/kunit: not ok [0-9]+ silent reported nothing"
 
 splat="debug/boot1: kernel splat:"
 check_match "the splats' own script passes" $'\nok +debug/faults ' "$summary"

@@ -1,15 +1,16 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 #
-# The formatter, linters and type checker of each language.
+# The formatter, linters and type checker of each language. Clippy and the compilers' warnings
+# are part of the build, which for this suite has every module.
 #
-# timeout: 900
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../lib.sh"
+# host: yes
+# kernels: debug stock
+# modules on debug: all
+. "${0%/*}/runner/host.sh"
 cd "$TOP" || exit
 
 linux=$(scripts/setup/kernel source) || exit
-read -ra kernels <<<"${TEST_KERNELS:-debug stock}"
 
 # lint LANGUAGE REGEX COMMAND...: runs COMMAND on the sources whose paths match REGEX.
 lint() {
@@ -19,16 +20,18 @@ lint() {
 	scripts/in-toolchain "${@:3}" "${files[@]}"
 }
 
-plan $((8 + ${#kernels[@]}))
+# A suite that the build leaves out reports nothing, which only a script that names it can notice.
+kunit_suites_are_named() {
+	find rust tests/modules -name '*.rs' \
+		-exec sed -nE 's/^\s*#\[(\w+::)*kunit_tests\((\w+)\)\].*/\2/p' {} + -o -name '*.c' \
+		-exec sed -nE '/struct kunit_suite .*= \{/,/^\}/s/^\s*\.name\s*= "(.*)",$/\1/p' {} + |
+		sort | diff - <(sed -n '/^run_kunit/,${/^\t/p}' tests/selftests/*.sh | grep -oE '\w+' | sort -u)
+}
+
+plan 9
 check rustfmt lint rust . rustfmt --check
-check "imports run one way" lint rust '^rust/(?!ibal.rs)' python3 -B tests/runner/layers.py
-# Only the debug kernel has KUnit, and only the stock one shows what is unused without it.
-for kernel in "${kernels[@]}"; do
-	check "Clippy and the C compiler, $kernel kernel" env IBAL_GOAL=./ \
-		scripts/kbuild "$kernel" "$TOP" "$TOP/build/lint-$kernel" -s -k IBAL_EXTRAS=y \
-		IBAL_WERROR=y CLIPPY=1 CLIPPY_DRIVER="$TOP/tests/runner/clippy-only" \
-		objtool-enabled= cmd_gen_symversions_rs= cmd_gendwarfksyms=
-done
+check "imports run one way" lint rust '^rust/(?!ibal.rs)' python3 -B tests/tooling/layers.py
+check "the scripts name each KUnit suite, and no two have one name" kunit_suites_are_named
 check checkpatch lint c '^(?!rust/capi/exports.c)' "$linux/scripts/checkpatch.pl"
 # It exports what Rust defines, so no definition can stand beside the export.
 check "checkpatch, export glue" lint c ^rust/capi/exports.c "$linux/scripts/checkpatch.pl" \
@@ -36,5 +39,5 @@ check "checkpatch, export glue" lint c ^rust/capi/exports.c "$linux/scripts/chec
 check kernel-doc lint c ^rust/include/ python3 -B "$linux/tools/docs/kernel-doc" -none -Wall -Werror
 check shellcheck lint shell . shellcheck --external-sources
 check flake8 lint python . flake8
-check mypy lint python '^(?!tests/(host|selftests|programs)/)' \
+check mypy lint python . \
 	mypy --strict --scripts-are-modules --cache-dir=build/mypy

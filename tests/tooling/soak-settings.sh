@@ -3,9 +3,8 @@
 #
 # "make soak" refuses bad settings before it builds anything.
 #
-# kernels: debug
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../lib.sh"
+# host: yes
+. "${0%/*}/runner/host.sh"
 cd "$TOP" || exit
 
 plan 9

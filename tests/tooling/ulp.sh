@@ -3,14 +3,12 @@
 #
 # "make ulp" builds C and Rust ULPs that load, and "make install" installs.
 #
+# host: yes
 # kernels: stock
-# timeout: 900
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../lib.sh"
+. "${0%/*}/runner/host.sh"
 cd "$TOP" || exit
 
-plan 8
-require "ibal builds" scripts/build stock -s
+plan 7
 symbol=$(awk '$2 ~ /^ibal_/ { print $2 }' build/stock/Module.symvers |
 	grep -owhF -f - -r rust/include | sed -n 1p)
 

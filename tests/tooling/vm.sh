@@ -3,10 +3,10 @@
 #
 # What scripts/vm promises.
 #
+# host: yes
 # kernels: stock
-# timeout: 600
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../lib.sh"
+# modules: planted
+. "${0%/*}/runner/host.sh"
 
 vm() { "$TOP/scripts/vm" --log "$SCRATCH/log" "$@"; }
 seen() { cat "$share/$1"; }
@@ -28,8 +28,8 @@ echo /sys/class/net/* >interfaces
 grep -c ibal /proc/modules >preloaded
 modprobe ibal && modprobe -r ibal && echo yes >modprobe
 rdma link >link
-env -u RXE_IP4 -u RXE_IP6 bash -c ". '$top/tests/lib.sh'; plan 1; need_rxe
-	check own rxe_delete; rxe_add; rdma link" >own-link
+env -u RXE_IP4 -u RXE_IP6 bash -c ". '$top/tests/selftests/lib/common.sh'; plan 1; need_link
+	check own link_delete; link_add; rdma link" >own-link
 rdma link >link-after
 sleep 1000 &
 exit 7
@@ -38,11 +38,10 @@ chmod +x "$share/probe"
 # shellcheck disable=SC2016
 arguments=('two words' '' "it's" '$HOME' '*' $'new\nline' --)
 
-plan 20
+plan 21
 check_fails "an unknown kernel is refused" "choose stock, debug or kcsan" vm --kernel other -- true
 check_fails "a missing share is refused" "not a directory" vm --share "$SCRATCH/none" -- true
 check_fails "a bad number is refused" "positive whole number" vm --cpus many -- true
-require "the modules build" "$TOP/scripts/build" stock -s
 
 vm --share "$share" --cpus 3 --append 'ibal_probe=1' -- "$share/probe" "${arguments[@]}" \
 	>"$SCRATCH/out" 2>"$SCRATCH/err"
@@ -57,9 +56,9 @@ check_equal "there is no way out" "/sys/class/net/dummy0 /sys/class/net/lo" \
 check_equal "ibal is not preloaded" 0 "$(seen preloaded)"
 check_equal "modprobe finds ibal" yes "$(seen modprobe)"
 check_match "rxe0 is active" 'rxe0/1 state ACTIVE' "$(seen link)"
-check_match "lib.sh makes a link where none is named" 'ok 1 own.*rxe_ibal/1 state ACTIVE' \
+check_match "a test makes a link where none is named" 'ok 1 own.*rxe_ibal/1 state ACTIVE' \
 	"$(seen own-link)"
-check_equal "lib.sh removes that link" "$(seen link)" "$(seen link-after)"
+check_equal "and removes that link" "$(seen link)" "$(seen link-after)"
 
 check_fails "a splat fails a command that succeeded" 'Call Trace.*error: kernel splat: WARNING' \
 	vm --no-build -- modprobe ibal_fault fault=warning
@@ -71,3 +70,9 @@ booted=$(sed -nE 's/^\[ *([0-9]+)\..*command starts.*/\1/p' "$SCRATCH/log")
 check_fails "a hang fails" 'error: hang' \
 	vm --no-build --timeout $((2 * booted + 10)) -- modprobe ibal_fault fault=hang
 check_match "the hung task is shown" commit_hang "$OUTPUT"
+
+# The kernel has calibrated its TSC this badly on a busy host.
+check_fails "a clock that runs fast is refused" "error: the guest's clock" \
+	vm --no-build --append tsc_early_khz=167000 -- true
+check_fails "and so is a slow one" "error: the guest's clock" \
+	vm --no-build --append tsc_early_khz=40000000 -- true

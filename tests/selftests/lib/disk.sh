@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash
 #
-# Drives the sample initiator ibal_disk. Source it after lib.sh.
+# Drives the sample initiator ibal_disk. Source it after common.sh.
 
 DISK=/dev/ibal_disk
 _readers=()
@@ -37,7 +37,7 @@ start_reading() {
 		spawn _read_until_error 2>>"$SCRATCH/readers"
 		_readers+=($!)
 	done
-	wait_until 60 _disk_busy $((before + 8))
+	wait_until _disk_busy $((before + 8))
 }
 
 # readers_get_eio: waits for them.
@@ -50,11 +50,11 @@ readers_get_eio() {
 	[ "$(grep -o 'Input/output error' "$SCRATCH/readers" | wc -l)" = "$count" ]
 }
 
-_disk_unlent() { ! grep -E '^ *(domain|queue|fast_reg_pool) .* owner=ibal_disk ' "$OBJECTS"; }
+_disk_unlent() { no_object '^ *(domain|queue|fast_reg_pool) .* owner=ibal_disk '; }
 _disk_freed() { ! rdma resource show "$1" | grep -F '[ibal_disk]'; }
 
 # disk_has_let_go: of ibal's objects and its own, though it is still loaded.
-disk_has_let_go() { wait_until 30 _disk_unlent && wait_until 30 _disk_freed cm_id && _disk_freed pd; }
+disk_has_let_go() { wait_until _disk_unlent && wait_until _disk_freed cm_id && _disk_freed pd; }
 
 # local_invalidations COMMAND...: runs it, and prints "REGISTRATIONS LOCAL_INVALIDATIONS" of the
 # initiator's pool, from the tracepoint.

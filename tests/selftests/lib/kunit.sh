@@ -1,39 +1,26 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash
 #
-# Runs KUnit suites by loading their modules, and reports each case. Needs lib.sh.
+# Runs KUnit suites by loading their modules, and reports each case. Source it after common.sh.
 
-# Prints the name of each suite that the Rust and C files below DIR... declare.
-declared_kunit_suites() {
-	find "$@" -name '*.rs' -exec sed -nE 's/^\s*#\[(\w+::)*kunit_tests\((\w+)\)\].*/\2/p' {} + \
-		-o -name '*.c' -exec sed -nE \
-		'/struct kunit_suite .*= \{/,/^\}/s/^\s*\.name\s*= "(.*)",$/\1/p' {} + | sort
-}
+modprobe -q kunit
+[ -d /sys/kernel/debug/kunit ] || skip_all "needs KUnit, with its results in debugfs"
 
-# modules_from DIR: the modules that were built from DIR, a path in the checkout.
-modules_from() {
-	sed -nE "s|^[^:]*/$1/([^:]*/)?([^:/.]+)\.ko[^:]*:.*|\2|p" "/lib/modules/$(uname -r)/modules.dep"
-}
-
-# need_mock_dma: the boot options under which the mock provider has both its devices.
-need_mock_dma() {
-	[[ $(</proc/cmdline) == *swiotlb=force* ]] || skip_all "needs swiotlb=force and an IOMMU"
-}
-
-# Turns the nested KTAP of SUITE into lines of "pass NAME", "fail NAME" and "diag TEXT".
-flatten_kunit_results() {
+# Turns the nested KTAP of SUITE into lines of "pass|fail|skipped NAME" and "diag TEXT".
+_flatten_kunit_results() {
 	awk -v suite="$1" '
 		/^    1\.\.[0-9]+$/ { planned = substr($1, 4) + 0 }
 		/^    (not )?ok [0-9]+ / {
-			passed = $1 == "ok" && !/# SKIP/
+			verdict = $1 != "ok" ? "fail" : /# SKIP/ || skipped ? "skipped" : "pass"
 			sub(/^ *(not )?ok [0-9]+ /, "")
-			if (!passed)
+			if (verdict != "pass")
 				printf "%s", notes
-			print (passed ? "pass" : "fail"), suite "." $0
-			notes = ""; cases++; failures += !passed
+			print verdict, suite "." $0 (skipped && !/# SKIP/ ? " # SKIP in part" : "")
+			notes = ""; cases++; skipped = 0; failures += verdict == "fail"
 			next
 		}
-		/^ok 1 / && !/# SKIP/ { suite_passed = 1 }
+		/^        ok .*# SKIP/ { skipped = 1 }
+		/^ok 1 / { suite_passed = 1 }
 		!/KTAP version|# Subtest|^ *1\.\./ { notes = notes "diag " $0 "\n" }
 		END {
 			if (!cases || cases != planned || (!suite_passed && !failures))
@@ -41,41 +28,31 @@ flatten_kunit_results() {
 		}' "/sys/kernel/debug/kunit/$1/results"
 }
 
-# run_kunit "MODULE..." SOURCE_DIR...: a whole test script, plan included.
-run_kunit() {
-	local filter=/sys/module/kunit/parameters/filter_glob
-	local module suite verdict text old_filter declared foreign results=$SCRATCH/results
-	[ -e $filter ] || skip_all "needs a kernel with KUnit"
-	old_filter=$(<$filter)
-	defer _set_kunit_filter "${old_filter/(null)/*}"
-	_set_kunit_filter '*'
+_skipped() { skip "${1%% # SKIP*}" "${1#* # SKIP }"; }
 
-	declared=$(declared_kunit_suites "${@:2}")
-	# The kernel's own suites are not ours to count.
+# run_kunit "MODULE..." SUITE...: a whole test script, plan included. Each SUITE must report. The
+# mock provider comes too, where it can; cases skip the devices that are absent.
+run_kunit() {
+	local module suite verdict text foreign results=$SCRATCH/results
 	foreign=$(ls /sys/kernel/debug/kunit)
+	! has_mock_dma || set -- "ibal_mock $1" "${@:2}"
 	{
 		for module in $1; do
 			load_module "$module" >&2 && verdict=pass || verdict=fail
 			echo "$verdict $module loads"
 		done
-		[ -n "$declared" ] || echo "fail the source declares a suite"
-		# Results are found by name, so a twin would hide a suite.
-		uniq -d <<<"$declared" | sed 's/.*/fail & is declared once/'
-		for suite in $({ echo "$declared"; ls /sys/kernel/debug/kunit; } | sort -u); do
-			if grep -qxF "$suite" <<<"$foreign" && ! grep -qxF "$suite" <<<"$declared"; then
-				continue
-			elif [ -e "/sys/kernel/debug/kunit/$suite" ]; then
-				flatten_kunit_results "$suite"
+		for suite in $({ printf '%s\n' "${@:2}"
+			grep -vxF "$foreign" <(ls /sys/kernel/debug/kunit); } | sort -u); do
+			if [ -e "/sys/kernel/debug/kunit/$suite" ]; then
+				_flatten_kunit_results "$suite"
 			else
-				echo "fail $suite is in the source, but reported nothing"
+				echo "fail $suite reported nothing"
 			fi
 		done
 	} >"$results"
 
 	plan "$(grep -cv '^diag' "$results")"
 	while read -r verdict text; do
-		"$verdict" "$text"
+		"${verdict/skipped/_skipped}" "$text"
 	done <"$results"
 }
-
-_set_kunit_filter() { printf %s "$1" >/sys/module/kunit/parameters/filter_glob; }

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash
 #
-# Drives the sample ibal_mad_store. Source it after lib.sh.
+# Drives the sample ibal_mad_store. Source it after common.sh.
 
 _request=/sys/kernel/config/ibal_mad_store/request
 

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash
 #
-# An nvmet-rdma target on the rxe link, a host connected to it, and fio. Needs lib.sh.
+# An nvmet-rdma target on $LINK, a host connected to it, and fio. Source it after common.sh.
 
 NVME_NQN=nqn.2026-01.invalid.ibal:test
 _nvmet=/sys/kernel/config/nvmet
@@ -16,7 +16,7 @@ nvme_serve() {
 		{ [ -b "$1" ] || echo 1 >$_subsystem/namespaces/1/buffered_io; } &&
 		echo 1 >$_subsystem/namespaces/1/enable &&
 		echo rdma >$_port/addr_trtype && echo ipv4 >$_port/addr_adrfam &&
-		echo "$RXE_IP4" >$_port/addr_traddr && echo 4420 >$_port/addr_trsvcid &&
+		echo "$IP4" >$_port/addr_traddr && echo 4420 >$_port/addr_trsvcid &&
 		nvme_listen
 }
 
@@ -26,11 +26,11 @@ nvme_serve_memory() { truncate -s 16M "$SCRATCH/namespace" && nvme_serve "$SCRAT
 # nvme_listen: needed again after the link has been deleted and added.
 nvme_listen() { rm -f $_port/subsystems/$NVME_NQN && ln -s $_subsystem $_port/subsystems/; }
 
-# The listener goes with the link. If nvmet ended it instead, lockdep would report nvmet's own
+# The listener goes with the link, if ours. If nvmet ends it instead, lockdep reports nvmet's own
 # order of locks, whenever a host's first command has overtaken its connection's last message.
 _nvme_unserve() {
-	_remove_rxe && rm -f $_port/subsystems/$NVME_NQN &&
-		rmdir $_port $_subsystem/namespaces/1 $_subsystem && rxe_add
+	{ ! own_link || _remove "$LINK"; } && rm -f $_port/subsystems/$NVME_NQN &&
+		rmdir $_port $_subsystem/namespaces/1 $_subsystem && _restore_link
 }
 
 # nvme_load_host MODULE: and no other, though each connect asks for nvme-rdma by name.
@@ -43,15 +43,15 @@ nvme_load_host() {
 
 # nvme_connect: sets $NVME_CONTROLLER, a directory in sysfs, and $NVME_DISK.
 nvme_connect() {
-	local fabrics reply options=transport=rdma,traddr=$RXE_IP4,trsvcid=4420,nqn=$NVME_NQN
+	local fabrics reply options=transport=rdma,traddr=$IP4,trsvcid=4420,nqn=$NVME_NQN
 	exec {fabrics}<>/dev/nvme-fabrics || return
 	# An emulated guest on a busy host can miss the usual keep-alive of 5 seconds.
-	printf %s "$options,queue_size=64,keep_alive_tmo=120" >&$fabrics && read -r -u $fabrics reply
+	printf %s "$options,queue_size=64,keep_alive_tmo=$TIME_LIMIT" >&$fabrics && read -r -u $fabrics reply
 	exec {fabrics}>&-
 	[[ ${reply:-} =~ ^instance=([0-9]+) ]] || return
 	NVME_CONTROLLER=/sys/class/nvme/nvme${BASH_REMATCH[1]}
 	defer nvme_disconnect
-	wait_until 60 _nvme_find_disk
+	wait_until _nvme_find_disk
 }
 
 # With multipath, the controller's own path is hidden behind its subsystem's disk.

@@ -6,11 +6,6 @@
 # shellcheck disable=SC2034
 COMMON_CASES=25
 
-pinned_pages() {
-	awk '/^nr_foll_pin_acquired/ { n += $2 } /^nr_foll_pin_released/ { n -= $2 }
-		END { print n }' <(cat /proc/sys/vm/stat_refresh /proc/vmstat)
-}
-
 # run_cases PROGRAM DEVICE CASE...
 run_cases() {
 	local name

@@ -1,7 +1,9 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash
 #
-# Drives rdma-core's rping against ibal_rping. Source it after lib.sh.
+# Drives rdma-core's rping against ibal_rping. Source it after common.sh.
+
+need_programs rping
 
 _traffic=()
 _client=(rping -c -V)
@@ -10,7 +12,7 @@ _client=(rping -c -V)
 # pings that it validated are counted too.
 pings() {
 	local answered
-	answered=$(timeout 120 "${_client[@]}" -v -a "$1" -S "$2" -C "$3" | grep -c '^ping data: ') &&
+	answered=$(timeout $TIME_LIMIT "${_client[@]}" -v -a "$1" -S "$2" -C "$3" | grep -c '^ping data: ') &&
 		[ "$answered" = "$3" ] && return
 	echo "$answered of $3 pings of $2 bytes to $1 were answered"
 	return 1
@@ -48,13 +50,13 @@ _flowing() { [ "$(connections)" -ge 3 ] && pool_gets_above "$1"; }
 # start_traffic ADDRESS: three clients that ping until stop_traffic.
 start_traffic() {
 	local size before
-	wait_until 60 no_connections || return
+	wait_until no_connections || return
 	before=$(pool_counter gets)
 	for size in 64 20000 65535; do
 		spawn "${_client[@]}" -a "$1" -S $size >/dev/null 2>&1
 		_traffic+=($!)
 	done
-	wait_until 60 _flowing $((before + 60))
+	wait_until _flowing $((before + 60))
 }
 
 stop_traffic() {
@@ -82,7 +84,7 @@ start_server() {
 	SERVER_PORT=$((SERVER_PORT + 1))
 	spawn stdbuf -oL rping -s -S 65535 -p $SERVER_PORT -a "$@" >"$SCRATCH/server" 2>/dev/null
 	SERVER=$!
-	wait_until 60 _listening
+	wait_until _listening
 }
 
 stop_server() { _stop "$SERVER"; }
@@ -106,7 +108,7 @@ endless_pings() {
 	before=$(pool_counter gets)
 	spawn kernel_pings "$1" 65535 1000000000 2>"$SCRATCH/pinger"
 	PINGER=$!
-	wait_until 120 pool_gets_above $((before + 4))
+	wait_until pool_gets_above $((before + 4))
 }
 
 pings_fail() { ! wait "$PINGER" && grep 'write error' "$SCRATCH/pinger"; }

@@ -22,5 +22,3 @@ run_once() { set_up "$1" && step; }
 
 # vm_events REGEX: the sum of those counters.
 vm_events() { awk "/^$1 / { sum += \$2 } END { print sum }" /proc/vmstat; }
-
-only_adapter() { [ "$(object_types)" = adapter ]; }

@@ -1,12 +1,10 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash
 #
-# What both guests of tests/host/two-guests.sh do. $1 is the directory that they share.
+# What both guests of tests/stress/two-guests.sh do. $1 is the directory that they share.
 
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../lib.sh"
-# shellcheck source=tests/rping-lib.sh
-. "$TOP/tests/rping-lib.sh"
+. "${0%/*}/../../selftests/lib/common.sh"
+. "$SELFTESTS/lib/rping.sh"
 
 SHARED=$1
 LOSS=2%
@@ -16,13 +14,13 @@ lose() { tc qdisc replace dev eth0 root netem loss "$1" seed "$HOST_NUMBER"; }
 
 # join NUMBER: brings up rxe on the link, as host NUMBER, and loads the samples' servers.
 join() {
-	RXE_LINK=rxe_link RXE_NETDEV=eth0 HOST_NUMBER=$1
+	LINK=rxe_link NETDEV=eth0 HOST_NUMBER=$1
 	modprobe virtio_net &&
 		ip address add "198.51.100.$1/24" dev eth0 &&
 		ip address add "2001:db8:1::$1/64" dev eth0 nodad &&
 		ip link set eth0 up &&
 		lose $LOSS &&
-		rxe_add && load_module -a ibal_rping ibal_mad_store ibal_disk_target
+		link_add && load_modules ibal_rping ibal_mad_store ibal_disk_target
 }
 
 dropped() { tc -s qdisc show dev eth0 | sed -nE 's/.*dropped ([0-9]+).*/\1/p'; }

@@ -15,7 +15,7 @@ MACHINE=$TOP/build/machine-${SCRATCH##*.}
 # shellcheck disable=SC2034
 METADATA=$TOP/build/package-metadata
 
-on_machine() { "$TOP/tests/package/on-machine" "$MACHINE" "$@"; }
+on_machine() { "$TOP/tests/tooling/package/on-machine" "$MACHINE" "$@"; }
 
 new_machine() {
 	defer remove_machine
@@ -55,7 +55,7 @@ check_installation() {
 	check "a Rust ULP builds" build_ulp first_rust
 	check "ibal_rping builds" build_ulp rping
 	check "in a guest, they all run on the installed ibal" "$TOP/scripts/vm" --no-build \
-		--log "$SCRATCH/vm.log" -- tests/package/in-guest "$MACHINE" && diag "$OUTPUT"
+		--log "$SCRATCH/vm.log" -- tests/tooling/package/in-guest "$MACHINE" && diag "$OUTPUT"
 	check "a ULP's build cleans up" on_machine sh -ec \
 		"make -C $MODULES/ibal M=/home/samples/first_c clean; ! ls /home/samples/first_c/*.ko"
 }

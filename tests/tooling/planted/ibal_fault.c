@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Commits the fault that its parameter names, so that tests/host/harness.sh can
+ * Commits the fault that its parameter names, so that tests/tooling/harness.sh can
  * show that the harness notices. Load it only in a guest.
  */
 

@@ -2,10 +2,7 @@
 # SPDX-License-Identifier: GPL-2.0
 #
 # Ends each boot: no module of ours is loaded, and kmemleak finds nothing.
-#
-# timeout: 180
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../lib.sh"
+. "${0%/*}/../../selftests/lib/ktap.sh"
 
 kmemleak=/sys/kernel/debug/kmemleak
 

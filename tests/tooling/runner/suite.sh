@@ -12,7 +12,11 @@ header() {
 	echo "$3"
 }
 
-time_limit() { header "$1" timeout 300; }
+SUITE_LIMIT=$(sed -n 's/^timeout=//p' "${BASH_SOURCE[0]%/*}/../../selftests/settings")
+export SUITE_LIMIT
+
+time_limit() { header "$1" timeout "$SUITE_LIMIT"; }
+name_of() { local file=${1##*/}; echo "${file%.sh}"; }
 
 # run_suite SCRIPT RESULT [ON_HANG]: writes RESULT.tap and RESULT.status, and fails
 # only on a hang. timeout(1) would wait for ever for a task stuck in the kernel.

@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0
 """Judges a directory of results, and prints the summary of a run.
 
-The file "expected" has a line "suite NAME" or "boot NAME" for all that was to
-run. Each leaves NAME.status, and NAME.tap (a suite) or NAME.errors (a boot).
+The file "expected" has a line "suite NAME" or "command NAME" for all that was to
+run. Each leaves NAME.status, and NAME.tap (a suite) or NAME.errors (a boot or a build).
 """
 
 import re
@@ -47,7 +47,7 @@ def judge_suite(lines: list[str], status: str) -> Verdict:
     return verdict
 
 
-def judge_boot(lines: list[str], status: str) -> Verdict:
+def judge_command(lines: list[str], status: str) -> Verdict:
     if status == "0":
         return Verdict(passed=1)
     errors = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
@@ -67,8 +67,8 @@ def main(results: Path) -> int:
         status, seconds = ending or ("", "0")
         if not status:
             verdict = Verdict(failures=["no result"])
-        elif kind == "boot":
-            verdict = judge_boot(read_lines(results / f"{name}.errors"), status)
+        elif kind == "command":
+            verdict = judge_command(read_lines(results / f"{name}.errors"), status)
         else:
             verdict = judge_suite(read_lines(results / f"{name}.tap"), status)
         word = "FAIL" if verdict.failures else "ok"

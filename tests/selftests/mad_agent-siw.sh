@@ -2,14 +2,11 @@
 # SPDX-License-Identifier: GPL-2.0
 #
 # iWARP has no MADs. Debian's kernel has no siw.
-#
-# kernels: debug
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../lib.sh"
+. "${0%/*}/lib/common.sh"
 
 need_siw
 plan 3
 require "ibal loads" load_module ibal
 check_fails "an agent is refused" "Operation not supported" \
 	load_module ibal_test_agent "device=$SIW_LINK"
-check_fails "and nothing is left" '^$' grep owner=agent "$OBJECTS"
+check "and nothing is left" no_object owner=agent

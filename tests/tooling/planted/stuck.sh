@@ -3,10 +3,8 @@
 #
 # Planted: a task that sleeps in the kernel for good.
 #
-# kernels: debug
 # timeout: 25
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../../lib.sh"
+. "${0%/*}/../../selftests/lib/common.sh"
 
 plan 1
 check "the module loads" load_module ibal_fault fault=hang

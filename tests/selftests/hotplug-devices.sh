@@ -2,12 +2,9 @@
 # SPDX-License-Identifier: GPL-2.0
 #
 # Several devices at once, rxe beside siw. Debian's kernel has no siw.
-#
-# kernels: debug
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../lib.sh"
+. "${0%/*}/lib/common.sh"
 
-need_rxe
+need_own_link
 need_siw
 plan 10
 
@@ -21,28 +18,28 @@ kernel_log_mark
 load_module ibal_test_load
 load_module ibal_test_lender
 require "siw arrives beside rxe" siw_add
-check "both are busy" wait_until 30 logged "busy on $RXE_LINK" "busy on $SIW_LINK"
-check_equal "each client has both" "$RXE_LINK $SIW_LINK, $RXE_LINK $SIW_LINK" \
+check "both are busy" wait_until logged "busy on $LINK" "busy on $SIW_LINK"
+check_equal "each client has both" "$LINK $SIW_LINK, $LINK $SIW_LINK" \
 	"$(devices_of load), $(devices_of lender)"
 
-rxe_delete
+link_delete
 check_equal "removing one leaves the other" "$SIW_LINK, $SIW_LINK" \
 	"$(devices_of load), $(devices_of lender)"
 check_fails "whose objects were not touched" '' logged "(ended|took back) on $SIW_LINK"
-rxe_add
+link_add
 
 # The lender holds the first deletion open, so the two are sure to overlap. They must not
 # start together: rdma can miss a link in its lookup at the instant when another goes.
 kernel_log_mark
 set_parameter ibal_test_lender stall 1
-spawn rxe_delete
+spawn link_delete
 first=$!
-check "one deletion is held open" wait_until 30 logged "lender: remove $RXE_LINK"
+check "one deletion is held open" wait_until logged "lender: remove $LINK"
 spawn siw_delete
 second=$!
-check "the other begins meanwhile" wait_until 30 siw_unlisted
+check "the other begins meanwhile" wait_until siw_unlisted
 set_parameter ibal_test_lender stall 0
 check "the first ends" wait $first
 check "and so does the second" wait $second
-check "every loan and thread ends" wait_until 30 logged \
+check "every loan and thread ends" wait_until logged \
 	"took back on $SIW_LINK: was_live=1 stops=1 flushed=1" "ended on $SIW_LINK with -19"

@@ -2,8 +2,9 @@
 # SPDX-License-Identifier: GPL-2.0
 #
 # Planted: a failure of each kind of check.
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../../lib.sh"
+#
+# host: yes
+. "${0%/*}/../runner/host.sh"
 
 plan 6
 check command false
@@ -11,4 +12,4 @@ check_fails "success" . echo fine
 check_fails "other error" wanted sh -c 'echo other; exit 1'
 check_equal equal 1 2
 check_match match a b
-check wait wait_until 0 false
+TIME_LIMIT=0 check wait wait_until false

@@ -1,10 +1,12 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 #
-# The consumers in tests/compat load, and so find every symbol. The names in debugfs, of the
-# tracepoints and of the module parameters are those in tests/compat/names.
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../lib.sh"
+# The consumers in tests/api/compat load, and so find every symbol. The names in debugfs, of the
+# tracepoints and of the module parameters are those in tests/api/compat/names.
+#
+# kernels: debug stock
+# modules: mr_pool disk mad_ping
+. "${0%/*}/../selftests/lib/common.sh"
 
 # words FILE: "FILE TYPE KEY" for each key=value.
 words() {
@@ -26,14 +28,14 @@ names() {
 	done
 }
 
-pinned() { awk '/^[a-z]/ { for (i = 3; i <= NF; i++) print $1, $2, $i }' "$TOP/tests/compat/names"; }
+pinned() { awk '/^[a-z]/ { for (i = 3; i <= NF; i++) print $1, $2, $i }' "${0%/*}/compat/names"; }
 
-need_rxe
+need_link
 plan 6
-IFS=. read -r a b c d <<<"$RXE_IP4"
+IFS=. read -r a b c d <<<"$IP4"
 check "the consumer in C loads" load_module ibal_compat_c
 check "the consumer in Rust loads" load_module ibal_compat_rust ip4=$((a << 24 | b << 16 | c << 8 | d))
-check "so does a ULP with the drop-in" load_module ibal_test_mr_pools address="$RXE_IP4"
+check "so does a ULP with the drop-in" load_module ibal_test_mr_pools address="$IP4"
 names | sort -u >"$SCRATCH/found"
 pinned | sort -u >"$SCRATCH/pinned"
 check_equal "no name is gone" '' "$(comm -13 "$SCRATCH/found" "$SCRATCH/pinned")"

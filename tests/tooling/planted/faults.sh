@@ -3,9 +3,8 @@
 #
 # Planted: splats and a leak, in a script whose own results all pass.
 #
-# kernels: debug
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../../lib.sh"
+# modules: planted
+. "${0%/*}/../../selftests/lib/common.sh"
 
 commit() { load_module ibal_fault fault="$1" && unload_module ibal_fault; }
 

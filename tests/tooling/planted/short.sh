@@ -2,8 +2,9 @@
 # SPDX-License-Identifier: GPL-2.0
 #
 # Planted: an end before the plan is met.
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../../lib.sh"
+#
+# host: yes
+. "${0%/*}/../runner/host.sh"
 
 plan 2
 pass "the only result"

@@ -4,12 +4,11 @@
 # "git clone" and "make install" work on a Debian that has the kernel's source
 # package, and "make uninstall" undoes that.
 #
+# host: yes
 # kernels: stock
 # timeout: 2400
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../../lib.sh"
-# shellcheck source=tests/package/lib.sh
-. "$TOP/tests/package/lib.sh"
+. "${0%/*}/runner/host.sh"
+. "${0%/*}/package/lib.sh"
 
 # publish: commits the checkout as it is now to a repository on the machine.
 publish() {

@@ -2,7 +2,8 @@
 # SPDX-License-Identifier: GPL-2.0
 #
 # Planted: a result without a plan.
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../../lib.sh"
+#
+# host: yes
+. "${0%/*}/../runner/host.sh"
 
 pass "the only result"

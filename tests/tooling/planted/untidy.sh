@@ -2,8 +2,9 @@
 # SPDX-License-Identifier: GPL-2.0
 #
 # Planted: a clean-up that fails after all results passed.
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../../lib.sh"
+#
+# host: yes
+. "${0%/*}/../runner/host.sh"
 
 plan 1
 defer false

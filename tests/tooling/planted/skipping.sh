@@ -2,7 +2,8 @@
 # SPDX-License-Identifier: GPL-2.0
 #
 # Planted: a skip.
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../../lib.sh"
+#
+# host: yes
+. "${0%/*}/../runner/host.sh"
 
 skip_all "a planted skip"

@@ -4,12 +4,11 @@
 # The DKMS package installs on a Debian that lacks the kernel's source, serves
 # ULPs, and goes without a trace.
 #
+# host: yes
 # kernels: stock
 # timeout: 2400
-# shellcheck source=tests/lib.sh
-. "${0%/*}/../../lib.sh"
-# shellcheck source=tests/package/lib.sh
-. "$TOP/tests/package/lib.sh"
+. "${0%/*}/runner/host.sh"
+. "${0%/*}/package/lib.sh"
 
 # install_package: shows DKMS's log if it fails.
 install_package() {
@@ -18,6 +17,7 @@ install_package() {
 }
 remove_package() { on_machine apt-get remove -y ibal-dkms; }
 
+rm -rf "$METADATA"
 plan 20
 require "make deb" make -s -C "$TOP" deb
 deb=${OUTPUT##*$'\n'}
@@ -34,7 +34,6 @@ mv "$MACHINE"/srv/packages{.away,}
 
 require "the package installs" install_package
 check_match "DKMS has installed ibal" ": installed" "$(on_machine dkms status ibal -k "$RELEASE")"
-rm -rf "$METADATA"
 cp -a "$MACHINE"/var/lib/dkms/ibal/kernel-*/ulp/build "$METADATA"
 on_machine cp -R /usr/share/doc/ibal-dkms/samples /home/
 check_installation
