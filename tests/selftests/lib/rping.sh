@@ -12,7 +12,7 @@ _client=(rping -c -V)
 # pings that it validated are counted too.
 pings() {
 	local answered
-	answered=$(timeout $TIME_LIMIT "${_client[@]}" -v -a "$1" -S "$2" -C "$3" | grep -c '^ping data: ') &&
+	answered=$(timeout "$TIME_LIMIT" "${_client[@]}" -v -a "$1" -S "$2" -C "$3" | grep -c '^ping data: ') &&
 		[ "$answered" = "$3" ] && return
 	echo "$answered of $3 pings of $2 bytes to $1 were answered"
 	return 1

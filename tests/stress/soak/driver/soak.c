@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * The soak's driver. It starts a process for each kind of disturbance, watches the counts, and
- * prints them. tests/selftests/stress/soak.sh gives it its links, and ibal and ibal_soak_tally.
+ * prints them. tests/stress/soak.sh gives it its links, and ibal and ibal_soak_tally.
  */
 
 #include "tenants.h"

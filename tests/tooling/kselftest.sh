@@ -1,0 +1,73 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+#
+# The kernel's run_kselftest.sh runs the installed tests, in guests that have ibal and nothing
+# else of the checkout: on links of their own, and on a device that they must leave alone.
+#
+# host: yes
+# kernels: debug stock
+# modules: modules samples
+# timeout: 3600
+. "${0%/*}/runner/host.sh"
+cd "$TOP" || exit
+
+tree=$SCRATCH/tree
+
+# away KERNEL NAME [VM_OPTION]... <SCRIPT: runs SCRIPT in the installed tree. It prints to NAME.
+away() {
+	{
+		echo "cd $tree && mount -t tmpfs hidden ${TOP@Q} && unset RXE_IP4 RXE_IP6 &&
+			rm -r /run/vm/bin /run/vm/modules/updates/{tests,samples} && depmod || exit"
+		cat
+	} >"$SCRATCH/$2.sh"
+	scripts/vm --kernel "$1" --share "$SCRATCH" --log "$TOP/build/kselftest-$2.log" --timeout 3000 \
+		"${@:3}" -- bash "$SCRATCH/$2.sh" >"$SCRATCH/$2" || { grep -B5 'not ok' "$SCRATCH/$2"; false; }
+}
+
+# verdicts NAME: of the scripts. skips NAME: the reasons for all that was skipped.
+verdicts() { sed -nE 's/^(ok|not ok) [0-9]+ selftests: ibal: [^ ]+( # SKIP)?.*/\1\2/p' "$SCRATCH/$1" | sort | uniq -c | xargs; }
+skips() { sed -nE 's/^# .*# SKIP //p' "$SCRATCH/$1" | sort -u; }
+scripts_with() { grep -lE "$1" tests/selftests/*.sh | wc -l; }
+
+plan 16
+check_fails "it needs a directory" "DESTDIR=DIR" make kselftest-install
+mkdir "$tree" && echo other:test.sh >"$tree/kselftest-list.txt"
+require "it installs for the debug kernel" make kselftest-install KERNEL=debug DESTDIR="$tree"
+# The toolchain root stands in for a user's machine.
+require "and for a kernel of the user's" scripts/in-toolchain --bind "$SCRATCH" \
+	make -j"$(nproc)" KDIR="$(scripts/setup/kernel stock)/build" kselftest-install DESTDIR="$tree"
+check_equal "each script is listed once, after another collection's" \
+	"other:test.sh$(cd tests/selftests && printf '\nibal:%s' *.sh)" "$(<"$tree/kselftest-list.txt")"
+check "config and settings are there" ls "$tree"/ibal/{config,settings}
+check_equal "the debug kernel has all that config asks for" "" \
+	"$(grep -vxFf "$(scripts/setup/kernel debug)/build/.config" tests/selftests/config)"
+
+check "the stock kernel runs them, beside another device" away stock own <<-'END'
+	./run_kselftest.sh -c ibal
+END
+all=$(scripts_with .) lacking=$(scripts_with 'run_kunit|need_siw|need_mock_dma')
+check_equal "all pass that can run there" "$((all - lacking)) ok $lacking ok # SKIP" "$(verdicts own)"
+check_equal "the others say what they need" \
+	$'needs KUnit, with its results in debugfs\nneeds siw\nneeds swiotlb=force and an IOMMU' "$(skips own)"
+
+check "the debug kernel runs them on a given device" away debug given --iommu --append swiotlb=force <<-'END'
+	for setting in IBAL_DEVICE=absent IBAL_ADDRESS=192.0.2.99 'IBAL_DEVICE=rxe0 IBAL_ADDRESS=127.0.0.1'; do
+		env $setting ibal/rping.sh
+		echo "status $?"
+	done >../refusals
+	state() { rdma dev show rxe0; rdma link show rxe0; ip address show dummy0; }
+	state >../before
+	ip monitor link address dev dummy0 >../changes &
+	rdma monitor >../events &
+	IBAL_DEVICE=rxe0 IBAL_ADDRESS=192.0.2.1 ./run_kselftest.sh -c ibal || exit
+	state >../after
+END
+whole=$(scripts_with '^need_own_link')
+check_equal "all pass that leave it as it is" "$((all - whole)) ok $whole ok # SKIP" "$(verdicts given)"
+check_equal "nothing else is skipped" "would delete or reconfigure the device" "$(skips given)"
+check "the device is the same one, as it was" cmp "$SCRATCH"/{before,after}
+check_equal "and nothing changed it in between" "" "$(cat "$SCRATCH/changes"; grep rxe0 "$SCRATCH/events")"
+check "such a change would have been seen" grep siw_ibal "$SCRATCH/events"
+check_match "a wrong setting fails, and is named" \
+	"no RDMA device is named 'absent'.*status 1.*no interface has.*status 1.*not port 1 of rxe0.status 1" \
+	"$(<"$SCRATCH/refusals")"
