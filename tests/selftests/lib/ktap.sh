@@ -137,7 +137,7 @@ wait_until() {
 	local _deadline=$((SECONDS + TIME_LIMIT))
 	until "$@"; do
 		[ $SECONDS -le $_deadline ] || { diag "not within $TIME_LIMIT s: $*"; return 1; }
-		read -rt 0.1 <>"$SCRATCH/.silent"
+		read -rt 0.1 <>"$SCRATCH/.silent" || true
 	done
 }
 
