@@ -88,7 +88,7 @@ def qemu_command(options: argparse.Namespace, exchange: Path, initramfs: Path,
     disk = escaped(options.guest / "root.img")
     command += ["-drive", f"file={disk},format=raw,if=virtio,snapshot=on"]
     tags = {f"share{index}": path for index, path in enumerate(options.share)}
-    for tag, path in {"exchange": exchange, **tags}.items():
+    for tag, path in {"exchange": exchange, "modules": exchange / "modules", **tags}.items():
         command += ["-virtfs",
                     f"local,path={escaped(path)},mount_tag={tag},security_model=none,"
                     "multidevs=remap"]

@@ -4,8 +4,9 @@
 # What each test that loads modules sources: ktap.sh, link.sh, and views of the kernel and of ibal.
 
 # The scripts' directory. An installed one also has the programs, and modules/RELEASE.
-SELFTESTS=$(cd "${BASH_SOURCE[0]%/*}/.." && pwd -P)
-PATH=$SELFTESTS:$PATH
+SELFTESTS=${BASH_SOURCE[0]%/lib/*}
+[[ $SELFTESTS == /* ]] || SELFTESTS=$PWD/$SELFTESTS
+[ ! -d "$SELFTESTS/modules" ] || PATH=$SELFTESTS:$PATH
 
 . "$SELFTESTS/lib/ktap.sh"
 . "$SELFTESTS/lib/link.sh"
@@ -21,7 +22,8 @@ module_loaded() { [ -e "/sys/module/${1//-/_}/initstate" ]; }
 need_modules() {
 	local name
 	for name; do
-		[ -e "$_shipped/$name.ko" ] || modprobe -qn "$name" || skip_all "needs the module $name"
+		[ -e "$_shipped/$name.ko" ] || module_loaded "$name" || modprobe -qn "$name" ||
+			skip_all "needs the module $name"
 	done
 }
 
@@ -140,7 +142,7 @@ counter() {
 }
 
 [ $EUID = 0 ] || skip_all "needs root"
-mountpoint -q /sys/kernel/debug || skip_all "needs debugfs mounted"
+[[ $(</proc/mounts) == *" /sys/kernel/debug debugfs "* ]] || skip_all "needs debugfs mounted"
 [[ ! -d $SELFTESTS/modules || -d $_shipped ]] ||
 	skip_all "the test modules were built for $(ls -m "$SELFTESTS/modules"), not ${_shipped##*/}"
 need_programs ip rdma

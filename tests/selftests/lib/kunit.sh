@@ -3,7 +3,7 @@
 #
 # Runs KUnit suites by loading their modules, and reports each case. Source it after common.sh.
 
-modprobe -q kunit
+[ -d /sys/module/kunit ] || modprobe -q kunit
 [ -d /sys/kernel/debug/kunit ] || skip_all "needs KUnit, with its results in debugfs"
 
 # Turns the nested KTAP of SUITE into lines of "pass|fail|skipped NAME" and "diag TEXT".

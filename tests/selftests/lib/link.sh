@@ -26,7 +26,8 @@ need_link() {
 			skip_all "cannot make an rxe link"
 		defer _remove $LINK
 	fi
-	modprobe -a rdma_ucm ib_umad || skip_all "needs rdma_ucm and ib_umad"
+	{ module_loaded rdma_ucm && module_loaded ib_umad; } || modprobe -a rdma_ucm ib_umad ||
+		skip_all "needs rdma_ucm and ib_umad"
 	for device in "$_DEVICES"/*; do
 		[ "${device##*/}" = "$LINK" ] || OTHER_LINKS+=" ${device##*/}"
 	done
