@@ -3,6 +3,8 @@
 #
 # The fault sweep of tests/stress/sweep: each allocation and each verb under each public
 # call fails in turn. SWEEP_ONLY names some stories, with commas between.
+#
+# vm: --iommu --append swiotlb=force
 . "${0%/*}/../selftests/lib/common.sh"
 
 # The calls that only read a field of their argument, or check a length or a type.
