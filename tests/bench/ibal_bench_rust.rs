@@ -12,7 +12,7 @@ mod cases {
 }
 mod harness;
 mod pool_loops;
-#[path = "../modules/common/user_mapping.rs"]
+#[path = "../modules/common/rig/user_mapping.rs"]
 mod user_mapping;
 
 use harness::{Area, Registration};

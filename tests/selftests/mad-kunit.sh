@@ -9,4 +9,4 @@
 
 need_link
 run_kunit "ibal_mad_c_kunit ibal_mad_rust_kunit" \
-	ibal_mad ibal_mad_dma ibal_mad_rust ibal_rust_dma
+	ibal_mad ibal_mad_dma ibal_mad_rust

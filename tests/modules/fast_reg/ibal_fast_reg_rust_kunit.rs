@@ -1,73 +1,31 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Fast registration from safe Rust, on rxe, siw and both devices of the mock provider.
+//! Fast registration from safe Rust, on the device under test, siw and both mock devices.
 
+mod integrity;
 #[path = "../common/rig.rs"]
 mod rig;
-#[path = "../common/user_mapping.rs"]
-mod user_mapping;
+mod user_memory;
 
-use core::net::Ipv4Addr;
-use ibal::{
-    Access, Buffer, Client, CmId, Demand, Destroy, Device, Domain, Exposed, FastRegPool, Listener,
-    MapOptions, Mapped, Memory, MrWaiter, Object, Queue, Received, Remote,
-};
-use kernel::{page::Page, prelude::*};
-use rig::{eventually, Mailbox};
+use kernel::page::Page;
+use rig::*;
 
-module! {
-    type: FastRegTest,
-    name: "ibal_fast_reg_rust_kunit",
-    description: "Tests of ibal's fast registration from Rust",
-    license: "GPL",
-}
+test_module!(
+    "ibal_fast_reg_rust_kunit",
+    "Tests of ibal's fast registration from Rust"
+);
 
-struct FastRegTest;
-
-impl kernel::Module for FastRegTest {
-    fn init(_module: &'static ThisModule) -> Result<Self> {
-        Ok(Self)
-    }
-}
-
-const SIW_ADDRESS: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 1);
 const SEND_DEPTH: u32 = 12;
 /// It takes three MRs. A bounce buffer could part a tail of less than a page from the rest.
 const LONG: usize = 10 * 4096;
 
-/// Fails the test for one device, and says where.
-macro_rules! ensure {
-    ($condition:expr) => {
-        if !$condition {
-            pr_err!("line {}: {}\n", line!(), stringify!($condition));
-            return Err(EPROTO);
-        }
-    };
-}
-
-mod integrity;
-mod user_memory;
-
 /// What a peer is told of one MR.
 type Extent = (Remote, u32);
 
-/// A queue of ours, and the peer's end of it.
-struct Link {
-    ours: Queue,
-    peer: Queue,
-}
-
-struct Rig<'a> {
-    client: &'a Client,
-    domain: Domain,
+struct Fixture<'a> {
+    rig: &'a Rig,
+    domain: &'a Domain,
     pool: FastRegPool,
-}
-
-/// The outcome of an operation, once its closure has been called.
-fn wait<T: Unpin + Send + 'static>(start: impl FnOnce(Mailbox<T>) -> Result) -> Result<T> {
-    let outcome = Mailbox::new()?;
-    start(outcome.clone())?;
-    outcome.take()
 }
 
 fn pattern(len: usize, seed: u8) -> Result<Buffer> {
@@ -79,36 +37,14 @@ fn pattern(len: usize, seed: u8) -> Result<Buffer> {
     Ok(buffer)
 }
 
-impl Rig<'_> {
+impl Fixture<'_> {
     fn link(&self) -> Result<Link> {
-        let builder = |domain| Queue::builder(domain).send_depth(SEND_DEPTH).recv_depth(8);
-        match builder(&self.domain).loopback(1) {
-            Err(EOPNOTSUPP) => {}
-            queue => {
-                return queue.map(|ours| Link {
-                    peer: ours.clone(),
-                    ours,
-                })
-            }
-        }
-        static PORTS: rig::Counter = rig::Counter::new();
-        let address = (SIW_ADDRESS, 7300 + PORTS.bump() as u16).into();
-        let accepted = Mailbox::new()?;
-        let (domain, post) = (self.domain.clone(), accepted.clone());
-        let _listener = Listener::bind(self.client, address, move |id| {
-            let peer = Queue::builder(&domain).connected(&id)?;
-            peer.accept(&[]).map(|()| post.post(peer))
-        })?;
-        let ours = builder(&self.domain).connected(&CmId::resolve(self.client, address)?)?;
-        ours.connect(&[])?;
-        Ok(Link {
-            ours,
-            peer: accepted.take()?,
-        })
+        let ours = self.rig.queue().send_depth(SEND_DEPTH).recv_depth(8);
+        self.rig.link(ours, self.domain)
     }
 
     fn map<M: Memory>(&self, memory: M, options: impl Into<MapOptions>) -> Result<Mapped<M>> {
-        Ok(self.pool.map_wait(memory, options, None, None)?)
+        Ok(self.pool.map_wait(memory, options, None, limit())?)
     }
 
     /// Returns what the peer was told, beside the memory.
@@ -130,23 +66,13 @@ impl Rig<'_> {
         mapped
             .remotes()
             .try_for_each(|remote| remotes.push(remote, GFP_KERNEL))?;
-        link.peer.recv(Buffer::new(8)?, |_, _| ())?;
-        let exposed = wait(|done| {
-            Ok(link
-                .ours
-                .send_exposing(mapped, Buffer::new(1)?, move |outcome, _| {
-                    done.post(outcome)
-                })?)
-        })?;
-        Ok((exposed?, remotes))
+        Ok((send_exposing(link, mapped, Buffer::new(1)?)?, remotes))
     }
 
     fn peer_reads(&self, link: &Link, (from, len): Extent) -> Result<Buffer> {
         let sink = self.map(Buffer::paged(len as usize)?, Access::ReadInto)?;
         Ok(wait(|done| {
-            Ok(link
-                .peer
-                .read_into(sink, from, move |read| done.post(read))?)
+            link.peer.read_into(sink, from, |read| done.keep(read))
         })??)
     }
 
@@ -154,65 +80,50 @@ impl Rig<'_> {
     fn is_dead(&self, remote: Extent) -> Result<bool> {
         let link = self.link()?;
         self.peer_replies(&link, None)?;
-        Ok(self.peer_reads(&link, remote).is_err())
+        Ok(self
+            .peer_reads(&link, remote)
+            .is_err_and(|error| error != ETIMEDOUT))
     }
 
     /// After a message from us, as iWARP wants, the peer sends one that may invalidate `rkey`.
     fn peer_replies(&self, link: &Link, rkey: Option<u32>) -> Result<Received> {
-        wait(|done| {
-            link.peer
-                .recv(Buffer::new(8)?, move |received, _| done.post(received))?;
-            Ok(link.ours.send(Buffer::new(1)?, |_, _| ())?)
-        })??;
-        wait(|done| {
-            link.ours
-                .recv(Buffer::new(8)?, move |received, _| done.post(received))?;
-            Ok(match rkey {
-                Some(rkey) => link
-                    .peer
-                    .send_and_invalidate(Buffer::new(1)?, rkey, |_, _| ()),
-                None => link.peer.send(Buffer::new(1)?, |_, _| ()),
-            }?)
-        })?
+        let arrival = receive(&link.peer, 8)?;
+        link.ours.send(Buffer::new(1)?, |_, _| ())?;
+        arrival.wait(limit())??;
+        let ((done, reply), message) = (Pending::new()?, Buffer::new(1)?);
+        link.ours.recv(Buffer::new(8)?, |got, _| done.keep(got))?;
+        match rkey {
+            Some(rkey) => link.peer.send_and_invalidate(message, rkey, |_, _| ())?,
+            None => link.peer.send(message, |_, _| ())?,
+        }
+        reply.wait(limit())?
     }
 }
 
-fn finish<M: Send + Unpin + 'static>(exposed: Exposed<M>) -> Result<M> {
+fn send_exposing<M: Send + Unpin + 'static>(
+    link: &Link,
+    mapped: Mapped<M>,
+    message: Buffer,
+) -> Result<Exposed<M>> {
+    link.peer.recv(Buffer::new(8)?, |_, _| ())?;
+    let queue = &link.ours;
     Ok(wait(|done| {
-        Ok(exposed.finish(move |memory| done.post(memory))?)
+        queue.send_exposing(mapped, message, |sent, _| done.keep(sent))
     })??)
 }
 
-fn on_each_device(test: impl Fn(&Rig<'_>) -> Result) -> Result {
-    let client = Client::open(
-        kernel::module::this_module::<FastRegTest>(),
-        c"fast_reg_test",
-        (),
-    )?;
-    let run = |device: &Device| {
-        let domain = Domain::new(device)?;
-        let pool = FastRegPool::builder(&domain)
-            .min(8)
-            .max(8)
-            .max_pages(4)
-            .build()?;
-        test(&Rig {
-            client: &client,
-            domain,
-            pool,
-        })
-    };
-    let failed = |device: &Device, error: &Error| pr_err!("on {}: {:?}\n", device, error);
-    let passed = client
-        .devices()
-        .filter(|device| {
-            run(device)
-                .inspect_err(|error| failed(device, error))
-                .is_ok()
-        })
-        .count();
-    client.close();
-    (passed == 4).then_some(()).ok_or(EPROTO)
+fn finish<M: Send + Unpin + 'static>(exposed: Exposed<M>) -> Result<M> {
+    Ok(wait(|done| exposed.finish(|memory| done.keep(memory)))??)
+}
+
+fn on_each_device(test: impl Fn(&Fixture<'_>) -> Result) -> Result {
+    let names = [env().device(), env().siw_device(), MOCK_BOUNCE, MOCK_IOMMU];
+    on_devices(&names, &|rig| {
+        let domain = &rig.domain;
+        let pool = FastRegPool::builder(domain).min(8).max(8);
+        let pool = pool.max_pages(4).build()?;
+        test(&Fixture { rig, domain, pool })
+    })
 }
 
 #[kunit_tests(ibal_fast_reg)]
@@ -221,27 +132,26 @@ mod tests {
 
     #[test]
     fn a_peer_reads_and_writes_until_the_invalidation() -> Result {
-        on_each_device(|rig| {
-            let link = rig.link()?;
-            let (exposed, remotes) = rig.expose(&link, pattern(LONG, 1)?, Access::PeerReadWrite)?;
+        on_each_device(|fx| {
+            let link = fx.link()?;
+            let (exposed, remotes) = fx.expose(&link, pattern(LONG, 1)?, Access::PeerReadWrite)?;
             let (old, new, mut at) = (pattern(LONG, 1)?, pattern(LONG, 2)?, 0);
             ensure!(remotes.len() == 3);
             for &(remote, len) in &remotes {
-                ensure!(*rig.peer_reads(&link, (remote, len))? == old[at..][..len as usize]);
+                ensure!(*fx.peer_reads(&link, (remote, len))? == old[at..][..len as usize]);
                 let part = MapOptions::from(Access::WriteFrom)
                     .offset(at)
                     .size(len as usize);
-                let source = rig.map(pattern(LONG, 2)?, part)?;
+                let source = fx.map(pattern(LONG, 2)?, part)?;
                 wait(|done| {
-                    Ok(link
-                        .peer
-                        .write_from(source, remote, move |written| done.post(written))?)
+                    link.peer
+                        .write_from(source, remote, |written| done.keep(written))
                 })??;
                 at += len as usize;
             }
-            rig.peer_replies(&link, None)?;
+            fx.peer_replies(&link, None)?;
             ensure!(*finish(exposed)? == *new);
-            ensure!(rig.is_dead(remotes[2])?);
+            ensure!(fx.is_dead(remotes[2])?);
             Ok(())
         })
     }
@@ -249,50 +159,47 @@ mod tests {
     #[test]
     fn map_wait_gets_the_mrs_that_bouncing_adds() -> Result {
         const OFFSET: usize = 100;
-        let past_demand = rig::Counter::new();
-        on_each_device(|rig| {
+
+        on_each_device(|fx| {
             let options = MapOptions::from(Access::PeerRead).offset(OFFSET);
             let mut pages = KVec::new();
             for _ in 0..2 {
                 pages.push(Page::alloc_page(GFP_KERNEL)?, GFP_KERNEL)?;
             }
+            let mut past_demand = false;
             // Neighbours bounce as one, so both orders are tried.
             for _ in 0..2 {
-                ensure!(rig.pool.demand(&pages, options)?.count == 1);
-                let mapped = rig.map(pages, options)?;
+                ensure!(fx.pool.demand(&pages, options)?.count == 1);
+                let mapped = fx.map(pages, options)?;
                 ensure!(mapped.size() == 2 * 4096 - OFFSET);
-                if mapped.remotes().count() > 1 {
-                    past_demand.bump();
-                }
+                past_demand |= mapped.remotes().count() > 1;
                 pages = mapped.cancel();
                 pages.reverse();
             }
+            ensure!(past_demand || !is_named(&fx.rig.device, MOCK_BOUNCE));
             Ok(())
-        })?;
-        assert!(past_demand.get() != 0);
-        Ok(())
+        })
     }
 
     #[test]
     fn f7_only_a_fresh_invalidation_of_its_own_key_counts() -> Result {
-        on_each_device(|rig| {
-            let link = rig.link()?;
-            let (mut a, of_a) = rig.expose(&link, pattern(64, 1)?, Access::PeerRead)?;
-            let (mut b, of_b) = rig.expose(&link, pattern(64, 2)?, Access::PeerRead)?;
-            let reply = rig.peer_replies(&link, Some(of_b[0].0.rkey))?;
+        on_each_device(|fx| {
+            let link = fx.link()?;
+            let (mut a, of_a) = fx.expose(&link, pattern(64, 1)?, Access::PeerRead)?;
+            let (mut b, of_b) = fx.expose(&link, pattern(64, 2)?, Access::PeerRead)?;
+            let reply = fx.peer_replies(&link, Some(of_b[0].0.rkey))?;
             ensure!(a.note(&reply) == Err(ENOKEY) && b.note(&reply).is_ok());
             let at_once = Mailbox::new()?;
             let post = at_once.clone();
             b.finish(move |memory| post.post(memory.is_ok()))?;
-            let is_iwarp = link.ours.number() != link.peer.number();
-            ensure!((is_iwarp || at_once.count() == 1) && at_once.take()?);
-            ensure!(rig.peer_reads(&link, of_a[0]).is_ok());
+            ensure!((fx.rig.is_siw() || at_once.count() == 1) && at_once.take()?);
+            ensure!(fx.peer_reads(&link, of_a[0]).is_ok());
             finish(a)?;
 
             // Brings the same key round again, and replays the old message.
             let (mut again, mut others) = (None, KVec::new());
             while again.is_none() {
-                let mapped = rig.pool.get(0)?.map(Buffer::new(8)?, Access::PeerRead)?;
+                let mapped = fx.pool.get(0)?.map(Buffer::new(8)?, Access::PeerRead)?;
                 let difference = mapped
                     .remotes()
                     .next()
@@ -303,15 +210,7 @@ mod tests {
                     _ => {}
                 }
             }
-            let mapped = again.ok_or(EPROTO)?;
-            link.peer.recv(Buffer::new(8)?, |_, _| ())?;
-            let mut c = wait(|done| {
-                Ok(link
-                    .ours
-                    .send_exposing(mapped, Buffer::new(1)?, move |outcome, _| {
-                        done.post(outcome)
-                    })?)
-            })??;
+            let mut c = send_exposing(&link, again.ok_or(EPROTO)?, Buffer::new(1)?)?;
             ensure!(c.note(&reply) == Err(ENOKEY));
             finish(c).map(drop)
         })
@@ -319,44 +218,44 @@ mod tests {
 
     #[test]
     fn f8_revoking_or_dropping_kills_the_key_and_spares_the_queue() -> Result {
-        on_each_device(|rig| {
-            let link = rig.link()?;
-            let (exposed, first) = rig.expose(&link, pattern(64, 1)?, Access::PeerRead)?;
+        on_each_device(|fx| {
+            let link = fx.link()?;
+            let (exposed, first) = fx.expose(&link, pattern(64, 1)?, Access::PeerRead)?;
             ensure!(*exposed.revoke()? == *pattern(64, 1)?);
             let mut pages = KVec::new();
             pages.push(Page::alloc_page(GFP_KERNEL)?, GFP_KERNEL)?;
-            let (exposed, second) = rig.expose(&link, pages, Access::PeerRead)?;
-            wait(|done| Ok(exposed.revoke_then(move |memory| done.post(memory))?))??;
-            let (exposed, third) = rig.expose(&link, pattern(64, 1)?, Access::PeerRead)?;
+            let (exposed, second) = fx.expose(&link, pages, Access::PeerRead)?;
+            wait(|done| exposed.revoke_then(|memory| done.keep(memory)))??;
+            let (exposed, third) = fx.expose(&link, pattern(64, 1)?, Access::PeerRead)?;
             drop(exposed);
             // All eight are there only once the dropped one has been destroyed and replaced.
             drop(
-                rig.pool
-                    .get_wait(Demand { count: 8, pages: 0 }, None, None)?,
+                fx.pool
+                    .get_wait(Demand { count: 8, pages: 0 }, None, limit())?,
             );
-            ensure!(rig.is_dead(first[0])? && rig.is_dead(second[0])? && rig.is_dead(third[0])?);
-            rig.peer_replies(&link, None).map(drop)
+            ensure!(fx.is_dead(first[0])? && fx.is_dead(second[0])? && fx.is_dead(third[0])?);
+            fx.peer_replies(&link, None).map(drop)
         })
     }
 
     #[test]
     fn f6_a_full_queue_pushes_back_and_never_holds_up_an_invalidation() -> Result {
-        on_each_device(|rig| {
-            let link = rig.link()?;
+        on_each_device(|fx| {
+            let link = fx.link()?;
             let mut open = KVec::new();
             for _ in 0..2 {
                 open.push(
-                    rig.expose(&link, pattern(LONG, 1)?, Access::PeerRead)?.0,
+                    fx.expose(&link, pattern(LONG, 1)?, Access::PeerRead)?.0,
                     GFP_KERNEL,
                 )?;
             }
-            if let Ok(tiny) = Queue::builder(&rig.domain).send_depth(2).loopback(1) {
-                let mapped = rig.map(Buffer::new(8)?, Access::PeerRead)?;
+            if let Ok(tiny) = Queue::builder(fx.domain).send_depth(2).loopback(1) {
+                let mapped = fx.map(Buffer::new(8)?, Access::PeerRead)?;
                 let refused = tiny.send_exposing(mapped, Buffer::new(1)?, |_, _| ()).err();
                 ensure!(refused.map(|refused| refused.error) == Some(ENOSPC));
             }
             // Six of the twelve slots are kept for the invalidations, and this takes seven.
-            let other = FastRegPool::builder(&rig.domain).max_pages(4).build()?;
+            let other = FastRegPool::builder(fx.domain).max_pages(4).build()?;
             let demand = Demand { count: 3, pages: 0 };
             let mapped = other
                 .get_many(demand)?
@@ -371,23 +270,17 @@ mod tests {
                 .try_for_each(|exposed| finish(exposed).map(drop))?;
 
             let (mapped, message) = refused.memory;
-            link.peer.recv(Buffer::new(8)?, |_, _| ())?;
-            let retried = wait(|done| {
-                Ok(link
-                    .ours
-                    .send_exposing(mapped, message, move |outcome, _| done.post(outcome))?)
-            })?;
-            finish(retried?).map(drop)
+            finish(send_exposing(&link, mapped, message)?).map(drop)
         })
     }
 
     #[test]
     fn the_keys_of_a_destroyed_queue_are_dead_under_their_handles() -> Result {
-        on_each_device(|rig| {
-            let link = rig.link()?;
-            let (exposed, remotes) = rig.expose(&link, pattern(64, 1)?, Access::PeerRead)?;
+        on_each_device(|fx| {
+            let link = fx.link()?;
+            let (exposed, remotes) = fx.expose(&link, pattern(64, 1)?, Access::PeerRead)?;
             link.ours.destroy();
-            ensure!(rig.is_dead(remotes[0])?);
+            ensure!(fx.is_dead(remotes[0])?);
             let refused = exposed.finish(drop).err().ok_or(EPROTO)?;
             ensure!(refused.error == ENODEV && refused.memory.revoke().is_ok());
             Ok(())
@@ -396,29 +289,25 @@ mod tests {
 
     #[test]
     fn a_reserve_is_kept_from_others_and_a_waiter_is_called() -> Result {
-        on_each_device(|rig| {
-            let pool = FastRegPool::builder(&rig.domain)
+        on_each_device(|fx| {
+            let pool = FastRegPool::builder(fx.domain)
                 .min(1)
                 .max(2)
                 .max_pages(1)
                 .build()?;
             let (reserve, one) = (pool.reserve(1)?, Demand { count: 1, pages: 0 });
             let answers = Mailbox::new()?;
-            let post = answers.clone();
-            let waiter = MrWaiter::new(&pool, move |mrs| post.post(mrs))?;
+            let waiter = MrWaiter::new(&pool, answers.sender())?;
             let shared = waiter.get(one)?;
             ensure!(shared.is_some() && waiter.get(one)?.is_none());
             let own = reserve.get(0)?;
             drop(shared);
             ensure!(answers.take()??.count() == 1);
 
-            let gone = Mailbox::new()?;
-            let post = gone.clone();
-            reserve.when_released(move || post.post(()))?;
+            let gone = release_of(&reserve)?;
             drop(reserve);
             ensure!(own.map(Buffer::new(8)?, Access::WriteFrom).is_ok());
-            ensure!(eventually(|| gone.count() == 1));
-            Ok(())
+            gone.take()
         })
     }
 }

@@ -3,7 +3,6 @@
 //! Integrity MRs, on the mock provider, which makes and checks protection information in memory.
 
 use super::*;
-use ibal::{Dif, DifField, Failed, Integrity};
 
 const BLOCK: usize = 512;
 const BLOCKS: usize = 16;
@@ -19,67 +18,70 @@ fn checks(first_block: u32) -> Integrity {
         .check(DifField::RefTag)
 }
 
-/// Gives `test` a pool of one integrity MR, on the two devices that have such.
-fn on_each_mock(test: impl Fn(&Rig<'_>, &FastRegPool) -> Result) -> Result {
-    let capable = rig::Counter::new();
-    on_each_device(|rig| {
-        let builder = FastRegPool::builder(&rig.domain).min(1).max(1).max_pages(2);
-        match builder.integrity(true).build() {
-            Err(EOPNOTSUPP) => {
-                ensure!(link(rig).err() == Some(EOPNOTSUPP));
-                Ok(())
-            }
-            pool => test(rig, &pool?).map(|()| _ = capable.bump()),
+/// Gives `test` a pool of one integrity MR. The mock devices have such; rxe and siw must refuse.
+fn on_each_mock(test: impl Fn(&Fixture<'_>, &FastRegPool) -> Result) -> Result {
+    on_each_device(|fx| {
+        let builder = FastRegPool::builder(fx.domain).min(1).max(1).max_pages(2);
+        let pool = builder.integrity(true).build();
+        if [MOCK_BOUNCE, MOCK_IOMMU]
+            .iter()
+            .any(|name| is_named(&fx.rig.device, name))
+        {
+            return test(fx, &pool?);
         }
-    })?;
-    ensure!(capable.get() == 2);
-    Ok(())
+        if pool.is_err() || fx.rig.is_rxe() || fx.rig.is_siw() {
+            ensure!(pool.err() == Some(EOPNOTSUPP));
+            ensure!(
+                Queue::builder(fx.domain)
+                    .integrity(true)
+                    .loopback(PORT)
+                    .err()
+                    == Some(EOPNOTSUPP)
+            );
+        }
+        Ok(())
+    })
 }
 
-fn link(rig: &Rig<'_>) -> Result<Link> {
-    let ours = Queue::builder(&rig.domain).integrity(true).loopback(1)?;
-    let peer = ours.clone();
-    Ok(Link { ours, peer })
+fn link(fx: &Fixture<'_>) -> Result<Link> {
+    fx.rig
+        .link(Queue::builder(fx.domain).integrity(true), fx.domain)
 }
 
 fn map(pool: &FastRegPool, memory: Both, access: Access, how: Integrity) -> Result<Mapped<Both>> {
-    let mr = pool.get_wait(Demand { count: 1, pages: 0 }, None, None)?;
+    let mr = pool.get_wait(Demand { count: 1, pages: 0 }, None, limit())?;
     Ok(mr.map_integrity(memory.0, memory.1, access, how)?)
 }
 
 /// Reads a pattern from the peer, and has the device protect it from block 70 on.
-fn protected_pattern(rig: &Rig<'_>, link: &Link, pool: &FastRegPool) -> Result<Both> {
-    let (source, remotes) = rig.expose(link, pattern(BLOCKS * BLOCK, 3)?, Access::PeerRead)?;
+fn protected_pattern(fx: &Fixture<'_>, link: &Link, pool: &FastRegPool) -> Result<Both> {
+    let (source, remotes) = fx.expose(link, pattern(BLOCKS * BLOCK, 3)?, Access::PeerRead)?;
     let empty = (
         Buffer::paged(BLOCKS * BLOCK)?,
         Some(Buffer::new(BLOCKS * 8)?),
     );
     let sink = map(pool, empty, Access::ReadInto, checks(70))?;
     let from = remotes[0].0;
-    let memory = wait(|done| {
-        Ok(link
-            .ours
-            .read_into(sink, from, move |read| done.post(read))?)
-    })??;
+    let memory = wait(|done| link.ours.read_into(sink, from, |read| done.keep(read)))??;
     finish(source).map(|_| memory)
 }
 
 /// Lets the peer read `memory`, and perhaps invalidate its key.
 fn serve(
-    rig: &Rig<'_>,
+    fx: &Fixture<'_>,
     link: &Link,
     mapped: Mapped<Both>,
     peer_invalidates: bool,
 ) -> Result<Exposed<Both>> {
-    let (mut exposed, remotes) = rig.expose_mapped(link, mapped)?;
-    ensure!(rig.peer_reads(link, remotes[0])?.len() == BLOCKS * BLOCK);
+    let (mut exposed, remotes) = fx.expose_mapped(link, mapped)?;
+    ensure!(fx.peer_reads(link, remotes[0])?.len() == BLOCKS * BLOCK);
     let rkey = peer_invalidates.then_some(remotes[0].0.rkey);
-    exposed.note(&rig.peer_replies(link, rkey)?)?;
+    exposed.note(&fx.peer_replies(link, rkey)?)?;
     Ok(exposed)
 }
 
 fn failure(exposed: Exposed<Both>) -> Result<Failed<Both>> {
-    let outcome = wait(|done| Ok(exposed.finish(move |outcome| done.post(outcome))?))?;
+    let outcome = wait(|done| exposed.finish(|outcome| done.keep(outcome)))?;
     outcome.err().ok_or(EPROTO)
 }
 
@@ -89,25 +91,25 @@ mod tests {
 
     #[test]
     fn protection_is_made_on_the_way_in_and_passes_on_the_way_out() -> Result {
-        on_each_mock(|rig, pool| {
-            let link = link(rig)?;
-            let memory = protected_pattern(rig, &link, pool)?;
+        on_each_mock(|fx, pool| {
+            let link = link(fx)?;
+            let memory = protected_pattern(fx, &link, pool)?;
             ensure!(*memory.0 == *pattern(BLOCKS * BLOCK, 3)?);
             let tuples = memory.1.as_deref().ok_or(EPROTO)?;
             ensure!(tuples[2..8] == [0xab, 0, 0, 0, 0, 70]);
             ensure!(tuples[BLOCKS * 8 - 1] == 70 + BLOCKS as u8 - 1);
             let mapped = map(pool, memory, Access::PeerRead, checks(70))?;
-            finish(serve(rig, &link, mapped, false)?).map(drop)
+            finish(serve(fx, &link, mapped, false)?).map(drop)
         })
     }
 
     #[test]
     fn a_failed_check_is_an_error_after_either_invalidation() -> Result {
-        on_each_mock(|rig, pool| {
-            let link = link(rig)?;
-            let memory = protected_pattern(rig, &link, pool)?;
+        on_each_mock(|fx, pool| {
+            let link = link(fx)?;
+            let memory = protected_pattern(fx, &link, pool)?;
             let mapped = map(pool, memory, Access::PeerRead, checks(71))?;
-            let failed = failure(serve(rig, &link, mapped, false)?)?;
+            let failed = failure(serve(fx, &link, mapped, false)?)?;
             let found = failed.mismatch.ok_or(EPROTO)?;
             ensure!(failed.error == EILSEQ && found.field == DifField::RefTag);
             ensure!((found.expected, found.actual) == (71, 70));
@@ -115,7 +117,7 @@ mod tests {
             let mut memory = failed.memory.ok_or(EPROTO)?;
             memory.0[9 * BLOCK] ^= 1;
             let mapped = map(pool, memory, Access::PeerRead, checks(70))?;
-            let failed = failure(serve(rig, &link, mapped, true)?)?;
+            let failed = failure(serve(fx, &link, mapped, true)?)?;
             let found = failed.mismatch.ok_or(EPROTO)?;
             ensure!(found.field == DifField::Guard && found.offset == 9 * BLOCK as u64);
             ensure!(failed.memory.is_some() && link.ours.is_live());
@@ -125,21 +127,21 @@ mod tests {
 
     #[test]
     fn a_failure_that_nobody_read_does_not_pass_to_the_next_io() -> Result {
-        on_each_mock(|rig, pool| {
-            let link = link(rig)?;
-            let memory = protected_pattern(rig, &link, pool)?;
+        on_each_mock(|fx, pool| {
+            let link = link(fx)?;
+            let memory = protected_pattern(fx, &link, pool)?;
             let mapped = map(pool, memory, Access::PeerRead, checks(71))?;
             // The peer has killed the key, so the revocation keeps the MR.
-            let memory = serve(rig, &link, mapped, true)?.revoke()?;
+            let memory = serve(fx, &link, mapped, true)?.revoke()?;
             let mapped = map(pool, memory, Access::PeerRead, checks(70))?;
-            finish(serve(rig, &link, mapped, false)?).map(drop)
+            finish(serve(fx, &link, mapped, false)?).map(drop)
         })
     }
 
     #[test]
     fn a_plain_queue_refuses_an_integrity_mr() -> Result {
-        on_each_mock(|rig, pool| {
-            let refused = protected_pattern(rig, &rig.link()?, pool);
+        on_each_mock(|fx, pool| {
+            let refused = protected_pattern(fx, &fx.link()?, pool);
             ensure!(refused.err() == Some(EINVAL));
             Ok(())
         })
@@ -147,7 +149,7 @@ mod tests {
 
     #[test]
     fn sizes_must_fit_and_the_wire_counts_its_protection() -> Result {
-        on_each_mock(|rig, pool| {
+        on_each_mock(|fx, pool| {
             let size = |pool, data, tuples: Option<usize>, how| {
                 let memory = (Buffer::paged(data)?, tuples.map(Buffer::new).transpose()?);
                 map(pool, memory, Access::PeerRead, how).map(|mapped| mapped.size())
@@ -162,7 +164,7 @@ mod tests {
             ensure!(size(pool, 1024, None, on_wire(0)) == Err(EINVAL));
             ensure!(size(pool, 1024, None, Integrity::new(512)) == Err(EINVAL));
             ensure!(size(pool, 3 * 4096, None, on_wire(512)) == Err(E2BIG));
-            ensure!(size(&rig.pool, 1024, None, on_wire(512)) == Err(EINVAL));
+            ensure!(size(&fx.pool, 1024, None, on_wire(512)) == Err(EINVAL));
             let plain = pool.get(0)?.map(Buffer::new(8)?, Access::PeerRead);
             ensure!(plain.err().map(|refused| refused.error) == Some(EINVAL));
             Ok(())

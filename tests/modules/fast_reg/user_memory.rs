@@ -2,8 +2,7 @@
 
 //! User memory. The tests in C watch the pins, which both languages share.
 
-use super::{user_mapping::UserMapping, *};
-use ibal::UserMemory;
+use super::*;
 use kernel::{
     bindings,
     error::to_result,
@@ -14,13 +13,13 @@ use kernel::{
 /// More than one MR holds.
 const BYTES: usize = 5 * 4096 + 17;
 
-fn map(rig: &Rig<'_>, memory: UserMemory<'_>, access: Access) -> Result<Mapped<()>> {
-    let demand = rig.pool.demand_user(memory, access)?;
+fn map(fx: &Fixture<'_>, memory: UserMemory<'_>, access: Access) -> Result<Mapped<()>> {
+    let demand = fx.pool.demand_user(memory, access)?;
     ensure!(demand == Demand { count: 2, pages: 4 });
     // A bounce buffer can part the first and the last page from the others.
-    let mrs = rig
+    let mrs = fx
         .pool
-        .get_wait(Demand { count: 3, ..demand }, None, None)?;
+        .get_wait(Demand { count: 3, ..demand }, None, limit())?;
     mrs.map_user(memory, access)
 }
 
@@ -32,8 +31,8 @@ mod tests {
     fn bytes_go_from_one_user_buffer_to_another() -> Result {
         // SAFETY: A KUnit case runs in a thread of its own.
         to_result(unsafe { bindings::kunit_attach_mm() })?;
-        on_each_device(|rig| {
-            let (link, memory) = (rig.link()?, UserMapping::new(16 * 4096, false)?);
+        on_each_device(|fx| {
+            let (link, memory) = (fx.link()?, UserMapping::new(16 * 4096, false)?);
             let (from, into) = (100, 8 * 4096 + 100);
             let sent = pattern(BYTES, 6)?;
             UserSlice::new(memory.at(from), BYTES)
@@ -49,27 +48,19 @@ mod tests {
                 )
             };
             let (source, dest) = (source.try_into()?, dest.try_into()?);
-            ensure!(map(rig, source, Access::PeerWrite).err() == Some(EINVAL));
+            ensure!(map(fx, source, Access::PeerWrite).err() == Some(EINVAL));
 
             // One MR covers all of a contiguous buffer.
-            let roomy = FastRegPool::builder(&rig.domain).min(1).build()?;
+            let roomy = FastRegPool::builder(fx.domain).min(1).build()?;
             let relay = roomy
                 .get(0)?
                 .map(Buffer::new(BYTES)?, Access::PeerReadWrite)?;
-            let (relay, remotes) = rig.expose_mapped(&link, relay)?;
+            let (relay, remotes) = fx.expose_mapped(&link, relay)?;
             let remote = remotes[0].0;
-            let mapped = map(rig, source, Access::WriteFrom)?;
-            wait(|done| {
-                Ok(link
-                    .peer
-                    .write_from(mapped, remote, move |end| done.post(end))?)
-            })??;
-            let mapped = map(rig, dest, Access::ReadInto)?;
-            wait(|done| {
-                Ok(link
-                    .peer
-                    .read_into(mapped, remote, move |end| done.post(end))?)
-            })??;
+            let mapped = map(fx, source, Access::WriteFrom)?;
+            wait(|done| link.peer.write_from(mapped, remote, |end| done.keep(end)))??;
+            let mapped = map(fx, dest, Access::ReadInto)?;
+            wait(|done| link.peer.read_into(mapped, remote, |end| done.keep(end)))??;
             finish(relay)?;
 
             let mut arrived = Buffer::new(BYTES)?;

@@ -3,29 +3,12 @@
 //! Large pages, raw addresses, and a key that cannot be killed.
 
 use super::*;
-use kernel::str::CString;
 
 const LARGE: usize = 64 << 10;
 
-extern "C" {
-    fn ibal_mock_keep_next_mr();
-    fn ibal_mock_free_kept_mr() -> c_int;
-}
-
-/// Runs `test` in a domain on the device with that name.
-fn on(name: &CStr, test: impl Fn(&Domain) -> Result) -> Result {
-    let client = open()?;
-    let is_it =
-        |device: &_| CString::try_from_fmt(fmt!("{}", device)).is_ok_and(|its| *its == *name);
-    let device = client.devices().find(is_it).ok_or(ENODEV)?;
-    let outcome = test(&Domain::new(&device)?);
-    client.close();
-    outcome
-}
-
-fn large_pages_hold_their_bytes(domain: &Domain) -> Result {
-    let (pages, peer) = (FmrPages::new(2, LARGE as u32)?, Peer::new(domain)?);
-    let fmr = writable(domain).page_size(LARGE as u32).build()?;
+fn large_pages_hold_their_bytes(rig: &Rig) -> Result {
+    let (pages, peer) = (FmrPages::new(2, LARGE as u32)?, Peer::new(rig)?);
+    let fmr = writable(&rig.domain).page_size(LARGE as u32).build()?;
     ensure!(fmr.map(&pages, ADDRESS + PAGE_SIZE as u64) == Err(EINVAL));
     ensure!(fmr.map(&pages_of(1, 0)?, ADDRESS) == Err(EINVAL));
     let mapping = fmr.map(&pages, ADDRESS)?;
@@ -36,26 +19,26 @@ fn large_pages_hold_their_bytes(domain: &Domain) -> Result {
     ensure!(seen == *b"across");
     pages.write(2 * LARGE - 3, b"end")?;
     ensure!(*peer.read(at(mapping.remote(), 2 * LARGE - 3), 3)? == *b"end");
-    ensure!(first_byte(domain, at(mapping.remote(), 2 * LARGE)) == Err(EACCES));
+    ensure!(first_byte(rig, at(mapping.remote(), 2 * LARGE)) == Err(EACCES));
     fmr.unmap()?;
-    ensure!(first_byte(domain, mapping.remote()) == Err(EACCES));
+    ensure!(first_byte(rig, mapping.remote()) == Err(EACCES));
     Ok(())
 }
 
-/// rxe's DMA addresses are virtual ones.
-fn raw_addresses_map_in_their_order(domain: &Domain) -> Result {
+fn raw_addresses_map_in_their_order(rig: &Rig) -> Result {
+    if !rig.is_rxe() {
+        skip(c"needs rxe, whose DMA addresses are virtual ones");
+        return Ok(());
+    }
     let mut bytes = Buffer::new(4 * PAGE_SIZE)?;
     for (index, page) in bytes.chunks_mut(PAGE_SIZE).enumerate() {
         page.fill(index as u8);
     }
     let page = |index: usize| (bytes.as_ptr().addr() + index * PAGE_SIZE) as u64;
     let list = [page(3), page(1)];
-    let readable = || Fmr::builder(domain).max_pages(2).remote_read();
+    let readable = || Fmr::builder(&rig.domain).max_pages(2).remote_read();
     let pool = FmrPool::builder(readable()).min(1).cache(true);
-    let (fmr, pool) = (
-        readable().build()?,
-        pool.max_age_msecs(AN_HOUR_MSECS).build()?,
-    );
+    let (fmr, pool) = (readable().build()?, pool.max_age_msecs(NEVER_MS).build()?);
     let test = || {
         // SAFETY: The keys only read `bytes`, and are dead before that is dropped.
         let (misaligned, single, first, second) = unsafe {
@@ -68,11 +51,11 @@ fn raw_addresses_map_in_their_order(domain: &Domain) -> Result {
         };
         ensure!(misaligned == Err(EINVAL) && first == second);
         for key in [single, first] {
-            ensure!(*Peer::new(domain)?.read(at(key, PAGE_SIZE - 1), 2)? == [3, 1]);
+            ensure!(*Peer::new(rig)?.read(at(key, PAGE_SIZE - 1), 2)? == [3, 1]);
         }
         fmr.unmap()?;
         pool.flush()?;
-        ensure!([single, first].map(|key| first_byte(domain, key)) == [Err(EACCES); 2]);
+        ensure!([single, first].map(|key| first_byte(rig, key)) == [Err(EACCES); 2]);
         Ok(())
     };
     let outcome = test();
@@ -82,20 +65,21 @@ fn raw_addresses_map_in_their_order(domain: &Domain) -> Result {
 }
 
 /// KASAN watches the pages, and the mock provider their mapping.
-fn an_unkillable_key_keeps_its_pages(domain: &Domain) -> Result {
-    let (pages, fmr) = (pages_of(1, 8)?, writable(domain).max_maps(1).build()?);
+fn an_unkillable_key_keeps_its_pages(rig: &Rig) -> Result {
+    let (pages, fmr) = (pages_of(1, 8)?, writable(&rig.domain).max_maps(1).build()?);
     let remote = fmr.map(&pages, ADDRESS)?.remote();
-    // SAFETY: It only sets a counter.
-    unsafe { ibal_mock_keep_next_mr() };
+    // SAFETY: `mock.h` declares the function with this type, and it only sets a counter.
+    unsafe { with_mock(c"ibal_mock_keep_next_mr", |keep: extern "C" fn()| keep()) };
     ensure!(fmr.map(&pages_of(1, 0)?, ADDRESS) == Err(ENOTRECOVERABLE));
     ensure!(pages.read(0, &mut [0]) == Err(ENOTRECOVERABLE));
     ensure!(fmr.map(&pages, ADDRESS) == Err(ENOTRECOVERABLE));
     drop(pages);
-    ensure!(first_byte(domain, fmr.map(&pages_of(1, 5)?, ADDRESS)?.remote()) == Ok(5));
+    ensure!(first_byte(rig, fmr.map(&pages_of(1, 5)?, ADDRESS)?.remote()) == Ok(5));
     fmr.destroy();
-    ensure!(first_byte(domain, remote) == Ok(8));
-    // SAFETY: ibal has given the MR up, and the domain is still there.
-    ensure!(unsafe { ibal_mock_free_kept_mr() } == 0);
+    ensure!(first_byte(rig, remote) == Ok(8));
+    let call = |free: extern "C" fn() -> c_int| free();
+    // SAFETY: `mock.h` declares it with this type. ibal has given up the MR, whose domain is live.
+    ensure!(unsafe { with_mock(c"ibal_mock_free_kept_mr", call) } == Some(0));
     Ok(())
 }
 
@@ -105,17 +89,16 @@ mod tests {
 
     #[test]
     fn pages_may_be_larger_than_the_cpus() -> Result {
-        on(c"rxe0", large_pages_hold_their_bytes)?;
-        on(c"mock_iommu", large_pages_hold_their_bytes)
+        on_devices(&[env().device(), MOCK_IOMMU], &large_pages_hold_their_bytes)
     }
 
     #[test]
     fn the_caller_may_bring_dma_addresses() -> Result {
-        on(c"rxe0", raw_addresses_map_in_their_order)
+        on_devices(&[env().device()], &raw_addresses_map_in_their_order)
     }
 
     #[test]
     fn pages_are_never_freed_under_a_key_that_lives_on() -> Result {
-        on(c"mock_iommu", an_unkillable_key_keeps_its_pages)
+        on_devices(&[MOCK_IOMMU], &an_unkillable_key_keeps_its_pages)
     }
 }

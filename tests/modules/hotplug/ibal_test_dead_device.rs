@@ -5,30 +5,20 @@
 #[path = "../common/rig.rs"]
 mod rig;
 
-use ibal::{
-    Buffer, Client, ClientOps, Device, Domain, Event, MadEndpoint, MadPool, PoolKey, Queue,
-};
-use kernel::{prelude::*, str::CString};
-use rig::Mailbox;
+use rig::*;
 
-module! {
-    type: DeadDevice,
-    name: "ibal_test_dead_device",
-    description: "Test ULP for ibal on a device that fails",
-    license: "GPL",
-}
-
-struct DeadDevice {
-    _endpoint: MadEndpoint,
-    _client: Client,
-}
+test_module!(
+    "ibal_test_dead_device",
+    "Test ULP for ibal on a device that fails",
+    (MadEndpoint, Client) = start()
+);
 
 /// Sends once on its queue when the device has failed.
 struct Mourner(Mailbox<Queue>);
 
 impl ClientOps for Mourner {
     fn event(&self, device: &Device, event: Event) {
-        if event != Event::Fatal || !is_chosen(device) {
+        if event != Event::Fatal || !is_named(device, MOCK_IOMMU) {
             return;
         }
         pr_info!("{} is dead\n", device);
@@ -38,28 +28,19 @@ impl ClientOps for Mourner {
     }
 }
 
-/// Behind the IOMMU, the device notices memory that is no longer mapped.
-fn is_chosen(device: &Device) -> bool {
-    CString::try_from_fmt(fmt!("{}", device)).is_ok_and(|name| name.to_bytes() == b"mock_iommu")
-}
+fn start() -> Result<(MadEndpoint, Client)> {
+    let queues = Mailbox::new()?;
+    let client = open_client(c"dead_device", Mourner(queues.clone()))?;
+    // Behind the IOMMU, the device notices memory that is no longer mapped.
+    let domain = Domain::new(&find_device(&client, MOCK_IOMMU).ok_or(ENODEV)?)?;
 
-impl kernel::Module for DeadDevice {
-    fn init(module: &'static ThisModule) -> Result<Self> {
-        let queues = Mailbox::new()?;
-        let client = Client::open(module, c"dead_device", Mourner(queues.clone()))?;
-        let domain = Domain::new(&client.devices().find(is_chosen).ok_or(ENODEV)?)?;
+    let queue = Queue::builder(&domain).loopback(1)?;
+    queue.recv(Buffer::new(64)?, |received, _| {
+        pr_info!("the receive ends: {:?}\n", received.map(drop));
+    })?;
+    queues.post(queue);
 
-        let queue = Queue::builder(&domain).loopback(1)?;
-        queue.recv(Buffer::new(64)?, |received, _| {
-            pr_info!("the receive ends: {:?}\n", received.map(drop));
-        })?;
-        queues.post(queue);
-
-        let key = PoolKey::new(&MadPool::builder(&client).build()?, &domain)?;
-        let endpoint = MadEndpoint::builder(&key, 1, 1).recv_depth(4);
-        Ok(Self {
-            _endpoint: endpoint.open(|_, _| pr_info!("a MAD arrives\n"))?,
-            _client: client,
-        })
-    }
+    let key = PoolKey::new(&MadPool::builder(&client).build()?, &domain)?;
+    let endpoint = MadEndpoint::builder(&key, 1, 1).recv_depth(4);
+    Ok((endpoint.open(|_, _| pr_info!("a MAD arrives\n"))?, client))
 }

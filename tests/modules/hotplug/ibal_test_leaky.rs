@@ -7,24 +7,14 @@
 //!
 //! It can also drop the hoard while all of it is live. Either way, interrupts are off for the drop.
 
-#[path = "../common/user_mapping.rs"]
-mod user_mapping;
+#[path = "../common/rig.rs"]
+mod rig;
 
-use core::net::Ipv4Addr;
-use ibal::{
-    Access, Buffer, Cache, CacheLease, CacheOwner, CacheRange, Client, ClientOps, Demand, Domain,
-    Exposed, FastRegPool, Fmr, FmrLease, FmrPages, FmrPool, Listener, Mad, MadAgent, MadEndpoint,
-    MadHeader, MadPeer, MadPool, Mapped, MrWaiter, Object, Path, Pending, Permissions, PoolKey,
-    Queue, Region, Retry,
-};
-use kernel::{interrupt::local_interrupt_disable, page::PAGE_SIZE, prelude::*, time::Delta};
-use user_mapping::UserMapping;
+use kernel::{interrupt::local_interrupt_disable, page::PAGE_SIZE};
+use rig::*;
 
-module! {
-    type: Leaky,
-    name: "ibal_test_leaky",
-    description: "A ULP that leaks all that it has of ibal",
-    license: "GPL",
+test_module! {
+    "ibal_test_leaky", "A ULP that leaks all that it has of ibal", () = run(),
     params: {
         hoard: usize {
             default: 0,
@@ -36,8 +26,6 @@ module! {
         },
     },
 }
-
-const PORT: u16 = 7311;
 
 /// Logs the end of the closure that has it.
 struct Witness(&'static str);
@@ -77,7 +65,7 @@ fn fast_reg(domain: &Domain) -> Result<FastReg> {
     queue.send_exposing(map()?, Buffer::new(8)?, move |exposed, _| {
         promise.keep(exposed)
     })?;
-    let (exposed, mapped) = (sent.wait(None)??, map()?);
+    let (exposed, mapped) = (sent.wait(limit())??, map()?);
 
     let witness = Witness("a waiter's callback");
     let waiter = MrWaiter::new(&pool, move |_| witness.capture())?;
@@ -111,31 +99,31 @@ fn lasting(domain: &Domain) -> Result<Lasting> {
 }
 
 /// Leaves a request open that nobody serves.
-fn mads(client: &Client, domain: &Domain) -> Result<Mads> {
-    let device = client.devices().next().ok_or(ENODEV)?;
+fn mads(client: &Client, device: &Device, domain: &Domain) -> Result<Mads> {
     let key = PoolKey::new(&MadPool::builder(client).build()?, domain)?;
     let witness = Witness("an endpoint's handler");
     let endpoint = MadEndpoint::builder(&key, 1, 1).open(move |_, _| witness.capture())?;
     let witness = Witness("an agent's handler");
-    let agent = MadAgent::builder(&device, 1, &key, 0x34)
+    let agent = MadAgent::builder(device, 1, &key, 0x34)
         .oui(1)
         .serve(&[1], move |_, _| {
             witness.capture();
             None
         })?;
 
-    let (mut request, witness) = (key.get_wait(None)?, Witness("a request"));
+    let (mut request, witness) = (key.get_wait(limit())?, Witness("a request"));
     MadHeader::of_mut(request.bytes_mut())?.set_method(0x10);
-    let peer = MadPeer::new(Path::loopback(&device, 1)?);
-    let retry = Retry::new(Delta::from_secs(3600), 0);
-    agent.request(request, &peer, retry, move |_, _| witness.capture())?;
-    Ok((key.get_wait(None)?, endpoint, agent))
+    let peer = MadPeer::new(Path::loopback(device, 1)?);
+    agent.request(request, &peer, no_retry(), move |_, _| witness.capture())?;
+    Ok((key.get_wait(limit())?, endpoint, agent))
 }
 
 impl Hoard {
-    fn new(module: &'static ThisModule) -> Result<Self> {
-        let client = Client::open(module, c"leaky", Witness("the client's state"))?;
-        let domain = Domain::new(&client.devices().next().ok_or(ENODEV)?)?;
+    fn new() -> Result<Self> {
+        let client = open_client(c"leaky", Witness("the client's state"))?;
+        let device = find_device(&client, env().device()).ok_or(ENODEV)?;
+        let domain = Domain::new(&device)?;
+        let ip = env().ip4().or(env().ip6()).ok_or(EADDRNOTAVAIL)?;
         let witness = Witness("a release notice");
         domain.when_released(move || witness.capture())?;
         let witness = Witness("a listener's handler");
@@ -144,10 +132,10 @@ impl Hoard {
             Err(ECONNREFUSED)
         };
         Ok(Self {
-            _listener: Listener::bind(&client, (Ipv4Addr::UNSPECIFIED, PORT).into(), refuse)?,
+            _listener: Listener::bind(&client, (ip, fresh_port()).into(), refuse)?,
             _fast_reg: fast_reg(&domain)?,
             _lasting: lasting(&domain)?,
-            _mads: mads(&client, &domain)?,
+            _mads: mads(&client, &device, &domain)?,
             _client: client,
         })
     }
@@ -159,22 +147,18 @@ impl Hoard {
     }
 }
 
-struct Leaky;
-
-impl kernel::Module for Leaky {
-    fn init(module: &'static ThisModule) -> Result<Self> {
-        match module_parameters::hoard.value() {
-            0 if module_parameters::keep.value() == 0 => Hoard::new(module)?.drop_atomically(),
-            0 => {
-                let hoard = KBox::into_raw(KBox::new(Hoard::new(module)?, GFP_KERNEL)?);
-                pr_info!("hoard={}\n", hoard as usize);
-            }
-            address => {
-                // SAFETY: The script passes what the branch above logged, once.
-                let hoard = unsafe { KBox::from_raw(address as *mut Hoard) };
-                KBox::into_inner(hoard).drop_atomically();
-            }
+fn run() -> Result {
+    match module_parameters::hoard.value() {
+        0 if module_parameters::keep.value() == 0 => Hoard::new()?.drop_atomically(),
+        0 => {
+            let hoard = KBox::into_raw(KBox::new(Hoard::new()?, GFP_KERNEL)?);
+            pr_info!("hoard={}\n", hoard as usize);
         }
-        Ok(Self)
+        address => {
+            // SAFETY: The script passes what the branch above logged, once.
+            let hoard = unsafe { KBox::from_raw(address as *mut Hoard) };
+            KBox::into_inner(hoard).drop_atomically();
+        }
     }
+    Ok(())
 }

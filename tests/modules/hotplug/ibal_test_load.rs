@@ -1,23 +1,21 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A ULP that keeps every device busy, ignores removal, and holds all its handles until it unloads.
+//! A ULP that keeps devices busy, ignores removal, and holds all its handles until it unloads.
 //!
-//! On each device, a loopback queue carries checked messages, and a thread makes and destroys
+//! It takes the device under test and the siw link, or every device if none is under test.
+//! On each, a loopback queue carries checked messages, and a thread makes and destroys
 //! objects. The thread logs its figures once calls have begun to fail.
 
 #[path = "../common/rig.rs"]
 mod rig;
 
-use ibal::{Buffer, Client, ClientOps, Cq, Destroy, Device, Domain, Object, Poll, Queue};
-use kernel::{bindings, prelude::*, sync::Arc};
-use rig::{eventually, sleep_ms, spawn, Counter, Mailbox, Random};
+use rig::*;
 
-module! {
-    type: Load,
-    name: "ibal_test_load",
-    description: "A busy ULP for ibal's hot-plug tests",
-    license: "GPL",
-}
+test_module!(
+    "ibal_test_load",
+    "A busy ULP for ibal's hot-plug tests",
+    Load = Load::new()
+);
 
 const IN_FLIGHT: usize = 2;
 
@@ -85,7 +83,7 @@ fn churn(device: &Device, random: &mut Random) -> Result {
         .cq(&cq)
         .send_depth(1)
         .recv_depth(1)
-        .datagram(1, 1);
+        .datagram(PORT, 1);
     match random.below(4) {
         0 => domain.destroy(),
         1 => cq.destroy(),
@@ -134,6 +132,10 @@ struct Worker(Mailbox<(Domain, Option<Arc<Traffic>>)>);
 
 impl ClientOps for Worker {
     fn add(&self, device: &Device) {
+        let chosen = [env().device(), env().siw_device()];
+        if !env().device().is_empty() && !chosen.iter().any(|name| is_named(device, name)) {
+            return;
+        }
         let (device, kept) = (device.clone(), self.0.clone());
         let started = spawn(move || {
             if let Err(error) = work(device, &kept) {
@@ -148,23 +150,17 @@ impl ClientOps for Worker {
 
 struct Load(Option<Client>);
 
-impl kernel::Module for Load {
-    fn init(module: &'static ThisModule) -> Result<Self> {
-        Ok(Self(Some(Client::open(
-            module,
-            c"load",
-            Worker(Mailbox::new()?),
-        )?)))
+impl Load {
+    fn new() -> Result<Self> {
+        Ok(Self(Some(open_client(c"load", Worker(Mailbox::new()?))?)))
     }
 }
 
+/// The threads end once their calls fail.
 impl Drop for Load {
     fn drop(&mut self) {
         if let Some(client) = self.0.take() {
             client.close();
         }
-        // Only this tells that the threads have left this module's code.
-        // SAFETY: The system's workqueues are always valid.
-        unsafe { bindings::__flush_workqueue(bindings::system_long_wq) };
     }
 }

@@ -1,39 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Tests of MAD pools and header views, through the public Rust API. They need an RDMA device.
+//! Tests of MAD pools, header views and endpoints, through the public Rust API.
 
-mod dma;
 #[path = "../common/rig.rs"]
 mod rig;
 
-use ibal::{
-    Client, Destroy, Domain, MadHeader, MadInfo, MadPool, Object, PoolKey, RmppHeader, VendorHeader,
-};
-use kernel::{prelude::*, time::Delta};
+use rig::*;
 
-module! {
-    type: MadTest,
-    name: "ibal_mad_rust_kunit",
-    description: "Tests of ibal's MAD pools in Rust",
-    license: "GPL",
-}
-
-struct MadTest;
-
-impl kernel::Module for MadTest {
-    fn init(_module: &'static ThisModule) -> Result<Self> {
-        Ok(Self)
-    }
-}
+test_module!("ibal_mad_rust_kunit", "Tests of ibal's MAD pools in Rust");
 
 /// A key for a pool of exactly `size` elements, and the client that it goes with.
 fn key_with(size: u32) -> Result<(Client, PoolKey)> {
-    let client = Client::open(
-        kernel::module::this_module::<MadTest>(),
-        c"mad_rust_test",
-        (),
-    )?;
-    let domain = Domain::new(&client.devices().next().ok_or(ENODEV)?)?;
+    let Rig { client, domain, .. } = Rig::new()?;
     let pool = MadPool::builder(&client).min(size).max(size).build()?;
     let key = PoolKey::new(&pool, &domain)?;
     Ok((client, key))
@@ -156,7 +134,7 @@ mod tests {
         assert_eq!(waited.err(), Some(ETIMEDOUT));
         drop(mad);
 
-        let mad = key.get_wait(None)?;
+        let mad = key.get_wait(limit())?;
         assert_eq!(mad.bytes(), [0; 256]);
         assert_eq!(*mad.info(), MadInfo::default());
         client.close();
@@ -190,5 +168,33 @@ mod tests {
         drop(key);
         assert_eq!(mad.bytes(), [0x5a; 256]);
         Ok(())
+    }
+
+    #[test]
+    fn an_endpoint_drops_bad_datagrams_and_answers_good_ones() -> Result {
+        on_device_and_mocks(|rig| {
+            let domain = Domain::shared(&rig.device)?;
+            let key = PoolKey::new(&MadPool::builder(&rig.client).build()?, &domain)?;
+            let echo = MadEndpoint::builder(&key, PORT, QKEY).recv_depth(4);
+            let echo = echo.open(|endpoint, mut mad| {
+                mad.info_mut().remote_qkey = QKEY;
+                if let Ok(sender) = endpoint.sender_of(&mad) {
+                    let _ = endpoint.send(mad, &sender, |_, _| ());
+                }
+            })?;
+
+            let peer = Queue::builder(&domain).datagram(PORT, QKEY)?;
+            let (answer, address) = (receive(&peer, 296)?, Address::new(&domain, &rig.path()?)?);
+            // Short, of the wrong version, and then right.
+            for (len, version, id) in [(24, 1, 1), (256, 9, 2), (256, 1, 3)] {
+                let mut datagram = Buffer::new(len)?;
+                MadHeader::of_mut(&mut datagram)?
+                    .set_base_version(version)
+                    .set_transaction_id(id);
+                peer.send_to(datagram, &destination(&address, echo.number()), |_, _| ())?;
+            }
+            ensure!(MadHeader::of(&answer.wait(limit())??[40..])?.transaction_id() == 3);
+            Ok(())
+        })
     }
 }

@@ -2,19 +2,11 @@
 
 //! One agent against another.
 
-use crate::{rig::*, *};
-use core::net::Ipv4Addr;
-use ibal::{Destroy, Object};
-
-/// The address that `scripts/vm` gives the rxe link.
-const GUEST_IP4: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+use crate::*;
 
 /// Sends `mad`, and waits for the outcome.
 fn send(agent: &MadAgent, mad: Mad, to: &MadPeer) -> Result {
-    let outcomes = Mailbox::new()?;
-    let inbox = outcomes.clone();
-    agent.send(mad, to, Retry::default(), move |sent, _| inbox.post(sent))?;
-    outcomes.take()?
+    wait(|done| agent.send(mad, to, no_retry(), |sent, _| done.keep(sent)))?
 }
 
 #[kunit_tests(ibal_agent_exchanges)]
@@ -23,198 +15,225 @@ mod tests {
 
     #[test]
     fn an_echo_service_carries_every_size() -> Result {
-        let rig = Rig::new()?;
-        let _server = rig.agent().serve(&[GET, SET], |mad, _| Some(mad))?;
-        let client = rig.agent().build()?;
+        need_ip6!();
+        let fx = Fixture::new()?;
+        let _server = fx.agent().serve(&[GET, SET], |mad, _| Some(mad))?;
+        let client = fx.agent().build()?;
         let mut random = Random(4);
         for size in [256, 257, 472, 473, 7168, 7169, 300 + random.below(30_000)] {
-            rig.ask(&client, SET, size, retry(5000, 1))?;
-            let response = rig.responses.take()??;
+            fx.ask(&client, SET, size, no_retry())?;
+            let response = fx.responses.take()??;
             assert!(follows_pattern(&response, size));
             assert_eq!(MadHeader::of(response.bytes())?.method(), 0x81);
             assert_eq!(response.info().remote_qpn, 1);
         }
-        assert!(rig.settles());
+        assert!(fx.settles());
         Ok(())
     }
 
     #[test]
     fn a_large_request_gets_a_single_response_without_a_retry() -> Result {
-        let rig = Rig::new()?;
+        need_ip6!();
+        let fx = Fixture::new()?;
         let shorten = |mut mad: Mad, _: &MadPeer| mad.resize(256).ok().map(|()| mad);
-        let _server = rig.agent().serve(&[SET], shorten)?;
-        let client = rig.agent().build()?;
+        let _server = fx.agent().serve(&[SET], shorten)?;
+        let client = fx.agent().build()?;
         for _ in 0..8 {
-            rig.ask(&client, SET, 1000, patient())?;
+            fx.ask(&client, SET, 1000, no_retry())?;
         }
         for _ in 0..8 {
-            assert!(follows_pattern(&rig.responses.take()??, 256));
+            assert!(follows_pattern(&fx.responses.take()??, 256));
         }
         Ok(())
     }
 
     #[test]
     fn a_request_is_retried_and_then_times_out() -> Result {
-        let rig = Rig::new()?;
-        let (_server, requests) = rig.listener()?;
-        let client = rig.agent().build()?;
-        rig.ask(&client, GET, 256, retry(20, 2))?;
-        assert_eq!(rig.next_error()?, Some(ETIMEDOUT));
+        need_ip6!();
+        let fx = Fixture::new()?;
+        let (_server, requests) = fx.listener()?;
+        let client = fx.agent().build()?;
+        fx.ask(&client, GET, 256, retry(20, 2))?;
+        assert_eq!(fx.next_error()?, Some(ETIMEDOUT));
         assert!(eventually(|| requests.count() == 3));
-        rig.ask(&client, UNSERVED, 1000, retry(20, 2))?;
-        assert_eq!(rig.next_error()?, Some(ETIMEDOUT));
+        fx.ask(&client, UNSERVED, 1000, retry(20, 2))?;
+        assert_eq!(fx.next_error()?, Some(ETIMEDOUT));
         assert_eq!(requests.count(), 3);
         Ok(())
     }
 
     #[test]
     fn a_retry_can_get_the_response() -> Result {
-        let rig = Rig::new()?;
+        need_ip6!();
+        let fx = Fixture::new()?;
         let mut lost = false;
         let lose_one = move |mad, _: &MadPeer| core::mem::replace(&mut lost, true).then_some(mad);
-        let _server = rig.agent().serve(&[GET], lose_one)?;
-        let client = rig.agent().build()?;
-        rig.ask(&client, GET, 256, retry(50, 400))?;
-        assert!(follows_pattern(&rig.responses.take()??, 256));
+        let _server = fx.agent().serve(&[GET], lose_one)?;
+        let client = fx.agent().build()?;
+        fx.ask(&client, GET, 256, retry_every(50))?;
+        assert!(follows_pattern(&fx.responses.take()??, 256));
         Ok(())
     }
 
     #[test]
     fn a_delayed_request_outlasts_a_later_one_and_takes_a_late_response() -> Result {
-        let rig = Rig::new()?;
-        let (server, requests) = rig.listener()?;
-        let client = rig.agent().build()?;
-        let delayed = rig.ask(&client, GET, 256, retry(1000, 0))?;
-        client.delay(delayed, Delta::from_secs(600))?;
-        rig.ask(&client, UNSERVED, 256, retry(1100, 0))?;
-        assert_eq!(rig.next_error()?, Some(ETIMEDOUT));
+        need_ip6!();
+        let fx = Fixture::new()?;
+        let (server, requests) = fx.listener()?;
+        let client = fx.agent().build()?;
+        // It has retries without end, so it is still open however late the delay comes.
+        let delayed = fx.ask(&client, GET, 256, retry_every(200))?;
+        client.delay(delayed, NEVER)?;
         let (mut mad, from) = requests.take()?;
+        // A marker arrives behind all that the client has sent.
+        let send_marker = || {
+            let mut marker = fx.mad(GET, 256)?;
+            MadHeader::of_mut(marker.bytes_mut())?.set_attribute_id(1);
+            send(&client, marker, &fx.peer)
+        };
+        let next_is_marker =
+            || Ok::<_, Error>(MadHeader::of(requests.take()?.0.bytes())?.attribute_id() == 1);
+        send_marker()?;
+        while !next_is_marker()? {}
+
+        // Without the delay, the first request would be repeated before this one times out.
+        fx.ask(&client, UNSERVED, 256, retry(220, 0))?;
+        assert_eq!(fx.next_error()?, Some(ETIMEDOUT));
+        send_marker()?;
+        assert!(next_is_marker()?);
         MadHeader::of_mut(mad.bytes_mut())?.set_method(0x81);
         send(&server, mad, &from)?;
-        assert_eq!(rig.next_error()?, None);
+        assert_eq!(fx.next_error()?, None);
         assert_eq!(client.delay(delayed, Delta::ZERO), Err(ENOENT));
         Ok(())
     }
 
     #[test]
     fn a_cancel_that_races_the_response_completes_once() -> Result {
-        let rig = Rig::new()?;
-        let _server = rig.agent().serve(&[GET], |mad, _| Some(mad))?;
-        let client = rig.agent().build()?;
+        need_ip6!();
+        let fx = Fixture::new()?;
+        let _server = fx.agent().serve(&[GET], |mad, _| Some(mad))?;
+        let client = fx.agent().build()?;
         let mut random = Random(7);
         for round in 0..30 {
-            let id = rig.ask(&client, GET, 256 + round % 2 * 600, patient())?;
+            let id = fx.ask(&client, GET, 256 + round % 2 * 600, no_retry())?;
+            // Either side may win; the jitter lets both.
             sleep_ms(random.below(12) as i64);
             let expected = client.cancel(id).ok().map(|()| ECANCELED);
-            assert_eq!(rig.next_error()?, expected);
+            assert_eq!(fx.next_error()?, expected);
         }
-        assert!(rig.settles());
+        assert!(fx.settles());
         Ok(())
     }
 
     #[test]
     fn open_sends_are_bounded_and_end_with_the_key() -> Result {
-        let rig = Rig::new()?;
-        let client = rig.agent().max_sends(2).build()?;
-        rig.ask(&client, UNSERVED, 256, patient())?;
-        rig.ask(&client, UNSERVED, 999, patient())?;
-        assert_eq!(rig.ask(&client, UNSERVED, 256, patient()), Err(EAGAIN));
+        need_ip6!();
+        let fx = Fixture::new()?;
+        let client = fx.agent().max_sends(2).build()?;
+        fx.ask(&client, UNSERVED, 256, no_retry())?;
+        fx.ask(&client, UNSERVED, 999, no_retry())?;
+        assert_eq!(fx.ask(&client, UNSERVED, 256, no_retry()), Err(EAGAIN));
         assert_eq!(client.try_destroy(), Err(EBUSY));
-        let spare = rig.mad(GET, 256)?;
-        rig.key.destroy();
-        assert_eq!(rig.responses.count(), 2);
-        assert_eq!(rig.next_error()?, Some(ENODEV));
-        assert_eq!(rig.next_error()?, Some(ENODEV));
-        assert_eq!(send(&client, spare, &rig.peer), Err(ENODEV));
+        let spare = fx.mad(GET, 256)?;
+        fx.key.destroy();
+        assert_eq!(fx.responses.count(), 2);
+        assert_eq!(fx.next_error()?, Some(ENODEV));
+        assert_eq!(fx.next_error()?, Some(ENODEV));
+        assert_eq!(send(&client, spare, &fx.peer), Err(ENODEV));
         Ok(())
     }
 
     #[test]
     fn reassembly_stops_at_max_size() -> Result {
-        let rig = Rig::new()?;
-        let server = rig.agent().max_size(2000);
+        need_ip6!();
+        let fx = Fixture::new()?;
+        let server = fx.agent().max_size(2000);
         let _server = server.serve(&[GET], |mad, _| Some(mad))?;
-        let client = rig.agent().max_size(1000).build()?;
+        let client = fx.agent().max_size(1000).build()?;
         for (size, error) in [
             (1000, None),
             (1001, Some(EMSGSIZE)),
             (2000, Some(EMSGSIZE)),
             (2001, Some(ECONNABORTED)),
         ] {
-            rig.ask(&client, GET, size, patient())?;
-            assert_eq!(rig.next_error()?, error);
+            fx.ask(&client, GET, size, no_retry())?;
+            assert_eq!(fx.next_error()?, error);
         }
-        assert!(rig.settles());
+        assert!(fx.settles());
         assert_eq!(client.try_destroy(), Ok(()));
         Ok(())
     }
 
     #[test]
     fn ipv4_carries_sends_and_refuses_requests() -> Result {
-        let mut rig = Rig::new()?;
-        let (_server, requests) = rig.listener()?;
-        let client = rig.agent().build()?;
-        rig.peer.path.gid = Some(GUEST_IP4.to_ipv6_mapped());
+        let Some(core::net::IpAddr::V4(ip4)) = env().ip4() else {
+            skip(c"needs an IPv4 address");
+            return Ok(());
+        };
+        let mut fx = Fixture::new()?;
+        let (_server, requests) = fx.listener()?;
+        let client = fx.agent().build()?;
+        fx.peer.path.gid = Some(ip4.to_ipv6_mapped());
         // Only the index of the IPv4 GID gives an address handle.
-        let works = (0..8).any(|index| {
-            rig.peer.path.source_gid_index = index;
-            (rig.mad(GET, 9000)).is_ok_and(|mad| send(&client, mad, &rig.peer).is_ok())
+        let works = (0..=u8::MAX).any(|index| {
+            fx.peer.path.source_gid_index = index;
+            (fx.mad(GET, 9000)).is_ok_and(|mad| send(&client, mad, &fx.peer).is_ok())
         });
         assert!(works);
         let (mad, from) = requests.take()?;
         assert!(follows_pattern(&mad, 9000));
-        assert_eq!(from, rig.peer);
-        assert_eq!(rig.ask(&client, GET, 256, patient()), Err(EAFNOSUPPORT));
+        assert_eq!(from, fx.peer);
+        assert_eq!(fx.ask(&client, GET, 256, no_retry()), Err(EAFNOSUPPORT));
         Ok(())
     }
 
     #[test]
     fn a_method_is_free_once_its_agent_is_released() -> Result {
-        let (rig, other, gone) = (Rig::new()?, Rig::new()?, Mailbox::new()?);
-        let serve = |on: &Rig| on.agent().oui(rig.oui).serve(&[GET], |_, _| None);
-        let destroyed = serve(&rig)?;
+        let (fx, other) = (Fixture::new()?, Fixture::new()?);
+        let serve = |on: &Fixture| on.agent().oui(fx.oui).serve(&[GET], |_, _| None);
+        let destroyed = serve(&fx)?;
         destroyed.destroy();
 
-        let (dropped, post) = (serve(&rig)?, gone.clone());
-        dropped.when_released(move || post.post(()))?;
-        drop(dropped);
-        gone.take()?;
+        // The agent is dropped at the end of the statement.
+        let released = release_of(&serve(&fx)?)?;
+        released.take()?;
 
         let _closed = serve(&other)?;
-        assert_eq!(serve(&rig).err(), Some(EADDRINUSE));
+        assert_eq!(serve(&fx).err(), Some(EADDRINUSE));
         drop(other);
-        serve(&rig).map(drop)
+        serve(&fx).map(drop)
     }
 
     #[test]
     fn bad_input_is_refused() -> Result {
-        let rig = Rig::new()?;
-        let class = |class| MadAgent::builder(&rig.device, PORT, &rig.key, class);
+        let fx = Fixture::new()?;
+        let class = |class| MadAgent::builder(&fx.device, PORT, &fx.key, class);
         for bad in [
             class(0x01),
             class(0x50),
             class(CLASS),
-            class(0x09).oui(rig.oui),
-            rig.agent().oui(1 << 24),
-            rig.agent().version(0x83),
-            rig.agent().max_sends(1025),
-            rig.agent().max_size(Mad::MAX_SIZE + 1),
-            MadAgent::builder(&rig.device, 9, &rig.key, 0x09),
+            class(0x09).oui(fx.oui),
+            fx.agent().oui(1 << 24),
+            fx.agent().version(0x83),
+            fx.agent().max_sends(1025),
+            fx.agent().max_size(Mad::MAX_SIZE + 1),
+            MadAgent::builder(&fx.device, 9, &fx.key, 0x09),
         ] {
             assert_eq!(bad.build().err(), Some(EINVAL));
         }
-        let serve = |methods: &[u8]| rig.agent().serve(methods, |_, _| None);
+        let serve = |methods: &[u8]| fx.agent().serve(methods, |_, _| None);
         assert_eq!(serve(&[]).err(), Some(EINVAL));
         assert_eq!(serve(&[0x81]).err(), Some(EINVAL));
         let agent = serve(&[SET])?;
         assert_eq!(serve(&[GET, SET]).err(), Some(EADDRINUSE));
 
-        assert_eq!(rig.ask(&agent, GET, 39, patient()), Err(EINVAL));
-        assert_eq!(rig.ask(&agent, 0x81, 256, patient()), Err(EINVAL));
-        assert_eq!(send(&agent, rig.mad(0x81, 300)?, &rig.peer), Err(EINVAL));
+        assert_eq!(fx.ask(&agent, GET, 39, no_retry()), Err(EINVAL));
+        assert_eq!(fx.ask(&agent, 0x81, 256, no_retry()), Err(EINVAL));
+        assert_eq!(send(&agent, fx.mad(0x81, 300)?, &fx.peer), Err(EINVAL));
         let plain = class(0x09).build()?;
-        assert_eq!(rig.ask(&plain, GET, 257, patient()), Err(EMSGSIZE));
-        assert!(rig.settles());
+        assert_eq!(fx.ask(&plain, GET, 257, no_retry()), Err(EMSGSIZE));
+        assert!(fx.settles());
         Ok(())
     }
 }

@@ -1,35 +1,27 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Tests of MAD agents, as a ULP in safe Rust. They need the guest's rxe link.
+//! Tests of MAD agents, as a ULP in safe Rust.
 
 mod exchanges;
 #[path = "../common/rig.rs"]
 mod rig;
 mod scripted;
 
-use ibal::{
-    Client, Device, Domain, Mad, MadAgent, MadAgentBuilder, MadHeader, MadPeer, MadPool, Path,
-    PoolKey, Retry, SendId,
-};
-use kernel::{prelude::*, time::Delta};
-use rig::{eventually, Counter, Mailbox};
+use rig::*;
 
-module! {
-    type: AgentTest,
-    name: "ibal_mad_agent_rust_kunit",
-    description: "Tests of ibal's MAD agents",
-    license: "GPL",
+test_module!("ibal_mad_agent_rust_kunit", "Tests of ibal's MAD agents");
+
+/// Ends a case that makes requests, as skipped, if there is no IPv6 address for the responses.
+macro_rules! need_ip6 {
+    () => {
+        if env().ip6().is_none() {
+            skip(c"needs an IPv6 address");
+            return Ok(());
+        }
+    };
 }
+use need_ip6;
 
-struct AgentTest;
-
-impl kernel::Module for AgentTest {
-    fn init(_module: &'static ThisModule) -> Result<Self> {
-        Ok(Self)
-    }
-}
-
-const PORT: u32 = 1;
 const CLASS: u8 = 0x33;
 const FIRST_OUI: u32 = 0x02ba13;
 const GET: u8 = 0x01;
@@ -42,10 +34,6 @@ fn retry(msecs: i64, retries: u32) -> Retry {
     Retry::new(Delta::from_millis(msecs), retries)
 }
 
-fn patient() -> Retry {
-    retry(600_000, 0)
-}
-
 fn pattern(index: usize) -> u8 {
     (index % 251 + index / 251) as u8
 }
@@ -55,7 +43,7 @@ fn follows_pattern(mad: &Mad, size: usize) -> bool {
     mad.bytes().len() == size && data.all(|(index, &byte)| byte == pattern(index))
 }
 
-struct Rig {
+struct Fixture {
     responses: Mailbox<Result<Mad>>,
     key: PoolKey,
     domain: Domain,
@@ -67,7 +55,7 @@ struct Rig {
 }
 
 /// A dropped client closes in the background, and `ib_mad` has room for only eight OUIs.
-impl Drop for Rig {
+impl Drop for Fixture {
     fn drop(&mut self) {
         if let Some(client) = self.client.take() {
             client.close();
@@ -75,23 +63,18 @@ impl Drop for Rig {
     }
 }
 
-impl Rig {
+impl Fixture {
     fn new() -> Result<Self> {
-        static RIGS: Counter = Counter::new();
-        let module = kernel::module::this_module::<AgentTest>();
-        let client = Client::open(module, c"agent_test", ())?;
-        let with_path = |device| Some((Path::loopback(&device, PORT).ok()?, device));
-        let found = client.devices().filter_map(with_path).last();
-        let (path, device) = found.ok_or(ENODEV)?;
-        let domain = Domain::new(&device)?;
+        static MADE: Counter = Counter::new();
+        let rig = Rig::new()?;
         Ok(Self {
             responses: Mailbox::new()?,
-            key: PoolKey::new(&MadPool::builder(&client).build()?, &domain)?,
-            domain,
-            device,
-            peer: MadPeer::new(path),
-            oui: FIRST_OUI + RIGS.bump() as u32,
-            client: Some(client),
+            key: rig.pool_key()?,
+            peer: MadPeer::new(rig.path()?),
+            oui: FIRST_OUI + MADE.bump() as u32,
+            domain: rig.domain,
+            device: rig.device,
+            client: Some(rig.client),
         })
     }
 

@@ -2,8 +2,7 @@
 
 //! An agent against a UD queue that loses, repeats and reorders RMPP packets.
 
-use crate::{rig::*, *};
-use ibal::{Address, Buffer, Destination, Destroy, Queue, RmppHeader, VendorHeader};
+use crate::*;
 
 const QP1_QKEY: u32 = 0x8001_0000;
 const GRH: usize = 40;
@@ -23,22 +22,22 @@ struct Script {
 }
 
 impl Script {
-    fn new(rig: &Rig) -> Result<Self> {
-        let queue = Queue::builder(&rig.domain).send_depth(32).recv_depth(32);
-        let (queue, packets) = (queue.datagram(PORT, QP1_QKEY)?, Mailbox::new()?);
-        for _ in 0..32 {
-            let packets = packets.clone();
-            queue.recv(Buffer::new(GRH + 256)?, move |_, buffer| {
-                packets.post(buffer)
-            })?;
-        }
-        Ok(Self {
-            queue,
-            address: Address::new(&rig.domain, &rig.peer.path)?,
-            packets,
-            oui: rig.oui,
+    fn new(fx: &Fixture) -> Result<Self> {
+        let queue = Queue::builder(&fx.domain).send_depth(32).recv_depth(32);
+        let script = Self {
+            queue: queue.datagram(PORT, QP1_QKEY)?,
+            address: Address::new(&fx.domain, &fx.peer.path)?,
+            packets: Mailbox::new()?,
+            oui: fx.oui,
             tid: 1,
-        })
+        };
+        (0..32).try_for_each(|_| script.post_receive())?;
+        Ok(script)
+    }
+
+    fn post_receive(&self) -> Result {
+        let (buffer, post) = (Buffer::new(GRH + 256)?, self.packets.sender());
+        Ok(self.queue.recv(buffer, move |_, buffer| post(buffer))?)
     }
 
     fn put(&self, method: u8, kind: u8, flags: u8, number: u32, word: u32) -> Result {
@@ -80,12 +79,24 @@ impl Script {
     /// The next packet's type, and its segment number or, if it ends the transfer, its status.
     fn get(&mut self) -> Result<(u8, u32)> {
         let packet = self.packets.take()?;
+        self.post_receive()?;
         self.tid = MadHeader::of(&packet[GRH..])?.transaction_id();
         let header = RmppHeader::of(&packet[GRH..])?;
         Ok(match header.packet_type() {
             kind @ (DATA | ACK) => (kind, header.segment()),
             kind => (kind, header.status().into()),
         })
+    }
+
+    /// Waits for segment `wanted`. Only those in `repeats` may come before it.
+    fn await_segment(&mut self, wanted: u32, repeats: &[u32]) -> Result {
+        loop {
+            let (kind, number) = self.get()?;
+            ensure!(kind == DATA && (number == wanted || repeats.contains(&number)));
+            if number == wanted {
+                return Ok(());
+            }
+        }
     }
 }
 
@@ -95,9 +106,9 @@ mod tests {
 
     #[test]
     fn disorder_and_repeats_give_one_element() -> Result {
-        let rig = Rig::new()?;
-        let (_server, requests) = rig.listener()?;
-        let mut script = Script::new(&rig)?;
+        let fx = Fixture::new()?;
+        let (_server, requests) = fx.listener()?;
+        let mut script = Script::new(&fx)?;
         script.segment(1, None)?;
         assert_eq!(script.get()?, (ACK, 1));
         for number in [3, 2, 2] {
@@ -110,15 +121,15 @@ mod tests {
             assert_eq!(script.get()?, (ACK, 4));
         }
         assert!(follows_pattern(&requests.take()?.0, HEADERS + 3 * ROOM + 7));
-        assert!(rig.settles());
+        assert!(fx.settles());
         Ok(())
     }
 
     #[test]
     fn a_transfer_is_held_to_max_size_and_to_its_stated_length() -> Result {
-        let rig = Rig::new()?;
-        let _server = rig.agent().max_size(700).serve(&[GET], |_, _| None)?;
-        let mut script = Script::new(&rig)?;
+        let fx = Fixture::new()?;
+        let _server = fx.agent().max_size(700).serve(&[GET], |_, _| None)?;
+        let mut script = Script::new(&fx)?;
         for number in 1..=4 {
             script.segment(number, None)?;
         }
@@ -126,15 +137,15 @@ mod tests {
         script.put(GET, DATA, 2, 1, 300)?;
         script.segment(2, Some(77))?;
         assert_eq!((script.get()?, script.get()?), ((ACK, 1), (ABORT, 119)));
-        assert!(rig.settles());
+        assert!(fx.settles());
         Ok(())
     }
 
     #[test]
     fn a_length_that_no_transfer_can_have_ends_it() -> Result {
-        let rig = Rig::new()?;
-        let _server = rig.agent().max_size(700).serve(&[GET], |_, _| None)?;
-        let mut script = Script::new(&rig)?;
+        let fx = Fixture::new()?;
+        let _server = fx.agent().max_size(700).serve(&[GET], |_, _| None)?;
+        let mut script = Script::new(&fx)?;
         const FIRST: u8 = 2;
         const ONLY: u8 = FIRST | 4;
         for (flags, length, answer) in [
@@ -148,55 +159,78 @@ mod tests {
             script.put(GET, DATA, flags, 1, length)?;
             assert_eq!(script.get()?, answer);
         }
-        assert!(rig.settles());
+        assert!(fx.settles());
         Ok(())
     }
 
     #[test]
     fn an_agent_that_goes_stops_its_senders() -> Result {
-        let rig = Rig::new()?;
-        let (server, _requests) = rig.listener()?;
-        let mut script = Script::new(&rig)?;
+        let fx = Fixture::new()?;
+        let (server, _requests) = fx.listener()?;
+        let mut script = Script::new(&fx)?;
         script.segment(1, None)?;
-        assert_eq!((script.get()?, rig.key.outstanding()), ((ACK, 1), 1));
+        assert_eq!((script.get()?, fx.key.outstanding()), ((ACK, 1), 1));
         server.destroy();
-        assert_eq!((script.get()?, rig.key.outstanding()), ((STOP, 1), 0));
+        assert_eq!((script.get()?, fx.key.outstanding()), ((STOP, 1), 0));
         Ok(())
     }
 
     #[test]
-    fn a_sender_keeps_to_the_window_and_repeats_what_was_lost() -> Result {
-        let mut rig = Rig::new()?;
-        let mut script = Script::new(&rig)?;
-        rig.peer.queue = script.queue.number();
-        let client = rig.agent().build()?;
-        rig.ask(&client, GET, HEADERS + 4 * ROOM, retry(1500, 1))?;
+    fn a_sender_repeats_nothing_before_its_time_out() -> Result {
+        need_ip6!();
+        let mut fx = Fixture::new()?;
+        let mut script = Script::new(&fx)?;
+        fx.peer.queue = script.queue.number();
+        let client = fx.agent().build()?;
+        fx.ask(&client, GET, HEADERS + 4 * ROOM, no_retry())?;
         assert_eq!(script.get()?, (DATA, 1));
         script.ack(1, 3)?;
-        for number in [2, 3, 2, 3] {
-            assert_eq!(script.get()?, (DATA, number));
-        }
+        assert_eq!((script.get()?, script.get()?), ((DATA, 2), (DATA, 3)));
         script.ack(3, u32::MAX)?;
         assert_eq!(script.get()?, (DATA, 4));
         script.ack(4, u32::MAX)?;
         assert_eq!(script.get()?, (ACK, 0));
         script.put(0x81, DATA, 2 | 4, 1, 14)?;
-        assert!(follows_pattern(&rig.responses.take()??, HEADERS + 10));
+        assert!(follows_pattern(&fx.responses.take()??, HEADERS + 10));
+        Ok(())
+    }
+
+    /// The time-out may pass any number of times at any step. Only segments without an ACK repeat.
+    #[test]
+    fn a_sender_keeps_to_the_window_and_repeats_what_was_lost() -> Result {
+        need_ip6!();
+        let mut fx = Fixture::new()?;
+        let mut script = Script::new(&fx)?;
+        fx.peer.queue = script.queue.number();
+        let client = fx.agent().build()?;
+        fx.ask(&client, GET, HEADERS + 4 * ROOM, retry_every(100))?;
+        script.await_segment(1, &[])?;
+        script.ack(1, 3)?;
+        script.await_segment(2, &[1, 3])?;
+        for (wanted, repeat) in [(3, 2), (2, 3), (3, 2)] {
+            script.await_segment(wanted, &[repeat])?;
+        }
+        script.ack(3, u32::MAX)?;
+        script.await_segment(4, &[2, 3])?;
+        script.ack(4, u32::MAX)?;
+        script.put(0x81, DATA, 2 | 4, 1, 14)?;
+        assert!(follows_pattern(&fx.responses.take()??, HEADERS + 10));
         Ok(())
     }
 
     #[test]
     fn an_impossible_ack_aborts_the_send() -> Result {
-        let mut rig = Rig::new()?;
-        let mut script = Script::new(&rig)?;
-        rig.peer.queue = script.queue.number();
-        let client = rig.agent().build()?;
+        need_ip6!();
+        let mut fx = Fixture::new()?;
+        let mut script = Script::new(&fx)?;
+        fx.peer.queue = script.queue.number();
+        let client = fx.agent().build()?;
         for (number, window, status) in [(2, 9, 123), (1, 0, 122)] {
-            rig.ask(&client, GET, 1000, patient())?;
+            fx.ask(&client, GET, 1000, no_retry())?;
             assert_eq!(script.get()?, (DATA, 1));
             script.ack(number, window)?;
             assert_eq!(script.get()?, (ABORT, status));
-            assert_eq!(rig.next_error()?, Some(EPROTO));
+            assert_eq!(fx.next_error()?, Some(EPROTO));
         }
         Ok(())
     }

@@ -4,13 +4,10 @@
 
 use crate::{
     pool::{Batch, Fit, Held, Limits, Pool, Shelf, Stock, Waiter},
-    rig::{eventually, Counter},
-    sys::{
-        callback::Callback,
-        work::{Job, Lane, Run},
-    },
+    rig::*,
+    sys::callback::Callback,
 };
-use kernel::{alloc::Flags, prelude::*, sync::Arc};
+use kernel::alloc::Flags;
 
 #[derive(Default)]
 pub(crate) struct Tally {
@@ -116,11 +113,11 @@ impl<const ATOMIC: bool> Stock for Counted<ATOMIC> {
 }
 
 /// A pool that grows only in the background.
-pub(crate) type Slow = Rig<false>;
+pub(crate) type Slow = Fixture<false>;
 /// A pool that also grows inside a get.
-pub(crate) type Quick = Rig<true>;
+pub(crate) type Quick = Fixture<true>;
 
-pub(crate) struct Rig<const ATOMIC: bool> {
+pub(crate) struct Fixture<const ATOMIC: bool> {
     pub(crate) pool: Arc<Pool<Counted<ATOMIC>>>,
     pub(crate) tally: Arc<Tally>,
 }
@@ -136,7 +133,7 @@ pub(crate) fn limits(min: usize, max: usize, grow: usize) -> Limits {
     }
 }
 
-impl<const ATOMIC: bool> Rig<ATOMIC> {
+impl<const ATOMIC: bool> Fixture<ATOMIC> {
     pub(crate) fn new(limits: Limits) -> Result<Self> {
         let tally = Arc::new(Tally::default(), GFP_KERNEL)?;
         let stock = Counted {
@@ -173,17 +170,14 @@ impl<const ATOMIC: bool> Rig<ATOMIC> {
     }
 }
 
-impl<const ATOMIC: bool> Drop for Rig<ATOMIC> {
+impl<const ATOMIC: bool> Drop for Fixture<ATOMIC> {
     fn drop(&mut self) {
         self.pool.release();
     }
 }
 
-/// Long enough that only a lost wake-up reaches it.
-pub(crate) const PATIENCE_MSECS: u32 = 60_000;
-
 pub(crate) fn wait_for<S: Stock>(shelf: &Arc<Shelf<S>>, count: usize) -> Result<Batch<S>> {
-    shelf.get_wait(count, Some(PATIENCE_MSECS), || Ok(()))
+    shelf.get_wait(count, Some(limit_ms()), || Ok(()))
 }
 
 /// Gets until the shelf refuses.
@@ -195,50 +189,5 @@ pub(crate) fn exhaust<S: Stock>(shelf: &Arc<Shelf<S>>) -> Result<KVVec<Held<S>>>
             Err(error) if error == EAGAIN => return Ok(all),
             Err(error) => return Err(error),
         }
-    }
-}
-
-struct Body<F> {
-    function: F,
-    outcome: Arc<Counter>,
-}
-
-impl<F: Fn() -> Result + Send + Sync + 'static> Run for Body<F> {
-    fn run(&self) {
-        let errno = (self.function)().map_or_else(Error::to_errno, |()| 0);
-        self.outcome.set(1 + errno.unsigned_abs() as usize);
-    }
-}
-
-/// A function that runs on another thread.
-pub(crate) struct Thread {
-    job: Job,
-    /// Zero while it runs, and then one more than its errno.
-    outcome: Arc<Counter>,
-}
-
-impl Thread {
-    pub(crate) fn spawn(function: impl Fn() -> Result + Send + Sync + 'static) -> Result<Self> {
-        let outcome = Arc::new(Counter::default(), GFP_KERNEL)?;
-        let body = Body {
-            function,
-            outcome: outcome.clone(),
-        };
-        let body = Arc::new(body, GFP_KERNEL)?;
-        let job = Job::new(Lane::Callbacks)?;
-        job.start(body);
-        job.schedule();
-        Ok(Self { job, outcome })
-    }
-
-    pub(crate) fn join(self) -> Result {
-        while !eventually(|| self.outcome.get() != 0) {}
-        kernel::error::to_result(1 - self.outcome.get() as c_int)
-    }
-}
-
-impl Drop for Thread {
-    fn drop(&mut self) {
-        self.job.stop();
     }
 }

@@ -21,29 +21,21 @@ mod copy {
     }
 }
 mod fixture;
-#[path = "../common/rig.rs"]
+#[path = "../common/rig/base.rs"]
 mod rig;
 mod sharing;
 mod sizing;
 
 use copy::{bindings, pool, sys};
-use kernel::prelude::*;
+use rig::*;
 
-module! {
-    type: PoolTest,
-    name: "ibal_pool_rust_kunit",
-    description: "Tests of ibal's pool engine",
-    license: "GPL",
-}
+test_module!(
+    "ibal_pool_rust_kunit",
+    "Tests of ibal's pool engine",
+    sys::work::Lanes = workqueues()
+);
 
-struct PoolTest {
-    _lanes: sys::work::Lanes,
-}
-
-impl kernel::Module for PoolTest {
-    fn init(_module: &'static ThisModule) -> Result<Self> {
-        // SAFETY: This is the copy's only call, and KUnit runs the suites after it.
-        let _lanes = unsafe { sys::work::Lanes::new() }?;
-        Ok(Self { _lanes })
-    }
+fn workqueues() -> Result<sys::work::Lanes> {
+    // SAFETY: This is the copy's only call. KUnit runs the suites after it, while they exist.
+    unsafe { sys::work::Lanes::new() }
 }

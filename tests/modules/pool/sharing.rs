@@ -3,12 +3,11 @@
 //! Shelves that help each other, waiters, and races.
 
 use crate::{
-    fixture::{exhaust, limits, wait_for, Counted, Label::*, Quick, Slow, Tally, Thread},
+    fixture::{exhaust, limits, wait_for, Counted, Label::*, Quick, Slow, Tally},
     pool::Shelf,
-    rig::{eventually, Random},
+    rig::*,
     sys::shrinker::Shrink,
 };
-use kernel::{prelude::*, sync::Arc};
 
 /// Gets, checks and returns entries in every way, as `seed` dictates.
 fn churn<const ATOMIC: bool>(
@@ -44,14 +43,14 @@ fn churn<const ATOMIC: bool>(
     Ok(())
 }
 
-fn race<const ATOMIC: bool>(shelves: &[Arc<Shelf<Counted<ATOMIC>>>], tally: &Arc<Tally>) -> Result {
-    let mut threads = KVec::new();
-    for (seed, shelf) in (1..=4).zip(shelves.iter().cycle()) {
-        let (shelf, tally) = (shelf.clone(), tally.clone());
-        let thread = Thread::spawn(move || churn(&shelf, &tally, seed))?;
-        threads.push(thread, GFP_KERNEL)?;
-    }
-    threads.into_iter().try_for_each(Thread::join)
+fn race<const ATOMIC: bool, const N: usize>(
+    shelves: [Arc<Shelf<Counted<ATOMIC>>>; N],
+    tally: &Arc<Tally>,
+) -> Result {
+    let tally = tally.clone();
+    in_parallel(4, move |thread| {
+        churn(&shelves[thread % N], &tally, thread as u64 + 1)
+    })
 }
 
 #[kunit_tests(ibal_pool_sharing)]
@@ -60,44 +59,44 @@ mod tests {
 
     #[test]
     fn a_refitted_entry_stays() -> Result {
-        let rig = Quick::new(limits(4, 4, 1))?;
-        let (home, key) = (rig.shelf(Key(0), 0)?, rig.shelf(Key(1), 0)?);
+        let fx = Quick::new(limits(4, 4, 1))?;
+        let (home, key) = (fx.shelf(Key(0), 0)?, fx.shelf(Key(1), 0)?);
         for _ in 0..100 {
             assert_eq!(*key.get()?.shelf().label(), Key(1));
         }
-        assert_eq!(rig.tally.refitted.get(), 1);
+        assert_eq!(fx.tally.refitted.get(), 1);
 
         let mut held = exhaust(&key)?;
         assert_eq!((key.stats().out, home.stats().allocated), (4, 0));
         held.truncate(1);
         assert!(!key.abandon());
         key.release();
-        assert_eq!((home.stats().allocated, rig.tally.retired.get()), (3, 1));
+        assert_eq!((home.stats().allocated, fx.tally.retired.get()), (3, 1));
         assert_eq!(home.get_many(4).err(), Some(EAGAIN));
         drop(held);
         assert_eq!(wait_for(&home, 4)?.len(), 4);
-        assert!(rig.ends_clean());
+        assert!(fx.ends_clean());
         Ok(())
     }
 
     #[test]
     fn a_failed_refit_costs_no_capacity() -> Result {
-        let rig = Quick::new(limits(2, 2, 1))?;
-        let (_home, key) = (rig.shelf(Key(0), 0)?, rig.shelf(Key(1), 0)?);
+        let fx = Quick::new(limits(2, 2, 1))?;
+        let (_home, key) = (fx.shelf(Key(0), 0)?, fx.shelf(Key(1), 0)?);
         drop(key.get()?);
-        rig.tally.failing.set(1);
+        fx.tally.failing.set(1);
         assert_eq!(key.get_many(2).err(), Some(EIO));
-        assert_eq!(rig.pool.stats().out, 0);
-        rig.tally.failing.set(0);
+        assert_eq!(fx.pool.stats().out, 0);
+        fx.tally.failing.set(0);
         assert_eq!(wait_for(&key, 2)?.len(), 2);
-        assert!(rig.ends_clean());
+        assert!(fx.ends_clean());
         Ok(())
     }
 
     #[test]
     fn classes_borrow_and_make_room() -> Result {
-        let rig = Slow::new(limits(0, 6, 1))?;
-        let (small, large) = (rig.shelf(Class(0), 0)?, rig.shelf(Class(1), 2)?);
+        let fx = Slow::new(limits(0, 6, 1))?;
+        let (small, large) = (fx.shelf(Class(0), 0)?, fx.shelf(Class(1), 2)?);
         let borrowed = small.get()?;
         assert_eq!(*borrowed.shelf().label(), Class(1));
         assert!(eventually(|| small.stats().allocated == 1));
@@ -108,136 +107,131 @@ mod tests {
         assert_eq!(small.stats().allocated, 4);
         assert!(wait_for(&large, 6)?.all(|held| *held.shelf().label() == Class(1)));
         assert_eq!(small.stats().allocated, 0);
-        assert!(rig.ends_clean());
+        assert!(fx.ends_clean());
         Ok(())
     }
 
     #[test]
     fn a_reserve_serves_when_nothing_can_be_made() -> Result {
-        let rig = Slow::new(limits(0, 16, 1))?;
-        let shared = rig.shelf(Class(0), 2)?;
-        let reserve = rig.pool.add_shelf(Reserve, 2, Some(&shared))?;
-        rig.tally.failing.set(1);
-        let waiter = rig.waiter()?;
-        let queued = waiter.as_ref().get_or_call(&shared, 3, rig.callback()?)?;
+        let fx = Slow::new(limits(0, 16, 1))?;
+        let shared = fx.shelf(Class(0), 2)?;
+        let reserve = fx.pool.add_shelf(Reserve, 2, Some(&shared))?;
+        fx.tally.failing.set(1);
+        let waiter = fx.waiter()?;
+        let queued = waiter.as_ref().get_or_call(&shared, 3, fx.callback()?)?;
         assert!(queued.is_none());
         for _ in 0..10 {
             assert_eq!(wait_for(&reserve, 2)?.len(), 2);
         }
-        rig.tally.failing.set(0);
-        assert!(eventually(|| rig.tally.called.get() == 1));
+        fx.tally.failing.set(0);
+        assert!(eventually(|| fx.tally.called.get() == 1));
         drop(waiter);
         assert_eq!(wait_for(&reserve, 16)?.len(), 16);
         assert_eq!(reserve.stats().allocated, 2);
-        assert!(rig.ends_clean());
+        assert!(fx.ends_clean());
         Ok(())
     }
 
     #[test]
     fn waiters_are_served_in_order() -> Result {
-        let rig = Slow::new(limits(4, 4, 1))?;
-        let shelf = rig.shelf(Class(0), 0)?;
+        let fx = Slow::new(limits(4, 4, 1))?;
+        let shelf = fx.shelf(Class(0), 0)?;
         let mut all = shelf.get_many(4)?;
-        let (big, little) = (rig.waiter()?, rig.waiter()?);
+        let (big, little) = (fx.waiter()?, fx.waiter()?);
         for (waiter, count) in [(&big, 3), (&little, 1)] {
-            let queued = waiter.as_ref().get_or_call(&shelf, count, rig.callback()?);
+            let queued = waiter.as_ref().get_or_call(&shelf, count, fx.callback()?);
             assert!(queued?.is_none());
         }
-        let again = big.as_ref().get_or_call(&shelf, 1, rig.callback()?);
+        let again = big.as_ref().get_or_call(&shelf, 1, fx.callback()?);
         assert_eq!(again.err(), Some(EBUSY));
 
         all.by_ref().take(2).for_each(drop);
         assert_eq!(shelf.get().err(), Some(EAGAIN));
         assert!(big.collect().is_none() && little.collect().is_none());
         drop(all.next());
-        assert!(eventually(|| rig.tally.called.get() == 1));
+        assert!(eventually(|| fx.tally.called.get() == 1));
         assert!(little.collect().is_none());
         assert_eq!(big.collect().ok_or(ENOENT)??.len(), 3);
-        assert!(eventually(|| rig.tally.called.get() == 2));
+        assert!(eventually(|| fx.tally.called.get() == 2));
         drop((little, all));
-        assert_eq!(rig.pool.stats().out, 0);
-        assert!(rig.ends_clean());
+        assert_eq!(fx.pool.stats().out, 0);
+        assert!(fx.ends_clean());
         Ok(())
     }
 
     #[test]
     fn a_wait_can_end_without_entries() -> Result {
-        let rig = Slow::new(limits(2, 2, 1))?;
-        let shelf = rig.shelf(Class(0), 0)?;
+        let fx = Slow::new(limits(2, 2, 1))?;
+        let shelf = fx.shelf(Class(0), 0)?;
         let held = shelf.get()?;
         assert_eq!(shelf.get_wait(2, Some(1), || Ok(())).err(), Some(ETIMEDOUT));
 
-        let waiter = rig.waiter()?;
-        waiter.as_ref().get_or_call(&shelf, 2, rig.callback()?)?;
+        let waiter = fx.waiter()?;
+        waiter.as_ref().get_or_call(&shelf, 2, fx.callback()?)?;
         assert!(waiter.cancel());
         drop(shelf.get()?);
 
         let sleeper = |tally: Arc<Tally>| {
             let shelf = shelf.clone();
             let check = move || (tally.failing.get() == 0).then_some(()).ok_or(EPIPE);
-            Thread::spawn(move || shelf.get_wait(2, None, &check).map(drop))
+            spawn(move || shelf.get_wait(2, None, &check).map(drop))
         };
-        let thread = sleeper(rig.tally.clone())?;
+        let thread = sleeper(fx.tally.clone())?;
         assert!(eventually(|| shelf.stats().misses == 3));
-        rig.tally.failing.set(1);
-        rig.pool.interrupt();
-        assert_eq!(thread.join(), Err(EPIPE));
+        fx.tally.failing.set(1);
+        fx.pool.interrupt();
+        assert_eq!(thread.take()?, Err(EPIPE));
 
-        rig.tally.failing.set(0);
-        let thread = sleeper(rig.tally.clone())?;
-        waiter.as_ref().get_or_call(&shelf, 2, rig.callback()?)?;
+        fx.tally.failing.set(0);
+        let thread = sleeper(fx.tally.clone())?;
+        waiter.as_ref().get_or_call(&shelf, 2, fx.callback()?)?;
         assert!(eventually(|| shelf.stats().misses == 5));
-        rig.pool.stop();
-        assert_eq!(thread.join(), Err(ENODEV));
-        assert_eq!(rig.tally.called.get(), 1);
+        fx.pool.stop();
+        assert_eq!(thread.take()?, Err(ENODEV));
+        assert_eq!(fx.tally.called.get(), 1);
         assert_eq!(waiter.collect().ok_or(ENOENT)?.err(), Some(ENODEV));
         drop(held);
-        assert!(rig.ends_clean());
+        assert!(fx.ends_clean());
         Ok(())
     }
 
     #[test]
     fn no_entry_hides_on_another_cpu() -> Result {
-        let rig = Slow::new(limits(64, 64, 1))?;
-        let shelf = rig.shelf(Class(0), 0)?;
+        let fx = Slow::new(limits(64, 64, 1))?;
+        let shelf = fx.shelf(Class(0), 0)?;
         // Four threads hold at most 64, so no get may fail.
-        let mut threads = KVec::new();
-        for _ in 0..4 {
-            let shelf = shelf.clone();
-            let thread = Thread::spawn(move || {
-                for _ in 0..2000 {
-                    let held: [_; 16] = core::array::from_fn(|_| shelf.get());
-                    held.into_iter().try_for_each(|held| held.map(drop))?;
-                    kernel::task::might_sleep();
-                }
-                Ok(())
-            })?;
-            threads.push(thread, GFP_KERNEL)?;
-        }
-        threads.into_iter().try_for_each(Thread::join)?;
+        let shared = shelf.clone();
+        in_parallel(4, move |_| {
+            for _ in 0..2000 {
+                let held: [_; 16] = core::array::from_fn(|_| shared.get());
+                held.into_iter().try_for_each(|held| held.map(drop))?;
+                kernel::task::might_sleep();
+            }
+            Ok(())
+        })?;
         assert_eq!(exhaust(&shelf)?.len(), 64);
-        assert!(rig.ends_clean());
+        assert!(fx.ends_clean());
         Ok(())
     }
 
     #[test]
     fn classes_survive_a_race() -> Result {
-        let rig = Slow::new(limits(0, 10, 2))?;
-        let (small, large) = (rig.shelf(Class(0), 0)?, rig.shelf(Class(1), 2)?);
-        let reserve = rig.pool.add_shelf(Reserve, 2, Some(&large))?;
-        race(&[small, large, reserve], &rig.tally)?;
-        assert!(rig.pool.try_close());
-        assert!(rig.ends_clean());
+        let fx = Slow::new(limits(0, 10, 2))?;
+        let (small, large) = (fx.shelf(Class(0), 0)?, fx.shelf(Class(1), 2)?);
+        let reserve = fx.pool.add_shelf(Reserve, 2, Some(&large))?;
+        race([small, large, reserve], &fx.tally)?;
+        assert!(fx.pool.try_close());
+        assert!(fx.ends_clean());
         Ok(())
     }
 
     #[test]
     fn keys_survive_a_race() -> Result {
-        let rig = Quick::new(limits(2, 10, 2))?;
-        rig.shelf(Key(0), 0)?;
-        race(&[rig.shelf(Key(1), 0)?, rig.shelf(Key(2), 0)?], &rig.tally)?;
-        assert!(rig.pool.try_close());
-        assert!(rig.ends_clean());
+        let fx = Quick::new(limits(2, 10, 2))?;
+        fx.shelf(Key(0), 0)?;
+        race([fx.shelf(Key(1), 0)?, fx.shelf(Key(2), 0)?], &fx.tally)?;
+        assert!(fx.pool.try_close());
+        assert!(fx.ends_clean());
         Ok(())
     }
 }

@@ -11,28 +11,20 @@ mod ibal_source {
 }
 mod probe;
 mod random;
-#[path = "../common/rig.rs"]
+#[path = "../common/rig/base.rs"]
 mod rig;
 mod rules;
 
 use ibal_source::{bindings, object, sys};
-use kernel::prelude::*;
+use rig::*;
 
-module! {
-    type: TreeTest,
-    name: "ibal_tree_rust_kunit",
-    description: "Tests of ibal's object tree",
-    license: "GPL",
-}
+test_module!(
+    "ibal_tree_rust_kunit",
+    "Tests of ibal's object tree",
+    sys::work::Lanes = workqueues()
+);
 
-struct TreeTest {
-    _lanes: sys::work::Lanes,
-}
-
-impl kernel::Module for TreeTest {
-    fn init(_module: &'static ThisModule) -> Result<Self> {
-        // SAFETY: This copy's only call. The suites run after it, while the module is loaded.
-        let _lanes = unsafe { sys::work::Lanes::new() }?;
-        Ok(Self { _lanes })
-    }
+fn workqueues() -> Result<sys::work::Lanes> {
+    // SAFETY: This is the copy's only call. KUnit runs the suites after it, while they exist.
+    unsafe { sys::work::Lanes::new() }
 }

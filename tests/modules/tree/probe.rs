@@ -4,10 +4,9 @@
 
 use crate::{
     object::{Handle, Kind, Node, Owner, Place, Resource},
-    rig::Counter,
+    rig::*,
     sys::callback::Callback,
 };
-use kernel::{prelude::*, sync::Arc};
 
 static CLOCK: Counter = Counter::new();
 

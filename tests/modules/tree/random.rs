@@ -5,12 +5,9 @@
 use crate::{
     object::{Handle, Resource},
     probe::{Probe, Record},
-    rig::{eventually, in_parallel, sleep_ms, Counter, Mailbox, Random},
+    rig::*,
 };
-use kernel::{
-    prelude::*,
-    sync::{new_mutex, Arc, Mutex},
-};
+use kernel::sync::{new_mutex, Mutex};
 
 /// Appends, in the order of their teardown, `top` and all that goes with it: what is below comes
 /// first, newest first. `above[n]` lists what object `n` is a child of, or uses.
@@ -154,6 +151,7 @@ mod tests {
         in_parallel(THREADS, move |thread| {
             let mut random = Random(100 + thread as u64);
             (0..500).for_each(|_| shared.act(&mut random));
+            Ok(())
         })?;
         arena.root.node().destroy();
         arena.slots.lock().fill(None);

@@ -5,10 +5,10 @@
 use crate::{
     object::{Handle, Kind, Node, Owner, Place, Resource},
     probe::Probe,
-    rig::{eventually, sleep_ms, spawn, Counter, Mailbox},
-    sys::log::Escaped,
+    rig::*,
+    sys::{log::Escaped, work::with_watchdog},
 };
-use kernel::{interrupt::local_interrupt_disable, prelude::*, str::CString, sync::Arc};
+use kernel::{interrupt::local_interrupt_disable, str::CString};
 
 struct Other(Arc<Node>);
 
@@ -126,18 +126,20 @@ mod tests {
     fn teardown_waits_for_whoever_is_inside_however_long() -> Result {
         let (parent, child) = family()?;
         let pass = child.node().enter()?;
-        let ended = Arc::new(Counter::new(), GFP_KERNEL)?;
-        let (node, flag) = (parent.node().clone(), ended.clone());
-        spawn(move || {
-            node.destroy();
-            flag.bump();
-        })?;
+        let (node, _stuck) = (parent.node().clone(), Timeout::Stuck.shorten(1));
+        let ended = spawn(move || node.destroy())?;
         assert!(eventually(|| !child.node().is_live()));
-        // Past the point at which the teardown reports that it is stuck.
-        sleep_ms(11_000);
-        assert_eq!((child.record.stopped.get(), ended.get()), (0, 0));
+        // The teardown has reported that it is stuck when a later, longer watchdog fires.
+        let fired = Counter::new();
+        with_watchdog(100, &|| _ = fired.bump(), || {
+            _ = eventually(|| fired.get() == 1)
+        });
+        assert_eq!(
+            (fired.get(), child.record.stopped.get(), ended.count()),
+            (1, 0, 0)
+        );
         drop(pass);
-        assert!(eventually(|| ended.get() == 1));
+        ended.take()?;
         assert!(parent.record.is_released());
         Ok(())
     }

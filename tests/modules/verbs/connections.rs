@@ -2,19 +2,12 @@
 
 //! Both ends of a connection through `rdma_cm`.
 
-use crate::{
-    carries, into,
-    rig::{eventually, spawn, Mailbox},
-    Outcomes, Rig, PORT,
-};
+use crate::{into, rig::*, Outcomes};
 use core::net::SocketAddr;
-use ibal::{Buffer, CmId, Destroy, Domain, Listener, Object, Path, Queue};
-use kernel::prelude::*;
 
 /// An address of the link's own.
 fn local_address(rig: &Rig, port: u16) -> Result<SocketAddr> {
-    let gid = Path::loopback(&rig.device, PORT)?.gid.ok_or(ENODEV)?;
-    Ok((gid.to_canonical(), port).into())
+    Ok((rig.own_ip()?, port).into())
 }
 
 fn queue_for(id: &CmId) -> Result<Queue> {
@@ -48,7 +41,7 @@ mod tests {
         let id = CmId::resolve(&rig.client, address)?;
         let (active, outcomes) = (queue_for(&id)?, Outcomes::new()?);
         assert_eq!(queue_for(&id).err(), Some(EISCONN));
-        assert_eq!(id.path(), Path::loopback(&rig.device, PORT));
+        assert_eq!(id.path(), rig.path());
         assert_eq!(
             active
                 .send(Buffer::new(1)?, into(&outcomes))
@@ -104,16 +97,15 @@ mod tests {
     #[test]
     fn closing_the_client_wakes_a_connect_that_gets_no_answer() -> Result {
         let rig = Rig::new()?;
-        let (address, held, outcome) =
-            (local_address(&rig, 7204)?, Mailbox::new()?, Mailbox::new()?);
-        let (hold, report) = (held.clone(), outcome.clone());
+        let (address, held) = (local_address(&rig, 7204)?, Mailbox::new()?);
+        let hold = held.clone();
         let server = Rig::new()?;
         let _listener = Listener::bind(&server.client, address, move |request| {
             hold.post(request);
             Ok(())
         })?;
         let queue = queue_for(&CmId::resolve(&rig.client, address)?)?;
-        spawn(move || report.post(queue.connect(&[])))?;
+        let outcome = spawn(move || queue.connect(&[]))?;
         let _request = held.take()?;
         rig.client.close();
         assert_eq!(outcome.take()?, Err(ENODEV));

@@ -2,15 +2,8 @@
 
 //! The tree's rules, on real hardware objects.
 
-use crate::{
-    buffer_of, carries, into,
-    rig::{eventually, Mailbox},
-    this_module, Outcomes, Rig, PORT,
-};
-use ibal::{
-    Buffer, Client, ClientOps, Cq, Destroy, Device, Domain, MadPool, Object, Poll, PoolKey, Queue,
-};
-use kernel::{interrupt::local_interrupt_disable, prelude::*};
+use crate::{into, rig::*, Outcomes};
+use kernel::interrupt::local_interrupt_disable;
 
 /// Reports each call, and whether the device worked during it.
 struct Listening(Mailbox<(&'static str, bool)>);
@@ -35,11 +28,7 @@ impl Drop for Listening {
 }
 
 fn queue_on(rig: &Rig, cq: &Cq) -> Result<Queue> {
-    Queue::builder(&rig.domain)
-        .cq(cq)
-        .send_depth(2)
-        .recv_depth(2)
-        .loopback(PORT)
+    rig.queue().cq(cq).loopback(PORT)
 }
 
 #[kunit_tests(ibal_lifecycle)]
@@ -51,16 +40,12 @@ mod tests {
         let rig = Rig::new()?;
         let cq = Cq::new(&rig.device, 4, Poll::Workqueue)?;
         let queue = queue_on(&rig, &cq)?;
-        let gone = Mailbox::new()?;
-        let (cq_gone, domain_gone) = (gone.clone(), gone.clone());
-        cq.when_released(move || cq_gone.post(()))?;
-        rig.domain.when_released(move || domain_gone.post(()))?;
+        let gone = [release_of(&cq)?, release_of(&rig.domain)?];
         drop((cq, rig.domain));
         assert!(carries(&queue, &queue, b"alive")?);
-        assert_eq!(gone.count(), 0);
+        assert!(gone.iter().all(|gone| gone.count() == 0));
         drop(queue);
-        assert!(eventually(|| gone.count() == 2));
-        Ok(())
+        gone.iter().try_for_each(Mailbox::take)
     }
 
     #[test]
@@ -152,7 +137,7 @@ mod tests {
     #[test]
     fn a_client_hears_of_each_device_and_is_dropped_by_the_close() -> Result {
         let calls = Mailbox::new()?;
-        let client = Client::open(this_module(), c"listening", Listening(calls.clone()))?;
+        let client = open_client(c"listening", Listening(calls.clone()))?;
         let devices = client.devices().count();
         assert!(devices != 0);
         let kept = client.devices().next();

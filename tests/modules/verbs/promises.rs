@@ -2,11 +2,7 @@
 
 //! Sleeping for a callback's value.
 
-use crate::Rig;
-use ibal::{Buffer, Destroy, Pending};
-use kernel::{prelude::*, time::Delta};
-
-const BRIEFLY: Option<Delta> = Some(Delta::from_millis(10));
+use crate::rig::*;
 
 #[kunit_tests(ibal_promises)]
 mod tests {
@@ -18,7 +14,7 @@ mod tests {
         let (queue, (promise, arrival)) = (rig.loopback()?, Pending::new()?);
         queue.recv(Buffer::new(8)?, |_, buffer| promise.keep(buffer))?;
         queue.send(b"kept".as_slice().try_into()?, |_, _| ())?;
-        assert_eq!(&*arrival.wait(None)?, b"kept");
+        assert_eq!(&*arrival.wait(limit())?, b"kept");
         Ok(())
     }
 
@@ -30,7 +26,7 @@ mod tests {
         assert!(queue
             .recv(Buffer::new(8)?, |_, _| promise.keep(()))
             .is_err());
-        assert_eq!(arrival.wait(None), Err(ECANCELED));
+        assert_eq!(arrival.wait(limit()), Err(ECANCELED));
         Ok(())
     }
 
@@ -38,9 +34,12 @@ mod tests {
     fn a_value_that_comes_too_late_is_dropped() -> Result {
         let (witness, dropped) = Pending::<()>::new()?;
         let (promise, late) = Pending::new()?;
-        assert_eq!(late.wait(BRIEFLY).err(), Some(ETIMEDOUT));
+        assert_eq!(
+            late.wait(Some(Delta::from_millis(1))).err(),
+            Some(ETIMEDOUT)
+        );
         promise.keep(witness);
-        assert_eq!(dropped.wait(BRIEFLY), Err(ECANCELED));
+        assert_eq!(dropped.wait(limit()), Err(ECANCELED));
         Ok(())
     }
 }

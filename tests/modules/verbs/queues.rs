@@ -2,11 +2,15 @@
 
 //! Moving bytes, and refusing bad input.
 
-use crate::{buffer_of, carries, into, Outcomes, Rig, PORT};
-use ibal::{Address, Buffer, Cq, Destination, Domain, Path, Poll, Queue, Remote};
-use kernel::prelude::*;
+use crate::{into, rig::*, Outcomes};
 
-const QKEY: u32 = 0x1234;
+/// ibal refuses an allocation of more than half of the memory.
+fn half_of_memory() -> usize {
+    let mut info = kernel::bindings::sysinfo::default();
+    // SAFETY: `info` is valid for writes.
+    unsafe { kernel::bindings::si_meminfo(&mut info) };
+    info.totalram / 2 * kernel::page::PAGE_SIZE
+}
 
 #[kunit_tests(ibal_queues)]
 mod tests {
@@ -17,18 +21,11 @@ mod tests {
         let rig = Rig::new()?;
         for poll in [Poll::Workqueue, Poll::Softirq] {
             let cq = Cq::new(&rig.device, 4, poll)?;
-            let queue = Queue::builder(&rig.domain)
-                .cq(&cq)
-                .send_depth(2)
-                .recv_depth(2)
-                .loopback(PORT)?;
+            let queue = rig.queue().cq(&cq).loopback(PORT)?;
             // More messages than slots, so that the ring wraps.
             for round in 1..=5 {
-                assert!(carries(
-                    &queue,
-                    &queue,
-                    &[round; 300][..usize::from(round) * 60]
-                )?);
+                let message = &[round; 300][..usize::from(round) * 60];
+                assert!(carries(&queue, &queue, message)?);
             }
         }
         Ok(())
@@ -39,14 +36,10 @@ mod tests {
         let rig = Rig::new()?;
         let [from, to] = [(); 2].map(|()| Queue::builder(&rig.domain).datagram(PORT, QKEY));
         let (from, to) = (from?, to?);
-        let address = Address::new(&rig.domain, &Path::loopback(&rig.device, PORT)?)?;
+        let address = Address::new(&rig.domain, &rig.path()?)?;
         let (sent, received) = (Outcomes::new()?, Outcomes::new()?);
         to.recv(Buffer::new(100)?, into(&received))?;
-        let destination = Destination {
-            address: &address,
-            queue: to.number(),
-            qkey: QKEY,
-        };
+        let destination = destination(&address, to.number());
         from.send_to(buffer_of(b"datagram")?, &destination, into(&sent))?;
         drop(address);
         assert_eq!(sent.take()?.0, Ok(()));
@@ -74,14 +67,8 @@ mod tests {
         let rig = Rig::new()?;
         let (queue, written, received) = (rig.loopback()?, Outcomes::new()?, Outcomes::new()?);
         queue.recv(Buffer::new(8)?, into(&received))?;
-        queue.write(
-            buffer_of(b"x")?,
-            Remote {
-                address: 0,
-                rkey: 0xdead00,
-            },
-            into(&written),
-        )?;
+        let (address, rkey) = (0, 0xdead00);
+        queue.write(buffer_of(b"x")?, Remote { address, rkey }, into(&written))?;
         assert!(written.take()?.0.is_err());
         assert!(received.take()?.0.is_err());
         Ok(())
@@ -92,14 +79,10 @@ mod tests {
         let rig = Rig::new()?;
         let (reliable, outcomes) = (rig.loopback()?, Outcomes::new()?);
         let datagram = Queue::builder(&rig.domain).datagram(PORT, QKEY)?;
-        let path = Path::loopback(&rig.device, PORT)?;
+        let path = rig.path()?;
         let ours = Address::new(&rig.domain, &path)?;
         let foreign = Address::new(&Domain::new(&rig.device)?, &path)?;
-        let to = |address| Destination {
-            address,
-            queue: 1,
-            qkey: QKEY,
-        };
+        let to = |address| destination(address, 1);
         for _ in 0..3 {
             for refused in [
                 reliable.send(Buffer::paged(8)?, into(&outcomes)),
@@ -145,8 +128,11 @@ mod tests {
         assert_eq!(Buffer::new(0).err(), Some(EINVAL));
         assert_eq!(Buffer::new(Buffer::MAX_CONTIGUOUS + 1).err(), Some(E2BIG));
         assert_eq!(Buffer::paged(usize::MAX).err(), Some(E2BIG));
-        // More than half of what the guest has.
-        assert_eq!(Buffer::paged(Buffer::MAX_PAGED).err(), Some(ENOMEM));
+        if Buffer::MAX_PAGED > half_of_memory() {
+            assert_eq!(Buffer::paged(Buffer::MAX_PAGED).err(), Some(ENOMEM));
+        } else {
+            skip(c"needs a machine too small for the largest buffer");
+        }
         assert_eq!(Buffer::new(8)?.set_len(9), Err(EMSGSIZE));
         Ok(())
     }

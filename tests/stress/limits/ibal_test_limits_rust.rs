@@ -3,23 +3,20 @@
 //! Sizes that a caller in Rust can give, and that must be refused. It loads only if all are, and
 //! is for a machine with less than 512 MiB.
 
-use ibal::*;
-use kernel::{page::PAGE_SIZE, prelude::*, uaccess::UserPtr};
+#[path = "../../modules/common/rig.rs"]
+mod rig;
 
-module! {
-    type: Limits,
-    name: "ibal_test_limits_rust",
-    description: "Absurd sizes, for ibal's tests",
-    license: "GPL",
-}
+use kernel::{page::PAGE_SIZE, uaccess::UserPtr};
+use rig::*;
+
+// It keeps the rig, for the script to see that nothing else is in the tree.
+test_module!(
+    "ibal_test_limits_rust",
+    "Absurd sizes, for ibal's tests",
+    Rig = run()
+);
 
 const PAGE: u32 = PAGE_SIZE as u32;
-
-/// Keeps the tree, for the script to see that nothing else is in it.
-struct Limits {
-    _domain: Domain,
-    _client: Client,
-}
 
 /// Tries each `errno: call;`, logs the wrong answers, and fails if there are any.
 macro_rules! refused {
@@ -130,19 +127,12 @@ fn lasting(domain: &Domain) -> Result {
     }
 }
 
-impl kernel::Module for Limits {
-    fn init(module: &'static ThisModule) -> Result<Self> {
-        let client = Client::open(module, c"test_limits", ())?;
-        let device = client.devices().next().ok_or(ENODEV)?;
-        let domain = Domain::new(&device)?;
-        memory()
-            .and(queues(&device, &domain))
-            .and(mads(&client, &device, &domain))
-            .and(fast_reg(&domain))
-            .and(lasting(&domain))?;
-        Ok(Self {
-            _domain: domain,
-            _client: client,
-        })
-    }
+fn run() -> Result<Rig> {
+    let rig = Rig::open(c"test_limits", env().device())?;
+    memory()
+        .and(queues(&rig.device, &rig.domain))
+        .and(mads(&rig.client, &rig.device, &rig.domain))
+        .and(fast_reg(&rig.domain))
+        .and(lasting(&rig.domain))
+        .map(|()| rig)
 }

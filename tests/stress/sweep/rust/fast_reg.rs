@@ -4,14 +4,9 @@
 
 use crate::{
     mr_sets::{pool, BYTES},
-    rig::{eventually, Counter},
+    rig::*,
     sweeper::*,
 };
-use ibal::{
-    Access, Buffer, Demand, Destroy, Dif, Exposed, Failed, FastRegPool, Integrity, Mapped, Memory,
-    MrSet, Pending, Queue, Remote, Source,
-};
-use kernel::prelude::*;
 
 pub(crate) fn sweep_all() {
     sweep(c"rust_exposing", BOTH_MOCKS, exposing);
@@ -38,7 +33,7 @@ struct Counted(Buffer);
 
 impl Counted {
     fn new() -> Result<Self> {
-        let buffer = filled(BYTES)?;
+        let buffer = filled(BYTES, FILL)?;
         // SAFETY: The call only looks the address up, which is the start of an allocation.
         unsafe { ibal_helper_kmemleak_not_leak(buffer.as_ptr()) };
         ALIVE.bump();
@@ -61,14 +56,14 @@ unsafe impl Memory for Counted {
 
 /// Only a kept key may keep the memory of an operation that failed.
 fn returned<M>(outcome: Result<M, Failed<M>>) -> Result<M> {
-    outcome.map_err(|failed| {
+    outcome.or_else(|failed| {
         ensure!(failed.memory.is_some() || failed.error == EIO);
-        failed.error
+        Err(failed.error)
     })
 }
 
 fn map<M: Memory>(pool: &FastRegPool, memory: M, access: Access) -> Result<Mapped<M>> {
-    Ok(pool.map_wait(memory, access, None, PATIENCE)?)
+    Ok(pool.map_wait(memory, access, None, limit())?)
 }
 
 type Exposure<M> = (Exposed<M>, Remote);
@@ -76,11 +71,13 @@ type Exposure<M> = (Exposed<M>, Remote);
 fn expose<M: Send + Unpin + 'static>(queue: &Queue, mapped: Mapped<M>) -> Result<Exposure<M>> {
     let (remote, _) = mapped.remotes().last().ok_or(EINVAL)?;
     queue.recv(Buffer::new(8)?, |_, _| ())?;
-    let message = filled(8)?;
+    let message = filled(8, FILL)?;
     let exposed =
         wait(|promise| queue.send_exposing(mapped, message, move |sent, _| promise.keep(sent)))?;
-    let exposed = exposed.inspect_err(|failed| ensure!(failed.memory.is_some()))?;
-    Ok((exposed, remote))
+    ensure!(!exposed
+        .as_ref()
+        .is_err_and(|failed| failed.memory.is_none()));
+    Ok((exposed?, remote))
 }
 
 /// A refused post ends its queue, so each try has a new one.
@@ -97,7 +94,7 @@ fn exposing(rig: &Rig) -> Result {
         let mapped = first
             .take()
             .map_or_else(|| map(&pool, Counted::new()?, Access::PeerRead), Ok)?;
-        Ok((rig.loopback()?, mapped))
+        Ok((deep_loopback(rig)?, mapped))
     };
     let mut exposure = Some(swept_after(
         c"Queue::send_exposing",
@@ -132,10 +129,10 @@ fn exposing(rig: &Rig) -> Result {
 fn remote_invalidation(rig: &Rig) -> Result {
     let pool = pool(rig, 2, 2)?;
     let prepare = || {
-        let (queue, (promise, arrival)) = (rig.loopback()?, Pending::new()?);
-        let exposure = expose(&queue, map(&pool, filled(64)?, Access::PeerRead)?)?;
+        let (queue, (promise, arrival)) = (deep_loopback(rig)?, Pending::new()?);
+        let exposure = expose(&queue, map(&pool, filled(64, FILL)?, Access::PeerRead)?)?;
         queue.recv(Buffer::new(8)?, move |received, _| promise.keep(received))?;
-        Ok((queue, exposure, arrival, filled(8)?))
+        Ok((queue, exposure, arrival, filled(8, FILL)?))
     };
     let (_queue, mut exposed, remote, received) = swept_after(
         c"Queue::send_and_invalidate",
@@ -145,7 +142,7 @@ fn remote_invalidation(rig: &Rig) -> Result {
             wait(|promise| {
                 queue.send_and_invalidate(message, remote.rkey, move |sent, _| promise.keep(sent))
             })??;
-            Ok::<_, Error>((queue, exposed, remote, arrival.wait(PATIENCE)??))
+            Ok::<_, Error>((queue, exposed, remote, arrival.wait(limit())??))
         },
     )?;
     swept(c"Exposed::note", c"none", || exposed.note(&received))?;
@@ -158,7 +155,7 @@ fn remote_invalidation(rig: &Rig) -> Result {
 
 fn revoking(rig: &Rig) -> Result {
     ALIVE.set(0);
-    let (pool, queue) = (pool(rig, 2, 2)?, rig.loopback()?);
+    let (pool, queue) = (pool(rig, 2, 2)?, deep_loopback(rig)?);
     let exposure = || expose(&queue, map(&pool, Counted::new()?, Access::PeerRead)?);
     let revoked = swept_after(
         c"Exposed::revoke",
@@ -185,7 +182,7 @@ fn revoking(rig: &Rig) -> Result {
                 exposed = Some(refused.memory);
                 refused.error
             })?;
-            returned(pending.wait(PATIENCE)?)
+            returned(pending.wait(limit())?)
         },
     );
     if unless_kept(revoked)?.map(drop).is_none() {
@@ -207,7 +204,7 @@ fn revoking(rig: &Rig) -> Result {
 
 /// The peer's memory is two pages that one MR covers.
 fn transfers(rig: &Rig) -> Result {
-    let (pool, peer) = (pool(rig, 2, 2)?, rig.loopback()?);
+    let (pool, peer) = (pool(rig, 2, 2)?, deep_loopback(rig)?);
     let peers = FastRegPool::builder(&rig.domain)
         .min(1)
         .max_pages(4)
@@ -219,8 +216,8 @@ fn transfers(rig: &Rig) -> Result {
     let faults = c"send_wr";
     let prepare = || {
         Ok((
-            rig.loopback()?,
-            map(&pool, filled(BYTES)?, Access::WriteFrom)?,
+            deep_loopback(rig)?,
+            map(&pool, filled(BYTES, FILL)?, Access::WriteFrom)?,
         ))
     };
     swept_after(c"Queue::write_from", faults, prepare, |(queue, source)| {
@@ -230,7 +227,7 @@ fn transfers(rig: &Rig) -> Result {
     })?;
     let prepare = || {
         Ok((
-            rig.loopback()?,
+            deep_loopback(rig)?,
             map(&pool, Buffer::new(BYTES)?, Access::ReadInto)?,
         ))
     };
@@ -245,7 +242,7 @@ fn transfers(rig: &Rig) -> Result {
     swept_after(
         c"Queue::write",
         faults,
-        || Ok((rig.loopback()?, filled(64)?)),
+        || Ok((deep_loopback(rig)?, filled(64, FILL)?)),
         |(queue, source)| {
             wait(|promise| queue.write(source, remote, move |written, _| promise.keep(written)))?
         },
@@ -253,8 +250,8 @@ fn transfers(rig: &Rig) -> Result {
     let read = swept_after(
         c"Queue::read",
         faults,
-        || rig.loopback(),
-        |queue| read_on(&queue, remote),
+        || deep_loopback(rig),
+        |queue| rdma_read(&queue, remote, 64),
     )?;
     ensure!(is_filled(&read));
     returned(wait(|promise| {
@@ -273,8 +270,8 @@ fn integrity(rig: &Rig) -> Result {
         .build()?;
     let how = Integrity::new(BLOCK as u16).memory(Dif::default());
     let prepare = || {
-        let mr = pool.get_wait(Demand { count: 1, pages: 0 }, None, PATIENCE)?;
-        Ok((mr, filled(BLOCK)?, Buffer::new(8)?))
+        let mr = pool.get_wait(Demand { count: 1, pages: 0 }, None, limit())?;
+        Ok((mr, filled(BLOCK, FILL)?, Buffer::new(8)?))
     };
     let map = |(mr, data, tuples): (MrSet, Buffer, Buffer)| {
         mr.map_integrity(data, Some(tuples), Access::PeerRead, how)

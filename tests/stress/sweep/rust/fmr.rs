@@ -2,15 +2,10 @@
 
 //! Stories of FMRs and their pools.
 
-use crate::{
-    rig::{eventually, Counter},
-    sweeper::*,
-};
-use ibal::{Buffer, Destroy, Fmr, FmrPages, FmrPool};
-use kernel::{dma::DataDirection, error::to_result, page::PAGE_SIZE, prelude::*};
+use crate::{rig::*, sweeper::*};
+use kernel::{dma::DataDirection, error::to_result, page::PAGE_SIZE};
 
 const IOVA: u64 = 0x70_0000_0000;
-const AN_HOUR_MSECS: u32 = 3_600_000;
 
 pub(crate) fn sweep_all() {
     sweep(c"rust_fmrs", c"mock_iommu", fmrs);
@@ -30,7 +25,7 @@ fn fmr_pages() -> Result<FmrPages> {
 }
 
 fn fmrs(rig: &Rig) -> Result {
-    let (pages, queue) = (fmr_pages()?, rig.loopback()?);
+    let (pages, queue) = (fmr_pages()?, deep_loopback(rig)?);
     let builder = || Fmr::builder(&rig.domain).max_pages(2).remote_read();
     drop(swept(c"FmrBuilder::build", c"memory alloc_mr", || {
         builder().queue(&queue).build()
@@ -75,7 +70,7 @@ impl RawPage {
     }
 
     fn new() -> Result<Self> {
-        let (device, bytes) = (Self::device(), filled(PAGE_SIZE)?);
+        let (device, bytes) = (Self::device(), filled(PAGE_SIZE, FILL)?);
         // SAFETY: The device is valid, and `drop` unmaps the bytes before they go.
         let address =
             unsafe { ibal_helper_ib_dma_map_single(device, bytes.as_ptr(), PAGE_SIZE, TO_DEVICE) };
@@ -110,7 +105,7 @@ fn raw_addresses(rig: &Rig) -> Result {
             .size(2)
             .min(1)
             .dirty_watermark(2)
-            .max_age_msecs(AN_HOUR_MSECS)
+            .max_age_msecs(NEVER_MS)
             .build()?;
         // SAFETY: The keys only read the page, and go with the domain before it is unmapped.
         let map = |fmr: &Fmr| unsafe { fmr.map_addresses(&list, IOVA) };
@@ -126,8 +121,10 @@ fn raw_addresses(rig: &Rig) -> Result {
             Fmr::unmap_all(&fmrs)
         })?;
         swept(c"FmrPool::flush", c"send_wr", || pool.flush())?;
-        keys.into_iter()
-            .try_for_each(|key| works(rig, key).map(|works| ensure!(!works)))
+        for key in keys {
+            ensure!(!works(rig, key)?);
+        }
+        Ok(())
     };
     let told = tell();
     rig.domain.destroy();
@@ -154,8 +151,8 @@ fn fmr_pools(rig: &Rig) -> Result {
     // The flush is in the background.
     swept_end(c"FmrLease::drop", c"send_wr", || {
         drop(lease);
-        ensure!(eventually(|| flushes.get() != 0));
+        eventually(|| flushes.get() != 0);
     });
-    ensure!(!works(rig, remote)?);
+    ensure!(flushes.get() != 0 && !works(rig, remote)?);
     Ok(())
 }

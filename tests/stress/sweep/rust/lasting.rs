@@ -2,9 +2,8 @@
 
 //! Stories of regions and leases.
 
-use crate::{sweeper::*, user_mapping::UserMapping};
-use ibal::{Cache, CacheOwner, CacheRange, Pending, Permissions, Queue, Region};
-use kernel::{page::PAGE_SIZE, prelude::*};
+use crate::{rig::*, sweeper::*};
+use kernel::page::PAGE_SIZE;
 
 const REGISTRATION: &CStr = c"memory alloc_mr map_mr send_wr";
 
@@ -20,7 +19,7 @@ fn all_rights() -> Permissions {
 }
 
 fn regions(rig: &Rig) -> Result {
-    let prepare = || Ok((rig.loopback()?, filled(2 * PAGE_SIZE)?));
+    let prepare = || Ok((deep_loopback(rig)?, filled(2 * PAGE_SIZE, FILL)?));
     let region = swept_after(
         c"RegionBuilder::kernel",
         REGISTRATION,
@@ -29,7 +28,8 @@ fn regions(rig: &Rig) -> Result {
             let made = Region::builder(&rig.domain, all_rights())
                 .queue(&queue)
                 .kernel(memory);
-            made.inspect_err(|failed| ensure!(failed.memory.is_some()))
+            ensure!(!made.as_ref().is_err_and(|failed| failed.memory.is_none()));
+            made.map_err(Error::from)
         },
     )?;
     // The second page is filled from the first, by way of the peer.
@@ -40,7 +40,7 @@ fn regions(rig: &Rig) -> Result {
     swept(c"Region::write", c"none", || {
         region.write(PAGE_SIZE, &[0; 64])
     })?;
-    let prepare = || Ok((rig.loopback()?, Pending::new()?));
+    let prepare = || Ok((deep_loopback(rig)?, Pending::new()?));
     swept_after(
         c"Queue::read_registered",
         c"memory send_wr",
@@ -49,7 +49,7 @@ fn regions(rig: &Rig) -> Result {
             queue.read_registered(region.clone(), part.clone(), remote, move |read, _| {
                 promise.keep(read)
             })?;
-            pending.wait(PATIENCE)?
+            pending.wait(limit())?
         },
     )?;
     let mut bytes = [0; 64];
@@ -73,13 +73,13 @@ fn user_regions(rig: &Rig) -> Result {
     let first = swept_after(
         c"RegionBuilder::user",
         REGISTRATION,
-        || rig.loopback(),
+        || deep_loopback(rig),
         |queue| builder(&queue).user(user.at(0), PAGE_SIZE),
     )?;
     let second = swept_after(
         c"RegionBuilder::again",
         REGISTRATION,
-        || rig.loopback(),
+        || deep_loopback(rig),
         |queue| builder(&queue).again(&first),
     )?;
     ensure!(works(rig, first.extent().remote())? && works(rig, second.extent().remote())?);
@@ -89,7 +89,7 @@ fn user_regions(rig: &Rig) -> Result {
 fn caches(rig: &Rig) -> Result {
     let user = filled_user_page()?;
     // It holds the private queue, whose making another story has.
-    let _region = Region::builder(&rig.domain, all_rights()).kernel(filled(1)?)?;
+    let _region = Region::builder(&rig.domain, all_rights()).kernel(filled(1, FILL)?)?;
     let cache = swept(c"CacheBuilder::build", c"memory", || {
         Cache::builder(&rig.domain).max_entries(1).build()
     })?;
@@ -113,14 +113,14 @@ fn leases(rig: &Rig) -> Result {
     let lease = || owner.lease(CacheRange::user(user.at(0), PAGE_SIZE), all_rights());
     let mut into = lease()?.extent().remote();
     into.address += 64;
-    let prepare = || Ok((rig.loopback()?, lease()?, Pending::new()?));
+    let prepare = || Ok((deep_loopback(rig)?, lease()?, Pending::new()?));
     swept_after(
         c"Queue::write_registered",
         c"memory send_wr",
         prepare,
         |(queue, lease, (promise, pending))| {
             queue.write_registered(lease, 0..1, into, move |written, _| promise.keep(written))?;
-            pending.wait(PATIENCE)?
+            pending.wait(limit())?
         },
     )?;
     ensure!(user.load(64)? == FILL);

@@ -2,19 +2,8 @@
 
 //! Stories of MAD pools, endpoints and agents.
 
-use crate::{
-    rig::{eventually, Counter},
-    sweeper::*,
-};
-use ibal::{
-    Address, Mad, MadAgent, MadAgentBuilder, MadEndpoint, MadHeader, MadPeer, MadPool, Object,
-    Path, Pending, PoolKey, Retry,
-};
-use kernel::{
-    prelude::*,
-    sync::{new_mutex, Arc},
-    time::Delta,
-};
+use crate::{rig::*, sweeper::*};
+use kernel::sync::new_mutex;
 
 const GET: u8 = 1;
 const SEND: u8 = 3;
@@ -25,8 +14,8 @@ pub(crate) fn sweep_all() {
     sweep(c"rust_elements", c"mock_iommu", elements);
     sweep(c"rust_endpoints", c"mock_bounce", endpoints);
     sweep(c"rust_mad_traffic", c"mock_bounce", traffic);
-    sweep(c"rust_agents", c"rxe0", agents);
-    sweep(c"rust_requests", c"rxe0", requests);
+    sweep(c"rust_agents", env().device(), agents);
+    sweep(c"rust_requests", env().device(), requests);
 }
 
 fn key(rig: &Rig, min: u32) -> Result<PoolKey> {
@@ -42,7 +31,7 @@ fn pools(rig: &Rig) -> Result {
         PoolKey::new(&pool, &rig.domain)
     })?;
     let _first = swept(c"PoolKey::get", c"dma_map", || key.get())?;
-    let _second = swept(c"PoolKey::get_wait", c"dma_map", || key.get_wait(PATIENCE))?;
+    let _second = swept(c"PoolKey::get_wait", c"dma_map", || key.get_wait(limit()))?;
     ensure!(pool.allocated() == 2 && key.outstanding() == 2);
     Ok(())
 }
@@ -52,7 +41,7 @@ fn elements(rig: &Rig) -> Result {
     let (key, other) = (key(rig, 0)?, key(rig, 0)?);
     let mut mad = swept(c"PoolKey::get", c"memory", || key.get())?;
     swept(c"PoolKey::get_wait", c"background", || {
-        other.get_wait(PATIENCE)
+        other.get_wait(limit())
     })?;
     mad.bytes_mut().fill(FILL);
     swept(c"Mad::resize", c"memory", || mad.resize(400))?;
@@ -62,7 +51,7 @@ fn elements(rig: &Rig) -> Result {
 
 /// Sends a MAD to `endpoint` itself, and returns how that ended.
 fn send_to_self(key: &PoolKey, endpoint: &MadEndpoint, address: &Address) -> Result {
-    let mut mad = key.get_wait(PATIENCE)?;
+    let mut mad = key.get_wait(limit())?;
     MadHeader::of_mut(mad.bytes_mut())?.set_base_version(1);
     mad.info_mut().remote_qpn = endpoint.number();
     mad.info_mut().remote_qkey = QKEY;
@@ -70,7 +59,7 @@ fn send_to_self(key: &PoolKey, endpoint: &MadEndpoint, address: &Address) -> Res
 }
 
 fn own_address(rig: &Rig) -> Result<Address> {
-    Address::new(&rig.domain, &Path::loopback(&rig.device, 1)?)
+    Address::new(&rig.domain, &rig.path()?)
 }
 
 fn endpoints(rig: &Rig) -> Result {
@@ -118,17 +107,13 @@ fn agent<'a>(rig: &'a Rig, key: &'a PoolKey) -> MadAgentBuilder<'a> {
 }
 
 fn with_method(key: &PoolKey, method: u8) -> Result<Mad> {
-    let mut mad = key.get_wait(PATIENCE)?;
+    let mut mad = key.get_wait(limit())?;
     MadHeader::of_mut(mad.bytes_mut())?.set_method(method);
     Ok(mad)
 }
 
-fn persistent() -> Retry {
-    Retry::new(Delta::from_millis(100), 50)
-}
-
 fn agents(rig: &Rig) -> Result {
-    let (key, peer) = (key(rig, 4)?, MadPeer::new(Path::loopback(&rig.device, 1)?));
+    let (key, peer) = (key(rig, 4)?, MadPeer::new(rig.path()?));
     let agent = swept(c"MadAgentBuilder::build", c"memory", || {
         agent(rig, &key).build()
     })?;
@@ -137,23 +122,27 @@ fn agents(rig: &Rig) -> Result {
         c"memory",
         || with_method(&key, SEND),
         |mad| {
-            wait(|promise| agent.send(mad, &peer, persistent(), move |sent, _| promise.keep(sent)))?
+            wait(|promise| {
+                agent.send(mad, &peer, retry_every(100), move |sent, _| {
+                    promise.keep(sent)
+                })
+            })?
         },
     )?;
     let ((promise, outcome), mad) = (Pending::new()?, with_method(&key, UNSERVED)?);
-    let id = agent.request(mad, &peer, persistent(), move |got, _| {
+    let id = agent.request(mad, &peer, retry_every(100), move |got, _| {
         promise.keep(got.err())
     })?;
     swept(c"MadAgent::delay", c"none", || {
         agent.delay(id, Delta::from_secs(10))
     })?;
     swept(c"MadAgent::cancel", c"none", || agent.cancel(id))?;
-    ensure!(outcome.wait(PATIENCE)? == Some(ECANCELED));
+    ensure!(outcome.wait(limit())? == Some(ECANCELED));
     Ok(())
 }
 
 fn requests(rig: &Rig) -> Result {
-    let (key, peer) = (key(rig, 4)?, MadPeer::new(Path::loopback(&rig.device, 1)?));
+    let (key, peer) = (key(rig, 4)?, MadPeer::new(rig.path()?));
     let agent = swept(c"MadAgentBuilder::serve", c"memory", || {
         // It captures something, and so takes an allocation.
         agent(rig, &key).serve(&[GET], move |mad, from| {
@@ -166,7 +155,9 @@ fn requests(rig: &Rig) -> Result {
         || with_method(&key, GET),
         |mad| {
             wait(|promise| {
-                agent.request(mad, &peer, persistent(), move |got, _| promise.keep(got))
+                agent.request(mad, &peer, retry_every(100), move |got, _| {
+                    promise.keep(got)
+                })
             })?
         },
     )?;

@@ -2,9 +2,8 @@
 
 //! Stories of fast-registration pools: getting MRs, and mapping memory with them.
 
-use crate::{rig::Mailbox, sweeper::*, user_mapping::UserMapping};
-use ibal::{Access, Demand, Destroy, FastRegPool, MrWaiter, UserMemory};
-use kernel::{bindings, iov::IovIterDest, page::PAGE_SIZE, prelude::*};
+use crate::{rig::*, sweeper::*};
+use kernel::{bindings, iov::IovIterDest, page::PAGE_SIZE};
 
 /// Two MRs' worth.
 pub(crate) const BYTES: usize = 2 * PAGE_SIZE;
@@ -32,7 +31,7 @@ fn pools(rig: &Rig) -> Result {
     swept(c"FastRegPool::get", c"none", || reserve.get(0))?;
     // No failure has cost the pool any of its room.
     reserve.destroy();
-    pool.get_wait(Demand { count: 4, pages: 0 }, None, PATIENCE)
+    pool.get_wait(Demand { count: 4, pages: 0 }, None, limit())
         .map(drop)
 }
 
@@ -40,7 +39,7 @@ fn pools(rig: &Rig) -> Result {
 fn growth(rig: &Rig) -> Result {
     let (faults, pool, other) = (c"background alloc_mr", pool(rig, 1, 2)?, pool(rig, 1, 2)?);
     let set = swept(c"FastRegPool::get_wait", faults, || {
-        pool.get_wait(TWO, None, PATIENCE)
+        pool.get_wait(TWO, None, limit())
     })?;
     ensure!(set.count() == 2);
     let granted = Mailbox::new()?;
@@ -57,15 +56,15 @@ fn growth(rig: &Rig) -> Result {
 
 fn mapping(rig: &Rig) -> Result {
     let (pool, access) = (pool(rig, 2, 2)?, Access::PeerReadWrite);
-    let mrs = || pool.get_wait(TWO, None, PATIENCE);
-    let bytes = filled(BYTES)?;
+    let mrs = || pool.get_wait(TWO, None, limit());
+    let bytes = filled(BYTES, FILL)?;
     ensure!(
         swept(c"FastRegPool::demand", c"none", || pool
             .demand(&bytes, access))?
         .count
             == 2
     );
-    let prepare = || Ok((mrs()?, filled(BYTES)?));
+    let prepare = || Ok((mrs()?, filled(BYTES, FILL)?));
     let mapped = swept_after(c"MrSet::map", c"dma_map map_mr", prepare, |(mrs, bytes)| {
         mrs.map(bytes, access)
     })?;

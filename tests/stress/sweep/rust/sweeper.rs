@@ -1,9 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The sweeper of `sweep.h`, and what each round of a story in Rust starts with.
+//! The sweeper of `sweep.h`, and what the stories in Rust share.
 
-use ibal::{Buffer, Client, Destroy, Device, Domain, Pending, Promise, Queue, Remote};
-use kernel::{prelude::*, str::CString, time::Delta};
+use crate::rig::*;
 
 /// A `struct sweep_story`, and what it tells.
 #[repr(C)]
@@ -24,50 +23,27 @@ extern "C" {
 }
 
 pub(crate) const BOTH_MOCKS: &CStr = c"mock_bounce mock_iommu";
-pub(crate) const PATIENCE: Option<Delta> = Some(Delta::from_secs(10));
 
-pub(crate) struct Rig {
-    pub(crate) client: Client,
-    pub(crate) device: Device,
-    pub(crate) domain: Domain,
-}
-
-pub(crate) fn open(name: &CStr) -> Result<Client> {
-    Client::open(kernel::module::this_module::<crate::Sweep>(), name, ())
-}
-
-impl Rig {
-    fn new(device: &CStr) -> Result<Self> {
-        let client = open(c"sweep")?;
-        let is_ours =
-            |it: &Device| CString::try_from_fmt(fmt!("{}", it)).is_ok_and(|it| *it == *device);
-        let device = client.devices().find(is_ours).ok_or(ENODEV)?;
-        Ok(Self {
-            domain: Domain::new(&device)?,
-            client,
-            device,
-        })
-    }
-
-    pub(crate) fn loopback(&self) -> Result<Queue> {
-        Queue::builder(&self.domain)
-            .send_depth(16)
-            .recv_depth(2)
-            .loopback(1)
-    }
+/// It has room for registrations.
+pub(crate) fn deep_loopback(rig: &Rig) -> Result<Queue> {
+    rig.queue().send_depth(16).loopback(PORT)
 }
 
 /// # Safety
 ///
 /// `device` is a C string.
 unsafe extern "C" fn run(story: &Story, device: *const c_char) {
-    // SAFETY: By this function's contract.
-    let told = Rig::new(unsafe { CStr::from_char_ptr(device) }).and_then(|rig| {
+    // SAFETY: The caller passes a C string.
+    let device = unsafe { CStr::from_char_ptr(device) };
+    let told = Rig::open(c"sweep", device).and_then(|rig| {
         let told = (story.tell)(&rig);
         swept_end(c"Client::close", c"", || rig.client.close());
         told
     });
-    if let Err(error) = told {
+    // Under a fault, the error of a failed check could pass for the fault's.
+    if FAILED_CHECKS.set(0) != 0 {
+        complain(c"a check in Rust", line!());
+    } else if let Err(error) = told {
         complain(error.name().unwrap_or(c"an error"), line!());
     }
 }
@@ -87,14 +63,6 @@ pub(crate) fn sweep(name: &CStr, devices: &CStr, tell: fn(&Rig) -> Result) {
 pub(crate) fn complain(what: &CStr, line: u32) {
     // SAFETY: `what` is a C string.
     unsafe { sweep_complain(what.as_char_ptr(), line as c_int) }
-}
-
-macro_rules! ensure {
-    ($condition:expr) => {
-        if !$condition {
-            $crate::sweeper::complain(c"a check in Rust", line!());
-        }
-    };
 }
 
 /// Returns the outcome, and whether the call is to be repeated.
@@ -144,23 +112,7 @@ pub(crate) fn swept<T, E: Into<Error>>(
     swept_after(name, faults, || Ok(()), |()| call())
 }
 
-/// Starts an operation, and waits for what its closure is given.
-pub(crate) fn wait<T: Unpin, R, E: Into<Error>>(
-    start: impl FnOnce(Promise<T>) -> Result<R, E>,
-) -> Result<T> {
-    let (promise, pending) = Pending::new()?;
-    start(promise).map_err(Into::into)?;
-    pending.wait(PATIENCE)
-}
-
 pub(crate) const FILL: u8 = 0x5a;
-pub(crate) const QKEY: u32 = 0x1234;
-
-pub(crate) fn filled(len: usize) -> Result<Buffer> {
-    let mut buffer = Buffer::new(len)?;
-    buffer.fill(FILL);
-    Ok(buffer)
-}
 
 pub(crate) fn is_filled(bytes: &[u8]) -> bool {
     !bytes.is_empty() && bytes.iter().all(|&byte| byte == FILL)
@@ -174,19 +126,10 @@ pub(crate) fn unless_kept<T>(outcome: Result<T>) -> Result<Option<T>> {
     }
 }
 
-pub(crate) fn read_on(queue: &Queue, from: Remote) -> Result<Buffer> {
-    let sink = Buffer::new(64)?;
-    wait(|promise| {
-        queue.read(sink, from, move |read, sink| {
-            promise.keep(read.map(|()| sink))
-        })
-    })?
-}
-
 /// On a queue of its own, since a refusal ends one.
 pub(crate) fn works(rig: &Rig, from: Remote) -> Result<bool> {
-    let queue = rig.loopback()?;
-    let read = read_on(&queue, from);
+    let queue = deep_loopback(rig)?;
+    let read = rdma_read(&queue, from, 64);
     queue.destroy();
     Ok(read.is_ok_and(|bytes| is_filled(&bytes)))
 }

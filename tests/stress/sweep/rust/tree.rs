@@ -2,9 +2,7 @@
 
 //! Stories of clients, domains and the life cycle.
 
-use crate::sweeper::*;
-use ibal::{Address, Buffer, Destroy, Domain, Object, Path, Pending};
-use kernel::prelude::*;
+use crate::{rig::*, sweeper::*};
 
 pub(crate) fn sweep_all() {
     sweep(c"rust_basics", c"mock_bounce", basics);
@@ -13,7 +11,7 @@ pub(crate) fn sweep_all() {
 }
 
 fn basics(rig: &Rig) -> Result {
-    let client = swept(c"Client::open", c"memory", || open(c"second"))?;
+    let client = swept(c"Client::open", c"memory", || open_client(c"second", ()))?;
     ensure!(client.devices().count() == rig.client.devices().count());
     client.close();
     ensure!(swept(c"Buffer::new", c"memory", || Buffer::new(100))?.len() == 100);
@@ -28,12 +26,12 @@ fn basics(rig: &Rig) -> Result {
     };
     drop(swept(c"Pending::new", c"memory", Pending::<()>::new)?);
     swept_after(c"Pending::wait", c"none", prepare, |pending| {
-        pending.wait(PATIENCE)
+        pending.wait(limit())
     })
 }
 
 fn domains(rig: &Rig) -> Result {
-    let (faults, path) = (c"memory alloc_pd", Path::loopback(&rig.device, 1)?);
+    let (faults, path) = (c"memory alloc_pd", rig.path()?);
     let own = swept(c"Domain::new", faults, || Domain::new(&rig.device))?;
     let shared = swept(c"Domain::shared", faults, || Domain::shared(&rig.device))?;
     Address::new(&own, &path)?;
@@ -54,5 +52,5 @@ fn life_cycle(rig: &Rig) -> Result {
         },
     )?;
     swept(c"Destroy::try_destroy", c"none", || found.try_destroy())?;
-    released.wait(PATIENCE)
+    released.wait(limit())
 }

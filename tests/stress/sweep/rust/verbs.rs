@@ -2,16 +2,9 @@
 
 //! Stories of queues, messages and connections.
 
-use crate::{
-    rig::{eventually, Counter},
-    sweeper::*,
-};
+use crate::{rig::*, sweeper::*};
 use core::net::SocketAddr;
-use ibal::{Address, Buffer, CmId, Cq, Destination, Destroy, Listener, Path, Pending, Poll, Queue};
-use kernel::{
-    prelude::*,
-    sync::{new_mutex, Arc},
-};
+use kernel::sync::new_mutex;
 
 const GRH_BYTES: usize = 40;
 
@@ -19,20 +12,14 @@ pub(crate) fn sweep_all() {
     sweep(c"rust_queues", c"mock_bounce", queues);
     sweep(c"rust_messages", c"mock_bounce", messages);
     sweep(c"rust_datagrams", c"mock_bounce", datagrams);
-    sweep(c"rust_listeners", c"rxe0", listeners);
-    sweep(c"rust_connections", c"rxe0", connections);
+    sweep(c"rust_listeners", env().device(), listeners);
+    sweep(c"rust_connections", env().device(), connections);
     sweep(c"rust_softirq", c"mock_bounce", softirq);
 }
 
 /// Sends a message from one queue to the other, and fails if either end does.
 fn carry(from: &Queue, to: &Queue) -> Result {
-    let (promise, arrival) = Pending::new()?;
-    to.recv(Buffer::new(64)?, move |received, buffer| {
-        promise.keep(received.map(|_| buffer))
-    })?;
-    let message = filled(8)?;
-    wait(|promise| from.send(message, move |sent, _| promise.keep(sent)))??;
-    ensure!(is_filled(&arrival.wait(PATIENCE)??));
+    ensure!(carries(from, to, &[FILL; 8])?);
     Ok(())
 }
 
@@ -41,12 +28,7 @@ fn queues(rig: &Rig) -> Result {
         Cq::new(&rig.device, 4, Poll::Workqueue)
     })?;
     // The CQ has room for just one, so a failure must give its entries back.
-    let builder = || {
-        Queue::builder(&rig.domain)
-            .send_depth(2)
-            .recv_depth(2)
-            .cq(&cq)
-    };
+    let builder = || rig.queue().cq(&cq);
     let faults = c"memory query_port create_qp modify_qp";
     let queue = swept(c"QueueBuilder::loopback", faults, || builder().loopback(1))?;
     carry(&queue, &queue)?;
@@ -63,7 +45,7 @@ fn softirq(rig: &Rig) -> Result {
         fn ibal_mock_delay_next_arming();
     }
     let cq = Cq::new(&rig.device, 4, Poll::Softirq)?;
-    let builder = Queue::builder(&rig.domain).send_depth(2).recv_depth(2);
+    let builder = rig.queue();
     let queue = builder.cq(&cq).loopback(1)?;
     // SAFETY: It only sets a flag.
     unsafe { ibal_mock_delay_next_arming() };
@@ -78,57 +60,40 @@ fn messages(rig: &Rig) -> Result {
     swept_after(
         c"Queue::send+recv",
         faults,
-        || rig.loopback(),
+        || deep_loopback(rig),
         |queue| carry(&queue, &queue),
     )
 }
 
 fn datagrams(rig: &Rig) -> Result {
-    let path = swept(c"Path::loopback", c"query_port", || {
-        Path::loopback(&rig.device, 1)
-    })?;
+    let path = swept(c"Path::loopback", c"query_port", || rig.path())?;
     let address = swept(c"Address::new", c"memory create_ah", || {
         Address::new(&rig.domain, &path)
     })?;
-    let new_queue = || {
-        Queue::builder(&rig.domain)
-            .send_depth(2)
-            .recv_depth(2)
-            .datagram(1, QKEY)
-    };
+    let new_queue = || rig.queue().datagram(1, QKEY);
     let faults = c"memory create_cq create_qp modify_qp";
     let mut first = Some(swept(c"QueueBuilder::datagram", faults, new_queue)?);
     let prepare = || {
         let queue = first.take().map_or_else(new_queue, Ok)?;
-        let (promise, arrival) = Pending::new()?;
-        queue.recv(Buffer::new(64)?, move |got, buffer| {
-            promise.keep(got.map(|_| buffer))
-        })?;
-        Ok((queue, arrival, filled(8)?))
+        let arrival = receive(&queue, 64)?;
+        Ok((queue, arrival, filled(8, FILL)?))
     };
     let received = swept_after(
         c"Queue::send_to",
         c"dma_map send_wr",
         prepare,
         |(queue, arrival, message)| {
-            let to = Destination {
-                address: &address,
-                queue: queue.number(),
-                qkey: QKEY,
-            };
+            let to = destination(&address, queue.number());
             wait(|promise| queue.send_to(message, &to, move |sent, _| promise.keep(sent)))??;
-            arrival.wait(PATIENCE)?
+            arrival.wait(limit())?
         },
     )?;
     ensure!(received.get(GRH_BYTES..).is_some_and(is_filled));
     Ok(())
 }
 
-/// The link's own address. The connection manager keeps a port for a while, so each use has a new one.
 fn fresh_address(rig: &Rig) -> Result<SocketAddr> {
-    static PORTS: Counter = Counter::new();
-    let gid = Path::loopback(&rig.device, 1)?.gid.ok_or(ENODEV)?;
-    Ok((gid.to_canonical(), 20_000 + PORTS.bump() as u16).into())
+    Ok((rig.own_ip()?, fresh_port()).into())
 }
 
 /// A failure leaves the port free, and the listener that follows takes it.
