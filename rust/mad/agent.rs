@@ -213,7 +213,7 @@ impl AgentInner {
         if !class::is_response(header) {
             header.set_method(class::response_method(method));
         }
-        self.send(response, from, Retry::default(), false, |_, _| ())?;
+        self.send(response, from, Retry::for_response(), false, |_, _| ())?;
         Ok(())
     }
 

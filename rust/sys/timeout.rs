@@ -39,6 +39,11 @@ pub(crate) struct Timeouts {
     pub(crate) registration: Timeout,
     /// Until a fast-registration pool frees MRs that nobody has used. Read when a pool is made.
     pub(crate) idle: Timeout,
+    /// Until an agent stops sending an RMPP response again that is not acknowledged.
+    pub(crate) response: Timeout,
+    /// Until a loopback QP resends. It loses nothing, and a read that is resent only because the
+    /// machine is slow can arrive after its key is gone, which fails the QP.
+    pub(crate) ack: Timeout,
 }
 
 #[export_name = "ibal_timeouts"]
@@ -51,4 +56,6 @@ pub(crate) static TIMEOUTS: Timeouts = Timeouts {
     grace: Timeout::from_msecs(1_000),
     registration: Timeout::from_msecs(10_000),
     idle: Timeout::from_msecs(10_000),
+    response: Timeout::from_msecs(4_000),
+    ack: Timeout::from_msecs(4_295),
 };

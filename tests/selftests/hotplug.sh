@@ -7,6 +7,7 @@
 . "${0%/*}/lib/common.sh"
 
 need_link
+need_ip6
 plan 38
 
 kernel_log_mark

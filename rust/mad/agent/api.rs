@@ -6,7 +6,7 @@ use super::{AgentInner, Handler, Outcome, Settings};
 use crate::{
     mad::{element::Mad, key::PoolKey},
     object::{impl_destroy, Handle},
-    sys::event::msecs,
+    sys::{event::msecs, timeout::TIMEOUTS},
     verbs::{
         device::Device,
         mad::{Class, MadPeer},
@@ -14,6 +14,8 @@ use crate::{
     },
 };
 use kernel::{prelude::*, time::Delta};
+
+const DEFAULT_TIMEOUT_MSECS: u32 = 1000;
 
 /// How long a send waits for an ACK or a response. By default 1 s, with three retries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,13 +30,19 @@ impl Retry {
     /// Both start afresh whenever an RMPP transfer makes progress.
     pub fn new(timeout: Delta, retries: u32) -> Self {
         let timeout_msecs = match msecs(timeout) {
-            0 => 1000,
+            0 => DEFAULT_TIMEOUT_MSECS,
             msecs => msecs,
         };
         Self {
             timeout_msecs,
             retries,
         }
+    }
+
+    /// For the response that a handler returns.
+    pub(super) fn for_response() -> Self {
+        let tries = TIMEOUTS.response.msecs() / DEFAULT_TIMEOUT_MSECS;
+        Self::new(Delta::ZERO, tries.saturating_sub(1))
     }
 }
 

@@ -6,7 +6,7 @@ use super::{own::Transport, Driver, Own, Queue, QueueInner, Ring};
 use crate::{
     bindings,
     object::{Handle, Node, Place, Resource},
-    sys::{hint::Hint, log::explain, reclaim},
+    sys::{hint::Hint, log::explain, reclaim, timeout::TIMEOUTS},
     verbs::{
         cm::CmId,
         cq::{Cq, CqInner, Poll},
@@ -18,12 +18,15 @@ use crate::{
 use kernel::{error::to_result, prelude::*, sync::Arc};
 
 const DEFAULT_DEPTH: u32 = 64;
-/// 4.096 us times 2 to this power, about 4 s. A loopback loses nothing, and a read that is resent
-/// only because the machine is slow can arrive after its key is gone, which fails the QP.
-const ACK_TIMEOUT: u8 = 20;
 const RETRIES: u8 = 7;
 /// A guess at what a provider keeps for each request of a QP, after rounding the depth up.
 const ENTRY_BYTES: usize = 512;
+
+/// As a QP takes it: 4.096 us times 2 to this power.
+fn ack_timeout() -> u8 {
+    let units = u64::from(TIMEOUTS.ack.msecs()) * 1_000_000 / 4096;
+    units.clamp(2, 1 << 31).ilog2() as u8
+}
 
 /// The settings for a new [`Queue`]. The three calls that make one sleep.
 ///
@@ -131,7 +134,7 @@ impl<'a> QueueBuilder<'a> {
                 max_rd_atomic: 1,
                 max_dest_rd_atomic: 1,
                 min_rnr_timer: 1,
-                timeout: ACK_TIMEOUT,
+                timeout: ack_timeout(),
                 retry_cnt: RETRIES,
                 rnr_retry: RETRIES,
                 ..pin_init::zeroed()

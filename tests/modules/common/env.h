@@ -32,7 +32,7 @@ extern struct ibal_test_env ibal_test_env;
  * test that needs one to pass shortens it, and then puts it back.
  */
 struct ibal_timeouts {
-	u32 stuck, flush, resolve, cm_event, reassembly, grace, registration, idle;
+	u32 stuck, flush, resolve, cm_event, reassembly, grace, registration, idle, response, ack;
 };
 
 extern struct ibal_timeouts ibal_timeouts;

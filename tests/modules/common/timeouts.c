@@ -65,6 +65,8 @@ TIMEOUT_PARAM(reassembly);
 TIMEOUT_PARAM(grace);
 TIMEOUT_PARAM(registration);
 TIMEOUT_PARAM(idle);
+TIMEOUT_PARAM(response);
+TIMEOUT_PARAM(ack);
 
 static void hold_timeouts(void)
 {

@@ -8,6 +8,8 @@
 
 SHARED=$1
 LOSS=2%
+# It takes time-outs to recover from a loss.
+REAL_TIMEOUTS=1
 
 # lose SHARE: of the packets that this guest sends. Each guest has a seed of its own.
 lose() { tc qdisc replace dev eth0 root netem loss "$1" seed "$HOST_NUMBER"; }

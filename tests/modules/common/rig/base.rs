@@ -39,12 +39,14 @@ pub(crate) enum Timeout {
     Grace,
     Registration,
     Idle,
+    Response,
+    Ack,
 }
 
 extern "C" {
     static ibal_test_env: Env;
     /// In a module with a copy of ibal's code, this is the copy's.
-    static ibal_timeouts: [Atomic<u32>; 8];
+    static ibal_timeouts: [Atomic<u32>; 10];
     fn ibal_test_skip(reason: *const c_char);
 }
 
@@ -101,7 +103,7 @@ pub(crate) const NEVER: Delta = Delta::from_millis(NEVER_MS as i64);
 impl Timeout {
     /// Lets this time-out of ibal's pass after `msecs`, until the guard is dropped.
     pub(crate) fn shorten(self, msecs: u32) -> impl Sized {
-        // SAFETY: ibal defines it as eight atomics, and outlives this module.
+        // SAFETY: ibal defines it as ten atomics, and outlives this module.
         let field = unsafe { &ibal_timeouts[self as usize] };
         let old = field.xchg(msecs, Full);
         kernel::types::ScopeGuard::new(move || field.store(old, Relaxed))
