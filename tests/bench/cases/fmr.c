@@ -3,7 +3,9 @@
 
 /* As the queues that it is compared with. */
 #define LOOPBACK_POLL IB_POLL_SOFTIRQ
-#include "common/loopback_qp.h"
+/* The budgets include what rxe spends on this timer. */
+#define LOOPBACK_ACK_TIMEOUT 20
+#include "common/qp.h"
 #include "bench.h"
 
 #define PAGES		(SZ_64K / PAGE_SIZE)

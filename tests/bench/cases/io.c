@@ -7,7 +7,9 @@
  * next registration.
  */
 
-#include "common/self_connect.h"
+/* The budgets include what rxe spends on this timer. */
+#define LOOPBACK_ACK_TIMEOUT 20
+#include "common/qp.h"
 #include "bench.h"
 
 #define PEER_MAY_WRITE	(IB_ACCESS_LOCAL_WRITE | IB_ACCESS_REMOTE_WRITE)

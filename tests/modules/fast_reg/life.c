@@ -13,56 +13,53 @@ static void expect_dead(struct kunit *test, struct ibal_mr_desc desc)
 /* One I/O on each MR of the pool at once, so that any unfit one shows. */
 static void expect_whole_pool_works(struct kunit *test, struct link *link)
 {
-	struct ibal_mr *sets[RIG_MRS];
+	struct ibal_mr *sets[POOL_MRS];
 
-	for (int i = 0; i < RIG_MRS; i++)
-		sets[i] = rig_map(test, 64, PEER_MAY_READ);
-	for (int i = 0; i < RIG_MRS; i++) {
-		EXPECT(rig_register(test, link, sets[i]), IB_WC_SUCCESS);
-		EXPECT(peer_access(test, link, IB_WR_RDMA_READ, rig_describe(test, sets[i]), 0), 0);
-		EXPECT(rig_invalidate(test, link, sets[i]), 0);
+	for (int i = 0; i < POOL_MRS; i++)
+		sets[i] = map_set(test, 64, PEER_MAY_READ);
+	for (int i = 0; i < POOL_MRS; i++) {
+		EXPECT(register_set(test, link, sets[i]), IB_WC_SUCCESS);
+		EXPECT(peer_access(test, link, IB_WR_RDMA_READ, describe(test, sets[i]), 0), 0);
+		EXPECT(invalidate_set(test, link, sets[i]), 0);
 		EXPECT(ibal_mr_put(sets[i]), 0);
 	}
 }
 
 static void fail_link(struct kunit *test, struct link *link)
 {
-	struct ib_qp_attr attr = { .qp_state = IB_QPS_ERR };
-
-	ASSERT(ib_modify_qp(link->qp, &attr, IB_QP_STATE), 0);
+	ASSERT(move_qp(link->qp, &(struct ib_qp_attr){}, IB_QPS_ERR, 0), 0);
 }
 
 static void a_peer_has_exactly_the_rights_given_until_the_invalidation(struct kunit *test)
 {
-	struct rig *rig = rig_open(test, NULL);
-	struct link *link = rig_link(test);
-	struct ibal_mr *set = rig_map(test, 5000, PEER_MAY_WRITE);
-	struct ibal_mr_desc desc = rig_describe(test, set);
+	struct link *link = set_up_link(test, NULL);
+	struct ibal_mr *set = map_set(test, 5000, PEER_MAY_WRITE);
+	struct ibal_mr_desc desc = describe(test, set);
 
-	memset(rig->peer, 0x77, RIG_BYTES);
-	ASSERT(rig_register(test, link, set), IB_WC_SUCCESS);
+	memset(rig.peer, 0x77, RIG_BYTES);
+	ASSERT(register_set(test, link, set), IB_WC_SUCCESS);
 	EXPECT(peer_access(test, link, IB_WR_RDMA_WRITE, desc, 0), IB_WC_SUCCESS);
 	/* siw lets a peer read through any valid key. */
-	if (!rig->iwarp)
+	if (rig.on != SIW)
 		expect_refused(test, IB_WR_RDMA_READ, desc);
 	EXPECT(ibal_mr_put(set), -EBUSY);
 	EXPECT(ibal_mr_complete(set, NULL), -EINVAL);
-	EXPECT(rig_invalidate(test, link, set), 0);
-	KUNIT_EXPECT_NULL(test, memchr_inv(rig->memory, 0x77, 5000));
-	KUNIT_EXPECT_NULL(test, memchr_inv(rig->memory + 5000, 0, RIG_BYTES - 5000));
+	EXPECT(invalidate_set(test, link, set), 0);
+	KUNIT_EXPECT_NULL(test, memchr_inv(rig.memory, 0x77, 5000));
+	KUNIT_EXPECT_NULL(test, memchr_inv(rig.memory + 5000, 0, RIG_BYTES - 5000));
 	expect_dead(test, desc);
 	EXPECT(ibal_mr_put(set), 0);
 }
 
 static void a_set_costs_one_doorbell_and_completion_each_way(struct kunit *test)
 {
-	struct link *link = (rig_open(test, NULL), rig_link(test));
-	struct ibal_mr *set = rig_map(test, TWO_MRS, PEER_MAY_READ);
+	struct link *link = set_up_link(test, NULL);
+	struct ibal_mr *set = map_set(test, TWO_MRS, PEER_MAY_READ);
 
 	atomic_set(&ibal_mock.doorbells, 0);
 	atomic_set(&ibal_mock.completions, 0);
-	EXPECT(rig_register(test, link, set), IB_WC_SUCCESS);
-	EXPECT(rig_invalidate(test, link, set), 0);
+	EXPECT(register_set(test, link, set), IB_WC_SUCCESS);
+	EXPECT(invalidate_set(test, link, set), 0);
 	EXPECT(atomic_read(&ibal_mock.doorbells), 2);
 	EXPECT(atomic_read(&ibal_mock.completions), 2);
 	EXPECT(ibal_mr_put(set), 0);
@@ -71,15 +68,15 @@ static void a_set_costs_one_doorbell_and_completion_each_way(struct kunit *test)
 static void lazily(struct kunit *test, u32 flags, u32 access)
 {
 	struct ibal_fast_reg_attr one = { .min = 1, .max = 1, .flags = flags };
-	struct link *link = (rig_open(test, &one), rig_link(test));
+	struct link *link = set_up_link(test, &one);
 	union ibal_wr wrs[2];
 
 	for (int round = 0; round < 3; round++) {
-		struct ibal_mr *set = rig_map(test, 100, access);
+		struct ibal_mr *set = map_set(test, 100, access);
 
 		if (round)
 			EXPECT(ibal_mr_register(set, link->queue, wrs, 1, NULL), -ENOSPC);
-		EXPECT(rig_register(test, link, set), IB_WC_SUCCESS);
+		EXPECT(register_set(test, link, set), IB_WC_SUCCESS);
 		EXPECT(ibal_mr_invalidate(set, wrs, 2, NULL), 0);
 		EXPECT(ibal_mr_complete(set, NULL), 0);
 		EXPECT(ibal_mr_put(set), 0);
@@ -99,40 +96,39 @@ static void so_is_a_remote_key_in_a_pool_that_opts_in(struct kunit *test)
 
 static void f1_flushed_invalidations_complete_once_and_nothing_is_reused(struct kunit *test)
 {
-	struct rig *rig = rig_open(test, NULL);
-	struct link *link = rig_link(test);
-	struct ibal_mr *set = rig_map(test, TWO_MRS, PEER_MAY_WRITE);
-	struct ibal_mr_desc desc = rig_describe(test, set);
+	struct link *link = set_up_link(test, NULL);
+	struct ibal_mr *set = map_set(test, TWO_MRS, PEER_MAY_WRITE);
+	struct ibal_mr_desc desc = describe(test, set);
 
-	ASSERT(rig_register(test, link, set), IB_WC_SUCCESS);
+	ASSERT(register_set(test, link, set), IB_WC_SUCCESS);
 	fail_link(test, link);
-	EXPECT(rig_invalidate(test, link, set), -ECANCELED);
+	EXPECT(invalidate_set(test, link, set), -ECANCELED);
 	EXPECT(ibal_mr_put(set), -EBUSY);
 	EXPECT(ibal_mr_revoke(set), 0);
-	KUNIT_EXPECT_FALSE(test, try_wait_for_completion(&rig->sent.done));
+	KUNIT_EXPECT_FALSE(test, try_wait_for_completion(&rig.sent.done));
 	expect_dead(test, desc);
 	expect_whole_pool_works(test, rig_link(test));
 }
 
 static void f2_the_mrs_of_a_dead_queue_are_replaced(struct kunit *test)
 {
-	struct link *link = (rig_open(test, NULL), rig_link(test)), *other = rig_link(test);
-	struct ibal_mr *valid = rig_map(test, 64, PEER_MAY_READ | PEER_MAY_WRITE);
-	struct ibal_mr *queued = rig_map(test, 64, PEER_MAY_READ);
-	struct ibal_mr *bystander = rig_map(test, 64, PEER_MAY_READ);
-	struct ibal_mr_desc desc = rig_describe(test, valid);
+	struct link *link = set_up_link(test, NULL), *other = rig_link(test);
+	struct ibal_mr *valid = map_set(test, 64, PEER_MAY_READ | PEER_MAY_WRITE);
+	struct ibal_mr *queued = map_set(test, 64, PEER_MAY_READ);
+	struct ibal_mr *bystander = map_set(test, 64, PEER_MAY_READ);
+	struct ibal_mr_desc desc = describe(test, valid);
 
-	ASSERT(rig_register(test, link, valid), IB_WC_SUCCESS);
-	ASSERT(rig_register(test, other, bystander), IB_WC_SUCCESS);
+	ASSERT(register_set(test, link, valid), IB_WC_SUCCESS);
+	ASSERT(register_set(test, other, bystander), IB_WC_SUCCESS);
 	fail_link(test, link);
-	EXPECT(rig_register(test, link, queued), IB_WC_WR_FLUSH_ERR);
+	EXPECT(register_set(test, link, queued), IB_WC_WR_FLUSH_ERR);
 	EXPECT(ibal_destroy(link->queue), 0);
 	expect_dead(test, desc);
 	EXPECT(ibal_mr_put(valid), 0);
 	EXPECT(ibal_mr_put(queued), 0);
 
-	EXPECT(peer_access(test, other, IB_WR_RDMA_READ, rig_describe(test, bystander), 0), 0);
-	EXPECT(rig_invalidate(test, other, bystander), 0);
+	EXPECT(peer_access(test, other, IB_WR_RDMA_READ, describe(test, bystander), 0), 0);
+	EXPECT(invalidate_set(test, other, bystander), 0);
 	EXPECT(ibal_mr_put(bystander), 0);
 	expect_whole_pool_works(test, other);
 }
@@ -140,40 +136,40 @@ static void f2_the_mrs_of_a_dead_queue_are_replaced(struct kunit *test)
 static void f3_unposted_mappings_never_confuse_the_keys(struct kunit *test)
 {
 	struct ibal_fast_reg_attr one = { .min = 1, .max = 1 };
-	struct link *link = (rig_open(test, &one), rig_link(test));
+	struct link *link = set_up_link(test, &one);
 	struct ibal_mr *set;
 
 	/* The first round leaves a deferred key, which 255 cancelled mappings come round to. */
 	for (int round = 0; round < 2; round++) {
-		set = rig_map(test, 64, 0);
-		EXPECT(rig_register(test, link, set), IB_WC_SUCCESS);
-		EXPECT(rig_invalidate(test, link, set), 0);
+		set = map_set(test, 64, 0);
+		EXPECT(register_set(test, link, set), IB_WC_SUCCESS);
+		EXPECT(invalidate_set(test, link, set), 0);
 		EXPECT(ibal_mr_put(set), 0);
 		for (int cancelled = 0; !round && cancelled < 255; cancelled++)
-			EXPECT(ibal_mr_put(rig_map(test, 64, 0)), 0);
+			EXPECT(ibal_mr_put(map_set(test, 64, 0)), 0);
 	}
 }
 
 static void f7_a_peer_that_invalidates_the_wrong_key_cleans_nothing(struct kunit *test)
 {
-	struct link *link = (rig_open(test, NULL), rig_link(test)), *other = rig_link(test);
-	struct ibal_mr *a = rig_map(test, 64, PEER_MAY_READ), *b = rig_map(test, 64, PEER_MAY_READ);
+	struct link *link = set_up_link(test, NULL), *other = rig_link(test);
+	struct ibal_mr *a = map_set(test, 64, PEER_MAY_READ), *b = map_set(test, 64, PEER_MAY_READ);
 	union ibal_wr wr;
 	u32 rkey;
 
-	ASSERT(rig_register(test, link, a), IB_WC_SUCCESS);
-	ASSERT(rig_register(test, link, b), IB_WC_SUCCESS);
-	rkey = peer_invalidate(test, link, rig_describe(test, b).rkey);
+	ASSERT(register_set(test, link, a), IB_WC_SUCCESS);
+	ASSERT(register_set(test, link, b), IB_WC_SUCCESS);
+	rkey = peer_invalidate(test, link, describe(test, b).rkey);
 	EXPECT(ibal_mr_remote_invalidated(a, link->queue, rkey), -ENOKEY);
 	EXPECT(ibal_mr_put(a), -EBUSY);
 	EXPECT(ibal_mr_remote_invalidated(b, other->queue, rkey), -ENOKEY);
 	EXPECT(ibal_mr_remote_invalidated(b, link->queue, rkey), 0);
-	if (((struct rig *)test->priv)->iwarp) {
+	if (rig.on == SIW) {
 		EXPECT(ibal_mr_put(b), -EBUSY);
-		EXPECT(rig_invalidate(test, link, b), 0);
+		EXPECT(invalidate_set(test, link, b), 0);
 	}
 	EXPECT(ibal_mr_invalidate(b, &wr, 1, NULL), 0);
-	EXPECT(rig_invalidate(test, link, a), 0);
+	EXPECT(invalidate_set(test, link, a), 0);
 	EXPECT(ibal_mr_put(a), 0);
 	EXPECT(ibal_mr_put(b), 0);
 	expect_whole_pool_works(test, link);
@@ -181,26 +177,25 @@ static void f7_a_peer_that_invalidates_the_wrong_key_cleans_nothing(struct kunit
 
 static void a_set_that_is_partly_invalidated_cannot_be_mapped(struct kunit *test)
 {
-	struct rig *rig = rig_open(test, NULL);
-	struct ibal_mr_map_attr attr = { .pages = rig->pages, .count = 1 };
-	struct ibal_mr *set = rig_map(test, TWO_MRS, PEER_MAY_READ);
-	struct link *link = rig_link(test);
-	u32 rkey = rig_describe(test, set).rkey;
+	struct link *link = set_up_link(test, NULL);
+	struct ibal_mr_map_attr attr = { .pages = rig.pages, .count = 1 };
+	struct ibal_mr *set = map_set(test, TWO_MRS, PEER_MAY_READ);
+	u32 rkey = describe(test, set).rkey;
 
-	ASSERT(rig_register(test, link, set), IB_WC_SUCCESS);
+	ASSERT(register_set(test, link, set), IB_WC_SUCCESS);
 	EXPECT(ibal_mr_remote_invalidated(set, link->queue, peer_invalidate(test, link, rkey)), 0);
 	EXPECT(ibal_mr_map(set, &attr), -EINVAL);
-	EXPECT(rig_invalidate(test, link, set), 0);
+	EXPECT(invalidate_set(test, link, set), 0);
 	EXPECT(ibal_mr_put(set), 0);
 }
 
 static void an_unposted_invalidation_leaves_a_set_revocable_alone(struct kunit *test)
 {
-	struct link *link = (rig_open(test, NULL), rig_link(test));
-	struct ibal_mr *set = rig_map(test, 64, PEER_MAY_READ);
+	struct link *link = set_up_link(test, NULL);
+	struct ibal_mr *set = map_set(test, 64, PEER_MAY_READ);
 	union ibal_wr wr;
 
-	ASSERT(rig_register(test, link, set), IB_WC_SUCCESS);
+	ASSERT(register_set(test, link, set), IB_WC_SUCCESS);
 	EXPECT(ibal_mr_registered(set), 0);
 	ASSERT(ibal_mr_invalidate(set, &wr, 1, NULL), 1);
 	EXPECT(ibal_mr_post_failed(set, &wr.wr), 1);
@@ -218,24 +213,23 @@ static void on_revoked(void *context, int err)
 
 static void f8_a_late_write_misses_revoked_memory(struct kunit *test)
 {
-	struct rig *rig = rig_open(test, NULL);
-	struct link *link = rig_link(test), *other = rig_link(test);
+	struct link *link = set_up_link(test, NULL), *other = rig_link(test);
 
-	memset(rig->peer, 0xee, RIG_BYTES);
+	memset(rig.peer, 0xee, RIG_BYTES);
 	for (int reported = 1; reported >= 0; reported--) {
-		struct ibal_mr *set = rig_map(test, 64, PEER_MAY_WRITE);
-		struct ibal_mr_desc desc = rig_describe(test, set);
+		struct ibal_mr *set = map_set(test, 64, PEER_MAY_WRITE);
+		struct ibal_mr_desc desc = describe(test, set);
 
-		ASSERT(rig_register(test, link, set), IB_WC_SUCCESS);
+		ASSERT(register_set(test, link, set), IB_WC_SUCCESS);
 		if (reported)
 			EXPECT(ibal_mr_registered(set), 0);
-		ASSERT(ibal_mr_revoke_async(set, on_revoked, &rig->received), 0);
-		wait_for_completion(&rig->received.done);
-		EXPECT(rig->received.wc.status, 0);
+		ASSERT(ibal_mr_revoke_async(set, on_revoked, &rig.received), 0);
+		WAIT_FOR(&rig.received.done);
+		EXPECT(rig.received.wc.status, 0);
 		EXPECT(link->stops, !reported);
-		memset(rig->memory, 0x11, 64);
+		memset(rig.memory, 0x11, 64);
 		expect_dead(test, desc);
-		KUNIT_EXPECT_NULL(test, memchr_inv(rig->memory, 0x11, 64));
+		KUNIT_EXPECT_NULL(test, memchr_inv(rig.memory, 0x11, 64));
 	}
 	EXPECT(other->stops, 0);
 	expect_whole_pool_works(test, other);
@@ -244,25 +238,25 @@ static void f8_a_late_write_misses_revoked_memory(struct kunit *test)
 static void f11_a_key_from_256_registrations_ago_is_refused(struct kunit *test)
 {
 	struct ibal_fast_reg_attr one = { .min = 1, .max = 1 };
-	struct link *link = (rig_open(test, &one), rig_link(test));
-	struct ibal_mr *set = rig_map(test, 64, PEER_MAY_WRITE);
-	struct ibal_mr_desc stale = rig_describe(test, set);
+	struct link *link = set_up_link(test, &one);
+	struct ibal_mr *set = map_set(test, 64, PEER_MAY_WRITE);
+	struct ibal_mr_desc stale = describe(test, set);
 
 	for (int round = 0; round < 256; round++) {
 		EXPECT(ibal_mr_put(set), 0);
-		set = rig_map(test, 64, PEER_MAY_WRITE);
+		set = map_set(test, 64, PEER_MAY_WRITE);
 	}
-	ASSERT(rig_describe(test, set).rkey, stale.rkey);
-	ASSERT(rig_register(test, link, set), IB_WC_SUCCESS);
+	ASSERT(describe(test, set).rkey, stale.rkey);
+	ASSERT(register_set(test, link, set), IB_WC_SUCCESS);
 	expect_dead(test, stale);
-	EXPECT(rig_invalidate(test, link, set), 0);
+	EXPECT(invalidate_set(test, link, set), 0);
 	EXPECT(ibal_mr_put(set), 0);
 }
 
 static void a_post_that_fails_halfway_settles_each_mr(struct kunit *test)
 {
-	struct link *link = (rig_open(test, NULL), rig_link(test));
-	struct ibal_mr *set = rig_map(test, TWO_MRS, PEER_MAY_READ);
+	struct link *link = set_up_link(test, NULL);
+	struct ibal_mr *set = map_set(test, TWO_MRS, PEER_MAY_READ);
 	const struct ib_send_wr *bad;
 	union ibal_wr wrs[2];
 
@@ -275,48 +269,48 @@ static void a_post_that_fails_halfway_settles_each_mr(struct kunit *test)
 	EXPECT(ibal_mr_revoke(set), 0);
 
 	link = rig_link(test);
-	set = rig_map(test, TWO_MRS, PEER_MAY_READ);
-	ASSERT(rig_register(test, link, set), IB_WC_SUCCESS);
+	set = map_set(test, TWO_MRS, PEER_MAY_READ);
+	ASSERT(register_set(test, link, set), IB_WC_SUCCESS);
 	ASSERT(ibal_mr_invalidate(set, wrs, 2, NULL), 2);
 	EXPECT(ibal_mr_post_failed(set, &wrs[0].wr), 2);
-	EXPECT(rig_invalidate(test, link, set), 0);
+	EXPECT(invalidate_set(test, link, set), 0);
 	EXPECT(ibal_mr_put(set), 0);
 	expect_whole_pool_works(test, link);
 }
 
 static void destroying_the_pool_stops_only_the_queues_that_use_it(struct kunit *test)
 {
-	struct rig *rig = rig_open(test, NULL);
+	struct ibal_fast_reg_pool *pool = set_up(test, NULL);
 	struct link *link = rig_link(test), *other = rig_link(test);
-	struct ibal_mr *set = rig_map(test, 64, PEER_MAY_READ | PEER_MAY_WRITE);
-	struct ibal_mr *late = rig_map(test, 64, PEER_MAY_READ);
-	struct ibal_mr_desc desc = rig_describe(test, set);
+	struct ibal_mr *set = map_set(test, 64, PEER_MAY_READ | PEER_MAY_WRITE);
+	struct ibal_mr *late = map_set(test, 64, PEER_MAY_READ);
+	struct ibal_mr_desc desc = describe(test, set);
 	union ibal_wr wrs[2];
 
-	ASSERT(rig_register(test, link, set), IB_WC_SUCCESS);
-	EXPECT(ibal_try_destroy(rig->pool), -EBUSY);
-	EXPECT(ibal_destroy(rig->pool), 0);
+	ASSERT(register_set(test, link, set), IB_WC_SUCCESS);
+	EXPECT(ibal_try_destroy(pool), -EBUSY);
+	EXPECT(ibal_destroy(pool), 0);
 	EXPECT(link->stops, 1);
 	EXPECT(other->stops, 0);
 	EXPECT(ibal_mr_register(late, other->queue, wrs, 2, NULL), -ENODEV);
 	expect_dead(test, desc);
 	EXPECT(ibal_mr_put(late), 0);
-	ASSERT(ibal_mr_revoke_async(set, on_revoked, &rig->received), 0);
-	KUNIT_EXPECT_TRUE(test, try_wait_for_completion(&rig->received.done));
+	ASSERT(ibal_mr_revoke_async(set, on_revoked, &rig.received), 0);
+	KUNIT_EXPECT_TRUE(test, try_wait_for_completion(&rig.received.done));
 }
 
 static void memory_stays_mapped_under_a_key_that_cannot_be_killed(struct kunit *test)
 {
-	struct rig *rig = rig_open_on(test, "mock_iommu", NULL);
+	struct ibal_fast_reg_pool *pool = set_up_on(test, MOCK_IOMMU, NULL);
 
 	for (int with_its_queue = 0; with_its_queue < 2; with_its_queue++) {
-		struct ibal_mr *set = rig_map(test, TWO_MRS, PEER_MAY_READ);
-		struct ibal_mr_desc first = rig_describe(test, set);
-		struct ibal_mr_desc second = rig_describe(test, ibal_mr_next(set));
+		struct ibal_mr *set = map_set(test, TWO_MRS, PEER_MAY_READ);
+		struct ibal_mr_desc first = describe(test, set);
+		struct ibal_mr_desc second = describe(test, ibal_mr_next(set));
 		struct link *link = rig_link(test);
 		int alive;
 
-		ASSERT(rig_register(test, link, set), IB_WC_SUCCESS);
+		ASSERT(register_set(test, link, set), IB_WC_SUCCESS);
 		ibal_mock_keep_next_mr();
 		if (with_its_queue)
 			EXPECT(ibal_destroy(link->queue), 0);
@@ -328,40 +322,40 @@ static void memory_stays_mapped_under_a_key_that_cannot_be_killed(struct kunit *
 		EXPECT(ibal_mock_free_kept_mr(), 0);
 	}
 	expect_whole_pool_works(test, rig_link(test));
-	EXPECT(rig_info(test).allocated, RIG_MRS);
-	EXPECT(ibal_try_destroy(rig->pool), 0);
+	EXPECT(pool_info(test).allocated, POOL_MRS);
+	EXPECT(ibal_try_destroy(pool), 0);
 }
 
 static void an_integrity_mr_has_its_status_after_the_invalidation(struct kunit *test)
 {
-	struct ibal_fast_reg_attr pool = { .min = 1, .max = 1, .flags = IBAL_FAST_REG_INTEGRITY };
-	struct rig *rig = rig_open(test, &pool);
-	struct ibal_mr_map_attr plain = { .pages = rig->pages, .count = 1 };
+	struct ibal_fast_reg_attr one = { .min = 1, .max = 1, .flags = IBAL_FAST_REG_INTEGRITY };
+	struct ibal_fast_reg_pool *pool = set_up(test, &one);
+	struct ibal_mr_map_attr plain = { .pages = rig.pages, .count = 1 };
 	struct ib_sig_attrs checks = { .check_mask = IB_SIG_CHECK_GUARD };
 	struct scatterlist data;
 	struct ibal_mr_integrity_attr attr = {
 		.data = &data, .data_count = 1, .sig_attrs = &checks, .access = PEER_MAY_READ,
 	};
-	struct ibal_mr *mr = ibal_mr_get(rig->pool, 0);
+	struct ibal_mr *mr = ibal_mr_get(pool, 0);
 	struct link *link = rig_link(test);
 	struct ib_mr_status status;
 
-	EXPECT(rig_info(test).max_pages, MOCK_MAX_PAGES / 2);
-	memset(rig->memory, 0x42, 512);
-	sg_init_one(&data, rig->memory, 512);
-	ASSERT(ib_dma_map_sg(rig->ib_device, &data, 1, DMA_TO_DEVICE), 1);
+	EXPECT(pool_info(test).max_pages, MOCK_MAX_PAGES / 2);
+	memset(rig.memory, 0x42, 512);
+	sg_init_one(&data, rig.memory, 512);
+	ASSERT(ib_dma_map_sg(rig.ib_device, &data, 1, DMA_TO_DEVICE), 1);
 	EXPECT(ibal_mr_map(mr, &plain), -EINVAL);
 	ASSERT(ibal_mr_map_integrity(mr, &attr), 0);
-	EXPECT(rig_register(test, link, mr), IB_WC_SUCCESS);
-	EXPECT(peer_access(test, link, IB_WR_RDMA_READ, rig_describe(test, mr), 0), 0);
-	KUNIT_EXPECT_NULL(test, memchr_inv(rig->peer, 0x42, 512));
+	EXPECT(register_set(test, link, mr), IB_WC_SUCCESS);
+	EXPECT(peer_access(test, link, IB_WR_RDMA_READ, describe(test, mr), 0), 0);
+	KUNIT_EXPECT_NULL(test, memchr_inv(rig.peer, 0x42, 512));
 
 	ibal_mock.mr_status.fail_status = IB_MR_CHECK_SIG_STATUS;
 	EXPECT(ibal_mr_integrity_status(mr, &status), -EINVAL);
-	EXPECT(rig_invalidate(test, link, mr), 0);
+	EXPECT(invalidate_set(test, link, mr), 0);
 	EXPECT(ibal_mr_integrity_status(mr, &status), 0);
 	EXPECT(status.fail_status, IB_MR_CHECK_SIG_STATUS);
-	ib_dma_unmap_sg(rig->ib_device, &data, 1, DMA_TO_DEVICE);
+	ib_dma_unmap_sg(rig.ib_device, &data, 1, DMA_TO_DEVICE);
 	EXPECT(ibal_mr_put(mr), 0);
 }
 
@@ -385,10 +379,4 @@ static struct kunit_case cases[] = {
 	{}
 };
 
-static struct kunit_suite suite = {
-	.name = "ibal_mr_life",
-	.exit = rig_exit,
-	.test_cases = cases,
-};
-
-kunit_test_suite(suite);
+RIG_SUITE("ibal_mr_life", NULL, cases);

@@ -21,7 +21,7 @@ struct layout {
 };
 
 /* Each fragment is in two pages of its own. Its ends are often on a page boundary. */
-static void lay_out(struct rig *rig, struct rnd_state *random, struct layout *layout)
+static void lay_out(struct rnd_state *random, struct layout *layout)
 {
 	sg_init_table(layout->sg, FRAGMENTS);
 	layout->length = 0;
@@ -30,7 +30,7 @@ static void lay_out(struct rig *rig, struct rnd_state *random, struct layout *la
 		size_t start = roll & 1 ? 0 : prandom_u32_state(random) % PAGE_SIZE;
 		size_t end = roll & 2 ? PAGE_SIZE << (roll >> 2 & 1) :
 			start + 1 + prandom_u32_state(random) % PAGE_SIZE;
-		u8 *bytes = rig->memory + (FRAGMENTS - 1 - i) * 2 * PAGE_SIZE + start;
+		u8 *bytes = rig.memory + (FRAGMENTS - 1 - i) * 2 * PAGE_SIZE + start;
 
 		sg_set_buf(&layout->sg[i], bytes, end - start);
 		bvec_set_virt(&layout->bvecs[i], bytes, end - start);
@@ -39,7 +39,7 @@ static void lay_out(struct rig *rig, struct rnd_state *random, struct layout *la
 	}
 }
 
-static void choose_source(struct rig *rig, struct layout *layout, enum source source,
+static void choose_source(struct layout *layout, enum source source,
 			  struct ibal_mr_map_attr *attr)
 {
 	if (source == BVECS)
@@ -50,26 +50,26 @@ static void choose_source(struct rig *rig, struct layout *layout, enum source so
 	attr->sg = source < BVECS ? layout->sg : NULL;
 	attr->count = FRAGMENTS;
 	if (source == MAPPED_SCATTERLIST) {
-		attr->count = ib_dma_map_sg(rig->ib_device, layout->sg, FRAGMENTS,
+		attr->count = ib_dma_map_sg(rig.ib_device, layout->sg, FRAGMENTS,
 					    DMA_BIDIRECTIONAL);
 		attr->flags = IBAL_MR_DMA_MAPPED;
 	}
 }
 
 /* What the peer should have read, or what its write should have made of the memory. */
-static void model(struct rig *rig, struct layout *layout, const struct ibal_mr_map_attr *attr,
+static void model(struct layout *layout, const struct ibal_mr_map_attr *attr,
 		  bool writes)
 {
 	size_t at = -attr->offset;
 
 	if (writes)
-		memcpy(layout->model, rig->memory, RIG_BYTES);
+		memcpy(layout->model, rig.memory, RIG_BYTES);
 	for (struct kvec *part = layout->kvecs; part < layout->kvecs + FRAGMENTS; part++) {
 		u8 *end = part->iov_base + part->iov_len;
 
 		for (u8 *byte = part->iov_base; byte < end; byte++) {
 			if (at < attr->length && writes)
-				layout->model[byte - rig->memory] = rig->peer[at];
+				layout->model[byte - rig.memory] = rig.peer[at];
 			else if (at < attr->length)
 				layout->model[at] = *byte;
 			at++;
@@ -83,15 +83,14 @@ static void f5_f12_random_lists_match_a_byte_exact_model(struct kunit *test)
 	struct ibal_fast_reg_attr one_for_each_page = {
 		.min = RIG_PAGES, .max = RIG_PAGES, .max_pages = MR_PAGES,
 	};
-	struct layout *layout = kunit_kzalloc(test, sizeof(*layout), GFP_KERNEL);
-	struct rig *rig = rig_open(test, &one_for_each_page);
+	struct layout *layout = rig_zalloc(test, sizeof(*layout));
+	struct ibal_fast_reg_pool *pool = set_up(test, &one_for_each_page);
 	struct link *link = rig_link(test);
 	struct rnd_state random;
 	int splits = 0;
 
-	KUNIT_ASSERT_NOT_NULL(test, layout);
 	prandom_seed_state(&random, 5);
-	prandom_bytes_state(&random, rig->memory, RIG_BYTES);
+	prandom_bytes_state(&random, rig.memory, RIG_BYTES);
 	for (int round = 0; round < 32; round++) {
 		bool writes = round / SOURCES % 2;
 		struct ibal_mr_map_attr attr = {
@@ -102,43 +101,43 @@ static void f5_f12_random_lists_match_a_byte_exact_model(struct kunit *test)
 		int count;
 		u32 pages;
 
-		lay_out(rig, &random, layout);
-		choose_source(rig, layout, source, &attr);
+		lay_out(&random, layout);
+		choose_source(layout, source, &attr);
 		attr.offset = prandom_u32_state(&random) % (layout->length / 4);
 		attr.length = layout->length - attr.offset - round;
-		prandom_bytes_state(&random, rig->peer, attr.length);
-		model(rig, layout, &attr, writes);
-		count = ibal_mr_demand(rig->pool, &attr, &pages);
+		prandom_bytes_state(&random, rig.peer, attr.length);
+		model(layout, &attr, writes);
+		count = ibal_mr_demand(pool, &attr, &pages);
 		splits += count > 1;
 		/* Bouncing can part any two fragments, and an iterator gives single pages. */
-		if (!strcmp(rig->device_name, "mock_bounce"))
+		if (rig.on == MOCK_BOUNCE)
 			count = source >= BVECS ? RIG_PAGES : FRAGMENTS;
-		set = ibal_mr_get_many(rig->pool, pages, count);
+		set = ibal_mr_get_many(pool, pages, count);
 		KUNIT_ASSERT_NOT_ERR_OR_NULL(test, set);
 		ASSERT(ibal_mr_map(set, &attr), attr.length);
-		EXPECT(rig_transfer(test, link, set, writes ? IB_WR_RDMA_WRITE : IB_WR_RDMA_READ),
+		EXPECT(transfer_set(test, link, set, writes ? IB_WR_RDMA_WRITE : IB_WR_RDMA_READ),
 		       attr.length);
 		EXPECT(ibal_mr_put(set), 0);
 		if (source == MAPPED_SCATTERLIST)
-			ib_dma_unmap_sg(rig->ib_device, layout->sg, FRAGMENTS, DMA_BIDIRECTIONAL);
+			ib_dma_unmap_sg(rig.ib_device, layout->sg, FRAGMENTS, DMA_BIDIRECTIONAL);
 		if (writes)
-			EXPECT(memcmp(rig->memory, layout->model, RIG_BYTES), 0);
+			EXPECT(memcmp(rig.memory, layout->model, RIG_BYTES), 0);
 		else
-			EXPECT(memcmp(rig->peer, layout->model, attr.length), 0);
+			EXPECT(memcmp(rig.peer, layout->model, attr.length), 0);
 	}
 	KUNIT_EXPECT_GT(test, splits, 10);
 }
 
 static void f5_a_gap_is_refused_or_ends_a_prefix(struct kunit *test)
 {
-	struct rig *rig = rig_open(test, NULL);
-	struct ibal_mr *set = ibal_mr_get(rig->pool, 0);
+	struct ibal_fast_reg_pool *pool = set_up(test, NULL);
+	struct ibal_mr *set = ibal_mr_get(pool, 0);
 	struct scatterlist sg[2];
 	struct ibal_mr_map_attr attr = { .sg = sg, .count = 2 };
 
 	sg_init_table(sg, 2);
-	sg_set_buf(&sg[0], rig->memory, 100);
-	sg_set_buf(&sg[1], rig->memory + PAGE_SIZE, PAGE_SIZE);
+	sg_set_buf(&sg[0], rig.memory, 100);
+	sg_set_buf(&sg[1], rig.memory + PAGE_SIZE, PAGE_SIZE);
 	EXPECT(ibal_mr_map(set, &attr), -E2BIG);
 	attr.flags = IBAL_MR_PREFIX;
 	EXPECT(ibal_mr_map(set, &attr), 100);
@@ -147,29 +146,29 @@ static void f5_a_gap_is_refused_or_ends_a_prefix(struct kunit *test)
 
 static void the_caller_may_pick_the_address(struct kunit *test)
 {
-	struct rig *rig = rig_open(test, NULL);
-	struct ibal_mr *set = ibal_mr_get_many(rig->pool, 0, RIG_MRS);
+	struct ibal_fast_reg_pool *pool = set_up(test, NULL);
+	struct ibal_mr *set = ibal_mr_get_many(pool, 0, POOL_MRS);
 	struct ibal_mr_map_attr attr = {
-		.pages = rig->pages, .count = RIG_PAGES, .access = PEER_MAY_READ,
+		.pages = rig.pages, .count = RIG_PAGES, .access = PEER_MAY_READ,
 		.flags = IBAL_MR_ADDRESS, .address = 0x70008,
 	};
 
-	memset(rig->memory, 0x29, RIG_BYTES);
+	memset(rig.memory, 0x29, RIG_BYTES);
 	EXPECT(ibal_mr_map(set, &attr), -EINVAL);
 	attr.address = 0x70000;
 	ASSERT(ibal_mr_map(set, &attr), RIG_BYTES);
-	EXPECT(rig_info(test).out, 2);
-	EXPECT(rig_describe(test, set).address, 0x70000);
-	EXPECT(rig_describe(test, ibal_mr_next(set)).address, 0x70000 + MR_PAGES * PAGE_SIZE);
-	EXPECT(rig_transfer(test, rig_link(test), set, IB_WR_RDMA_READ), RIG_BYTES);
-	KUNIT_EXPECT_NULL(test, memchr_inv(rig->peer, 0x29, RIG_BYTES));
+	EXPECT(pool_info(test).out, 2);
+	EXPECT(describe(test, set).address, 0x70000);
+	EXPECT(describe(test, ibal_mr_next(set)).address, 0x70000 + MR_PAGES * PAGE_SIZE);
+	EXPECT(transfer_set(test, rig_link(test), set, IB_WR_RDMA_READ), RIG_BYTES);
+	KUNIT_EXPECT_NULL(test, memchr_inv(rig.peer, 0x29, RIG_BYTES));
 	EXPECT(ibal_mr_put(set), 0);
 }
 
 static void f4_failed_mappings_cost_no_mr(struct kunit *test)
 {
-	struct rig *rig = rig_open(test, NULL);
-	struct ibal_mr_map_attr good = { .pages = rig->pages, .count = RIG_PAGES }, bad[8];
+	struct ibal_fast_reg_pool *pool = set_up(test, NULL);
+	struct ibal_mr_map_attr good = { .pages = rig.pages, .count = RIG_PAGES }, bad[8];
 	struct iov_iter user;
 
 	for (int i = 0; i < ARRAY_SIZE(bad); i++)
@@ -183,8 +182,8 @@ static void f4_failed_mappings_cost_no_mr(struct kunit *test)
 	bad[5].offset = RIG_BYTES;
 	bad[6].length = SIZE_MAX;
 	bad[7].flags = 1 << 20;
-	for (int round = 0; round < 3 * RIG_MRS; round++) {
-		struct ibal_mr *set = ibal_mr_get_many(rig->pool, 0, 2);
+	for (int round = 0; round < 3 * POOL_MRS; round++) {
+		struct ibal_mr *set = ibal_mr_get_many(pool, 0, 2);
 
 		KUNIT_ASSERT_NOT_ERR_OR_NULL(test, set);
 		EXPECT(ibal_mr_map(set, &bad[round % ARRAY_SIZE(bad)]), -EINVAL);
@@ -194,19 +193,18 @@ static void f4_failed_mappings_cost_no_mr(struct kunit *test)
 		EXPECT(ibal_mr_map(set, &good), -EIO);
 		EXPECT(ibal_mr_put(set), 0);
 	}
-	EXPECT(rig_info(test).out, 0);
-	EXPECT(rig_info(test).allocated, RIG_MRS);
+	EXPECT(pool_info(test).out, 0);
+	EXPECT(pool_info(test).allocated, POOL_MRS);
 }
 
 static void calls_in_the_wrong_state_change_nothing(struct kunit *test)
 {
-	struct rig *rig = rig_open(test, NULL);
-	struct ibal_mr_map_attr attr = { .pages = rig->pages, .count = 1 };
-	struct ibal_mr *idle = ibal_mr_get(rig->pool, 0);
-	struct ibal_mr *set = rig_map(test, RIG_BYTES, PEER_MAY_READ);
-	struct ibal_domain *foreign = ibal_domain_create(rig->device);
-	struct ibal_fast_reg_pool *pool = ibal_fast_reg_pool_create(foreign, NULL);
-	struct ibal_mr *stranger = ibal_mr_get(pool, 0);
+	struct ibal_fast_reg_pool *pool = set_up(test, NULL);
+	struct ibal_mr_map_attr attr = { .pages = rig.pages, .count = 1 };
+	struct ibal_mr *idle = ibal_mr_get(pool, 0);
+	struct ibal_mr *set = map_set(test, RIG_BYTES, PEER_MAY_READ);
+	struct ibal_domain *domain = KEEP(ibal_domain_create(rig.device));
+	struct ibal_mr *stranger = ibal_mr_get(KEEP(ibal_fast_reg_pool_create(domain, NULL)), 0);
 	struct link *link = rig_link(test);
 	struct ibal_mr_desc desc;
 	union ibal_wr wrs[4];
@@ -219,18 +217,16 @@ static void calls_in_the_wrong_state_change_nothing(struct kunit *test)
 	EXPECT(ibal_mr_invalidate(set, wrs, 4, NULL), -EINVAL);
 	EXPECT(ibal_mr_put(ibal_mr_next(set)), -EINVAL);
 	EXPECT(ibal_mr_register(set, link->queue, NULL, 4, NULL), -EINVAL);
-	EXPECT(ibal_mr_register((void *)rig->pool, link->queue, wrs, 4, NULL), -EINVAL);
-	EXPECT(rig_register(test, link, set), IB_WC_SUCCESS);
+	EXPECT(ibal_mr_register((void *)pool, link->queue, wrs, 4, NULL), -EINVAL);
+	EXPECT(register_set(test, link, set), IB_WC_SUCCESS);
 	EXPECT(ibal_mr_register(set, link->queue, wrs, 4, NULL), -EINVAL);
 	EXPECT(ibal_mr_invalidate(set, wrs, 1, NULL), -ENOSPC);
-	EXPECT(rig_invalidate(test, link, set), 0);
+	EXPECT(invalidate_set(test, link, set), 0);
 	EXPECT(ibal_mr_put(set), 0);
 	EXPECT(ibal_mr_put(set), -EINVAL);
 	EXPECT(ibal_mr_put(idle), 0);
 	EXPECT(ibal_mr_put(stranger), 0);
 	EXPECT(link->stops, 0);
-	ibal_put(pool);
-	ibal_put(foreign);
 }
 
 static struct kunit_case cases[] = {
@@ -242,10 +238,4 @@ static struct kunit_case cases[] = {
 	{}
 };
 
-static struct kunit_suite suite = {
-	.name = "ibal_mr_mapping",
-	.exit = rig_exit,
-	.test_cases = cases,
-};
-
-kunit_test_suite(suite);
+RIG_SUITE("ibal_mr_mapping", NULL, cases);

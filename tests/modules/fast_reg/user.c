@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /* User memory: its bytes, and how long its pages are pinned. */
 
-#include <linux/delay.h>
 #include <linux/mman.h>
 
 #include "fixture.h"
@@ -24,13 +23,13 @@ static void put_pages(void *context)
 /* Zeroed and clean pages, with an iterator over them all. */
 static struct process *user_memory(struct kunit *test, unsigned int direction, u32 access)
 {
-	struct process *user = kunit_kzalloc(test, sizeof(*user), GFP_KERNEL);
+	struct process *user = rig_zalloc(test, sizeof(*user));
 	unsigned long start = kunit_vm_mmap(test, NULL, 0, RIG_BYTES, PROT_READ | PROT_WRITE,
 					    MAP_ANONYMOUS | MAP_PRIVATE, 0);
 
-	KUNIT_ASSERT_TRUE(test, user && start && !IS_ERR_VALUE(start));
+	KUNIT_ASSERT_TRUE(test, start && !IS_ERR_VALUE(start));
 	ASSERT(get_user_pages_fast(start, RIG_PAGES, FOLL_WRITE, user->pages), RIG_PAGES);
-	ASSERT(kunit_add_action_or_reset(test, put_pages, user), 0);
+	rig_defer(test, put_pages, user);
 	user->start = (u8 __user *)start;
 	iov_iter_ubuf(&user->iter, direction, user->start, RIG_BYTES);
 	user->attr = (struct ibal_mr_map_attr){ .iter = &user->iter, .access = access };
@@ -46,17 +45,9 @@ static int pinned(struct process *user)
 	return count;
 }
 
-/* Pages that have to be dirtied are unpinned in the background. */
-static void expect_unpinned(struct kunit *test, struct process *user)
-{
-	for (int tries = 0; pinned(user) && tries < 2000; tries++)
-		msleep(20);
-	EXPECT(pinned(user), 0);
-}
-
 static struct ibal_mr *map_user(struct kunit *test, struct process *user, int count, size_t length)
 {
-	struct ibal_mr *set = ibal_mr_get_many(((struct rig *)test->priv)->pool, 0, count);
+	struct ibal_mr *set = ibal_mr_get_many(the_pool, 0, count);
 
 	KUNIT_ASSERT_NOT_ERR_OR_NULL(test, set);
 	ASSERT(ibal_mr_map(set, &user->attr), length);
@@ -65,7 +56,7 @@ static struct ibal_mr *map_user(struct kunit *test, struct process *user, int co
 
 static void a_peer_fills_the_segments_of_a_vector(struct kunit *test)
 {
-	struct rig *rig = rig_open(test, NULL);
+	struct ibal_fast_reg_pool *pool = set_up(test, NULL);
 	struct process *user = user_memory(test, ITER_DEST, PEER_MAY_WRITE);
 	struct iovec segments[] = {
 		{ user->start, 0 },
@@ -80,7 +71,7 @@ static void a_peer_fills_the_segments_of_a_vector(struct kunit *test)
 
 	iov_iter_init(&user->iter, ITER_DEST, segments, ARRAY_SIZE(segments), 10 + length);
 	user->attr.offset = 10;
-	EXPECT(ibal_mr_demand(rig->pool, &user->attr, &pages), 2);
+	EXPECT(ibal_mr_demand(pool, &user->attr, &pages), 2);
 	EXPECT(pages, 2);
 	EXPECT(pinned(user), 0);
 	/* A bounce buffer can part the first segment's pages. */
@@ -88,42 +79,42 @@ static void a_peer_fills_the_segments_of_a_vector(struct kunit *test)
 	EXPECT(pinned(user), 3);
 	EXPECT(iov_iter_count(&user->iter), 10 + length);
 
-	get_random_bytes(rig->peer, length);
-	EXPECT(rig_transfer(test, link, set, IB_WR_RDMA_WRITE), length);
+	get_random_bytes(rig.peer, length);
+	EXPECT(transfer_set(test, link, set, IB_WR_RDMA_WRITE), length);
 	EXPECT(ibal_mr_put(set), 0);
-	expect_unpinned(test, user);
+	/* Pages that have to be dirtied are unpinned in the background. */
+	WAIT_UNTIL(!pinned(user));
 	KUNIT_EXPECT_TRUE(test, folio_test_dirty(page_folio(user->pages[6])));
 	KUNIT_EXPECT_FALSE(test, folio_test_dirty(page_folio(user->pages[7])));
 
-	ASSERT(copy_from_user(rig->memory, user->start, RIG_BYTES), 0);
-	EXPECT(memcmp(rig->memory + 5 * PAGE_SIZE + 110, rig->peer, first), 0);
-	EXPECT(memcmp(rig->memory + 300, rig->peer + first, 50), 0);
-	memset(rig->memory + 5 * PAGE_SIZE + 110, 0, first);
-	memset(rig->memory + 300, 0, 50);
-	KUNIT_EXPECT_NULL(test, memchr_inv(rig->memory, 0, RIG_BYTES));
+	ASSERT(copy_from_user(rig.memory, user->start, RIG_BYTES), 0);
+	EXPECT(memcmp(rig.memory + 5 * PAGE_SIZE + 110, rig.peer, first), 0);
+	EXPECT(memcmp(rig.memory + 300, rig.peer + first, 50), 0);
+	memset(rig.memory + 5 * PAGE_SIZE + 110, 0, first);
+	memset(rig.memory + 300, 0, 50);
+	KUNIT_EXPECT_NULL(test, memchr_inv(rig.memory, 0, RIG_BYTES));
 }
 
 static void pages_stay_pinned_until_the_last_key_is_dead(struct kunit *test)
 {
-	struct rig *rig = rig_open(test, NULL);
+	struct link *link = set_up_link(test, NULL);
 	struct process *user = user_memory(test, ITER_SOURCE, PEER_MAY_READ);
-	struct link *link = rig_link(test);
 	struct ibal_mr_desc last;
 	struct ibal_mr *set;
 	u32 rkey;
 
 	ASSERT(put_user(0x5a, user->start + MR_PAGES * PAGE_SIZE), 0);
 	set = map_user(test, user, 2, RIG_BYTES);
-	last = rig_describe(test, ibal_mr_next(set));
+	last = describe(test, ibal_mr_next(set));
 	ASSERT(vm_munmap((unsigned long)user->start, RIG_BYTES), 0);
-	ASSERT(rig_register(test, link, set), IB_WC_SUCCESS);
-	rkey = peer_invalidate(test, link, rig_describe(test, set).rkey);
+	ASSERT(register_set(test, link, set), IB_WC_SUCCESS);
+	rkey = peer_invalidate(test, link, describe(test, set).rkey);
 	EXPECT(ibal_mr_remote_invalidated(set, link->queue, rkey), 0);
 	EXPECT(ibal_mr_complete(set, NULL), -EINVAL);
 	EXPECT(pinned(user), RIG_PAGES);
 	EXPECT(peer_access(test, link, IB_WR_RDMA_READ, last, 0), IB_WC_SUCCESS);
-	EXPECT(rig->peer[0], 0x5a);
-	EXPECT(rig_invalidate(test, link, set), 0);
+	EXPECT(rig.peer[0], 0x5a);
+	EXPECT(invalidate_set(test, link, set), 0);
 	EXPECT(pinned(user), 0);
 	expect_refused(test, IB_WR_RDMA_READ, last);
 	EXPECT(ibal_mr_put(set), 0);
@@ -131,22 +122,22 @@ static void pages_stay_pinned_until_the_last_key_is_dead(struct kunit *test)
 
 static void every_other_end_of_a_mapping_unpins_too(struct kunit *test)
 {
-	struct rig *rig = rig_open(test, NULL);
+	struct ibal_fast_reg_pool *pool = set_up(test, NULL);
 	struct process *user = user_memory(test, ITER_DEST, PEER_MAY_WRITE);
 	struct ibal_mr *set = map_user(test, user, 2, RIG_BYTES);
 
 	EXPECT(pinned(user), RIG_PAGES);
 	EXPECT(ibal_mr_put(set), 0);
-	expect_unpinned(test, user);
+	WAIT_UNTIL(!pinned(user));
 
 	set = map_user(test, user, 2, RIG_BYTES);
-	ASSERT(rig_register(test, rig_link(test), set), IB_WC_SUCCESS);
+	ASSERT(register_set(test, rig_link(test), set), IB_WC_SUCCESS);
 	EXPECT(ibal_mr_revoke(set), 0);
-	expect_unpinned(test, user);
+	WAIT_UNTIL(!pinned(user));
 
 	set = map_user(test, user, 2, RIG_BYTES);
-	EXPECT(ibal_destroy(rig->pool), 0);
-	expect_unpinned(test, user);
+	EXPECT(ibal_destroy(pool), 0);
+	WAIT_UNTIL(!pinned(user));
 	EXPECT(ibal_mr_put(set), 0);
 }
 
@@ -155,10 +146,10 @@ static void a_key_that_cannot_be_killed_keeps_its_pins(struct kunit *test)
 	struct process *user = user_memory(test, ITER_SOURCE, PEER_MAY_READ);
 	struct ibal_mr *set;
 
-	rig_open(test, NULL);
+	set_up(test, NULL);
 	user->attr.length = 1;
 	set = map_user(test, user, 1, 1);
-	ASSERT(rig_register(test, rig_link(test), set), IB_WC_SUCCESS);
+	ASSERT(register_set(test, rig_link(test), set), IB_WC_SUCCESS);
 	ibal_mock_keep_next_mr();
 	EXPECT(ibal_mr_revoke(set), -EIO);
 	EXPECT(pinned(user), 1);
@@ -167,9 +158,9 @@ static void a_key_that_cannot_be_killed_keeps_its_pins(struct kunit *test)
 
 static void bad_user_memory_is_refused_with_nothing_pinned(struct kunit *test)
 {
-	struct rig *rig = rig_open(test, NULL);
+	struct ibal_fast_reg_pool *pool = set_up(test, NULL);
 	struct process *user = user_memory(test, ITER_SOURCE, PEER_MAY_WRITE);
-	struct ibal_mr *set = ibal_mr_get(rig->pool, 0);
+	struct ibal_mr *set = ibal_mr_get(pool, 0);
 	unsigned long read_only = kunit_vm_mmap(test, NULL, 0, PAGE_SIZE, PROT_READ,
 						MAP_ANONYMOUS | MAP_PRIVATE, 0);
 
@@ -201,7 +192,7 @@ static void bad_user_memory_is_refused_with_nothing_pinned(struct kunit *test)
 static void a_pool_that_leaves_keys_open_refuses_user_memory(struct kunit *test)
 {
 	struct ibal_fast_reg_attr lazy = { .min = 1, .flags = IBAL_FAST_REG_UNSAFE_LAZY_REMOTE };
-	struct ibal_mr *set = ibal_mr_get(rig_open(test, &lazy)->pool, 0);
+	struct ibal_mr *set = ibal_mr_get(set_up(test, &lazy), 0);
 
 	EXPECT(ibal_mr_map(set, &user_memory(test, ITER_SOURCE, PEER_MAY_READ)->attr), -EINVAL);
 	EXPECT(ibal_mr_put(set), 0);
@@ -217,10 +208,4 @@ static struct kunit_case cases[] = {
 	{}
 };
 
-static struct kunit_suite suite = {
-	.name = "ibal_mr_user",
-	.exit = rig_exit,
-	.test_cases = cases,
-};
-
-kunit_test_suite(suite);
+RIG_SUITE("ibal_mr_user", NULL, cases);

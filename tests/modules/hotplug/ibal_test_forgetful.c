@@ -8,13 +8,16 @@
 
 #include <rdma/ibal.h>
 
+#include "under_test.h"
+
 static unsigned long handle;
 module_param(handle, ulong, 0400);
 MODULE_PARM_DESC(handle, "The client that an earlier load leaked");
 
 static void on_remove(void *context, struct ibal_device *device, struct ib_device *ib_device)
 {
-	pr_info("remove %s\n", dev_name(&ib_device->dev));
+	if (is_under_test(ib_device))
+		pr_info("remove %s\n", dev_name(&ib_device->dev));
 }
 
 static int __init forgetful_init(void)

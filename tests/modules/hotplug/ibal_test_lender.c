@@ -1,17 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * A C ULP that lends a PD and a QP on each device, does no more than answer
- * stop, and keeps every handle until it unloads. It logs what it is told.
+ * A C ULP that lends a PD and a QP on each device under test, does no more than
+ * answer stop, and keeps every handle until it unloads. It logs what it is told.
  */
 
 #define pr_fmt(fmt) KBUILD_MODNAME ": " fmt
 
 #include <linux/delay.h>
 #include <linux/inet.h>
+#include <rdma/ibal.h>
 #include <rdma/rdma_cm.h>
 
-#include "common/lent_qp.h"
-#include "common/self_connect.h"
+#include "common/qp.h"
+#include "under_test.h"
 
 static char *learn = "ibal";
 module_param(learn, charp, 0444);
@@ -24,7 +25,8 @@ MODULE_PARM_DESC(stall, "While this is set, stop does not return");
 struct loan {
 	struct list_head entry;
 	struct ib_device *ib_device;
-	struct lent_qp own;
+	struct ib_pd *pd;
+	struct loopback own;
 	struct ibal_device *device;
 	struct ibal_domain *domain;
 	struct ibal_queue *queue;
@@ -61,10 +63,11 @@ static int lend_on(struct ibal_device *device, struct ib_device *ib_device)
 		return -ENOMEM;
 	loan->device = ibal_get(device);
 	loan->ib_device = ib_device;
-	err = lent_qp_make(&loan->own, ib_device);
+	loan->pd = ib_alloc_pd(ib_device, 0);
+	err = PTR_ERR_OR_ZERO(loan->pd) ?: loopback_make_idle(&loan->own, loan->pd);
 	if (!err) {
 		attr.qp = loan->own.qp;
-		loan->domain = ibal_domain_lend(loan->device, loan->own.pd);
+		loan->domain = ibal_domain_lend(loan->device, loan->pd);
 		loan->queue = ibal_queue_lend(loan->domain, &attr);
 		err = PTR_ERR_OR_ZERO(loan->queue);
 	}
@@ -76,9 +79,13 @@ static int lend_on(struct ibal_device *device, struct ib_device *ib_device)
 
 static int lend(struct ib_device *ib_device)
 {
-	struct ibal_device *device = ibal_device_get(client, ib_device);
-	int err = lend_on(device, ib_device);
+	struct ibal_device *device;
+	int err;
 
+	if (!is_under_test(ib_device))
+		return -EOPNOTSUPP;
+	device = ibal_device_get(client, ib_device);
+	err = lend_on(device, ib_device);
 	ibal_put(device);
 	return err;
 }
@@ -106,7 +113,9 @@ static void take_back(struct ib_device *ib_device, void *unused)
 		return;
 	was_live = ibal_is_live(loan->queue);
 	ibal_destroy(loan->domain);
-	lent_qp_free(&loan->own);
+	loopback_free(&loan->own);
+	if (!IS_ERR(loan->pd))
+		ib_dealloc_pd(loan->pd);
 	pr_info("took back on %s: was_live=%d stops=%d flushed=%d enter=%d\n",
 		dev_name(&ib_device->dev), was_live, loan->stops, atomic_read(&loan->own.flushed),
 		ibal_queue_enter(loan->queue));
@@ -114,6 +123,8 @@ static void take_back(struct ib_device *ib_device, void *unused)
 
 static void on_add(void *context, struct ibal_device *device, struct ib_device *ib_device)
 {
+	if (!is_under_test(ib_device))
+		return;
 	pr_info("add %s\n", dev_name(&ib_device->dev));
 	if (learns_from("ibal"))
 		lend_on(device, ib_device);
@@ -136,6 +147,8 @@ static int use_device(struct ibal_device *device, struct ib_device *ib_device)
 
 static void on_remove(void *context, struct ibal_device *device, struct ib_device *ib_device)
 {
+	if (!is_under_test(ib_device))
+		return;
 	pr_info("remove %s\n", dev_name(&ib_device->dev));
 	pr_info("using the device in remove: %d\n", use_device(device, ib_device));
 	if (learns_from("ibal"))

@@ -7,6 +7,8 @@
 #include <rdma/ib_mad.h>
 #include <rdma/ibal.h>
 
+#include "common/env.h"
+
 #define MGMT_CLASS	0x32
 #define KERNEL_OUI	0x02ba11
 #define USER_OUI	0x02ba12
@@ -124,7 +126,7 @@ static void answered(void *context, int status, struct ibal_mad *mad, struct iba
 static int ask(unsigned int size)
 {
 	struct outcome outcome = { .done = COMPLETION_INITIALIZER_ONSTACK(outcome.done) };
-	struct ibal_mad_send_attr attr = { .timeout_ms = 6000, .retries = 1, .context = &outcome,
+	struct ibal_mad_send_attr attr = { .timeout_ms = TIME_LIMIT_MS, .context = &outcome,
 					   .done = answered };
 	s64 id = start(IB_MGMT_METHOD_GET, size, &attr);
 
@@ -146,7 +148,7 @@ static void unparked(void *context, int status, struct ibal_mad *mad, struct iba
 
 static s64 start_parked(unsigned int size)
 {
-	struct ibal_mad_send_attr attr = { .timeout_ms = 3600000, .done = unparked };
+	struct ibal_mad_send_attr attr = { .timeout_ms = NEVER_MS, .done = unparked };
 
 	return start(UNSERVED, size, &attr);
 }

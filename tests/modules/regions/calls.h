@@ -23,8 +23,8 @@ enum test_op {
 	OP_START,
 	/* These put a new object, under or in "parent", in "slot". */
 	OP_REGION, OP_CACHE, OP_OWNER, OP_FIND_ID, OP_FIND_LKEY,
-	/* Puts a new domain on rxe0 in "slot". */
-	OP_DOMAIN_ON_RXE,
+	/* Puts a new domain on ibal_test_env's device in "slot". */
+	OP_SECOND_DEVICE,
 	/* These take the object in "slot". */
 	OP_QUERY, OP_PUT, OP_DESTROY, OP_TRY_DESTROY, OP_FORBID_RELAXED, OP_FLUSH,
 	/* These take the lease in "slot" of the owner in "parent". */

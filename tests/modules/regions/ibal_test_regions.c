@@ -5,14 +5,16 @@
 #include <linux/vmalloc.h>
 #include <rdma/ibal.h>
 
-#include "common/loopback_qp.h"
+#include "common/env.h"
+#include "common/qp.h"
+#include "mock/mock.h"
 #include "calls.h"
 
 #define KERNEL_PAGES (KERNEL_BYTES / PAGE_SIZE)
 
 struct session {
 	struct ibal_client *client;
-	struct ibal_device *rxe;
+	struct ibal_device *under_test;
 	char device_name[48];
 	/* Guards the PDs, the peers and the buffer. */
 	struct mutex lock;
@@ -28,8 +30,8 @@ static void add_device(void *context, struct ibal_device *device, struct ib_devi
 {
 	struct session *session = context;
 
-	if (!session->rxe && !strcmp(dev_name(&ib_device->dev), "rxe0"))
-		session->rxe = ibal_get(device);
+	if (!session->under_test && !strcmp(dev_name(&ib_device->dev), ibal_test_env.device))
+		session->under_test = ibal_get(device);
 	if (session->objects[0] || strcmp(dev_name(&ib_device->dev), session->device_name))
 		return;
 	for (int i = 0; i < DOMAINS; i++) {
@@ -151,13 +153,6 @@ static int transfer(struct session *session, const struct test_call *call)
 	struct loopback *peer = &session->peers[call->parent % DOMAINS];
 	void __user *bytes = u64_to_user_ptr(call->start);
 	bool reads = call->op == OP_PEER_READ;
-	struct ib_sge sge = { .length = call->length };
-	struct ib_rdma_wr wr = {
-		.wr = { .opcode = reads ? IB_WR_RDMA_READ : IB_WR_RDMA_WRITE,
-			.sg_list = &sge, .num_sge = 1 },
-		.remote_addr = call->extent.iova,
-		.rkey = call->extent.rkey,
-	};
 	struct ib_pd *pd;
 	int status;
 
@@ -165,21 +160,13 @@ static int transfer(struct session *session, const struct test_call *call)
 	pd = session->pds[call->parent % DOMAINS];
 	if (!pd || call->length > KERNEL_BYTES)
 		return -EINVAL;
-	if (copy_from_user(session->buffer, bytes, sge.length))
+	if (copy_from_user(session->buffer, bytes, call->length))
 		return -EFAULT;
-	sge.lkey = pd->local_dma_lkey;
-	sge.addr = ib_dma_map_single(pd->device, session->buffer, sge.length, DMA_BIDIRECTIONAL);
-	if (ib_dma_mapping_error(pd->device, sge.addr))
-		return -ENOMEM;
-	status = (peer->qp ? 0 : loopback_make(peer, pd)) ?: loopback_run(peer, &wr.wr, &wr.wr);
-	ib_dma_unmap_single(pd->device, sge.addr, sge.length, DMA_BIDIRECTIONAL);
-	if (status) {
-		loopback_free(peer);
-		/* On rxe the refusal fails the one QP before its own answer arrives. */
-		return status == IB_WC_REM_ACCESS_ERR || status == IB_WC_WR_FLUSH_ERR ?
-		       -EACCES : -EIO;
-	}
-	return reads && copy_to_user(bytes, session->buffer, sge.length) ? -EFAULT : 0;
+	status = peer_copy(peer, pd, reads ? IB_WR_RDMA_READ : IB_WR_RDMA_WRITE, session->buffer,
+			   call->length, call->extent.iova, call->extent.rkey);
+	if (status)
+		return status == IB_WC_REM_ACCESS_ERR ? -EACCES : -EIO;
+	return reads && copy_to_user(bytes, session->buffer, call->length) ? -EFAULT : 0;
 }
 
 static int set_mock(u32 flags)
@@ -227,8 +214,8 @@ static int obey(struct session *session, struct test_call *call)
 	case OP_FIND_LKEY:
 		object = ibal_region_find_lkey(session->client, call->extent.lkey, call->extent.id);
 		return store(session, call, object) ?: query(session, call);
-	case OP_DOMAIN_ON_RXE:
-		return store(session, call, ibal_domain_create(session->rxe));
+	case OP_SECOND_DEVICE:
+		return store(session, call, ibal_domain_create(session->under_test));
 	case OP_QUERY:
 		return query(session, call);
 	case OP_PUT:
@@ -295,7 +282,7 @@ static int session_release(struct inode *inode, struct file *file)
 	struct session *session = file->private_data;
 
 	ibal_client_close(session->client);
-	ibal_put(session->rxe);
+	ibal_put(session->under_test);
 	for (int i = 0; i < OBJECT_SLOTS; i++)
 		ibal_put(session->objects[i]);
 	kfree(session->buffer);

@@ -185,6 +185,17 @@ static void *keep_remapping(void *page)
 }
 
 /* A lease never has a page that was replaced before it was asked for. */
+static bool lease_is_current(char *page)
+{
+	long before = settled, seen = -1;
+
+	ok(call(OP_LEASE, .parent = OWNERS, at(page, PAGE), .access = READ));
+	ok(peer(OP_PEER_READ, 0, got, 0, &seen, sizeof(seen)));
+	holds(seen >= before);
+	ok(call(OP_RELEASE, .parent = OWNERS));
+	return true;
+}
+
 static void race(void)
 {
 	char *page = map(1, 0);
@@ -193,17 +204,12 @@ static void race(void)
 	ok(call(OP_CACHE, .slot = CACHE));
 	ok(call(OP_OWNER, .slot = OWNERS, .parent = CACHE));
 	ok(pthread_create(&thread, NULL, keep_remapping, page));
-	for (int step = 0; step < STEPS; step++) {
-		long before = settled, seen = -1;
-
-		ok(call(OP_LEASE, .parent = OWNERS, at(page, PAGE), .access = READ));
-		ok(peer(OP_PEER_READ, 0, got, 0, &seen, sizeof(seen)));
-		holds(seen >= before);
-		ok(call(OP_RELEASE, .parent = OWNERS));
-	}
+	for (int step = 0; step < STEPS; step++)
+		lease_is_current(page);
+	/* The other thread may not have run yet. */
+	eventually(lease_is_current(page) && counter(invalidations));
 	enough = true;
 	ok(pthread_join(thread, NULL));
-	holds(counter(invalidations));
 }
 
 static void *churn(void *number)

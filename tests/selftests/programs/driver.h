@@ -19,6 +19,7 @@
 #include <unistd.h>
 
 #include "../../modules/regions/calls.h"
+#include "limit.h"
 
 #define PAGE		4096L
 #define ARRAY_SIZE(a)	(sizeof(a) / sizeof(*(a)))
@@ -41,10 +42,14 @@ static inline void expect_at(long wanted, long got, const char *what, const char
 #define ok(got)			expect(0, got)
 #define holds(condition)	expect(true, !!(condition))
 
-/* The limit only keeps a failing test from hanging. */
-#define eventually(condition) do {						\
-	for (int tries = 0; !(condition); tries++, usleep(10000))		\
-		expect_at(true, tries < 3000, #condition, __func__, __LINE__);	\
+/* It looks once more after the limit, since the stall may have been this thread's own. */
+#define eventually(condition) do {							\
+	bool late = false;								\
+											\
+	for (long end = uptime() + time_limit(); !(condition); late = uptime() > end) {	\
+		expect_at(false, late, "a wait for " #condition, __func__, __LINE__);	\
+		usleep(10000);								\
+	}										\
 } while (0)
 
 /* What the thread's last call reported. */

@@ -16,6 +16,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
+
+#include "limit.h"
 
 #define CLASS		0x32
 #define KERNEL_OUI	0x02ba11
@@ -25,7 +28,7 @@
 #define QKEY		0x80010000
 #define MAD_SIZE	256
 #define MAX_SIZE	(2 << 20)
-#define PATIENCE_MS	60000
+#define LIMIT_MS	(time_limit() * 1000)
 
 enum { ACTIVE = 1, FIRST = 2, LAST = 4 };
 
@@ -88,7 +91,8 @@ static void transmit(int port, __u32 agent, void *umad, size_t size, int timeout
 	*address = (ib_mad_addr_t){ .qpn = htobe32(1), .qkey = htobe32(QKEY), .grh_present = 1,
 				    .gid_index = gid_index, .hop_limit = 64 };
 	memcpy(address->gid, gid.raw, sizeof(gid));
-	if (umad_send(port, agent, umad, size, timeout_ms, 3))
+	/* ib_mad waits at most 2 s for an ACK, whatever the time-out. */
+	if (umad_send(port, agent, umad, size, timeout_ms, time_limit() / 2))
 		err(1, "send");
 }
 
@@ -96,7 +100,7 @@ static size_t receive(int port, void *umad)
 {
 	int size = MAX_SIZE;
 
-	if (umad_recv(port, umad, &size, PATIENCE_MS) < 0)
+	if (umad_recv(port, umad, &size, LIMIT_MS) < 0)
 		err(1, "receive");
 	if (umad_status(umad))
 		errx(1, "a send failed: %s", strerror(umad_status(umad)));
@@ -115,7 +119,7 @@ static void ask(char **sizes)
 
 		request(mad, tid);
 		fill(mad, size, 0);
-		transmit(port, agent, umad, size, PATIENCE_MS / 5);
+		transmit(port, agent, umad, size, LIMIT_MS);
 		got = receive(port, umad);
 		if (got != size || mad->method != GET_RESPONSE)
 			errx(1, "%zu bytes got %zu with method %#x", size, got, mad->method);
@@ -126,7 +130,7 @@ static void ask(char **sizes)
 static void serve(int count)
 {
 	__u32 agent;
-	int port = open_agent(1 << GET, &agent), size = MAX_SIZE;
+	int port = open_agent(1 << GET, &agent);
 	void *umad = calloc(1, umad_size() + MAX_SIZE);
 	struct mad *mad = umad_get_mad(umad);
 
@@ -141,7 +145,7 @@ static void serve(int count)
 		transmit(port, agent, umad, got, 0);
 	}
 	/* Closing the port would cancel the last response, so wait to be killed. */
-	umad_recv(port, umad, &size, PATIENCE_MS);
+	pause();
 }
 
 /* Makes the packet numbered @index of @kind, and returns its size. */

@@ -315,16 +315,16 @@ static void unknown_driver(void)
 
 static void two_devices(void)
 {
-	const __u32 on_rxe = MANY;
+	const __u32 second = MANY;
 	char *page = map(1, 'a'), *other = map(1, 'o');
 
-	ok(call(OP_DOMAIN_ON_RXE, .slot = on_rxe));
+	ok(call(OP_SECOND_DEVICE, .slot = second));
 	ok(region(A, at(page, PAGE), .access = READ, cookie("k", 0)));
-	expect(-ENOENT, region(B, .parent = on_rxe, at(page, PAGE), cookie("k", FLAG_JOIN_ONLY)));
-	ok(region(B, .parent = on_rxe, at(other, PAGE), cookie("k", 0)));
+	expect(-ENOENT, region(B, .parent = second, at(page, PAGE), cookie("k", FLAG_JOIN_ONLY)));
+	ok(region(B, .parent = second, at(other, PAGE), cookie("k", 0)));
 
 	map_at(page, 1, 'b');
-	ok(again(C, A, .parent = on_rxe, .access = READ));
+	ok(again(C, A, .parent = second, .access = READ));
 	destroy(A);
 	ok(again(A, C, .access = READ));
 	expect('a', peek(got, 0));

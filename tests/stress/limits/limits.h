@@ -7,12 +7,13 @@
 #include <linux/mman.h>
 
 #include "../../bench/bench.h"
-#include "loopback_qp.h"
+#include "common/env.h"
+#include "common/qp.h"
 
 #define REMOTE_ACCESS (IB_ACCESS_LOCAL_WRITE | IB_ACCESS_REMOTE_WRITE)
 
 /* The PD is lent, since its use count then tells how many MRs there really are. */
-struct rig {
+struct fixture {
 	const struct bench_env *env;
 	struct ib_pd *pd;
 	struct ibal_domain *domain;
@@ -20,9 +21,9 @@ struct rig {
 	struct list_head mrs;
 };
 
-/* Each takes a state that starts with a rig. */
-int rig_make(void *state, const struct bench_env *env);
-void rig_free(void *state);
+/* Each takes a state that starts with a fixture. */
+int fix_make(void *state, const struct bench_env *env);
+void fix_free(void *state);
 
 /* Untouched memory in the calling process, MAP_PRIVATE or MAP_SHARED; or an ERR_PTR(). */
 void __user *map_anonymous(size_t bytes, unsigned long sharing);
@@ -38,7 +39,7 @@ union entry {
 #define MAD_KEYS 4
 
 struct subject {
-	struct rig rig;
+	struct fixture fix;
 	const struct pool_type *type;
 	u32 min, max, pages;
 	void *pool;

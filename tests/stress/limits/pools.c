@@ -6,8 +6,8 @@
 
 #include "limits.h"
 
-/* Only ends the wait for a pool that has stopped growing. */
-#define PATIENCE_MS	2000
+/* get_entries() decides whether a pool that takes longer has stopped growing. */
+#define GROWTH_MS	2000
 /* Between the starts of two cached ranges. */
 #define STRIDE		64
 
@@ -16,17 +16,17 @@ static int mad_create(struct subject *subject)
 	struct ibal_mad_pool_attr attr = { .min = subject->min, .max = subject->max };
 	int error;
 
-	error = bench_keep(subject->pool, ibal_mad_pool_create(subject->rig.env->client, &attr));
+	error = bench_keep(subject->pool, ibal_mad_pool_create(subject->fix.env->client, &attr));
 	for (int key = 0; !error && key < MAD_KEYS; key++)
 		error = bench_keep(subject->users[key],
-				   ibal_pool_key_create(subject->pool, subject->rig.domain));
+				   ibal_pool_key_create(subject->pool, subject->fix.domain));
 	return error;
 }
 
 static int mad_get(struct subject *subject, u32 index, union entry *entry)
 {
 	return bench_keep(entry->mad,
-			  ibal_mad_get_wait(subject->users[index % MAD_KEYS], PATIENCE_MS));
+			  ibal_mad_get_wait(subject->users[index % MAD_KEYS], GROWTH_MS));
 }
 
 static int mad_put(struct subject *subject, union entry *entry)
@@ -45,12 +45,12 @@ static int fast_reg_create(struct subject *subject)
 		.max_pages = subject->pages,
 	};
 
-	return bench_keep(subject->pool, ibal_fast_reg_pool_create(subject->rig.domain, &attr));
+	return bench_keep(subject->pool, ibal_fast_reg_pool_create(subject->fix.domain, &attr));
 }
 
 static int fast_reg_get(struct subject *subject, u32 index, union entry *entry)
 {
-	return bench_keep(entry->set, ibal_mr_get_wait(subject->pool, 0, 1, NULL, PATIENCE_MS));
+	return bench_keep(entry->set, ibal_mr_get_wait(subject->pool, 0, 1, NULL, GROWTH_MS));
 }
 
 static int fast_reg_put(struct subject *subject, union entry *entry)
@@ -62,19 +62,19 @@ const struct pool_type fast_reg_type = { fast_reg_create, fast_reg_get, fast_reg
 
 static int mr_pool_create(struct subject *subject)
 {
-	return ib_mr_pool_init(subject->rig.own.qp, &subject->rig.mrs, subject->max,
+	return ib_mr_pool_init(subject->fix.own.qp, &subject->fix.mrs, subject->max,
 			       IB_MR_TYPE_MEM_REG, subject->pages, 0);
 }
 
 static int mr_pool_get(struct subject *subject, u32 index, union entry *entry)
 {
-	entry->mr = ib_mr_pool_get(subject->rig.own.qp, &subject->rig.mrs);
+	entry->mr = ib_mr_pool_get(subject->fix.own.qp, &subject->fix.mrs);
 	return entry->mr ? 0 : -EAGAIN;
 }
 
 static int mr_pool_put(struct subject *subject, union entry *entry)
 {
-	ib_mr_pool_put(subject->rig.own.qp, &subject->rig.mrs, entry->mr);
+	ib_mr_pool_put(subject->fix.own.qp, &subject->fix.mrs, entry->mr);
 	return 0;
 }
 
@@ -90,12 +90,12 @@ static int fmr_create(struct subject *subject)
 	};
 
 	/* With virtual DMA, a page's address is its DMA address. */
-	if (!ib_uses_virt_dma(subject->rig.pd->device))
+	if (!ib_uses_virt_dma(subject->fix.pd->device))
 		return -EOPNOTSUPP;
 	subject->buffer = kzalloc(PAGE_SIZE, GFP_KERNEL);
 	if (!subject->buffer)
 		return -ENOMEM;
-	return bench_keep(subject->pool, ibal_fmr_pool_create(subject->rig.domain, &attr));
+	return bench_keep(subject->pool, ibal_fmr_pool_create(subject->fix.domain, &attr));
 }
 
 static int fmr_get(struct subject *subject, u32 index, union entry *entry)
@@ -124,7 +124,7 @@ static int cache_create(struct subject *subject)
 {
 	struct ibal_cache_attr attr = { .max_entries = subject->max, .max_bytes = SIZE_MAX };
 
-	return bench_keep(subject->pool, ibal_cache_create(subject->rig.domain, &attr)) ?:
+	return bench_keep(subject->pool, ibal_cache_create(subject->fix.domain, &attr)) ?:
 	       bench_keep(subject->users[0], ibal_cache_owner_create(subject->pool));
 }
 

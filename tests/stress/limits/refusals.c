@@ -40,11 +40,11 @@ static void ignore(void *context, struct ibal_mad_endpoint *endpoint, struct iba
 	ibal_mad_put(mad);
 }
 
-static void refuse_mads(struct rig *rig)
+static void refuse_mads(struct fixture *fix)
 {
-	struct ibal_client *client = rig->env->client;
+	struct ibal_client *client = fix->env->client;
 	struct ibal_mad_pool *pool = ibal_mad_pool_create(client, NULL);
-	struct ibal_pool_key *key = ibal_pool_key_create(pool, rig->domain);
+	struct ibal_pool_key *key = ibal_pool_key_create(pool, fix->domain);
 	struct ibal_mad *mad = ibal_mad_get(key);
 
 #define POOL(...) ibal_mad_pool_create(client, ATTR(mad_pool, __VA_ARGS__))
@@ -63,7 +63,7 @@ static void refuse_mads(struct rig *rig)
 	REFUSED(EINVAL, ENDPOINT(.send_depth = 1 << 20, .recv_depth = 1 << 20));
 
 #define AGENT(...) \
-	ibal_mad_agent_create(rig->env->device, key, \
+	ibal_mad_agent_create(fix->env->device, key, \
 			      ATTR(mad_agent, .port = 1, .mgmt_class = 0x32, .oui = 1, __VA_ARGS__))
 	REFUSED(EINVAL, AGENT(.max_sends = U32_MAX));
 	REFUSED(EINVAL, AGENT(.max_transfers = U32_MAX));
@@ -80,9 +80,9 @@ static void never_called(void *context, struct ibal_mr *set)
 	REFUSED(ENODEV, set);
 }
 
-static void refuse_fast_reg(struct rig *rig)
+static void refuse_fast_reg(struct fixture *fix)
 {
-#define FAST_REG(...) ibal_fast_reg_pool_create(rig->domain, ATTR(fast_reg, __VA_ARGS__))
+#define FAST_REG(...) ibal_fast_reg_pool_create(fix->domain, ATTR(fast_reg, __VA_ARGS__))
 	struct ibal_fast_reg_pool *pool = FAST_REG(.min = 1, .max = 1 << 24, .max_pages = U32_MAX);
 	struct ibal_mr_waiter *waiter = ibal_mr_waiter_create(pool, never_called, NULL);
 	struct ibal_mr *set = ibal_mr_get(pool, 0);
@@ -113,10 +113,10 @@ static void refuse_fast_reg(struct rig *rig)
 	end(pool);
 }
 
-static void refuse_drop_in(struct rig *rig)
+static void refuse_drop_in(struct fixture *fix)
 {
 #define DROP_IN(count, pages) \
-	ib_mr_pool_init(rig->own.qp, &rig->mrs, count, IB_MR_TYPE_MEM_REG, pages, 0)
+	ib_mr_pool_init(fix->own.qp, &fix->mrs, count, IB_MR_TYPE_MEM_REG, pages, 0)
 	GIVES(-EINVAL, DROP_IN(INT_MAX, 1));
 	GIVES(-EINVAL, DROP_IN(1, U32_MAX));
 	GIVES(-EINVAL, DROP_IN(1, 1 << 20));
@@ -125,17 +125,17 @@ static void refuse_drop_in(struct rig *rig)
 	GIVES(-ENOMEM, DROP_IN(100000, MOST_PAGES));
 }
 
-static void refuse_fmrs(struct rig *rig)
+static void refuse_fmrs(struct fixture *fix)
 {
-#define FMR_POOL(...) ibal_fmr_pool_create(rig->domain, ATTR(fmr_pool, __VA_ARGS__))
+#define FMR_POOL(...) ibal_fmr_pool_create(fix->domain, ATTR(fmr_pool, __VA_ARGS__))
 	static const u64 pages[MOST_PAGES + 1];
 	struct ibal_fmr_pool *pool = FMR_POOL(.min = 1, .cache = true);
-	struct ibal_fmr *fmr = ibal_fmr_create(rig->domain, NULL);
+	struct ibal_fmr *fmr = ibal_fmr_create(fix->domain, NULL);
 	struct ibal_fmr_mapping mapping;
 
-	REFUSED(EINVAL, ibal_fmr_create(rig->domain, ATTR(fmr, .max_pages = U32_MAX)));
-	REFUSED(EINVAL, ibal_fmr_create(rig->domain, ATTR(fmr, .max_maps = U32_MAX)));
-	REFUSED(EINVAL, ibal_fmr_create(rig->domain,
+	REFUSED(EINVAL, ibal_fmr_create(fix->domain, ATTR(fmr, .max_pages = U32_MAX)));
+	REFUSED(EINVAL, ibal_fmr_create(fix->domain, ATTR(fmr, .max_maps = U32_MAX)));
+	REFUSED(EINVAL, ibal_fmr_create(fix->domain,
 					ATTR(fmr, .max_pages = MOST_PAGES, .page_size = SZ_1G)));
 	REFUSED(EINVAL, FMR_POOL(.size = U32_MAX));
 	REFUSED(EINVAL, FMR_POOL(.min = U32_MAX));
@@ -151,16 +151,16 @@ static void refuse_fmrs(struct rig *rig)
 }
 
 /* A region and a cache give the same answer for @bytes that the process has never touched. */
-static void refuse_user(struct rig *rig, size_t bytes, int errno)
+static void refuse_user(struct fixture *fix, size_t bytes, int errno)
 {
 	struct ibal_cache_attr attr = { .max_bytes = SIZE_MAX };
-	struct ibal_cache *cache = ibal_cache_create(rig->domain, &attr);
+	struct ibal_cache *cache = ibal_cache_create(fix->domain, &attr);
 	struct ibal_cache_owner *owner = ibal_cache_owner_create(cache);
 	void __user *start = map_anonymous(bytes, MAP_PRIVATE);
 	struct ibal_lease lease;
 
 	GIVES(0, PTR_ERR_OR_ZERO(start));
-	REFUSED(errno, ibal_region_user(rig->domain, start, bytes,
+	REFUSED(errno, ibal_region_user(fix->domain, start, bytes,
 					ATTR(region, .access = REMOTE_ACCESS)));
 	GIVES(-errno, ibal_lease_get(owner, IBAL_SPACE_USER, (unsigned long)start, bytes,
 				     REMOTE_ACCESS, &lease));
@@ -174,28 +174,28 @@ static size_t nearly_all_memory(void)
 	return (totalram_pages() - 1) * PAGE_SIZE;
 }
 
-static void refuse_lasting(struct rig *rig)
+static void refuse_lasting(struct fixture *fix)
 {
-	struct ibal_cache *cache = ibal_cache_create(rig->domain, NULL);
+	struct ibal_cache *cache = ibal_cache_create(fix->domain, NULL);
 	struct ibal_cache_owner *owner = ibal_cache_owner_create(cache);
 	struct page *page = ZERO_PAGE(0);
-	struct ibal_region_attr cookie = { .cookie = rig, .cookie_len = SIZE_MAX };
-	unsigned long start = (unsigned long)rig;
+	struct ibal_region_attr cookie = { .cookie = fix, .cookie_len = SIZE_MAX };
+	unsigned long start = (unsigned long)fix;
 	struct ibal_lease lease;
 
-	REFUSED(EINVAL, ibal_cache_create(rig->domain, ATTR(cache, .max_entries = U32_MAX)));
-	REFUSED(ENOMEM, ibal_cache_create(rig->domain, ATTR(cache, .max_entries = 1 << 20)));
+	REFUSED(EINVAL, ibal_cache_create(fix->domain, ATTR(cache, .max_entries = U32_MAX)));
+	REFUSED(ENOMEM, ibal_cache_create(fix->domain, ATTR(cache, .max_entries = 1 << 20)));
 	GIVES(-EOVERFLOW, ibal_lease_get(owner, IBAL_SPACE_KERNEL, start, SIZE_MAX, 0, &lease));
 	GIVES(-E2BIG, ibal_lease_get(owner, IBAL_SPACE_KERNEL, start, SZ_128M, 0, &lease));
 	GIVES(-EOVERFLOW, ibal_cache_flush(cache, IBAL_SPACE_KERNEL, start, SIZE_MAX));
 
-	REFUSED(EOVERFLOW, ibal_region_kernel(rig->domain, rig, SIZE_MAX, NULL));
-	REFUSED(E2BIG, ibal_region_kernel(rig->domain, rig, SZ_1T, NULL));
-	REFUSED(ERANGE, ibal_region_pages(rig->domain, &page, 1, 0, SZ_1T, NULL));
-	REFUSED(EOVERFLOW, ibal_region_pages(rig->domain, &page, 1, SIZE_MAX, SIZE_MAX, NULL));
-	REFUSED(ENAMETOOLONG, ibal_region_kernel(rig->domain, rig, 1, &cookie));
-	refuse_user(rig, SZ_1T, E2BIG);
-	refuse_user(rig, nearly_all_memory(), ENOMEM);
+	REFUSED(EOVERFLOW, ibal_region_kernel(fix->domain, fix, SIZE_MAX, NULL));
+	REFUSED(E2BIG, ibal_region_kernel(fix->domain, fix, SZ_1T, NULL));
+	REFUSED(ERANGE, ibal_region_pages(fix->domain, &page, 1, 0, SZ_1T, NULL));
+	REFUSED(EOVERFLOW, ibal_region_pages(fix->domain, &page, 1, SIZE_MAX, SIZE_MAX, NULL));
+	REFUSED(ENAMETOOLONG, ibal_region_kernel(fix->domain, fix, 1, &cookie));
+	refuse_user(fix, SZ_1T, E2BIG);
+	refuse_user(fix, nearly_all_memory(), ENOMEM);
 	end(owner);
 	end(cache);
 }
@@ -222,7 +222,7 @@ static int refuse_gigabyte(void *state, struct bench_thread *thread, u64 count)
 /* A set of MRs that reaches over all the memory, and user memory to match. */
 static int refuse_mapping(void *state, struct bench_thread *thread, u64 count)
 {
-	struct rig *rig = state;
+	struct fixture *fix = state;
 	size_t bytes = nearly_all_memory();
 	u32 mrs = DIV_ROUND_UP(bytes, MOST_PAGES * PAGE_SIZE);
 	struct ibal_fast_reg_pool *pool = FAST_REG(.min = mrs, .max_pages = MOST_PAGES);
@@ -253,12 +253,12 @@ static void __user *fill_most_memory(unsigned long sharing, size_t *bytes)
 static int refuse_absent(void *state, struct bench_thread *thread, u64 count)
 {
 	struct ibal_region_attr attr = { .access = REMOTE_ACCESS };
-	struct rig *rig = state;
+	struct fixture *fix = state;
 	size_t bytes;
 	void __user *start = fill_most_memory(MAP_PRIVATE, &bytes);
 
-	end(ibal_region_user(rig->domain, start, bytes, &attr));
-	refuse_user(rig, bytes, ENOMEM);
+	end(ibal_region_user(fix->domain, start, bytes, &attr));
+	refuse_user(fix, bytes, ENOMEM);
 	vm_munmap((unsigned long)start, bytes);
 	return verdict();
 }
@@ -273,21 +273,21 @@ static struct file *file_at(void __user *address)
 static int accept_shared(void *state, struct bench_thread *thread, u64 count)
 {
 	struct ibal_region_attr attr = { .access = REMOTE_ACCESS };
-	struct rig *rig = state;
+	struct fixture *fix = state;
 	size_t bytes;
 	void __user *start = fill_most_memory(MAP_SHARED, &bytes);
 
 	unmap_mapping_range(file_at(start)->f_mapping, 0, 0, false);
-	end(ibal_region_user(rig->domain, start, bytes, &attr));
+	end(ibal_region_user(fix->domain, start, bytes, &attr));
 	vm_munmap((unsigned long)start, bytes);
 	return verdict();
 }
 
 const struct bench_loop refusal_loops[] = {
-	{ "refuse/sizes", sizeof(struct rig), rig_make, refuse_sizes, rig_free },
-	{ "refuse/gigabyte", sizeof(struct rig), rig_make, refuse_gigabyte, rig_free },
-	{ "refuse/mapping", sizeof(struct rig), rig_make, refuse_mapping, rig_free },
-	{ "refuse/absent", sizeof(struct rig), rig_make, refuse_absent, rig_free },
-	{ "accept/shared", sizeof(struct rig), rig_make, accept_shared, rig_free },
+	{ "refuse/sizes", sizeof(struct fixture), fix_make, refuse_sizes, fix_free },
+	{ "refuse/gigabyte", sizeof(struct fixture), fix_make, refuse_gigabyte, fix_free },
+	{ "refuse/mapping", sizeof(struct fixture), fix_make, refuse_mapping, fix_free },
+	{ "refuse/absent", sizeof(struct fixture), fix_make, refuse_absent, fix_free },
+	{ "accept/shared", sizeof(struct fixture), fix_make, accept_shared, fix_free },
 	{}
 };

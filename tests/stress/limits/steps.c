@@ -10,31 +10,29 @@
 
 #include "limits.h"
 
-#define SHRINK_TRIES 600
-
-int rig_make(void *state, const struct bench_env *env)
+int fix_make(void *state, const struct bench_env *env)
 {
-	struct rig *rig = state;
+	struct fixture *fix = state;
 
-	rig->env = env;
-	INIT_LIST_HEAD(&rig->mrs);
-	return bench_keep(rig->pd, ib_alloc_pd(env->ib_device, 0)) ?:
-	       bench_keep(rig->domain, ibal_domain_lend(env->device, rig->pd)) ?:
-	       loopback_make(&rig->own, rig->pd);
+	fix->env = env;
+	INIT_LIST_HEAD(&fix->mrs);
+	return bench_keep(fix->pd, ib_alloc_pd(env->ib_device, 0)) ?:
+	       bench_keep(fix->domain, ibal_domain_lend(env->device, fix->pd)) ?:
+	       loopback_make(&fix->own, fix->pd);
 }
 
-void rig_free(void *state)
+void fix_free(void *state)
 {
-	struct rig *rig = state;
+	struct fixture *fix = state;
 
-	if (!IS_ERR_OR_NULL(rig->own.qp))
-		ib_mr_pool_destroy(rig->own.qp, &rig->mrs);
-	loopback_free(&rig->own);
-	if (rig->domain)
-		ibal_destroy(rig->domain);
-	ibal_put(rig->domain);
-	if (rig->pd)
-		ib_dealloc_pd(rig->pd);
+	if (!IS_ERR_OR_NULL(fix->own.qp))
+		ib_mr_pool_destroy(fix->own.qp, &fix->mrs);
+	loopback_free(&fix->own);
+	if (fix->domain)
+		ibal_destroy(fix->domain);
+	ibal_put(fix->domain);
+	if (fix->pd)
+		ib_dealloc_pd(fix->pd);
 }
 
 void __user *map_anonymous(size_t bytes, unsigned long sharing)
@@ -48,17 +46,25 @@ static bool has_entries(struct subject *subject, u32 count)
 {
 	if (subject->type == &mad_type && subject->pool)
 		return ibal_mad_pool_allocated(subject->pool) == count;
-	return in_range32(atomic_read(&subject->rig.pd->usecnt), count + 1, 2);
+	return in_range32(atomic_read(&subject->fix.pd->usecnt), count + 1, 2);
 }
 
+/* Nothing reports that growth has ended. A time-out with most memory left is only a stall. */
 static int get_entries(struct subject *subject, u32 count)
 {
+	long scarce = si_mem_available() / 10 * 7;
+	unsigned long progress = jiffies;
+
 	while (subject->held < count) {
 		union entry *entry = &subject->entries[subject->held];
 		int error = subject->type->get(subject, subject->held, entry);
 
+		if (error == -ETIMEDOUT && si_mem_available() > scarce &&
+		    time_before(jiffies, progress + TIME_LIMIT))
+			continue;
 		if (error)
 			return error;
+		progress = jiffies;
 		subject->held++;
 		cond_resched();
 	}
@@ -67,7 +73,7 @@ static int get_entries(struct subject *subject, u32 count)
 
 static int get_all(struct subject *subject)
 {
-	u32 count = subject->rig.env->args[3];
+	u32 count = subject->fix.env->args[3];
 
 	return get_entries(subject, count) ?: has_entries(subject, count) ? 0 : -EBADSLT;
 }
@@ -103,7 +109,7 @@ static int shrink(struct subject *subject)
 
 	if (!has_entries(subject, subject->max))
 		return -EBADSLT;
-	for (int try = 0; try < SHRINK_TRIES; try++) {
+	for (unsigned long end = jiffies + TIME_LIMIT; time_before(jiffies, end);) {
 		int error = press_memory();
 
 		msleep(100);
@@ -122,14 +128,14 @@ static int destroy(struct subject *subject)
 {
 	if (subject->pool)
 		ibal_destroy(subject->pool);
-	else if (!IS_ERR_OR_NULL(subject->rig.own.qp))
-		ib_mr_pool_destroy(subject->rig.own.qp, &subject->rig.mrs);
+	else if (!IS_ERR_OR_NULL(subject->fix.own.qp))
+		ib_mr_pool_destroy(subject->fix.own.qp, &subject->fix.mrs);
 	for (int user = 0; user < MAD_KEYS; user++)
 		ibal_put(no_free_ptr(subject->users[user]));
 	ibal_put(no_free_ptr(subject->pool));
 	/* What RCU frees is part of the cost. */
 	rcu_barrier();
-	return !subject->rig.pd || has_entries(subject, 0) ? 0 : -EBADSLT;
+	return !subject->fix.pd || has_entries(subject, 0) ? 0 : -EBADSLT;
 }
 
 static int next_step(void *state, struct bench_thread *thread, u64 count)
@@ -151,7 +157,7 @@ static int set_up(struct subject *subject, const struct bench_env *env,
 	subject->pages = env->args[2];
 	subject->entries = kvzalloc_objs(*subject->entries, env->args[3]);
 	/* Other caches are emptied now, so that the step "shrink" does not pay for them. */
-	return subject->entries ? rig_make(subject, env) ?: press_memory() : -ENOMEM;
+	return subject->entries ? fix_make(subject, env) ?: press_memory() : -ENOMEM;
 }
 
 static void finish(void *state)
@@ -160,7 +166,7 @@ static void finish(void *state)
 
 	put_all(subject);
 	destroy(subject);
-	rig_free(subject);
+	fix_free(subject);
 	kvfree(subject->buffer);
 	kvfree(subject->entries);
 }

@@ -9,7 +9,7 @@
 /* The links are called soak0 and soak1. */
 #define LINK_PREFIX	"soak"
 #define LINKS		2
-/* A rig that has verified this many transfers is under load. */
+/* A fixture that has verified this many transfers is under load. */
 #define FULL_LOAD	12
 
 enum soak_context { IN_PROCESS, IN_SOFTIRQ, IN_HARDIRQ, CONTEXTS };
@@ -32,7 +32,7 @@ enum soak_count {
 
 struct tally {
 	__u64 counts[COUNTS][CONTEXTS];
-	/* The transfers that each link's rig has verified; 0 while it has none at work. */
+	/* The transfers that each link's fixture has verified; 0 while it has none at work. */
 	__u64 load[LINKS];
 	__u64 faults;
 };

@@ -14,7 +14,7 @@ struct live_tally {
 	atomic64_t load[LINKS];
 	atomic64_t faults;
 	/* These deal out the disturbances in turn, so that a short run has them all. */
-	atomic_t rigs, qp_failures;
+	atomic_t fixtures, qp_failures;
 };
 
 extern struct live_tally soak_tally;

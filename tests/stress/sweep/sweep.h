@@ -11,16 +11,13 @@
 #ifndef IBAL_TESTS_SWEEP_H
 #define IBAL_TESTS_SWEEP_H
 
-#include <linux/delay.h>
-#include <linux/err.h>
-#include <linux/jiffies.h>
+#include <linux/iopoll.h>
 
-/* The limit only keeps a failing story from hanging. */
-#define SWEEP_PATIENCE_MS 10000
+#include "common/env.h"
 
 struct sweep_story {
 	const char *name;
-	/* The names of the devices to run on, with spaces between. */
+	/* The names of the devices to run on, with spaces between. One may be "under_test". */
 	const char *devices;
 	void (*run)(const struct sweep_story *story, const char *device);
 	/* Optional. Frees what was lent to ibal; but no memory if a key that has it was @kept. */
@@ -61,14 +58,8 @@ void sweep_complain(const char *what, int line);
 
 #define ENSURE(condition) ((condition) || (sweep_complain(#condition, __LINE__), false))
 
-#define TRUE_WITHIN(msecs, condition) ({					\
-	unsigned long __end = jiffies + msecs_to_jiffies(msecs);		\
-	bool __met;								\
-										\
-	while (!(__met = (condition)) && time_before(jiffies, __end))		\
-		usleep_range(500, 1000);					\
-	__met;									\
-})
-#define EVENTUALLY(condition) TRUE_WITHIN(SWEEP_PATIENCE_MS, condition)
+#define TRUE_WITHIN(msecs, condition) \
+	(!poll_timeout_us(cpu_relax(), condition, 1000, (u64)(msecs) * USEC_PER_MSEC, false))
+#define EVENTUALLY(condition) TRUE_WITHIN(TIME_LIMIT_MS, condition)
 
 #endif /* IBAL_TESTS_SWEEP_H */

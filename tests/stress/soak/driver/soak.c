@@ -7,7 +7,7 @@
 #include "tenants.h"
 
 /* A count that stands still for this long is a stall. */
-#define STALL_MS	150000
+#define STALL_MS	(time_limit() * 1000)
 #define PROGRESS_MS	60000
 #define OVERTIME_MS	600000
 
@@ -34,7 +34,7 @@ static const char *const names[COUNTS] = {
 	[QP_DEAD_KEY] = "QPs failed by a dead key",
 	[QP_DESTROYED] = "queues destroyed",
 	[OBJECT_DESTROYED] = "other objects destroyed",
-	[HANDLES_DROPPED] = "rigs ended by last handle",
+	[HANDLES_DROPPED] = "fixtures ended by last handle",
 	[CPU_OFFLINE] = "CPUs taken offline",
 	[POOL_SHRUNK] = "pool shrinker scans",
 	[FMR_POOL_SHRUNK] = "FMR pool shrinker scans",

@@ -6,9 +6,9 @@
 /* A transfer has one MR for both its pages, or one for each. */
 #define MOST_MRS 2
 
-static struct ibal_fast_reg_pool *either_pool(struct rig *rig, struct rnd_state *random)
+static struct ibal_fast_reg_pool *either_pool(struct fixture *fix, struct rnd_state *random)
 {
-	return below(random, 4) ? rig->mrs : rig->reserve;
+	return below(random, 4) ? fix->mrs : fix->reserve;
 }
 
 static void put_set(struct ibal_mr *set)
@@ -18,49 +18,49 @@ static void put_set(struct ibal_mr *set)
 }
 
 /* A set that somebody else holds too would be mapped already. */
-void mr_hold(struct rig *rig, struct rnd_state *random)
+void mr_hold(struct fixture *fix, struct rnd_state *random)
 {
-	struct ibal_mr *set = ibal_mr_get(either_pool(rig, random), 1 + below(random, 2));
-	struct page *page = virt_to_page(rig->flats);
+	struct ibal_mr *set = ibal_mr_get(either_pool(fix, random), 1 + below(random, 2));
+	struct page *page = virt_to_page(fix->flats);
 	struct ibal_mr_map_attr attr = { .pages = &page, .count = 1 };
 
-	if (!got(rig, set))
+	if (!got(fix, set))
 		return;
-	if (ok(rig, ibal_mr_map(set, &attr)))
+	if (ok(fix, ibal_mr_map(set, &attr)))
 		count(MR_HELD);
-	put_set(xchg(&rig->parked_sets[below(random, PARKED)], set));
+	put_set(xchg(&fix->parked_sets[below(random, PARKED)], set));
 }
 
-void mr_unpark(struct rig *rig)
+void mr_unpark(struct fixture *fix)
 {
 	for (int i = 0; i < PARKED; i++)
-		put_set(xchg(&rig->parked_sets[i], NULL));
+		put_set(xchg(&fix->parked_sets[i], NULL));
 }
 
 static void available(void *context, struct ibal_mr *set)
 {
-	struct rig *rig = context;
+	struct fixture *fix = context;
 
-	if (made(rig, set))
+	if (made(fix, set))
 		put_set(set);
-	atomic_dec(&rig->owed);
+	atomic_dec(&fix->owed);
 }
 
-void mr_ask(struct rig *rig, struct rnd_state *random)
+void mr_ask(struct fixture *fix, struct rnd_state *random)
 {
 	struct ibal_mr *set;
 
-	atomic_inc(&rig->owed);
-	set = ibal_mr_get_or_call(rig->waiter, 1, 1 + below(random, 3));
+	atomic_inc(&fix->owed);
+	set = ibal_mr_get_or_call(fix->waiter, 1, 1 + below(random, 3));
 	if (set)
-		atomic_dec(&rig->owed);
-	if (PTR_ERR(set) == -EBUSY || !made(rig, set))
+		atomic_dec(&fix->owed);
+	if (PTR_ERR(set) == -EBUSY || !made(fix, set))
 		return;
 	put_set(set);
 	count(MR_ASKED);
 }
 
-static bool map_probe(struct rig *rig, struct ibal_mr *set, struct probe *probe, bool remote)
+static bool map_probe(struct fixture *fix, struct ibal_mr *set, struct probe *probe, bool remote)
 {
 	struct ibal_mr_map_attr attr = {
 		.pages = probe->pages, .count = 2, .offset = probe->offset, .length = probe->length,
@@ -69,7 +69,7 @@ static bool map_probe(struct rig *rig, struct ibal_mr *set, struct probe *probe,
 
 	if (remote)
 		attr.access |= probe->to_pages ? IB_ACCESS_REMOTE_WRITE : IB_ACCESS_REMOTE_READ;
-	return ok(rig, ibal_mr_map(set, &attr));
+	return ok(fix, ibal_mr_map(set, &attr));
 }
 
 static void io_revoked(void *context, int err)
@@ -93,7 +93,7 @@ static void io_end(struct ib_cq *cq, struct ib_wc *wc)
 	/* A teardown may kill a key before it flushes the request. */
 	if (!lane_ok(io->lane, err == -EACCES ? -ECANCELED : err))
 		return io_abandon(io);
-	probe_verify(&io->probe, io->lane->rig);
+	probe_verify(&io->probe, io->lane->fix);
 	put_set(io->set);
 	count_in(MR_TRANSFER, io->started_in);
 	atomic_set_release(&io->busy, 0);
@@ -135,8 +135,8 @@ static void io_moved(struct ib_cq *cq, struct ib_wc *wc)
 /* One request for each MR. Without remote rights, the flat buffer is the peer's side. */
 static bool io_describe(struct io *io, bool remote, struct ib_rdma_wr *wrs, struct ib_sge *sges)
 {
-	struct rig *rig = io->lane->rig;
-	struct ibal_extent *flats = &rig->flats_lease.extent;
+	struct fixture *fix = io->lane->fix;
+	struct ibal_extent *flats = &fix->flats_lease.extent;
 	struct probe *probe = &io->probe;
 	struct ibal_mr *mr = io->set;
 	u32 covered = 0;
@@ -144,14 +144,14 @@ static bool io_describe(struct io *io, bool remote, struct ib_rdma_wr *wrs, stru
 	for (int i = 0; i < MOST_MRS && mr; i++) {
 		struct ibal_mr_desc desc;
 
-		if (!ok(rig, ibal_mr_describe(mr, &desc)))
+		if (!ok(fix, ibal_mr_describe(mr, &desc)))
 			return false;
-		probe_request(probe, rig, &wrs[i], &sges[i], desc.address, desc.rkey);
+		probe_request(probe, fix, &wrs[i], &sges[i], desc.address, desc.rkey);
 		sges[i].addr += covered;
 		sges[i].length = desc.length;
 		if (!remote) {
 			wrs[i].wr.opcode = probe->to_pages ? IB_WR_RDMA_READ : IB_WR_RDMA_WRITE;
-			wrs[i].remote_addr = flats->iova + (probe->flat - rig->flats) + covered;
+			wrs[i].remote_addr = flats->iova + (probe->flat - fix->flats) + covered;
 			wrs[i].rkey = flats->rkey;
 			sges[i] = (struct ib_sge){ desc.address, desc.length, desc.lkey };
 		}
@@ -174,13 +174,13 @@ static bool io_begin(struct io *io, struct rnd_state *random)
 	union ibal_wr wrs[2 * MOST_MRS];
 	struct ib_sge sges[MOST_MRS];
 
-	io->set = ibal_mr_get_many(either_pool(lane->rig, random), 2 / mrs, mrs);
-	if (!got(lane->rig, io->set))
+	io->set = ibal_mr_get_many(either_pool(lane->fix, random), 2 / mrs, mrs);
+	if (!got(lane->fix, io->set))
 		return false;
 	io->started_in = this_context();
 	io->cqe.done = io_moved;
 	probe_prepare(&io->probe, random, true);
-	if (map_probe(lane->rig, io->set, &io->probe, remote) &&
+	if (map_probe(lane->fix, io->set, &io->probe, remote) &&
 	    io_describe(io, remote, moves, sges) &&
 	    lane_ok(lane, ibal_mr_register(io->set, lane->queue, wrs, 2 * MOST_MRS, &moves->wr))) {
 		io_post(io, &wrs[0].wr);
@@ -212,19 +212,19 @@ static bool register_and_transfer(struct lane *lane, struct ibal_mr *set)
 	int used;
 
 	probe_prepare(&lane->probe, &lane->random, true);
-	if (!map_probe(lane->rig, set, &lane->probe, true) ||
-	    !ok(lane->rig, ibal_mr_describe(set, &desc)))
+	if (!map_probe(lane->fix, set, &lane->probe, true) ||
+	    !ok(lane->fix, ibal_mr_describe(set, &desc)))
 		return false;
 	used = ibal_mr_register(set, lane->queue, wrs, ARRAY_SIZE(wrs), NULL);
 	registered = lane_ok(lane, used) && lane_post_and_wait(lane, &wrs->wr, &wrs[used - 1].wr);
 	return registered && lane_transfer(lane, desc.address, desc.rkey) &&
-	       ok(lane->rig, ibal_mr_registered(set));
+	       ok(lane->fix, ibal_mr_registered(set));
 }
 
 /* The queue must outlive this revocation. */
 void mr_transfer_and_revoke(struct lane *lane)
 {
-	struct ibal_mr *set = ibal_mr_get_wait(lane->rig->mrs, 2, 1, lane->queue, 0);
+	struct ibal_mr *set = ibal_mr_get_wait(lane->fix->mrs, 2, 1, lane->queue, 0);
 	bool transferred;
 
 	if (!lane_ok(lane, PTR_ERR_OR_ZERO(set)))
@@ -234,16 +234,16 @@ void mr_transfer_and_revoke(struct lane *lane)
 		count(MR_REVOKED);
 }
 
-bool mr_set_up(struct rig *rig)
+bool mr_set_up(struct fixture *fix)
 {
 	struct ibal_fast_reg_attr attr = {
 		.min = 4, .max = 12, .max_pages = 2, .size_classes = { 1 },
 	};
 
-	rig->mrs = ibal_fast_reg_pool_create(rig->domain, &attr);
-	if (!made(rig, rig->mrs))
+	fix->mrs = ibal_fast_reg_pool_create(fix->domain, &attr);
+	if (!made(fix, fix->mrs))
 		return false;
-	rig->reserve = ibal_fast_reg_reserve(rig->mrs, 2);
-	rig->waiter = ibal_mr_waiter_create(rig->mrs, available, rig);
-	return made(rig, rig->reserve) && made(rig, rig->waiter);
+	fix->reserve = ibal_fast_reg_reserve(fix->mrs, 2);
+	fix->waiter = ibal_mr_waiter_create(fix->mrs, available, fix);
+	return made(fix, fix->reserve) && made(fix, fix->waiter);
 }

@@ -34,10 +34,10 @@ bool lane_transfer(struct lane *lane, u64 address, u32 rkey)
 	struct ib_rdma_wr wr;
 	struct ib_sge sge;
 
-	probe_request(&lane->probe, lane->rig, &wr, &sge, address, rkey);
+	probe_request(&lane->probe, lane->fix, &wr, &sge, address, rkey);
 	if (!lane_post_and_wait(lane, &wr.wr, &wr.wr))
 		return false;
-	probe_verify(&lane->probe, lane->rig);
+	probe_verify(&lane->probe, lane->fix);
 	return true;
 }
 
@@ -52,20 +52,20 @@ static void queue_released(void *context)
 static bool lane_open(struct lane *lane)
 {
 	struct ibal_queue_attr attr = {};
-	struct rig *rig = lane->rig;
+	struct fixture *fix = lane->fix;
 
-	guard(mutex)(&rig->site->lock);
-	if (rig_is_doomed(rig))
+	guard(mutex)(&fix->site->lock);
+	if (fix_is_doomed(fix))
 		return false;
 	WRITE_ONCE(lane->failing, false);
 	init_completion(&lane->released);
 	lane->queue = NULL;
-	if (ok(rig, loopback_make(&lane->own, rig->pd)) && ok(rig, drop_in_set_up(lane->own.qp))) {
+	if (ok(fix, loopback_make(&lane->own, fix->pd)) && ok(fix, drop_in_set_up(lane->own.qp))) {
 		attr.qp = lane->own.qp;
-		lane->queue = ibal_queue_lend(rig->domain, &attr);
-		if (made(rig, lane->queue) &&
-		    ok(rig, ibal_when_released(lane->queue, queue_released, lane))) {
-			/* Pairs with the acquire in rig_burst(). */
+		lane->queue = ibal_queue_lend(fix->domain, &attr);
+		if (made(fix, lane->queue) &&
+		    ok(fix, ibal_when_released(lane->queue, queue_released, lane))) {
+			/* Pairs with the acquire in fix_burst(). */
 			smp_store_release(&lane->open, true);
 			return true;
 		}
@@ -93,9 +93,9 @@ static bool move_to_error(struct lane *lane)
 	struct ib_qp_attr attr = {};
 	bool moved;
 
-	if (!ok(lane->rig, ibal_queue_enter(lane->queue)))
+	if (!ok(lane->fix, ibal_queue_enter(lane->queue)))
 		return false;
-	moved = ok(lane->rig, move_qp(lane->own.qp, &attr, IB_QPS_ERR, 0));
+	moved = ok(lane->fix, move_qp(lane->own.qp, &attr, IB_QPS_ERR, 0));
 	ibal_queue_leave(lane->queue);
 	return moved;
 }
@@ -113,8 +113,8 @@ static void fail_qp(struct lane *lane)
 	else if (how == QP_DEAD_KEY)
 		failed = fmr_use_dead_key(lane);
 	else
-		failed = ok(lane->rig, ibal_destroy_async(lane->queue));
-	if (failed && !rig_is_doomed(lane->rig))
+		failed = ok(lane->fix, ibal_destroy_async(lane->queue));
+	if (failed && !fix_is_doomed(lane->fix))
 		count(how);
 	/* A ULP goes on posting until it notices. */
 	mr_start_io(lane, &lane->random);
@@ -130,9 +130,9 @@ static void lane_work(struct lane *lane)
 	};
 	struct rnd_state *random = &lane->random;
 
-	while (!READ_ONCE(lane->rig->stopping)) {
+	while (!READ_ONCE(lane->fix->stopping)) {
 		operations[below(random, ARRAY_SIZE(operations))](lane);
-		rig_burst(lane->rig, random);
+		fix_burst(lane->fix, random);
 		if (!below(random, STEPS_PER_FAILURE))
 			return fail_qp(lane);
 		msleep(below(random, 2 * PAUSE_MS));
@@ -143,7 +143,7 @@ void lane_run(struct work_struct *thread)
 {
 	struct lane *lane = container_of(thread, struct lane, thread);
 
-	while (!READ_ONCE(lane->rig->stopping) && lane_open(lane)) {
+	while (!READ_ONCE(lane->fix->stopping) && lane_open(lane)) {
 		lane_work(lane);
 		lane_close(lane);
 	}

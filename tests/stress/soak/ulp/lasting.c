@@ -17,7 +17,7 @@ static bool map_and_transfer(struct lane *lane, struct ibal_fmr_mapping *mapping
 	u64 pages[2];
 
 	prepare_page_list(lane, pages);
-	return ok(lane->rig, ibal_fmr_map(lane->fmr, pages, 2, IOVA, mapping)) &&
+	return ok(lane->fix, ibal_fmr_map(lane->fmr, pages, 2, IOVA, mapping)) &&
 	       lane_transfer(lane, mapping->iova + lane->probe.offset, mapping->rkey);
 }
 
@@ -27,7 +27,7 @@ void fmr_transfer(struct lane *lane)
 	struct ibal_fmr_mapping mapping;
 
 	if (map_and_transfer(lane, &mapping) &&
-	    (below(&lane->random, 2) || ok(lane->rig, ibal_fmr_unmap(lane->fmr))))
+	    (below(&lane->random, 2) || ok(lane->fix, ibal_fmr_unmap(lane->fmr))))
 		count(FMR_TRANSFER);
 }
 
@@ -36,14 +36,14 @@ bool fmr_use_dead_key(struct lane *lane)
 {
 	struct ibal_fmr_mapping mapping;
 
-	if (!map_and_transfer(lane, &mapping) || !ok(lane->rig, ibal_fmr_unmap(lane->fmr)))
+	if (!map_and_transfer(lane, &mapping) || !ok(lane->fix, ibal_fmr_unmap(lane->fmr)))
 		return false;
 	return holds(!lane_transfer(lane, mapping.iova + lane->probe.offset, mapping.rkey));
 }
 
-static void release_mapping(struct rig *rig, struct ibal_fmr_mapping *mapping)
+static void release_mapping(struct fixture *fix, struct ibal_fmr_mapping *mapping)
 {
-	if (mapping && holds(!ibal_fmr_pool_release(rig->fmrs, mapping)))
+	if (mapping && holds(!ibal_fmr_pool_release(fix->fmrs, mapping)))
 		count(FMR_POOL_TRANSFER);
 	kfree(mapping);
 }
@@ -53,20 +53,20 @@ void fmr_pool_transfer(struct lane *lane)
 {
 	u64 pages[2], iova = IOVA + below(&lane->random, 2) * SZ_1M;
 	struct ibal_fmr_mapping mapping, *kept = NULL;
-	struct rig *rig = lane->rig;
+	struct fixture *fix = lane->fix;
 
 	prepare_page_list(lane, pages);
-	if (!ok(rig, ibal_fmr_pool_map(rig->fmrs, pages, 2, iova, &mapping)))
+	if (!ok(fix, ibal_fmr_pool_map(fix->fmrs, pages, 2, iova, &mapping)))
 		return;
 	if (lane_transfer(lane, mapping.iova + lane->probe.offset, mapping.rkey))
 		kept = kmemdup(&mapping, sizeof(mapping), GFP_KERNEL);
 	if (!kept)
-		holds(!ibal_fmr_pool_release(rig->fmrs, &mapping));
+		holds(!ibal_fmr_pool_release(fix->fmrs, &mapping));
 	else if (below(&lane->random, 3))
-		kept = xchg(&rig->parked_mapping, kept);
-	release_mapping(rig, kept);
+		kept = xchg(&fix->parked_mapping, kept);
+	release_mapping(fix, kept);
 	if (!below(&lane->random, 8))
-		ok(rig, ibal_fmr_pool_flush(rig->fmrs));
+		ok(fix, ibal_fmr_pool_flush(fix->fmrs));
 }
 
 static void put_region(struct ibal_region *region)
@@ -81,26 +81,26 @@ void region_transfer(struct lane *lane)
 {
 	struct ibal_region_attr attr = { .access = ALL_RIGHTS };
 	struct probe *probe = &lane->probe;
-	struct rig *rig = lane->rig;
+	struct fixture *fix = lane->fix;
 	struct ibal_region *region;
 	struct ibal_extent extent;
 
 	probe_prepare(probe, &lane->random, true);
-	region = ibal_region_pages(rig->domain, probe->pages, 2, probe->offset, probe->length,
+	region = ibal_region_pages(fix->domain, probe->pages, 2, probe->offset, probe->length,
 				   &attr);
-	if (!made(rig, region))
+	if (!made(fix, region))
 		return;
-	if (ok(rig, ibal_region_query(region, &extent)) &&
+	if (ok(fix, ibal_region_query(region, &extent)) &&
 	    lane_transfer(lane, extent.iova, extent.rkey))
-		put_region(below(&lane->random, 3) ? xchg(&rig->parked_region, region) : region);
+		put_region(below(&lane->random, 3) ? xchg(&fix->parked_region, region) : region);
 	else
 		ibal_put(region);
 }
 
-void lasting_unpark(struct rig *rig)
+void lasting_unpark(struct fixture *fix)
 {
-	release_mapping(rig, xchg(&rig->parked_mapping, NULL));
-	put_region(xchg(&rig->parked_region, NULL));
+	release_mapping(fix, xchg(&fix->parked_mapping, NULL));
+	put_region(xchg(&fix->parked_region, NULL));
 }
 
 /* The lanes have more ranges between them than the cache has entries. */
@@ -108,15 +108,15 @@ void lease_transfer(struct lane *lane)
 {
 	u32 skipped = below(&lane->random, 4) * EDGE, length = 2 * PAGE_SIZE - skipped;
 	unsigned long start = (unsigned long)lane->probe.memory + skipped;
-	struct rig *rig = lane->rig;
+	struct fixture *fix = lane->fix;
 	struct ibal_lease lease;
 
 	probe_prepare(&lane->probe, &lane->random, false);
-	if (!ok(rig, ibal_lease_get(lane->owner, IBAL_SPACE_KERNEL, start, length, ALL_RIGHTS,
+	if (!ok(fix, ibal_lease_get(lane->owner, IBAL_SPACE_KERNEL, start, length, ALL_RIGHTS,
 				    &lease)))
 		return;
 	if (!below(&lane->random, 8) &&
-	    ok(rig, ibal_cache_flush(rig->cache, IBAL_SPACE_KERNEL, start, length)))
+	    ok(fix, ibal_cache_flush(fix->cache, IBAL_SPACE_KERNEL, start, length)))
 		holds(ibal_lease_is_stale(lane->owner, &lease));
 	if (lane_transfer(lane, lease.extent.iova + lane->probe.offset - skipped,
 			  lease.extent.rkey))
@@ -124,20 +124,20 @@ void lease_transfer(struct lane *lane)
 	holds(!ibal_lease_release(lane->owner, &lease));
 }
 
-void lease_find(struct rig *rig, struct rnd_state *random)
+void lease_find(struct fixture *fix, struct rnd_state *random)
 {
 	struct ibal_lease lease;
 
-	if (!ok(rig, ibal_lease_find(rig->owner, IBAL_SPACE_KERNEL, (unsigned long)rig->flats,
+	if (!ok(fix, ibal_lease_find(fix->owner, IBAL_SPACE_KERNEL, (unsigned long)fix->flats,
 				     PAGE_SIZE, ALL_RIGHTS, &lease)))
 		return;
-	holds(lease.extent.rkey == rig->flats_lease.extent.rkey);
-	holds(lease.extent.iova == rig->flats_lease.extent.iova);
-	if (holds(!ibal_lease_release(rig->owner, &lease)))
+	holds(lease.extent.rkey == fix->flats_lease.extent.rkey);
+	holds(lease.extent.iova == fix->flats_lease.extent.iova);
+	if (holds(!ibal_lease_release(fix->owner, &lease)))
 		count(LEASE_FOUND);
 }
 
-bool lasting_set_up(struct rig *rig)
+bool lasting_set_up(struct fixture *fix)
 {
 	struct ibal_fmr_attr fmr = { .max_pages = 2, .access = ALL_RIGHTS, .max_maps = 4 };
 	struct ibal_fmr_pool_attr fmrs = {
@@ -145,18 +145,18 @@ bool lasting_set_up(struct rig *rig)
 	};
 	struct ibal_cache_attr cache = { .max_entries = 6 };
 
-	rig->fmrs = ibal_fmr_pool_create(rig->domain, &fmrs);
-	rig->cache = ibal_cache_create(rig->domain, &cache);
-	if (!made(rig, rig->fmrs) || !made(rig, rig->cache))
+	fix->fmrs = ibal_fmr_pool_create(fix->domain, &fmrs);
+	fix->cache = ibal_cache_create(fix->domain, &cache);
+	if (!made(fix, fix->fmrs) || !made(fix, fix->cache))
 		return false;
-	for (struct lane *lane = rig->lanes; lane < rig->lanes + LANES; lane++) {
-		lane->fmr = ibal_fmr_create(rig->domain, &fmr);
-		lane->owner = ibal_cache_owner_create(rig->cache);
-		if (!made(rig, lane->fmr) || !made(rig, lane->owner))
+	for (struct lane *lane = fix->lanes; lane < fix->lanes + LANES; lane++) {
+		lane->fmr = ibal_fmr_create(fix->domain, &fmr);
+		lane->owner = ibal_cache_owner_create(fix->cache);
+		if (!made(fix, lane->fmr) || !made(fix, lane->owner))
 			return false;
 	}
-	rig->owner = ibal_cache_owner_create(rig->cache);
-	return made(rig, rig->owner) &&
-	       ok(rig, ibal_lease_get(rig->owner, IBAL_SPACE_KERNEL, (unsigned long)rig->flats,
-				      PAGE_SIZE, ALL_RIGHTS, &rig->flats_lease));
+	fix->owner = ibal_cache_owner_create(fix->cache);
+	return made(fix, fix->owner) &&
+	       ok(fix, ibal_lease_get(fix->owner, IBAL_SPACE_KERNEL, (unsigned long)fix->flats,
+				      PAGE_SIZE, ALL_RIGHTS, &fix->flats_lease));
 }

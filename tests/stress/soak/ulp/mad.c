@@ -20,7 +20,7 @@ struct letter {
 };
 
 struct request {
-	struct rig *rig;
+	struct fixture *fix;
 	struct completion answered;
 };
 
@@ -55,21 +55,21 @@ static void put_parked(struct ibal_mad *mad)
 	ibal_mad_put(mad);
 }
 
-void mad_hold(struct rig *rig, struct rnd_state *random)
+void mad_hold(struct fixture *fix, struct rnd_state *random)
 {
-	struct ibal_mad *mad = ibal_mad_get(rig->key);
+	struct ibal_mad *mad = ibal_mad_get(fix->key);
 
-	if (!got(rig, mad))
+	if (!got(fix, mad))
 		return;
 	write_letter(mad, random);
-	put_parked(xchg(&rig->parked_mads[below(random, PARKED)], mad));
+	put_parked(xchg(&fix->parked_mads[below(random, PARKED)], mad));
 	count(MAD_HELD);
 }
 
-void mad_unpark(struct rig *rig)
+void mad_unpark(struct fixture *fix)
 {
 	for (int i = 0; i < PARKED; i++)
-		put_parked(xchg(&rig->parked_mads[i], NULL));
+		put_parked(xchg(&fix->parked_mads[i], NULL));
 }
 
 static void received(void *context, struct ibal_mad_endpoint *endpoint, struct ibal_mad *mad)
@@ -84,30 +84,30 @@ static void received(void *context, struct ibal_mad_endpoint *endpoint, struct i
 static void sent(struct ibal_mad *mad)
 {
 	struct ibal_mad_info *info = ibal_mad_info_of(mad);
-	struct rig *rig = info->context;
+	struct fixture *fix = info->context;
 
-	ok(rig, info->status == -ECANCELED ? -ENODEV : info->status);
+	ok(fix, info->status == -ECANCELED ? -ENODEV : info->status);
 	put_parked(mad);
-	atomic_dec(&rig->owed);
+	atomic_dec(&fix->owed);
 }
 
-void mad_send(struct rig *rig, struct rnd_state *random)
+void mad_send(struct fixture *fix, struct rnd_state *random)
 {
-	struct ibal_mad *mad = ibal_mad_get(rig->key);
+	struct ibal_mad *mad = ibal_mad_get(fix->key);
 	struct ibal_mad_info *info;
 	int err;
 
-	if (!got(rig, mad))
+	if (!got(fix, mad))
 		return;
 	write_letter(mad, random);
 	info = ibal_mad_info_of(mad);
-	info->context = rig;
-	info->remote_qpn = ibal_mad_endpoint_qpn(rig->endpoint);
+	info->context = fix;
+	info->remote_qpn = ibal_mad_endpoint_qpn(fix->endpoint);
 	info->remote_qkey = QKEY;
-	atomic_inc(&rig->owed);
-	err = ibal_mad_endpoint_send(rig->endpoint, mad, rig->address, sent);
-	if (err == -EAGAIN || !ok(rig, err)) {
-		atomic_dec(&rig->owed);
+	atomic_inc(&fix->owed);
+	err = ibal_mad_endpoint_send(fix->endpoint, mad, fix->address, sent);
+	if (err == -EAGAIN || !ok(fix, err)) {
+		atomic_dec(&fix->owed);
 		ibal_mad_put(mad);
 	}
 }
@@ -127,7 +127,7 @@ static void answered(void *context, int status, struct ibal_mad *mad, struct iba
 {
 	struct request *request = context;
 
-	if (ok(request->rig, status) && holds(is_intact(response)) &&
+	if (ok(request->fix, status) && holds(is_intact(response)) &&
 	    holds(seed_of(response) == seed_of(mad)))
 		count(MAD_REQUEST);
 	ibal_mad_put(mad);
@@ -139,27 +139,28 @@ static void answered(void *context, int status, struct ibal_mad *mad, struct iba
 void mad_request(struct lane *lane)
 {
 	size_t size = IB_MGMT_MAD_SIZE * (below(&lane->random, 4) ? 1 : 2);
-	struct request request = { .rig = lane->rig };
-	const struct ib_global_route *route = rdma_ah_read_grh(&lane->rig->path);
+	struct request request = { .fix = lane->fix };
+	const struct ib_global_route *route = rdma_ah_read_grh(&lane->fix->path);
 	struct ibal_mad_send_attr attr = {
 		.to.source_gid_index = route->sgid_index,
-		.timeout_ms = 1000, .retries = 60, .context = &request, .done = answered,
+		.timeout_ms = 1000, .retries = ibal_test_env.time_limit,
+		.context = &request, .done = answered,
 	};
-	struct ibal_mad *mad = ibal_mad_get_wait(lane->rig->key, 0);
+	struct ibal_mad *mad = ibal_mad_get_wait(lane->fix->key, 0);
 
-	if (!made(lane->rig, mad))
+	if (!made(lane->fix, mad))
 		return;
 	memcpy(attr.to.gid, route->dgid.raw, sizeof(attr.to.gid));
 	init_completion(&request.answered);
 	if (holds(!ibal_mad_resize(mad, size))) {
 		write_letter(mad, &lane->random);
-		if (ok(lane->rig, ibal_mad_agent_request(lane->rig->agent, mad, &attr)))
+		if (ok(lane->fix, ibal_mad_agent_request(lane->fix->agent, mad, &attr)))
 			return wait_for_completion(&request.answered);
 	}
 	ibal_mad_put(mad);
 }
 
-bool mad_set_up(struct rig *rig)
+bool mad_set_up(struct fixture *fix)
 {
 	struct ibal_mad_endpoint_attr endpoint = {
 		.port = 1, .qkey = QKEY, .send_depth = 4, .recv_depth = 4, .receive = received,
@@ -169,11 +170,11 @@ bool mad_set_up(struct rig *rig)
 		.methods = { BIT(IB_MGMT_METHOD_GET) }, .receive = echo,
 	};
 
-	rig->key = ibal_pool_key_create(soak_mads, rig->domain);
-	if (!made(rig, rig->key))
+	fix->key = ibal_pool_key_create(soak_mads, fix->domain);
+	if (!made(fix, fix->key))
 		return false;
-	rig->address = ibal_address_create(rig->domain, &rig->path);
-	rig->endpoint = ibal_mad_endpoint_open(rig->key, &endpoint);
-	rig->agent = ibal_mad_agent_create(rig->site->device, rig->key, &agent);
-	return made(rig, rig->address) && made(rig, rig->endpoint) && made(rig, rig->agent);
+	fix->address = ibal_address_create(fix->domain, &fix->path);
+	fix->endpoint = ibal_mad_endpoint_open(fix->key, &endpoint);
+	fix->agent = ibal_mad_agent_create(fix->site->device, fix->key, &agent);
+	return made(fix, fix->address) && made(fix, fix->endpoint) && made(fix, fix->agent);
 }

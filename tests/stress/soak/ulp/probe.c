@@ -53,10 +53,10 @@ void probe_prepare(struct probe *probe, struct rnd_state *random, bool any_order
 }
 
 /* Fills in the request with which a peer would make the whole transfer. */
-void probe_request(struct probe *probe, struct rig *rig, struct ib_rdma_wr *wr,
+void probe_request(struct probe *probe, struct fixture *fix, struct ib_rdma_wr *wr,
 		   struct ib_sge *sge, u64 address, u32 rkey)
 {
-	*sge = (struct ib_sge){ (uintptr_t)probe->flat, probe->length, rig->local_dma_lkey };
+	*sge = (struct ib_sge){ (uintptr_t)probe->flat, probe->length, fix->local_dma_lkey };
 	*wr = (struct ib_rdma_wr){
 		.wr = { .opcode = probe->to_pages ? IB_WR_RDMA_WRITE : IB_WR_RDMA_READ,
 			.sg_list = sge, .num_sge = 1 },
@@ -65,11 +65,11 @@ void probe_request(struct probe *probe, struct rig *rig, struct ib_rdma_wr *wr,
 	};
 }
 
-void probe_verify(struct probe *probe, struct rig *rig)
+void probe_verify(struct probe *probe, struct fixture *fix)
 {
 	holds(!memcmp(before_boundary(probe), probe->expected, EDGE));
 	holds(!memcmp(page_address(probe->pages[1]), probe->expected + EDGE, EDGE));
 	holds(!memcmp(probe->flat, expected_transfer(probe), probe->length));
-	atomic_inc(&rig->transfers);
-	WRITE_ONCE(rig->site->last_transfer, jiffies);
+	atomic_inc(&fix->transfers);
+	WRITE_ONCE(fix->site->last_transfer, jiffies);
 }

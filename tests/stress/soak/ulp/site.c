@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The module and its client: a thread for each of the soak's links, which runs rig after rig. */
+/* The module and its client: a thread for each link, which runs fixture after fixture. */
 
 #include "soak.h"
 
@@ -26,7 +26,7 @@ static bool lacks_address(struct site *site)
 	guard(mutex)(&site->lock);
 	if (site->gone)
 		return false;
-	entry = own_ip6_gid(site->ib_device);
+	entry = own_gid(site->ib_device, IPV6_ADDR_UNICAST);
 	if (!IS_ERR(entry))
 		rdma_put_gid_attr(entry);
 	return IS_ERR(entry);
@@ -40,7 +40,7 @@ static void site_run(struct work_struct *thread)
 	while (lacks_address(site))
 		msleep(20);
 	while (!READ_ONCE(site->gone)) {
-		rig_live(site);
+		fix_live(site);
 		msleep(20);
 	}
 	wait_for_completion(&site->removed);

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * The soak's ULP. A site is a link. It has one rig at a time: a lent PD with one of each pool, and
- * two timers that use them. A rig's lanes each have a thread, and a QP that is connected to itself.
+ * The soak's ULP. A site is a link. It has one fixture at a time: a lent PD with one of each pool,
+ * and two timers that use them. A fixture's lanes each have a thread, and a loopback QP.
  *
  * Nothing here stops for a teardown. The load goes on until ibal refuses it, and the PD and QPs
  * are freed when ibal says that it has let go of them.
@@ -15,9 +15,8 @@
 #include <rdma/ibal.h>
 
 #define LOOPBACK_DEPTH		32
-/* rxe would repeat the registrations that are queued when it resends, so it never does. */
-#define SELF_ACK_TIMEOUT	0
-#include "common/loopback_qp.h"
+#include "common/env.h"
+#include "common/qp.h"
 #include "../tally.h"
 
 #define LANES		2
@@ -25,7 +24,6 @@
 #define PARKED		4
 /* A transfer stays within this many bytes of the boundary between two pages. */
 #define EDGE		256
-#define ALL_RIGHTS	(IB_ACCESS_LOCAL_WRITE | IB_ACCESS_REMOTE_READ | IB_ACCESS_REMOTE_WRITE)
 
 /* One transfer between two pages, which get a key, and a flat buffer. */
 struct probe {
@@ -50,7 +48,7 @@ struct io {
 };
 
 struct lane {
-	struct rig *rig;
+	struct fixture *fix;
 	struct work_struct thread;
 	struct rnd_state random;
 	struct probe probe;
@@ -68,12 +66,12 @@ struct lane {
 };
 
 struct ticker {
-	struct rig *rig;
+	struct fixture *fix;
 	struct hrtimer timer;
 	struct rnd_state random;
 };
 
-struct rig {
+struct fixture {
 	struct site *site;
 	struct ib_pd *pd;
 	u32 local_dma_lkey;
@@ -97,7 +95,7 @@ struct rig {
 	struct ibal_cache *cache;
 	struct ibal_cache_owner *owner;
 
-	/* The probes' flat buffers, which are leased for the rig's whole life. */
+	/* The probes' flat buffers, which are leased for the fixture's whole life. */
 	u8 *flats;
 	struct ibal_lease flats_lease;
 
@@ -116,12 +114,12 @@ struct site {
 	struct rnd_state random;
 	int link;
 	struct ibal_device *device;
-	/* Held around the verbs that make something, which are safe until the rig is doomed. */
+	/* Held around the verbs that make something, which are safe until the fixture is doomed. */
 	struct mutex lock;
 	struct ib_device *ib_device;
 	bool gone;
 	struct completion removed;
-	/* The rig has been built, and nothing has begun to end it. */
+	/* The fixture has been built, and nothing has begun to end it. */
 	bool at_work;
 	unsigned long last_transfer;
 };
@@ -131,9 +129,9 @@ extern struct workqueue_struct *soak_threads;
 extern struct ibal_mad_pool *soak_mads;
 bool site_is_going(const struct site *site);
 
-/* rig.c */
-void rig_live(struct site *site);
-void rig_burst(struct rig *rig, struct rnd_state *random);
+/* fixture.c */
+void fix_live(struct site *site);
+void fix_burst(struct fixture *fix, struct rnd_state *random);
 
 /* lane.c */
 void lane_run(struct work_struct *thread);
@@ -144,24 +142,24 @@ bool lane_transfer(struct lane *lane, u64 address, u32 rkey);
 void pattern_fill(void *bytes, size_t size, u32 seed);
 bool pattern_holds(const void *bytes, size_t size, u32 seed);
 void probe_prepare(struct probe *probe, struct rnd_state *random, bool any_order);
-void probe_request(struct probe *probe, struct rig *rig, struct ib_rdma_wr *wr,
+void probe_request(struct probe *probe, struct fixture *fix, struct ib_rdma_wr *wr,
 		   struct ib_sge *sge, u64 address, u32 rkey);
-void probe_verify(struct probe *probe, struct rig *rig);
+void probe_verify(struct probe *probe, struct fixture *fix);
 
 /* mad.c */
-bool mad_set_up(struct rig *rig);
-void mad_hold(struct rig *rig, struct rnd_state *random);
-void mad_send(struct rig *rig, struct rnd_state *random);
+bool mad_set_up(struct fixture *fix);
+void mad_hold(struct fixture *fix, struct rnd_state *random);
+void mad_send(struct fixture *fix, struct rnd_state *random);
 void mad_request(struct lane *lane);
-void mad_unpark(struct rig *rig);
+void mad_unpark(struct fixture *fix);
 
 /* fast_reg.c */
-bool mr_set_up(struct rig *rig);
-void mr_hold(struct rig *rig, struct rnd_state *random);
-void mr_ask(struct rig *rig, struct rnd_state *random);
+bool mr_set_up(struct fixture *fix);
+void mr_hold(struct fixture *fix, struct rnd_state *random);
+void mr_ask(struct fixture *fix, struct rnd_state *random);
 void mr_start_io(struct lane *lane, struct rnd_state *random);
 void mr_transfer_and_revoke(struct lane *lane);
-void mr_unpark(struct rig *rig);
+void mr_unpark(struct fixture *fix);
 
 /* drop_in.c */
 int drop_in_set_up(struct ib_qp *qp);
@@ -169,14 +167,14 @@ void drop_in_hold(struct lane *lane, struct rnd_state *random);
 void drop_in_transfer(struct lane *lane);
 
 /* lasting.c */
-bool lasting_set_up(struct rig *rig);
+bool lasting_set_up(struct fixture *fix);
 void fmr_transfer(struct lane *lane);
 bool fmr_use_dead_key(struct lane *lane);
 void fmr_pool_transfer(struct lane *lane);
 void region_transfer(struct lane *lane);
 void lease_transfer(struct lane *lane);
-void lease_find(struct rig *rig, struct rnd_state *random);
-void lasting_unpark(struct rig *rig);
+void lease_find(struct fixture *fix, struct rnd_state *random);
+void lasting_unpark(struct fixture *fix);
 
 static inline u32 below(struct rnd_state *random, u32 bound)
 {
@@ -205,19 +203,20 @@ static inline bool holds_at(bool condition, const char *what, const char *in, lo
 	return condition;
 }
 
-static inline bool rig_is_doomed(const struct rig *rig)
+static inline bool fix_is_doomed(const struct fixture *fix)
 {
-	return READ_ONCE(rig->doomed) || site_is_going(rig->site);
+	return READ_ONCE(fix->doomed) || site_is_going(fix->site);
 }
 
 static inline bool lane_is_doomed(const struct lane *lane)
 {
-	return READ_ONCE(lane->failing) || rig_is_doomed(lane->rig);
+	return READ_ONCE(lane->failing) || fix_is_doomed(lane->fix);
 }
 
-static inline bool rig_outcome(long result, const struct rig *rig, const char *what, const char *in)
+static inline bool fix_outcome(long result, const struct fixture *fix, const char *what,
+			       const char *in)
 {
-	holds_at(result >= 0 || (result == -ENODEV && rig_is_doomed(rig)), what, in, result);
+	holds_at(result >= 0 || (result == -ENODEV && fix_is_doomed(fix)), what, in, result);
 	return result >= 0;
 }
 
@@ -232,14 +231,14 @@ static inline bool lane_outcome(long result, const struct lane *lane, const char
 
 /* Each of these tells whether all went well, and counts a fault unless an end explains why not. */
 #define holds(condition)	holds_at(condition, #condition, __func__, 0)
-#define ok(rig, result)		rig_outcome(result, rig, #result, __func__)
-#define made(rig, object)	rig_outcome(PTR_ERR_OR_ZERO(object), rig, #object, __func__)
+#define ok(fix, result)		fix_outcome(result, fix, #result, __func__)
+#define made(fix, object)	fix_outcome(PTR_ERR_OR_ZERO(object), fix, #object, __func__)
 #define lane_ok(lane, result)	lane_outcome(result, lane, #result, __func__)
 
 /* As made(), for a get that may find its pool empty. */
-static inline bool got(const struct rig *rig, const void *entry)
+static inline bool got(const struct fixture *fix, const void *entry)
 {
-	return PTR_ERR(entry) != -EAGAIN && made(rig, entry);
+	return PTR_ERR(entry) != -EAGAIN && made(fix, entry);
 }
 
 #endif /* IBAL_TESTS_SOAK_H */

@@ -1,22 +1,22 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Stories of fast-registration pools. */
 
-#include "rig.h"
+#include "fixture.h"
 
 #define MR_PAGES	2
-/* What the rig's memory takes if no two of its pages are neighbours for the device. */
-#define SET_MRS		RIG_PAGES
+/* What the fixture's memory takes if no two of its pages are neighbours for the device. */
+#define SET_MRS		FIX_PAGES
 
 static struct ibal_fast_reg_pool *new_pool(u32 min, u32 max, u32 flags)
 {
 	struct ibal_fast_reg_attr attr = { min, max, MR_PAGES, .flags = flags };
 
-	return keep(ibal_fast_reg_pool_create(rig.domain, &attr));
+	return keep(ibal_fast_reg_pool_create(fix.domain, &attr));
 }
 
 static struct ibal_mr *get(struct ibal_fast_reg_pool *pool, u32 count)
 {
-	return ibal_mr_get_wait(pool, 0, count, NULL, SWEEP_PATIENCE_MS);
+	return ibal_mr_get_wait(pool, 0, count, NULL, TIME_LIMIT_MS);
 }
 
 static void fast_reg_pools(void)
@@ -27,7 +27,7 @@ static void fast_reg_pools(void)
 	struct ibal_fast_reg_pool *pool, *reserve;
 	struct ibal_fast_reg_info info = {};
 
-	pool = MADE("memory alloc_mr", ibal_fast_reg_pool_create(rig.domain, &attr));
+	pool = MADE("memory alloc_mr", ibal_fast_reg_pool_create(fix.domain, &attr));
 	reserve = MADE("memory alloc_mr", ibal_fast_reg_reserve(pool, 2));
 	SWEPT("none", ibal_fast_reg_pool_query(pool, &info));
 	ENSURE(info.allocated >= 2 && !info.out);
@@ -42,7 +42,7 @@ static struct ibal_mr *granted;
 static void on_available(void *context, struct ibal_mr *set)
 {
 	granted = set;
-	complete(&rig.called);
+	complete(&fix.called);
 }
 
 static struct ibal_mr *get_by_call(struct ibal_mr_waiter *waiter, u32 count)
@@ -69,12 +69,12 @@ static int post(struct ibal_mr **set, union ibal_wr *wrs, int count)
 	const struct ib_send_wr *bad;
 	int err;
 
-	wrs[count - 1].wr.wr_cqe = &rig.lent.last;
+	wrs[count - 1].wr.wr_cqe = &fix.lent.last;
 	wrs[count - 1].wr.send_flags |= IB_SEND_SIGNALED;
-	err = ib_post_send(rig.lent.qp, &wrs[0].wr, &bad);
+	err = ib_post_send(fix.lent.qp, &wrs[0].wr, &bad);
 	if (!err) {
-		wait_for_completion(&rig.lent.done);
-		return ENSURE(!rig.lent.status) ? 0 : -EIO;
+		wait_for_completion(&fix.lent.done);
+		return ENSURE(!fix.lent.status) ? 0 : -EIO;
 	}
 	ENSURE(ibal_mr_post_failed(*set, bad) >= 0 && !ibal_mr_revoke(*set));
 	*set = NULL;
@@ -99,7 +99,7 @@ static void invalidate(struct ibal_mr *set)
 {
 	struct ib_wc success = {};
 	union ibal_wr wrs[SET_MRS];
-	int count = SWEPT("none", ibal_mr_invalidate(set, wrs, SET_MRS, &rig.lent.last));
+	int count = SWEPT("none", ibal_mr_invalidate(set, wrs, SET_MRS, &fix.lent.last));
 
 	ENSURE(!count || (count > 0 && !post(&set, wrs, count)));
 	SWEPT("none", ibal_mr_complete(set, &success));
@@ -108,7 +108,7 @@ static void invalidate(struct ibal_mr *set)
 static struct ibal_mr_map_attr all_pages(void)
 {
 	return (struct ibal_mr_map_attr){
-		.pages = rig.pages, .count = RIG_PAGES, .access = ALL_RIGHTS,
+		.pages = fix.pages, .count = FIX_PAGES, .access = ALL_RIGHTS,
 	};
 }
 
@@ -121,8 +121,8 @@ static void fast_reg_pages(void)
 	u32 pages;
 
 	ENSURE(SWEPT("none", ibal_mr_demand(pool, &attr, &pages)) == 2);
-	ENSURE(SWEPT("map_mr dma_map", ibal_mr_map(set, &attr)) == RIG_BYTES);
-	desc = expose(set, rig_queue());
+	ENSURE(SWEPT("map_mr dma_map", ibal_mr_map(set, &attr)) == FIX_BYTES);
+	desc = expose(set, fix_queue());
 	invalidate(set);
 	ENSURE(key_is_dead(desc.address, desc.rkey));
 	SWEPT("none", ibal_mr_put(set));
@@ -134,11 +134,11 @@ static void fast_reg_user(void)
 	struct iov_iter iter;
 	struct ibal_mr_map_attr attr = { .iter = &iter, .access = ALL_RIGHTS };
 
-	iov_iter_ubuf(&iter, ITER_DEST, rig_user(), RIG_BYTES);
-	ENSURE(SWEPT("memory map_mr dma_map", ibal_mr_map(set, &attr)) == RIG_BYTES);
-	expose(set, rig_queue());
+	iov_iter_ubuf(&iter, ITER_DEST, fix_user(), FIX_BYTES);
+	ENSURE(SWEPT("memory map_mr dma_map", ibal_mr_map(set, &attr)) == FIX_BYTES);
+	expose(set, fix_queue());
 	/* The pins go with the keys, while the set is still ours. */
-	SWEPT("dereg_mr", ibal_destroy(rig.domain));
+	SWEPT("dereg_mr", ibal_destroy(fix.domain));
 	SWEPT("none", ibal_mr_put(set));
 }
 
@@ -147,7 +147,7 @@ static struct ibal_mr *mapped_set(struct ibal_fast_reg_pool *pool)
 	struct ibal_mr_map_attr attr = all_pages();
 	struct ibal_mr *set = get(pool, SET_MRS);
 
-	ENSURE(ibal_mr_map(set, &attr) == RIG_BYTES);
+	ENSURE(ibal_mr_map(set, &attr) == FIX_BYTES);
 	return set;
 }
 
@@ -164,14 +164,14 @@ static void fast_reg_posts(void)
 	do {
 		if (queue)
 			ENSURE(!ibal_destroy(queue) && key_is_dead(desc.address, desc.rkey));
-		loopback_free(&rig.lent);
-		queue = rig_queue();
+		loopback_free(&fix.lent);
+		queue = fix_queue();
 		set = mapped_set(pool);
 		ENSURE(!ibal_mr_describe(set, &desc));
 		sweep_begin("ibal_mr_post_failed", "send_wr");
 		count = ibal_mr_register(set, queue, wrs, ARRAY_SIZE(wrs), NULL);
 		err = count > 0 ? post(&set, wrs, count) : -EINVAL;
-		count = err ?: ibal_mr_invalidate(set, wrs, SET_MRS, &rig.lent.last);
+		count = err ?: ibal_mr_invalidate(set, wrs, SET_MRS, &fix.lent.last);
 		err = count > 0 ? post(&set, wrs, count) : count;
 	} while (sweep_end(err));
 	ENSURE(!ibal_mr_complete(set, &(struct ib_wc){}) && !ibal_mr_put(set));
@@ -182,7 +182,7 @@ static int revoked;
 static void on_revoked(void *context, int err)
 {
 	revoked = err;
-	complete(&rig.called);
+	complete(&fix.called);
 }
 
 /* Returns how the revocation ended, once the pool is whole again. */
@@ -195,7 +195,7 @@ static int replaced(struct ibal_fast_reg_pool *pool, int err)
 static void fast_reg_revoke(void)
 {
 	struct ibal_fast_reg_pool *pool = new_pool(SET_MRS, SET_MRS, 0);
-	struct ibal_queue *queue = rig_queue();
+	struct ibal_queue *queue = fix_queue();
 	struct ibal_mr *set = mapped_set(pool);
 	struct ibal_mr_desc desc = expose(set, queue);
 
@@ -213,15 +213,15 @@ static void fast_reg_revoke(void)
 
 static void fast_reg_peer(void)
 {
-	struct ibal_mr_map_attr attr = { .pages = rig.pages, .count = 1, .access = ALL_RIGHTS };
+	struct ibal_mr_map_attr attr = { .pages = fix.pages, .count = 1, .access = ALL_RIGHTS };
 	struct ibal_mr *set = get(new_pool(1, 1, 0), 1);
 	struct ib_send_wr kill = { .opcode = IB_WR_LOCAL_INV };
-	struct ibal_queue *queue = rig_queue();
+	struct ibal_queue *queue = fix_queue();
 
 	ENSURE(ibal_mr_map(set, &attr) == PAGE_SIZE);
 	/* This stands in for the peer's message. */
 	kill.ex.invalidate_rkey = expose(set, queue).rkey;
-	ENSURE(!loopback_run(&rig.lent, &kill, &kill));
+	ENSURE(!loopback_run(&fix.lent, &kill, &kill));
 	SWEPT("none", ibal_mr_remote_invalidated(set, queue, kill.ex.invalidate_rkey));
 	ENSURE(!ibal_mr_put(set));
 }
@@ -237,12 +237,12 @@ static void fast_reg_integrity(void)
 	struct ibal_mr *mr;
 	struct ib_mr_status status;
 
-	mr = get(MADE("memory alloc_mr", ibal_fast_reg_pool_create(rig.domain, &sizing)), 1);
-	sg_init_one(&data, rig.memory, PAGE_SIZE);
-	sg_dma_address(&data) = rig_addresses()[0];
+	mr = get(MADE("memory alloc_mr", ibal_fast_reg_pool_create(fix.domain, &sizing)), 1);
+	sg_init_one(&data, fix.memory, PAGE_SIZE);
+	sg_dma_address(&data) = fix_addresses()[0];
 	sg_dma_len(&data) = PAGE_SIZE;
 	SWEPT("map_mr check_mr", ibal_mr_map_integrity(mr, &attr));
-	expose(mr, rig_queue());
+	expose(mr, fix_queue());
 	invalidate(mr);
 	SWEPT("check_mr", ibal_mr_integrity_status(mr, &status));
 	ENSURE(!ibal_mr_put(mr));

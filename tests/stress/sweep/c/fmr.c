@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Stories of FMRs and their pools. */
 
-#include "rig.h"
+#include "fixture.h"
 
 #define IOVA 0x7000000000ULL
 
-static const struct ibal_fmr_attr usual = { .max_pages = RIG_PAGES, .access = ALL_RIGHTS };
+static const struct ibal_fmr_attr usual = { .max_pages = FIX_PAGES, .access = ALL_RIGHTS };
 
 static bool works(const struct ibal_fmr_mapping *mapping)
 {
@@ -20,10 +20,10 @@ static bool is_dead(const struct ibal_fmr_mapping *mapping)
 static void fmr_creation(void)
 {
 	struct ibal_fmr *fmr = MADE("memory alloc_mr query_port " NEW_QUEUE,
-				    ibal_fmr_create(rig.domain, &usual));
+				    ibal_fmr_create(fix.domain, &usual));
 	struct ibal_fmr_mapping mapping;
 
-	ENSURE(!ibal_fmr_map(fmr, rig_addresses(), RIG_PAGES, IOVA, &mapping) && works(&mapping));
+	ENSURE(!ibal_fmr_map(fmr, fix_addresses(), FIX_PAGES, IOVA, &mapping) && works(&mapping));
 }
 
 /* The third mapping takes a new MR. */
@@ -31,12 +31,12 @@ static void map_thrice(struct ibal_supplied_queue via)
 {
 	struct ibal_fmr_attr attr = usual;
 	struct ibal_fmr_mapping old, new = {};
-	const u64 *pages = rig_addresses();
+	const u64 *pages = fix_addresses();
 	struct ibal_fmr *fmr;
 
 	attr.max_maps = 2;
 	attr.via = via;
-	fmr = keep(ibal_fmr_create(rig.domain, &attr));
+	fmr = keep(ibal_fmr_create(fix.domain, &attr));
 	for (int count = 1; count <= 3; count++) {
 		old = new;
 		if (SWEPT("map_mr send_wr alloc_mr dereg_mr",
@@ -46,7 +46,7 @@ static void map_thrice(struct ibal_supplied_queue via)
 	}
 	SWEPT("send_wr", ibal_fmr_unmap(fmr));
 	ENSURE(is_dead(&new));
-	ENSURE(!ibal_fmr_map(fmr, pages, RIG_PAGES, IOVA, &new) && works(&new));
+	ENSURE(!ibal_fmr_map(fmr, pages, FIX_PAGES, IOVA, &new) && works(&new));
 }
 
 static void fmr_mappings(void)
@@ -56,18 +56,18 @@ static void fmr_mappings(void)
 
 static void fmr_supplied(void)
 {
-	map_thrice(rig_via());
+	map_thrice(fix_via());
 }
 
 static void fmr_batches(void)
 {
-	const u64 *pages = rig_addresses();
+	const u64 *pages = fix_addresses();
 	struct ibal_fmr_mapping mappings[2];
 	struct ibal_fmr *fmrs[2];
 
 	for (int at = 0; at < 2; at++) {
-		fmrs[at] = keep(ibal_fmr_create(rig.domain, &usual));
-		ENSURE(!ibal_fmr_map(fmrs[at], pages, RIG_PAGES, IOVA, &mappings[at]));
+		fmrs[at] = keep(ibal_fmr_create(fix.domain, &usual));
+		ENSURE(!ibal_fmr_map(fmrs[at], pages, FIX_PAGES, IOVA, &mappings[at]));
 	}
 	SWEPT("memory send_wr", ibal_fmr_unmap_all(fmrs, 2));
 	ENSURE(is_dead(&mappings[0]) && is_dead(&mappings[1]));
@@ -87,19 +87,19 @@ static void fmr_pool_creation(void)
 	struct ibal_fmr_mapping mapping;
 	struct ibal_fmr_pool *pool;
 
-	attr.fmr.via = rig_via();
+	attr.fmr.via = fix_via();
 	attr.min = 2;
-	pool = MADE("memory alloc_mr", ibal_fmr_pool_create(rig.domain, &attr));
-	ENSURE(!ibal_fmr_pool_map(pool, rig_addresses(), 1, IOVA, &mapping) && works(&mapping));
+	pool = MADE("memory alloc_mr", ibal_fmr_pool_create(fix.domain, &attr));
+	ENSURE(!ibal_fmr_pool_map(pool, fix_addresses(), 1, IOVA, &mapping) && works(&mapping));
 }
 
 /* The second mapping makes the pool grow, and the third makes it flush. */
 static void fmr_pool_mappings(void)
 {
 	struct ibal_fmr_pool_attr attr = pool_attr();
-	struct ibal_fmr_pool *pool = keep(ibal_fmr_pool_create(rig.domain, &attr));
+	struct ibal_fmr_pool *pool = keep(ibal_fmr_pool_create(fix.domain, &attr));
 	struct ibal_fmr_mapping mappings[3] = {}, released;
-	const u64 *pages = rig_addresses();
+	const u64 *pages = fix_addresses();
 
 	for (int at = 0; at < 3; at++) {
 		SWEPT("memory alloc_mr map_mr send_wr",

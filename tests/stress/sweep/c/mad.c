@@ -3,31 +3,32 @@
 
 #include <rdma/ib_mad.h>
 
-#include "rig.h"
+#include "fixture.h"
 
 #define QKEY	0x1234
 #define FILL	0x5a
 /* Two RMPP segments. */
 #define LARGE	400
 
+/* A fault can lose a datagram, which no event reports. */
 #define RETRY_MS	100
-#define MANY_RETRIES	50
+#define MANY_RETRIES	(TIME_LIMIT_MS / RETRY_MS)
 
 static struct ibal_pool_key *small_key(u32 min)
 {
 	struct ibal_mad_pool_attr attr = { .min = min, .max = 16, .grow = 1 };
-	struct ibal_mad_pool *pool = keep(ibal_mad_pool_create(rig.client, &attr));
+	struct ibal_mad_pool *pool = keep(ibal_mad_pool_create(fix.client, &attr));
 
-	return keep(ibal_pool_key_create(pool, rig.domain));
+	return keep(ibal_pool_key_create(pool, fix.domain));
 }
 
 static void mad_pools(void)
 {
 	struct ibal_mad_pool_attr attr = { .min = 2, .max = 2 };
-	struct ibal_mad_pool *pool = MADE("memory", ibal_mad_pool_create(rig.client, &attr));
-	struct ibal_pool_key *key = MADE("memory", ibal_pool_key_create(pool, rig.domain));
+	struct ibal_mad_pool *pool = MADE("memory", ibal_mad_pool_create(fix.client, &attr));
+	struct ibal_pool_key *key = MADE("memory", ibal_pool_key_create(pool, fix.domain));
 	struct ibal_mad *first = SWEPT("dma_map", ibal_mad_get(key));
-	struct ibal_mad *second = SWEPT("dma_map", ibal_mad_get_wait(key, SWEEP_PATIENCE_MS));
+	struct ibal_mad *second = SWEPT("dma_map", ibal_mad_get_wait(key, TIME_LIMIT_MS));
 
 	ENSURE(SWEPT("none", ibal_mad_pool_allocated(pool)) == 2);
 	ENSURE(SWEPT("none", ibal_pool_key_outstanding(key)) == 2);
@@ -39,7 +40,7 @@ static void mad_elements(void)
 {
 	struct ibal_pool_key *key = small_key(0), *other = small_key(0);
 	struct ibal_mad *mad = SWEPT("memory", ibal_mad_get(key));
-	struct ibal_mad *next = SWEPT("background", ibal_mad_get_wait(other, SWEEP_PATIENCE_MS));
+	struct ibal_mad *next = SWEPT("background", ibal_mad_get_wait(other, TIME_LIMIT_MS));
 	struct ib_sge sge;
 
 	if (!ENSURE(!IS_ERR(mad) && !IS_ERR(next)))
@@ -69,7 +70,7 @@ static void on_sent(struct ibal_mad *mad)
 {
 	send_status = ibal_mad_info_of(mad)->status;
 	ibal_mad_put(mad);
-	complete(&rig.called);
+	complete(&fix.called);
 }
 
 static const struct ibal_mad_endpoint_attr endpoint_attr = {
@@ -80,7 +81,7 @@ static const struct ibal_mad_endpoint_attr endpoint_attr = {
 static int send_to_self(struct ibal_pool_key *key, struct ibal_mad_endpoint *endpoint,
 			struct ibal_address *address)
 {
-	struct ibal_mad *mad = ibal_mad_get_wait(key, SWEEP_PATIENCE_MS);
+	struct ibal_mad *mad = ibal_mad_get_wait(key, TIME_LIMIT_MS);
 	int err;
 
 	if (IS_ERR(mad))
@@ -106,7 +107,7 @@ static bool mad_arrives(void)
 static bool gets_through(struct ibal_pool_key *key, struct ibal_mad_endpoint *endpoint,
 			 struct ibal_address *address)
 {
-	for (int sent = 0; sent < SWEEP_PATIENCE_MS / RETRY_MS; sent++) {
+	for (int sent = 0; sent < MANY_RETRIES; sent++) {
 		if (send_to_self(key, endpoint, address))
 			return false;
 		if (TRUE_WITHIN(RETRY_MS, READ_ONCE(inbox)))
@@ -119,8 +120,8 @@ static struct ibal_address *own_address(void)
 {
 	struct rdma_ah_attr path = {};
 
-	ENSURE(!address_of_self(rig.ib_device, &path));
-	return MADE("memory create_ah", ibal_address_create(rig.domain, &path));
+	ENSURE(!address_of_self(fix.ib_device, &path));
+	return MADE("memory create_ah", ibal_address_create(fix.domain, &path));
 }
 
 static void mad_endpoints(void)
@@ -146,8 +147,8 @@ static void mad_traffic(void)
 	struct rdma_ah_attr path = {};
 	int err;
 
-	ENSURE(!address_of_self(rig.ib_device, &path));
-	address = keep(ibal_address_create(rig.domain, &path));
+	ENSURE(!address_of_self(fix.ib_device, &path));
+	address = keep(ibal_address_create(fix.domain, &path));
 	do {
 		if (!endpoint || !ibal_is_live(endpoint))
 			endpoint = keep(ibal_mad_endpoint_open(key, &endpoint_attr));
@@ -179,7 +180,7 @@ static void on_outcome(void *context, int status, struct ibal_mad *mad, struct i
 	send_status = status;
 	ibal_mad_put(mad);
 	ibal_mad_put(response);
-	complete(&rig.called);
+	complete(&fix.called);
 }
 
 static const struct ibal_mad_agent_attr asking = { .port = 1, .mgmt_class = 0x33, .oui = 0x02ba13 };
@@ -200,7 +201,7 @@ static s64 start(typeof(ibal_mad_agent_send) *call, struct ibal_mad_agent *agent
 	struct ibal_mad_send_attr attr = {
 		.timeout_ms = RETRY_MS, .retries = retries, .done = on_outcome,
 	};
-	const struct ib_gid_attr *own = own_ip6_gid(rig.ib_device);
+	const struct ib_gid_attr *own = own_gid(fix.ib_device, IPV6_ADDR_UNICAST);
 	struct ibal_mad *mad;
 	s64 id;
 
@@ -209,7 +210,7 @@ static s64 start(typeof(ibal_mad_agent_send) *call, struct ibal_mad_agent *agent
 	memcpy(attr.to.gid, own->gid.raw, sizeof(attr.to.gid));
 	attr.to.source_gid_index = own->index;
 	rdma_put_gid_attr(own);
-	mad = ibal_mad_get_wait(key, SWEEP_PATIENCE_MS);
+	mad = ibal_mad_get_wait(key, TIME_LIMIT_MS);
 	id = PTR_ERR_OR_ZERO(mad) ?: ibal_mad_resize(mad, size);
 	if (!id) {
 		memset(ibal_mad_data(mad) + IB_MGMT_VENDOR_HDR, FILL, size - IB_MGMT_VENDOR_HDR);
@@ -233,12 +234,12 @@ static void mad_agents(void)
 	struct ibal_mad_agent *agent;
 	s64 id;
 
-	agent = MADE("memory", ibal_mad_agent_create(rig.device, key, &attr));
+	agent = MADE("memory", ibal_mad_agent_create(fix.device, key, &attr));
 	SWEPT_AS("ibal_mad_agent_send", "memory",
 		 outcome(start(ibal_mad_agent_send, agent, key, IB_MGMT_METHOD_SEND, 256, 0)));
 	/* Nobody serves this method. */
 	id = start(ibal_mad_agent_request, agent, key, 0x10, 256, MANY_RETRIES);
-	SWEPT("none", ibal_mad_agent_delay(agent, id, SWEEP_PATIENCE_MS));
+	SWEPT("none", ibal_mad_agent_delay(agent, id, TIME_LIMIT_MS));
 	SWEPT("none", ibal_mad_agent_cancel(agent, id));
 	ENSURE(outcome(id) == -ECANCELED);
 }
@@ -258,9 +259,9 @@ static void mad_requests(void)
 {
 	struct ibal_mad_agent_attr attr = serving();
 	struct ibal_pool_key *key = small_key(8);
-	struct ibal_mad_agent *asker = keep(ibal_mad_agent_create(rig.device, key, &asking));
+	struct ibal_mad_agent *asker = keep(ibal_mad_agent_create(fix.device, key, &asking));
 
-	keep(ibal_mad_agent_create(rig.device, key, &attr));
+	keep(ibal_mad_agent_create(fix.device, key, &attr));
 	SWEPT_AS("ibal_mad_agent_request", "memory background", ask(asker, key));
 }
 
@@ -269,7 +270,7 @@ const struct story mad_stories[] = {
 	STORY(mad_elements, "mock_iommu"),
 	STORY(mad_endpoints, "mock_bounce"),
 	STORY(mad_traffic, "mock_bounce"),
-	STORY(mad_agents, "rxe0"),
-	STORY(mad_requests, "rxe0"),
+	STORY(mad_agents, "under_test"),
+	STORY(mad_requests, "under_test"),
 	{}
 };

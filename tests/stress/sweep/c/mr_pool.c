@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /* The story of the drop-in for ib_mr_pool. */
 
-#include "rig.h"
+#include "fixture.h"
 
 #include <rdma/ibal_mr_pool.h>
 
@@ -11,9 +11,9 @@ static void drop_in(void)
 	struct ib_mr *mrs[2];
 	struct ib_qp *qp;
 
-	if (!ENSURE(!loopback_make(&rig.lent, rig.pd)))
+	if (!ENSURE(!loopback_make(&fix.lent, fix.pd)))
 		return;
-	qp = rig.lent.qp;
+	qp = fix.lent.qp;
 	list = &qp->rdma_mrs;
 	SWEPT("memory alloc_mr", ibal_mr_pool_init(qp, list, 2, IB_MR_TYPE_MEM_REG, 4, 0));
 	for (int at = 0; at < 2; at++)
@@ -22,7 +22,7 @@ static void drop_in(void)
 	for (int at = 0; at < 2 && ENSURE(mrs[at]); at++)
 		ibal_mr_pool_put(qp, list, mrs[at]);
 	if (!SWEPT("dereg_mr destroy_qp", ibal_mr_pool_destroy_qp(qp, NULL)))
-		rig.lent.qp = NULL;
+		fix.lent.qp = NULL;
 }
 
 const struct story mr_pool_stories[] = {

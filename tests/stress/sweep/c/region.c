@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Stories of regions and the cache. On rxe, the provider pins user memory itself. */
 
-#include "rig.h"
+#include "fixture.h"
 
 #define REGISTRATION "memory alloc_mr map_mr send_wr"
 
@@ -15,14 +15,14 @@ static struct ibal_extent working(struct ibal_region *region)
 	struct ibal_extent extent = {};
 
 	SWEPT("none", ibal_region_query(region, &extent));
-	ENSURE(extent.length == RIG_BYTES && works(&extent));
+	ENSURE(extent.length == FIX_BYTES && works(&extent));
 	return extent;
 }
 
 /* Most stories leave out the making of a private queue, which the first one has. */
 static struct ibal_region_attr through_lent_queue(void)
 {
-	return (struct ibal_region_attr){ .access = ALL_RIGHTS, .via = rig_via() };
+	return (struct ibal_region_attr){ .access = ALL_RIGHTS, .via = fix_via() };
 }
 
 static void region_kernel(void)
@@ -32,9 +32,9 @@ static void region_kernel(void)
 	struct ibal_extent extent;
 
 	region = MADE(REGISTRATION " " NEW_QUEUE,
-		      ibal_region_kernel(rig.domain, rig.memory, RIG_BYTES, &attr));
+		      ibal_region_kernel(fix.domain, fix.memory, FIX_BYTES, &attr));
 	extent = working(region);
-	ENSURE(MADE("none", ibal_region_find_lkey(rig.client, extent.lkey, 0)) == region);
+	ENSURE(MADE("none", ibal_region_find_lkey(fix.client, extent.lkey, 0)) == region);
 	SWEPT("dereg_mr", ibal_destroy(region));
 	/* The one way to learn that a key was kept. */
 	ENSURE(key_is_dead(extent.iova, extent.rkey) ==
@@ -49,39 +49,39 @@ static void region_shared(void)
 	attr.cookie_len = 5;
 	attr.cookie_access = ALL_RIGHTS;
 	working(MADE(REGISTRATION,
-		     ibal_region_pages(rig.domain, rig.pages, RIG_PAGES, 0, RIG_BYTES, &attr)));
+		     ibal_region_pages(fix.domain, fix.pages, FIX_PAGES, 0, FIX_BYTES, &attr)));
 	attr.join_only = true;
-	working(MADE("memory", ibal_region_kernel(rig.domain, rig.memory, RIG_BYTES, &attr)));
+	working(MADE("memory", ibal_region_kernel(fix.domain, fix.memory, FIX_BYTES, &attr)));
 }
 
 static void region_user(void)
 {
 	struct ibal_region_attr attr = through_lent_queue();
-	void __user *user = rig_user();
+	void __user *user = fix_user();
 	struct ibal_region *region;
 
-	region = MADE(REGISTRATION, ibal_region_user(rig.domain, user, RIG_BYTES, &attr));
+	region = MADE(REGISTRATION, ibal_region_user(fix.domain, user, FIX_BYTES, &attr));
 	working(region);
-	working(MADE(REGISTRATION, ibal_region_again(rig.domain, region, &attr)));
+	working(MADE(REGISTRATION, ibal_region_again(fix.domain, region, &attr)));
 	ENSURE(!ibal_destroy(region));
 }
 
 static void cache_creation(void)
 {
 	struct ibal_cache_attr attr = { .max_entries = 2 };
-	struct ibal_cache *cache = MADE("memory", ibal_cache_create(rig.domain, &attr));
+	struct ibal_cache *cache = MADE("memory", ibal_cache_create(fix.domain, &attr));
 	struct ibal_cache_owner *owner = MADE("memory", ibal_cache_owner_create(cache));
 	struct ibal_lease lease;
 
-	ENSURE(!ibal_lease_get(owner, IBAL_SPACE_KERNEL, (unsigned long)rig.memory, RIG_BYTES,
+	ENSURE(!ibal_lease_get(owner, IBAL_SPACE_KERNEL, (unsigned long)fix.memory, FIX_BYTES,
 			       ALL_RIGHTS, &lease) && works(&lease.extent));
 }
 
 /* The cache has one entry, so the second miss evicts the first. */
 static void lease_in(enum ibal_space space, unsigned long start)
 {
-	struct ibal_cache_attr attr = { .max_entries = 1, .via = rig_via() };
-	struct ibal_cache *cache = keep(ibal_cache_create(rig.domain, &attr));
+	struct ibal_cache_attr attr = { .max_entries = 1, .via = fix_via() };
+	struct ibal_cache *cache = keep(ibal_cache_create(fix.domain, &attr));
 	struct ibal_cache_owner *owner = keep(ibal_cache_owner_create(cache));
 	struct ibal_lease lease = {}, again;
 	struct ibal_extent extent;
@@ -96,26 +96,26 @@ static void lease_in(enum ibal_space space, unsigned long start)
 		SWEPT("none", ibal_lease_release(owner, &again));
 		ENSURE(!ibal_lease_release(owner, &lease));
 	}
-	if (SWEPT("dereg_mr", ibal_cache_flush(cache, space, start, RIG_BYTES)) >= 0)
+	if (SWEPT("dereg_mr", ibal_cache_flush(cache, space, start, FIX_BYTES)) >= 0)
 		ENSURE(key_is_dead(extent.iova, extent.rkey));
 }
 
 static void cache_kernel(void)
 {
-	lease_in(IBAL_SPACE_KERNEL, (unsigned long)rig.memory);
+	lease_in(IBAL_SPACE_KERNEL, (unsigned long)fix.memory);
 }
 
 static void cache_user(void)
 {
-	lease_in(IBAL_SPACE_USER, (unsigned long)rig_user());
+	lease_in(IBAL_SPACE_USER, (unsigned long)fix_user());
 }
 
 const struct story region_stories[] = {
 	STORY(region_kernel, "mock_iommu"),
 	STORY(region_shared, "mock_iommu"),
-	STORY(region_user, "mock_iommu rxe0"),
+	STORY(region_user, "mock_iommu under_test"),
 	STORY(cache_creation, "mock_iommu"),
 	STORY(cache_kernel, "mock_iommu"),
-	STORY(cache_user, "mock_iommu rxe0"),
+	STORY(cache_user, "mock_iommu under_test"),
 	{}
 };

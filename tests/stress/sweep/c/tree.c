@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Stories of clients, domains, lent queues and the life cycle. */
 
-#include "rig.h"
+#include "fixture.h"
 
 static void count_up(void *context, struct ibal_device *device, struct ib_device *ib_device)
 {
@@ -21,7 +21,7 @@ static void clients(void)
 	};
 	struct ibal_client *client = SWEPT("memory", ibal_client_open_for(THIS_MODULE, &attr));
 
-	ENSURE(ibal_is_live(MADE("none", ibal_device_get(client, rig.ib_device))));
+	ENSURE(ibal_is_live(MADE("none", ibal_device_get(client, fix.ib_device))));
 	ENSURE(devices >= 3);
 	ibal_client_close(client);
 	ENSURE(!devices);
@@ -31,21 +31,21 @@ static bool domain_works(struct ibal_domain *domain)
 {
 	struct rdma_ah_attr path = {};
 
-	return !address_of_self(rig.ib_device, &path) &&
+	return !address_of_self(fix.ib_device, &path) &&
 	       !IS_ERR(keep(ibal_address_create(domain, &path)));
 }
 
 static void domains(void)
 {
-	ENSURE(domain_works(MADE("memory alloc_pd", ibal_domain_create(rig.device))));
-	ENSURE(domain_works(MADE("memory alloc_pd", ibal_domain_shared(rig.device))));
-	ENSURE(domain_works(MADE("memory", ibal_domain_lend(rig.device, rig.pd))));
-	SWEPT("none", ibal_domain_forbid_relaxed(rig.domain));
+	ENSURE(domain_works(MADE("memory alloc_pd", ibal_domain_create(fix.device))));
+	ENSURE(domain_works(MADE("memory alloc_pd", ibal_domain_shared(fix.device))));
+	ENSURE(domain_works(MADE("memory", ibal_domain_lend(fix.device, fix.pd))));
+	SWEPT("none", ibal_domain_forbid_relaxed(fix.domain));
 }
 
 static void on_release(void *context)
 {
-	complete(&rig.called);
+	complete(&fix.called);
 }
 
 static void life_cycle(void)
@@ -54,21 +54,21 @@ static void life_cycle(void)
 	struct ibal_queue *queue;
 	u64 id = 0;
 
-	ENSURE(!loopback_make(&rig.lent, rig.pd));
-	attr.qp = rig.lent.qp;
+	ENSURE(!loopback_make(&fix.lent, fix.pd));
+	attr.qp = fix.lent.qp;
 	/* ib_drain_qp() warns if a verb fails under it, so this has a stop of its own. */
 	attr.stop = on_release;
-	queue = MADE("memory", ibal_queue_lend(rig.domain, &attr));
-	ENSURE(!completion_done(&rig.called));
+	queue = MADE("memory", ibal_queue_lend(fix.domain, &attr));
+	ENSURE(!completion_done(&fix.called));
 	if (!SWEPT("none", ibal_queue_enter(queue)))
 		ibal_queue_leave(queue);
 	MADE("none", ibal_get(queue));
 	SWEPT("memory", ibal_id(queue, &id));
-	ENSURE(MADE("none", ibal_find(rig.client, IBAL_TYPE_QUEUE, id)) == queue);
+	ENSURE(MADE("none", ibal_find(fix.client, IBAL_TYPE_QUEUE, id)) == queue);
 	SWEPT("none", ibal_try_destroy(queue));
 	ENSURE(was_called());
-	SWEPT("none", ibal_when_released(rig.domain, on_release, NULL));
-	SWEPT("none", ibal_destroy_async(rig.domain));
+	SWEPT("none", ibal_when_released(fix.domain, on_release, NULL));
+	SWEPT("none", ibal_destroy_async(fix.domain));
 	ENSURE(was_called());
 }
 

@@ -239,8 +239,11 @@ void sweep(const struct sweep_story *story)
 	if (only && !has_word(only, story->name))
 		return;
 	strscpy(devices, story->devices);
-	while (rest)
-		sweep_on(story, strsep(&rest, " "));
+	while (rest) {
+		const char *name = strsep(&rest, " ");
+
+		sweep_on(story, strcmp(name, "under_test") ? name : ibal_test_env.device);
+	}
 }
 EXPORT_SYMBOL_GPL(sweep);
 
