@@ -24,8 +24,9 @@ lint() {
 kunit_suites_are_named() {
 	find rust tests/modules -name '*.rs' \
 		-exec sed -nE 's/^\s*#\[(\w+::)*kunit_tests\((\w+)\)\].*/\2/p' {} + -o -name '*.c' \
-		-exec sed -nE '/struct kunit_suite .*= \{/,/^\}/s/^\s*\.name\s*= "(.*)",$/\1/p' {} + |
-		sort | diff - <(sed -n '/^run_kunit/,${/^\t/p}' tests/selftests/*.sh | grep -oE '\w+' | sort -u)
+		-exec sed -nE 's/^RIG_SUITE\("(\w+)".*/\1/p
+			/struct kunit_suite .*= \{/,/^\}/s/^\s*\.name\s*= "(.*)",$/\1/p' {} + |
+		sort | diff - <(sed -sn '/^run_kunit/,${/^\t/p}' tests/selftests/*.sh | grep -oE '\w+' | sort -u)
 }
 
 plan 9

@@ -10,15 +10,12 @@
 struct ibal_test_env ibal_test_env;
 EXPORT_SYMBOL_GPL(ibal_test_env);
 
-#define TEXT_PARAM(name) \
-	module_param_string(name, ibal_test_env.name, sizeof(ibal_test_env.name), 0444)
-
 module_param_named(time_limit, ibal_test_env.time_limit, uint, 0444);
-TEXT_PARAM(device);
-TEXT_PARAM(ip4);
-TEXT_PARAM(ip6);
-TEXT_PARAM(siw_device);
-TEXT_PARAM(siw_ip4);
+module_param_string(device, ibal_test_env.device, sizeof(ibal_test_env.device), 0444);
+module_param_string(ip4, ibal_test_env.ip4, sizeof(ibal_test_env.ip4), 0444);
+module_param_string(ip6, ibal_test_env.ip6, sizeof(ibal_test_env.ip6), 0444);
+module_param_string(siw_device, ibal_test_env.siw_device, sizeof(ibal_test_env.siw_device), 0444);
+module_param_string(siw_ip4, ibal_test_env.siw_ip4, sizeof(ibal_test_env.siw_ip4), 0444);
 
 void ibal_test_skip(const char *reason)
 {

@@ -112,7 +112,7 @@ mod tests {
     fn a_cancel_that_races_the_response_completes_once() -> Result {
         need_ip6!();
         let fx = Fixture::new()?;
-        let _server = fx.agent().serve(&[GET], |mad, _| Some(mad))?;
+        let server = fx.agent().serve(&[GET], |mad, _| Some(mad))?;
         let client = fx.agent().build()?;
         let mut random = Random(7);
         for round in 0..30 {
@@ -122,6 +122,28 @@ mod tests {
             let expected = client.cancel(id).ok().map(|()| ECANCELED);
             assert_eq!(fx.next_error()?, expected);
         }
+        // It still has the responses that nobody has acknowledged.
+        drop(server);
+        assert!(fx.settles());
+        Ok(())
+    }
+
+    #[test]
+    fn the_response_to_a_cancelled_request_is_given_up() -> Result {
+        need_ip6!();
+        let _short = Timeout::Response.shorten(1);
+        let (fx, arrived, cancelled) = (Fixture::new()?, Mailbox::new()?, Mailbox::new()?);
+        let (arrive, cancel) = (arrived.sender(), cancelled.sender());
+        let _server = fx.agent().serve(&[GET], move |mad, _| {
+            arrive(());
+            cancelled.take().ok().map(|()| mad)
+        })?;
+        let client = fx.agent().build()?;
+        let id = fx.ask(&client, GET, 856, no_retry())?;
+        arrived.take()?;
+        client.cancel(id)?;
+        assert_eq!(fx.next_error()?, Some(ECANCELED));
+        cancel(());
         assert!(fx.settles());
         Ok(())
     }
