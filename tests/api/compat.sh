@@ -15,7 +15,7 @@ missing() { scripts/in-toolchain --bind "$SCRATCH" python3 -B tests/api/compat/m
 # all_found KIND REGEX TEXT: for each name of that kind, REGEX with it in place of % matches TEXT.
 all_found() {
 	local name names status=0
-	read -ra names < <(sed -n "s/^$1 //p" tests/api/compat/commands) || return
+	read -ra names < <(sed -n "s/^$1 //p" tests/api/compat/commands | xargs | grep .) || return
 	for name in "${names[@]}"; do
 		grep -qE -- "${2/\%/$name}" <<<"$3" || { echo "$1 $name is gone"; status=1; }
 	done
@@ -40,4 +40,5 @@ help=$(make help)
 check "make has its targets" all_found make '^\.PHONY:.* %( |$)' "$(<Makefile)"
 check "and its variables" all_found make-variable '\b%\b' "$help"
 check "scripts/vm has its options" all_found vm '^ +% ' "$(scripts/vm --help 2>&1)"
-check "the environment is still read" all_found environment '\$\{%:?-' "$(cat scripts/vm scripts/setup/common.sh)"
+check "the environment is still read" all_found environment '\$\{%:?-' \
+	"$(cat scripts/vm scripts/setup/common.sh tests/selftests/lib/link.sh)"

@@ -29,7 +29,7 @@ verdicts() { sed -nE 's/^(ok|not ok) [0-9]+ selftests: ibal: [^ ]+( # SKIP)?.*/\
 skips() { sed -nE 's/^# .*# SKIP //p' "$SCRATCH/$1" | sort -u; }
 scripts_with() { grep -lE "$1" tests/selftests/*.sh | wc -l; }
 
-plan 16
+plan 20
 check_fails "it needs a directory" "DESTDIR=DIR" make kselftest-install
 mkdir "$tree" && echo other:test.sh >"$tree/kselftest-list.txt"
 require "it installs for the debug kernel" make kselftest-install KERNEL=debug DESTDIR="$tree"
@@ -43,6 +43,10 @@ check_equal "the debug kernel has all that config asks for" "" \
 	"$(grep -vxFf "$(scripts/setup/kernel debug)/build/.config" tests/selftests/config)"
 
 check "the stock kernel runs them, beside another device" away stock own <<-'END'
+	for setting in IBAL_DEVICE=absent IBAL_ADDRESS=192.0.2.99 'IBAL_DEVICE=rxe0 IBAL_ADDRESS=127.0.0.1'; do
+		env $setting ibal/rping.sh
+		echo "status $?"
+	done >../refusals
 	./run_kselftest.sh -c ibal
 END
 all=$(scripts_with .) lacking=$(scripts_with 'run_kunit|need_siw|need_mock_dma')
@@ -50,24 +54,36 @@ check_equal "all pass that can run there" "$((all - lacking)) ok $lacking ok # S
 check_equal "the others say what they need" \
 	$'needs KUnit, with its results in debugfs\nneeds siw\nneeds swiotlb=force and an IOMMU' "$(skips own)"
 
-check "the debug kernel runs them on a given device" away debug given --iommu --append swiotlb=force <<-'END'
-	for setting in IBAL_DEVICE=absent IBAL_ADDRESS=192.0.2.99 'IBAL_DEVICE=rxe0 IBAL_ADDRESS=127.0.0.1'; do
-		env $setting ibal/rping.sh
-		echo "status $?"
-	done >../refusals
-	state() { rdma dev show rxe0; rdma link show rxe0; ip address show dummy0; }
-	state >../before
-	ip monitor link address dev dummy0 >../changes &
-	rdma monitor >../events &
-	IBAL_DEVICE=rxe0 IBAL_ADDRESS=192.0.2.1 ./run_kselftest.sh -c ibal || exit
-	state >../after
-END
-whole=$(scripts_with '^need_own_link')
-check_equal "all pass that leave it as it is" "$((all - whole)) ok $whole ok # SKIP" "$(verdicts given)"
-check_equal "nothing else is skipped" "would delete or reconfigure the device" "$(skips given)"
-check "the device is the same one, as it was" cmp "$SCRATCH"/{before,after}
-check_equal "and nothing changed it in between" "" "$(cat "$SCRATCH/changes"; grep rxe0 "$SCRATCH/events")"
-check "such a change would have been seen" grep siw_ibal "$SCRATCH/events"
+# given KERNEL ARGUMENTS [VM_OPTION]...: three results.
+given() {
+	check "the $1 kernel runs them on a given device" away "$1" "given-$1" "${@:3}" <<-END
+		state() { rdma dev show rxe0; rdma link show rxe0; ip address show dummy0; }
+		state >../before
+		ip monitor link address dev dummy0 >../changes &
+		rdma monitor >../events &
+		IBAL_DEVICE=rxe0 IBAL_ADDRESS=192.0.2.1 ./run_kselftest.sh $2 || exit
+		state >../after
+		cp ../events ../events-until-end; cp ../changes ../changes-until-end
+		rdma link delete rxe0; ip link set dummy0 down
+		until grep -q rxe0 ../events && test -s ../changes; do sleep 0.1; done
+	END
+	check "the device is the same one, as it was" cmp "$SCRATCH"/{before,after}
+	check_equal "and its monitors saw no change" "" \
+		"$(cat "$SCRATCH/changes-until-end"; grep rxe0 "$SCRATCH/events-until-end")"
+}
+
+given stock '-c ibal'
+whole=$(scripts_with 'run_kunit|need_siw|need_mock_dma|^need_own_link')
+check_equal "all pass that leave it as it is" "$((all - whole)) ok $whole ok # SKIP" "$(verdicts given-stock)"
+check_equal "there is one more reason to skip" "would delete or reconfigure the device" \
+	"$(skips given-stock | grep -vxFf <(skips own))"
+
+# Those that use the device, and that the stock kernel cannot run.
+mapfile -t rest < <(cd tests/selftests && grep -lE 'run_kunit|need_siw' ./*.sh | xargs grep -l ^need_link)
+given debug "${rest[*]/#.\//-t ibal:}" --iommu --append swiotlb=force
+check_equal "they pass too" "${#rest[@]} ok" "$(verdicts given-debug)"
+check_equal "with no other skip" "would delete or reconfigure the device" "$(skips given-debug)"
+
 check_match "a wrong setting fails, and is named" \
 	"no RDMA device is named 'absent'.*status 1.*no interface has.*status 1.*not port 1 of rxe0.status 1" \
 	"$(<"$SCRATCH/refusals")"
