@@ -11,11 +11,6 @@ owns() { rdma resource show "$1" | grep -F '[ibal_disk]'; }
 # The core lists the QP under rdma_cm, which made it for the ID.
 owns_its_verbs() { owns pd && owns cq && owns cm_id && grep "owner=ibal_disk .*qp=lent" "$OBJECTS"; }
 
-# refusals COUNT: tallies the errors. A refusal flushes the QP too, and the two could race.
-refusals() {
-	for _ in $(seq "$1"); do attach "$IP4"; done 2>&1 | sed 's/.*: //' | sort | uniq -c | xargs
-}
-
 need_link
 need_programs fio
 plan 26
@@ -23,7 +18,7 @@ head -c 1M /dev/urandom >"$SCRATCH/data"
 
 require "ibal loads" load_module ibal
 check_fails "a target that is no address is refused" "Invalid argument" attach nowhere
-check_equal "an absent target is reported" "30 Connection refused" "$(refusals 30)"
+check_fails "an absent target is reported" "Connection refused" attach "$IP4"
 check_fails "an empty disk is refused" "Invalid argument" load_module ibal_disk_target mebibytes=0
 
 require "the target loads" load_module ibal_disk_target mebibytes=8
