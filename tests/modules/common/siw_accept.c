@@ -2,8 +2,8 @@
 /*
  * Mends a lost wake-up in siw. siw_accept() sends the MPA reply, and only then installs the QP's
  * sk_data_ready(). A first message that arrives in between stays in the socket for good, with any
- * ULP. So watch the first data of each kernel socket, and if it is still unread when the socket
- * has a new callback, call that.
+ * ULP. So watch the first data of each socket that the kernel uses, and if it is still unread when
+ * the socket has a new callback, call that.
  */
 
 #include <linux/module.h>
@@ -55,8 +55,8 @@ static void on_data_ready(void *unused, const struct sock *socket)
 	struct sock *sk = (struct sock *)socket;
 	struct unread *unread;
 
-	if (!sk->sk_kern_sock || !sk_is_tcp(sk) || sk->sk_state != TCP_ESTABLISHED ||
-	    tcp_sk(sk)->data_segs_in > FIRST_SEGMENTS)
+	if (!READ_ONCE(sk->sk_user_data) || !sk_is_tcp(sk) ||
+	    sk->sk_state != TCP_ESTABLISHED || tcp_sk(sk)->data_segs_in > FIRST_SEGMENTS)
 		return;
 	unread = kmalloc_obj(*unread, GFP_ATOMIC);
 	if (!unread)
