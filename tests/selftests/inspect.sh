@@ -35,7 +35,7 @@ echo 1 >$TRACING/events/ibal/ibal_object/enable
 load_module ibal_test_lender
 check_equal "the tree has one line for each object" \
 	"adapter id=N owner=ibal state=live refs=2 name=$LINK
-client id=N owner=lender state=live refs=2
+client id=N owner=lender state=live refs=$((2 + $(wc -w <<<"$OTHER_LINKS")))
   device id=N owner=lender state=live refs=3 uses=N name=$LINK
     domain id=N owner=lender state=live refs=2 pd=lent
       queue id=N owner=lender state=live refs=1 qpn=N qp=lent" \
@@ -62,7 +62,8 @@ echo 0 >$TRACING/events/ibal/ibal_mr/enable
 check_equal "a tracepoint follows each MR" "mapped registering idle mapped registering idle" \
 	"$(sed -nE 's/.*ibal_mr: pool=[0-9]+ rkey=0x[0-9a-f]+ state=//p' $TRACING/trace | xargs)"
 check_match "rdma resource shows our MRs" 'comm \[ibal\]' "$(rdma resource show mr)"
-check_match "the pool has its counters" '^fast_reg_pool id=[0-9]+ owner=ibal_rping .* gets=2 ' "$(<"$STATS")"
+check_match "the pool has its counters" '^fast_reg_pool id=[0-9]+ owner=ibal_rping .* gets=2 ' \
+	"$(grep -v ' gets=0 ' "$STATS")"
 unload_module ibal_rping
 
 rest_needs_own_link

@@ -9,7 +9,8 @@
 
 is_empty() { local text; text=$(ask "$IP6" "$1") && [ -z "$text" ]; }
 count() { objects | grep -c "^ *$1 .*owner=ibal_mad_store "; }
-only_the_server() { [ "$(count mad_agent) $(count mad_pool) $(count cm_id)" = "1 1 0" ]; }
+only_the_server() { [ "$(count mad_agent) $(count mad_pool) $(count cm_id)" = "1 $((1 + other_pools)) 0" ]; }
+only_the_client() { [ "$(count client) $(count mad_pool) $(objects | wc -l)" = "1 $other_pools $((1 + other_pools))" ]; }
 # A request's own agent has the same owner, and goes in the background.
 server_received() { wait_until only_the_server && counter mad_agent ibal_mad_store received; }
 
@@ -24,6 +25,8 @@ need_ip6
 plan 15
 # A request that timed out would arrive twice.
 require "load" load_module ibal_mad_store timeout_ms=$((TIME_LIMIT * 1000))
+# The pools for other devices are directly under the client too.
+other_pools=$((${#OTHER_LINKS} ? $(count mad_pool) - 1 : 0))
 
 check "a key starts empty" is_empty 15
 check "values in one MAD, and in several" stores "$IP6" 1 216 217 1000 4000
@@ -37,7 +40,7 @@ check "requests leave nothing behind" wait_until only_the_server
 
 rest_needs_own_link
 check "the link is deleted" link_delete
-check "only the client is left" wait_until tree_is client
+check "only the client is left" wait_until only_the_client
 require "the link comes back" link_add
 check "the new device has a store of its own" is_empty 0
 check "all unloads" unload_module ibal_mad_store ibal
