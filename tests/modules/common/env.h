@@ -5,6 +5,7 @@
 #define IBAL_TESTS_ENV_H
 
 #include <linux/inet.h>
+#include <linux/iopoll.h>
 #include <rdma/ib_verbs.h>
 
 /* rig.rs mirrors this. A string is empty if the machine has no such thing. */
@@ -23,6 +24,10 @@ extern struct ibal_test_env ibal_test_env;
 
 #define TIME_LIMIT	secs_to_jiffies(ibal_test_env.time_limit)
 #define TIME_LIMIT_MS	((u32)(ibal_test_env.time_limit * MSEC_PER_SEC))
+
+#define TRUE_WITHIN(msecs, condition) \
+	(!poll_timeout_us(cpu_relax(), condition, 1000, (u64)(msecs) * USEC_PER_MSEC, false))
+#define EVENTUALLY(condition) TRUE_WITHIN(TIME_LIMIT_MS, condition)
 
 /* A time-out that does not pass during a test. */
 #define NEVER_MS	3600000

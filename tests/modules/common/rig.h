@@ -9,7 +9,6 @@
 #define IBAL_TESTS_RIG_H
 
 #include <kunit/test.h>
-#include <linux/iopoll.h>
 #include <linux/irq_work.h>
 #include <rdma/ibal.h>
 #include <rdma/rdma_cm.h>
@@ -22,8 +21,6 @@
 #define EXPECT(actual, expected) KUNIT_EXPECT_EQ(test, (long)(actual), (long)(expected))
 #define ASSERT(actual, expected) KUNIT_ASSERT_EQ(test, (long)(actual), (long)(expected))
 
-#define EVENTUALLY(condition) \
-	(!poll_timeout_us(cpu_relax(), condition, 1000, (u64)TIME_LIMIT_MS * USEC_PER_MSEC, false))
 #define WAIT_UNTIL(condition)	KUNIT_ASSERT_TRUE_MSG(test, EVENTUALLY(condition), #condition)
 #define WAIT_FOR(completion)	ASSERT(!!wait_for_completion_timeout(completion, TIME_LIMIT), true)
 

@@ -11,8 +11,6 @@
 #ifndef IBAL_TESTS_SWEEP_H
 #define IBAL_TESTS_SWEEP_H
 
-#include <linux/iopoll.h>
-
 #include "common/env.h"
 
 struct sweep_story {
@@ -57,9 +55,5 @@ void sweep_complain(const char *what, int line);
 #define SWEPT(faults, call) SWEPT_AS(#call, faults, call)
 
 #define ENSURE(condition) ((condition) || (sweep_complain(#condition, __LINE__), false))
-
-#define TRUE_WITHIN(msecs, condition) \
-	(!poll_timeout_us(cpu_relax(), condition, 1000, (u64)(msecs) * USEC_PER_MSEC, false))
-#define EVENTUALLY(condition) TRUE_WITHIN(TIME_LIMIT_MS, condition)
 
 #endif /* IBAL_TESTS_SWEEP_H */
