@@ -45,6 +45,8 @@ impl kernel::InPlaceModule for Ibal {
     fn init(_module: &'static ThisModule) -> impl PinInit<Self, Error> {
         // SAFETY: This is the only call, and comes before any ULP can be loaded.
         unsafe { mr::region::init() };
+        // SAFETY: This is the only call, and comes before any cache can be made.
+        unsafe { sys::pin_caches::init() };
         try_pin_init!(Self {
             // SAFETY: This is the only call. The field is made first and dropped last.
             _lanes: unsafe { sys::work::Lanes::new() }?,

@@ -18,6 +18,7 @@ pub(crate) mod latch;
 pub(crate) mod log;
 pub(crate) mod memory;
 pub(crate) mod module;
+pub(crate) mod pin_caches;
 pub(crate) mod pinning;
 pub(crate) mod promise;
 pub(crate) mod random;

@@ -19,7 +19,8 @@ use super::private_queue::PrivateQueue;
 use crate::{
     object::{impl_destroy, Handle, Kind, Node, Resource},
     sys::{
-        address_space::SpaceId, flags_lock::FlagsLock, hint::Hint, shrinker::Shrinker, work::Job,
+        address_space::SpaceId, flags_lock::FlagsLock, hint::Hint, pin_caches, shrinker::Shrinker,
+        work::Job,
     },
     verbs::{domain::DomainInner, kinds},
 };
@@ -118,7 +119,8 @@ impl Resource for CacheInner {
         drop(queue);
         self.reaper.stop();
         // The owners are released, so every entry is idle or doomed.
-        self.evict(None, usize::MAX);
+        self.evict(usize::MAX);
+        pin_caches::remove(self.node.id());
     }
 
     fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

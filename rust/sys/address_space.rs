@@ -45,26 +45,30 @@ pub(super) fn current_mm(task: &CurrentTask) -> Result<&MmWithUser> {
     task.mm().ok_or(ESRCH)
 }
 
+/// Fails with `EFAULT` if `span` of the calling process has a hole, and with `EACCES` if a mapping
+/// there lacks the rights. Sleeps.
+pub(crate) fn check_mapped(span: Span, write: bool) -> Result {
+    let task = current!();
+    let needed = if write { flags::WRITE } else { flags::READ };
+    let (mappings, mut address) = (current_mm(task)?.mmap_read_lock(), span.start());
+    while address <= span.last() {
+        match mappings.vma_lookup(address) {
+            None => return Err(EFAULT),
+            Some(vma) if vma.flags() & needed == 0 => return Err(EACCES),
+            Some(vma) => address = vma.end(),
+        }
+    }
+    Ok(())
+}
+
 /// Tells why the calling process's `span` gave `EFAULT`: that again for a hole or for memory that
 /// cannot be pinned, and `EACCES` for a mapping without the rights.
 #[cold]
 pub(crate) fn explain_fault(span: Span, write: bool) -> Error {
-    let task = current!();
-    let Ok(mm) = current_mm(task) else {
-        return ESRCH;
-    };
-    let needed = if write { flags::WRITE } else { flags::READ };
-    let (mappings, mut address) = (mm.mmap_read_lock(), span.start());
-    while address <= span.last() {
-        match mappings.vma_lookup(address) {
-            None => return EFAULT,
-            Some(vma) if vma.flags() & needed == 0 => return EACCES,
-            Some(vma) => address = vma.end(),
-        }
-    }
-    drop(mappings);
-    let why = "is past the end of its file, or of a kind that cannot be pinned for long";
-    explain(EFAULT, fmt!("user memory {}", why))
+    check_mapped(span, write).err().unwrap_or_else(|| {
+        let why = "is past the end of its file, or of a kind that cannot be pinned for long";
+        explain(EFAULT, fmt!("user memory {}", why))
+    })
 }
 
 /// What a [`Watch`] tells.
@@ -142,9 +146,12 @@ impl<T: Changed> Watch<T> {
     unsafe extern "C" fn invalidate(
         notifier: *mut bindings::mmu_interval_notifier,
         _range: *const bindings::mmu_notifier_range,
-        _sequence: c_ulong,
+        sequence: c_ulong,
     ) -> bool {
-        // The sequence number serves only a second `mmu_interval_read_begin`, and there is none.
+        // This makes `mmu_interval_read_begin` wait for the end of the change. It needs no lock,
+        // since `changed` takes the place of `mmu_interval_read_retry`.
+        // SAFETY: The notifier is inserted, and `sequence` is the one that we were given.
+        unsafe { bindings::ibal_helper_mmu_interval_set_seq(notifier, sequence) };
         // SAFETY: The notifier starts a `Subscription<T>`, and removing it waits for this call.
         unsafe { &(*notifier.cast::<Subscription<T>>()).target }.changed();
         true

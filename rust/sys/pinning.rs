@@ -6,6 +6,7 @@ use super::{
     address_space::{current_mm, explain_fault, SpaceId},
     frame::Frame,
     memory::AnyVec,
+    pin_caches,
     reclaim::{self, Budget},
     span::Span,
 };
@@ -40,10 +41,40 @@ pub(crate) fn check_allowance(pages: i64) -> Result {
     allowed.then_some(()).ok_or(EDQUOT)
 }
 
-/// Fails with `EDQUOT` if pinning `span` would take the calling process past its limit.
-pub(crate) fn check_limit(span: Span) -> Result {
-    let pinned = pinned_pages(current_mm(current!())?).load(Relaxed);
-    check_allowance(pinned.saturating_add(span.pages() as i64))
+/// Makes room for `span` under the limit of the calling process, as [`unpin_idle`] does.
+pub(crate) fn make_room(span: Span, write: bool) -> Result {
+    let task = current!();
+    let pinned = pinned_pages(current_mm(task)?);
+    let fits = || check_allowance(pinned.load(Relaxed).saturating_add(span.pages() as i64));
+    fits().or_else(|_| unpin_idle(span, write, &fits))
+}
+
+/// Has the caches give up idle entries of the calling process in turn, until `span` `fits`. Sleeps.
+///
+/// Fails with `EDQUOT` if they have too few. No entry goes for a span that could not be pinned.
+#[cold]
+fn unpin_idle(span: Span, write: bool, fits: &dyn Fn() -> Result) -> Result {
+    check_allowance(span.pages() as i64)?;
+    check_pinnable(span, write)?;
+    let space = SpaceId::current()?;
+    loop {
+        let mut unpinned = false;
+        for cache in pin_caches::all() {
+            cache.settle(space);
+            if fits().is_ok() {
+                return Ok(());
+            }
+            unpinned |= cache.unpin_one(space);
+        }
+        if !unpinned {
+            return fits();
+        }
+    }
+}
+
+/// Pins `span` for a moment. Sleeps. Fails like [`UserPages::pin`], but does not look at the limit.
+pub(crate) fn check_pinnable(span: Span, write: bool) -> Result {
+    Pins::take(span, write).map(drop)
 }
 
 /// Fails with `E2BIG` if the machine has less memory than `span`.
@@ -83,7 +114,7 @@ fn check_absent(span: Span) -> Result {
 /// Sleeps. Fails like [`UserPages::pin`].
 pub(crate) fn prepare_for_provider(span: Span, write: bool) -> Result {
     match is_large(span) {
-        true => Pins::take(span, write).map(drop),
+        true => check_pinnable(span, write),
         false => Ok(()),
     }
 }
@@ -167,7 +198,9 @@ impl UserPages {
         let pages = span.pages() as i64;
         let before = pinned_pages(&mm).fetch_add(pages, Relaxed);
         let charge = Charge { mm, pages };
-        check_allowance(before.saturating_add(pages))?;
+        let fits = || check_allowance(pinned_pages(&charge.mm).load(Relaxed));
+        check_allowance(before.saturating_add(pages))
+            .or_else(|_| unpin_idle(span, write, &fits))?;
         Ok(Self {
             pins: Pins::take(span, write)?,
             charge,

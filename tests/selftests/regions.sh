@@ -1,18 +1,17 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 #
-# Regions, shared registration and the cache, from real processes.
+# Regions and shared registration, from real processes.
 #
 # kernels: debug stock
 . "${0%/*}/lib/common.sh"
 . "$SELFTESTS/lib/regions.sh"
 
 need_link
-plan $((COMMON_CASES + 8))
+plan $((REGION_CASES + 7))
 before=$(pinned_pages)
 require "the test ULP loads" load_module ibal_test_regions
-run_common_cases "$LINK"
-run_cases cache_cases "$LINK" memory_pressure
+run_region_cases "$LINK"
 check "the same from Rust" load_module ibal_test_regions_rust
 run_cases region_cases "$LINK" large ordering
 check_equal "no page stays pinned" "$before" "$(pinned_pages)"

@@ -35,6 +35,11 @@ unsigned long ibal_helper_memlock_limit(void)
 	return rlimit(RLIMIT_MEMLOCK);
 }
 
+void ibal_helper_mmu_interval_set_seq(struct mmu_interval_notifier *notifier, unsigned long seq)
+{
+	mmu_interval_set_seq(notifier, seq);
+}
+
 int ibal_helper_ib_dma_map_sg_attrs(struct ib_device *device, struct scatterlist *sg, int count,
 				    int direction, unsigned long attrs)
 {

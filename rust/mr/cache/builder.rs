@@ -13,7 +13,7 @@ use crate::{
         flags_lock::FlagsLock,
         hint::Hint,
         log::explain,
-        reclaim,
+        pin_caches, reclaim,
         shrinker::Shrinker,
         work::{Job, Lane},
     },
@@ -121,7 +121,7 @@ impl<'a> CacheBuilder<'a> {
             cache.reaper.start(cache.clone());
             let shrinker = Shrinker::register(c"ibal-cache", cache.clone())?;
             cache.tools.lock().shrinker = Some(shrinker);
-            Ok(())
+            pin_caches::add(cache.node.id(), cache.clone())
         });
         cache.map(Cache)
     }

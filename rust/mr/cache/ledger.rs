@@ -295,9 +295,9 @@ impl Ledger {
     }
 
     /// Evicts an entry, unless one is doomed already.
-    pub(super) fn doom_one(&mut self, space: Option<SpaceId>) {
+    pub(super) fn doom_one(&mut self) {
         if self.doomed() == 0 {
-            self.evict(space);
+            self.evict(None);
         }
     }
 

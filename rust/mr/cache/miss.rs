@@ -17,8 +17,8 @@ use crate::{
     },
     object::Handle,
     sys::{
-        address_space::{Changed, SpaceId, Watch},
-        pinning::check_allowance,
+        address_space::{check_mapped, Changed, SpaceId, Watch},
+        pinning::{check_allowance, check_pinnable},
         reclaim,
     },
 };
@@ -62,7 +62,20 @@ pub(super) struct Made {
 /// Whether evicting another `batch` of entries could make `error` go away.
 fn is_shortage(error: Error, batch: u32) -> bool {
     // rxe gives `EINVAL` for the lack of one MR. Others give it for what they will never take.
-    [EDQUOT, ENOMEM, ENOSPC, EAGAIN, EBUSY].contains(&error) || (error == EINVAL && batch == 1)
+    [ENOMEM, ENOSPC, EAGAIN, EBUSY].contains(&error) || (error == EINVAL && batch == 1)
+}
+
+/// Keeps a bad address from evicting entries. `evicted` counts those that `request` has cost.
+///
+/// Only a pin finds every bad user address. That is too dear for the one eviction of a usual miss.
+fn check_address(request: &Request, evicted: usize) -> Result {
+    let (span, write) = (request.span, request.permissions.writes());
+    match (request.space, evicted) {
+        (SpaceId::KERNEL, 0) => Backing::kernel_frames(span).try_for_each(|frame| frame.map(drop)),
+        (SpaceId::KERNEL, _) | (_, 2..) => Ok(()),
+        (_, 0) => check_mapped(span, write),
+        (_, 1) => check_pinnable(span, write),
+    }
 }
 
 impl CacheInner {
@@ -86,9 +99,7 @@ impl CacheInner {
                 Ok(entry) => return Ok(Made { slot, entry, seed }),
                 Err(error) => {
                     this.ledger.lock().free(slot);
-                    // The entries of other processes do not count against this one's limit.
-                    let space = (error == EDQUOT).then_some(request.space);
-                    if !is_shortage(error, batch) || !this.evict(space, batch as usize) {
+                    if !is_shortage(error, batch) || !this.evict(batch as usize) {
                         return Err(error);
                     }
                     batch = batch.checked_mul(2).ok_or(error)?;
@@ -113,17 +124,20 @@ impl CacheInner {
 
     /// Fails with `ENOSPC` if leases fill the cache.
     fn reserve(&self, request: &Request) -> Result<u32> {
+        let mut turn = 0usize;
         loop {
             if let Some(slot) = self.ledger.lock().reserve(request) {
                 return Ok(slot);
             }
+            check_address(request, turn)?;
+            turn = turn.saturating_add(1);
             // The verdict is one step, in which nobody is ending an entry. Between two steps,
             // others could take the room that an ending has made, and leave idle entries in it.
             let mut slot = None;
             let made_room = self.reap_one(|ledger| {
                 slot = ledger.reserve(request);
                 if slot.is_none() {
-                    ledger.doom_one(None);
+                    ledger.doom_one();
                 }
             });
             if slot.is_some() || !made_room {

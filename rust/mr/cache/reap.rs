@@ -3,7 +3,10 @@
 //! Removing entries: by flush, by eviction, under memory pressure, and once they have gone stale.
 
 use super::{index::Request, ledger::Ledger, CacheInner, CacheRange};
-use crate::sys::{address_space::SpaceId, flags_lock::FlagsGuard, shrinker::Shrink, work::Run};
+use crate::sys::{
+    address_space::SpaceId, flags_lock::FlagsGuard, pin_caches::PinCache, shrinker::Shrink,
+    work::Run,
+};
 use kernel::{prelude::*, task::might_sleep};
 
 impl CacheInner {
@@ -40,11 +43,11 @@ impl CacheInner {
         (0..=doomed).all(|_| self.reap_one(|_| ()));
     }
 
-    /// Ends up to `count` entries: doomed ones, or else idle ones, of `space` if that is given.
+    /// Ends up to `count` entries: doomed ones, or else idle ones.
     /// Returns whether anybody has ended an entry meanwhile. Sleeps.
-    pub(super) fn evict(&self, space: Option<SpaceId>, count: usize) -> bool {
+    pub(super) fn evict(&self, count: usize) -> bool {
         let before = self.ledger.lock().counts.ended;
-        (0..count).all(|_| self.reap_one(|ledger| ledger.doom_one(space)));
+        (0..count).all(|_| self.reap_one(Ledger::doom_one));
         self.ledger.lock().counts.ended != before
     }
 
@@ -74,6 +77,21 @@ impl CacheInner {
 impl Run for CacheInner {
     fn run(&self) {
         self.reap();
+    }
+}
+
+// Neither needs the gate: the cache's release takes `reaping` too, and leaves no entry.
+impl PinCache for CacheInner {
+    fn settle(&self, _space: SpaceId) {
+        self.reap();
+    }
+
+    fn unpin_one(&self, space: SpaceId) -> bool {
+        let evicted = self.ledger.lock().evict(Some(space));
+        if evicted {
+            self.reap();
+        }
+        evicted
     }
 }
 

@@ -48,9 +48,13 @@ impl Backing {
     ///
     /// The bytes stay allocated, without a Rust reference to them, until the result is dropped.
     pub(crate) unsafe fn kernel(span: Span, max_pages: u32) -> Result<Arc<Self>> {
+        Self::collect(span, max_pages, Self::kernel_frames(span), None)
+    }
+
+    /// The pages of `span`, with `EFAULT` for each that is neither linear nor `vmalloc` memory.
+    pub(crate) fn kernel_frames(span: Span) -> impl Iterator<Item = Result<Frame>> {
         let first = span.whole_pages().start();
-        let frames = (0..span.pages()).map(|index| Frame::at_virtual(first + index * PAGE_SIZE));
-        Self::collect(span, max_pages, frames, None)
+        (0..span.pages()).map(move |index| Frame::at_virtual(first + index * PAGE_SIZE))
     }
 
     /// `len` bytes of `source` from `skip` on. Fails with `ERANGE` past its end, `EINVAL` if the

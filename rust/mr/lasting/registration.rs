@@ -17,7 +17,7 @@ use crate::{
         hint::Hint,
         log::explain,
         memory::leak_on_purpose,
-        pinning::{check_limit, check_size, prepare_for_provider, UserPages},
+        pinning::{check_pinnable, check_size, make_room, prepare_for_provider, UserPages},
         random,
         span::Span,
     },
@@ -178,8 +178,9 @@ impl<'a> Target<'a> {
     }
 
     fn by_provider(&self, span: Span) -> Result<Registration> {
-        check_limit(span)?;
-        prepare_for_provider(span, self.permissions.writes())?;
+        let write = self.permissions.writes();
+        make_room(span, write)?;
+        prepare_for_provider(span, write)?;
         let (order, ordering) = match self.relaxed {
             true => (RELAXED_ORDERING, DmaOrdering::Relaxed),
             false => (0, DmaOrdering::Strong),
@@ -188,8 +189,9 @@ impl<'a> Target<'a> {
         // SAFETY: By the invariant, and the callers have checked the provider.
         let made = unsafe { RawMr::of_user(self.domain, span, self.permissions.flags() | order) };
         let (mr, keys) = made.map_err(|error| match error == EFAULT {
-            true => explain_fault(span, self.permissions.writes()),
-            false => error,
+            true => explain_fault(span, write),
+            // cxgb4 gives `ENOMEM` for any pin that fails, which would pass for a shortage.
+            false => check_pinnable(span, write).err().unwrap_or(error),
         })?;
         Ok(Registration {
             extent: extent(span, keys, ordering),

@@ -49,6 +49,7 @@ enum test_memory {
 enum test_flags {
 	FLAG_RELAXED = 1, FLAG_COOKIE = 2, FLAG_JOIN_ONLY = 4, FLAG_COVERING = 8,
 	MOCK_ONE_LKEY = 16, MOCK_FAIL_ALLOC = 32, MOCK_KEEP_MR = 64, MOCK_FREE_KEPT_MR = 128,
+	MOCK_CXGB4 = 256,
 };
 
 struct test_extent {

@@ -169,13 +169,14 @@ static int transfer(struct session *session, const struct test_call *call)
 	return reads && copy_to_user(bytes, session->buffer, call->length) ? -EFAULT : 0;
 }
 
-static int set_mock(u32 flags)
+static int set_mock(struct ib_device *device, u32 flags)
 {
 	struct ibal_mock *mock = symbol_get(ibal_mock);
 	int error = 0;
 
 	if (!mock)
 		return -ENODEV;
+	device->ops.driver_id = flags & MOCK_CXGB4 ? RDMA_DRIVER_CXGB4 : RDMA_DRIVER_UNKNOWN;
 	WRITE_ONCE(mock->one_lkey, flags & MOCK_ONE_LKEY);
 	atomic_set(&mock->fail_alloc_mr, !!(flags & MOCK_FAIL_ALLOC));
 	atomic_set(&mock->fail_dereg_mr, !!(flags & MOCK_KEEP_MR));
@@ -245,7 +246,7 @@ static int obey(struct session *session, struct test_call *call)
 	case OP_PEER_WRITE:
 		return transfer(session, call);
 	case OP_MOCK:
-		return set_mock(call->flags);
+		return set_mock(session->pds[0]->device, call->flags);
 	default:
 		return -ENOTTY;
 	}

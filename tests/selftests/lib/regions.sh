@@ -4,7 +4,7 @@
 # The cases of regions and the cache that hold on every provider.
 
 # shellcheck disable=SC2034
-COMMON_CASES=25
+REGION_CASES=9 CACHE_CASES=18
 
 # run_cases PROGRAM DEVICE CASE...
 run_cases() {
@@ -14,11 +14,16 @@ run_cases() {
 	done
 }
 
-# run_common_cases DEVICE
-run_common_cases() {
+# run_region_cases DEVICE
+run_region_cases() {
 	run_cases region_cases "$1" kernel_memory user_memory same_pages_again bad_input \
 		locked_memory_limit sharing join_while_last_leaves lookup long_term_pin
+}
+
+# run_cache_cases DEVICE
+run_cache_cases() {
 	run_cases cache_cases "$1" exact_matching covering kernel_ranges owners limits flushing \
-		remapping forking executing locked_memory_limit crowded_lookup reclaim_meets_eviction
+		remapping forking executing locked_memory_limit crowded_lookup reclaim_meets_eviction \
+		two_caches bad_pointer
 	run_cases cache_random "$1" covering_model exact_model race just_enough_room
 }

@@ -3,7 +3,7 @@
 
 #include "driver.h"
 
-enum { CACHE = DOMAINS, OWNER, OTHER };
+enum { CACHE = DOMAINS, OWNER, OTHER, REGION };
 enum { MISS, HIT };
 
 #define lease(n, ...)	call(OP_LEASE, .slot = (n), .parent = OWNER, __VA_ARGS__)
@@ -371,6 +371,69 @@ static void locked_memory_limit(void)
 	expect(HIT, touch(pages, PAGE, READ));
 }
 
+static long idle_in_all_caches(void)
+{
+	char text[8192] = {};
+	long sum = 0;
+
+	holds(pread(stats, text, sizeof(text) - 1, 0) >= 0);
+	for (char *found = text; (found = strstr(found, " idle=")); found++)
+		sum += atol(found + strlen(" idle="));
+	return sum;
+}
+
+/* The second cache and the region are of another client. */
+static void two_caches(void)
+{
+	char *pages = map(48, 'a');
+	int second = session, first;
+
+	open_session();
+	first = session;
+	limit_locked_pages(16);
+	make_cache(0, 0, 0);
+	for (int i = 0; i < 16; i++)
+		expect(MISS, touch(pages + i * PAGE, PAGE, i % 2 ? READ : 0));
+
+	session = second;
+	make_cache(0, 0, 0);
+	ok(munmap(pages + 47 * PAGE, PAGE));
+	expect(-EFAULT, lease(0, at(pages + 40 * PAGE, 8 * PAGE)));
+	expect(-EDQUOT, call(OP_REGION, .slot = REGION, at(pages, 17 * PAGE)));
+	expect(16, idle_in_all_caches());
+	ok(lease(0, at(pages + 16 * PAGE, PAGE)));
+	expect(15, idle_in_all_caches());
+	ok(call(OP_REGION, .slot = REGION, at(pages + 17 * PAGE, 4 * PAGE)));
+	expect(11, idle_in_all_caches());
+	ok(release(0));
+
+	session = first;
+	ok(lease(0, at(pages + 21 * PAGE, 12 * PAGE), .access = READ));
+	expect(16, pinned_pages());
+	expect(-EDQUOT, lease(1, at(pages, 1)));
+	close(second);
+}
+
+/* Nothing is evicted for an address that cannot be registered, although the cache is full. */
+static void bad_pointer(void)
+{
+	char *pages = map(8, 'a'), *hole = map(8, 'a');
+	char *unpinnable = map_file(shared_file(1), 8);
+
+	make_cache(0, 8, 0);
+	for (int i = 0; i < 8; i++)
+		expect(MISS, touch(pages + i * PAGE, PAGE, 0));
+	ok(mprotect(hole, PAGE, PROT_READ));
+	ok(munmap(hole + 7 * PAGE, PAGE));
+	expect(-EFAULT, touch(hole, 8 * PAGE, 0));
+	expect(-EACCES, touch(hole, 7 * PAGE, WRITE));
+	expect(-EFAULT, lease(0, .memory = MEMORY_ADDRESS, at(pages, 8 * PAGE)));
+	expect(8, counter(idle));
+	/* Only a pin shows that this is past the end of its file. */
+	expect(-EFAULT, touch(unpinnable, 8 * PAGE, 0));
+	expect(7, counter(idle));
+}
+
 static void memory_pressure(void)
 {
 	int control = open("/proc/sys/vm/drop_caches", O_WRONLY);
@@ -447,6 +510,26 @@ static void device_refuses(void)
 	expect(1, pinned_pages());
 }
 
+/* This needs the mock provider too. */
+static void failed_pin_as_enomem(void)
+{
+	char *pages = map(101, 'a'), *hole = pages + 100 * PAGE;
+	char *past_end = map_file(shared_file(0), 1), *good = map(1, 'a');
+
+	make_cache(0, 0, 0);
+	for (int i = 0; i < 100; i++)
+		ok(lease(0, at(pages + i * PAGE, PAGE)) ?: release(0));
+	ok(munmap(hole, PAGE));
+	ok(call(OP_MOCK, .flags = MOCK_CXGB4));
+	expect(-EFAULT, touch(hole, 1, 0));
+	expect(-EFAULT, touch(past_end, 1, 0));
+	expect(100, counter(idle));
+	/* With a good address, it is a real shortage. */
+	expect(-ENOMEM, touch(good, 1, 0));
+	ok(counter(idle));
+	ok(call(OP_MOCK));
+}
+
 int main(int argc, char **argv)
 {
 	static const struct test_case cases[] = {
@@ -454,6 +537,7 @@ int main(int argc, char **argv)
 		CASE(limits), CASE(flushing), CASE(remapping), CASE(forking), CASE(executing),
 		CASE(after_exec), CASE(locked_memory_limit), CASE(memory_pressure),
 		CASE(crowded_lookup), CASE(reclaim_meets_eviction), CASE(device_refuses),
+		CASE(two_caches), CASE(bad_pointer), CASE(failed_pin_as_enomem),
 	};
 
 	return run_case(argc, argv, cases, ARRAY_SIZE(cases));
