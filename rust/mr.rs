@@ -8,7 +8,7 @@ pub(crate) mod drop_in;
 pub(crate) mod fast_reg;
 pub(crate) mod fmr;
 pub(crate) mod lasting;
-pub(crate) mod private_queue;
+pub(crate) mod reg_qp;
 pub(crate) mod region;
 
 /// What the crate exports from here.

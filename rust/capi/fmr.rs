@@ -15,7 +15,7 @@ use crate::{
             window::Request,
             FmrInner, FmrMapping,
         },
-        private_queue::Supplied,
+        reg_qp::Supplied,
     },
     sys::{hint::Hint, log::explain},
     verbs::{domain::DomainInner, queue::QueueInner, wr::Runner},

@@ -15,7 +15,7 @@ mod miss;
 pub(crate) mod owner;
 mod reap;
 
-use super::private_queue::PrivateQueue;
+use super::reg_qp::RegQp;
 use crate::{
     object::{impl_destroy, Handle, Kind, Node, Resource},
     sys::{
@@ -82,7 +82,7 @@ impl CacheRange {
 struct Tools {
     shrinker: Option<Shrinker<CacheInner>>,
     /// Made by the first miss that needs it, unless it was supplied.
-    queue: Option<Handle<PrivateQueue>>,
+    queue: Option<Handle<RegQp>>,
 }
 
 #[pin_data]

@@ -15,7 +15,7 @@ use super::lasting::{
     transfer::{Access, Registered, Sealed, Transfers},
 };
 use crate::{
-    mr::private_queue::PrivateQueue,
+    mr::reg_qp::RegQp,
     object::{impl_destroy, Handle, Kind, Node, Resource, Unsealed},
     sys::hint::Hint,
     verbs::{client::Client, domain::DomainInner, kinds},
@@ -43,7 +43,7 @@ struct Holdings {
     registration: Registration,
     membership: Option<Membership>,
     /// Spares the next region a QP of its own.
-    _queue: Option<Handle<PrivateQueue>>,
+    _queue: Option<Handle<RegQp>>,
 }
 
 impl Holdings {

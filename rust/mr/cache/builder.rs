@@ -7,7 +7,7 @@ use super::{
     Cache, CacheInner, Tools,
 };
 use crate::{
-    mr::private_queue::{PrivateQueue, Supplied},
+    mr::reg_qp::{RegQp, Supplied},
     object::{Place, Resource},
     sys::{
         flags_lock::FlagsLock,
@@ -96,9 +96,7 @@ impl<'a> CacheBuilder<'a> {
             ));
         }
         reclaim::afford(limits.entries as usize * Ledger::SLOT_BYTES)?;
-        let supplied = self
-            .supplied
-            .map(|queue| PrivateQueue::get(domain, Some(queue)));
+        let supplied = self.supplied.map(|queue| RegQp::get(domain, Some(queue)));
         let tools = Tools {
             shrinker: None,
             queue: supplied.transpose()?,

@@ -13,7 +13,7 @@ use crate::{
             registration::{Registration, Target, ATTEMPTS},
             terms::Extent,
         },
-        private_queue::PrivateQueue,
+        reg_qp::RegQp,
     },
     object::Handle,
     sys::{
@@ -173,11 +173,11 @@ impl CacheInner {
         })
     }
 
-    fn queue(&self) -> Result<Handle<PrivateQueue>> {
+    fn queue(&self) -> Result<Handle<RegQp>> {
         if let Some(queue) = self.tools.lock().queue.clone() {
             return Ok(queue);
         }
-        let queue = PrivateQueue::get(&self.domain, None)?;
+        let queue = RegQp::get(&self.domain, None)?;
         let rival = self.tools.lock().queue.replace(queue.clone());
         drop(rival);
         Ok(queue)

@@ -10,7 +10,7 @@ use crate::{
     mr::{
         cursor::MAX_LEN,
         fast_reg::options::Rights,
-        private_queue::{PrivateQueue, Supplied},
+        reg_qp::{RegQp, Supplied},
     },
     object::{Handle, Place, Resource},
     sys::log::explain,
@@ -128,9 +128,9 @@ impl<'a> FmrBuilder<'a> {
     }
 
     /// The handle keeps the queue until an object has been placed to use it.
-    pub(super) fn into_setup(self) -> Result<(Arc<Setup>, Handle<PrivateQueue>)> {
+    pub(super) fn into_setup(self) -> Result<(Arc<Setup>, Handle<RegQp>)> {
         let max_pages = self.check(&MrLimits::of(self.domain)?)?;
-        let queue = PrivateQueue::get(self.domain, self.supplied)?;
+        let queue = RegQp::get(self.domain, self.supplied)?;
         let setup = Setup {
             domain: self.domain.clone(),
             queue: queue.arc().clone(),

@@ -7,7 +7,7 @@ use super::{
     FmrMapping,
 };
 use crate::{
-    mr::private_queue::PrivateQueue,
+    mr::reg_qp::{RegQp, RegRequest},
     sys::{log::explain, memory::AnyVec, random, reclaim::NoIo},
     verbs::{
         domain::DomainInner,
@@ -28,7 +28,7 @@ use kernel::{
 /// What the windows of one FMR or pool share.
 pub(super) struct Setup {
     pub(super) domain: Arc<DomainInner>,
-    pub(super) queue: Arc<PrivateQueue>,
+    pub(super) queue: Arc<RegQp>,
     pub(super) max_pages: u32,
     pub(super) page_size: u32,
     /// `ib_access_flags`.
@@ -192,6 +192,7 @@ pub(super) struct Window {
     /// What `list` has, in a form that is quick to compare.
     addresses: AnyVec<u64>,
     open: Option<Open>,
+    request: RegRequest,
 }
 
 impl Window {
@@ -207,6 +208,7 @@ impl Window {
             list: PageList::new(&setup.domain.adapter, pages, flags, NumaNode::NO_NODE)?,
             addresses: AnyVec::with_capacity(pages as usize, flags)?,
             open: None,
+            request: RegRequest::new(),
         };
         let mut window = KBox::new(window, GFP_KERNEL)?;
         window.mr = Some(Mr::allocate(setup)?);
@@ -232,6 +234,16 @@ impl Window {
 
     /// Whatever can fail without the queue comes first, and leaves an earlier mapping alone.
     pub(super) fn map(&mut self, request: Request<'_>) -> Result<FmrMapping> {
+        let mut retries = 0;
+        loop {
+            match self.try_map(request, retries) {
+                Err(error) if error == ECANCELED => retries += 1,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn try_map(&mut self, request: Request<'_>, retries: u32) -> Result<FmrMapping> {
         let size = self.setup.check(request)?;
         let loan = match request.pages {
             // SAFETY: The loan ends with the window, which the domain and its adapter outlast.
@@ -257,7 +269,7 @@ impl Window {
             (_, Some(loan)) => loan.with_addresses(|addresses| self.set_pages(addresses))?,
             (_, None) => return Err(EINVAL),
         }
-        self.register(request.address, size, loan)
+        self.register(request.address, size, loan, retries)
     }
 
     fn set_pages(&mut self, addresses: &[u64]) -> Result {
@@ -272,7 +284,13 @@ impl Window {
     }
 
     /// Registers the list, in a window that is not mapped.
-    fn register(&mut self, address: u64, size: u64, loan: Option<Loan>) -> Result<FmrMapping> {
+    fn register(
+        &mut self,
+        address: u64,
+        size: u64,
+        loan: Option<Loan>,
+        retries: u32,
+    ) -> Result<FmrMapping> {
         let (setup, mr) = (&self.setup, self.mr.as_mut().ok_or(ENOMEM)?);
         // SAFETY: By the invariant, the MR is ours, and no request names it.
         let (taken, _) = unsafe { mr.raw.load(&self.list, setup.page_size) }?;
@@ -291,7 +309,7 @@ impl Window {
         self.open = Some(Open { mapping, loan });
         let request = mr.raw.register(keys, setup.access);
         // SAFETY: The MR is of the queue's domain, and we keep it.
-        if let Err(error) = unsafe { setup.queue.run(core::iter::once(request)) } {
+        if let Err(error) = unsafe { setup.queue.run(request, retries) } {
             self.replace()?;
             return Err(error);
         }
@@ -310,10 +328,12 @@ impl Window {
             return Ok(());
         };
         let queue = first.setup.queue.clone();
-        let requests = Iterator::chain(core::iter::once(first), windows)
-            .filter_map(|window| Some(SendWr::invalidate(window.open.as_ref()?.mapping.rkey)));
+        let requests = Iterator::chain(core::iter::once(first), windows).filter_map(|window| {
+            let rkey = window.open.as_ref()?.mapping.rkey;
+            Some((&mut window.request, SendWr::invalidate(rkey)))
+        });
         // SAFETY: The MRs are of the queue's domain, and we keep them.
-        let invalidated = unsafe { queue.run(requests) }.is_ok();
+        let invalidated = unsafe { queue.run_all(requests, 0) }.is_ok();
 
         let mut outcome = Ok(());
         for window in owners.iter_mut().filter_map(&window_of) {

@@ -10,7 +10,7 @@ use super::{
     terms::{DmaOrdering, Extent, Permissions},
 };
 use crate::{
-    mr::{cursor::MAX_LEN, private_queue::PrivateQueue},
+    mr::{cursor::MAX_LEN, reg_qp::RegQp},
     object::{Handle, Resource},
     sys::{
         address_space::{explain_fault, Changed, SpaceId, Watch},
@@ -39,7 +39,7 @@ use kernel::{
 pub(crate) const ATTEMPTS: usize = 3;
 
 /// Gives the queue for a fast registration, and is not called if none is needed.
-pub(crate) type QueueSource<'a> = &'a mut dyn FnMut() -> Result<Handle<PrivateQueue>>;
+pub(crate) type QueueSource<'a> = &'a mut dyn FnMut() -> Result<Handle<RegQp>>;
 
 /// Where and how to register.
 ///
@@ -215,7 +215,24 @@ impl<'a> Target<'a> {
             }
         };
         let queue = queue()?;
-        let _pass = self.domain.node().enter()?;
+        let mut retries = 0;
+        loop {
+            match self.try_by_queue(backing, queue.arc(), ordering, retries) {
+                Err(error) if error == ECANCELED => retries += 1,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Each try has a new MR, since a flush leaves the last one in an unknown state.
+    fn try_by_queue(
+        &self,
+        backing: &Arc<Backing>,
+        queue: &Arc<RegQp>,
+        ordering: DmaOrdering,
+        retries: u32,
+    ) -> Result<Registration> {
+        let (span, _pass) = (backing.span(), self.domain.node().enter()?);
         let mapping = self.map(backing)?;
         // SAFETY: By the invariant.
         let mr = unsafe { RawMr::allocate(self.domain, span.pages() as u32, false) }?;
@@ -226,7 +243,7 @@ impl<'a> Target<'a> {
         let request = mr.register(keys, self.permissions.flags());
         let registered = loaded.and_then(|(taken, _)| match taken == span.size() as u64 {
             // SAFETY: The MR is of the queue's domain, and we keep it.
-            true => unsafe { queue.run(core::iter::once(request)) },
+            true => unsafe { queue.run(request, retries) },
             false => Err(explain(EIO, fmt!("an MR took only {taken} bytes"))),
         });
         let made = Registration {

@@ -10,7 +10,7 @@ use crate::{
             backing::Backing, keeper::Keeper, registration::Target, terms::Permissions,
             transfer::Transfers,
         },
-        private_queue::{PrivateQueue, Supplied},
+        reg_qp::{RegQp, Supplied},
     },
     object::{Place, Resource},
     sys::{hint::Hint, log::explain, span::Span},
@@ -179,7 +179,7 @@ impl<'a> RegionBuilder<'a> {
 
         let (shares_queue, mut kept) = (self.supplied.is_none(), None);
         let mut queue = || {
-            let queue = PrivateQueue::get(domain, self.supplied.take())?;
+            let queue = RegQp::get(domain, self.supplied.take())?;
             kept = shares_queue.then(|| queue.clone());
             Ok(queue)
         };

@@ -1,0 +1,85 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A ULP's queue in place of the loopback QP, as iWARP requires.
+
+use super::{RegQp, DEPTH};
+use crate::{
+    object::Resource,
+    sys::{log::explain, work::Run},
+    verbs::{
+        domain::DomainInner,
+        queue::{Queue, QueueInner},
+        wr::Runner,
+    },
+};
+use kernel::{prelude::*, sync::Arc};
+
+/// A queue that the ULP supplies. It is not held, so it may end at any time.
+pub(crate) struct Supplied {
+    pub(crate) queue: Arc<QueueInner>,
+    /// For a lent queue: how to post, and the longest chain that it takes.
+    pub(crate) runner: Option<(Runner, u32)>,
+}
+
+impl Supplied {
+    pub(crate) fn own(queue: &Queue) -> Self {
+        let (queue, runner) = (queue.0.arc().clone(), None);
+        Self { queue, runner }
+    }
+
+    pub(super) fn check(&self, domain: &Arc<DomainInner>) -> Result {
+        if !Arc::ptr_eq(&self.queue.domain, domain) {
+            return Err(explain(EINVAL, fmt!("the queue is of another domain")));
+        }
+        match (self.queue.own(), &self.runner) {
+            (Ok(own), None) if !own.is_datagram() => {}
+            (Err(_), Some(_)) => {}
+            _ => {
+                let why = "the queue must be reliable, and have a run callback just if it is lent";
+                return Err(explain(EINVAL, fmt!("{}", why)));
+            }
+        }
+        self.queue.node().enter().map(drop)
+    }
+}
+
+impl RegQp {
+    pub(super) fn is_lent(&self) -> bool {
+        self.supplied.as_ref().is_some_and(|it| it.runner.is_some())
+    }
+
+    /// Has the ULP run what is pending now on its lent queue, if there is one. Sleeps.
+    ///
+    /// A task that waits for requests calls this, since the workqueue for ULP callbacks may be
+    /// short of threads when memory is.
+    pub(crate) fn run_lent(&self) {
+        let Some(Supplied {
+            queue,
+            runner: Some((runner, max_chain)),
+        }) = &self.supplied
+        else {
+            return;
+        };
+        let mut chain = self.turn.lock();
+        let mut left = self.state.lock().pending.len();
+        while left != 0 {
+            let count = left.min((*max_chain).clamp(1, DEPTH) as usize);
+            let requests = self.state.lock().pending.take_first(count);
+            left -= count;
+            let outcome = queue.node().enter().and_then(|_pass| {
+                // SAFETY: We are inside the queue's gate, and the owners keep their MRs.
+                unsafe { runner.run(chain.fill(&requests)) }
+            });
+            self.finish(requests, |_| outcome);
+        }
+    }
+}
+
+/// The work item that calls a lent queue's `run` for those who do not wait.
+pub(super) struct RunWork(pub(super) Arc<RegQp>);
+
+impl Run for RunWork {
+    fn run(&self) {
+        self.0.run_lent();
+    }
+}
