@@ -108,6 +108,27 @@ pub(super) unsafe fn take(mad: *mut ibal_mad) -> Result<Mad> {
     Ok(ManuallyDrop::into_inner(mad))
 }
 
+/// Fails with `EBUSY` while a work request of the ULP's may name the element.
+fn check_completed(mad: &Mad) -> Result {
+    if mad.is_sge_out() {
+        let why = "a MAD element is with the device until ibal_mad_complete()";
+        return Err(explain(EBUSY, fmt!("{}", why)));
+    }
+    Ok(())
+}
+
+/// As [`take`], for an element that ibal is to send.
+///
+/// # Safety
+///
+/// As for [`take`].
+pub(super) unsafe fn take_to_send(mad: *mut ibal_mad) -> Result<Mad> {
+    // SAFETY: Nobody else uses the element, and this borrow ends with the statement.
+    check_completed(&*unsafe { element(mad) }?)?;
+    // SAFETY: The caller gives the element up.
+    unsafe { take(mad) }
+}
+
 #[inline]
 pub(super) fn give(mut mad: Mad) -> *mut ibal_mad {
     *mad.mark() = OWNED;
@@ -242,8 +263,12 @@ unsafe extern "C" fn ibal_mad_size(mad: *mut ibal_mad) -> usize {
 
 #[no_mangle]
 unsafe extern "C" fn ibal_mad_resize(mad: *mut ibal_mad, size: usize) -> c_int {
-    // SAFETY: The caller passes an element.
-    errno(|| unsafe { element(mad) }?.resize(size))
+    errno(|| {
+        // SAFETY: The caller passes an element.
+        let mut mad = unsafe { element(mad) }?;
+        check_completed(&mad)?;
+        mad.resize(size)
+    })
 }
 
 #[no_mangle]
@@ -267,7 +292,9 @@ unsafe fn fill_sge(
     errno(|| {
         let sge = NonNull::new(sge).ok_or(EINVAL)?;
         // SAFETY: By this function's contract.
-        let Segment { address, len, lkey } = unsafe { segment(&mut *element(mad)?) }?;
+        let mut mad = unsafe { element(mad) }?;
+        // SAFETY: The ULP posts it only on a lent queue in the key's domain, and keeps the element.
+        let Segment { address, len, lkey } = mad.sge_for_ulp(|mad| unsafe { segment(mad) })?;
         let raw = bindings::ib_sge {
             addr: address,
             length: len,

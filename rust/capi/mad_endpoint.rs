@@ -4,7 +4,7 @@
 
 use super::{
     borrow, check_prototypes, errno, export,
-    mad::{element, give, take},
+    mad::{element, give, take_to_send},
 };
 use crate::{
     bindings::{self, ibal_address, ibal_mad, ibal_mad_endpoint},
@@ -130,7 +130,7 @@ unsafe extern "C" fn ibal_mad_endpoint_send(
             }
         };
         // SAFETY: The caller gives the element up, and gets it back if the send is refused.
-        let mad = unsafe { take(mad) }?;
+        let mad = unsafe { take_to_send(mad) }?;
         endpoint.send(mad, &address, finish).map_err(|refused| {
             give(refused.memory);
             refused.error

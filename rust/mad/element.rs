@@ -13,7 +13,13 @@ use crate::{
     },
 };
 use core::ptr::NonNull;
-use kernel::{prelude::*, sync::Arc};
+use kernel::{
+    prelude::*,
+    sync::{
+        barrier::{smp_mb, Full},
+        Arc,
+    },
+};
 
 /// The addressing and outcome of a send or receive, and a word for the element's owner.
 ///
@@ -192,9 +198,9 @@ impl Mad {
     ///
     /// # Safety
     ///
-    /// The segment is posted only on a queue in the key's domain. Until that request has ended
-    /// and [`Mad::complete`] was called, the bytes are not touched; until it has ended, the element
-    /// is not dropped.
+    /// The segment is posted only on a queue that stops before the key does, or as
+    /// [`Mad::sge_for_ulp`] allows. Until that request has ended and [`Mad::complete`] was called,
+    /// the bytes are not touched; until it has ended, the element is not dropped.
     #[inline]
     pub(crate) unsafe fn send_segment(&mut self) -> Result<Segment> {
         // SAFETY: The contracts are the same.
@@ -225,6 +231,28 @@ impl Mad {
         unsafe { storage.lend(binding.as_ref().ok_or(ENODEV)?, offset) }
     }
 
+    /// Calls `segment`, whose result may then be posted on any lent queue in the key's domain.
+    ///
+    /// Until [`Mad::complete`] or the drop, the key's teardown stops those queues.
+    #[inline]
+    pub(crate) fn sge_for_ulp(
+        &mut self,
+        segment: impl FnOnce(&mut Self) -> Result<Segment>,
+    ) -> Result<Segment> {
+        let was_out = self.is_sge_out();
+        self.0.item().set_sge_out(true);
+        // Pairs with the barrier in `PoolKeyInner::has_sge_out`: either the teardown sees the flag,
+        // or `segment` sees that the key is going.
+        smp_mb(Full);
+        segment(self).inspect_err(|_| self.0.item().set_sge_out(was_out))
+    }
+
+    /// Whether [`Mad::sge_for_ulp`] has succeeded since the last [`Mad::complete`].
+    #[inline]
+    pub(crate) fn is_sge_out(&self) -> bool {
+        self.0.item().is_sge_out()
+    }
+
     /// Keeps the buffer mapped until [`Mad::complete`], even if that never comes.
     pub(super) fn pledge(&mut self) {
         self.0.item().set_pledged(true);
@@ -234,6 +262,7 @@ impl Mad {
     pub(crate) fn complete(&mut self, completion: Option<&Completion>) -> Result {
         let (storage, private, binding) = self.0.parts();
         storage.set_pledged(false);
+        storage.set_sge_out(false);
         if let Some(binding) = binding {
             // SAFETY: We hold the element, and the binding is its shelf's.
             unsafe { storage.reclaim(binding) };

@@ -81,10 +81,37 @@ pub(crate) struct EndpointInner {
     queue: Arc<QueueInner>,
     port: u32,
     counts: [Atomic<u64>; COUNT_NAMES.len()],
+    /// The [`ReceiveCharge`]s that exist.
+    receives: Atomic<usize>,
     #[pin]
     receiving: Mutex<Receiving>,
     #[pin]
     waiter: Waiter<Elements>,
+}
+
+/// One receive of an endpoint, counted against its pool's quota.
+struct ReceiveCharge(Arc<EndpointInner>);
+
+impl ReceiveCharge {
+    /// An endpoint always gets its first: only an arrival has it try again.
+    fn new(endpoint: &Arc<EndpointInner>) -> Option<Self> {
+        let is_first = endpoint.receives.load(Relaxed) == 0;
+        endpoint.key.receives.charge(is_first).then(|| {
+            endpoint.receives.add(1, Relaxed);
+            Self(endpoint.clone())
+        })
+    }
+
+    fn uncharge(self) -> Arc<EndpointInner> {
+        self.0.clone()
+    }
+}
+
+impl Drop for ReceiveCharge {
+    fn drop(&mut self) {
+        self.0.receives.fetch_sub(1, Relaxed);
+        self.0.key.receives.uncharge();
+    }
 }
 
 impl EndpointInner {
@@ -112,6 +139,7 @@ impl EndpointInner {
                 queue: queue.0.arc().clone(),
                 port: settings.port,
                 counts: [const { Atomic::new(0) }; COUNT_NAMES.len()],
+                receives: Atomic::new(0),
                 receiving <- new_mutex!(receiving),
             })
         };
@@ -126,8 +154,8 @@ impl EndpointInner {
         self.counts[count as usize].add(1, Relaxed);
     }
 
-    /// Posts receives until the queue is full, or else has this called again when the pool has
-    /// an element.
+    /// Posts receives until the queue is full or the pool's quota is used up, or else has this
+    /// called again when the pool has an element.
     fn fill(self: &Arc<Self>) -> Result {
         let _pass = self.node.enter()?;
         let mut receiving = self.receiving.lock();
@@ -136,16 +164,21 @@ impl EndpointInner {
                 Err(error) if error == EAGAIN => return Ok(()),
                 ticket => ticket?,
             };
+            let Some(charge) = ReceiveCharge::new(self) else {
+                // An element that the pool has granted meanwhile goes back.
+                receiving.starved = receiving.starved && self.waiter.collect().is_none();
+                return Ok(());
+            };
             let Some(mut mad) = self.next_element(&mut receiving)? else {
                 return Ok(());
             };
-            // SAFETY: The queue is in the key's domain, and the closure keeps the element.
+            // SAFETY: The queue stops before the key, and the closure keeps the element.
             let segment = unsafe { mad.receive_segment() }?;
             mad.pledge();
-            let this = self.clone();
+            let arrived = move |completion: &Completion| charge.uncharge().arrived(mad, completion);
             // SAFETY: The closure owns the element, and the key stops this endpoint before it
             // unmaps anything.
-            unsafe { ticket.post(segment, move |completion| this.arrived(mad, completion)) };
+            unsafe { ticket.post(segment, arrived) };
         }
     }
 
@@ -281,8 +314,9 @@ impl MadEndpoint {
     /// Sends `mad` along `address`, to the QP and Q_Key in its [`MadInfo`](crate::MadInfo).
     ///
     /// Any context. `done` gets the element back exactly once, and may capture up to 64 bytes.
-    /// Refuses with `EINVAL` for an element of another key or an address of another domain,
-    /// `EMSGSIZE` above 256 bytes, `EAGAIN` while the queue is full, or `ENODEV`.
+    /// Refuses with `EINVAL` for an element of another key or without a QP, or an address of
+    /// another domain; with `EMSGSIZE` above 256 bytes, `EAGAIN` while the queue is full, or
+    /// `ENODEV`.
     pub fn send(
         &self,
         mut mad: Mad,
@@ -295,8 +329,12 @@ impl MadEndpoint {
                 let why = "a MAD is not of its endpoint's key, or its address not in that domain";
                 return Err(explain(EINVAL, fmt!("{}", why)));
             }
+            if !(1..1 << 24).contains(&mad.info().remote_qpn) {
+                let why = "a MAD needs a remote_qpn from 1 to 0xffffff";
+                return Err(explain(EINVAL, fmt!("{}", why)));
+            }
             let ticket = this.queue.reserve_send(1)?;
-            // SAFETY: The queue is in the key's domain, and the closure below keeps the element.
+            // SAFETY: The queue stops before the key, and the closure below keeps the element.
             Ok((unsafe { mad.send_segment() }?, ticket, pass))
         });
         let (segment, ticket, _pass) = match prepared {
@@ -340,7 +378,7 @@ impl MadEndpointBuilder<'_> {
         self
     }
 
-    /// How many elements are kept posted. Leave the pool some for sending.
+    /// How many elements are kept posted, as far as that leaves the pool one for sending.
     pub fn recv_depth(mut self, depth: u32) -> Self {
         self.settings.recv_depth = depth;
         self

@@ -4,7 +4,7 @@
 
 use super::{
     element::Mad,
-    pool::{MadPool, MadPoolInner, Sizing},
+    pool::{MadPool, MadPoolInner, ReceiveQuota, Sizing},
     storage::{Binding, Elements},
 };
 use crate::{
@@ -17,13 +17,22 @@ use crate::{
         queue::QueueInner,
     },
 };
-use kernel::{fmt, prelude::*, sync::Arc, time::Delta};
+use kernel::{
+    fmt,
+    prelude::*,
+    sync::{
+        barrier::{smp_mb, Full},
+        Arc,
+    },
+    time::Delta,
+};
 
 pub(crate) struct PoolKeyInner {
     node: Arc<Node>,
     shelf: Arc<Shelf<Elements>>,
     domain: Arc<Node>,
     lkey: u32,
+    pub(super) receives: Arc<ReceiveQuota>,
 }
 
 impl PoolKeyInner {
@@ -65,6 +74,7 @@ impl PoolKeyInner {
                 node: own.clone(),
                 domain: domain.node().clone(),
                 lkey,
+                receives: pool.receives.clone(),
                 shelf: add_shelf(own)?,
             })
         };
@@ -100,15 +110,17 @@ impl PoolKeyInner {
     pub(super) fn domain(&self) -> Result<Arc<DomainInner>> {
         self.domain.downcast().ok_or(ENODEV)
     }
-}
 
-/// Stops the queues in `domain`, and in its aliases.
-fn stop_queues(domain: &Node) {
-    for queue in domain.below_of::<QueueInner>() {
-        queue.node().stop();
-    }
-    for alias in domain.below_of::<DomainInner>() {
-        stop_queues(alias.node());
+    /// Whether the ULP may have posted one of the elements itself. The key is no longer live.
+    fn has_sge_out(&self) -> bool {
+        // Pairs with the barrier in `Mad::sge_for_ulp`.
+        smp_mb(Full);
+        let mut found = false;
+        self.shelf.pool().for_each(|storage, binding| {
+            let is_ours = |binding: &Arc<Binding>| Arc::ptr_eq(&binding.node, &self.node);
+            found |= storage.is_sge_out() && binding.as_ref().is_some_and(is_ours);
+        });
+        found
     }
 }
 
@@ -134,9 +146,12 @@ impl Resource for PoolKeyInner {
     }
 
     fn stop(&self) {
-        // The lkey cannot be revoked, and an element that is out may be on any of these queues.
-        if !self.shelf.try_close() {
-            stop_queues(&self.domain);
+        // The lkey cannot be revoked. ibal posts elements only through the key's endpoints, which
+        // have stopped already, but the ULP does not say which of its queues it posts an SGE on.
+        let is_lent = |queue: &Arc<QueueInner>| queue.own().is_err();
+        let mut lent = self.domain.below_of().filter(is_lent).peekable();
+        if !self.shelf.try_close() && lent.peek().is_some() && self.has_sge_out() {
+            lent.for_each(|queue| queue.node().stop());
         }
     }
 
@@ -156,8 +171,8 @@ impl Resource for PoolKeyInner {
 /// A [`MadPool`]'s registration with a [`Domain`], through which its elements are got.
 ///
 /// The key holds both, and goes before either. Its elements hold it in turn. If it is destroyed
-/// while some are out, the domain's queues are stopped and those elements are unmapped; their
-/// holders can still read them and drop them.
+/// while some are out, they are unmapped, and their holders can still read them and drop them. Its
+/// endpoints and agents go with it, and no [`Queue`](crate::Queue) notices.
 #[derive(Clone)]
 pub struct PoolKey(pub(crate) Handle<PoolKeyInner>);
 

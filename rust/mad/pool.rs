@@ -8,7 +8,14 @@ use crate::{
     pool::{Limits, Pool},
     verbs::{client::Client, device::Device, kinds},
 };
-use kernel::{fmt, prelude::*, sync::Arc};
+use kernel::{
+    fmt,
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc,
+    },
+};
 
 const DEFAULT_MAX: usize = 4096;
 const DEFAULT_GROW: usize = 16;
@@ -36,19 +43,47 @@ impl Sizing {
     }
 }
 
+/// Counts the receives that a pool's endpoints have posted, so that they leave an element to send.
+pub(super) struct ReceiveQuota {
+    posted: Atomic<usize>,
+    limit: usize,
+}
+
+impl ReceiveQuota {
+    /// Counts one more receive, if that is within the limit or `force` is set.
+    pub(super) fn charge(&self, force: bool) -> bool {
+        let fits = self.posted.fetch_add(1, Relaxed) < self.limit || force;
+        if !fits {
+            self.uncharge();
+        }
+        fits
+    }
+
+    pub(super) fn uncharge(&self) {
+        self.posted.fetch_sub(1, Relaxed);
+    }
+}
+
 pub(crate) struct MadPoolInner {
     node: Arc<Node>,
+    pub(super) receives: Arc<ReceiveQuota>,
     pub(super) elements: Arc<Pool<Elements>>,
 }
 
 impl MadPoolInner {
     /// Makes a pool under a client, or ibal's own under an adapter.
     pub(crate) fn create(parent: &Arc<Node>, sizing: Sizing) -> Result<Handle<Self>> {
+        let limits = sizing.limits();
+        let quota = ReceiveQuota {
+            posted: Atomic::new(0),
+            limit: limits.max.saturating_sub(1),
+        };
         // The engine is made last and in place, so that nothing can fail without releasing it.
         let init = |node| {
             try_init!(Self {
                 node,
-                elements: Pool::new(Elements, sizing.limits())?,
+                receives: Arc::new(quota, GFP_KERNEL)?,
+                elements: Pool::new(Elements, limits)?,
             })
         };
         Place::under(parent).create(init, |pool| {

@@ -60,13 +60,21 @@ impl Binding {
     }
 }
 
+/// The flags of one transfer. A put clears both with a single store.
+#[repr(C, align(2))]
+struct Transfer {
+    /// The device may have written bytes that the CPU cannot see yet.
+    awaits_sync: Hint<bool>,
+    /// The ULP has the buffer's SGE, and may have posted it on any of its lent queues.
+    sge_out: Hint<bool>,
+}
+
 /// `address` and `needs_sync` change only while the element is idle or new.
 struct Mapped {
     address: Opaque<u64>,
     needs_sync: Hint<bool>,
     present: Hint<bool>,
-    /// The device may have written bytes that the CPU cannot see yet.
-    awaits_sync: Hint<bool>,
+    transfer: Transfer,
     /// It is posted on a queue of ibal's own. Once that has stopped, this means that it leaked.
     pledged: Hint<bool>,
 }
@@ -144,8 +152,8 @@ impl Storage {
     ///
     /// `binding` is that of the element's shelf, and is locked.
     unsafe fn catch_up(&self, binding: &Binding) {
-        if self.mapped.awaits_sync.get() {
-            self.mapped.awaits_sync.set(false);
+        if self.mapped.transfer.awaits_sync.get() {
+            self.mapped.transfer.awaits_sync.set(false);
             // SAFETY: The flag is set only while the buffer is mapped and with the device, when
             // no reference to it exists.
             unsafe { binding.dma.sync_for_cpu(self.address(), MAPPED_BYTES) };
@@ -171,7 +179,7 @@ impl Storage {
             // All of it, so that no earlier user's bytes can come back from a bounce buffer.
             // SAFETY: By the invariant; the lock keeps the mapping.
             unsafe { binding.dma.sync_for_device(self.address(), MAPPED_BYTES) };
-            self.mapped.awaits_sync.set(true);
+            self.mapped.transfer.awaits_sync.set(true);
         }
         Ok(Segment {
             address: self.address().wrapping_add(offset.into()),
@@ -194,6 +202,16 @@ impl Storage {
         }
     }
 
+    #[inline]
+    pub(super) fn is_sge_out(&self) -> bool {
+        self.mapped.transfer.sge_out.get()
+    }
+
+    #[inline]
+    pub(super) fn set_sge_out(&self, out: bool) {
+        self.mapped.transfer.sge_out.set(out);
+    }
+
     pub(super) fn set_pledged(&self, pledged: bool) {
         self.mapped.pledged.set(pledged);
     }
@@ -201,7 +219,10 @@ impl Storage {
     /// For a put: what the device wrote is of no more interest, and must not reach the next holder.
     #[inline]
     pub(super) fn forget_transfer(&self) {
-        self.mapped.awaits_sync.set(false);
+        let flags = core::ptr::from_ref(&self.mapped.transfer).cast::<u16>();
+        // SAFETY: `Transfer` is two aligned bytes, all in cells with only volatile accesses, and
+        // zero is `false` in each.
+        unsafe { flags.cast_mut().write_volatile(0) };
     }
 }
 
@@ -221,7 +242,10 @@ impl Stock for Elements {
                 address: Opaque::new(0),
                 needs_sync: Hint::new(false),
                 present: Hint::new(false),
-                awaits_sync: Hint::new(false),
+                transfer: Transfer {
+                    awaits_sync: Hint::new(false),
+                    sge_out: Hint::new(false),
+                },
                 pledged: Hint::new(false),
             },
             _gap: [0; GAP_BYTES],
@@ -236,7 +260,8 @@ impl Stock for Elements {
 
     fn retire(&self, storage: &Storage, label: &Self::Label) {
         if let Some(binding) = label.as_ref().filter(|_| !storage.mapped.pledged.get()) {
-            // SAFETY: The label is the element's. It is idle, or its key has stopped the queues.
+            // SAFETY: The label is the element's. It is idle, or its key has stopped every queue
+            // that may name it.
             unsafe { storage.unmap(binding) };
         }
     }

@@ -68,8 +68,9 @@ int ibal_mad_pool_allocated(struct ibal_mad_pool *pool);
  * @domain: a handle of the same client, borrowed
  *
  * The key holds both, and goes before either. ibal_try_destroy() fails while its
- * elements are out. ibal_destroy() then stops every queue of @domain, and unmaps
- * those elements.
+ * elements are out, and ibal_destroy() unmaps those. It stops the queues lent in
+ * @domain only if an element is between ibal_mad_send_sge() or ibal_mad_recv_sge()
+ * and its ibal_mad_complete() or ibal_mad_put().
  *
  * Context: Sleeps.
  * Return: A handle, or the ERR_PTR() of -ENODEV, -ENOMEM or -EINVAL.
@@ -147,13 +148,14 @@ size_t ibal_mad_size(struct ibal_mad *mad);
 
 /**
  * ibal_mad_resize() - change the size of an element's MAD
- * @mad: an element that is not with the device
+ * @mad: an element
  * @size: from 1 to %IBAL_MAD_MAX_SIZE
  *
  * The bytes that both sizes cover stay, and the others are zero.
  *
  * Context: Sleeps if @size is above 256.
- * Return: 0, or with nothing changed -EINVAL, -EMSGSIZE or -ENOMEM.
+ * Return: 0, or with nothing changed -EINVAL, -EMSGSIZE, -ENOMEM, or -EBUSY while
+ * the element is with the device.
  */
 int ibal_mad_resize(struct ibal_mad *mad, size_t size);
 

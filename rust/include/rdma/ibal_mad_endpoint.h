@@ -28,8 +28,8 @@ struct ibal_address *ibal_address_create(struct ibal_domain *domain,
  * @port: required; the local port
  * @qkey: the Q_Key that senders must use
  * @send_depth: how many sends may be outstanding; default 32
- * @recv_depth: how many elements are kept posted; default 32. Leave the pool
- *	some for sending.
+ * @recv_depth: how many elements are kept posted; default 32. A pool's
+ *	endpoints post fewer if they would leave it none for sending.
  * @receive: required. It is given each MAD of 256 bytes and base version 1, one
  *	at a time, and must put it in the end. It may sleep. The handle is borrowed.
  * @context: passed to @receive
@@ -88,7 +88,8 @@ struct ibal_address *ibal_mad_endpoint_sender(struct ibal_mad_endpoint *endpoint
  *
  * Context: Any context.
  * Return: 0; or, with @mad still the caller's, -EAGAIN while the queue is full,
- * -EMSGSIZE above 256 bytes, -ENODEV or -EINVAL.
+ * -EMSGSIZE above 256 bytes, -EBUSY if @mad is with the device, -ENODEV, or
+ * -EINVAL, which a remote_qpn of 0 gives too.
  */
 int ibal_mad_endpoint_send(struct ibal_mad_endpoint *endpoint, struct ibal_mad *mad,
 			   struct ibal_address *address, void (*done)(struct ibal_mad *mad));

@@ -71,7 +71,8 @@ static void wait_for_outstanding(struct kunit *test, struct side *side, int coun
 	WAIT_UNTIL(ibal_pool_key_outstanding(side->key) == count);
 }
 
-static struct side *open_side(struct kunit *test, enum rig_device on, u32 depth)
+/* Waits until @posted of the @depth receives are posted. */
+static struct side *open_side_with(struct kunit *test, enum rig_device on, u32 depth, u32 posted)
 {
 	struct side *side = rig_defer(test, empty_inbox, rig_zalloc(test, sizeof(*side)));
 	struct ib_device *ib_device = rig_find(test, on);
@@ -88,8 +89,13 @@ static struct side *open_side(struct kunit *test, enum rig_device on, u32 depth)
 	side->address = KEEP(ibal_address_create(side->domain, &path));
 	side->key = KEEP(ibal_pool_key_create(pool, side->domain));
 	side->endpoint = KEEP(ibal_mad_endpoint_open(side->key, &attr));
-	wait_for_outstanding(test, side, depth);
+	wait_for_outstanding(test, side, posted);
 	return side;
+}
+
+static struct side *open_side(struct kunit *test, enum rig_device on, u32 depth)
+{
+	return open_side_with(test, on, depth, depth);
 }
 
 static struct ibal_mad *filled(struct kunit *test, struct side *side, u8 fill)
@@ -193,6 +199,21 @@ static void a_flood_stops_at_max_and_the_endpoint_recovers(struct kunit *test)
 	ibal_mad_put(round_trip(test, side, 7));
 }
 
+static void endpoints_leave_an_element_for_sending(struct kunit *test)
+{
+	struct side *first = open_side(test, MOCK_BOUNCE, DEPTH);
+	struct side *second = open_side_with(test, MOCK_IOMMU, POOL_MAX, POOL_MAX - DEPTH - 1);
+
+	for (int round = 1; round <= 4; round++)
+		ibal_mad_put(round_trip(test, round % 2 ? first : second, round));
+
+	/* The next arrival lets the other one take up the room. */
+	EXPECT(ibal_destroy(first->endpoint), 0);
+	ibal_mad_put(round_trip(test, second, 5));
+	wait_for_outstanding(test, second, POOL_MAX - 1);
+	ibal_mad_put(round_trip(test, second, 6));
+}
+
 static void destroying_the_key_leaves_the_bytes_readable(struct kunit *test)
 {
 	struct side *side = open_side(test, rig.on, DEPTH);
@@ -212,6 +233,7 @@ static void bad_sends_leave_the_element_with_the_caller(struct kunit *test)
 	struct side *other = open_side(test, MOCK_IOMMU, DEPTH);
 	struct ibal_mad *mad = filled(test, side, 9);
 	struct ibal_mad_endpoint_attr no_port = { .receive = on_receive }, deaf = { .port = 1 };
+	struct ib_sge sge;
 
 	expect_refusal(test, -EINVAL, other, mad, other->address);
 	expect_refusal(test, -EINVAL, side, mad, other->address);
@@ -220,6 +242,12 @@ static void bad_sends_leave_the_element_with_the_caller(struct kunit *test)
 	EXPECT(ibal_mad_resize(mad, MAD_BYTES + 1), 0);
 	expect_refusal(test, -EMSGSIZE, side, mad, side->address);
 	EXPECT(ibal_mad_resize(mad, MAD_BYTES), 0);
+	EXPECT(ibal_mad_send_sge(mad, &sge), 0);
+	expect_refusal(test, -EBUSY, side, mad, side->address);
+	EXPECT(ibal_mad_complete(mad, NULL), 0);
+	ibal_mad_info_of(mad)->remote_qpn = 0;
+	expect_refusal(test, -EINVAL, side, mad, side->address);
+	ibal_mad_info_of(mad)->remote_qpn = ibal_mad_endpoint_qpn(side->endpoint);
 	EXPECT(ibal_destroy(side->address), -EPERM);
 	EXPECT(ibal_mad_endpoint_open(side->key, NULL), -EINVAL);
 	EXPECT(ibal_mad_endpoint_open(side->key, &no_port), -EINVAL);
@@ -256,6 +284,7 @@ static struct kunit_case cases[] = {
 	ON_EACH_BUT_SIW(a_reply_finds_the_sender),
 	ON_EACH_BUT_SIW(a_flood_stops_at_max_and_the_endpoint_recovers),
 	ON_EACH_BUT_SIW(destroying_the_key_leaves_the_bytes_readable),
+	KUNIT_CASE(endpoints_leave_an_element_for_sending),
 	KUNIT_CASE(bad_sends_leave_the_element_with_the_caller),
 	KUNIT_CASE(a_refused_post_completes_the_send_once_and_ends_the_endpoint),
 	KUNIT_CASE(a_device_that_flushes_nothing_does_not_hold_teardown_up),

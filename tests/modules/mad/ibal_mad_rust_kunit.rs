@@ -171,6 +171,17 @@ mod tests {
     }
 
     #[test]
+    fn a_key_with_an_element_out_goes_without_stopping_a_queue() -> Result {
+        let rig = Rig::new()?;
+        let (key, queue) = (rig.pool_key()?, rig.loopback()?);
+        let _mad = key.get()?;
+        key.destroy();
+        assert!(carries(&queue, &queue, b"still here")?);
+        rig.client.close();
+        Ok(())
+    }
+
+    #[test]
     fn an_endpoint_drops_bad_datagrams_and_answers_good_ones() -> Result {
         on_device_and_mocks(|rig| {
             let domain = Domain::shared(&rig.device)?;

@@ -314,6 +314,76 @@ static void destroying_a_pool_drains_and_revokes(struct kunit *test)
 	EXPECT(ibal_mad_pool_allocated(pool), 0);
 }
 
+/* Destroys a key that has one element out, on which @use has been called. */
+static void destroy_key_after(struct kunit *test, struct ibal_mad_pool *pool,
+			      void (*use)(struct kunit *test, struct ibal_mad *mad))
+{
+	struct ibal_pool_key *key = KEEP(ibal_pool_key_create(pool, rig.domain));
+	struct ibal_mad *mad = get(test, key);
+
+	if (use)
+		use(test, mad);
+	EXPECT(ibal_destroy(key), 0);
+	ibal_mad_put(mad);
+}
+
+static void take_sge(struct kunit *test, struct ibal_mad *mad)
+{
+	struct ib_sge sge;
+
+	EXPECT(ibal_mad_send_sge(mad, &sge), 0);
+}
+
+static void take_sge_and_complete(struct kunit *test, struct ibal_mad *mad)
+{
+	take_sge(test, mad);
+	EXPECT(ibal_mad_resize(mad, 100), -EBUSY);
+	EXPECT(ibal_mad_complete(mad, NULL), 0);
+	EXPECT(ibal_mad_resize(mad, 100), 0);
+}
+
+static void fail_to_take_sge(struct kunit *test, struct ibal_mad *mad)
+{
+	struct ib_sge sge;
+
+	EXPECT(ibal_mad_resize(mad, 300), 0);
+	EXPECT(ibal_mad_recv_sge(mad, &sge), -EMSGSIZE);
+}
+
+static void discard(void *context, struct ibal_mad_endpoint *endpoint, struct ibal_mad *mad)
+{
+	ibal_mad_put(mad);
+}
+
+/* The neighbour's endpoint is in the same domain, and one of its elements has its SGE out. */
+static void a_key_stops_only_queues_that_may_name_its_elements(struct kunit *test)
+{
+	struct ibal_mad_endpoint_attr attr = { .port = 1, .recv_depth = 1, .receive = discard };
+	struct ibal_mad_pool *pool = new_pool(test, 3, 3);
+	struct ibal_pool_key *neighbour = KEEP(ibal_pool_key_create(pool, rig.domain));
+	struct ibal_mad_endpoint *endpoint = KEEP(ibal_mad_endpoint_open(neighbour, &attr));
+	struct ibal_mad *mad = get(test, neighbour), *put;
+	struct link *link = rig_link(test);
+
+	take_sge(test, mad);
+	/* The pool has one element left, so each key below gets the one that is put here. */
+	put = get(test, neighbour);
+	take_sge(test, put);
+	ibal_mad_put(put);
+
+	destroy_key_after(test, pool, NULL);
+	destroy_key_after(test, pool, take_sge_and_complete);
+	destroy_key_after(test, pool, fail_to_take_sge);
+	EXPECT(link->stops, 0);
+	destroy_key_after(test, pool, take_sge);
+	EXPECT(link->stops, 1);
+
+	/* An endpoint whose queue has stopped has given its receive back. */
+	ibal_mad_put(mad);
+	EXPECT(ibal_pool_key_outstanding(neighbour), 1);
+	KUNIT_EXPECT_TRUE(test, ibal_is_live(endpoint));
+}
+
 static int get_and_put(void *key)
 {
 	struct ibal_mad *mad = ibal_mad_get(key);
@@ -341,6 +411,7 @@ static struct kunit_case mad_cases[] = {
 	KUNIT_CASE_SLOW(an_offline_cpu_keeps_no_element),
 	KUNIT_CASE(a_fatal_signal_ends_a_wait),
 	KUNIT_CASE(destroying_a_pool_drains_and_revokes),
+	KUNIT_CASE(a_key_stops_only_queues_that_may_name_its_elements),
 	{}
 };
 
