@@ -4,12 +4,12 @@
 
 use super::{
     borrow, check_prototypes, errno, export, is_pointer,
-    mad::{give, take},
+    mad::{give, take, take_to_send},
 };
 use crate::{
     bindings::{self, ibal_mad, ibal_mad_agent, ibal_mad_peer, ibal_mad_send_attr},
     mad::{
-        agent::{AgentInner, Handler, Outcome, Retry, Settings},
+        agent::{AgentInner, Handler, Outcome, Purpose, Retry, Settings},
         element::Mad,
         key::PoolKeyInner,
     },
@@ -115,7 +115,7 @@ unsafe fn send(
     agent: *mut ibal_mad_agent,
     mad: *mut ibal_mad,
     attr: *const ibal_mad_send_attr,
-    wants_response: bool,
+    purpose: Purpose,
 ) -> i64 {
     let start = || -> Result<u64> {
         // SAFETY: The caller passes a handle, and null or valid attributes.
@@ -132,7 +132,7 @@ unsafe fn send(
             unsafe { done(context.get(), status, give(mad), response) };
         };
         // SAFETY: The caller gives up an element, and gets it back after a refusal.
-        let sent = agent.send(unsafe { take(mad) }?, &to, retry, wants_response, done);
+        let sent = agent.send(unsafe { take_to_send(mad) }?, &to, retry, purpose, done);
         sent.map_err(|refused| {
             give(refused.memory);
             refused.error
@@ -148,7 +148,7 @@ unsafe extern "C" fn ibal_mad_agent_send(
     attr: *const ibal_mad_send_attr,
 ) -> i64 {
     // SAFETY: The contracts are the same.
-    unsafe { send(agent, mad, attr, false) }
+    unsafe { send(agent, mad, attr, Purpose::Send) }
 }
 
 #[no_mangle]
@@ -158,7 +158,7 @@ unsafe extern "C" fn ibal_mad_agent_request(
     attr: *const ibal_mad_send_attr,
 ) -> i64 {
     // SAFETY: The contracts are the same.
-    unsafe { send(agent, mad, attr, true) }
+    unsafe { send(agent, mad, attr, Purpose::Request) }
 }
 
 #[no_mangle]

@@ -3,7 +3,9 @@
 //! Agents on QP1, as objects in the tree.
 //!
 //! The protocol runs under one mutex, in whichever thread has something for it: a sender, `ib_mad`
-//! or the `clock`. Only the `herald` and the teardown call the ULP, never under that mutex.
+//! or the `clock`. Only the `herald` and the teardown call the ULP, never under that mutex. Nothing
+//! waits for the network under it or in the `herald`: senders resolve their peers beforehand, and
+//! the way back to a requester is resolved in the background.
 
 mod api;
 mod class;
@@ -12,7 +14,7 @@ mod incoming;
 mod outgoing;
 
 pub use api::{MadAgent, MadAgentBuilder, Retry, SendId};
-pub(crate) use outgoing::Outcome;
+pub(crate) use outgoing::{Outcome, Purpose};
 
 use super::{element::Mad, header::MadHeader, key::PoolKeyInner};
 use crate::{
@@ -185,8 +187,9 @@ impl AgentInner {
         match self.drive(Engine::take_news) {
             Ok(Some(News::Completed(send))) => self.complete(send.into_inner()),
             Ok(Some(News::Request(mad, from))) if self.node.is_live() => {
+                let tid = MadHeader::of(mad.bytes()).map_or(0, MadHeader::transaction_id);
                 if self.serve(mad, &from).is_err() {
-                    let _ = self.drive(|engine| engine.counters.unanswered += 1);
+                    let _ = self.drive(|engine| engine.unanswered(tid, &from));
                 }
             }
             _ => {}
@@ -213,7 +216,13 @@ impl AgentInner {
         if !class::is_response(header) {
             header.set_method(class::response_method(method));
         }
-        self.send(response, from, Retry::for_response(), false, |_, _| ())?;
+        self.send(
+            response,
+            from,
+            Retry::for_response(),
+            Purpose::Reply,
+            |_, _| (),
+        )?;
         Ok(())
     }
 
@@ -223,11 +232,11 @@ impl AgentInner {
         mad: Mad,
         to: &MadPeer,
         retry: Retry,
-        wants_response: bool,
+        purpose: Purpose,
         done: impl FnOnce(Outcome, Mad) + Send + 'static,
     ) -> Result<u64, Refused<Mad>> {
         match KBox::new(Some(done), GFP_KERNEL) {
-            Ok(done) => self.submit(mad, to, retry, wants_response, Callback(done)),
+            Ok(done) => self.submit(mad, to, retry, purpose, Callback(done)),
             Err(error) => Err(Refused::new(error.into(), mad)),
         }
     }
@@ -237,14 +246,18 @@ impl AgentInner {
         mut mad: Mad,
         to: &MadPeer,
         retry: Retry,
-        wants_response: bool,
+        purpose: Purpose,
         done: Callback,
     ) -> Result<u64, Refused<Mad>> {
         let prepare = || -> Result<_> {
             let passes = (self.node.enter()?, self.sending.enter()?);
             let wire = self.drive(|engine| engine.registration.wire.clone())?;
-            // Resolving a peer can take a second, so not under the mutex.
-            Ok((passes, Route::new(&wire, to)?))
+            // Resolving a peer can take a second: not under the mutex, and not in the herald.
+            let route = match purpose {
+                Purpose::Reply => Route::deferred(&wire, to),
+                Purpose::Send | Purpose::Request => Route::new(&wire, to),
+            };
+            Ok((passes, route?))
         };
         let ((_inside, sending), route) = match prepare() {
             Ok(prepared) => prepared,
@@ -254,7 +267,8 @@ impl AgentInner {
         let order = Order {
             route,
             retry,
-            wants_response,
+            purpose,
+            flow_controlled: self.settings.class.is_flow_controlled(),
             done,
         };
         let mut engine = self.engine.lock();
@@ -287,7 +301,7 @@ impl Sink for AgentInner {
     }
 
     fn sent(&self, id: u64, status: Result) {
-        let _ = self.drive(|engine| engine.by_id(id).map(|send| send.sent(status)));
+        let _ = self.drive(|engine| engine.sent(id, status));
     }
 }
 

@@ -6,7 +6,7 @@ mod receiver;
 mod sender;
 
 pub(super) use receiver::{Progress, Receiver};
-pub(super) use sender::Sender;
+pub(super) use sender::{Acked, Sender};
 
 use super::header::{MadHeader, RmppHeader};
 use crate::verbs::mad::Frame;
@@ -51,6 +51,12 @@ pub(crate) struct Segment {
     pub(super) number: u32,
     last: bool,
     length: u32,
+}
+
+impl Segment {
+    pub(super) fn is_first_or_last(&self) -> bool {
+        self.number == 1 || self.last
+    }
 }
 
 #[derive(Clone, Copy)]

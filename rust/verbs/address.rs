@@ -123,7 +123,7 @@ impl Adapter {
     }
 
     /// Calls `read` with an entry of a port's GID table, which is valid for that call.
-    fn with_gid_entry<T>(
+    pub(super) fn with_gid_entry<T>(
         &self,
         port: u32,
         index: u8,

@@ -3,11 +3,14 @@
 //! Single MADs on QP1, through `ib_mad`, with its retries and its RMPP left off.
 
 mod arrival;
+mod lookup;
+mod packet;
 mod route;
 
 pub use arrival::MadPeer;
 pub(crate) use arrival::{Arrival, Source};
-pub(crate) use route::{Listening, Route};
+pub(crate) use packet::Listening;
+pub(crate) use route::Route;
 
 use super::{adapter::Adapter, Hardware};
 use crate::{
@@ -17,8 +20,9 @@ use crate::{
 use core::ptr::null_mut;
 use kernel::{
     prelude::*,
-    sync::{atomic::Atomic, Arc},
+    sync::{atomic::Atomic, new_mutex, Arc, Mutex},
 };
+use lookup::Lookup;
 
 /// One MAD as it is on the wire.
 pub(crate) type Frame = [u8; 256];
@@ -74,8 +78,10 @@ pub(crate) struct Wire {
     /// Each [`Route`] is inside.
     #[pin]
     users: Gate,
-    /// Frames from [`Route::notify`] that `ib_mad` still has.
+    /// Frames from [`Route::notify`] that have not completed.
     notices: Atomic<u32>,
+    #[pin]
+    lookups: Mutex<KVVec<Lookup>>,
 }
 
 /// Keeps a [`Wire`] registered. Dropping it sleeps until the routes are gone and the sink is quiet.
@@ -116,6 +122,7 @@ impl Registration {
             sink,
             users <- Gate::new(),
             notices: Atomic::new(0),
+            lookups <- new_mutex!(KVVec::new(), "ibal::MadAgent::lookups"),
         });
         let wire = Arc::pin_init(wire, GFP_KERNEL)?;
         let mut raw = class.to_raw();
@@ -132,7 +139,7 @@ impl Registration {
                 bindings::IB_QPT_GSI,
                 request,
                 0,
-                Some(route::sent),
+                Some(packet::sent),
                 Some(arrival::received),
                 Arc::as_ptr(&wire).cast_mut().cast(),
                 0,
@@ -148,6 +155,7 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
+        self.wire.cancel_lookups();
         self.wire.users.drain();
         // SAFETY: The agent is registered, and with the routes all its buffers are gone.
         unsafe { bindings::ib_unregister_mad_agent(self.wire.agent.get()) };

@@ -8,7 +8,8 @@
 
 need_link
 need_ip6
-plan 33
+[ -d /sys/kernel/tracing/instances ] || skip_all "needs tracefs mounted"
+plan 39
 
 # One MAD; RMPP with no data, one segment, a full last one, a window's edge; and 1 MiB of data.
 # ib_mad gives a transfer 40 s in all, which the emulated debug kernel can need for 1 MiB.
@@ -20,8 +21,8 @@ sizes=(256 40 100 257 472 7168 7169 $((40 + large)))
 gid_index() { grep -lsE "$1" "/sys/class/infiniband/$LINK/ports/1/gids/"? | sed 's|.*/||;q'; }
 ip6=$(gid_index '^([1-9a-e]|f[cd])') ip4=$(gid_index '^(0000:){5}ffff')
 
-start() { load_module ibal_test_agent "device=$LINK" "gid_index=$ip6"; }
-restart() { unload_module ibal_test_agent && start; }
+start() { load_module ibal_test_agent "device=$LINK" "gid_index=$ip6" "$@"; }
+restart() { unload_module ibal_test_agent && start "$@"; }
 peer() { mad_peer "$LINK" "$ip6" "$@"; }
 
 # tell PARAMETER VALUE...
@@ -42,6 +43,13 @@ dropped_as() { peer inject "$1" 10 && reaches mad_agent "$2" 10; }
 endings() { kernel_log | sed -n 's/.*a parked request of \(.*\) bytes ended with /\1:/p' | xargs; }
 # In any order: ib_mad reports a cancelled send from either of two workers.
 ended() { [ "$(endings | xargs -n 1 | sort | xargs)" = "$1" ]; }
+lookups() { [ "$(</sys/module/ibal_test_agent/parameters/lookups)" = "$1" ]; }
+# The RDMA core runs a work item for each MAC address that it looks up.
+TRACE=/sys/kernel/tracing/instances/ibal_mad_agent
+trace_work() {
+	mkdir $TRACE && defer rmdir $TRACE &&
+		echo 1 >$TRACE/events/workqueue/workqueue_execute_start/enable
+}
 
 require "the ULP loads" start
 check "user space asks, and every byte is right both ways" peer ask "${sizes[@]}"
@@ -99,6 +107,22 @@ check "until memory is short" wait_until shrunk
 check "T3: the methods are free again" restart
 
 rest_needs_own_link
+restart hold_lookups=1
+spawn mad_peer "$LINK" "$ip6" ask 256
+asking=$!
+check "a response waits for its peer's lookup" wait_until lookups 1
+peer inject unfinished 1
+check "and so does an ACK, to another peer" wait_until lookups 2
+trace_work
+peer inject single 10
+check "other requests still come in" reaches mad_agent received 11
+check "and reach the handler" reaches pool_key out 2
+check_equal "only their sender has looked up an address" 1 "$(grep -c process_one_req $TRACE/trace)"
+echo 0 >$TRACE/events/enable
+tell hold_lookups 0
+check "the response leaves once its peer is resolved" wait "$asking"
+restart
+
 kernel_log_mark
 check "requests are outstanding" tell park 256 100000 256
 check "the link is deleted under them" link_delete

@@ -70,7 +70,8 @@ struct ibal_mad_agent_attr {
 /**
  * struct ibal_mad_send_attr - where an element goes, and who hears of the outcome
  * @to: the peer
- * @timeout_ms: the wait for an ACK or a response; 1000 by default
+ * @timeout_ms: the wait for an ACK or a response; 1000 by default. The time that
+ *	a request spends queued behind others does not count.
  * @retries: how often to send again; an RMPP transfer's progress renews them
  * @context: passed to @done
  * @done: called exactly once, perhaps before the send returns. It owns the element
@@ -117,7 +118,8 @@ struct ibal_mad_agent *ibal_mad_agent_create(struct ibal_device *device, struct 
  * Context: Sleeps.
  * Return: The send's ID, which is positive; or -EAGAIN at max_sends, -EMSGSIZE if
  * the class has no RMPP, -EALREADY while the same RMPP response is under way,
- * -ENODEV, -ENOMEM, -EINVAL, or the error of resolving the peer.
+ * -EBUSY if @mad is with the device, -ENODEV, -ENOMEM, -EINVAL, or the error of
+ * resolving the peer.
  */
 s64 ibal_mad_agent_send(struct ibal_mad_agent *agent, struct ibal_mad *mad,
 			const struct ibal_mad_send_attr *attr);
@@ -149,6 +151,9 @@ int ibal_mad_agent_cancel(struct ibal_mad_agent *agent, s64 id);
  * @agent: a handle, borrowed
  * @id: the send's ID
  * @extra_ms: by how much
+ *
+ * In the SA and CM classes, where ib_mad times requests, the longer wait starts
+ * afresh.
  *
  * Context: Sleeps.
  * Return: As for ibal_mad_agent_cancel().

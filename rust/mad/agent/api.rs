@@ -2,7 +2,7 @@
 
 //! Agents as ULPs in Rust see them.
 
-use super::{AgentInner, Handler, Outcome, Settings};
+use super::{AgentInner, Handler, Outcome, Purpose, Settings};
 use crate::{
     mad::{element::Mad, key::PoolKey},
     object::{impl_destroy, Handle},
@@ -27,7 +27,8 @@ pub struct Retry {
 impl Retry {
     /// Waits for `timeout`, or 1 s if that is zero, and sends again up to `retries` times.
     ///
-    /// Both start afresh whenever an RMPP transfer makes progress.
+    /// Both start afresh whenever an RMPP transfer makes progress. The time that a request spends
+    /// queued behind others does not count.
     pub fn new(timeout: Delta, retries: u32) -> Self {
         let timeout_msecs = match msecs(timeout) {
             0 => DEFAULT_TIMEOUT_MSECS,
@@ -109,7 +110,7 @@ impl MadAgent {
         done: impl FnOnce(Result, Mad) + Send + 'static,
     ) -> Result<SendId, Refused<Mad>> {
         let done = |outcome: Outcome, mad| done(outcome.map(drop), mad);
-        self.0.send(mad, to, retry, false, done).map(SendId)
+        self.0.send(mad, to, retry, Purpose::Send, done).map(SendId)
     }
 
     /// As [`MadAgent::send`], but picks a transaction ID and gives `done` the response too.
@@ -123,7 +124,9 @@ impl MadAgent {
         done: impl FnOnce(Result<Mad>, Mad) + Send + 'static,
     ) -> Result<SendId, Refused<Mad>> {
         let done = |outcome: Outcome, mad| done(outcome.and_then(|got| got.ok_or(EPROTO)), mad);
-        self.0.send(mad, to, retry, true, done).map(SendId)
+        self.0
+            .send(mad, to, retry, Purpose::Request, done)
+            .map(SendId)
     }
 
     /// Has a send complete with `ECANCELED`, or fails with `ENOENT` if its outcome is settled.
@@ -134,6 +137,8 @@ impl MadAgent {
     }
 
     /// Makes a send's present wait longer by `extra`. Sleeps, and fails as `cancel` does.
+    ///
+    /// In the SA and CM classes, where `ib_mad` times requests, that longer wait starts afresh.
     pub fn delay(&self, send: SendId, extra: Delta) -> Result {
         self.0.delay(send.0, msecs(extra))
     }

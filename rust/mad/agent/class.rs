@@ -19,6 +19,7 @@ const MAX_VERSION: u8 = 0x82;
 const SUBNET_ADMINISTRATION: u8 = 0x03;
 const BASEBOARD: u8 = 0x05;
 const DEVICE_MANAGEMENT: u8 = 0x06;
+const COMMUNICATION_MANAGEMENT: u8 = 0x07;
 const DEVICE_ADMINISTRATION: u8 = 0x10;
 const BOOT_INFORMATION: u8 = 0x12;
 
@@ -67,6 +68,14 @@ impl Class {
             DEVICE_MANAGEMENT | DEVICE_ADMINISTRATION | BOOT_INFORMATION => Some(64),
             _ => self.has_oui().then_some(40),
         }
+    }
+
+    /// Whether `ib_mad` limits the class's requests on the wire, and queues the others.
+    pub(super) fn is_flow_controlled(&self) -> bool {
+        matches!(
+            self.number,
+            SUBNET_ADMINISTRATION | COMMUNICATION_MANAGEMENT
+        )
     }
 
     pub(super) fn serves(&self, method: u8) -> bool {

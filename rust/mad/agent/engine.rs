@@ -117,6 +117,9 @@ impl Engine {
         self.counters.sends += 1;
         let mut send = record.fill(Outgoing::new(self.last_id, flow, order, mad, rmpp));
         send.attempt(self.now());
+        if flow.is_response {
+            self.keep_response(&send);
+        }
         // There is a place for each record.
         let _ = self.sends.push_within_capacity(send);
         self.last_id
@@ -135,10 +138,10 @@ impl Engine {
         if large && rmpp.is_none() {
             return refuse(EMSGSIZE, "a MAD above 256 bytes needs a class with RMPP");
         }
-        if order.wants_response && is_response {
+        if order.wants_response() && is_response {
             return refuse(EINVAL, "a request has the method of a response");
         }
-        if order.wants_response && !order.route.can_listen() {
+        if order.wants_response() && !order.route.can_listen() {
             let why = "ib_mad drops responses over IPv4: a request needs an IPv6 GID";
             return refuse(EAFNOSUPPORT, why);
         }
@@ -146,7 +149,7 @@ impl Engine {
             let why = "an RMPP response needs its agent to serve its method, which the ACKs have";
             return refuse(EINVAL, why);
         }
-        if !is_response && (order.wants_response || rmpp.is_some()) {
+        if !is_response && (order.wants_response() || rmpp.is_some()) {
             let prefix = u64::from(self.registration.tid_prefix);
             header.set_transaction_id((prefix << 32) | u64::from(self.last_id as u32));
         }
@@ -179,8 +182,19 @@ impl Engine {
 
     pub(super) fn delay(&mut self, id: u64, msecs: u32) -> Result {
         let send = self.by_id(id).filter(|send| send.is_open()).ok_or(ENOENT)?;
-        send.deadline = send.deadline.saturating_add(msecs.into());
+        send.delay(msecs);
         Ok(())
+    }
+
+    /// One frame of the send `id` has completed.
+    pub(super) fn sent(&mut self, id: u64, status: Result) {
+        let now = self.now();
+        let Some(send) = self.by_id(id) else { return };
+        send.sent(status, now);
+        // At once, since `ib_mad` drops the response until the retry is posted.
+        if send.deadline < now {
+            self.expire();
+        }
     }
 
     /// Acts on the deadlines that have passed.
@@ -209,10 +223,14 @@ impl Engine {
 
     /// Completions come first, since they free the records that answers need.
     pub(super) fn take_news(&mut self) -> Option<News> {
-        match self.sends.iter().position(|send| send.is_complete()) {
-            Some(index) => self.sends.remove(index).ok().map(News::Completed),
-            None => (self.inbox.remove(0).ok()).map(|(mad, from)| News::Request(mad, from)),
+        let Some(index) = self.sends.iter().position(|send| send.is_complete()) else {
+            return (self.inbox.remove(0).ok()).map(|(mad, from)| News::Request(mad, from));
+        };
+        let send = self.sends.remove(index).ok()?;
+        if send.is_failed_reply() {
+            self.unanswered(send.flow.tid, &send.route().peer);
         }
+        Some(News::Completed(send))
     }
 
     /// Ends everything, and returns the sends, which are still to be completed.

@@ -15,7 +15,7 @@ use crate::{
         rmpp::{self, Fault, Packet, Progress, Receiver, Segment, FRAME_BYTES},
     },
     sys::timeout::TIMEOUTS,
-    verbs::mad::{Arrival, MadPeer, Route},
+    verbs::mad::{Arrival, Frame, MadPeer, Route},
 };
 use kernel::{prelude::*, sync::Arc};
 
@@ -27,6 +27,15 @@ pub(super) struct Incoming {
     receiver: Receiver,
     /// `None` once it is complete and handed on.
     mad: Option<Mad>,
+    /// The single MAD that answered it, for the requester's retries.
+    response: Option<Frame>,
+}
+
+impl Incoming {
+    /// Whether this is the complete request that `response`, sent to the QP `queue`, answers.
+    fn is_answered_by(&self, response: Flow, queue: u32) -> bool {
+        self.mad.is_none() && self.flow == response.reversed() && self.queue == queue
+    }
 }
 
 /// Why a MAD was dropped.
@@ -47,8 +56,9 @@ impl From<Error> for Dropped {
 
 impl Engine {
     pub(super) fn receive(&mut self, arrival: &Arrival<'_>) {
+        let now = self.now();
         if let Some(send) = arrival.answers.and_then(|id| self.by_id(id)) {
-            send.heard();
+            send.heard(now);
         }
         if let Err(dropped) = self.dispatch(arrival) {
             *match dropped {
@@ -179,7 +189,7 @@ impl Engine {
         })?;
         let route = match known {
             Some(route) => route,
-            None => Route::new(&self.registration.wire, &arrival.peer()?)?,
+            None => Route::deferred(&self.registration.wire, &arrival.peer()?)?,
         };
         let transfer = record.fill(Incoming {
             flow,
@@ -188,6 +198,7 @@ impl Engine {
             route,
             receiver: Receiver::new(arrival.frame, header_bytes),
             mad: Some(mad),
+            response: None,
         });
         let (index, pushed) = (
             self.transfers.len(),
@@ -226,10 +237,18 @@ impl Engine {
         if !matches!(progress, Progress::Early | Progress::Stored) {
             transfer.route.notify(&transfer.receiver.ack());
         }
+        let deadline = now + Time::from(TIMEOUTS.reassembly.msecs());
+        if transfer.mad.is_none() {
+            // While the requester retries, the record keeps the request from being delivered again.
+            transfer.deadline = deadline;
+            if let Some(response) = transfer.response.filter(|_| segment.is_first_or_last()) {
+                transfer.route.notify(&response);
+            }
+        }
         if matches!(progress, Progress::Early | Progress::Repeated) {
             return Ok(());
         }
-        transfer.deadline = now + Time::from(TIMEOUTS.reassembly.msecs());
+        transfer.deadline = deadline;
         let from = transfer.route.peer;
         match transfer.mad.take_if(|_| progress == Progress::Complete) {
             Some(mad) => self.deliver(flow, mad, from),
@@ -251,6 +270,28 @@ impl Engine {
             request.finish(Err(error));
         }
         dropped
+    }
+
+    /// Keeps a copy of a single response with its request, if that came by RMPP.
+    pub(super) fn keep_response(&mut self, response: &Outgoing) {
+        let (flow, queue) = (response.flow, response.route().peer.queue);
+        let mut transfers = self.transfers.iter_mut();
+        if let Some(request) = transfers.find(|it| it.is_answered_by(flow, queue)) {
+            request.response = response.single_frame();
+        }
+    }
+
+    /// The handler's reply was refused or has failed.
+    ///
+    /// Unless there is a copy, the request is forgotten, so that a retry reaches the handler.
+    pub(super) fn unanswered(&mut self, tid: u64, to: &MadPeer) {
+        self.counters.unanswered += 1;
+        let flow = Flow {
+            tid,
+            remote: self.registration.wire.source_of(to),
+            is_response: true,
+        };
+        (self.transfers).retain(|it| it.response.is_some() || !it.is_answered_by(flow, to.queue));
     }
 
     /// Drops the responses whose requests have ended.

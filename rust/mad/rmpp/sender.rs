@@ -5,6 +5,15 @@
 use super::{copy, Fault, Headers, DATA, FIRST, LAST};
 use crate::verbs::mad::Frame;
 
+/// What an ACK covers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Acked {
+    NothingNew,
+    NewSegments,
+    /// More segments of a transfer that was complete once, and has been started again.
+    RepeatedSegments,
+}
+
 /// # Invariants
 ///
 /// `acked` and `sent` are at most `total`, which is at least 1.
@@ -16,6 +25,8 @@ pub(crate) struct Sender {
     acked: u32,
     /// The last segment that the receiver has room for.
     window: u32,
+    /// The transfer was complete once, and has been started again.
+    restarted: bool,
 }
 
 impl Sender {
@@ -28,11 +39,12 @@ impl Sender {
             sent: 0,
             acked: 0,
             window: 1,
+            restarted: false,
         }
     }
 
-    /// The next segment of `mad` that the window allows, and whether it is the last of all.
-    pub(crate) fn next(&mut self, mad: &[u8]) -> Option<(Frame, bool)> {
+    /// The next segment of `mad` that the window allows, and whether it is the first and the last.
+    pub(crate) fn next(&mut self, mad: &[u8]) -> Option<(Frame, bool, bool)> {
         if self.sent >= self.total.min(self.window) {
             return None;
         }
@@ -50,24 +62,35 @@ impl Sender {
         let flags = if first { FIRST } else { 0 } | if last { LAST } else { 0 };
         let mut frame = headers.frame(DATA, flags, 0, self.sent, length as u32);
         copy(frame.get_mut(headers.len..)?, rest);
-        Some((frame, last))
+        Some((frame, first, last))
     }
 
-    /// Takes in an ACK, and returns whether it covers new segments.
-    pub(crate) fn ack(&mut self, number: u32, window: u32) -> Result<bool, Fault> {
-        if number > self.total.min(self.window) {
+    pub(crate) fn ack(&mut self, number: u32, window: u32) -> Result<Acked, Fault> {
+        // A receiver that still has the transfer answers a restart with its last segment.
+        if number > self.total || (number > self.window && !self.restarted) {
             return Err(Fault::SegmentTooBig);
         }
-        let news = number > self.acked;
+        let acked = match (number > self.acked, self.restarted) {
+            (false, _) => Acked::NothingNew,
+            (true, false) => Acked::NewSegments,
+            (true, true) => Acked::RepeatedSegments,
+        };
         self.acked = self.acked.max(number);
         self.sent = self.sent.max(number);
         self.window = self.window.max(window);
-        Ok(news)
+        Ok(acked)
     }
 
-    /// Goes back to the first segment without an ACK, or to the last if all have one.
+    /// Goes back to the first segment without an ACK.
+    ///
+    /// If all have had one, the transfer starts again: the receiver may have forgotten it, and
+    /// takes a new one only from its first segment.
     pub(crate) fn rewind(&mut self) {
-        self.sent = self.acked.min(self.total - 1);
+        self.restarted |= self.is_done();
+        if self.restarted {
+            (self.acked, self.window) = (0, 1);
+        }
+        self.sent = self.acked;
     }
 
     pub(crate) fn is_done(&self) -> bool {

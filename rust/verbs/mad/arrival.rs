@@ -2,15 +2,23 @@
 
 //! Received MADs, and who sent them.
 
-use super::{route, Frame, Wire};
+use super::{packet, Frame, Wire};
 use crate::{
     bindings,
     verbs::{address::Path, wr::Completion},
 };
-use core::net::{Ipv4Addr, Ipv6Addr};
+use core::{
+    net::{Ipv4Addr, Ipv6Addr},
+    ptr::null_mut,
+};
 use kernel::{error::to_result, prelude::*};
 
 const GRH_BYTES: usize = 40;
+/// Where a GRH or an IPv6 header has the next header's type.
+const NEXT_HEADER: usize = 6;
+const UDP: u8 = 17;
+/// What the core reports as the VLAN of untagged traffic.
+const NO_VLAN: u16 = 0xffff;
 
 /// The other end of an exchange of MADs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,9 +54,14 @@ pub(crate) enum Source {
 }
 
 impl Wire {
-    pub(super) fn source(&self, gid: Option<Ipv6Addr>, lid: u32) -> Source {
+    fn source(&self, gid: Option<Ipv6Addr>, lid: u32) -> Source {
         gid.filter(|_| self.roce)
             .map_or(Source::Lid(lid), Source::Gid)
+    }
+
+    /// What [`Arrival::source`] gives for the MADs of `peer`.
+    pub(crate) fn source_of(&self, peer: &MadPeer) -> Source {
+        self.source(peer.path.gid, peer.path.lid)
     }
 }
 
@@ -103,8 +116,52 @@ impl Arrival<'_> {
         self.wire.source(self.gid(), self.wc.slid)
     }
 
-    /// The way back. Sleeps; on RoCE, while it resolves the sender.
-    pub(crate) fn peer(&self) -> Result<MadPeer> {
+    /// The index of the RoCE GID that the MAD was sent to.
+    ///
+    /// `ib_init_ah_attr_from_wc` finds it too, but then waits for the sender's MAC address.
+    fn roce_gid_index(&self) -> Result<u8> {
+        let (destination, is_udp) = if self.is_ipv4() {
+            let ip = self.grh.last_chunk::<4>().ok_or(EINVAL)?;
+            (Ipv4Addr::from(*ip).to_ipv6_mapped(), true)
+        } else {
+            let is_udp = match self.has(bindings::IB_WC_WITH_NETWORK_HDR_TYPE) {
+                true => u32::from(self.wc.network_hdr_type) == bindings::RDMA_NETWORK_IPV6,
+                false => self.grh[NEXT_HEADER] == UDP,
+            };
+            let gid = self.grh.last_chunk::<16>().ok_or(EINVAL)?;
+            (Ipv6Addr::from(*gid), is_udp)
+        };
+        let gid_type = match is_udp {
+            true => bindings::IB_GID_TYPE_ROCE_UDP_ENCAP,
+            false => bindings::IB_GID_TYPE_ROCE,
+        };
+        let vlan = match self.has(bindings::IB_WC_WITH_VLAN) {
+            true => self.wc.vlan_id,
+            false => NO_VLAN,
+        };
+        let matches = |entry: *const bindings::ib_gid_attr| {
+            // SAFETY: The entry is valid during this call, and any bytes are a GID.
+            if unsafe { ((*entry).gid.raw, (*entry).gid_type) } != (destination.octets(), gid_type)
+            {
+                return Ok(false);
+            }
+            let mut its_vlan = NO_VLAN;
+            // SAFETY: The entry is valid during this call, and the MAC address is optional.
+            to_result(unsafe {
+                bindings::rdma_read_gid_l2_fields(entry, &mut its_vlan, null_mut())
+            })?;
+            Ok(its_vlan == vlan)
+        };
+        let Wire { adapter, port, .. } = self.wire;
+        let found = |&index: &u8| adapter.with_gid_entry(*port, index, matches) == Ok(true);
+        (0..=u8::MAX).find(found).ok_or(ENOENT)
+    }
+
+    /// The index of the GID that the MAD was sent to, or 0 if it has no GRH.
+    fn gid_index(&self) -> Result<u8> {
+        if self.wire.roce {
+            return self.gid().ok_or(EINVAL).and_then(|_| self.roce_gid_index());
+        }
         let (device, port) = (self.wire.adapter.as_raw(), self.wire.port);
         let mut attr: bindings::rdma_ah_attr = pin_init::zeroed();
         let grh = self.grh.as_ptr().cast();
@@ -112,13 +169,18 @@ impl Arrival<'_> {
         to_result(unsafe {
             bindings::ib_init_ah_attr_from_wc(device, port, self.wc, grh, &mut attr)
         })?;
-        let source_gid_index = attr.grh.sgid_index;
+        let index = attr.grh.sgid_index;
         // SAFETY: `attr` was just filled in.
         unsafe { bindings::rdma_destroy_ah_attr(&mut attr) };
+        Ok(index)
+    }
+
+    /// The way back. It reads only local tables, and so never waits for the network.
+    pub(crate) fn peer(&self) -> Result<MadPeer> {
         Ok(MadPeer {
             path: Path {
-                port,
-                source_gid_index,
+                port: self.wire.port,
+                source_gid_index: self.gid_index()?,
                 gid: self.gid(),
                 lid: self.wc.slid,
                 service_level: self.wc.sl,
@@ -145,7 +207,7 @@ pub(super) unsafe extern "C" fn received(
             frame: &*(*receive).recv_buf.__bindgen_anon_1.mad.cast(),
             grh: &*(*receive).recv_buf.grh.cast(),
             completion: Completion::from_raw((*receive).wc),
-            answers: route::cookie_of(request),
+            answers: packet::cookie_of(request),
             wc: &*(*receive).wc,
             wire: &*(*agent).context.cast(),
         }

@@ -4,11 +4,6 @@
 
 use crate::*;
 
-/// Sends `mad`, and waits for the outcome.
-fn send(agent: &MadAgent, mad: Mad, to: &MadPeer) -> Result {
-    wait(|done| agent.send(mad, to, no_retry(), |sent, _| done.keep(sent)))?
-}
-
 #[kunit_tests(ibal_agent_exchanges)]
 mod tests {
     use super::*;
@@ -72,6 +67,44 @@ mod tests {
         let client = fx.agent().build()?;
         fx.ask(&client, GET, 256, retry_every(50))?;
         assert!(follows_pattern(&fx.responses.take()??, 256));
+        Ok(())
+    }
+
+    #[test]
+    fn a_request_whose_response_was_refused_is_delivered_again() -> Result {
+        need_ip6!();
+        let fx = Fixture::new()?;
+        // The first response is shorter than its headers.
+        let mut sizes = [30, 1000].into_iter();
+        let _server = fx.agent().serve(&[GET], move |mut mad, _| {
+            mad.resize(sizes.next()?).ok().map(|()| mad)
+        })?;
+        let client = fx.agent().build()?;
+        fx.ask(&client, GET, 1000, retry_every(100))?;
+        assert!(follows_pattern(&fx.responses.take()??, 1000));
+        Ok(())
+    }
+
+    #[test]
+    fn a_large_request_is_delivered_once_however_often_it_is_retried() -> Result {
+        need_ip6!();
+        let fx = Fixture::new()?;
+        let (server, requests) = fx.listener()?;
+        let client = fx.agent().build()?;
+        fx.ask(&client, GET, 1000, retry_every(50))?;
+        let (mut mad, from) = requests.take()?;
+        // The first request is retried while this one runs out of retries.
+        fx.ask(&client, UNSERVED, 256, retry(100, 2))?;
+        assert_eq!(fx.next_error()?, Some(ETIMEDOUT));
+        mad.resize(256)?;
+        MadHeader::of_mut(mad.bytes_mut())?.set_method(0x81);
+        send(&server, mad, &from)?;
+        assert!(follows_pattern(&fx.responses.take()??, 256));
+        assert_eq!(requests.count(), 0);
+
+        // The ACKs of its retries do not keep a request alive.
+        fx.ask(&client, GET, 1000, retry(50, 2))?;
+        assert_eq!(fx.next_error()?, Some(ETIMEDOUT));
         Ok(())
     }
 

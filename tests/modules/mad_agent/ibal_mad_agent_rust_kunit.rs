@@ -3,6 +3,7 @@
 //! Tests of MAD agents, as a ULP in safe Rust.
 
 mod exchanges;
+mod flow_control;
 #[path = "../common/rig.rs"]
 mod rig;
 mod scripted;
@@ -41,6 +42,11 @@ fn pattern(index: usize) -> u8 {
 fn follows_pattern(mad: &Mad, size: usize) -> bool {
     let mut data = mad.bytes().iter().skip(HEADERS).enumerate();
     mad.bytes().len() == size && data.all(|(index, &byte)| byte == pattern(index))
+}
+
+/// Sends `mad`, and waits for the outcome.
+fn send(agent: &MadAgent, mad: Mad, to: &MadPeer) -> Result {
+    wait(|done| agent.send(mad, to, no_retry(), |sent, _| done.keep(sent)))?
 }
 
 struct Fixture {

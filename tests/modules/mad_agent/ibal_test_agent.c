@@ -24,6 +24,13 @@ static bool hoard;
 module_param(hoard, bool, 0644);
 MODULE_PARM_DESC(hoard, "Keep requests, and do not answer them");
 
+static bool hold_lookups;
+module_param(hold_lookups, bool, 0644);
+MODULE_PARM_DESC(hold_lookups, "If set at load, workers finish no address handle until it is cleared");
+static atomic_t lookups;
+module_param_named(lookups, lookups.counter, int, 0444);
+MODULE_PARM_DESC(lookups, "The address handles that workers have begun since then");
+
 static struct ibal_client *client;
 static struct ibal_device *device;
 static struct ib_device *ib_device;
@@ -183,7 +190,10 @@ static int misuse(unsigned int unused)
 		ibal_mad_agent_cancel(NULL, 1),
 	};
 	int error = ibal_mad_size(mad) == IB_MGMT_MAD_SIZE ? 0 : -EBADE;
+	struct ib_sge sge;
 
+	if (ibal_mad_send_sge(mad, &sge) || ibal_mad_agent_send(asker, mad, &nowhere) != -EBUSY)
+		error = -EBADE;
 	ibal_mad_put(mad);
 	for (int i = 0; i < ARRAY_SIZE(results); i++) {
 		if (results[i] != -EINVAL) {
@@ -217,6 +227,18 @@ module_param_cb(park_and_cancel, &command_ops, park_and_cancel, 0200);
 module_param_cb(misuse, &command_ops, misuse, 0200);
 module_param_cb(destroy_server, &command_ops, destroy_server, 0200);
 
+static typeof(ib_device->ops.create_ah) real_create_ah;
+
+/* It stands for a peer that does not answer a lookup. mad_peer's own threads are left alone. */
+static int slow_create_ah(struct ib_ah *ah, struct rdma_ah_init_attr *attr, struct ib_udata *udata)
+{
+	if (attr->flags & RDMA_CREATE_AH_SLEEPABLE && current->flags & PF_WQ_WORKER) {
+		atomic_inc(&lookups);
+		WARN_ON(!EVENTUALLY(!READ_ONCE(hold_lookups)));
+	}
+	return real_create_ah(ah, attr, udata);
+}
+
 static void add(void *context, struct ibal_device *added, struct ib_device *ib_added)
 {
 	if (!device && !strcmp(dev_name(&ib_added->dev), device_name)) {
@@ -227,6 +249,9 @@ static void add(void *context, struct ibal_device *added, struct ib_device *ib_a
 
 static void stop(void)
 {
+	WRITE_ONCE(hold_lookups, false);
+	if (real_create_ah)
+		WRITE_ONCE(ib_device->ops.create_ah, real_create_ah);
 	ibal_client_close(client);
 	ibal_mad_put(hoarded);
 	ibal_put(asker);
@@ -258,8 +283,13 @@ static int __init test_agent_init(void)
 	server = ibal_mad_agent_create(device, key, &serving);
 	asker = ibal_mad_agent_create(device, key, &asking);
 	error = PTR_ERR_OR_ZERO(server) ?: PTR_ERR_OR_ZERO(asker);
-	if (error)
+	if (error) {
 		stop();
+	} else if (hold_lookups) {
+		real_create_ah = ib_device->ops.create_ah;
+		/* The replacement reads real_create_ah. */
+		smp_store_release(&ib_device->ops.create_ah, slow_create_ah);
+	}
 	return error;
 }
 

@@ -8,6 +8,8 @@ const QP1_QKEY: u32 = 0x8001_0000;
 const GRH: usize = 40;
 const ROOM: usize = 256 - HEADERS;
 
+/// A MAD without RMPP.
+const SINGLE: u8 = 0;
 const DATA: u8 = 1;
 const ACK: u8 = 2;
 const STOP: u8 = 3;
@@ -213,6 +215,55 @@ mod tests {
         script.ack(3, u32::MAX)?;
         script.await_segment(4, &[2, 3])?;
         script.ack(4, u32::MAX)?;
+        script.put(0x81, DATA, 2 | 4, 1, 14)?;
+        assert!(follows_pattern(&fx.responses.take()??, HEADERS + 10));
+        Ok(())
+    }
+
+    #[test]
+    fn a_retry_gets_the_lost_response_again() -> Result {
+        let (fx, calls) = (Fixture::new()?, Mailbox::new()?);
+        let called = calls.sender();
+        let _server = fx.agent().serve(&[GET], move |mut mad, _| {
+            called(());
+            mad.resize(256).ok().map(|()| mad)
+        })?;
+        let mut script = Script::new(&fx)?;
+        script.segment(1, None)?;
+        assert_eq!(script.get()?, (ACK, 1));
+        // The first try, and retries from the last segment and from the first.
+        for (number, last) in [(2, Some(7)), (2, Some(7)), (1, None)] {
+            script.segment(number, last)?;
+            assert_eq!((script.get()?, script.get()?), ((ACK, 2), (SINGLE, 0)));
+        }
+        assert_eq!(calls.count(), 1);
+        Ok(())
+    }
+
+    #[test]
+    fn a_request_starts_again_for_a_peer_that_has_forgotten_it() -> Result {
+        need_ip6!();
+        let mut fx = Fixture::new()?;
+        let mut script = Script::new(&fx)?;
+        fx.peer.queue = script.queue.number();
+        let client = fx.agent().build()?;
+        fx.ask(&client, GET, HEADERS + 2 * ROOM, retry_every(200))?;
+        script.await_segment(1, &[])?;
+        let tid = script.tid;
+        script.ack(1, 2)?;
+        script.await_segment(2, &[1])?;
+        script.ack(2, 2)?;
+        let mut next = script.get()?;
+        while next == (DATA, 2) {
+            next = script.get()?;
+        }
+        assert_eq!(
+            (next, script.get()?, script.tid),
+            ((ACK, 0), (DATA, 1), tid)
+        );
+
+        script.ack(1, 2)?;
+        script.await_segment(2, &[1])?;
         script.put(0x81, DATA, 2 | 4, 1, 14)?;
         assert!(follows_pattern(&fx.responses.take()??, HEADERS + 10));
         Ok(())

@@ -244,13 +244,8 @@ static void mad_agents(void)
 	ENSURE(outcome(id) == -ECANCELED);
 }
 
-/* A response that is lost after the last ACK is not sent again, so the first wait is short. */
 static int ask(struct ibal_mad_agent *agent, struct ibal_pool_key *key)
 {
-	int err = outcome(start(ibal_mad_agent_request, agent, key, IB_MGMT_METHOD_GET, LARGE, 2));
-
-	if (err != -ETIMEDOUT)
-		return err;
 	return outcome(start(ibal_mad_agent_request, agent, key, IB_MGMT_METHOD_GET, LARGE,
 			     MANY_RETRIES));
 }
