@@ -12,6 +12,7 @@
 //! ID table's lock and before any lock that [`Resource::refuse`] or [`Resource::try_close`] takes,
 //! so a [`Handle`] must not be dropped under one of those.
 
+mod background;
 mod create;
 mod handle;
 mod inspect;
@@ -36,6 +37,9 @@ pub(crate) struct Kind {
     /// Tells the type of a C handle. No two types share a tag.
     pub(crate) tag: u32,
     pub(crate) name: &'static CStr,
+    /// It may be released while the other objects of a teardown have yet to stop. Memory may not
+    /// be, since any queue of its domain could still name it.
+    pub(crate) independent: bool,
 }
 
 /// What an object does at each step of its life. The steps are listed in their order.
@@ -71,6 +75,13 @@ pub(crate) trait Resource: Send + Sync + 'static {
 
     /// Ends all use of the hardware. The gate has drained, and everything below has stopped.
     fn stop(&self) {}
+
+    /// The object has stopped, and [`Node::has_stopped`] says so.
+    fn stopped(&self) {}
+
+    /// A teardown that covers the object is held up before its release. Starts, in the background,
+    /// whatever need not wait. Never waits for a ULP.
+    fn stalled(&self) {}
 
     /// Gives up the hardware. Everything below is released.
     fn release(&self) {}

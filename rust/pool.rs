@@ -10,7 +10,7 @@
 //! magazines: their entries move to the depot, and every get and put takes the lock until the
 //! shelf has been calm for long enough to pay for the next seal.
 //!
-//! Lock order: `Pool::calling`, `Pool::upkeep`, a tree node's spinlock, `Pool::ledger`.
+//! Lock order: `Pool::upkeep`, a tree node's spinlock, `Pool::ledger`.
 
 mod entry;
 mod ledger;
@@ -27,7 +27,9 @@ pub(crate) use entry::{entry_bytes, Batch, Held, ENTRY_OVERHEAD};
 pub(crate) use queue::Waiter;
 pub(crate) use shelf::Shelf;
 
-use crate::sys::{shrinker::Shrinker, work::Job};
+use crate::sys::{
+    client_threads::ClientThreads, shrinker::Shrinker, threads::ThreadPool, work::Job,
+};
 use kernel::{
     alloc::Flags,
     prelude::*,
@@ -68,6 +70,11 @@ pub(crate) trait Stock: Send + Sync + Sized + 'static {
     /// is retired, with the label `from`.
     fn refit(&self, _item: &Self::Item, _from: &Self::Label, _to: &Self::Label) -> Result {
         Ok(())
+    }
+
+    /// Where the waiters' callbacks run.
+    fn callback_threads(&self) -> &'static ThreadPool {
+        ClientThreads::shared().callbacks()
     }
 
     /// The last entry came back to an abandoned shelf, or with `None` to the abandoned pool.
@@ -142,14 +149,15 @@ pub(crate) struct Pool<S: Stock> {
     /// Held to add or release a shelf and to retire entries. Nothing under it starts I/O.
     #[pin]
     upkeep: Mutex<()>,
-    /// Held while a waiter's callback runs.
+    /// Signalled when a waiter's callback has returned.
     #[pin]
-    calling: Mutex<()>,
+    called: CondVar,
     #[pin]
     shrinker: Mutex<Option<Shrinker<Self>>>,
     /// Makes and retires entries.
     keeper: Job,
-    /// Runs callbacks, which must not wait behind an allocation.
+    /// Runs callbacks, which must not wait behind an allocation or each other. It also ends
+    /// a turn that is not taken.
     herald: Job,
     /// Looks for entries that have gone unused.
     sweeper: Job,

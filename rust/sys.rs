@@ -5,6 +5,7 @@
 pub(crate) mod address_map;
 pub(crate) mod address_space;
 pub(crate) mod callback;
+pub(crate) mod client_threads;
 pub(crate) mod cpu;
 pub(crate) mod debugfs;
 pub(crate) mod event;
@@ -27,6 +28,9 @@ pub(crate) mod shrinker;
 pub(crate) mod slot;
 pub(crate) mod span;
 pub(crate) mod table;
+pub(crate) mod threads;
 pub(crate) mod timeout;
 pub(crate) mod trace;
+pub(crate) mod watchdog;
 pub(crate) mod work;
+pub(crate) mod work_slots;

@@ -3,6 +3,7 @@
 
 #include <linux/kmemleak.h>
 #include <linux/debugfs.h>
+#include <linux/kthread.h>
 #include <linux/mmu_notifier.h>
 #include <linux/module.h>
 #include <linux/ratelimit.h>

@@ -127,7 +127,7 @@ impl AgentInner {
                 engine <- new_mutex!(None, "ibal::MadAgent::engine"),
                 handler <- new_mutex!(handler, "ibal::MadAgent::handler"),
                 sending <- Gate::new(),
-                clock: Job::new(Lane::Callbacks)?,
+                clock: Job::new(Lane::Background)?,
                 herald: Job::new(Lane::Callbacks)?,
             })
         };

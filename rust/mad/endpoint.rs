@@ -258,7 +258,7 @@ impl Resource for EndpointInner {
 
     fn stop(&self) {
         self.waiter.cancel();
-        self.key.shelf().pool().flush_callbacks();
+        self.waiter.flush();
         self.queue.node().stop();
         let receiver = self.receiving.lock().receiver.take();
         drop(receiver);

@@ -149,9 +149,9 @@ impl Resource for PoolKeyInner {
         // The lkey cannot be revoked. ibal posts elements only through the key's endpoints, which
         // have stopped already, but the ULP does not say which of its queues it posts an SGE on.
         let is_lent = |queue: &Arc<QueueInner>| queue.own().is_err();
-        let mut lent = self.domain.below_of().filter(is_lent).peekable();
-        if !self.shelf.try_close() && lent.peek().is_some() && self.has_sge_out() {
-            lent.for_each(|queue| queue.node().stop());
+        let lent = || self.domain.below_of().filter(is_lent);
+        if !self.shelf.try_close() && lent().next().is_some() && self.has_sge_out() {
+            Node::stop_each(|| lent().map(|queue| queue.node().clone()));
         }
     }
 

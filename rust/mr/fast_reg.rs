@@ -148,6 +148,10 @@ impl Watcher for FastRegInner {
         self.shelves.engine.interrupt();
     }
 
+    fn queue_stopped(&self) {
+        self.commons().resume_revocations();
+    }
+
     unsafe fn queue_released(&self, queue: u64) {
         // SAFETY: The contracts are the same.
         unsafe { revoke::destroy_bound_to(&self.shelves.engine, queue) };
@@ -185,12 +189,16 @@ impl Resource for FastRegInner {
         match self.reserve() {
             // Searching a large pool for each reserve would make its teardown quadratic.
             Some(shelf) if shelf.try_close() => {}
-            Some(shelf) => revoke::seize_all(engine, |class| core::ptr::eq(class, shelf.label())),
+            Some(shelf) => self.seize_all(|class| core::ptr::eq(class, shelf.label())),
             None => {
                 engine.stop();
-                revoke::seize_all(engine, |_| true);
+                self.seize_all(|_| true);
             }
         }
+    }
+
+    fn stalled(&self) {
+        self.commons().revoke_closed_classes();
     }
 
     fn release(&self) {

@@ -146,7 +146,7 @@ impl RegQp {
                 state <- new_spinlock_irq!(state, "ibal::RegQp::state"),
                 turn <- new_mutex!(chain, "ibal::RegQp::turn"),
                 recovery_work: Job::new(Lane::Upkeep)?,
-                run_work: Job::new(Lane::Callbacks)?,
+                run_work: Job::on(domain.node().owner().threads().callbacks())?,
             })
         };
         Place::under(domain.node()).create(init, |this| {

@@ -2,7 +2,7 @@
 
 //! An object's place in the tree, its state, and the count of what holds it.
 
-use super::{AnyHandle, Handle, Kind, Owner, Resource};
+use super::{background::Background, AnyHandle, Handle, Kind, Owner, Resource};
 use crate::sys::{
     callback::Callback,
     gate::{Gate, Pass},
@@ -18,7 +18,6 @@ use kernel::{
         atomic::{Atomic, Full, Relaxed},
         new_condvar, new_spinlock_irq, Arc, CondVar, SetOnce, SpinLockIrq,
     },
-    workqueue::{new_work, Work},
 };
 
 /// How far an object's life has come. It only moves forward.
@@ -91,8 +90,7 @@ pub(crate) struct Node {
     pub(super) state: SpinLockIrq<State>,
     #[pin]
     pub(super) advanced: CondVar,
-    #[pin]
-    pub(super) work: Work<Node>,
+    pub(super) background: Background,
 }
 
 #[derive(Clone, Copy)]
@@ -140,7 +138,7 @@ impl Node {
             gate <- Gate::new(),
             state <- new_spinlock_irq!(state, "ibal::Node"),
             advanced <- new_condvar!(),
-            work <- new_work!("ibal::teardown"),
+            background: Background::new(kind),
         });
         Arc::pin_init(node, GFP_KERNEL)
     }

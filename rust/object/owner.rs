@@ -4,6 +4,7 @@
 
 use super::{Handle, Node, Resource};
 use crate::sys::{
+    client_threads::ClientThreads,
     log::{explain, Escaped},
     module::ModuleId,
 };
@@ -21,12 +22,14 @@ const MAX_NAME_LEN: usize = 63;
 pub(crate) struct Owner {
     name: CString,
     module: Option<ModuleId>,
+    threads: ClientThreads,
     #[pin]
     published: SpinLockIrq<RBTree<u64, Arc<Node>>>,
 }
 
 impl Owner {
-    /// Handles to the objects of an owner with a `module` keep ibal loaded.
+    /// Handles to the objects of an owner with a `module` keep ibal loaded. Only such an owner
+    /// has callbacks, and so threads of its own.
     ///
     /// The name appears in logs, debugfs and traces, so it must be one plain word.
     pub(crate) fn new(name: &CStr, module: Option<ModuleId>) -> Result<Arc<Self>> {
@@ -40,9 +43,14 @@ impl Owner {
             return Err(explain(EINVAL, fmt!("'{}' {}", Escaped(bytes), why)));
         }
         let name = CString::try_from(name)?;
+        let threads = match module {
+            Some(_) => ClientThreads::claim()?,
+            None => ClientThreads::shared(),
+        };
         let owner = pin_init!(Self {
             name,
             module,
+            threads,
             published <- new_spinlock_irq!(RBTree::new(), "ibal::ids"),
         });
         Arc::pin_init(owner, GFP_KERNEL)
@@ -54,6 +62,10 @@ impl Owner {
 
     pub(crate) fn module(&self) -> Option<ModuleId> {
         self.module
+    }
+
+    pub(crate) fn threads(&self) -> &ClientThreads {
+        &self.threads
     }
 
     /// A new handle for the live `T` that this owner published as `id`, or `ENOENT`. Any context.

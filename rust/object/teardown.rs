@@ -3,7 +3,8 @@
 //! Teardown, in three passes over everything below an object: refuse, stop, release.
 //!
 //! Each step of each object is run by whichever thread reaches it first, and the others wait for
-//! that thread. Nobody waits for work that is merely queued, so a busy workqueue blocks no teardown.
+//! that thread. Nobody waits for work that is merely queued, so a teardown needs no new thread.
+//! If it stalls, [`background`](super::background) has other threads go on with the rest.
 
 use super::{
     node::{Phase, State},
@@ -12,26 +13,9 @@ use super::{
 use crate::sys::{
     callback::Callback,
     timeout::TIMEOUTS,
-    work::{with_watchdog, Lane},
+    watchdog::{with_watchdog, Progress},
 };
-use kernel::{
-    prelude::*,
-    sync::Arc,
-    task::might_sleep,
-    workqueue::{impl_has_work, WorkItem},
-};
-
-impl_has_work! {
-    impl HasWork<Self> for Node { self.work }
-}
-
-impl WorkItem for Node {
-    type Pointer = Arc<Self>;
-
-    fn run(node: Arc<Self>) {
-        node.destroy();
-    }
-}
+use kernel::{prelude::*, sync::Arc, task::might_sleep};
 
 impl Node {
     /// Tears down the object and all below it, and returns when their hardware is released.
@@ -43,17 +27,9 @@ impl Node {
                 resource.farewell();
             }
             self.refuse_below();
-            self.stop_all();
-            self.release_all();
+            self.spreading(Self::spread_stop, |progress| self.stop_all(progress));
+            self.spreading(Self::spread_release, |progress| self.release_all(progress));
         });
-    }
-
-    /// Refuses new work at once, and leaves the rest to a workqueue. Any context.
-    pub(crate) fn destroy_async(self: &Arc<Self>) {
-        if self.doom() {
-            // Only the first caller gets here, so the work cannot be pending.
-            let _ = Lane::Teardown.queue().enqueue(self.clone());
-        }
     }
 
     /// Like [`Node::destroy`], but fails with `EBUSY`, changing nothing, if the object is in use.
@@ -82,7 +58,7 @@ impl Node {
         self.refuse(&mut self.state.lock());
         self.watched(|| {
             self.refuse_below();
-            self.stop_all();
+            self.stop_all(&Progress::new());
         });
     }
 
@@ -117,13 +93,13 @@ impl Node {
     }
 
     /// Returns whether this is the first request for the release.
-    fn doom(&self) -> bool {
+    pub(super) fn doom(&self) -> bool {
         let mut state = self.state.lock();
         self.refuse(&mut state);
         !core::mem::replace(&mut state.doomed, true)
     }
 
-    fn refuse(&self, state: &mut State) {
+    pub(super) fn refuse(&self, state: &mut State) {
         if state.phase == Phase::Live {
             self.advance(state, Phase::Closing);
             self.gate.close();
@@ -140,25 +116,27 @@ impl Node {
         }
     }
 
-    fn stop_all(&self) {
+    fn stop_all(&self, progress: &Progress) {
         // This also waits for the creators of children, which are inside the gate.
         self.gate.drain();
         for node in self.below() {
-            node.stop_all();
+            node.stop_all(progress);
         }
         self.step(Phase::Stopping, Phase::Stopped, |resource| resource.stop());
+        progress.step();
     }
 
-    fn release_all(self: &Arc<Self>) {
+    fn release_all(self: &Arc<Self>, progress: &Progress) {
         // Losing its last hold on the way must not queue a second teardown.
         self.doom();
         for node in self.below() {
-            node.release_all();
+            node.release_all(progress);
         }
         self.step(Phase::Releasing, Phase::Dead, |resource| {
             resource.release();
             self.leave_tree();
         });
+        progress.step();
     }
 
     /// Runs `action` if nobody has, and returns once it has been run.
@@ -186,6 +164,9 @@ impl Node {
         }
         drop(state);
         self.advanced.notify_all();
+        if let (Phase::Stopped, Some(resource)) = (done, &resource) {
+            resource.stopped();
+        }
     }
 
     fn leave_tree(self: &Arc<Self>) {

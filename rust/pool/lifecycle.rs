@@ -43,6 +43,7 @@ impl<S: Stock> Pool<S> {
         limits.grow = limits.grow.min(limits.max);
         reclaim::afford(limits.bytes::<S>(limits.min.max(limits.grow)))?;
 
+        let threads = stock.callback_threads();
         let pool = Arc::pin_init(
             try_pin_init!(Self {
                 stock,
@@ -50,10 +51,10 @@ impl<S: Stock> Pool<S> {
                 ledger <- new_spinlock_irq!(Ledger::new(), "ibal::Pool::ledger"),
                 made <- new_condvar!("ibal::Pool::made"),
                 upkeep <- new_mutex!((), "ibal::Pool::upkeep"),
-                calling <- new_mutex!((), "ibal::Pool::calling"),
+                called <- new_condvar!("ibal::Pool::called"),
                 shrinker <- new_mutex!(None, "ibal::Pool::shrinker"),
                 keeper: Job::new(Lane::Upkeep)?,
-                herald: Job::new(Lane::Upkeep)?,
+                herald: Job::parallel(threads)?,
                 sweeper: Job::new(Lane::Upkeep)?,
             }),
             GFP_KERNEL,
@@ -174,8 +175,9 @@ impl<S: Stock> Pool<S> {
     pub(crate) fn try_close(&self) -> bool {
         let mut ledger = self.ledger.lock();
         let whole = ledger.is_whole();
-        if whole {
-            ledger.close(Phase::Closed);
+        match whole {
+            true => ledger.close(Phase::Closed),
+            false => ledger.serve(),
         }
         whole
     }
@@ -199,7 +201,9 @@ impl<S: Stock> Pool<S> {
         let shrinker = self.shrinker.lock().take();
         drop(shrinker);
         self.sweeper.stop();
+        self.run_callbacks();
         self.herald.stop();
+        // One that was due behind its waiter's running callback may be left.
         self.run_callbacks();
     }
 
@@ -251,11 +255,11 @@ impl<S: Stock> Shelf<S> {
     /// returns the latter.
     fn close(&self, decide: impl FnOnce(bool) -> Option<Phase>) -> bool {
         let mut ledger = self.pool.ledger.lock();
-        let Some(bin) = ledger.bin(self) else {
-            return true;
-        };
-        let whole = bin.is_whole();
-        bin.phase = decide(whole).unwrap_or(bin.phase);
+        let whole = ledger.bin(self).is_none_or(|bin| {
+            let whole = bin.is_whole();
+            bin.phase = decide(whole).unwrap_or(bin.phase);
+            whole
+        });
         ledger.serve();
         whole
     }

@@ -4,7 +4,7 @@
 //! list cannot hold a node that lives on a stack.
 
 use super::{entry::Stack, Pool, Shelf, Stock};
-use crate::sys::{callback::Callback, event::Event};
+use crate::sys::{callback::Callback, event::Event, hint::Hint};
 use core::{cell::UnsafeCell, ptr::NonNull};
 use kernel::{prelude::*, sync::Arc};
 
@@ -14,6 +14,9 @@ pub(crate) struct Waiter<S: Stock> {
     pub(super) pool: Arc<Pool<S>>,
     /// Guarded by the lock of `pool`.
     node: UnsafeCell<Node<S>>,
+    /// Set, under the pool's lock, while a callback of this waiter runs. It is apart because the
+    /// waiter may be dropped meanwhile. A waiter that only sleeps has none.
+    pub(super) calling: Option<Arc<Hint<bool>>>,
     #[pin]
     pub(super) event: Event,
 }
@@ -31,6 +34,14 @@ struct Node<S: Stock> {
     request: Option<Request<S>>,
 }
 
+impl<S: Stock> Node<S> {
+    const UNLINKED: Self = Self {
+        previous: None,
+        next: None,
+        request: None,
+    };
+}
+
 /// What a waiter asked for. It is on the `waiting` line until it has an answer, and then on the
 /// `due` line for as long as it has a callback.
 pub(super) struct Request<S: Stock> {
@@ -41,14 +52,22 @@ pub(super) struct Request<S: Stock> {
 }
 
 impl<S: Stock> Waiter<S> {
-    pub(crate) fn new(pool: Arc<Pool<S>>) -> impl PinInit<Self> {
+    /// A waiter for [`Waiter::get_or_call`]. Sleeps.
+    pub(crate) fn new(pool: Arc<Pool<S>>) -> impl PinInit<Self, Error> {
+        try_pin_init!(Self {
+            pool,
+            calling: Some(Arc::new(Hint::new(false), GFP_KERNEL)?),
+            node: UnsafeCell::new(Node::UNLINKED),
+            event <- Event::new(),
+        })
+    }
+
+    /// A waiter that only sleeps, and so allocates nothing.
+    pub(super) fn sleeping(pool: Arc<Pool<S>>) -> impl PinInit<Self> {
         pin_init!(Self {
             pool,
-            node: UnsafeCell::new(Node {
-                previous: None,
-                next: None,
-                request: None,
-            }),
+            calling: None,
+            node: UnsafeCell::new(Node::UNLINKED),
             event <- Event::new(),
         })
     }
@@ -207,13 +226,28 @@ impl<S: Stock> Queue<S> {
         }
     }
 
-    /// The next callback to run.
-    pub(super) fn pop_due(&mut self) -> Option<Callback> {
-        let place = self.due.first?;
-        // SAFETY: It is on that line.
-        unsafe { self.due.remove(place) };
-        // SAFETY: It cannot be dropped without the lock that we hold.
-        unsafe { node(place) }.request.as_mut()?.callback.take()
+    pub(super) fn has_due(&self) -> bool {
+        self.due.first.is_some()
+    }
+
+    /// The next callback to run, and its waiter's `calling`, which this sets. A waiter's callbacks
+    /// never overlap.
+    pub(super) fn pop_due(&mut self) -> Option<(Callback, Arc<Hint<bool>>)> {
+        let mut cursor = self.due.first;
+        while let Some(place) = cursor {
+            // SAFETY: It is on the line, and cannot be dropped without the lock that we hold.
+            let (waiter, due) = unsafe { (place.as_ref(), node(place)) };
+            cursor = due.next;
+            let Some(calling) = waiter.calling.as_ref().filter(|calling| !calling.get()) else {
+                continue;
+            };
+            let callback = due.request.as_mut()?.callback.take()?;
+            // SAFETY: It is on that line.
+            unsafe { self.due.remove(place) };
+            calling.set(true);
+            return Some((callback, calling.clone()));
+        }
+        None
     }
 
     /// The request that `waiter` has made, if any.

@@ -18,7 +18,7 @@ impl<S: Stock> Request<S> {
 impl<S: Stock> Waiter<S> {
     /// Gets `count` entries from `shelf`, or else queues for them and returns `None`. Any context.
     ///
-    /// `callback` then runs once, on a workqueue, when [`Waiter::collect`] has the entries or an
+    /// `callback` then runs once, on a thread of its own, when [`Waiter::collect`] has the entries or an
     /// error. It must not wait for the pool, or stop it. It is dropped unless this returns `None`.
     /// A waiter with a request that was neither collected nor cancelled gives `EBUSY`.
     pub(crate) fn get_or_call(
@@ -73,7 +73,7 @@ impl<S: Stock> Waiter<S> {
     /// Withdraws the request, and puts back any entries that it was given. Any context.
     ///
     /// Returns whether that kept a callback from running. If not, one may still be running: see
-    /// [`Pool::flush_callbacks`].
+    /// [`Waiter::flush`].
     pub(crate) fn cancel(&self) -> bool {
         let mut ledger = self.pool.ledger.lock();
         // SAFETY: It is the queue of our pool.
@@ -85,6 +85,14 @@ impl<S: Stock> Waiter<S> {
         let prevented = request.callback.is_some();
         drop(request.outcome());
         prevented
+    }
+
+    /// Waits for this waiter's callback, if that is running. Sleeps; not from the callback.
+    pub(crate) fn flush(&self) {
+        let mut ledger = self.pool.ledger.lock();
+        while self.calling.as_ref().is_some_and(|calling| calling.get()) {
+            self.pool.called.wait(&mut ledger);
+        }
     }
 }
 
@@ -103,7 +111,7 @@ impl<S: Stock> Shelf<S> {
         if let Some(batch) = self.get_cached(count) {
             return Ok(batch);
         }
-        stack_pin_init!(let waiter = Waiter::new(self.pool().clone()));
+        stack_pin_init!(let waiter = Waiter::sleeping(self.pool().clone()));
         let waiter = waiter.into_ref();
         if let Some(batch) = waiter.get_or_join(self, count, None)? {
             return Ok(batch);
@@ -126,17 +134,22 @@ impl<S: Stock> Pool<S> {
         self.ledger.lock().queue.rouse();
     }
 
-    /// Waits for a callback that is running. Sleeps; not from a callback.
-    pub(crate) fn flush_callbacks(&self) {
-        drop(self.calling.lock());
-    }
-
+    /// The herald's job.
     pub(super) fn run_callbacks(&self) {
         loop {
-            let _calling = self.calling.lock();
-            let due = self.ledger.lock().queue.pop_due();
-            let Some(callback) = due else { return };
+            let mut ledger = self.ledger.lock();
+            let Some((callback, calling)) = ledger.queue.pop_due() else {
+                return;
+            };
+            // This one may sleep, so the others get another thread.
+            if ledger.queue.has_due() {
+                self.herald.schedule();
+            }
+            drop(ledger);
             callback.call();
+            let _ledger = self.ledger.lock();
+            calling.set(false);
+            self.called.notify_all();
         }
     }
 }

@@ -24,6 +24,8 @@ impl Timeout {
 pub(crate) struct Timeouts {
     /// Until a teardown logs what holds it up.
     pub(crate) stuck: Timeout,
+    /// Until other threads go on with a teardown that makes no progress.
+    pub(crate) stall: Timeout,
     /// For a device to flush a QP, which is then destroyed to the same effect.
     pub(crate) flush: Timeout,
     /// For `rdma_cm` to resolve an address, and again for the route.
@@ -49,6 +51,7 @@ pub(crate) struct Timeouts {
 #[export_name = "ibal_timeouts"]
 pub(crate) static TIMEOUTS: Timeouts = Timeouts {
     stuck: Timeout::from_msecs(10_000),
+    stall: Timeout::from_msecs(20),
     flush: Timeout::from_msecs(2_000),
     resolve: Timeout::from_msecs(5_000),
     cm_event: Timeout::from_msecs(120_000),

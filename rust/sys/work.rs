@@ -1,7 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! ibal's workqueues, and work that can be cancelled.
+//! Where ibal's background work runs, and work that can be cancelled.
+//!
+//! No workqueue runs a ULP's code or waits for it, so no ULP can use up a queue's `max_active` or
+//! its rescuer. Such work goes to a [`ThreadPool`].
 
+use super::{
+    client_threads::{self, ClientThreads},
+    threads::{Task, TaskLink, ThreadPool},
+};
 use crate::bindings;
 use core::ptr::null_mut;
 use kernel::{
@@ -9,62 +16,72 @@ use kernel::{
     prelude::*,
     sync::{
         atomic::{Acquire, Atomic, Release},
-        new_spinlock_irq, Arc, SpinLockIrq,
+        new_condvar, new_spinlock_irq, Arc, CondVar, SpinLockIrq,
     },
     time::msecs_to_jiffies,
     types::Opaque,
     workqueue::Queue,
 };
 
-/// A workqueue. Work in one lane may wait for work in another, so the first two each have a rescuer.
+/// Where work runs. Work in one lane may wait for work in another, so the first two each have a
+/// rescuer.
 #[derive(Clone, Copy)]
 pub(crate) enum Lane {
-    /// Asynchronous teardown.
+    /// Revocations and time-outs. Never waits for a ULP, so it stops no queue and destroys no
+    /// object but with the asynchronous forms.
     Teardown,
-    /// Growing, shrinking and replacing what pools hold. Never waits for `Teardown`.
+    /// Growing, shrinking and replacing what pools hold. Never waits for `Teardown` or a ULP.
     Upkeep,
-    /// ULP callbacks and other work that may allocate and wait freely, so not on the reclaim path.
+    /// Work that may allocate freely or wait for a page lock, so not on the reclaim path. Never
+    /// waits for a ULP.
+    Background,
+    /// Starting the threads of a [`ThreadPool`].
+    Spawn,
+    /// ULP callbacks, on threads that all clients share. A callback that I/O waits for belongs on
+    /// its client's own threads instead: see [`Job::on`].
     Callbacks,
 }
 
-static QUEUES: [Atomic<*mut bindings::workqueue_struct>; 3] =
-    [const { Atomic::new(null_mut()) }; 3];
+static QUEUES: [Atomic<*mut bindings::workqueue_struct>; 4] =
+    [const { Atomic::new(null_mut()) }; 4];
 
-/// Bounds the threads that a burst of sleeping work items can start.
-const MAX_ACTIVE: c_int = 64;
-
-/// Owns the workqueues. It is the first thing that the module makes, and the last that it drops.
+/// Owns the workqueues and the threads. It is the first thing that the module makes, and the last
+/// that it drops.
 pub(crate) struct Lanes(());
 
 impl Lanes {
     /// # Safety
     ///
-    /// Only one `Lanes` exists at a time, and no [`Lane`] is used outside its life.
+    /// Only one `Lanes` exists at a time, and no [`Lane`] or [`ClientThreads`] is used outside its
+    /// life. When it is dropped, every object is released and every job stopped.
     pub(crate) unsafe fn new() -> Result<Self> {
         const RECLAIM: u32 = bindings::wq_flags_WQ_MEM_RECLAIM;
         let lanes = Self(());
         let kinds = [
             (c"ibal_teardown", RECLAIM),
             (c"ibal_upkeep", RECLAIM),
-            (c"ibal_callbacks", 0),
+            (c"ibal_background", 0),
+            (c"ibal_spawn", 0),
         ];
         for (slot, (name, flags)) in QUEUES.iter().zip(kinds) {
             let flags = flags | bindings::wq_flags_WQ_UNBOUND;
             // SAFETY: `name` is a C string.
-            let queue = unsafe {
-                bindings::ibal_helper_alloc_workqueue(name.as_char_ptr(), flags, MAX_ACTIVE)
-            };
+            let queue =
+                unsafe { bindings::ibal_helper_alloc_workqueue(name.as_char_ptr(), flags, 0) };
             if queue.is_null() {
                 return Err(ENOMEM);
             }
             slot.store(queue, Release);
         }
+        client_threads::open_shared()?;
         Ok(lanes)
     }
 }
 
 impl Drop for Lanes {
     fn drop(&mut self) {
+        // SAFETY: By the contract of `new`, only the last tasks can still queue others.
+        unsafe { client_threads::close_all() };
         for slot in &QUEUES {
             let queue = slot.load(Acquire);
             if !queue.is_null() {
@@ -76,14 +93,18 @@ impl Drop for Lanes {
 }
 
 impl Lane {
-    fn as_raw(self) -> *mut bindings::workqueue_struct {
-        QUEUES[self as usize].load(Acquire)
+    /// The lane's workqueue. `Callbacks` needs one only to time its delays.
+    pub(super) fn as_raw(self) -> *mut bindings::workqueue_struct {
+        let slot = QUEUES.get(self as usize);
+        slot.unwrap_or(&QUEUES[Self::Teardown as usize])
+            .load(Acquire)
     }
+}
 
-    pub(crate) fn queue(self) -> &'static Queue {
-        // SAFETY: Lanes are used only while `Lanes` keeps their queues.
-        unsafe { Queue::from_raw(self.as_raw()) }
-    }
+/// The workqueue of [`Lane::Background`].
+pub(crate) fn background() -> &'static Queue {
+    // SAFETY: Lanes are used only while `Lanes` keeps their queues.
+    unsafe { Queue::from_raw(Lane::Background.as_raw()) }
 }
 
 /// What a [`Job`] does.
@@ -91,22 +112,39 @@ pub(crate) trait Run: Send + Sync + 'static {
     fn run(&self);
 }
 
-/// Work that runs whenever it is scheduled between `start` and `stop`, never twice at once.
+/// Work that runs whenever it is scheduled between `start` and `stop`: never twice at once, unless
+/// it is [`Job::parallel`].
 pub(crate) struct Job(Arc<JobInner>);
 
 /// # Invariants
 ///
-/// `work` is enabled, pending or running only while `running` is set, which keeps it allocated.
+/// `work` is enabled, pending or running only while `state.running` is set, which keeps it
+/// allocated.
 #[pin_data]
 struct JobInner {
+    /// With `threads`, it only hands the job to those after a delay.
     #[pin]
     work: Opaque<bindings::delayed_work>,
     lane: Lane,
+    threads: Option<&'static ThreadPool>,
+    parallel: bool,
+    link: TaskLink,
     #[pin]
-    running: SpinLockIrq<Option<Running>>,
+    state: SpinLockIrq<JobState>,
+    /// Signalled when `state.runs` falls to zero.
+    #[pin]
+    idle: CondVar,
 }
 
-type Running = (Arc<JobInner>, Arc<dyn Run>);
+#[derive(Default)]
+struct JobState {
+    running: Option<(Arc<JobInner>, Arc<dyn Run>)>,
+    stopped: bool,
+    /// The threads that are in the target.
+    runs: usize,
+    /// The job was scheduled during a run, and follows it.
+    again: bool,
+}
 
 // SAFETY: Any thread may use a work item.
 unsafe impl Send for JobInner {}
@@ -115,6 +153,25 @@ unsafe impl Sync for JobInner {}
 
 impl Job {
     pub(crate) fn new(lane: Lane) -> Result<Self> {
+        match lane {
+            Lane::Callbacks => Self::on(ClientThreads::shared().callbacks()),
+            _ => Self::make(lane, None, false),
+        }
+    }
+
+    /// A job that calls a ULP, on `threads`.
+    pub(crate) fn on(threads: &'static ThreadPool) -> Result<Self> {
+        Self::make(Lane::Callbacks, Some(threads), false)
+    }
+
+    /// Like [`Job::on`], but scheduling it during a run starts another run beside that one.
+    ///
+    /// It suits a list of callbacks: take one, schedule the job if there are more, and call it.
+    pub(crate) fn parallel(threads: &'static ThreadPool) -> Result<Self> {
+        Self::make(Lane::Callbacks, Some(threads), true)
+    }
+
+    fn make(lane: Lane, threads: Option<&'static ThreadPool>, parallel: bool) -> Result<Self> {
         let inner = pin_init!(JobInner {
             // INVARIANT: The work starts disabled.
             work <- Opaque::ffi_init(|slot| {
@@ -124,16 +181,20 @@ impl Job {
                 unsafe { bindings::disable_delayed_work(slot) };
             }),
             lane,
-            running <- new_spinlock_irq!(None),
+            threads,
+            parallel,
+            link: TaskLink::new(),
+            state <- new_spinlock_irq!(JobState::default(), "ibal::Job"),
+            idle <- new_condvar!(),
         });
         Ok(Self(Arc::pin_init(inner, GFP_KERNEL)?))
     }
 
-    /// Holds `target` until [`Job::stop`]. A second start does nothing.
+    /// Holds `target` until [`Job::stop`]. A second start, or one after the stop, does nothing.
     pub(crate) fn start(&self, target: Arc<dyn Run>) {
-        let mut running = self.0.running.lock();
-        if running.is_none() {
-            *running = Some((self.0.clone(), target));
+        let mut state = self.0.state.lock();
+        if state.running.is_none() && !state.stopped {
+            state.running = Some((self.0.clone(), target));
             // SAFETY: The work is initialised, and `running` now keeps it allocated.
             unsafe { bindings::enable_delayed_work(self.0.work.get()) };
         }
@@ -141,10 +202,14 @@ impl Job {
 
     /// Runs the job soon, even if it was scheduled for later. Any context.
     pub(crate) fn schedule(&self) {
+        let work = self.0.work.get();
+        if self.0.threads.is_some() {
+            // SAFETY: The work is initialised.
+            unsafe { bindings::cancel_delayed_work(work) };
+            return self.0.hand_to_threads(&mut self.0.state.lock());
+        }
         // SAFETY: The work is initialised; while it is disabled, this does nothing.
-        unsafe {
-            bindings::ibal_helper_mod_delayed_work(self.0.lane.as_raw(), self.0.work.get(), 0)
-        };
+        unsafe { bindings::ibal_helper_mod_delayed_work(self.0.lane.as_raw(), work, 0) };
     }
 
     /// Runs the job after `msecs`, unless it is scheduled already. Any context.
@@ -154,12 +219,18 @@ impl Job {
         unsafe { bindings::ibal_helper_queue_delayed_work(queue, self.0.work.get(), delay) };
     }
 
-    /// Cancels the job for good, waits out a run, and drops the target. Not from the job itself.
+    /// Cancels the job for good, waits out its runs, and drops the target. Not from the job itself.
     pub(crate) fn stop(&self) {
         // SAFETY: The work is initialised.
         unsafe { bindings::disable_delayed_work_sync(self.0.work.get()) };
-        // INVARIANT: The work is idle. A later `start` undoes at most the disabling in `new`.
-        let running = self.0.running.lock().take();
+        let mut state = self.0.state.lock();
+        state.stopped = true;
+        // INVARIANT: The work is idle, and disabled for good.
+        let running = state.running.take();
+        while state.runs != 0 {
+            self.0.idle.wait(&mut state);
+        }
+        drop(state);
         drop(running);
     }
 
@@ -172,44 +243,57 @@ impl Job {
             let delayed = container_of!(work, bindings::delayed_work, work);
             &*container_of!(Opaque::cast_from(delayed), JobInner, work)
         };
-        let target = inner.running.lock().as_ref().map(|(_, run)| run.clone());
+        let mut state = inner.state.lock();
+        if inner.threads.is_some() {
+            return inner.hand_to_threads(&mut state);
+        }
+        let target = state.running.as_ref().map(|(_, run)| run.clone());
+        drop(state);
         if let Some(target) = target {
             target.run();
         }
     }
 }
 
-/// Runs `body`. If it has not returned after `msecs`, another thread calls `overdue`, once.
-pub(crate) fn with_watchdog(msecs: u32, overdue: &(dyn Fn() + Sync), body: impl FnOnce()) {
-    #[repr(C)]
-    struct Watchdog<'a> {
-        work: Opaque<bindings::delayed_work>,
-        overdue: &'a (dyn Fn() + Sync),
+impl JobInner {
+    /// Returns whether a run may start now. If not, one follows the run that is under way.
+    fn may_run(&self, state: &mut JobState) -> bool {
+        state.again = state.runs != 0 && !self.parallel;
+        !state.again
     }
 
-    /// # Safety
-    ///
-    /// `work` starts a live `Watchdog`.
-    unsafe extern "C" fn bark(work: *mut bindings::work_struct) {
-        // SAFETY: By this function's contract.
-        (unsafe { (*work.cast::<Watchdog<'_>>()).overdue })();
+    fn hand_to_threads(&self, state: &mut JobState) {
+        if let (true, Some(threads), Some((this, _))) =
+            (self.may_run(state), self.threads, &state.running)
+        {
+            threads.queue(this.clone());
+        }
+    }
+}
+
+impl Task for JobInner {
+    fn link(&self) -> &TaskLink {
+        &self.link
     }
 
-    let watchdog = Watchdog {
-        work: Opaque::uninit(),
-        overdue,
-    };
-    let work = (&raw const watchdog).cast_mut().cast();
-    let (queue, delay) = (Lane::Callbacks.as_raw(), msecs_to_jiffies(msecs));
-    // SAFETY: `watchdog` stays in place until the work is cancelled below; nothing unwinds.
-    unsafe {
-        bindings::ibal_helper_init_delayed_work_onstack(work, Some(bark));
-        bindings::ibal_helper_queue_delayed_work(queue, work, delay);
-    }
-    body();
-    // SAFETY: The work was initialised above.
-    unsafe {
-        bindings::cancel_delayed_work_sync(work);
-        bindings::ibal_helper_destroy_delayed_work_on_stack(work);
+    fn run(self: Arc<Self>) {
+        let mut state = self.state.lock();
+        let target = match (self.may_run(&mut state), &state.running) {
+            (true, Some((_, target))) => target.clone(),
+            _ => return,
+        };
+        state.runs += 1;
+        drop(state);
+        target.run();
+        // The target may own a ULP's closure, whose destructor must not outlast `stop`.
+        drop(target);
+        let mut state = self.state.lock();
+        state.runs -= 1;
+        if state.again {
+            self.hand_to_threads(&mut state);
+        }
+        if state.runs == 0 {
+            self.idle.notify_all();
+        }
     }
 }

@@ -179,7 +179,7 @@ impl Adapter {
             _ => return,
         };
         for device in adapter.node.live_below::<DeviceInner>() {
-            DeviceInner::report(device, event);
+            device.report(event);
         }
     }
 }

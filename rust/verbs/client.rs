@@ -48,6 +48,8 @@ impl ClientInner {
         ops: Arc<dyn ClientOps>,
     ) -> Result<Handle<Self>> {
         let owner = Owner::new(name, Some(module))?;
+        // After a failure this reference is the last, so that the ULP's destructor runs under no lock.
+        let _ops = ops.clone();
         let init = |node| try_pin_init!(Self { node, ops <- new_spinlock_irq!(Some(ops)) });
         hotplug::add_client(|root| Place::under(root).owned_by(owner).create(init, |_| Ok(())))
     }

@@ -6,7 +6,7 @@ use super::{adapter::Adapter, device::Device, kinds, label::Label, queue::Ring, 
 use crate::{
     bindings,
     object::{impl_destroy, Handle, Kind, Node, Place, Resource},
-    sys::{log::explain, reclaim},
+    sys::{log::explain, reclaim, work_slots::WorkSlot},
 };
 use kernel::{
     fmt,
@@ -21,7 +21,8 @@ const ENTRY_BYTES: usize = 128;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Poll {
-    /// On a workqueue. A callback may sleep, which delays the CQ's other callbacks.
+    /// On a workqueue of the client's, which also runs when memory is short. A callback may sleep
+    /// and flush ordinary work, which delays only this CQ's other callbacks.
     #[default]
     Workqueue,
     /// In a softirq. A callback must not sleep.
@@ -41,6 +42,8 @@ pub(crate) struct CqInner {
     pub(super) cq: Hardware<bindings::ib_cq>,
     pub(super) entries: u32,
     poll: Poll,
+    /// Where the CQ is polled, with [`Poll::Workqueue`].
+    slot: Option<WorkSlot>,
     #[pin]
     room: SpinLockIrq<Room>,
 }
@@ -53,9 +56,10 @@ impl CqInner {
         entries: u32,
         poll: Poll,
     ) -> Result<Handle<Self>> {
-        let context = match poll {
-            Poll::Workqueue => bindings::IB_POLL_UNBOUND_WORKQUEUE,
-            Poll::Softirq => bindings::IB_POLL_SOFTIRQ,
+        let slots = parent.owner().threads().completions();
+        let (context, slot) = match poll {
+            Poll::Workqueue => (bindings::IB_POLL_UNBOUND_WORKQUEUE, Some(slots.reserve()?)),
+            Poll::Softirq => (bindings::IB_POLL_SOFTIRQ, None),
         };
         let init = |node| {
             try_pin_init!(Self {
@@ -63,6 +67,7 @@ impl CqInner {
                 cq: Hardware::new(),
                 entries,
                 poll,
+                slot,
                 room <- new_spinlock_irq!(Room { free: *entries, parked: None }),
             })
         };
@@ -82,7 +87,14 @@ impl CqInner {
             // SAFETY: The device is valid, and the name outlasts the CQ.
             this.cq.set(unsafe {
                 bindings::__ib_alloc_cq_any(device, private, entries, context, name)
-            })
+            })?;
+            // On the core's workqueue, sleeping callbacks would hold up every ULP of the machine.
+            if let Some(slot) = &this.slot {
+                // SAFETY: The CQ is valid, and without a QP nothing queues its work. The workqueue
+                // outlives every object.
+                unsafe { (*this.cq.get()).comp_wq = slot.workqueue() };
+            }
+            Ok(())
         })
     }
 

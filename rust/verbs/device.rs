@@ -2,10 +2,19 @@
 
 //! A client's view of an adapter.
 
-use super::{adapter::Adapter, client::ClientInner, kinds};
+use super::{
+    adapter::Adapter,
+    client::{ClientInner, ClientOps},
+    kinds,
+};
 use crate::{
     object::{impl_object, Handle, Kind, Node, Place, Resource},
-    sys::{gate::Gate, hint::Hint},
+    sys::{
+        hint::Hint,
+        timeout::TIMEOUTS,
+        watchdog::with_watchdog,
+        work::{Job, Lane, Run},
+    },
 };
 use core::ops::RangeInclusive;
 use kernel::{
@@ -28,6 +37,9 @@ pub enum Event {
     Fatal,
 }
 
+/// Events that may wait for a client, beyond one of each. After that, repeated ones are dropped.
+const SPARE_EVENTS: usize = 32;
+
 /// What the client has been told of the device.
 #[derive(PartialEq, Eq)]
 enum Told {
@@ -45,14 +57,19 @@ pub(crate) struct DeviceInner {
     #[pin]
     told: Mutex<Told>,
     announced: Hint<bool>,
-    /// Held across `event`.
+    leaving: Hint<bool>,
+    hotplug_work: Job,
+    /// Oldest first. It never grows past its capacity.
     #[pin]
-    events: Gate,
+    events: Mutex<KVec<Event>>,
+    event_work: Job,
 }
 
 impl DeviceInner {
     /// Makes the device that `client` sees `adapter` as, unless one of them is going away.
     pub(super) fn pair(client: &Handle<ClientInner>, adapter: &Handle<Adapter>) -> Result {
+        let different_events = 3 * adapter.ports().count() + 1;
+        let events = KVec::with_capacity(different_events + SPARE_EVENTS, GFP_KERNEL)?;
         let init = |node| {
             try_pin_init!(Self {
                 node,
@@ -60,11 +77,20 @@ impl DeviceInner {
                 adapter: adapter.arc().clone(),
                 told <- new_mutex!(Told::Nothing),
                 announced: Hint::new(false),
-                events <- Gate::new(),
+                leaving: Hint::new(false),
+                hotplug_work: Job::new(Lane::Callbacks)?,
+                events <- new_mutex!(events),
+                event_work: Job::new(Lane::Callbacks)?,
             })
         };
         let place = Place::under(client.node()).using(adapter.node());
-        match place.create(init, |_| Ok(())) {
+        let start = |device: &Arc<Self>| {
+            let delivery = Arc::new(EventDelivery(device.clone()), GFP_KERNEL)?;
+            device.event_work.start(delivery);
+            device.hotplug_work.start(device.clone());
+            Ok(())
+        };
+        match place.create(init, start) {
             Ok(device) => device.node.keep(),
             Err(error) if error == ENODEV => {}
             Err(error) => return Err(error),
@@ -72,40 +98,105 @@ impl DeviceInner {
         Ok(())
     }
 
-    pub(super) fn announce(this: Handle<Self>) {
-        let device = Device(this);
-        let mut told = device.0.told.lock();
-        if *told == Told::Nothing {
-            *told = Told::Added;
-            device.0.announced.set(true);
-            if let Some(ops) = device.0.client.ops() {
-                ops.add(&device);
-            }
-        }
+    /// Calls `add` for each device of a new client.
+    pub(super) fn announce_each(client: &Node) {
+        client
+            .below_of::<Self>()
+            .for_each(|device| device.announce());
     }
 
-    pub(super) fn report(this: Handle<Self>, event: Event) {
-        let device = Device(this);
-        let Ok(_pass) = device.0.events.enter() else {
-            return;
+    /// Calls `add` for each client of a new adapter.
+    pub(super) fn announce_to_all(adapter: &Node) {
+        let stalled = || {
+            for device in adapter.below_of::<Self>() {
+                device.hotplug_work.schedule();
+            }
         };
-        if let Some(ops) = device.0.client.ops().filter(|_| device.0.announced.get()) {
-            ops.event(&device, event);
-        }
+        with_watchdog(TIMEOUTS.stall.msecs(), &stalled, || {
+            Self::announce_each(adapter)
+        });
     }
 
     /// Tells the clients that the devices below `above` are going, and waits for their answers.
+    ///
+    /// If one is slow to answer, the others are told and torn down meanwhile.
     pub(super) fn withdraw_all(above: &Node) {
-        for device in above.below_of::<Self>() {
-            device.events.drain();
-            let mut told = device.told.lock();
-            if core::mem::replace(&mut *told, Told::Removed) != Told::Added {
-                continue;
+        let stalled = || {
+            for device in above.below_of::<Self>() {
+                device.leaving.set(true);
+                device.hotplug_work.schedule();
             }
-            if let (Some(ops), Some(handle)) = (device.client.ops(), device.node.handle()) {
-                ops.remove(&Device(handle));
-            }
+        };
+        with_watchdog(TIMEOUTS.stall.msecs(), &stalled, || {
+            above
+                .below_of::<Self>()
+                .for_each(|device| device.withdraw());
+        });
+    }
+
+    fn announce(&self) {
+        let mut told = self.told.lock();
+        if *told == Told::Nothing {
+            *told = Told::Added;
+            self.announced.set(true);
+            self.tell(|ops, device| ops.add(device));
         }
+    }
+
+    fn withdraw(&self) {
+        self.event_work.stop();
+        let mut told = self.told.lock();
+        if core::mem::replace(&mut *told, Told::Removed) == Told::Added {
+            self.tell(|ops, device| ops.remove(device));
+        }
+    }
+
+    fn tell(&self, call: impl FnOnce(&dyn ClientOps, &Device)) {
+        if let (Some(ops), Some(handle)) = (self.client.ops(), self.node.handle()) {
+            call(&*ops, &Device(handle));
+        }
+    }
+
+    /// Has the client told of `event`. The RDMA core's other handlers do not wait for that.
+    pub(super) fn report(&self, event: Event) {
+        if !self.announced.get() {
+            return;
+        }
+        let mut events = self.events.lock();
+        if events.len() == events.capacity() {
+            // There is room for every different event, so one of these comes again later.
+            let repeated = |(at, old): (usize, &Event)| {
+                *old == event || events.iter().skip(at + 1).any(|later| later == old)
+            };
+            let oldest = events.iter().enumerate().position(repeated);
+            let _ = events.remove(oldest.unwrap_or(0));
+        }
+        let _ = events.push_within_capacity(event);
+        self.event_work.schedule();
+    }
+}
+
+/// Calls `add` or `remove`, beside another client's that is slow.
+impl Run for DeviceInner {
+    fn run(&self) {
+        if !self.leaving.get() {
+            return self.announce();
+        }
+        self.withdraw();
+        self.node.destroy_async();
+    }
+}
+
+struct EventDelivery(Arc<DeviceInner>);
+
+impl Run for EventDelivery {
+    fn run(&self) {
+        let device = &self.0;
+        let Ok(event) = device.events.lock().remove(0) else {
+            return;
+        };
+        device.event_work.schedule();
+        device.tell(|ops, device| ops.event(device, event));
     }
 }
 
@@ -116,6 +207,11 @@ impl Resource for DeviceInner {
 
     fn node(&self) -> &Arc<Node> {
         &self.node
+    }
+
+    fn stop(&self) {
+        self.event_work.stop();
+        self.hotplug_work.stop();
     }
 
     fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -9,7 +9,11 @@ use super::{adapter::Adapter, client::ClientInner, device::DeviceInner, kinds, l
 use crate::{
     bindings,
     object::{Handle, Kind, Node, Owner, Place, Resource},
-    sys::module::{ModuleId, UnloadNotifier},
+    sys::{
+        module::{ModuleId, UnloadNotifier},
+        timeout::TIMEOUTS,
+        watchdog::with_watchdog,
+    },
 };
 use kernel::{
     error::{from_result, to_result},
@@ -129,7 +133,7 @@ pub(super) fn add_client(
         .try_for_each(|adapter| DeviceInner::pair(&client, &adapter));
     drop(guard);
     paired.inspect_err(|_| client.node().destroy())?;
-    announce_devices(client.node());
+    DeviceInner::announce_each(client.node());
     Ok(client)
 }
 
@@ -150,14 +154,8 @@ fn add_adapter(create: impl FnOnce(&Arc<Node>) -> Result<Handle<Adapter>>) -> Re
         }
     }
     drop(guard);
-    announce_devices(adapter.node());
+    DeviceInner::announce_to_all(adapter.node());
     Ok(())
-}
-
-fn announce_devices(above: &Node) {
-    for device in above.live_below::<DeviceInner>() {
-        DeviceInner::announce(device);
-    }
 }
 
 /// The root of the tree, while the module is loaded. Sleeps.
@@ -166,10 +164,17 @@ pub(crate) fn root() -> Option<Arc<Node>> {
 }
 
 fn close_clients_of(module: ModuleId) {
-    for node in root().iter().flat_map(|root| root.below()) {
-        if node.owner().module() == Some(module) {
-            node.destroy();
-        }
+    let Some(root) = root() else { return };
+    let clients = || {
+        root.below()
+            .filter(|node| node.owner().module() == Some(module))
+    };
+    if clients().next().is_some() {
+        with_watchdog(
+            TIMEOUTS.stall.msecs(),
+            &|| clients().for_each(|client| client.destroy_async()),
+            || clients().for_each(|client| client.destroy()),
+        );
     }
 }
 

@@ -14,6 +14,14 @@ const fn kind(number: u32, name: &'static CStr) -> Kind {
     Kind {
         tag: tag(number),
         name,
+        independent: false,
+    }
+}
+
+const fn independent(number: u32, name: &'static CStr) -> Kind {
+    Kind {
+        independent: true,
+        ..kind(number, name)
     }
 }
 
@@ -28,16 +36,17 @@ pub(crate) const fn is_c_handle(tag: u32) -> bool {
 }
 
 pub(crate) const CLIENT: Kind = kind(bindings::IBAL_TYPE_CLIENT, c"client");
-pub(crate) const DEVICE: Kind = kind(bindings::IBAL_TYPE_DEVICE, c"device");
-pub(crate) const DOMAIN: Kind = kind(bindings::IBAL_TYPE_DOMAIN, c"domain");
-pub(crate) const QUEUE: Kind = kind(bindings::IBAL_TYPE_QUEUE, c"queue");
-pub(crate) const MAD_POOL: Kind = kind(bindings::IBAL_TYPE_MAD_POOL, c"mad_pool");
-pub(crate) const POOL_KEY: Kind = kind(bindings::IBAL_TYPE_POOL_KEY, c"pool_key");
+pub(crate) const DEVICE: Kind = independent(bindings::IBAL_TYPE_DEVICE, c"device");
+pub(crate) const DOMAIN: Kind = independent(bindings::IBAL_TYPE_DOMAIN, c"domain");
+pub(crate) const QUEUE: Kind = independent(bindings::IBAL_TYPE_QUEUE, c"queue");
+pub(crate) const MAD_POOL: Kind = independent(bindings::IBAL_TYPE_MAD_POOL, c"mad_pool");
+pub(crate) const POOL_KEY: Kind = independent(bindings::IBAL_TYPE_POOL_KEY, c"pool_key");
 pub(crate) const ADDRESS: Kind = kind(bindings::IBAL_TYPE_ADDRESS, c"address");
-pub(crate) const MAD_ENDPOINT: Kind = kind(bindings::IBAL_TYPE_MAD_ENDPOINT, c"mad_endpoint");
-pub(crate) const MAD_AGENT: Kind = kind(bindings::IBAL_TYPE_MAD_AGENT, c"mad_agent");
+pub(crate) const MAD_ENDPOINT: Kind =
+    independent(bindings::IBAL_TYPE_MAD_ENDPOINT, c"mad_endpoint");
+pub(crate) const MAD_AGENT: Kind = independent(bindings::IBAL_TYPE_MAD_AGENT, c"mad_agent");
 pub(crate) const FAST_REG_POOL: Kind = kind(bindings::IBAL_TYPE_FAST_REG_POOL, c"fast_reg_pool");
-pub(crate) const MR_WAITER: Kind = kind(bindings::IBAL_TYPE_MR_WAITER, c"mr_waiter");
+pub(crate) const MR_WAITER: Kind = independent(bindings::IBAL_TYPE_MR_WAITER, c"mr_waiter");
 pub(crate) const FMR: Kind = kind(bindings::IBAL_TYPE_FMR, c"fmr");
 pub(crate) const FMR_POOL: Kind = kind(bindings::IBAL_TYPE_FMR_POOL, c"fmr_pool");
 pub(crate) const REGION: Kind = kind(bindings::IBAL_TYPE_REGION, c"region");
@@ -50,8 +59,8 @@ pub(crate) const MR_MEMBER_TAG: u32 = tag(INTERNAL + 17);
 
 pub(crate) const ROOT: Kind = kind(INTERNAL + 1, c"root");
 pub(crate) const ADAPTER: Kind = kind(INTERNAL + 2, c"adapter");
-pub(crate) const CQ: Kind = kind(INTERNAL + 3, c"cq");
-pub(crate) const CM_ID: Kind = kind(INTERNAL + 4, c"cm_id");
-pub(crate) const LISTENER: Kind = kind(INTERNAL + 5, c"listener");
+pub(crate) const CQ: Kind = independent(INTERNAL + 3, c"cq");
+pub(crate) const CM_ID: Kind = independent(INTERNAL + 4, c"cm_id");
+pub(crate) const LISTENER: Kind = independent(INTERNAL + 5, c"listener");
 pub(crate) const PRIVATE_QUEUE: Kind = kind(INTERNAL + 20, c"private_queue");
 pub(crate) const MR_POOL: Kind = kind(INTERNAL + 40, c"mr_pool");

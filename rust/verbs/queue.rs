@@ -113,6 +113,10 @@ impl Resource for QueueInner {
         }
     }
 
+    fn stopped(&self) {
+        self.domain.watchers.queue_stopped();
+    }
+
     fn release(&self) {
         // SAFETY: An object is released after it has stopped.
         unsafe { self.domain.watchers.queue_released(self.node.id()) };

@@ -14,6 +14,9 @@ pub(crate) trait Watcher: Send + Sync {
     /// A queue has stopped taking new work. This runs under a spinlock, and must not drop a handle.
     fn queue_closed(&self);
 
+    /// A queue has stopped. This runs like [`Watcher::queue_closed`].
+    fn queue_stopped(&self) {}
+
     /// The queue with this ID is being released. This may sleep.
     ///
     /// # Safety
@@ -62,6 +65,12 @@ impl Watchers {
         let cursor = table.cursor_lower_bound(&id)?;
         let (id, watcher) = cursor.current();
         Some((*id, watcher.clone()))
+    }
+
+    pub(super) fn queue_stopped(&self) {
+        for watcher in self.0.lock().values() {
+            watcher.queue_stopped();
+        }
     }
 
     pub(super) fn queue_closed(&self) {

@@ -6,4 +6,4 @@
 . "$SELFTESTS/lib/kunit.sh"
 
 run_kunit "ibal_tree_rust_kunit" \
-	ibal_tree ibal_tree_random
+	ibal_jobs ibal_tree ibal_tree_random

@@ -9,4 +9,4 @@
 
 need_link
 run_kunit "ibal_verbs_c_kunit ibal_verbs_rust_kunit" \
-	ibal_capi ibal_connections ibal_lifecycle ibal_promises ibal_queues ibal_rust_dma
+	ibal_capi ibal_connections ibal_contexts ibal_lifecycle ibal_promises ibal_queues ibal_rust_dma

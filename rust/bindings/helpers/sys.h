@@ -33,6 +33,12 @@ struct workqueue_struct *ibal_helper_alloc_workqueue(const char *name, unsigned 
 	return alloc_workqueue("%s", flags, max_active, name);
 }
 
+int ibal_helper_kthread_run(int (*run)(void *data), void *data, const char *name,
+			    unsigned int index)
+{
+	return PTR_ERR_OR_ZERO(kthread_run(run, data, "%s/%u", name, index));
+}
+
 int ibal_helper_ratelimit(void)
 {
 	static DEFINE_RATELIMIT_STATE(ibal, DEFAULT_RATELIMIT_INTERVAL, DEFAULT_RATELIMIT_BURST);

@@ -102,7 +102,7 @@ impl<'a> CacheBuilder<'a> {
             queue: supplied.transpose()?,
         };
         // Unpinning waits for page locks, which the other lanes must not do.
-        let (ledger, reaper) = (Ledger::new(limits)?, Job::new(Lane::Callbacks)?);
+        let (ledger, reaper) = (Ledger::new(limits)?, Job::new(Lane::Background)?);
         let init = |node| {
             try_pin_init!(CacheInner {
                 node,

@@ -160,7 +160,8 @@ impl<'a> FastRegBuilder<'a> {
         Place::under(self.domain.node())
             .create(init, |pool| {
                 let commons = &pool.shelves.largest.label().commons;
-                commons.revoker.start(commons.clone());
+                commons.revoker.start(pool.clone());
+                commons.revoked_work.start(commons.clone());
                 watchers.add(pool.node.id(), pool.clone())
             })
             .map(FastRegPool)

@@ -16,6 +16,7 @@ use crate::{
         hint::Hint,
         log::explain,
         reclaim::NoIo,
+        threads::ThreadPool,
         trace,
         work::{Job, Lane},
     },
@@ -51,7 +52,10 @@ pub(crate) struct Commons {
     pub(super) id: u64,
     #[pin]
     pub(super) backlog: SpinLockIrq<Backlog>,
+    /// Kills keys, and never waits for a ULP.
     pub(super) revoker: Job,
+    /// Tells the ULP of the revocations that have ended.
+    pub(super) revoked_work: Job,
     /// Held to destroy an MR, so that a second revoker waits for the first.
     #[pin]
     destroying: Mutex<()>,
@@ -71,6 +75,7 @@ impl Commons {
         shape: Shape,
         features: Features,
     ) -> Result<Arc<Self>> {
+        let threads = domain.node().owner().threads().callbacks();
         let commons = try_pin_init!(Self {
             domain,
             page_size: shape.page_size,
@@ -79,6 +84,7 @@ impl Commons {
             id,
             backlog <- new_spinlock_irq!(Backlog::default(), "ibal::FastRegPool::backlog"),
             revoker: Job::new(Lane::Teardown)?,
+            revoked_work: Job::parallel(threads)?,
             destroying <- new_mutex!((), "ibal::FastRegPool::destroying"),
             salvage <- new_spinlock_irq!((), "ibal::FastRegPool::salvage"),
             revoked: Atomic::new(0),
@@ -249,6 +255,10 @@ impl Stock for MrStock {
             true => Fit::AsIs,
             false => Fit::No,
         }
+    }
+
+    fn callback_threads(&self) -> &'static ThreadPool {
+        self.node.owner().threads().callbacks()
     }
 
     fn drained(&self, shelf: Option<&Class>) {

@@ -98,7 +98,7 @@ impl Resource for MrWaiterInner {
         if self.place.cancel() {
             self.tell(Err(ENODEV));
         }
-        self.pool.shelves.engine.flush_callbacks();
+        self.place.flush();
         let handler = self.handler.lock().take();
         drop(handler);
     }

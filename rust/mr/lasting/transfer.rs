@@ -87,11 +87,9 @@ impl Transfers {
         if self.gate.drain_for(TIMEOUTS.grace.msecs()) {
             return;
         }
-        let mut after = 0;
-        while let Some(queue) = self.next_queue(after) {
-            after = queue.id();
-            queue.stop();
-        }
+        Node::stop_each(|| {
+            core::iter::successors(self.next_queue(0), |queue| self.next_queue(queue.id()))
+        });
     }
 
     fn next_queue(&self, after: u64) -> Option<Arc<Node>> {

@@ -8,7 +8,7 @@
 //! Lock order: whatever the caller of [`Route::post`] holds, then `Wire::lookups`.
 
 use super::{packet::Packet, MadPeer, Route, Wire};
-use crate::sys::work::Lane;
+use crate::sys::work;
 use kernel::{prelude::*, sync::Arc};
 
 /// A route without an address handle, and its packets, oldest first.
@@ -43,7 +43,7 @@ impl Wire {
         };
         // The work holds no route until it runs, so a teardown never waits for it to be started.
         let wire = self.clone();
-        (Lane::Callbacks.queue()).try_spawn(GFP_KERNEL, move || wire.resolve_next())?;
+        work::background().try_spawn(GFP_KERNEL, move || wire.resolve_next())?;
         Ok(lookups.push(lookup, GFP_KERNEL)?)
     }
 

@@ -5,7 +5,7 @@
 use super::{source::IterCopy, Fragment};
 use crate::{
     bindings,
-    sys::{log::explain, memory::AnyVec, reclaim::Budget, work::Lane},
+    sys::{log::explain, memory::AnyVec, reclaim::Budget, work},
 };
 use core::ptr::null_mut;
 use kernel::{
@@ -203,7 +203,7 @@ impl Drop for Pins {
     fn drop(&mut self) {
         // Dirtying a page takes its lock.
         if let Some(pages) = self.0.take().filter(|pages| pages.need_dirtying()) {
-            Lane::Callbacks.queue().enqueue(pages);
+            work::background().enqueue(pages);
         }
     }
 }

@@ -58,12 +58,13 @@ impl Lent {
             context: Hint::new(context),
         };
         let init = |node| QueueInner::new(node, domain, Driver::Lent(lent));
-        // The QP is set only once nothing can fail, so that a refused loan leaves it running. The
-        // domain's gate keeps a teardown from stopping the queue before that.
-        let _pass = domain.node().enter()?;
+        // The QP is set only once nothing can fail, so that a refused loan leaves it running.
         let queue = Place::under(domain.node()).create(init, |_| Ok(()))?;
+        // A teardown that came first has found no QP to stop.
+        let pass = queue.node().enter()?;
         // SAFETY: By this function's contract, and the check above.
         unsafe { queue.set_qp(qp) }?;
+        drop(pass);
         Ok(queue)
     }
 

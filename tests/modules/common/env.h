@@ -33,11 +33,12 @@ extern struct ibal_test_env ibal_test_env;
 #define NEVER_MS	3600000
 
 /*
- * In milliseconds, as in rust/sys/timeout.rs. ibal_test_env holds all but "stuck" at NEVER_MS. A
- * test that needs one to pass shortens it, and then puts it back.
+ * In milliseconds, as in rust/sys/timeout.rs. ibal_test_env holds all but "stuck" and "stall" at
+ * NEVER_MS. A test that needs one to pass shortens it, and then puts it back.
  */
 struct ibal_timeouts {
-	u32 stuck, flush, resolve, cm_event, reassembly, grace, registration, idle, response, ack;
+	u32 stuck, stall;
+	u32 flush, resolve, cm_event, reassembly, grace, registration, idle, response, ack;
 };
 
 extern struct ibal_timeouts ibal_timeouts;

@@ -58,6 +58,7 @@ static const struct kernel_param_ops timeout_ops = { .set = set_timeout, .get = 
 	module_param_cb(name##_ms, &timeout_ops, (void *)offsetof(struct ibal_timeouts, name), 0644)
 
 TIMEOUT_PARAM(stuck);
+TIMEOUT_PARAM(stall);
 TIMEOUT_PARAM(flush);
 TIMEOUT_PARAM(resolve);
 TIMEOUT_PARAM(cm_event);
@@ -78,6 +79,8 @@ static void hold_timeouts(void)
 		memset32((u32 *)timeouts, NEVER_MS, sizeof(*timeouts) / sizeof(u32));
 		/* It only logs, and what it logs explains a hang. */
 		timeouts->stuck = original.stuck;
+		/* It only decides which thread does a step. */
+		timeouts->stall = original.stall;
 		symbol_put(ibal_timeouts);
 	}
 	kernel_param_unlock(THIS_MODULE);

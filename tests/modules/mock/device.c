@@ -102,7 +102,7 @@ static const struct ib_device_ops device_ops = {
 
 static struct platform_device *platform;
 static struct pci_dev *pci;
-static struct mock_device *bouncing, *translated;
+static struct mock_device *bouncing, *translated, *spare;
 
 static int add_device(struct mock_device **added, const char *name, struct device *dma)
 {
@@ -140,6 +140,18 @@ static void remove_device(struct mock_device *mock)
 	WARN(!list_empty(&mock->qps) || !list_empty(&mock->mrs), "QPs or MRs outlive their device");
 	ib_dealloc_device(&mock->ib);
 }
+
+int ibal_mock_add_spare(void)
+{
+	return add_device(&spare, "mock_spare", &platform->dev);
+}
+EXPORT_SYMBOL_GPL(ibal_mock_add_spare);
+
+void ibal_mock_remove_spare(void)
+{
+	remove_device(no_free_ptr(spare));
+}
+EXPORT_SYMBOL_GPL(ibal_mock_remove_spare);
 
 bool ibal_mock_reap(void)
 {

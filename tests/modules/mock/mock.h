@@ -59,6 +59,10 @@ extern struct ibal_mock ibal_mock;
 /* The next request that fails completes twice, as on siw. Its CQ must poll in a workqueue. */
 void ibal_mock_repeat_next_failure(bool repeat);
 
+/* Adds "mock_spare", a twin of "mock_bounce", and removes it if it is there. */
+int ibal_mock_add_spare(void);
+void ibal_mock_remove_spare(void);
+
 /* The next softirq to arm a CQ takes its time over that. */
 void ibal_mock_delay_next_arming(void);
 

@@ -10,6 +10,7 @@ mod copy {
 
     pub(crate) mod sys {
         pub(crate) mod callback;
+        pub(crate) mod client_threads;
         pub(crate) mod cpu;
         pub(crate) mod event;
         pub(crate) mod hint;
@@ -17,7 +18,9 @@ mod copy {
         pub(crate) mod reclaim;
         pub(crate) mod shrinker;
         pub(crate) mod slot;
+        pub(crate) mod threads;
         pub(crate) mod work;
+        pub(crate) mod work_slots;
     }
 }
 mod fixture;

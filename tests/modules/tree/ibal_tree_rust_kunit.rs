@@ -9,6 +9,7 @@ mod ibal_source {
     pub(crate) mod object;
     pub(crate) mod sys;
 }
+mod jobs;
 mod probe;
 mod random;
 #[path = "../common/rig/base.rs"]

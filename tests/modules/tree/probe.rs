@@ -97,6 +97,7 @@ impl Resource for Probe {
         Kind {
             tag: 0,
             name: c"probe",
+            independent: false,
         }
     }
 

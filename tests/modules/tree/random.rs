@@ -131,6 +131,7 @@ mod tests {
 
     #[test]
     fn teardown_has_the_order_of_the_model() -> Result {
+        let _one_thread = Timeout::Stall.shorten(NEVER_MS);
         for seed in 1..=20 {
             assert!(one_teardown_follows_the_model(seed)?);
         }

@@ -6,7 +6,7 @@ use crate::{
     object::{Handle, Kind, Node, Owner, Place, Resource},
     probe::Probe,
     rig::*,
-    sys::{log::Escaped, work::with_watchdog},
+    sys::{log::Escaped, watchdog::with_watchdog},
 };
 use kernel::{interrupt::local_interrupt_disable, str::CString};
 
@@ -17,6 +17,7 @@ impl Resource for Other {
         Kind {
             tag: 1,
             name: c"other",
+            independent: false,
         }
     }
 

@@ -3,6 +3,7 @@
 //! Tests of clients, domains, queues and connections, as a ULP in safe Rust.
 
 mod connections;
+mod contexts;
 mod dma;
 mod lifecycle;
 mod promises;

@@ -32,6 +32,7 @@ pub(crate) struct Env {
 #[derive(Clone, Copy)]
 pub(crate) enum Timeout {
     Stuck,
+    Stall,
     Flush,
     Resolve,
     CmEvent,
@@ -46,7 +47,7 @@ pub(crate) enum Timeout {
 extern "C" {
     static ibal_test_env: Env;
     /// In a module with a copy of ibal's code, this is the copy's.
-    static ibal_timeouts: [Atomic<u32>; 10];
+    static ibal_timeouts: [Atomic<u32>; 11];
     fn ibal_test_skip(reason: *const c_char);
 }
 
@@ -103,7 +104,7 @@ pub(crate) const NEVER: Delta = Delta::from_millis(NEVER_MS as i64);
 impl Timeout {
     /// Lets this time-out of ibal's pass after `msecs`, until the guard is dropped.
     pub(crate) fn shorten(self, msecs: u32) -> impl Sized {
-        // SAFETY: ibal defines it as ten atomics, and outlives this module.
+        // SAFETY: ibal defines it as that many atomics, and outlives this module.
         let field = unsafe { &ibal_timeouts[self as usize] };
         let old = field.xchg(msecs, Full);
         kernel::types::ScopeGuard::new(move || field.store(old, Relaxed))
@@ -258,6 +259,16 @@ fn start(body: KBox<dyn FnMut() + Send>) -> Result {
     SPAWNED.bump();
     task_queue().enqueue(KBox::pin_init(task, GFP_KERNEL)?);
     Ok(())
+}
+
+/// Flushes work that is not for reclaim, and returns whether the kernel allows that here. Its own
+/// warning comes only once in a boot.
+pub(crate) fn flush_ordinary_work() -> bool {
+    // SAFETY: It only reads the current task's state.
+    let allowed = !unsafe { bindings::current_is_workqueue_mem_reclaim() };
+    // SAFETY: The system's workqueues are set at boot, and are never destroyed.
+    unsafe { bindings::__flush_workqueue(bindings::system_dfl_long_wq) };
+    allowed
 }
 
 /// Its drop waits until every task has left this module's code.

@@ -21,7 +21,10 @@ const struct fault faults[FAULT_KINDS] = {
 /* Guards what the tracepoints below use. */
 static DEFINE_RAW_SPINLOCK(lock);
 
-/* A worker has a copy of the countdown while it runs a function of ibal's, or polls a CQ. */
+/*
+ * A worker has a copy of the countdown while it runs a function of ibal's, or polls a CQ. So has a
+ * thread of ibal's while it is on a CPU.
+ */
 static work_func_t poll_cq;
 static struct task_struct *workers[16];
 static int background_left;
@@ -37,24 +40,20 @@ static void take_back(struct task_struct **worker)
 	*worker = NULL;
 }
 
-static void on_work_start(void *unused, struct work_struct *work)
+static void lend_countdown(struct task_struct *task)
 {
-	if (!is_watched(work->func))
-		return;
 	guard(raw_spinlock_irqsave)(&lock);
 	for (int at = 0; background_left && at < ARRAY_SIZE(workers); at++) {
 		if (!workers[at]) {
-			workers[at] = current;
-			current->fail_nth = background_left;
+			workers[at] = task;
+			task->fail_nth = background_left;
 			return;
 		}
 	}
 }
 
-static void on_work_end(void *unused, struct work_struct *work, work_func_t function)
+static void return_countdown(void)
 {
-	if (!is_watched(function))
-		return;
 	guard(raw_spinlock_irqsave)(&lock);
 	for (int at = 0; at < ARRAY_SIZE(workers); at++) {
 		if (workers[at] == current)
@@ -62,6 +61,33 @@ static void on_work_end(void *unused, struct work_struct *work, work_func_t func
 	}
 	/* Its own counting may have overwritten an earlier take_back(). */
 	current->fail_nth = 0;
+}
+
+static void on_work_start(void *unused, struct work_struct *work)
+{
+	if (is_watched(work->func))
+		lend_countdown(current);
+}
+
+static void on_work_end(void *unused, struct work_struct *work, work_func_t function)
+{
+	if (is_watched(function))
+		return_countdown();
+}
+
+static bool is_ibal_thread(struct task_struct *task)
+{
+	return task->flags & PF_KTHREAD && (str_has_prefix(task->comm, "ibal_callback/") ||
+					    str_has_prefix(task->comm, "ibal_teardown/"));
+}
+
+static void on_switch(void *unused, bool preempt, struct task_struct *from, struct task_struct *to,
+		      unsigned int state)
+{
+	if (is_ibal_thread(from))
+		return_countdown();
+	if (is_ibal_thread(to))
+		lend_countdown(to);
 }
 
 static int swap_background(int nth)
@@ -161,6 +187,7 @@ static struct probe {
 } probes[] = {
 	{ "workqueue_execute_start", on_work_start },
 	{ "workqueue_execute_end", on_work_end },
+	{ "sched_switch", on_switch },
 	{ "kmalloc", on_kmalloc },
 	{ "mm_page_alloc", on_page },
 	{ "swiotlb_bounced", on_bounce },
