@@ -20,6 +20,7 @@ mod queue;
 mod rack;
 mod share;
 mod shelf;
+mod turn;
 mod upkeep;
 mod wait;
 

@@ -16,7 +16,7 @@ use kernel::{
 };
 
 /// What the engine adds to an entry's item and private part, if neither is aligned beyond a word.
-pub(crate) const ENTRY_OVERHEAD: usize = size_of::<ListLinks>() + 3 * size_of::<usize>();
+pub(crate) const ENTRY_OVERHEAD: usize = size_of::<ListLinks>() + 4 * size_of::<usize>();
 
 /// The size of an entry's one allocation. The item comes last in it.
 pub(crate) const fn entry_bytes<S: Stock>() -> usize {
@@ -38,6 +38,8 @@ struct Owned<S: Stock> {
     shelf: Arc<Shelf<S>>,
     next: Option<Token<S>>,
     private: S::Private,
+    /// For [`Turns`](super::turn::Turns).
+    mark: usize,
 }
 
 // SAFETY: Every part is `Send`, by the bounds of `Stock`.
@@ -83,6 +85,7 @@ impl<S: Stock> Token<S> {
                     shelf: shelf.clone(),
                     next: None,
                     private: S::Private::default(),
+                    mark: 0,
                 }),
                 item <- shelf.pool().stock.make(shelf.label(), flags),
             }),
@@ -125,6 +128,10 @@ impl<S: Stock> Token<S> {
     #[inline]
     pub(super) fn shelf(&self) -> &Arc<Shelf<S>> {
         &self.owned().shelf
+    }
+
+    pub(super) fn mark(&mut self) -> &mut usize {
+        &mut self.split().1.mark
     }
 
     pub(super) fn set_shelf(&mut self, shelf: Arc<Shelf<S>>) {

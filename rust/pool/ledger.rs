@@ -5,6 +5,7 @@
 use super::{
     entry::{Entry, Stack, Token},
     queue::Queue,
+    turn::Turns,
     Shelf, Stats, Stock,
 };
 use crate::sys::memory::AnyVec;
@@ -149,6 +150,7 @@ pub(super) struct Ledger<S: Stock> {
     /// Entries to be retired.
     pub(super) doomed: Stack<S>,
     pub(super) queue: Queue<S>,
+    pub(super) turns: Turns<S>,
     /// The sweeper is scheduled.
     pub(super) sweeping: bool,
     /// The counters of released shelves.
@@ -168,6 +170,7 @@ impl<S: Stock> Ledger<S> {
             making: 0,
             doomed: Stack::new(),
             queue: Queue::new(),
+            turns: Turns::new(),
             sweeping: false,
             past: Stats::default(),
         }
@@ -205,7 +208,8 @@ impl<S: Stock> Ledger<S> {
     }
 
     /// Queues an entry of a shelf that has not been released for retirement.
-    pub(super) fn doom(&mut self, token: Token<S>) {
+    pub(super) fn doom(&mut self, mut token: Token<S>) {
+        self.turns.returned(&mut token);
         if let Some(bin) = self.bin(token.shelf()) {
             bin.strike(&token);
         }
@@ -215,7 +219,8 @@ impl<S: Stock> Ledger<S> {
     }
 
     /// Returns an entry to its depot, or hands it back if its shelf was released.
-    pub(super) fn shelve(&mut self, token: Token<S>) -> Option<Token<S>> {
+    pub(super) fn shelve(&mut self, mut token: Token<S>) -> Option<Token<S>> {
+        self.turns.returned(&mut token);
         match self.bin(token.shelf()) {
             Some(bin) => {
                 bin.depot.push(token);

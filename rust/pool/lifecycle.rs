@@ -174,6 +174,7 @@ impl<S: Stock> Pool<S> {
     /// As [`Pool::refuse`] if nothing is out; otherwise returns `false`. Any context.
     pub(crate) fn try_close(&self) -> bool {
         let mut ledger = self.ledger.lock();
+        ledger.end_retry();
         let whole = ledger.is_whole();
         match whole {
             true => ledger.close(Phase::Closed),
@@ -186,6 +187,7 @@ impl<S: Stock> Pool<S> {
     /// [`Stock::drained`] follows, unless the pool is refused first. Any context.
     pub(crate) fn abandon(&self) -> bool {
         let mut ledger = self.ledger.lock();
+        ledger.end_retry();
         let whole = ledger.is_whole();
         ledger.close(if whole {
             Phase::Closed
@@ -255,6 +257,7 @@ impl<S: Stock> Shelf<S> {
     /// returns the latter.
     fn close(&self, decide: impl FnOnce(bool) -> Option<Phase>) -> bool {
         let mut ledger = self.pool.ledger.lock();
+        ledger.end_retry();
         let whole = ledger.bin(self).is_none_or(|bin| {
             let whole = bin.is_whole();
             bin.phase = decide(whole).unwrap_or(bin.phase);

@@ -4,6 +4,7 @@
 //!
 //! Waiters are served in order. One that cannot be served yet *claims* the shelves that could
 //! help it, and nobody behind it takes from those. Other shelves, such as a reserve, carry on.
+//! Gets that cannot wait take [turns](super::turn) with them.
 
 use super::{
     entry::Stack,
@@ -209,12 +210,11 @@ impl<S: Stock> Ledger<S> {
         if !self.queue.take_attention() {
             return;
         }
-        for bin in self.bins() {
-            // No put may pass a waiter unseen.
-            bin.seal();
-            bin.claimed = false;
-            bin.blocked = false;
-        }
+        // No put may pass a waiter unseen.
+        self.bins().for_each(Bin::seal);
+        self.drop_claims();
+        self.turns.first_short = 0;
+        self.serve_retry();
         let mut blocked = 0;
         let mut cursor = self.queue.first();
         while let Some(place) = cursor {
@@ -231,6 +231,9 @@ impl<S: Stock> Ledger<S> {
                 Err(Refusal::Short(short)) => match self.check_count(&shelf, count) {
                     Err(error) => Err(error),
                     Ok(()) => {
+                        if self.queue.first() == Some(place) {
+                            self.turns.first_short = short;
+                        }
                         self.claim(&shelf, short);
                         blocked += 1;
                         if blocked == self.bins().count() {
@@ -242,10 +245,24 @@ impl<S: Stock> Ledger<S> {
             };
             // SAFETY: As above.
             unsafe { self.queue.answer(place, answer) };
+            // A waiter that passes the first one does not move the line.
+            if blocked == 0 && self.queue.has_waiting() {
+                self.turns.line_moved();
+                self.serve_retry();
+            }
+        }
+        if !self.queue.has_waiting() {
+            self.end_turns();
         }
     }
 
-    fn claim(&mut self, shelf: &Shelf<S>, short: usize) {
+    pub(super) fn drop_claims(&mut self) {
+        for bin in self.bins() {
+            (bin.claimed, bin.blocked) = (false, false);
+        }
+    }
+
+    pub(super) fn claim(&mut self, shelf: &Shelf<S>, short: usize) {
         let needs_room = !self.provide(shelf, short);
         for bin in self.bins() {
             bin.claimed |= fit(bin, shelf) != Fit::No || (needs_room && bin.above_floor() > 0);

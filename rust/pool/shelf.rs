@@ -42,7 +42,7 @@ impl<S: Stock> Shelf<S> {
 
     /// Gets an entry without waiting.
     ///
-    /// `EAGAIN` means that no shelf has one to give, apart from those kept for a waiter; growth
+    /// `EAGAIN` means that no shelf has one to give, or that it is the waiters' turn; growth
     /// has then been started if `max` allows it. A closed shelf gives `ENODEV`.
     #[inline]
     pub(crate) fn get(self: &Arc<Self>) -> Result<Held<S>> {
@@ -91,10 +91,10 @@ impl<S: Stock> Shelf<S> {
             if let Some(taken) = ledger.request(self, count)? {
                 return Ok(Batch(taken));
             }
-            if !S::MAKES_ATOMICALLY
-                || ledger.queue.has_waiting()
-                || !ledger.reserve_growth(&self.pool)
-            {
+            if ledger.queue.has_waiting() {
+                return ledger.take_turn(self, count).map(Batch).ok_or(EAGAIN);
+            }
+            if !S::MAKES_ATOMICALLY || !ledger.reserve_growth(&self.pool) {
                 return Err(EAGAIN);
             }
             drop(ledger);

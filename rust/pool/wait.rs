@@ -136,6 +136,7 @@ impl<S: Stock> Pool<S> {
 
     /// The herald's job.
     pub(super) fn run_callbacks(&self) {
+        self.ledger.lock().expire_retry(self);
         loop {
             let mut ledger = self.ledger.lock();
             let Some((callback, calling)) = ledger.queue.pop_due() else {

@@ -6,4 +6,4 @@
 . "$SELFTESTS/lib/kunit.sh"
 
 run_kunit "ibal_pool_rust_kunit" \
-	ibal_pool_sharing ibal_pool_sizing
+	ibal_pool_sharing ibal_pool_sizing ibal_pool_turns

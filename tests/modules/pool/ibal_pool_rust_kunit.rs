@@ -28,6 +28,7 @@ mod fixture;
 mod rig;
 mod sharing;
 mod sizing;
+mod turns;
 
 use copy::{bindings, pool, sys};
 use rig::*;

@@ -1,0 +1,154 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Gets that cannot wait, beside waiters. Neither starves the other.
+
+use crate::{
+    fixture::{limits, Counted, Label::*, Slow},
+    pool::{Batch, Shelf, Waiter},
+    rig::*,
+};
+
+type Stock = Counted<false>;
+
+fn join(fx: &Slow, shelf: &Arc<Shelf<Stock>>, count: usize) -> Result<Pin<KBox<Waiter<Stock>>>> {
+    let waiter = fx.waiter()?;
+    let now = waiter.as_ref().get_or_call(shelf, count, fx.callback()?)?;
+    ensure!(now.is_none());
+    Ok(waiter)
+}
+
+/// Waiters for one entry each, who hold all of a pool, and of whom two are always in line.
+struct Line<'a> {
+    fx: &'a Slow,
+    shelf: &'a Arc<Shelf<Stock>>,
+    held: KVec<Batch<Stock>>,
+    waiting: KVec<Pin<KBox<Waiter<Stock>>>>,
+    served: usize,
+}
+
+impl<'a> Line<'a> {
+    fn new(fx: &'a Slow, shelf: &'a Arc<Shelf<Stock>>) -> Result<Self> {
+        let mut line = Self {
+            fx,
+            shelf,
+            held: KVec::new(),
+            waiting: KVec::new(),
+            served: 0,
+        };
+        line.fill().map(|()| line)
+    }
+
+    fn fill(&mut self) -> Result {
+        while self.waiting.len() < 2 {
+            let (waiter, callback) = (self.fx.waiter()?, self.fx.callback()?);
+            match waiter.as_ref().get_or_call(self.shelf, 1, callback)? {
+                Some(one) => self.held.push(one, GFP_KERNEL)?,
+                None => self.waiting.push(waiter, GFP_KERNEL)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Replaces the waiters that were served, and puts one entry back.
+    fn step(&mut self) -> Result {
+        while let Some(answer) = self.waiting.first().and_then(|first| first.collect()) {
+            self.held.push(answer?, GFP_KERNEL)?;
+            self.waiting.remove(0)?;
+            self.served += 1;
+        }
+        self.fill()?;
+        drop(self.held.remove(0));
+        Ok(())
+    }
+}
+
+#[kunit_tests(ibal_pool_turns)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn gets_pass_a_waiter_that_cannot_be_served_yet() -> Result {
+        let fx = Slow::new(limits(32, 32, 1))?;
+        let shelf = fx.shelf(Class(0), 0)?;
+        let out = shelf.get()?;
+        let waiter = join(&fx, &shelf, 32)?;
+        assert_eq!(shelf.get().err(), Some(EAGAIN));
+        // Their uses overlap, so the pool is never whole.
+        let mut last = shelf.get_many(3)?;
+        for _ in 0..100 {
+            last = shelf.get_many(3)?;
+        }
+        // From here on the waiter lacks only what passed it.
+        drop(out);
+        assert_eq!(shelf.get().err(), Some(EAGAIN));
+        assert!(waiter.collect().is_none());
+        drop(last);
+        assert_eq!(waiter.collect().ok_or(ENOENT)??.len(), 32);
+        assert!(fx.ends_clean());
+        Ok(())
+    }
+
+    #[test]
+    fn an_entry_that_passed_and_stays_out_starves_nobody() -> Result {
+        let fx = Slow::new(limits(4, 4, 1))?;
+        let shelf = fx.shelf(Class(0), 0)?;
+        let out = shelf.get()?;
+        let waiter = join(&fx, &shelf, 4)?;
+        assert_eq!(shelf.get().err(), Some(EAGAIN));
+        let stays = shelf.get()?;
+        drop(out);
+        assert!(eventually(|| shelf.get().is_ok()));
+        drop(stays);
+        assert_eq!(waiter.collect().ok_or(ENOENT)??.len(), 4);
+        assert!(fx.ends_clean());
+        Ok(())
+    }
+
+    #[test]
+    fn gets_have_turns_in_a_line_that_is_never_empty() -> Result {
+        for (size, count) in [(1, 1), (4, 1), (4, 3)] {
+            let fx = Slow::new(limits(size, size, 1))?;
+            let shelf = fx.shelf(Class(0), 0)?;
+            let (mut line, mut turns) = (Line::new(&fx, &shelf)?, 0);
+            assert!(eventually(|| {
+                turns += usize::from(shelf.get_many(count).is_ok());
+                line.step().is_ok() && turns >= 10
+            }));
+            assert!(line.served >= turns - 1);
+            drop(line);
+            assert!(fx.pool.try_close() && fx.ends_clean());
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn a_turn_that_is_not_taken_goes_back_to_the_line() -> Result {
+        let fx = Slow::new(limits(1, 1, 1))?;
+        let shelf = fx.shelf(Class(0), 0)?;
+        let mut line = Line::new(&fx, &shelf)?;
+        assert_eq!(shelf.get().err(), Some(EAGAIN));
+        assert!(eventually(|| line.step().is_ok() && line.served >= 5));
+        drop(line);
+        assert!(fx.pool.try_close() && fx.ends_clean());
+        Ok(())
+    }
+
+    #[test]
+    fn entries_that_are_set_aside_do_not_keep_a_shelf() -> Result {
+        let fx = Slow::new(limits(1, 1, 1))?;
+        let shelf = fx.shelf(Class(0), 0)?;
+        let out = shelf.get()?;
+        let (first, second) = (join(&fx, &shelf, 1)?, join(&fx, &shelf, 1)?);
+        assert_eq!(shelf.get().err(), Some(EAGAIN));
+        drop(out);
+        drop(first.collect());
+        // On a slow machine the turn has ended, and the second waiter has the entry.
+        let whole = shelf.abandon();
+        let answer = second.collect().ok_or(ENOENT)?;
+        assert_eq!(whole, answer.is_err());
+        drop(answer);
+        assert_eq!(fx.tally.drained.get(), usize::from(!whole));
+        assert!(fx.ends_clean());
+        Ok(())
+    }
+}
