@@ -21,7 +21,11 @@ pub(crate) use user::Pins;
 pub use user::UserMemory;
 
 use super::{domain::DomainInner, wr::SendWr};
-use crate::{bindings, object::Resource, sys::span::Span};
+use crate::{
+    bindings,
+    object::Resource,
+    sys::{log::explain, span::Span},
+};
 use core::ptr::{null_mut, NonNull};
 use kernel::{
     alloc::NumaNode,
@@ -143,7 +147,7 @@ impl RawMr {
     }
 
     /// Gives the MR the pages of `list`. Returns how many bytes it took, and the offset of the
-    /// first one in its page.
+    /// first one in its page. Unless that is all of them, the MR is not fit to be registered.
     ///
     /// # Safety
     ///
@@ -151,8 +155,14 @@ impl RawMr {
     #[inline]
     pub(crate) unsafe fn load(&self, list: &PageList, page_size: u32) -> Result<(u64, u32)> {
         let (mr, (entries, count)) = (self.0.as_ptr(), list.mapped());
+        let mut offset = 0;
         // SAFETY: The MR is ours, and the list has that many mapped entries.
-        to_result(unsafe { bindings::ib_map_mr_sg(mr, entries, count, null_mut(), page_size) })?;
+        let whole = unsafe { bindings::ib_map_mr_sg(mr, entries, count, &mut offset, page_size) };
+        to_result(whole)?;
+        // hns fails in this way, and leaves the length and the pages of the last mapping.
+        if whole == 0 && offset == 0 {
+            return Err(explain(ENOMEM, fmt!("the device mapped nothing")));
+        }
         // SAFETY: The MR is ours.
         let (length, iova) = unsafe { ((*mr).length, (*mr).iova) };
         Ok((length, iova as u32 & page_size.wrapping_sub(1)))

@@ -197,6 +197,24 @@ static void f4_failed_mappings_cost_no_mr(struct kunit *test)
 	EXPECT(pool_info(test).allocated, POOL_MRS);
 }
 
+static void a_mapping_that_the_device_skips_is_an_error(struct kunit *test)
+{
+	struct link *link = set_up_link(test, NULL);
+	struct ibal_mr *set = map_set(test, PAGE_SIZE, PEER_MAY_READ);
+	struct ibal_mr_map_attr as_long = {
+		.pages = rig.pages + 1, .count = 1, .access = PEER_MAY_READ,
+	};
+
+	EXPECT(transfer_set(test, link, set, IB_WR_RDMA_READ), PAGE_SIZE);
+	memset(rig.memory + PAGE_SIZE, 0x3c, PAGE_SIZE);
+	atomic_set(&ibal_mock.fail_map_mr_silently, 1);
+	EXPECT(ibal_mr_map(set, &as_long), -ENOMEM);
+	ASSERT(ibal_mr_map(set, &as_long), PAGE_SIZE);
+	EXPECT(transfer_set(test, link, set, IB_WR_RDMA_READ), PAGE_SIZE);
+	KUNIT_EXPECT_NULL(test, memchr_inv(rig.peer, 0x3c, PAGE_SIZE));
+	EXPECT(ibal_mr_put(set), 0);
+}
+
 static void calls_in_the_wrong_state_change_nothing(struct kunit *test)
 {
 	struct ibal_fast_reg_pool *pool = set_up(test, NULL);
@@ -234,6 +252,7 @@ static struct kunit_case cases[] = {
 	ON_EACH_DEVICE(f5_a_gap_is_refused_or_ends_a_prefix),
 	ON_EACH_DEVICE(the_caller_may_pick_the_address),
 	KUNIT_CASE(f4_failed_mappings_cost_no_mr),
+	KUNIT_CASE(a_mapping_that_the_device_skips_is_an_error),
 	KUNIT_CASE(calls_in_the_wrong_state_change_nothing),
 	{}
 };

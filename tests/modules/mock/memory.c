@@ -139,6 +139,8 @@ static int map_mr_sg(struct ib_mr *mr, struct scatterlist *sg, int count, unsign
 		return -EINVAL;
 	if (mock_fails(&ibal_mock.fail_map_mr))
 		return -EIO;
+	if (mock_fails(&ibal_mock.fail_map_mr_silently))
+		return 0;
 #ifdef CONFIG_NEED_SG_DMA_FLAGS
 	if (READ_ONCE(ibal_mock.marks_lists)) {
 		if (sg_dma_is_swiotlb(sg))

@@ -31,6 +31,8 @@ struct ibal_mock {
 	atomic_t fail_destroy_qp;
 	atomic_t fail_alloc_mr;
 	atomic_t fail_map_mr;
+	/* As on hns without memory: the call returns 0, and leaves the MR as it was. */
+	atomic_t fail_map_mr_silently;
 	atomic_t fail_check_mr;
 	atomic_t fail_dereg_mr;
 	/* These count work requests, so that a post can fail halfway. */
