@@ -43,7 +43,7 @@ unsafe extern "C" fn ibal_mr_pool_init(
 #[no_mangle]
 unsafe extern "C" fn ibal_mr_pool_get(qp: *mut ib_qp, list: *mut list_head) -> *mut ib_mr {
     // SAFETY: By the header's contract.
-    let mr = unsafe { MrList::new(qp, list).and_then(|list| drop_in::get(list)) };
+    let mr = unsafe { MrList::new(qp, list) }.and_then(drop_in::get);
     mr.map_or(null_mut(), |mr| mr.as_raw())
 }
 
@@ -60,25 +60,24 @@ unsafe extern "C" fn ibal_mr_pool_put(qp: *mut ib_qp, list: *mut list_head, mr: 
 unsafe extern "C" fn ibal_mr_pool_destroy(qp: *mut ib_qp, list: *mut list_head) {
     // SAFETY: By the header's contract.
     if let Some(list) = unsafe { MrList::new(qp, list) } {
-        // SAFETY: By the header's contract.
-        unsafe { drop_in::destroy(list) };
+        drop_in::destroy(list);
     }
 }
 
 #[no_mangle]
 unsafe extern "C" fn ibal_mr_pool_destroy_qp(qp: *mut ib_qp, udata: *mut ib_udata) -> c_int {
-    // SAFETY: The QP is valid, and nobody uses the lists of a QP that is being destroyed.
+    // SAFETY: The caller passes a valid QP, and gives it up.
     unsafe {
-        MrList::ending_with(qp).for_each(|list| drop_in::destroy(list));
+        MrList::ending_with(qp).for_each(drop_in::destroy);
         bindings::ib_destroy_qp_user(qp, udata)
     }
 }
 
 #[no_mangle]
 unsafe extern "C" fn ibal_mr_pool_destroy_cm_qp(id: *mut rdma_cm_id) {
-    // SAFETY: The ID and its QP are valid, and nobody uses the lists of a QP being destroyed.
+    // SAFETY: The caller passes a valid ID, and gives up its QP.
     unsafe {
-        MrList::ending_with((*id).qp).for_each(|list| drop_in::destroy(list));
+        MrList::ending_with((*id).qp).for_each(drop_in::destroy);
         bindings::rdma_destroy_qp(id);
     }
 }

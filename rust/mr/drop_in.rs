@@ -5,23 +5,39 @@
 //! Their callers hold bare MRs and lend us nothing, so a pool hangs from the root of the tree,
 //! where no device removal reaches it, and only its caller ends it. The core deregisters whatever
 //! is on a QP's lists, so those stay empty: a list's address leads to its pools, and a mark in an
-//! MR to its entry. MRs without a mark are the core's, and go through the core's calls.
+//! MR to its entry. MRs that no pool knows are the core's, and go through the core's calls.
+//!
+//! A list that is freed without its destroy leaves its pools under the address. They are hidden
+//! from a list of another PD, and are never ended for it: their own PD may be gone.
 
 use crate::{
     object::{Kind, Node, Owner, Place, Resource},
     pool::{Held, Limits, Pool, Shelf, Stock},
-    sys::{address_map::AddressMap, hint::Hint, log::explain, module::ModulePin},
+    sys::{
+        address_map::{synchronize_expedited, AddressMap},
+        hint::Hint,
+        log::explain,
+        module::ModulePin,
+        slot::Slot,
+    },
     verbs::{
         self, kinds,
-        mr::{BarePd, MrList, MrRecipe, RawMr},
+        mr::{BarePd, ListOwner, MrList, MrRecipe, RawMr},
     },
 };
-use kernel::{alloc::Flags, fmt, prelude::*, sync::Arc};
+use core::ptr::{null_mut, NonNull};
+use kernel::{
+    alloc::Flags,
+    fmt,
+    prelude::*,
+    rbtree::RBTree,
+    sync::{rcu, Arc},
+};
 
 /// Some providers take more pages than they admit to, and warn only where their allocator gives up.
 const TOLERATED_PAGES: u32 = 1 << 16;
 
-/// Each `init` on a list adds a pool under its address.
+/// Each `init` on a list adds a pool under its address. Lookups are under RCU.
 static POOLS: AddressMap<DropInPool> = AddressMap::new();
 
 /// Frees the table of pools when the module goes.
@@ -43,24 +59,33 @@ impl Drop for Table {
     }
 }
 
-const IDLE: u8 = 0;
-const OUT: u8 = 1;
-/// Out, and its pool has been destroyed.
-const ORPHANED: u8 = 2;
+/// Set in the `holder` of an MR that is out, once its pool has been destroyed.
+const ORPHANED: usize = 1;
 
 /// # Invariants
 ///
-/// Unless `state` is `IDLE`, the MR's mark is from [`Held::into_raw`], and owns the entry.
+/// `holder` is null while the MR is idle. Otherwise it is from [`Held::into_raw`], but for
+/// `ORPHANED`, and owns the entry.
 struct BareMr {
     raw: RawMr,
-    state: Hint<u8>,
+    holder: Slot,
 }
+
+/// An entry of a pool that is not released.
+struct EntryPtr(NonNull<BareMr>);
+
+// SAFETY: It stands for a shared reference to a `BareMr`, which is `Sync`.
+unsafe impl Send for EntryPtr {}
+// SAFETY: As above.
+unsafe impl Sync for EntryPtr {}
 
 /// # Invariants
 ///
 /// `pd` is valid until the pool is released.
 struct BareStock {
     pd: BarePd,
+    /// The MRs that were out when the pool was released.
+    orphans: Arc<Hint<usize>>,
 }
 
 impl Stock for BareStock {
@@ -71,15 +96,18 @@ impl Stock for BareStock {
     fn make(&self, recipe: &MrRecipe, _flags: Flags) -> impl PinInit<BareMr, Error> {
         // The MR is made only once its entry's memory is there, as nothing else would free it.
         try_init!(BareMr {
-            state: Hint::new(IDLE),
+            holder: Slot::new(null_mut()),
             // SAFETY: By the invariant; and the caller of `init` vouches for MRs that stay out.
             raw: unsafe { self.pd.allocate(*recipe) }?,
         })
     }
 
     fn retire(&self, mr: &BareMr, _recipe: &MrRecipe) {
-        if mr.state.get() != IDLE {
-            return mr.state.set(ORPHANED);
+        // No get can run any more, but a put can.
+        let held = mr.holder.peek();
+        let orphaned = held.map_addr(|address| address | ORPHANED);
+        if !held.is_null() && mr.holder.replace(held, orphaned).is_some() {
+            return self.orphans.set(self.orphans.get() + 1);
         }
         // SAFETY: The MR was given back, which no work request of its holder outlasts.
         if let Err(error) = unsafe { mr.raw.destroy() } {
@@ -90,6 +118,10 @@ impl Stock for BareStock {
 
 struct DropInPool {
     shelf: Arc<Shelf<BareStock>>,
+    owner: ListOwner,
+    /// By the address of the MR.
+    entries: RBTree<usize, EntryPtr>,
+    orphans: Arc<Hint<usize>>,
     node: Arc<Node>,
     /// The device's index and the QP's number.
     numbers: (u32, u32),
@@ -129,13 +161,34 @@ impl Resource for DropInPool {
 ///
 /// # Safety
 ///
-/// As for [`destroy`]. The QP's PD outlives the MRs.
+/// The QP's PD outlives the MRs.
 pub(crate) unsafe fn init(list: MrList, count: usize, recipe: MrRecipe) -> Result {
     if count == 0 {
         return Ok(());
     }
+    disown_forgotten_pools(list, recipe);
     // SAFETY: By this function's contract.
-    unsafe { add_pool(list, count, recipe).inspect_err(|_| destroy(list)) }
+    unsafe { add_pool(list, count, recipe) }.inspect_err(|_| destroy(list))
+}
+
+/// Looks for the pools of an earlier list at the same address.
+fn disown_forgotten_pools(list: MrList, recipe: MrRecipe) {
+    let owner = list.owner();
+    let of_another_pd = |pool: &DropInPool| owner.shares_only_address(pool.owner).then_some(());
+    let mut found = find(list, &rcu::read_lock(), of_another_pd).is_some();
+    // A list may outlast its QP and get more MRs through the next, unless it is a part of the QP.
+    let of_another_qp = |pool: &DropInPool| {
+        pool.owner == owner
+            && pool.numbers != list.numbers()
+            && (list.is_in_qp() || *pool.shelf.label() != recipe)
+    };
+    while end_pool(list, of_another_qp).is_some() {
+        found = true;
+    }
+    if found {
+        let why = "an earlier list at this address was freed without ib_mr_pool_destroy()";
+        explain(EEXIST, fmt!("{}", why));
+    }
 }
 
 /// # Safety
@@ -163,12 +216,23 @@ unsafe fn add_pool(list: MrList, count: usize, recipe: MrRecipe) -> Result {
         // ULPs have a queue for each CPU, and a pool for each queue.
         per_cpu: false,
     };
+    let orphans = Arc::new(Hint::new(0), GFP_KERNEL)?;
     // INVARIANT: By this function's contract.
-    let pool = Pool::new(BareStock { pd }, limits)?;
+    let pool = Pool::new(
+        BareStock {
+            pd,
+            orphans: orphans.clone(),
+        },
+        limits,
+    )?;
     let added = pool.add_shelf(recipe, 0, None).and_then(|shelf| {
+        let entries = index(&pool)?;
         let init = |node| {
             Ok(DropInPool {
                 shelf,
+                owner: list.owner(),
+                entries,
+                orphans,
                 node,
                 numbers: list.numbers(),
                 _pin: ModulePin::new(),
@@ -183,51 +247,107 @@ unsafe fn add_pool(list: MrList, count: usize, recipe: MrRecipe) -> Result {
         .inspect_err(|_| added.node.destroy())
 }
 
+/// The pool's size is fixed, so the result holds until its release.
+fn index(pool: &Pool<BareStock>) -> Result<RBTree<usize, EntryPtr>> {
+    let (mut entries, mut outcome) = (RBTree::new(), Ok(()));
+    pool.for_each(|mr, _| {
+        let (address, entry) = (mr.raw.as_raw().addr(), EntryPtr(mr.into()));
+        outcome = outcome.and_then(|()| {
+            entries
+                .try_create_and_insert(address, entry, GFP_KERNEL)
+                .map(drop)
+        });
+    });
+    outcome.map(|()| entries)
+}
+
 /// Takes an MR, or gives `None` if all are out. Any context.
-///
-/// # Safety
-///
-/// [`destroy`] does not run on `list` meanwhile.
 #[inline]
-pub(crate) unsafe fn get(list: MrList) -> Option<RawMr> {
-    // SAFETY: Only `destroy` removes pools.
-    let held = unsafe { POOLS.find_map(list.address(), |pool| pool.shelf.get().ok()) };
-    let Some(held) = held else { return list.get() };
-    let mr = held.item().raw.alias();
-    held.item().state.set(OUT);
-    // SAFETY: An entry's MR is valid and on no list, and we hold the entry.
-    // INVARIANT: The mark takes the entry over.
-    unsafe { mr.set_mark(Some(held.into_raw())) };
-    Some(mr)
+pub(crate) fn get(list: MrList) -> Option<RawMr> {
+    let owner = list.owner();
+    let taken = find(list, &rcu::read_lock(), |pool| {
+        let held = (pool.owner == owner).then(|| pool.shelf.get().ok())??;
+        let mr = held.item().raw.alias();
+        let entry = held.into_raw();
+        // SAFETY: The pointer leads to the item, and keeps it.
+        // INVARIANT: `holder` takes the entry over.
+        unsafe { entry.cast::<BareMr>().as_ref() }
+            .holder
+            .set(entry.as_ptr());
+        // SAFETY: An entry's MR is valid and on no list, and we hold the entry.
+        unsafe { mr.set_mark(Some(entry)) };
+        Some(mr)
+    });
+    taken.or_else(|| list.get())
+}
+
+/// The first answer that `ask` gives for a pool under the address of `list`, or under another.
+#[inline]
+fn find<R>(
+    list: MrList,
+    _rcu: &rcu::Guard,
+    ask: impl FnMut(&DropInPool) -> Option<R>,
+) -> Option<R> {
+    // SAFETY: A pool that is removed is kept for a grace period.
+    unsafe { POOLS.find_map(list.address(), ask) }
 }
 
 /// Gives an MR back. Any context.
 ///
 /// # Safety
 ///
-/// As for [`get`]. `mr` is valid, any mark in it is from [`get`], and nobody else uses it.
+/// `mr` is valid, any mark in it is from [`get`], and nobody else uses it.
 #[inline]
 pub(crate) unsafe fn put(list: MrList, mr: RawMr) {
     // SAFETY: By this function's contract.
-    let Some(item) = (unsafe { mr.mark::<BareMr>() }) else {
+    match unsafe { mr.mark::<BareMr>() } {
+        // SAFETY: An entry lasts as long as its MR is valid and marked.
+        Some(entry) => unsafe { put_entry(list, mr, entry) },
         // SAFETY: The MR is the caller's to give up.
-        return unsafe { list.put(mr) };
+        None => unsafe { put_unmarked(list, mr) },
+    }
+}
+
+/// The MR is the core's, or its holder has used the list link that had the mark.
+///
+/// # Safety
+///
+/// `mr` is valid, on no list, and given up.
+#[cold]
+unsafe fn put_unmarked(list: MrList, mr: RawMr) {
+    let (owner, rcu) = (list.owner(), rcu::read_lock());
+    let entry = find(list, &rcu, |pool| {
+        let entry = pool.entries.get(&mr.as_raw().addr())?;
+        (pool.owner == owner).then_some(entry.0)
+    });
+    match entry {
+        // SAFETY: The pool is not released within the RCU read section.
+        Some(entry) => unsafe { put_entry(list, mr, entry) },
+        // SAFETY: The MR is the caller's to give up.
+        None => unsafe { list.put(mr) },
+    }
+}
+
+/// # Safety
+///
+/// `entry` is that of `mr`, and is valid until it is put. `mr` is on no list, and is given up.
+#[inline]
+unsafe fn put_entry(list: MrList, mr: RawMr, entry: NonNull<BareMr>) {
+    // SAFETY: By this function's contract.
+    let holder = &unsafe { entry.as_ref() }.holder;
+    let Some(held) = NonNull::new(holder.peek().map_addr(|address| address & !ORPHANED)) else {
+        return put_twice();
     };
-    // SAFETY: An entry lasts as long as its MR is valid and marked.
-    let state = &unsafe { item.as_ref() }.state;
-    match state.get() {
-        OUT => {
-            state.set(IDLE);
-            // SAFETY: The mark owned the entry until the state became `IDLE`.
-            drop(unsafe { Held::<BareStock>::from_raw(item.cast()) });
-        }
-        // SAFETY: The mark owns the entry, and the MR is the caller's to give up.
-        ORPHANED => unsafe {
-            mr.set_mark::<BareMr>(None);
-            drop(Held::<BareStock>::from_raw(item.cast()));
-            list.put(mr);
-        },
-        _ => put_twice(),
+    // A destroy may orphan the MR at any moment, and deregisters it once it is idle.
+    let idle = holder.replace(held.as_ptr(), null_mut()).is_some();
+    if !idle && holder.swap(null_mut()).is_null() {
+        return put_twice();
+    }
+    // SAFETY: By the invariant, and we have taken the pointer out of `holder`.
+    drop(unsafe { Held::<BareStock>::from_raw(held) });
+    if !idle {
+        // SAFETY: No pool has the MR any more, and the core's link replaces the mark.
+        unsafe { list.put(mr) };
     }
 }
 
@@ -237,15 +357,22 @@ fn put_twice() {
 }
 
 /// Deregisters the MRs of `list` that are not out, and leaves the others to the core. Sleeps.
-///
-/// # Safety
-///
-/// No other call runs on `list` meanwhile.
-pub(crate) unsafe fn destroy(list: MrList) {
-    // SAFETY: By this function's contract.
-    while let Some(pool) = unsafe { POOLS.remove(list.address()) } {
-        pool.node.destroy();
-        list.count_as_taken(pool.shelf.pool().stats().out);
+pub(crate) fn destroy(list: MrList) {
+    let owner = list.owner();
+    while let Some(orphans) = end_pool(list, |pool| pool.owner == owner) {
+        list.count_as_taken(orphans);
     }
     list.destroy();
+}
+
+/// Ends a pool under the address of `list` that is `wanted`, and returns its MRs that are out.
+fn end_pool(list: MrList, wanted: impl Fn(&DropInPool) -> bool) -> Option<usize> {
+    let rcu = rcu::read_lock();
+    // SAFETY: This is an RCU read section, and the pool is kept for a grace period.
+    let pool = unsafe { POOLS.remove_if(list.address(), wanted) }?;
+    drop(rcu);
+    // A ULP has a pool or two for each queue, and ends them one by one.
+    synchronize_expedited();
+    pool.node.destroy();
+    Some(pool.orphans.get())
 }

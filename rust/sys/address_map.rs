@@ -2,9 +2,8 @@
 
 //! A map from addresses to objects, whose lookups take no lock and write nothing.
 //!
-//! Keys sit in the table itself and no part of the table moves, so a lookup touches no object but
-//! those under its own key, and needs no RCU. A key whose bucket is full goes to the next level,
-//! which is four times as large.
+//! Keys sit in the table itself and no part of the table moves, so only the objects need RCU. A key
+//! whose bucket is full goes to the next level, which is four times as large.
 
 use super::slot::Slot;
 use core::{
@@ -37,6 +36,12 @@ const fn bits(level: usize) -> usize {
 
 fn layout(level: usize) -> Result<Layout> {
     Layout::array::<Bucket>(1 << bits(level)).map_err(|_| ENOMEM)
+}
+
+/// Waits for the lookups that are under way, in microseconds rather than milliseconds. Sleeps.
+pub(crate) fn synchronize_expedited() {
+    // SAFETY: The function has no preconditions.
+    unsafe { crate::bindings::synchronize_rcu_expedited() }
 }
 
 /// A key may have several objects.
@@ -89,9 +94,11 @@ impl<T> AddressMap<T> {
 
     /// The first answer that `ask` gives for an object under `key`. Any context.
     ///
+    /// A pair can change keys meanwhile, so `ask` may also be shown an object of another key.
+    ///
     /// # Safety
     ///
-    /// Nothing under `key` is removed meanwhile.
+    /// Called in an RCU read section. Whoever removes an object keeps it for a grace period.
     #[inline]
     pub(crate) unsafe fn find_map<R>(
         &self,
@@ -99,7 +106,7 @@ impl<T> AddressMap<T> {
         mut ask: impl FnMut(&T) -> Option<R>,
     ) -> Option<R> {
         self.search(key, |pair| {
-            // SAFETY: The pair stays this key's, and so keeps its reference to the object.
+            // SAFETY: The pair had a reference to the object within this read section.
             ask(unsafe { pair.value.peek().cast::<T>().as_ref() }?)
         })
     }
@@ -118,14 +125,21 @@ impl<T> AddressMap<T> {
         Err(ENOSPC)
     }
 
-    /// Takes out one of the objects under `key`.
+    /// Takes out an object that [`AddressMap::find_map`] would show, and that is `wanted`.
     ///
     /// # Safety
     ///
-    /// No other call for `key` runs meanwhile.
-    pub(crate) unsafe fn remove(&self, key: NonNull<c_void>) -> Option<Arc<T>> {
+    /// As for [`AddressMap::find_map`].
+    pub(crate) unsafe fn remove_if(
+        &self,
+        key: NonNull<c_void>,
+        wanted: impl Fn(&T) -> bool,
+    ) -> Option<Arc<T>> {
         self.search(key, |pair| {
-            let value = NonNull::new(pair.value.swap(null_mut()))?;
+            let value = NonNull::new(pair.value.peek())?;
+            // SAFETY: The pair had a reference to the object within this read section.
+            wanted(unsafe { value.cast().as_ref() }).then_some(())?;
+            pair.value.replace(value.as_ptr(), null_mut())?;
             pair.key.swap(null_mut());
             // SAFETY: The value owned this reference, and the exchange made it ours.
             Some(unsafe { Arc::from_raw(value.as_ptr().cast_const().cast()) })

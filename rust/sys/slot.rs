@@ -29,6 +29,14 @@ impl Slot {
         unsafe { self.0.as_ptr().read_volatile() }
     }
 
+    /// `WRITE_ONCE()`.
+    #[inline]
+    pub(crate) fn set(&self, new: *mut c_void) {
+        // SAFETY: The pointer is valid and aligned, and the kernel's memory model makes a volatile
+        // write of a word atomic.
+        unsafe { self.0.as_ptr().write_volatile(new) }
+    }
+
     /// Stores `new` if the slot holds `expected`, and then returns what it held. Success is fully
     /// ordered.
     #[cfg(any(not(CONFIG_X86_64), CONFIG_KCSAN))]

@@ -12,7 +12,7 @@ mod user;
 
 pub use dif::{Dif, DifField, Integrity, Mismatch};
 pub(crate) use integrity::{IntegrityStatus, Protected};
-pub(crate) use list::{BarePd, MrList, MrRecipe};
+pub(crate) use list::{BarePd, ListOwner, MrList, MrRecipe};
 pub(crate) use page_list::{CoherentList, PageList};
 pub(crate) use provider::Provider;
 pub(crate) use source::{Fragment, Walk};

@@ -21,13 +21,13 @@ struct rdma_cm_id;
 /**
  * ibal_mr_pool_init() - ib_mr_pool_init(): add a fixed number of MRs to a list
  * @qp: the QP, whose PD the MRs are made in
- * @list: an initialised list head. Its address names the pool; it stays empty.
+ * @list: an initialised list head. Its address and the PD name the pool; it stays empty.
  * @nr: how many MRs to make
  * @type: their type
  * @max_num_sg: the data entries of each
  * @max_num_meta_sg: the protection entries of each, for %IB_MR_TYPE_INTEGRITY
  *
- * Context: Sleeps. As a failure destroys the pool, not during a get or put on @list.
+ * Context: Sleeps.
  * Return: 0, or an errno after ibal_mr_pool_destroy().
  */
 int ibal_mr_pool_init(struct ib_qp *qp, struct list_head *list, int nr, enum ib_mr_type type,
@@ -37,8 +37,6 @@ int ibal_mr_pool_init(struct ib_qp *qp, struct list_head *list, int nr, enum ib_
  * ibal_mr_pool_get() - ib_mr_pool_get(): take an MR, as its last holder left it
  * @qp: the QP
  * @list: the list
- *
- * The MR's qp_entry remains the pool's.
  *
  * Context: Any but NMI.
  * Return: The MR, or %NULL if all are out.
@@ -63,7 +61,7 @@ void ibal_mr_pool_put(struct ib_qp *qp, struct list_head *list, struct ib_mr *mr
  * An MR that is out stays valid. Once put, it is on @list as the core would
  * have it, for the next destroy.
  *
- * Context: Sleeps. Not during another call on @list.
+ * Context: Sleeps.
  */
 void ibal_mr_pool_destroy(struct ib_qp *qp, struct list_head *list);
 

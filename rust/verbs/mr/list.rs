@@ -8,7 +8,7 @@ use core::ptr::{null_mut, without_provenance_mut, NonNull};
 use kernel::{error::from_err_ptr, fmt, prelude::*, str::CStrExt};
 
 /// The arguments of `ib_alloc_mr` or `ib_alloc_mr_integrity`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct MrRecipe {
     pub(crate) kind: bindings::ib_mr_type,
     pub(crate) entries: u32,
@@ -33,6 +33,20 @@ impl fmt::Display for MrRecipe {
             _ => "other",
         };
         write!(f, "type={kind} max_sg={}", self.entries)
+    }
+}
+
+/// Tells a list from one that had its address before, in another PD.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct ListOwner {
+    address: usize,
+    /// The device's index and the PD's ID, which unlike their addresses are not soon reused.
+    pd: (u32, u32),
+}
+
+impl ListOwner {
+    pub(crate) fn shares_only_address(self, other: Self) -> bool {
+        self.address == other.address && self.pd != other.pd
     }
 }
 
@@ -87,6 +101,24 @@ impl MrList {
         self.head.cast()
     }
 
+    #[inline]
+    pub(crate) fn owner(self) -> ListOwner {
+        let id = |pd: BarePd| {
+            // SAFETY: The QP holds its PD, and that its device.
+            unsafe { ((*(*pd.0.as_ptr()).device).index, (*pd.0.as_ptr()).res.id) }
+        };
+        ListOwner {
+            address: self.head.addr().get(),
+            // No device has this index.
+            pd: self.pd().map_or((u32::MAX, 0), id),
+        }
+    }
+
+    /// Whether the list head is a field of the QP.
+    pub(crate) fn is_in_qp(self) -> bool {
+        self.head.addr().get().wrapping_sub(self.qp.addr().get()) < size_of::<bindings::ib_qp>()
+    }
+
     /// The device's index and the QP's number, as the `rdma` tool shows them.
     pub(crate) fn numbers(self) -> (u32, u32) {
         let qp = self.qp.as_ptr();
@@ -95,6 +127,7 @@ impl MrList {
     }
 
     /// The QP's PD, which an XRC target lacks.
+    #[inline]
     pub(crate) fn pd(self) -> Option<BarePd> {
         // SAFETY: The QP is valid.
         NonNull::new(unsafe { (*self.qp.as_ptr()).pd }).map(BarePd)

@@ -192,6 +192,104 @@ static void the_qp_takes_its_pools_along(struct kunit *test)
 	EXPECT(mock_mrs(), 0);
 }
 
+static void a_holder_may_use_the_list_link(struct kunit *test)
+{
+	LIST_HEAD(mine);
+	struct ib_mr *mr;
+
+	ASSERT(init(plain_list, 2), 0);
+	for (int round = 0; round < 3; round++) {
+		mr = get(plain_list);
+		KUNIT_ASSERT_NOT_NULL(test, mr);
+		list_add(&mr->qp_entry, &mine);
+		list_del(&mr->qp_entry);
+		put(plain_list, mr);
+		EXPECT(rig.own.qp->mrs_used, 0);
+	}
+	EXPECT(size_of(plain_list), 2);
+}
+
+static struct ib_qp *qp_in(struct kunit *test, struct ib_pd *pd)
+{
+	struct ib_qp_init_attr attr = qp_init_attr(IB_QPT_RC, rig.cq, 1);
+
+	return rig_defer(test, rig_free_qp, ib_create_qp(pd, &attr));
+}
+
+static void a_list_in_another_pd_inherits_nothing(struct kunit *test)
+{
+	struct ib_qp *old = qp_in(test, rig_defer(test, rig_free_pd,
+						  ib_alloc_pd(rig.ib_device, 0)));
+	LIST_HEAD(list);
+
+	ASSERT(calls->init(old, &list, 4, IB_MR_TYPE_MEM_REG, PAGES, 0), 0);
+	EXPECT(size_of(&list), 0);
+	EXPECT(init(&list, 4), 0);
+	EXPECT(size_of(&list), 4);
+	for (int i = 0; i < 4; i++)
+		KUNIT_EXPECT_TRUE(test, held[i] && held[i]->pd == rig.pd);
+	/* The old PD might be gone, so its MRs are left alone. */
+	destroy(&list);
+	EXPECT(mock_mrs(), 4);
+	calls->destroy(old, &list);
+}
+
+static void a_list_of_another_qp_keeps_only_mrs_that_suit(struct kunit *test)
+{
+	struct ib_qp *old = qp_in(test, rig.pd);
+	LIST_HEAD(list);
+
+	for (int pages = PAGES - 1; pages <= PAGES; pages++) {
+		ASSERT(calls->init(old, &list, 3, IB_MR_TYPE_MEM_REG, pages, 0), 0);
+		EXPECT(init(&list, 4), 0);
+		EXPECT(size_of(&list), pages == PAGES ? 7 : 4);
+		destroy(&list);
+		EXPECT(mock_mrs(), 0);
+	}
+}
+
+static atomic_t gets_made;
+
+static int get_and_put(void *unused)
+{
+	complete(&rig.called);
+	while (!kthread_should_stop()) {
+		struct ib_mr *mr = get(plain_list);
+
+		if (mr) {
+			/* KASAN notices an MR that was deregistered under its holder. */
+			WRITE_ONCE(mr->length, 1);
+			atomic_inc(&gets_made);
+			put(plain_list, mr);
+		}
+		cond_resched();
+	}
+	return 0;
+}
+
+static void gets_and_puts_may_race_with_init_and_destroy(struct kunit *test)
+{
+	struct task_struct *thread = kthread_run(get_and_put, NULL, "mr_pool_test");
+
+	KUNIT_ASSERT_NOT_ERR_OR_NULL(test, thread);
+	wait_for_completion(&rig.called);
+	for (int round = 0; round < 100; round++) {
+		EXPECT(init(plain_list, 2), 0);
+		atomic_set(&gets_made, 0);
+		KUNIT_EXPECT_TRUE(test, EVENTUALLY(atomic_read(&gets_made)));
+		if (round % 2) {
+			atomic_set(&ibal_mock.fail_alloc_mr, 1);
+			EXPECT(init(plain_list, 1), -ENOMEM);
+		} else {
+			destroy(plain_list);
+		}
+	}
+	kthread_stop(thread);
+	destroy(plain_list);
+	EXPECT(rig.own.qp->mrs_used, 0);
+	EXPECT(mock_mrs(), 0);
+}
+
 /* Holds one MR at a time, and returns how often it got none or another thread's. */
 static int hammer(void *unused)
 {
@@ -295,6 +393,10 @@ static struct kunit_case cases[] = {
 	KUNIT_CASE_PARAM(an_mr_that_is_out_outlives_its_pool, both),
 	KUNIT_CASE_PARAM(the_cores_mrs_share_a_list, both),
 	KUNIT_CASE_PARAM(the_qp_takes_its_pools_along, both),
+	KUNIT_CASE_PARAM(a_holder_may_use_the_list_link, both),
+	KUNIT_CASE_PARAM(gets_and_puts_may_race_with_init_and_destroy, both),
+	KUNIT_CASE(a_list_in_another_pd_inherits_nothing),
+	KUNIT_CASE(a_list_of_another_qp_keeps_only_mrs_that_suit),
 	KUNIT_CASE(threads_share_a_pool_while_others_come_and_go),
 	KUNIT_CASE(nothing_is_on_the_qps_lists),
 	KUNIT_CASE(misuse_is_refused),
