@@ -64,8 +64,12 @@ unsafe extern "C" fn ibal_queue_lend(
         // SAFETY: The caller passes a handle, and null or valid attributes.
         let (domain, attr) = unsafe { (borrow::<DomainInner, _>(domain)?, attr.as_ref()) };
         let attr = attr.filter(|attr| is_pointer(attr.qp)).ok_or(EINVAL)?;
+        if attr.flags & !bindings::IBAL_QUEUE_IN_ORDER != 0 {
+            return Err(EINVAL);
+        }
+        let in_order = attr.flags & bindings::IBAL_QUEUE_IN_ORDER != 0;
         // SAFETY: The header asks the same of the caller.
-        unsafe { Lent::create(domain.arc(), attr.qp, attr.stop, attr.context) }
+        unsafe { Lent::create(domain.arc(), attr.qp, attr.stop, attr.context, in_order) }
     })
 }
 

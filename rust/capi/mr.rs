@@ -224,7 +224,7 @@ unsafe extern "C" fn ibal_mr_register(
 ) -> c_int {
     count_or_errno(|| {
         // SAFETY: The caller passes a set and a handle.
-        let (set, queue) = unsafe { (borrow_set(set)?, borrow::<QueueInner, _>(queue)?) };
+        let (mut set, queue) = unsafe { (borrow_set(set)?, borrow::<QueueInner, _>(queue)?) };
         // SAFETY: The caller passes room for that many requests.
         let mut chain = unsafe { LentChain::new(wrs, capacity, set.registration_count()) }?;
         if !queue.node().is_live() {
@@ -260,8 +260,9 @@ unsafe extern "C" fn ibal_mr_remote_invalidated(
     errno(|| {
         // SAFETY: The caller passes a set and a handle.
         let (mut set, queue) = unsafe { (borrow_set(set)?, borrow::<QueueInner, _>(queue)?) };
-        // SAFETY: The caller reports what the device told it.
-        unsafe { set.remote_invalidated(queue.node().id(), rkey) }
+        // SAFETY: The caller reports what the device told it, from the receive's handler if it has
+        // promised that. It can match a message to a set only once that is bound.
+        unsafe { set.remote_invalidated(queue.arc(), rkey) }
     })
 }
 
@@ -274,11 +275,16 @@ unsafe extern "C" fn ibal_mr_invalidate(
 ) -> c_int {
     count_or_errno(|| {
         // SAFETY: The caller passes a set.
-        let set = unsafe { borrow_set(set) }?;
+        let mut set = unsafe { borrow_set(set) }?;
         // SAFETY: The caller passes room for that many requests.
         let mut chain = unsafe { LentChain::new(wrs, capacity, set.invalidations()) }?;
         set.begin_invalidating()?;
-        set.invalidation_requests(|request| chain.push(&request));
+        set.await_invalidation(cqe.addr());
+        // A device may otherwise run the chain ahead of a read into the set.
+        let mut fence = set.is_writable();
+        set.invalidation_requests(|request| {
+            chain.push(&request.fenced(core::mem::take(&mut fence)))
+        });
         Ok(chain.signal(cqe))
     })
 }
@@ -288,15 +294,8 @@ unsafe extern "C" fn ibal_mr_complete(set: *mut ibal_mr, wc: *const bindings::ib
     errno(|| {
         // SAFETY: The caller passes a set.
         let mut set = unsafe { borrow_set(set) }?;
-        if !wc.is_null() {
-            // SAFETY: The caller passes a valid work completion.
-            unsafe { Completion::from_raw(wc) }.status()?;
-        } else if set.is_invalidating() {
-            return Err(explain(
-                EINVAL,
-                fmt!("an invalidation is reported without its completion"),
-            ));
-        }
+        // SAFETY: The caller passes null or a valid work completion.
+        set.check_completion((!wc.is_null()).then(|| unsafe { Completion::from_raw(wc) }))?;
         // SAFETY: The caller reports that the last request that names the set has succeeded.
         unsafe { set.settle() }
     })

@@ -11,6 +11,7 @@ mod backing;
 mod bound;
 pub(crate) mod builder;
 pub(crate) mod exposed;
+mod history;
 mod integrity;
 pub(crate) mod lease;
 pub(crate) mod mapped;

@@ -7,6 +7,7 @@ mod chain;
 mod lent;
 mod marker;
 mod own;
+mod recv_order;
 mod ring;
 mod room;
 mod transfer;
@@ -15,6 +16,7 @@ pub use builder::QueueBuilder;
 pub(crate) use chain::Chain;
 pub(crate) use lent::Lent;
 pub(crate) use own::{Own, Ticket};
+pub(crate) use recv_order::{RecvOrder, Timestamp};
 pub(crate) use ring::Ring;
 pub(crate) use room::SendRoom;
 pub use transfer::{Received, Refused};
@@ -41,6 +43,7 @@ pub(crate) struct QueueInner {
     node: Arc<Node>,
     pub(crate) domain: Arc<DomainInner>,
     pub(crate) driver: Driver,
+    pub(crate) recv_order: RecvOrder,
     qp: Hardware<bindings::ib_qp>,
     number: Hint<u32>,
 }
@@ -50,6 +53,10 @@ impl QueueInner {
         Ok(Self {
             node,
             domain: domain.clone(),
+            recv_order: match &driver {
+                Driver::Own(_) => RecvOrder::of_own_qp(),
+                Driver::Lent(lent) => RecvOrder::of_lent_qp(lent.reports),
+            },
             driver,
             qp: Hardware::new(),
             number: Hint::new(0),
@@ -68,6 +75,12 @@ impl QueueInner {
 
     pub(crate) fn number(&self) -> u32 {
         self.number.get()
+    }
+
+    /// The QP's address, to compare with that in a work completion.
+    #[inline]
+    pub(crate) fn qp_address(&self) -> usize {
+        self.qp.get().addr()
     }
 
     /// Fails with `EOPNOTSUPP` for a lent queue, which ibal never posts to.

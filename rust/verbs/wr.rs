@@ -5,7 +5,7 @@
 mod lent;
 mod runner;
 
-pub(crate) use lent::{LentChain, Unposted};
+pub(crate) use lent::{Awaited, LentChain, Unposted};
 pub(crate) use runner::Runner;
 
 use crate::{bindings, sys::log::explain};
@@ -100,6 +100,15 @@ impl SendWr {
         let mut this = Self::new(bindings::IB_WR_LOCAL_INV, None);
         this.wr.plain.ex.invalidate_rkey = rkey;
         this
+    }
+
+    /// Has the request wait for the RDMA reads before it, if `fence` is set.
+    #[inline]
+    pub(crate) fn fenced(mut self, fence: bool) -> Self {
+        // SAFETY: Every member starts with `plain`, and all bytes are initialised.
+        let wr = unsafe { &mut self.wr.plain };
+        wr.send_flags |= c_int::from(fence) * bindings::IB_SEND_FENCE as c_int;
+        self
     }
 
     #[inline]

@@ -92,7 +92,7 @@ static int lend(struct disk *disk, struct ibal_client *client)
 		.max_pages = DISK_MAX_IO / PAGE_SIZE + 1,
 		.size_classes = { 2 },
 	};
-	struct ibal_queue_attr loan = { .qp = disk->id->qp };
+	struct ibal_queue_attr loan = { .qp = disk->id->qp, .flags = IBAL_QUEUE_IN_ORDER };
 
 	if (IS_ERR(device))
 		return PTR_ERR(device);

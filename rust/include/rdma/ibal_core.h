@@ -289,6 +289,18 @@ struct ibal_domain *ibal_domain_shared(struct ibal_device *device);
 struct ibal_domain *ibal_domain_lend(struct ibal_device *device, struct ib_pd *pd);
 
 /**
+ * enum ibal_queue_flags - the options of a lent queue
+ * @IBAL_QUEUE_IN_ORDER: the completions of each of the QP's CQs are handled one
+ *	at a time, and ibal_mr_remote_invalidated() is called only from the
+ *	handler of the receive that it reports. ibal can then tell a remote
+ *	invalidation from a stale one after an MR's key has come round, and
+ *	spares the local invalidation.
+ */
+enum ibal_queue_flags {
+	IBAL_QUEUE_IN_ORDER = 1 << 0,
+};
+
+/**
  * struct ibal_queue_attr - the attributes of a lent queue
  * @qp: required; a QP in the domain's lent PD. It stays the ULP's, and ibal never
  *	posts to it or polls it.
@@ -300,11 +312,13 @@ struct ibal_domain *ibal_domain_lend(struct ibal_device *device, struct ib_pd *p
  *	ib_alloc_cq(), all need a spare slot each way, and every post must be
  *	between ibal_queue_enter() and ibal_queue_leave().
  * @context: passed to @stop
+ * @flags: &enum ibal_queue_flags
  */
 struct ibal_queue_attr {
 	struct ib_qp *qp;
 	void (*stop)(void *context);
 	void *context;
+	u32 flags;
 };
 
 /**

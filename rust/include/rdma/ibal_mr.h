@@ -222,8 +222,9 @@ int ibal_mr_registered(struct ibal_mr *set);
  * @queue: the handle of the queue that received it, borrowed
  * @rkey: &ib_wc.ex.invalidate_rkey
  *
- * That MR is then unmapped and idle, except on iWARP: a device there need not
- * check what it reports, so the MR is left to ibal_mr_invalidate().
+ * That MR is then unmapped and idle, if the message is certain to be about this
+ * registration. Otherwise, and always on iWARP, it stays bound. Either way, go on
+ * with ibal_mr_invalidate(). See also %IBAL_QUEUE_IN_ORDER.
  *
  * Context: Any context.
  * Return: 0; -ENOKEY if no MR of @set is bound to @queue under @rkey; -EBUSY
@@ -237,13 +238,14 @@ int ibal_mr_remote_invalidated(struct ibal_mr *set, struct ibal_queue *queue, u3
  * @wrs: receives a chain that starts in its first element, for the caller to post on the
  *	set's queue. Only its last request is signalled.
  * @capacity: the length of @wrs; one for each MR is enough
- * @cqe: the &ib_send_wr.wr_cqe of that last request, so it runs exactly once
+ * @cqe: the &ib_send_wr.wr_cqe of that last request, so it runs exactly once; or
+ *	NULL, if the caller will set a &ib_send_wr.wr_id
  *
  * MRs that the peer invalidated need none. Nor do those without remote rights,
  * whose next registration does it.
  *
- * A device may run the chain ahead of an earlier RDMA READ into the set. Wait for
- * such a read, or add IB_SEND_FENCE to the flags of the first request.
+ * With local write, the first request has IB_SEND_FENCE, so that it waits for any
+ * RDMA READ into the set.
  *
  * Context: Any context.
  * Return: How many of @wrs are used, perhaps 0; -ENODEV if the set is being
@@ -258,10 +260,14 @@ int ibal_mr_invalidate(struct ibal_mr *set, union ibal_wr *wrs, unsigned int cap
  * @wc: the completion of its invalidations. If it needed none: that of the ULP's
  *	own last request, or NULL.
  *
+ * The completion of invalidations is known by its opcode, its QP and its
+ * &ib_wc.wr_cqe, so sets that have a &struct ib_cqe each cannot be mixed up.
+ *
  * Context: Any context.
  * Return: 0 if the set is idle and the memory the caller's again. For a failed
- * @wc its errno, -ECANCELED for a flush: revoke the set. -EINVAL if it needs an
- * invalidation, or -EIO as for ibal_mr_revoke().
+ * @wc its errno, -ECANCELED for a flush: revoke the set. -EINVAL, with the set
+ * still bound, if it needs an invalidation or @wc is not that of its invalidations;
+ * or -EIO as for ibal_mr_revoke().
  */
 int ibal_mr_complete(struct ibal_mr *set, const struct ib_wc *wc);
 

@@ -8,13 +8,17 @@ use super::{
     state::{BOUND, DEAD, IDLE, INVALIDATING, MAPPED, REGISTERING, VALID},
 };
 use crate::{
+    object::Resource,
     sys::log::explain,
     verbs::{
         queue::QueueInner,
-        wr::{SendWr, Unposted},
+        wr::{Completion, SendWr, Unposted},
     },
 };
-use kernel::{prelude::*, sync::atomic::Relaxed};
+use kernel::{
+    prelude::*,
+    sync::{atomic::Relaxed, Arc},
+};
 
 impl Lease {
     fn needs_invalidation(&self) -> bool {
@@ -25,10 +29,14 @@ impl Lease {
 impl MrSet {
     /// Binds all of the mapped MRs to `queue`, or none.
     #[inline]
-    pub(crate) fn bind(&self, queue: &QueueInner) -> Result {
-        for (count, mr) in self.iter().enumerate() {
-            mr.bind(queue)
-                .inspect_err(|_| self.iter().take(count).for_each(Lease::unbind))?;
+    pub(crate) fn bind(&mut self, queue: &QueueInner) -> Result {
+        let (mut count, mut next) = (0, self.first_mut());
+        while let Some(mr) = next {
+            if let Err(error) = mr.bind(queue) {
+                self.iter().take(count).for_each(Lease::unbind);
+                return Err(error);
+            }
+            (count, next) = (count + 1, mr.next_mut().as_mut());
         }
         Ok(())
     }
@@ -64,30 +72,32 @@ impl MrSet {
         }
     }
 
-    /// Unmaps the MR with `rkey`, but not on iWARP.
+    /// Unmaps the MR with `rkey`, unless the invalidation may be about another registration.
     ///
     /// Fails with `ENOKEY` if none that is bound to `queue` has it, or
     /// with `EBUSY` if its invalidation was taken already.
     ///
     /// # Safety
     ///
-    /// The queue with that ID received a message that invalidated `rkey`, since its registration.
-    pub(crate) unsafe fn remote_invalidated(&mut self, queue: u64, rkey: u32) -> Result {
+    /// `queue` received a message that invalidated `rkey`. Unless the queue's reports are
+    /// unordered, the receive's handler started after the set was bound.
+    pub(crate) unsafe fn remote_invalidated(
+        &mut self,
+        queue: &Arc<QueueInner>,
+        rkey: u32,
+    ) -> Result {
         let mut next = self.first_mut();
         while let Some(mr) = next {
             let seen = mr.mr().state.peek();
             if seen.is(BOUND)
-                && mr.mr().queue.load(Relaxed) == queue
+                && mr.mr().queue.load(Relaxed) == queue.node().id()
                 && mr.is_remote()
                 && mr.registration().keys.rkey == rkey
             {
                 return match seen.is(INVALIDATING) {
                     true => Err(EBUSY),
-                    // siw checks neither the key's low byte nor that it is valid, so a peer that
-                    // guesses the key could have invalidated it ahead of its registration.
-                    false if mr.commons().domain.adapter.is_iwarp() => Ok(()),
-                    // SAFETY: The device accepts only the key that it holds, so that was registered.
-                    false => unsafe { mr.settle(false) },
+                    // SAFETY: The MR is bound to the queue under that key, and is not invalidating.
+                    false => unsafe { mr.remote_invalidated(queue) },
                 };
             }
             next = mr.next_mut().as_mut();
@@ -104,8 +114,39 @@ impl MrSet {
         self.iter().filter(|mr| mr.needs_invalidation()).count() as u32
     }
 
-    pub(crate) fn is_invalidating(&self) -> bool {
-        self.iter().any(|mr| mr.mr().state.peek().is(INVALIDATING))
+    /// Whether a ULP's RDMA read may be under way into the set, whose MRs have the same rights.
+    #[inline]
+    pub(crate) fn is_writable(&self) -> bool {
+        self.iter().next().is_some_and(Lease::is_writable)
+    }
+
+    /// Records the address of the `ib_cqe` that a ULP gave its invalidations, or 0.
+    #[inline]
+    pub(crate) fn await_invalidation(&mut self, cqe: usize) {
+        if let Some(first) = self.first_mut() {
+            first.awaited().cqe = cqe;
+        }
+    }
+
+    /// Checks what a ULP passes as the set's last completion. Fails with its errno, or with
+    /// `EINVAL` if the set has invalidations and this is not their completion.
+    #[inline]
+    pub(crate) fn check_completion(&self, completion: Option<&Completion>) -> Result {
+        completion.map_or(Ok(()), Completion::status)?;
+        if !self.iter().any(|mr| mr.mr().state.peek().is(INVALIDATING)) {
+            return Ok(());
+        }
+        match self.iter().next().zip(completion) {
+            Some((first, completion))
+                if completion.is_invalidation(&first.registration().awaited) =>
+            {
+                Ok(())
+            }
+            _ => Err(explain(
+                EINVAL,
+                fmt!("an invalidation is reported without its completion"),
+            )),
+        }
     }
 
     /// Marks the MRs that need an invalidation as having one queued, all or none.

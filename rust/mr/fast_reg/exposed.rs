@@ -8,7 +8,6 @@ use super::{
     transfer::{end, mapped_for_another_use, Failed, Outcome},
 };
 use crate::{
-    object::Resource,
     sys::{callback::Callback, log::explain},
     verbs::{
         buffer::Buffer,
@@ -42,12 +41,12 @@ impl Queue {
     /// one stays taken for the invalidation. It is refused, and fails, like [`Queue::read_into`].
     pub fn send_exposing<M: Send + 'static>(
         &self,
-        mapped: Mapped<M>,
+        mut mapped: Mapped<M>,
         message: Buffer,
         done: impl FnOnce(Result<Exposed<M>, Failed<M>>, Buffer) + Send + 'static,
     ) -> Result<(), Refused<(Mapped<M>, Buffer)>> {
-        let (queue, mrs) = (self.0.arc(), &mapped.mrs.0);
-        let prepare = || {
+        let (queue, mrs) = (self.0.arc(), &mut mapped.mrs.0);
+        let mut prepare = || {
             if !mapped.access.is_for_peers() {
                 return Err(mapped_for_another_use());
             }
@@ -111,8 +110,8 @@ impl<M: Send + 'static> Exposed<M> {
     /// Takes note of the key, if any, that the peer invalidated with a message. Any context.
     ///
     /// Fails with `ENOKEY`, changing nothing, if that is not one of this memory's keys, or the
-    /// message came on another queue or before the registration. On iWARP, where a device need
-    /// not check what it reports, the key is still invalidated by [`Exposed::finish`].
+    /// message came on another queue or before the registration. Where the message could be about
+    /// an earlier use of the same key, and always on iWARP, [`Exposed::finish`] still invalidates it.
     pub fn note(&mut self, received: &Received) -> Result {
         let Parts {
             mrs, room, epoch, ..
@@ -126,8 +125,9 @@ impl<M: Send + 'static> Exposed<M> {
                 fmt!("an invalidation is older than the key, or foreign"),
             ));
         }
-        // SAFETY: The device reported the invalidation, after the key was registered.
-        unsafe { mrs.remote_invalidated(room.queue().node().id(), rkey) }
+        // SAFETY: The device reported the invalidation on this queue, to a handler that saw the
+        // epoch which began after the binding.
+        unsafe { mrs.remote_invalidated(room.queue(), rkey) }
     }
 
     /// Invalidates the keys that are still valid, with one chain, and gives the memory to `done`.

@@ -4,6 +4,7 @@
 
 use super::{
     backing::Backing,
+    history::KeyHistory,
     options::{is_remote, Rights},
     revoke::Pending,
     state::{Claim, BOUND, DEAD, IDLE, INVALIDATING, MAPPED, REGISTERING, SEIZED, VALID},
@@ -13,14 +14,17 @@ use crate::{
     mr::cursor::Cursor,
     object::Resource,
     pool::Held,
-    sys::{hint::Hint, log::explain, random, trace},
+    sys::{hint::Hint, log::explain, trace},
     verbs::{
-        mr::Keys,
+        mr::{Keys, LOCAL_WRITE},
         queue::QueueInner,
-        wr::{Remote, Segment, SendWr},
+        wr::{Awaited, Remote, Segment, SendWr},
     },
 };
-use kernel::{prelude::*, sync::atomic::Relaxed};
+use kernel::{
+    prelude::*,
+    sync::{atomic::Relaxed, Arc},
+};
 
 /// The part of an MR that only its holder sees.
 pub(crate) struct Registration {
@@ -31,15 +35,15 @@ pub(crate) struct Registration {
     pub(crate) keys: Keys,
     /// `ib_access_flags`.
     access: u32,
-    /// Counts the MR's mappings. It starts at random, so that the I/O addresses differ from those
-    /// of an earlier MR with the same key.
-    serial: u32,
+    history: KeyHistory,
     /// The key of an earlier registration, which the device holds until the next one.
     pub(super) deferred: Option<u32>,
     /// That key has remote rights.
     deferred_remote: bool,
     /// This binding has been in the phase `VALID`.
     pub(super) was_valid: Hint<bool>,
+    /// In the first MR of a set on a lent queue: the completion that ends its invalidations.
+    pub(super) awaited: Awaited,
     pending: Pending,
 }
 
@@ -51,10 +55,11 @@ impl Default for Registration {
             len: 0,
             keys: Keys::default(),
             access: 0,
-            serial: random::next_u32(),
+            history: KeyHistory::default(),
             deferred: None,
             deferred_remote: false,
             was_valid: Hint::new(false),
+            awaited: Awaited::default(),
             pending: Pending::default(),
         }
     }
@@ -94,6 +99,11 @@ impl Lease {
 
     pub(super) fn pending(&mut self) -> &mut Pending {
         &mut self.0.parts().1.pending
+    }
+
+    #[inline]
+    pub(super) fn awaited(&mut self) -> &mut Awaited {
+        &mut self.0.parts().1.awaited
     }
 
     #[inline]
@@ -153,12 +163,13 @@ impl Lease {
     ) -> Result {
         let (mr, new, class) = self.0.parts();
         let claim = claim_idle(mr, class, integrity)?;
-        new.serial = new.serial.wrapping_add(1);
+        // SAFETY: The MR is claimed.
+        let rkey = || unsafe { mr.raw.rkey() };
+        let mut serial = new.history.next_serial(rkey);
         // Cancelled mappings can bring the key round to the one that the device holds.
-        if new.deferred.map(|key| key as u8) == Some(new.serial as u8) {
-            new.serial = new.serial.wrapping_add(1);
+        if new.deferred.map(|key| key as u8) == Some(serial as u8) {
+            serial = new.history.next_serial(rkey);
         }
-        let serial = new.serial;
         // SAFETY: We have the claim.
         let backing = unsafe { &mut *mr.backing.get() };
         match load(mr, backing, class, serial) {
@@ -196,19 +207,24 @@ impl Lease {
 
     /// Lets `queue` have the requests of a mapped MR. Fails with `EINVAL` or `ENODEV`.
     #[inline]
-    pub(super) fn bind(&self, queue: &QueueInner) -> Result {
+    pub(super) fn bind(&mut self, queue: &QueueInner) -> Result {
         if !self.commons().serves(queue) {
             return Err(explain(EINVAL, fmt!("an MR's queue is of another domain")));
         }
         if self.commons().features.integrity && queue.own().is_ok_and(|own| !own.integrity) {
             return Err(explain(EINVAL, fmt!("the queue is not for integrity MRs")));
         }
-        let mr = self.mr();
+        let (mr, new, _) = self.0.parts();
         if !mr.state.peek().is(MAPPED) {
             return Err(EINVAL);
         }
         mr.queue.store(queue.node().id(), Relaxed);
-        self.registration().was_valid.set(false);
+        new.was_valid.set(false);
+        new.awaited.qp = queue.qp_address();
+        new.history.forget_reports();
+        if is_remote(new.access) {
+            new.history.bind_remote(mr.allocated, &queue.recv_order);
+        }
         mr.state.bind().map_err(|_| ENODEV)?;
         self.trace(c"registering");
         Ok(())
@@ -258,6 +274,12 @@ impl Lease {
         is_remote(self.registration().access)
     }
 
+    /// Whether an RDMA read can have the MR as its sink.
+    #[inline]
+    pub(super) fn is_writable(&self) -> bool {
+        self.registration().access & LOCAL_WRITE != 0
+    }
+
     /// Whether the key may stay valid until the MR's next registration.
     #[inline]
     pub(super) fn may_defer(&self) -> bool {
@@ -293,6 +315,26 @@ impl Lease {
         }
     }
 
+    /// Makes the MR idle if the peer's invalidation is certain to be about this registration.
+    ///
+    /// # Safety
+    ///
+    /// As for [`KeyHistory::remote_invalidated`], and the key has remote rights.
+    #[inline]
+    pub(super) unsafe fn remote_invalidated(&mut self, queue: &Arc<QueueInner>) -> Result {
+        // siw checks neither the key's low byte nor that it is valid, so a peer that guesses the
+        // key could have invalidated it ahead of its registration.
+        if self.commons().domain.adapter.is_iwarp() {
+            return Ok(());
+        }
+        // SAFETY: The caller has checked the binding, the queue and the key.
+        match unsafe { self.0.parts().1.history.remote_invalidated(queue) } {
+            // SAFETY: The registration ran, and then the peer killed its key.
+            true => unsafe { self.settle(false) },
+            false => Ok(()),
+        }
+    }
+
     /// Makes a bound MR idle. If its key is `still_valid`, the next registration invalidates it.
     ///
     /// # Safety
@@ -302,6 +344,8 @@ impl Lease {
     pub(super) unsafe fn settle(&mut self, still_valid: bool) -> Result {
         let (mr, now, class) = self.0.parts();
         mr.unmap(BOUND, &class.commons)?;
+        // SAFETY: The registration has succeeded, and so has any local invalidation.
+        unsafe { now.history.settle(!still_valid) };
         now.deferred = still_valid.then_some(now.keys.rkey);
         now.deferred_remote = still_valid && is_remote(now.access);
         self.trace(c"idle");

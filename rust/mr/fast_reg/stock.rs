@@ -20,7 +20,11 @@ use crate::{
         trace,
         work::{Job, Lane},
     },
-    verbs::{domain::DomainInner, mr::RawMr, queue::QueueInner},
+    verbs::{
+        domain::DomainInner,
+        mr::RawMr,
+        queue::{QueueInner, Timestamp},
+    },
 };
 use core::cell::UnsafeCell;
 use kernel::{
@@ -125,6 +129,7 @@ pub(crate) struct Mr {
     pub(super) state: State,
     pub(super) queue: Atomic<u64>,
     pub(super) raw: RawMr,
+    pub(super) allocated: Timestamp,
     pub(super) backing: UnsafeCell<Backing>,
 }
 
@@ -228,17 +233,19 @@ impl Stock for MrStock {
         let Class { commons, shape, .. } = class;
         let domain = &commons.domain;
         Backing::new(class, flags).and_then(|backing| {
+            // SAFETY: The pool is released before its domain, and retires all MRs then.
+            let raw = unsafe {
+                match commons.features.integrity {
+                    true => RawMr::allocate_integrity(domain, shape.pages),
+                    false => RawMr::allocate(domain, shape.pages, shape.gaps),
+                }
+            }?;
             Ok(Mr {
                 tag: Hint::new(0),
                 state: State::new(),
                 queue: Atomic::new(0),
-                // SAFETY: The pool is released before its domain, and retires all MRs then.
-                raw: unsafe {
-                    match commons.features.integrity {
-                        true => RawMr::allocate_integrity(domain, shape.pages),
-                        false => RawMr::allocate(domain, shape.pages, shape.gaps),
-                    }
-                }?,
+                raw,
+                allocated: Timestamp::now(),
                 backing: UnsafeCell::new(backing),
             })
         })

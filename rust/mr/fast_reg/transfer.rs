@@ -130,7 +130,7 @@ impl Queue {
     #[inline]
     fn transfer_mapped<M: Send + 'static>(
         &self,
-        mapped: Mapped<M>,
+        mut mapped: Mapped<M>,
         access: Access,
         remote: Remote,
         done: impl FnOnce(Result<M, Failed<M>>) + Send + 'static,
@@ -140,7 +140,7 @@ impl Queue {
         }
         let mut chain = Chain::new();
         // SAFETY: The closure below takes the MRs and the memory, and is posted.
-        let ticket = match unsafe { begin(&self.0, &mut chain, &mapped.mrs, access, remote) } {
+        let ticket = match unsafe { begin(&self.0, &mut chain, &mut mapped.mrs, access, remote) } {
             Ok(ticket) => ticket,
             Err(error) => return Err(Refused::new(error, mapped)),
         };
@@ -169,7 +169,7 @@ pub(super) fn mapped_for_another_use() -> Error {
 unsafe fn begin<'a>(
     queue: &'a QueueInner,
     chain: &mut Chain,
-    mrs: &Unposted,
+    mrs: &mut Unposted,
     access: Access,
     mut remote: Remote,
 ) -> Result<Ticket<'a, true>> {

@@ -2,7 +2,7 @@
 
 //! QPs that a ULP lends to ibal, and goes on driving itself.
 
-use super::{Driver, QueueInner};
+use super::{recv_order::Reports, Driver, QueueInner};
 use crate::{
     bindings,
     object::{Handle, Place, Resource},
@@ -15,6 +15,7 @@ use kernel::{prelude::*, sync::Arc};
 pub(crate) struct Lent {
     stop: Option<unsafe extern "C" fn(*mut c_void)>,
     context: Hint<*mut c_void>,
+    pub(super) reports: Reports,
 }
 
 impl Lent {
@@ -24,12 +25,14 @@ impl Lent {
     ///
     /// `qp` is valid until the queue has stopped. Any thread may call `stop(context)` once until
     /// then, and afterwards nothing is queued on `qp` or will be posted to it. Without a `stop`,
-    /// the ULP posts only inside the queue's gate, and meets the needs of `ib_drain_qp`.
+    /// the ULP posts only inside the queue's gate, and meets the needs of `ib_drain_qp`. With
+    /// `in_order`, the ULP keeps the promise of `IBAL_QUEUE_IN_ORDER`.
     pub(crate) unsafe fn create(
         domain: &Arc<DomainInner>,
         qp: *mut bindings::ib_qp,
         stop: Option<unsafe extern "C" fn(*mut c_void)>,
         context: *mut c_void,
+        in_order: bool,
     ) -> Result<Handle<QueueInner>> {
         // SAFETY: `qp` is valid.
         let (pd, cqs) = unsafe { ((*qp).pd, [(*qp).send_cq, (*qp).recv_cq]) };
@@ -56,6 +59,11 @@ impl Lent {
         let lent = Self {
             stop,
             context: Hint::new(context),
+            reports: match (in_order, cqs) {
+                (false, _) => Reports::Unordered,
+                (true, [send, recv]) if send == recv => Reports::AllInOrder,
+                (true, _) => Reports::ReceivesInOrder,
+            },
         };
         let init = |node| QueueInner::new(node, domain, Driver::Lent(lent));
         // The QP is set only once nothing can fail, so that a refused loan leaves it running.

@@ -186,7 +186,7 @@ impl Slot {
 #[pin_data]
 pub(crate) struct Ring {
     pub(super) queue: Arc<Node>,
-    /// Orders receive completions against registrations, whose keys repeat.
+    /// Orders the handlers of receives against registrations, whose keys repeat.
     pub(super) epoch: Atomic<u64>,
     send: Side,
     recv: Side,

@@ -76,7 +76,7 @@ impl<'a> Entry<'a> {
 }
 
 impl Ticket<'_, true> {
-    /// Starts an epoch: a message that is received from now on belongs to it, or to a later one.
+    /// Starts an epoch: a receive that is handled from now on belongs to it, or to a later one.
     pub(crate) fn next_epoch(&self) -> u64 {
         self.own.ring.epoch.fetch_add(1, Full).wrapping_add(1)
     }

@@ -63,7 +63,7 @@ impl Received {
         self.invalidated
     }
 
-    /// Whether the message completed on `queue`, in `epoch` or later.
+    /// Whether the receive was on `queue`, and was handled in `epoch` or later.
     pub(crate) fn is_since(&self, queue: &QueueInner, epoch: u64) -> bool {
         self.queue == queue.node.id() && self.epoch >= epoch
     }

@@ -2,7 +2,7 @@
 
 //! Work requests that a ULP posts itself, in memory of its own.
 
-use super::{SendWr, UNSIGNALLED};
+use super::{Completion, SendWr, UNSIGNALLED};
 use crate::{bindings, sys::log::explain, verbs::mr::RawMr};
 use core::{marker::PhantomData, mem::MaybeUninit, ptr::null_mut};
 use kernel::prelude::*;
@@ -80,9 +80,30 @@ impl LentChain<'_> {
     pub(crate) fn signal(self, cqe: *mut bindings::ib_cqe) -> u32 {
         self.end(|last| {
             last.next = null_mut();
-            last.send_flags = bindings::IB_SEND_SIGNALED as c_int;
+            last.send_flags |= bindings::IB_SEND_SIGNALED as c_int;
             last.__bindgen_anon_1.wr_cqe = cqe;
         })
+    }
+}
+
+/// What tells the completion of a ULP's invalidations from others. Both are only compared.
+#[derive(Default)]
+pub(crate) struct Awaited {
+    /// The address of the QP.
+    pub(crate) qp: usize,
+    /// The address of the `ib_cqe`, or 0 if the ULP sets a `wr_id` of its own.
+    pub(crate) cqe: usize,
+}
+
+impl Completion {
+    /// Whether this completion, which is a success, is that of such an invalidation.
+    #[inline]
+    pub(crate) fn is_invalidation(&self, awaited: &Awaited) -> bool {
+        // SAFETY: Any bits are a valid raw pointer, and this one is not followed.
+        let cqe = unsafe { self.0.__bindgen_anon_1.wr_cqe }.addr();
+        self.0.opcode == bindings::IB_WC_LOCAL_INV
+            && self.0.qp.addr() == awaited.qp
+            && (awaited.cqe == 0 || cqe == awaited.cqe)
     }
 }
 

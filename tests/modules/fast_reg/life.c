@@ -203,6 +203,23 @@ static void an_unposted_invalidation_leaves_a_set_revocable_alone(struct kunit *
 	EXPECT(link->stops, 0);
 }
 
+static void an_invalidation_waits_for_reads_into_its_set(struct kunit *test)
+{
+	struct link *link = set_up_link(test, NULL);
+
+	for (int writable = 0; writable < 2; writable++) {
+		struct ibal_mr *set = map_set(test, 64, writable ? PEER_MAY_WRITE : PEER_MAY_READ);
+		union ibal_wr wr;
+
+		ASSERT(register_set(test, link, set), IB_WC_SUCCESS);
+		ASSERT(ibal_mr_invalidate(set, &wr, 1, &rig.sent.cqe), 1);
+		EXPECT(wr.wr.send_flags, IB_SEND_SIGNALED | (writable ? IB_SEND_FENCE : 0));
+		EXPECT(rig_post(test, link->qp, &wr.wr), IB_WC_SUCCESS);
+		EXPECT(ibal_mr_complete(set, &rig.sent.wc), 0);
+		EXPECT(ibal_mr_put(set), 0);
+	}
+}
+
 static void on_revoked(void *context, int err)
 {
 	struct outcome *outcome = context;
@@ -370,6 +387,7 @@ static struct kunit_case cases[] = {
 	ON_EACH_DEVICE(f7_a_peer_that_invalidates_the_wrong_key_cleans_nothing),
 	KUNIT_CASE(a_set_that_is_partly_invalidated_cannot_be_mapped),
 	KUNIT_CASE(an_unposted_invalidation_leaves_a_set_revocable_alone),
+	KUNIT_CASE(an_invalidation_waits_for_reads_into_its_set),
 	ON_EACH_DEVICE(f8_a_late_write_misses_revoked_memory),
 	ON_EACH_DEVICE(f11_a_key_from_256_registrations_ago_is_refused),
 	KUNIT_CASE(a_post_that_fails_halfway_settles_each_mr),

@@ -163,6 +163,12 @@ bool ibal_mock_reap(void)
 }
 EXPORT_SYMBOL_GPL(ibal_mock_reap);
 
+int ibal_mock_open_keys(u32 *keys, int max)
+{
+	return mock_open_keys(translated, keys, mock_open_keys(bouncing, keys, 0, max), max);
+}
+EXPORT_SYMBOL_GPL(ibal_mock_open_keys);
+
 static void fail_device(struct mock_device *mock)
 {
 	struct ib_event event = { .event = IB_EVENT_DEVICE_FATAL };

@@ -58,6 +58,9 @@ static inline bool mock_fails(atomic_t *countdown)
 
 extern const struct ib_device_ops mock_memory_ops, mock_queue_ops;
 
+/* ibal_mock_open_keys() for one device, which may be NULL, after @count keys were found. */
+int mock_open_keys(struct mock_device *mock, u32 *keys, int count, int max);
+
 /* The parts of ibal_mock_reap(). */
 bool mock_reap_qps(struct mock_device *mock);
 bool mock_reap_mr(void);

@@ -247,6 +247,23 @@ bool mock_allows(struct mock_range range, u32 length)
 	       range.address - mr->iova <= mr->length - length;
 }
 
+int mock_open_keys(struct mock_device *mock, u32 *keys, int count, int max)
+{
+	struct mock_mr *mr;
+
+	if (!mock)
+		return count;
+	guard(spinlock_irqsave)(&mock->lock);
+	list_for_each_entry(mr, &mock->mrs, entry) {
+		if (!mr->valid || !(mr->access & REMOTE_RIGHTS))
+			continue;
+		if (count < max)
+			keys[count] = mr->key;
+		count++;
+	}
+	return count;
+}
+
 static bool has_gaps(struct mock_mr *mr)
 {
 	return mr && mr->ib.type == IB_MR_TYPE_SG_GAPS;

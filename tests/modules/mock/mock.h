@@ -68,6 +68,12 @@ void ibal_mock_remove_spare(void);
 /* The next softirq to arm a CQ takes its time over that. */
 void ibal_mock_delay_next_arming(void);
 
+/*
+ * Tries every key at once: stores up to @max of the keys with remote rights that are valid on any
+ * device, and returns how many there are.
+ */
+int ibal_mock_open_keys(u32 *keys, int max);
+
 /* Fails the next deregistration. The test then has to free that MR, before its PD. */
 void ibal_mock_keep_next_mr(void);
 int ibal_mock_free_kept_mr(void);

@@ -326,6 +326,23 @@ static void complete_again_late(struct ib_cq *cq, struct ib_wc wc)
 	complete_on(cq, wc);
 }
 
+static enum ib_wc_opcode completion_opcode(const struct ib_send_wr *wr)
+{
+	switch (wr->opcode) {
+	case IB_WR_RDMA_READ:
+		return IB_WC_RDMA_READ;
+	case IB_WR_RDMA_WRITE:
+		return IB_WC_RDMA_WRITE;
+	case IB_WR_REG_MR:
+	case IB_WR_REG_MR_INTEGRITY:
+		return IB_WC_REG_MR;
+	case IB_WR_LOCAL_INV:
+		return IB_WC_LOCAL_INV;
+	default:
+		return IB_WC_SEND;
+	}
+}
+
 static int post_send(struct ib_qp *ib, const struct ib_send_wr *wr, const struct ib_send_wr **bad)
 {
 	struct mock_qp *qp = to_qp(ib);
@@ -333,7 +350,7 @@ static int post_send(struct ib_qp *ib, const struct ib_send_wr *wr, const struct
 	guard(spinlock_irqsave)(&to_mock(ib->device)->lock);
 	atomic_inc(&ibal_mock.doorbells);
 	for (; wr; wr = wr->next) {
-		struct ib_wc wc = { .wr_id = wr->wr_id, .qp = ib };
+		struct ib_wc wc = { .wr_id = wr->wr_id, .opcode = completion_opcode(wr), .qp = ib };
 
 		if (wr->num_sge > 1 || to_mock(ib->device)->dead ||
 		    mock_fails(&ibal_mock.fail_send_wr)) {

@@ -49,9 +49,11 @@ FUNCTION(ibal_device_get, struct ibal_device *(struct ibal_client *, struct ib_d
 FUNCTION(ibal_domain_create, struct ibal_domain *(struct ibal_device *));
 FUNCTION(ibal_domain_shared, struct ibal_domain *(struct ibal_device *));
 FUNCTION(ibal_domain_lend, struct ibal_domain *(struct ibal_device *, struct ib_pd *));
+VALUE(IBAL_QUEUE_IN_ORDER, 1 << 0);
 FIELD(struct ibal_queue_attr, qp, struct ib_qp *);
 FIELD(struct ibal_queue_attr, stop, void (*)(void *));
 FIELD(struct ibal_queue_attr, context, void *);
+FIELD(struct ibal_queue_attr, flags, u32);
 FUNCTION(ibal_queue_lend,
 	 struct ibal_queue *(struct ibal_domain *, const struct ibal_queue_attr *));
 FUNCTION(ibal_queue_enter, int(struct ibal_queue *));

@@ -95,9 +95,17 @@ static struct ibal_mr_desc expose(struct ibal_mr *set, struct ibal_queue *queue)
 	return desc;
 }
 
+/* The completion that post() has waited for, if that was of invalidations. */
+static struct ib_wc invalidated(void)
+{
+	return (struct ib_wc){
+		.wr_cqe = &fix.lent.last, .opcode = IB_WC_LOCAL_INV, .qp = fix.lent.qp,
+	};
+}
+
 static void invalidate(struct ibal_mr *set)
 {
-	struct ib_wc success = {};
+	struct ib_wc success = invalidated();
 	union ibal_wr wrs[SET_MRS];
 	int count = SWEPT("none", ibal_mr_invalidate(set, wrs, SET_MRS, &fix.lent.last));
 
@@ -158,6 +166,7 @@ static void fast_reg_posts(void)
 	struct ibal_queue *queue = NULL;
 	union ibal_wr wrs[2 * SET_MRS];
 	struct ibal_mr_desc desc = {};
+	struct ib_wc success;
 	struct ibal_mr *set;
 	int count, err;
 
@@ -174,7 +183,8 @@ static void fast_reg_posts(void)
 		count = err ?: ibal_mr_invalidate(set, wrs, SET_MRS, &fix.lent.last);
 		err = count > 0 ? post(&set, wrs, count) : count;
 	} while (sweep_end(err));
-	ENSURE(!ibal_mr_complete(set, &(struct ib_wc){}) && !ibal_mr_put(set));
+	success = invalidated();
+	ENSURE(!ibal_mr_complete(set, &success) && !ibal_mr_put(set));
 }
 
 static int revoked;
