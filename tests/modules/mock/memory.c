@@ -186,7 +186,7 @@ static struct ib_mr *get_dma_mr(struct ib_pd *pd, int access)
 static struct ib_mr *reg_user_mr(struct ib_pd *pd, u64 start, u64 length, u64 iova, int access,
 				 struct ib_dmah *dmah, struct ib_udata *udata)
 {
-	/* A test may set the driver's ID. cxgb4 reports every pin that fails as a lack of memory. */
+	/* A test may set the driver's ID. cxgb4 reports every failed pin as a lack of memory. */
 	return ERR_PTR(pd->device->ops.driver_id == RDMA_DRIVER_CXGB4 ? -ENOMEM : -EOPNOTSUPP);
 }
 
