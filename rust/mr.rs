@@ -31,7 +31,10 @@ pub(crate) mod public {
     pub use super::fmr::{
         builder::FmrBuilder,
         pages::FmrPages,
-        pool::{builder::FmrPoolBuilder, FmrLease, FmrPool},
+        pool::{
+            api::{FmrLease, FmrPool},
+            builder::FmrPoolBuilder,
+        },
         Fmr, FmrMapping,
     };
     pub use super::lasting::{

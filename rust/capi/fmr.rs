@@ -11,13 +11,13 @@ use crate::{
     mr::{
         fmr::{
             builder::FmrBuilder,
-            pool::{builder::FmrPoolBuilder, FmrPool, FmrPoolInner},
-            window::Request,
-            FmrInner, FmrMapping,
+            pool::{api::FmrPool, builder::FmrPoolBuilder, FmrPoolInner},
+            setup::Request,
+            FmrInner, Grant,
         },
         reg_qp::Supplied,
     },
-    sys::{hint::Hint, log::explain},
+    sys::{callback::Callback, hint::Hint, log::explain},
     verbs::{domain::DomainInner, queue::QueueInner, wr::Runner},
 };
 use core::ptr::NonNull;
@@ -26,11 +26,15 @@ use kernel::{prelude::*, sync::Arc};
 check_prototypes!(
     ibal_fmr_create,
     ibal_fmr_map,
+    ibal_fmr_map_async,
     ibal_fmr_unmap,
+    ibal_fmr_unmap_async,
     ibal_fmr_unmap_all,
     ibal_fmr_pool_create,
     ibal_fmr_pool_map,
+    ibal_fmr_pool_map_async,
     ibal_fmr_pool_release,
+    ibal_fmr_pool_release_async,
     ibal_fmr_pool_flush,
 );
 
@@ -81,7 +85,13 @@ pub(super) unsafe fn list<'a, T>(first: *const T, count: u32) -> Result<&'a [T]>
 }
 
 #[inline]
-fn export_mapping(mapping: FmrMapping, slot: u32, serial: u64) -> ibal_fmr_mapping {
+fn export_mapping(
+    Grant {
+        mapping,
+        slot,
+        serial,
+    }: Grant,
+) -> ibal_fmr_mapping {
     ibal_fmr_mapping {
         iova: mapping.address,
         length: mapping.size,
@@ -90,6 +100,34 @@ fn export_mapping(mapping: FmrMapping, slot: u32, serial: u64) -> ibal_fmr_mappi
         serial,
         slot,
     }
+}
+
+type Done = Option<unsafe extern "C" fn(*mut c_void, c_int)>;
+
+/// # Safety
+///
+/// Any thread may call `done(context, errno)` once.
+unsafe fn callback(done: Done, context: *mut c_void) -> Result<impl FnOnce(Result) + Send> {
+    // SAFETY: The caller allows that call.
+    let callback = unsafe { Callback::from_c_with_status(done.ok_or(EINVAL)?, context) };
+    Ok(move |outcome| callback.call_with(outcome))
+}
+
+/// # Safety
+///
+/// As for [`callback`], and until that call `mapping` is null or a place for the answer.
+unsafe fn map_callback(
+    mapping: *mut ibal_fmr_mapping,
+    done: Done,
+    context: *mut c_void,
+) -> Result<impl FnOnce(Result<Grant>) + Send> {
+    let place = Hint::new(NonNull::new(mapping).ok_or(EINVAL)?.as_ptr());
+    // SAFETY: The caller allows the call.
+    let done = unsafe { callback(done, context) }?;
+    Ok(move |grant: Result<Grant>| {
+        // SAFETY: The place is valid until `done` is called.
+        done(grant.map(|grant| unsafe { place.get().write(export_mapping(grant)) }));
+    })
 }
 
 #[no_mangle]
@@ -122,8 +160,29 @@ unsafe extern "C" fn ibal_fmr_map(
         // SAFETY: The caller passes that many pages, and keeps them until the key is dead.
         let made = fmr.map(unsafe { Request::raw(list(pages, count)?, iova) })?;
         // SAFETY: The caller passes a place for the answer.
-        unsafe { place.write(export_mapping(made, 0, 0)) };
+        unsafe { place.write(export_mapping(Grant::unpooled(made))) };
         Ok(())
+    })
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_fmr_map_async(
+    fmr: *mut ibal_fmr,
+    pages: *const u64,
+    count: u32,
+    iova: u64,
+    mapping: *mut ibal_fmr_mapping,
+    done: Done,
+    context: *mut c_void,
+) -> c_int {
+    errno(|| {
+        // SAFETY: The caller passes a handle.
+        let fmr = unsafe { borrow::<FmrInner, _>(fmr) }?;
+        // SAFETY: The caller passes that many pages, and keeps them until the key is dead.
+        let request = unsafe { Request::raw(list(pages, count)?, iova) };
+        // SAFETY: The caller keeps `mapping` for `done`, which any thread may call.
+        let done = unsafe { map_callback(mapping, done, context) }?;
+        fmr.arc().map_async(request, done)
     })
 }
 
@@ -131,6 +190,19 @@ unsafe extern "C" fn ibal_fmr_map(
 unsafe extern "C" fn ibal_fmr_unmap(fmr: *mut ibal_fmr) -> c_int {
     // SAFETY: The caller passes a handle.
     errno(|| unsafe { borrow::<FmrInner, _>(fmr) }?.unmap())
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_fmr_unmap_async(
+    fmr: *mut ibal_fmr,
+    done: Done,
+    context: *mut c_void,
+) -> c_int {
+    errno(|| {
+        // SAFETY: The caller passes a handle, and any thread may call `done`.
+        let (fmr, done) = unsafe { (borrow::<FmrInner, _>(fmr)?, callback(done, context)?) };
+        fmr.arc().unmap_async(done)
+    })
 }
 
 #[no_mangle]
@@ -185,10 +257,32 @@ unsafe extern "C" fn ibal_fmr_pool_map(
         // SAFETY: The caller passes a handle.
         let pool = unsafe { borrow::<FmrPoolInner, _>(pool) }?;
         // SAFETY: The caller passes that many pages, and keeps them until the key is dead.
-        let grant = pool.map(unsafe { Request::raw(list(pages, count)?, iova) })?;
+        let request = unsafe { Request::raw(list(pages, count)?, iova) };
+        let grant = pool.arc().map(request)?;
         // SAFETY: The caller passes a place for the answer.
-        unsafe { place.write(export_mapping(grant.mapping, grant.slot, grant.serial)) };
+        unsafe { place.write(export_mapping(grant)) };
         Ok(())
+    })
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_fmr_pool_map_async(
+    pool: *mut ibal_fmr_pool,
+    pages: *const u64,
+    count: u32,
+    iova: u64,
+    mapping: *mut ibal_fmr_mapping,
+    done: Done,
+    context: *mut c_void,
+) -> c_int {
+    errno(|| {
+        // SAFETY: The caller passes a handle.
+        let pool = unsafe { borrow::<FmrPoolInner, _>(pool) }?;
+        // SAFETY: The caller passes that many pages, and keeps them until the key is dead.
+        let request = unsafe { Request::raw(list(pages, count)?, iova) };
+        // SAFETY: The caller keeps `mapping` for `done`, which any thread may call.
+        let done = unsafe { map_callback(mapping, done, context) }?;
+        pool.arc().map_async(request, done)
     })
 }
 
@@ -201,15 +295,36 @@ unsafe extern "C" fn ibal_fmr_pool_release(
         // SAFETY: The caller passes a handle, and null or a mapping that nobody else uses.
         let (pool, mapping) = unsafe { (borrow::<FmrPoolInner, _>(pool)?, mapping.as_mut()) };
         let mapping = mapping.ok_or(EINVAL)?;
-        pool.release_grant(mapping.slot, mapping.serial)?;
-        // A second release must not end somebody else's use of a shared mapping.
-        mapping.serial = 0;
-        Ok(())
+        let released = pool.release_grant(mapping.slot, mapping.serial);
+        if released != Err(EINVAL) {
+            // A second release must not end somebody else's use of a shared mapping.
+            mapping.serial = 0;
+        }
+        released
+    })
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_fmr_pool_release_async(
+    pool: *mut ibal_fmr_pool,
+    mapping: *mut ibal_fmr_mapping,
+    done: Done,
+    context: *mut c_void,
+) -> c_int {
+    errno(|| {
+        // SAFETY: The caller passes a handle, and any thread may call `done`.
+        let (pool, done) = unsafe { (borrow::<FmrPoolInner, _>(pool)?, callback(done, context)?) };
+        let mapping = NonNull::new(mapping).ok_or(EINVAL)?.as_ptr();
+        // SAFETY: Nobody else uses the mapping. It is marked now, since `done` may free it.
+        let (slot, serial) = unsafe { ((*mapping).slot, core::mem::take(&mut (*mapping).serial)) };
+        let started = pool.arc().release_async(slot, serial, done);
+        // SAFETY: After a failure `done` is not called, so the mapping is still there.
+        started.inspect_err(|_| unsafe { (*mapping).serial = serial })
     })
 }
 
 #[no_mangle]
 unsafe extern "C" fn ibal_fmr_pool_flush(pool: *mut ibal_fmr_pool) -> c_int {
     // SAFETY: The caller passes a handle.
-    errno(|| unsafe { borrow::<FmrPoolInner, _>(pool) }?.flush())
+    errno(|| unsafe { borrow::<FmrPoolInner, _>(pool) }?.arc().flush())
 }

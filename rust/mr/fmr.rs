@@ -4,26 +4,30 @@
 //!
 //! Whoever works on a [`Window`] moves it out of its owner, so no lock guards the hardware.
 //!
-//! Lock order: a pool's `batch`, the private queue's turn, a tree node's spinlock, and then the
-//! spinlock of an FMR or a pool. Nothing is taken under the mutex of an [`FmrPages`].
+//! Lock order: a pool's `releasing`, its ledger, and then the lists of its operations. No request
+//! is submitted under those spinlocks, and nothing is taken under the mutex of an [`FmrPages`].
 
+mod async_ops;
 pub(crate) mod builder;
 pub(crate) mod pages;
 pub(crate) mod pool;
-pub(crate) mod window;
+pub(crate) mod setup;
+mod window;
 
 use crate::{
     object::{impl_destroy, Handle, Kind, Node, Resource},
     sys::{gate::Pass, log::explain, reclaim::NoIo},
     verbs::{kinds, wr::Remote},
 };
+use async_ops::{AsyncOps, Outcome, WindowOwner};
 use kernel::{
     fmt,
     prelude::*,
     sync::{Arc, SpinLockIrq},
 };
 use pages::FmrPages;
-use window::{Request, Setup, Window};
+use setup::{Request, Setup};
+use window::Window;
 
 /// What an FMR has registered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,11 +51,35 @@ impl FmrMapping {
     }
 }
 
+/// A mapping, and for a pool which use of which slot it is.
+#[derive(Clone, Copy)]
+pub(crate) struct Grant {
+    pub(crate) mapping: FmrMapping,
+    pub(crate) slot: u32,
+    pub(crate) serial: u64,
+}
+
+impl Grant {
+    pub(crate) fn unpooled(mapping: FmrMapping) -> Self {
+        Self {
+            mapping,
+            slot: 0,
+            serial: 0,
+        }
+    }
+
+    /// What the callback of a map is told.
+    #[inline]
+    fn of(outcome: &Outcome) -> Result<Self> {
+        outcome.and_then(|grant| grant.ok_or(EIO))
+    }
+}
+
 #[pin_data]
 pub(crate) struct FmrInner {
     node: Arc<Node>,
     setup: Arc<Setup>,
-    /// `None` during a call, and after the release.
+    /// `None` during a map or an unmap, and after the release.
     #[pin]
     window: SpinLockIrq<Option<KBox<Window>>>,
 }
@@ -65,7 +93,9 @@ struct Taken<'a> {
 
 impl Drop for Taken<'_> {
     fn drop(&mut self) {
-        *self.fmr.window.lock() = self.window.take();
+        if let Some(window) = self.window.take() {
+            *self.fmr.window.lock() = Some(window);
+        }
     }
 }
 
@@ -81,7 +111,10 @@ impl FmrInner {
     }
 
     fn take_mapped(&self) -> Result<Taken<'_>> {
-        let taken = self.take()?;
+        let taken = self.take().or_else(|error| match error == ENODEV {
+            true => self.setup.check_leaks().and(Err(error)),
+            false => Err(error),
+        })?;
         if !taken.window.as_deref().is_some_and(Window::is_mapped) {
             return Err(explain(EINVAL, fmt!("{} is not mapped", &*self.node)));
         }
@@ -95,6 +128,52 @@ impl FmrInner {
     pub(crate) fn unmap(&self) -> Result {
         let taken = &mut [self.take_mapped()?];
         Window::unmap_all(taken, |taken| taken.window.as_deref_mut())
+    }
+
+    /// Any context. `done` is called just if this succeeds.
+    #[inline]
+    pub(crate) fn map_async(
+        self: &Arc<Self>,
+        request: Request<'_>,
+        done: impl FnOnce(Result<Grant>) + Send + 'static,
+    ) -> Result {
+        let (mut window, pass) = self.prepare(Some(request))?;
+        window.op.set_callback(|outcome| done(Grant::of(outcome)));
+        self.start(window, pass);
+        Ok(())
+    }
+
+    /// Any context. `done` is called just if this succeeds.
+    #[inline]
+    pub(crate) fn unmap_async(
+        self: &Arc<Self>,
+        done: impl FnOnce(Result) + Send + 'static,
+    ) -> Result {
+        let (mut window, pass) = self.prepare(None)?;
+        window.op.set_callback(|outcome| done(outcome.map(drop)));
+        self.start(window, pass);
+        Ok(())
+    }
+
+    /// Takes the window, with the goal of mapping `request` or else of unmapping.
+    #[inline(never)]
+    fn prepare(&self, request: Option<Request<'_>>) -> Result<(KBox<Window>, Pass<'_>)> {
+        let mut taken = match request {
+            Some(_) => self.take(),
+            None => self.take_mapped(),
+        }?;
+        let pass = self.setup.ops.enter()?;
+        let window = taken.window.as_mut().ok_or(EBUSY)?;
+        match request {
+            Some(request) => window.want_map(request)?,
+            None => window.want_unmap(),
+        }
+        Ok((taken.window.take().ok_or(EBUSY)?, pass))
+    }
+
+    #[inline(never)]
+    fn start(self: &Arc<Self>, window: KBox<Window>, pass: Pass<'_>) {
+        AsyncOps::start(window, self.clone(), pass);
     }
 
     pub(crate) fn unmap_all<'a>(fmrs: impl Iterator<Item = Result<&'a Self>>) -> Result {
@@ -112,6 +191,14 @@ impl FmrInner {
     }
 }
 
+impl WindowOwner for FmrInner {
+    fn put_back(&self, window: KBox<Window>) -> Outcome {
+        let outcome = window.outcome.map(|()| window.mapping());
+        *self.window.lock() = Some(window);
+        Ok(outcome?.map(Grant::unpooled))
+    }
+}
+
 impl Resource for FmrInner {
     fn kind() -> Kind {
         kinds::FMR
@@ -123,12 +210,14 @@ impl Resource for FmrInner {
 
     fn try_close(&self) -> bool {
         let window = self.window.lock();
-        !window.as_deref().is_some_and(Window::is_mapped) && self.node.gate().try_close()
+        window.as_deref().is_some_and(|window| !window.is_mapped()) && self.node.gate().try_close()
     }
 
     fn release(&self) {
-        let window = self.window.lock().take();
-        drop(window);
+        self.setup.ops.close(|| {
+            let window = self.window.lock().take();
+            drop(window);
+        });
     }
 
     fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -142,9 +231,14 @@ impl Resource for FmrInner {
 
 /// One MR that maps whole pages at an address of the caller's choice.
 ///
-/// All calls sleep, and one that overlaps another on the same FMR fails with `EBUSY`. Tearing the
-/// FMR down kills its key. `ENOTRECOVERABLE` means that the device failed both to invalidate a key
-/// and to destroy its MR: the key may live on, and its pages are never freed.
+/// A map or unmap that overlaps another on the same FMR fails with `EBUSY`. Tearing the FMR down
+/// kills its key. `ENOTRECOVERABLE` means that the device failed both to invalidate a key and to
+/// destroy its MR: the key may live on, and its pages are never freed.
+///
+/// The `_async` forms work in any context but NMI, and the others sleep. If one returns `Ok`, its
+/// `done` is called exactly once, by the end of the FMR's teardown at the latest, and otherwise
+/// never. `done` runs in a callback thread of the client's, or in the teardown. It may sleep, may
+/// use the FMR again, and may capture up to 128 bytes.
 #[derive(Clone)]
 pub struct Fmr(pub(crate) Handle<FmrInner>);
 
@@ -172,9 +266,42 @@ impl Fmr {
         self.0.map(unsafe { Request::raw(pages, address) })
     }
 
+    /// Starts [`Fmr::map`]. `done` gets the mapping, whose keys work by then, or the error.
+    pub fn map_async(
+        &self,
+        pages: &FmrPages,
+        address: u64,
+        done: impl FnOnce(Result<FmrMapping>) + Send + 'static,
+    ) -> Result {
+        let done = |grant: Result<Grant>| done(grant.map(|grant| grant.mapping));
+        self.0.arc().map_async(Request::owned(pages, address), done)
+    }
+
+    /// Starts [`Fmr::map_addresses`], and copies `pages`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Fmr::map_addresses`], from this call on.
+    pub unsafe fn map_addresses_async(
+        &self,
+        pages: &[u64],
+        address: u64,
+        done: impl FnOnce(Result<FmrMapping>) + Send + 'static,
+    ) -> Result {
+        // SAFETY: The caller keeps the pages until the key is dead.
+        let request = unsafe { Request::raw(pages, address) };
+        let done = |grant: Result<Grant>| done(grant.map(|grant| grant.mapping));
+        self.0.arc().map_async(request, done)
+    }
+
     /// Kills the key. Fails with `EINVAL` if nothing is mapped.
     pub fn unmap(&self) -> Result {
         self.0.unmap()
+    }
+
+    /// Starts [`Fmr::unmap`]. `done` gets `Ok` once the key is dead, or `ENOTRECOVERABLE`.
+    pub fn unmap_async(&self, done: impl FnOnce(Result) + Send + 'static) -> Result {
+        self.0.arc().unmap_async(done)
     }
 
     /// Kills the keys of FMRs of one domain with one doorbell.

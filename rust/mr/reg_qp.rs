@@ -172,7 +172,6 @@ impl RegQp {
     /// # Safety
     ///
     /// `wr` registers or invalidates an MR of the domain, which stays valid until `done`.
-    #[allow(dead_code)]
     pub(crate) unsafe fn submit<T: RegOwner>(
         self: &Arc<Self>,
         owner: KBox<T>,

@@ -7,7 +7,10 @@ use super::reclaim;
 use crate::bindings;
 use core::{alloc::Layout, ptr::NonNull};
 use kernel::{
-    alloc::{allocator::KVmalloc, AllocError, Allocator, Flags, NumaNode},
+    alloc::{
+        allocator::{KVmalloc, Kmalloc},
+        AllocError, Allocator, Flags, NumaNode,
+    },
     prelude::*,
     sync::Arc,
     types::ForeignOwnable,
@@ -49,8 +52,14 @@ unsafe impl Allocator for Anywhere {
         nid: NumaNode,
     ) -> Result<NonNull<[u8]>, AllocError> {
         reclaim::afford(layout.size()).map_err(|_| AllocError)?;
+        let flags = flags | __GFP_NOWARN;
+        // `kvmalloc` falls back on `vmalloc`, which crashes in a hard interrupt.
+        if ptr.is_none() && flags.contains(GFP_ATOMIC) {
+            // SAFETY: There is no old allocation. `KVmalloc` also handles those of `Kmalloc`.
+            return unsafe { Kmalloc::realloc(None, layout, old_layout, flags, nid) };
+        }
         // SAFETY: The contracts are the same, and `ptr` came from `KVmalloc`.
-        unsafe { KVmalloc::realloc(ptr, layout, old_layout, flags | __GFP_NOWARN, nid) }
+        unsafe { KVmalloc::realloc(ptr, layout, old_layout, flags, nid) }
     }
 
     unsafe fn free(ptr: NonNull<u8>, layout: Layout) {

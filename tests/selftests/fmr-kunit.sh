@@ -9,4 +9,4 @@
 
 need_link
 run_kunit "ibal_fmr_c_kunit ibal_fmr_rust_kunit" \
-	ibal_fmr ibal_fmr_rust ibal_fmr_rust_unusual
+	ibal_fmr ibal_fmr_rust ibal_fmr_rust_unusual ibal_fmr_rust_callbacks

@@ -17,6 +17,20 @@
  * destroy its MR. The key may live on: never unmap or reuse its pages.
  */
 
+/**
+ * DOC: Callbacks
+ *
+ * The calls that end in _async work in any context but NMI. If one returns 0,
+ * its done() is called exactly once, with 0 or an errno, and by the end of the
+ * object's teardown at the latest. Otherwise it is not called, and nothing has
+ * changed.
+ *
+ * done() runs in a callback thread of the client's, or in the task that tears the
+ * object down. It may sleep, may use the FMR or the pool again, and may overlap
+ * other calls of done(). But a call on a pool that has nothing to wait for calls
+ * done() before it returns, in its own context.
+ */
+
 struct ibal_fmr;
 struct ibal_fmr_pool;
 
@@ -28,7 +42,8 @@ struct ibal_fmr_pool;
  * @run: needed with @queue. It sets wr_cqe or wr_id and the signalling of the
  *	requests from @first to @last, posts them, and sleeps until none of them
  *	can still run. It returns 0 if all succeeded. ibal has entered @queue for
- *	it. It may be called on a workqueue, and must not call ibal.
+ *	it. It runs in the task that waits for the requests, or in a callback
+ *	thread, one call at a time for each object. It must not call ibal.
  * @context: passed to @run
  * @max_chain: the most requests for one call of @run; by default 1
  */
@@ -63,7 +78,7 @@ struct ibal_fmr_attr {
  * @iova: the I/O address of the first byte
  * @length: the number of bytes
  * @lkey: the local key
- * @rkey: the remote key. A peer must not invalidate it.
+ * @rkey: the remote key
  */
 struct ibal_fmr_mapping {
 	u64 iova;
@@ -109,15 +124,44 @@ int ibal_fmr_map(struct ibal_fmr *fmr, const u64 *pages, u32 count, u64 iova,
 		 struct ibal_fmr_mapping *mapping);
 
 /**
+ * ibal_fmr_map_async() - ibal_fmr_map(), without waiting
+ * @fmr: a handle, borrowed
+ * @pages: their DMA addresses, copied
+ * @count: how many
+ * @iova: the I/O address for the first byte
+ * @mapping: filled in before @done is called with 0
+ * @done: gets the result of ibal_fmr_map()
+ * @context: passed to @done
+ *
+ * Context: Any context.
+ * Return: 0; or -EINVAL, -E2BIG, -EBUSY or -ENODEV, as for ibal_fmr_map().
+ */
+int ibal_fmr_map_async(struct ibal_fmr *fmr, const u64 *pages, u32 count, u64 iova,
+		       struct ibal_fmr_mapping *mapping, void (*done)(void *context, int err),
+		       void *context);
+
+/**
  * ibal_fmr_unmap() - kill an FMR's key
  * @fmr: a handle, borrowed
  *
  * Context: Sleeps.
  * Return: 0 once the key is dead; -EINVAL if nothing is mapped; -EBUSY during
  * another call on @fmr; -ENOTRECOVERABLE; or -ENODEV, and then the key is dead
- * once ibal_destroy() has returned.
+ * once ibal_destroy() has returned, unless a call after that gives
+ * -ENOTRECOVERABLE.
  */
 int ibal_fmr_unmap(struct ibal_fmr *fmr);
+
+/**
+ * ibal_fmr_unmap_async() - ibal_fmr_unmap(), without waiting
+ * @fmr: a handle, borrowed
+ * @done: gets 0 once the key is dead, or -ENOTRECOVERABLE
+ * @context: passed to @done
+ *
+ * Context: Any context.
+ * Return: 0, or an errno as for ibal_fmr_unmap(). It needs no memory.
+ */
+int ibal_fmr_unmap_async(struct ibal_fmr *fmr, void (*done)(void *context, int err), void *context);
 
 /**
  * ibal_fmr_unmap_all() - kill the keys of several FMRs with one doorbell
@@ -136,16 +180,21 @@ int ibal_fmr_unmap_all(struct ibal_fmr *const *fmrs, u32 count);
  * @size: the most FMRs, up to 65,536; by default 256
  * @min: how many are made at once, and kept under memory pressure; by default
  *	16, or @size if that is less
- * @dirty_watermark: how many released keys start a flush; by default a quarter
- *	of @size, which it may pass
- * @max_age_ms: how long after a release a flush starts at the latest; 1,000 by
- *	default, an hour at most
+ * @dirty_watermark: how many released keys start a flush of a lazy pool; by
+ *	default a quarter of @size, which it may pass
+ * @max_age_ms: how long after a release a flush of a lazy pool starts at the
+ *	latest; 1,000 by default, an hour at most
  * @cache: mapping the same pages at the same address again shares a key that
- *	still works
- * @flushed: called on a workqueue after a batch of keys has died. One call may
- *	stand for several batches, and does not tell which keys they had. It may
- *	use the pool, but not wait for its teardown.
+ *	still works. If a peer invalidates such a key, hits go on giving it out
+ *	until it is flushed.
+ * @flushed: called in a callback thread after a batch of keys has died. One call
+ *	may stand for several batches, and does not tell which keys they had. It
+ *	may use the pool, but not wait for its teardown.
  * @context: passed to @flushed
+ *
+ * A release kills a remote key at once. Setting any of @dirty_watermark,
+ * @max_age_ms and @cache makes the pool lazy instead: released keys stay open to
+ * the peer, and die in batches. A pool without remote rights is always lazy.
  */
 struct ibal_fmr_pool_attr {
 	struct ibal_fmr_attr fmr;
@@ -159,7 +208,7 @@ struct ibal_fmr_pool_attr {
 };
 
 /**
- * ibal_fmr_pool_create() - make a pool of FMRs whose keys die in batches
+ * ibal_fmr_pool_create() - make a pool of FMRs
  * @domain: a handle, borrowed
  * @attr: the attributes, copied; NULL for the defaults
  *
@@ -189,18 +238,55 @@ int ibal_fmr_pool_map(struct ibal_fmr_pool *pool, const u64 *pages, u32 count, u
 		      struct ibal_fmr_mapping *mapping);
 
 /**
+ * ibal_fmr_pool_map_async() - ibal_fmr_pool_map(), without waiting
+ * @pool: a handle, borrowed
+ * @pages: their DMA addresses, copied
+ * @count: how many
+ * @iova: the I/O address for the first byte
+ * @mapping: filled in before @done is called with 0
+ * @done: gets the result of ibal_fmr_pool_map(); within this call on a cache hit
+ * @context: passed to @done
+ *
+ * Context: Any context.
+ * Return: 0; -EINVAL, -E2BIG or -ENODEV, as for ibal_fmr_map(); -ENOMEM if the
+ * pool has to grow and cannot; or -EAGAIN while every FMR is in use or is being
+ * invalidated. The pool's flushed() tells of the end of an invalidation.
+ */
+int ibal_fmr_pool_map_async(struct ibal_fmr_pool *pool, const u64 *pages, u32 count, u64 iova,
+			    struct ibal_fmr_mapping *mapping, void (*done)(void *context, int err),
+			    void *context);
+
+/**
  * ibal_fmr_pool_release() - end one use of a mapping
  * @pool: a handle, borrowed
  * @mapping: as ibal_fmr_pool_map() filled it in
  *
- * The key still works afterwards, and a peer can still reach the pages. They are
- * the caller's again only after ibal_fmr_pool_flush() or the pool's teardown.
- * This also works once the pool is torn down.
+ * It kills the key, and the pages are the caller's again. In a lazy pool the key
+ * still works afterwards, and the pages are the caller's again only after
+ * ibal_fmr_pool_flush() or the pool's teardown.
  *
- * Context: Any context.
- * Return: 0, or -EINVAL if @mapping is released already or is not of @pool.
+ * This also works during and after that teardown, and needs no memory.
+ *
+ * Context: Sleeps. Any context if the pool is lazy.
+ * Return: 0; -ENOTRECOVERABLE; or -EINVAL if @mapping is released already or is
+ * not of @pool.
  */
 int ibal_fmr_pool_release(struct ibal_fmr_pool *pool, struct ibal_fmr_mapping *mapping);
+
+/**
+ * ibal_fmr_pool_release_async() - ibal_fmr_pool_release(), without waiting
+ * @pool: a handle, borrowed
+ * @mapping: as ibal_fmr_pool_map() filled it in; not used after this call
+ * @done: gets 0 or -ENOTRECOVERABLE; within this call if the pool is lazy or gone
+ * @context: passed to @done
+ *
+ * The FMR is in use until just before @done.
+ *
+ * Context: Any context.
+ * Return: 0 or -EINVAL.
+ */
+int ibal_fmr_pool_release_async(struct ibal_fmr_pool *pool, struct ibal_fmr_mapping *mapping,
+				void (*done)(void *context, int err), void *context);
 
 /**
  * ibal_fmr_pool_flush() - kill every key whose uses are all released
@@ -209,7 +295,7 @@ int ibal_fmr_pool_release(struct ibal_fmr_pool *pool, struct ibal_fmr_mapping *m
  * Context: Sleeps.
  * Return: 0 once they are dead; -EINVAL; -ENOTRECOVERABLE if any key of the pool
  * could never be killed; or -ENODEV, and then they are dead once ibal_destroy()
- * has returned.
+ * has returned, unless a call after that gives -ENOTRECOVERABLE.
  */
 int ibal_fmr_pool_flush(struct ibal_fmr_pool *pool);
 

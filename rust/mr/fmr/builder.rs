@@ -2,10 +2,7 @@
 
 //! The attributes of an FMR, alone or in a pool.
 
-use super::{
-    window::{Setup, Window},
-    Fmr, FmrInner,
-};
+use super::{async_ops::AsyncOps, setup::Setup, window::Window, Fmr, FmrInner};
 use crate::{
     mr::{
         cursor::MAX_LEN,
@@ -119,6 +116,7 @@ impl<'a> FmrBuilder<'a> {
         };
         let place = Place::under(setup.domain.node()).using(queue.node());
         let fmr = place.create(init, |fmr| {
+            AsyncOps::open(&fmr.setup)?;
             // SAFETY: `release` drops the window, and comes before the domain's.
             let window = unsafe { Window::new(&fmr.setup) }?;
             *fmr.window.lock() = Some(window);
@@ -141,6 +139,7 @@ impl<'a> FmrBuilder<'a> {
             maps: Atomic::new(0),
             replaced: Atomic::new(0),
             leaked: Atomic::new(0),
+            ops: AsyncOps::new(self.domain.node().owner())?,
         };
         Ok((Arc::new(setup, GFP_KERNEL)?, queue))
     }

@@ -1,40 +1,41 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! FMR pools: release is lazy, and keys die in batches.
+//! FMR pools. A release kills the key at once, or in a lazy pool with the next batch.
 //!
 //! The common pool engine hands out interchangeable entries, and grows in the background. Here
-//! most idle entries are still mapped and are found by their pages, so the pool has its own ledger.
+//! idle entries may still be mapped and are found by their pages, so the pool has its own ledger.
 
+pub(crate) mod api;
+mod batches;
 pub(crate) mod builder;
 mod ledger;
-
-pub(crate) use ledger::Grant;
+mod release;
 
 use super::{
-    pages::FmrPages,
-    window::{Request, Setup, Window},
-    FmrMapping,
+    async_ops::{AsyncOps, Outcome, WindowOwner},
+    setup::{Request, Setup},
+    window::Window,
+    Grant,
 };
 use crate::{
-    object::{impl_destroy, Handle, Kind, Node, Resource},
+    object::{Kind, Node, Resource},
     sys::{
-        memory::AnyVec,
+        gate::Pass,
         reclaim,
         shrinker::{Shrink, Shrinker},
-        work::{Job, Run},
+        work::Job,
     },
     verbs::kinds,
 };
-use core::ops::Deref;
 use kernel::{
     fmt,
     prelude::*,
     sync::{
         atomic::{Atomic, Relaxed},
-        Arc, Mutex, SpinLockIrq,
+        Arc, CondVar, Mutex, SpinLockIrq,
     },
 };
-use ledger::{Claim, Due, Ledger};
+use ledger::{Claim, Ledger};
 
 #[derive(Clone, Copy)]
 struct Sizing {
@@ -43,10 +44,9 @@ struct Sizing {
     watermark: u32,
     max_age_msecs: u32,
     cache: bool,
+    /// A key outlives its release. Otherwise there is no cache, and no slot is ever dirty.
+    lazy: bool,
 }
-
-/// Has room for every slot.
-type Batch = AnyVec<(u32, KBox<Window>)>;
 
 #[pin_data]
 pub(crate) struct FmrPoolInner {
@@ -55,9 +55,11 @@ pub(crate) struct FmrPoolInner {
     sizing: Sizing,
     #[pin]
     ledger: SpinLockIrq<Ledger>,
-    /// Held for all of a flush, so that the next one also waits for this one's keys.
     #[pin]
-    batch: Mutex<Batch>,
+    batch_ended: CondVar,
+    /// Held while the teardown destroys the MRs.
+    #[pin]
+    releasing: Mutex<()>,
     #[pin]
     shrinker: Mutex<Option<Shrinker<Self>>>,
     /// How many windows the shrinker has asked for.
@@ -70,48 +72,94 @@ pub(crate) struct FmrPoolInner {
 
 impl FmrPoolInner {
     #[inline]
-    pub(crate) fn map(&self, request: Request<'_>) -> Result<Grant> {
-        let hit = {
-            let mut ledger = self.ledger.lock();
-            if ledger.closed {
-                return Err(ENODEV);
-            }
-            ledger.hit(request)
-        };
-        hit.map_or_else(|| self.miss(request), Ok)
+    pub(crate) fn map(self: &Arc<Self>, request: Request<'_>) -> Result<Grant> {
+        self.look_up(request)?
+            .map_or_else(|| self.miss(request), Ok)
+    }
+
+    /// Any context. `done` is called just if this succeeds, and on a hit before it returns.
+    #[inline]
+    pub(crate) fn map_async(
+        self: &Arc<Self>,
+        request: Request<'_>,
+        done: impl FnOnce(Result<Grant>) + Send + 'static,
+    ) -> Result {
+        if let Some(grant) = self.look_up(request)? {
+            done(Ok(grant));
+            return Ok(());
+        }
+        let (mut window, pass) = self.prepare_miss(request)?;
+        window.op.set_callback(|outcome| done(Grant::of(outcome)));
+        self.start(window, pass);
+        Ok(())
+    }
+
+    #[inline]
+    fn look_up(&self, request: Request<'_>) -> Result<Option<Grant>> {
+        let mut ledger = self.ledger.lock();
+        if ledger.closed {
+            return Err(ENODEV);
+        }
+        Ok(ledger.hit(request))
     }
 
     #[inline(never)]
-    fn miss(&self, request: Request<'_>) -> Result<Grant> {
+    fn miss(self: &Arc<Self>, request: Request<'_>) -> Result<Grant> {
         let _pass = self.node.enter()?;
-        self.setup.check(request)?;
-        self.ledger.lock().misses += 1;
-        let (index, mut window) = self.claim()?;
-        match window.map(request) {
-            Ok(mapping) => Ok(self.ledger.lock().publish(index, window, request, mapping)),
-            Err(error) => {
-                self.ledger.lock().unclaim(index, Some(window));
-                Err(error)
-            }
-        }
+        let mut window = self.claim_for(request, true)?;
+        // The window keeps the outcome.
+        let _ = window.run();
+        Grant::of(&self.put_back(window))
     }
 
-    /// Takes a clean window, or makes one, or flushes for one. Called inside the gate.
-    fn claim(&self) -> Result<(u32, KBox<Window>)> {
+    #[inline(never)]
+    fn prepare_miss(self: &Arc<Self>, request: Request<'_>) -> Result<(KBox<Window>, Pass<'_>)> {
+        let (_pass, pass) = (self.node.enter()?, self.setup.ops.enter()?);
+        Ok((self.claim_for(request, false)?, pass))
+    }
+
+    #[inline(never)]
+    fn start(self: &Arc<Self>, window: KBox<Window>, pass: Pass<'_>) {
+        AsyncOps::start(window, self.clone(), pass);
+    }
+
+    /// Takes a window, and gives it the goal of mapping `request`. Called inside the gate.
+    fn claim_for(self: &Arc<Self>, request: Request<'_>, can_sleep: bool) -> Result<KBox<Window>> {
+        self.setup.check(request)?;
+        self.ledger.lock().misses += 1;
+        let (index, mut window) = self.claim(can_sleep)?;
+        (window.op.slot, window.op.busy) = (index, true);
+        window.op.hash = request.hash();
+        // The key of a dirty window dies even if the mapping fails.
+        window.want_unmap();
+        window.outcome = window.want_map(request);
+        Ok(window)
+    }
+
+    /// Takes a clean window, or makes one, or else has a dirty one's key killed.
+    fn claim(self: &Arc<Self>, can_sleep: bool) -> Result<(u32, KBox<Window>)> {
         let mut cannot_grow = None;
         loop {
-            let claim = self.ledger.lock().claim(cannot_grow.is_none());
+            let mut ledger = self.ledger.lock();
+            let claim = ledger.claim(cannot_grow.is_none());
+            if matches!(claim, Claim::AfterFlush) && !can_sleep {
+                let mut window = ledger.take_dirty().ok_or(EAGAIN)?;
+                ledger.busy += 1;
+                window.op.batch = Some(self.begin_batch(&mut ledger));
+                return Ok((window.op.slot, window));
+            }
+            drop(ledger);
             match claim {
                 Claim::Slot(index, Some(window)) => return Ok((index, window)),
-                // SAFETY: The window joins the ledger within the gate, and `release` empties that.
-                Claim::Slot(index, None) => match unsafe { self.grow() } {
+                // SAFETY: The window joins the ledger, which `release` empties.
+                Claim::Slot(index, None) => match unsafe { self.grow(can_sleep) } {
                     Ok(window) => return Ok((index, window)),
                     Err(error) => {
                         self.ledger.lock().unclaim(index, None);
                         cannot_grow = Some(error);
                     }
                 },
-                Claim::AfterFlush => self.flush_dirty(&mut self.batch.lock()),
+                Claim::AfterFlush => self.flush_and_wait(),
                 Claim::Nothing => return Err(cannot_grow.unwrap_or(EAGAIN)),
                 Claim::Closed => return Err(ENODEV),
             }
@@ -123,51 +171,16 @@ impl FmrPoolInner {
     /// # Safety
     ///
     /// As for [`Window::new`].
-    unsafe fn grow(&self) -> Result<KBox<Window>> {
+    unsafe fn grow(&self, can_sleep: bool) -> Result<KBox<Window>> {
         let others = self.ledger.lock().allocated() - 1;
         let above = others.saturating_sub(self.sizing.min as usize);
         reclaim::afford_more(self.setup.bytes(above))?;
-        // SAFETY: The contracts are the same.
-        unsafe { Window::new(&self.setup) }
-    }
-
-    /// Any context. Fails with `EINVAL` if no such mapping is leased.
-    #[inline]
-    pub(crate) fn release_grant(&self, slot: u32, serial: u64) -> Result {
-        let due = self.ledger.lock().release(slot, serial)?;
-        match due {
-            Due::Never => {}
-            Due::AtAgeLimit => self.flusher.schedule_in(self.sizing.max_age_msecs),
-            Due::Now => self.flusher.schedule(),
+        match can_sleep {
+            // SAFETY: The caller keeps the domain for the window.
+            true => unsafe { Window::new(&self.setup) },
+            // SAFETY: As above.
+            false => unsafe { Window::without_mr(&self.setup, GFP_ATOMIC) },
         }
-        Ok(())
-    }
-
-    pub(crate) fn flush(&self) -> Result {
-        let _pass = self.node.enter()?;
-        self.flush_dirty(&mut self.batch.lock());
-        match self.setup.leaked.load(Relaxed) {
-            0 => Ok(()),
-            _ => Err(ENOTRECOVERABLE),
-        }
-    }
-
-    /// Called inside the gate.
-    fn flush_dirty(&self, batch: &mut Batch) {
-        // No slot comes back meanwhile, so this ends however fast others release.
-        while let Some(dirty) = self.with_ledger(Ledger::take_dirty) {
-            let _ = batch.push_within_capacity(dirty);
-        }
-        if batch.is_empty() {
-            return;
-        }
-        // A key that survives is counted, which is what `flush` reports.
-        let _ = Window::unmap_all(batch, |(_, window)| Some(window));
-        while let Some((index, window)) = batch.pop() {
-            self.ledger.lock().shelve(index, Some(window));
-        }
-        self.flushes.add(1, Relaxed);
-        self.herald.schedule();
     }
 
     /// The lock is gone when this returns, which a guard in a loop's condition would not be.
@@ -176,21 +189,29 @@ impl FmrPoolInner {
     }
 }
 
-impl Run for FmrPoolInner {
-    fn run(&self) {
-        let Ok(_pass) = self.node.enter() else {
-            return;
-        };
-        let mut batch = self.batch.lock();
-        self.ledger.lock().due = Due::Never;
-        self.flush_dirty(&mut batch);
-        let min = self.sizing.min as usize;
-        for _ in 0..self.unwanted.xchg(0, Relaxed) {
-            let Some((index, window)) = self.with_ledger(|ledger| ledger.take_surplus(min)) else {
-                return;
-            };
-            drop(window);
-            self.ledger.lock().shelve(index, None);
+impl WindowOwner for FmrPoolInner {
+    fn put_back(&self, window: KBox<Window>) -> Outcome {
+        let (index, hash, outcome) = (window.op.slot, window.op.hash, window.outcome);
+        let mut ledger = self.ledger.lock();
+        if let Some(mapping) = window.mapping() {
+            return Ok(Some(ledger.publish(index, window, hash, mapping)));
+        }
+        ledger.busy -= usize::from(window.op.busy);
+        ledger.shelve(index, Some(window));
+        if outcome == Err(ENOMEM) && ledger.dirty() != 0 {
+            // The next try can then do without a new MR.
+            self.flusher.schedule();
+        }
+        ledger.check_leaked(index).and(outcome).map(|()| None)
+    }
+
+    fn leave_batch(&self, batch: u64) {
+        if self.with_ledger(|ledger| ledger.batches.leave(batch)) {
+            self.batch_ended.notify_all();
+            self.herald.schedule();
+            if self.unwanted.load(Relaxed) != 0 {
+                self.flusher.schedule();
+            }
         }
     }
 }
@@ -242,9 +263,7 @@ impl Resource for FmrPoolInner {
     }
 
     fn release(&self) {
-        for index in 0..self.sizing.size {
-            drop(self.with_ledger(|ledger| ledger.take_window(index)));
-        }
+        self.setup.ops.close(|| self.destroy_mrs());
     }
 
     fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -253,6 +272,7 @@ impl Resource for FmrPoolInner {
         write!(f, " watermark={}", sizing.watermark)?;
         write!(f, " max_age_ms={}", sizing.max_age_msecs)?;
         write!(f, " cache={}", u8::from(sizing.cache))?;
+        write!(f, " lazy={}", u8::from(sizing.lazy))?;
         self.setup.describe(f)
     }
 
@@ -271,72 +291,5 @@ impl Resource for FmrPoolInner {
         }
         report("flushes", self.flushes.load(Relaxed));
         self.setup.report(report);
-    }
-}
-
-/// FMRs whose keys are killed lazily, in batches, and that can be found again by their pages.
-///
-/// **A released key still works**, until the dirty watermark or the age limit is reached, the pool
-/// runs out or is torn down, or [`FmrPool::flush`] is called. The pool keeps the pages that long.
-#[derive(Clone)]
-pub struct FmrPool(pub(crate) Handle<FmrPoolInner>);
-
-impl_destroy!(FmrPool);
-
-impl FmrPool {
-    /// Maps `pages` at `address`, or with a cache shares the mapping that they have there. Sleeps.
-    ///
-    /// Fails like [`Fmr::map`](crate::Fmr::map), or with `EAGAIN` while every FMR is leased.
-    #[inline]
-    pub fn map(&self, pages: &FmrPages, address: u64) -> Result<FmrLease> {
-        self.lease(Request::owned(pages, address))
-    }
-
-    /// Like [`FmrPool::map`], for the DMA addresses of pages.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Fmr::map_addresses`](crate::Fmr::map_addresses). The key outlives the lease.
-    #[inline]
-    pub unsafe fn map_addresses(&self, pages: &[u64], address: u64) -> Result<FmrLease> {
-        // SAFETY: By this function's contract.
-        self.lease(unsafe { Request::raw(pages, address) })
-    }
-
-    #[inline]
-    fn lease(&self, request: Request<'_>) -> Result<FmrLease> {
-        let grant = self.0.map(request)?;
-        let pool = self.0.clone();
-        Ok(FmrLease { pool, grant })
-    }
-
-    /// Kills every key that has no lease left. Sleeps.
-    ///
-    /// Fails with `ENODEV`, or with `ENOTRECOVERABLE` if any key of the pool could never be killed.
-    pub fn flush(&self) -> Result {
-        self.0.flush()
-    }
-}
-
-/// One use of a pool's mapping. It holds the pool, and may be dropped in any context but NMI.
-pub struct FmrLease {
-    pool: Handle<FmrPoolInner>,
-    grant: Grant,
-}
-
-impl Deref for FmrLease {
-    type Target = FmrMapping;
-
-    #[inline]
-    fn deref(&self) -> &FmrMapping {
-        &self.grant.mapping
-    }
-}
-
-impl Drop for FmrLease {
-    #[inline]
-    fn drop(&mut self) {
-        // The grant is this pool's, and is released only here.
-        let _ = self.pool.release_grant(self.grant.slot, self.grant.serial);
     }
 }

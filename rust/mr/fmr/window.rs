@@ -1,145 +1,31 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! One MR, the mapping that it has, and the order in which both change.
+//!
+//! [`Window::want_map`] and [`Window::want_unmap`] set a goal, and [`Window::step`] works towards
+//! it. [`Window::run`] drives that while the caller sleeps, and `async_ops` from completions.
 
 use super::{
+    async_ops::OpState,
     pages::{FmrPages, Loan},
+    setup::{Pages, Request, Setup},
     FmrMapping,
 };
 use crate::{
-    mr::reg_qp::{RegQp, RegRequest},
+    mr::reg_qp::RegRequest,
     sys::{log::explain, memory::AnyVec, random, reclaim::NoIo},
     verbs::{
-        domain::DomainInner,
         mr::{Fragment, PageList, RawMr},
         wr::SendWr,
     },
 };
+use core::mem::{replace, take};
 use kernel::{
-    alloc::NumaNode,
-    fmt,
+    alloc::{Flags, NumaNode},
+    page::PAGE_SIZE,
     prelude::*,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        Arc,
-    },
+    sync::{atomic::Relaxed, Arc},
 };
-
-/// What the windows of one FMR or pool share.
-pub(super) struct Setup {
-    pub(super) domain: Arc<DomainInner>,
-    pub(super) queue: Arc<RegQp>,
-    pub(super) max_pages: u32,
-    pub(super) page_size: u32,
-    /// `ib_access_flags`.
-    pub(super) access: u32,
-    pub(super) max_maps: u32,
-    pub(super) maps: Atomic<u64>,
-    /// MRs that were spent, or whose state a failure left unknown.
-    pub(super) replaced: Atomic<u64>,
-    /// Keys that nothing could kill.
-    pub(super) leaked: Atomic<u64>,
-}
-
-impl Setup {
-    /// About what that many windows take.
-    pub(super) fn bytes(&self, windows: usize) -> usize {
-        let pages = self.max_pages as usize;
-        let own = size_of::<Window>() + pages * size_of::<u64>();
-        windows.saturating_mul(own.saturating_add(PageList::bytes_with_mr(pages)))
-    }
-
-    /// Returns the size of the mapping.
-    pub(super) fn check(&self, request: Request<'_>) -> Result<u64> {
-        let (count, page_size) = match request.pages {
-            Pages::Raw(addresses) => (addresses.len(), self.page_size),
-            Pages::Owned(pages) => (pages.count(), pages.page_size()),
-        };
-        if count > self.max_pages as usize {
-            return Err(E2BIG);
-        }
-        if count == 0 || page_size != self.page_size {
-            let why = "an FMR maps at least one page, of its own page size";
-            return Err(explain(EINVAL, fmt!("{}", why)));
-        }
-        let size = count as u64 * u64::from(page_size);
-        if request.address.checked_add(size).is_none() {
-            return Err(explain(EINVAL, fmt!("an FMR's addresses wrap")));
-        }
-        self.check_aligned(&[request.address])?;
-        if let Pages::Raw(addresses) = request.pages {
-            self.check_aligned(addresses)?;
-        }
-        Ok(size)
-    }
-
-    fn check_aligned(&self, addresses: &[u64]) -> Result {
-        let size = self.page_size;
-        let mask = u64::from(size.wrapping_sub(1));
-        if addresses.iter().any(|address| address & mask != 0) {
-            return Err(explain(
-                EINVAL,
-                fmt!("an FMR's addresses must be multiples of {size}"),
-            ));
-        }
-        Ok(())
-    }
-
-    pub(super) fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, " page_size={} pages={}", self.page_size, self.max_pages)?;
-        write!(f, " access={:#x} max_maps={}", self.access, self.max_maps)
-    }
-
-    pub(super) fn report(&self, report: &mut dyn FnMut(&'static str, u64)) {
-        report("maps", self.maps.load(Relaxed));
-        report("replaced", self.replaced.load(Relaxed));
-        report("leaked", self.leaked.load(Relaxed));
-    }
-}
-
-#[derive(Clone, Copy)]
-enum Pages<'a> {
-    Raw(&'a [u64]),
-    Owned(&'a FmrPages),
-}
-
-/// Pages that may be given to a device, and the I/O address for them.
-#[derive(Clone, Copy)]
-pub(crate) struct Request<'a> {
-    pages: Pages<'a>,
-    address: u64,
-}
-
-impl<'a> Request<'a> {
-    #[inline]
-    pub(super) fn owned(pages: &'a FmrPages, address: u64) -> Self {
-        let pages = Pages::Owned(pages);
-        Self { pages, address }
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Fmr::map_addresses`](super::Fmr::map_addresses).
-    #[inline]
-    pub(crate) unsafe fn raw(pages: &'a [u64], address: u64) -> Self {
-        let pages = Pages::Raw(pages);
-        Self { pages, address }
-    }
-
-    /// Equal for equal requests. Its high bits are the best mixed.
-    #[inline]
-    pub(super) fn hash(&self) -> u64 {
-        /// Odd, and 2^64 divided by the golden ratio.
-        const MIXER: u64 = 0x9e37_79b9_7f4a_7c15;
-        let pages = match self.pages {
-            Pages::Raw([first, .., last]) => first ^ last.rotate_left(24),
-            Pages::Raw([only]) => *only,
-            Pages::Raw([]) => 0,
-            Pages::Owned(pages) => pages.identity() as u64,
-        };
-        (pages ^ self.address.rotate_right(12)).wrapping_mul(MIXER)
-    }
-}
 
 /// An MR, and how much of its life is left.
 struct Mr {
@@ -178,45 +64,126 @@ struct Open {
     loan: Option<Loan>,
 }
 
-/// All that changes it, and dropping it, sleeps.
+/// An MR that has left its window, with the mapping that it may have.
+#[must_use]
+pub(super) struct DetachedMr(Option<Mr>, Option<Open>);
+
+impl DetachedMr {
+    /// Destroys the MR, and only then lets go of the pages. Sleeps if there is an MR.
+    pub(super) fn destroy(self, setup: &Setup) -> Result {
+        // SAFETY: An MR leaves its window only while no request names it.
+        let destroyed = self.0.map_or(Ok(()), |mr| unsafe { mr.destroy() });
+        let (Some(open), Err(_)) = (self.1, destroyed) else {
+            return Ok(());
+        };
+        if let Some(loan) = open.loan {
+            loan.forfeit();
+        }
+        setup.leaked.add(1, Relaxed);
+        Err(ENOTRECOVERABLE)
+    }
+}
+
+/// A mapping that is yet to be registered.
+struct NextMapping {
+    address: u64,
+    size: u64,
+    /// `None` for raw addresses, which the window has.
+    pages: Option<FmrPages>,
+    loan: Option<Loan>,
+    retries: u32,
+}
+
+/// What the last work request means for the MR.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum MrState {
+    /// It is valid just if the window is mapped.
+    Settled,
+    Registering,
+    Invalidating,
+    /// The key is dead, and the window still has its pages.
+    Invalidated,
+    Unknown,
+}
+
+pub(super) enum Step {
+    /// Run this request, with this count of retries, and call [`Window::completed`].
+    Post(SendWr, u32),
+    /// Step again where sleeping is allowed.
+    Sleep,
+    /// [`Window::outcome`] is final.
+    Done,
+}
+
+/// Dropping it sleeps if it has an MR.
 ///
 /// # Invariants
 ///
-/// - The domain is not released while the window exists.
-/// - Between calls no work request names `mr`, and it is valid just if `open` is set.
+/// - The domain is not released while the window has an MR, or a goal that it has not reached.
+/// - A work request names `mr` only from a [`Step::Post`] to the next [`Window::completed`].
 pub(super) struct Window {
-    setup: Arc<Setup>,
-    /// `None` if no replacement could be had after a failure.
+    pub(super) setup: Arc<Setup>,
+    /// `None` until it is needed, or if no replacement could be had after a failure.
     mr: Option<Mr>,
-    list: PageList,
-    /// What `list` has, in a form that is quick to compare.
+    list: Option<PageList>,
+    /// The pages of `next`, or else of `open`.
     addresses: AnyVec<u64>,
     open: Option<Open>,
-    request: RegRequest,
+    state: MrState,
+    unmap: bool,
+    next: Option<NextMapping>,
+    pub(super) outcome: Result,
+    pub(super) request: RegRequest,
+    pub(super) op: OpState,
 }
 
 impl Window {
+    /// Makes a window with its MR. Sleeps.
+    ///
     /// # Safety
     ///
-    /// The window is dropped before the domain of `setup` is released.
+    /// The window is dropped or retired before the domain of `setup` is released.
     pub(super) unsafe fn new(setup: &Arc<Setup>) -> Result<KBox<Self>> {
         let _no_io = NoIo::enter();
-        let (pages, flags) = (setup.max_pages, GFP_KERNEL | __GFP_NOWARN);
+        // SAFETY: The caller keeps the domain for the window.
+        let mut window = unsafe { Self::without_mr(setup, GFP_KERNEL) }?;
+        window.renew()?;
+        Ok(window)
+    }
+
+    /// Makes a window whose first mapping allocates the MR.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Window::new`].
+    pub(super) unsafe fn without_mr(setup: &Arc<Setup>, flags: Flags) -> Result<KBox<Self>> {
+        let flags = flags | __GFP_NOWARN;
         let window = Self {
             setup: setup.clone(),
             mr: None,
-            list: PageList::new(&setup.domain.adapter, pages, flags, NumaNode::NO_NODE)?,
-            addresses: AnyVec::with_capacity(pages as usize, flags)?,
+            list: None,
+            addresses: AnyVec::with_capacity(setup.max_pages as usize, flags)?,
             open: None,
+            state: MrState::Settled,
+            unmap: false,
+            next: None,
+            outcome: Ok(()),
             request: RegRequest::new(),
+            op: OpState::default(),
         };
-        let mut window = KBox::new(window, GFP_KERNEL)?;
-        window.mr = Some(Mr::allocate(setup)?);
-        Ok(window)
+        Ok(KBox::new(window, flags)?)
+    }
+
+    pub(super) fn has_mr(&self) -> bool {
+        self.mr.is_some()
     }
 
     pub(super) fn is_mapped(&self) -> bool {
         self.open.is_some()
+    }
+
+    pub(super) fn mapping(&self) -> Option<FmrMapping> {
+        self.open.as_ref().map(|open| open.mapping)
     }
 
     /// The present mapping, if it is the one that `request` asks for.
@@ -232,68 +199,195 @@ impl Window {
         same.then_some(open.mapping)
     }
 
-    /// Whatever can fail without the queue comes first, and leaves an earlier mapping alone.
+    /// Sets the goal of mapping `request`, which is copied. Any context.
+    pub(super) fn want_map(&mut self, request: Request<'_>) -> Result {
+        let size = self.setup.check(request)?;
+        let pages = match request.pages {
+            Pages::Raw(addresses) => self.set_addresses(addresses).map(|()| None)?,
+            Pages::Owned(pages) => Some(pages.clone()),
+        };
+        self.outcome = Ok(());
+        self.next = Some(NextMapping {
+            address: request.address,
+            size,
+            pages,
+            loan: None,
+            retries: 0,
+        });
+        Ok(())
+    }
+
+    /// Sets the goal of killing the key, by invalidating it or else by replacing the MR. That
+    /// comes before a new mapping, and fails only with `ENOTRECOVERABLE`.
+    pub(super) fn want_unmap(&mut self) {
+        (self.unmap, self.outcome) = (true, Ok(()));
+    }
+
+    /// Reaches the goal, or fails. Sleeps.
+    pub(super) fn run(&mut self) -> Result {
+        while let Step::Post(wr, retries) = self.step(true) {
+            // SAFETY: The MR is of the QP's domain, and we keep it.
+            self.completed(unsafe { self.setup.queue.run(wr, retries) });
+        }
+        self.outcome
+    }
+
     pub(super) fn map(&mut self, request: Request<'_>) -> Result<FmrMapping> {
-        let mut retries = 0;
+        self.want_map(request)?;
+        self.run()?;
+        self.mapping().ok_or(EIO)
+    }
+
+    /// Unmaps mapped windows of one domain with one doorbell. Sleeps.
+    pub(super) fn unmap_all<T>(
+        owners: &mut [T],
+        window_of: impl Fn(&mut T) -> Option<&mut Self>,
+    ) -> Result {
+        let Some(first) = owners.first_mut().and_then(&window_of) else {
+            return Ok(());
+        };
+        let queue = first.setup.queue.clone();
+        let requests = owners.iter_mut().filter_map(|owner| {
+            let window = window_of(owner)?;
+            window.outcome = Ok(());
+            window.invalidate().map(|wr| (&mut window.request, wr))
+        });
+        // SAFETY: The MRs are of the QP's domain, and we keep them.
+        let invalidated = unsafe { queue.run_all(requests, 0) };
+        let mut outcome = Ok(());
+        for window in owners.iter_mut().filter_map(&window_of) {
+            window.completed(invalidated);
+            outcome = outcome.and(window.run());
+        }
+        outcome
+    }
+
+    pub(super) fn step(&mut self, can_sleep: bool) -> Step {
         loop {
-            match self.try_map(request, retries) {
-                Err(error) if error == ECANCELED => retries += 1,
-                outcome => return outcome,
+            if !can_sleep && self.must_sleep() {
+                return Step::Sleep;
+            }
+            match self.advance() {
+                Ok(Some(step)) => return step,
+                Ok(None) => {}
+                Err(error) => (self.next, self.outcome) = (None, Err(error)),
             }
         }
     }
 
-    fn try_map(&mut self, request: Request<'_>, retries: u32) -> Result<FmrMapping> {
-        let size = self.setup.check(request)?;
-        let loan = match request.pages {
-            // SAFETY: The loan ends with the window, which the domain and its adapter outlast.
-            Pages::Owned(pages) => Some(unsafe { pages.lend(&self.setup.domain.adapter) }?),
-            Pages::Raw(_) => None,
+    /// Takes the outcome of the last [`Step::Post`]. Any context.
+    pub(super) fn completed(&mut self, outcome: Result) {
+        let registering = self.state == MrState::Registering;
+        self.state = match outcome {
+            Ok(()) if registering => MrState::Settled,
+            Ok(()) => MrState::Invalidated,
+            Err(_) => MrState::Unknown,
         };
-        if let Some(loan) = &loan {
-            loan.with_addresses(|addresses| self.setup.check_aligned(addresses))?;
+        if !registering {
+            return;
         }
-        if self.mr.as_ref().is_none_or(|mr| mr.maps_left == 0) {
-            // Made while the old one exists, so that the two cannot have the same number.
-            let fresh = Mr::allocate(&self.setup)?;
-            let retired = self.retire();
-            self.mr = Some(fresh);
-            self.setup.replaced.add(1, Relaxed);
-            retired?;
-        } else {
-            // A device reads the page list of a valid MR, so this cannot share a doorbell.
-            Self::unmap_all(&mut [&mut *self], |window| Some(window))?;
+        match &mut self.next {
+            Some(next) if outcome == Err(ECANCELED) => next.retries += 1,
+            // Its loan has moved to `open`, so this does not sleep.
+            _ => (self.next, self.outcome) = (None, outcome),
         }
-        match (request.pages, &loan) {
-            (Pages::Raw(addresses), _) => self.set_pages(addresses)?,
-            (_, Some(loan)) => loan.with_addresses(|addresses| self.set_pages(addresses))?,
-            (_, None) => return Err(EINVAL),
-        }
-        self.register(request.address, size, loan, retries)
+        self.setup.maps.add(u64::from(outcome.is_ok()), Relaxed);
     }
 
-    fn set_pages(&mut self, addresses: &[u64]) -> Result {
-        let len = self.setup.page_size as usize;
-        self.list.clear();
+    /// Whether [`Window::advance`] would.
+    fn must_sleep(&self) -> bool {
+        // rxe allocates when it maps pages that are larger than the CPU's.
+        let slow = self.is_spent() || self.setup.page_size as usize > PAGE_SIZE;
+        match (self.state, &self.open, &self.next) {
+            (MrState::Unknown, ..) => true,
+            (MrState::Invalidated, open, _) => open.as_ref().is_some_and(|it| it.loan.is_some()),
+            (_, _, Some(next)) => !self.unmap && (slow || next.pages.is_some()),
+            (_, _, None) => false,
+        }
+    }
+
+    /// Returns `None` if there is more to do before the next step.
+    fn advance(&mut self) -> Result<Option<Step>> {
+        match replace(&mut self.state, MrState::Settled) {
+            MrState::Unknown => return self.replace().map(|()| None),
+            MrState::Invalidated => {
+                self.open = None;
+                return Ok(None);
+            }
+            _ => {}
+        }
+        if take(&mut self.unmap) {
+            return Ok(self.invalidate().map(|wr| Step::Post(wr, 0)));
+        }
+        if self.next.is_none() {
+            return Ok(Some(Step::Done));
+        }
+        // Whatever can fail without the QP comes first, and leaves an earlier mapping alone.
+        self.lend_pages()?;
+        if self.is_spent() {
+            self.renew()?;
+        }
+        // A device reads the page list of a valid MR, so the two cannot share a doorbell.
+        match self.invalidate() {
+            Some(wr) => Ok(Some(Step::Post(wr, 0))),
+            None => self.register().map(Some),
+        }
+    }
+
+    fn is_spent(&self) -> bool {
+        self.mr.as_ref().is_none_or(|mr| mr.maps_left == 0)
+    }
+
+    fn set_addresses(&mut self, addresses: &[u64]) -> Result {
         self.addresses.clear();
         for &address in addresses {
-            self.list.push_mapped(Fragment { address, len })?;
             self.addresses.push_within_capacity(address)?;
         }
         Ok(())
     }
 
-    /// Registers the list, in a window that is not mapped.
-    fn register(
-        &mut self,
-        address: u64,
-        size: u64,
-        loan: Option<Loan>,
-        retries: u32,
-    ) -> Result<FmrMapping> {
-        let (setup, mr) = (&self.setup, self.mr.as_mut().ok_or(ENOMEM)?);
+    /// DMA-maps the next mapping's [`FmrPages`], if it has any and they are not yet.
+    fn lend_pages(&mut self) -> Result {
+        let Some(NextMapping {
+            pages: Some(pages),
+            loan: None,
+            ..
+        }) = &self.next
+        else {
+            return Ok(());
+        };
+        // SAFETY: The loan ends with the goal or with the MR, which the adapter outlasts.
+        let loan = unsafe { pages.lend(&self.setup.domain.adapter) }?;
+        loan.with_addresses(|addresses| {
+            self.setup.check_aligned(addresses)?;
+            self.set_addresses(addresses)
+        })?;
+        if let Some(next) = &mut self.next {
+            next.loan = Some(loan);
+        }
+        Ok(())
+    }
+
+    /// The request that kills the key, if there is one.
+    pub(super) fn invalidate(&mut self) -> Option<SendWr> {
+        let rkey = self.mapping()?.rkey;
+        self.state = MrState::Invalidating;
+        Some(SendWr::invalidate(rkey))
+    }
+
+    /// Loads the next mapping into an MR that is not valid.
+    fn register(&mut self) -> Result<Step> {
+        let (Some(mr), Some(list), Some(next)) = (&mut self.mr, &mut self.list, &mut self.next)
+        else {
+            return Err(ENOMEM);
+        };
+        let (address, size, len) = (next.address, next.size, self.setup.page_size as usize);
+        list.clear();
+        for &address in &self.addresses {
+            list.push_mapped(Fragment { address, len })?;
+        }
         // SAFETY: By the invariant, the MR is ours, and no request names it.
-        let (taken, _) = unsafe { mr.raw.load(&self.list, setup.page_size) }?;
+        let (taken, _) = unsafe { mr.raw.load(list, self.setup.page_size) }?;
         if taken != size {
             return Err(explain(EIO, fmt!("an MR took {taken} of {size} bytes")));
         }
@@ -306,68 +400,47 @@ impl Window {
             lkey: keys.lkey,
             rkey: keys.rkey,
         };
-        self.open = Some(Open { mapping, loan });
-        let request = mr.raw.register(keys, setup.access);
-        // SAFETY: The MR is of the queue's domain, and we keep it.
-        if let Err(error) = unsafe { setup.queue.run(request, retries) } {
-            self.replace()?;
-            return Err(error);
-        }
-        setup.maps.add(1, Relaxed);
-        Ok(mapping)
+        let loan = next.loan.take();
+        (self.open, self.state) = (Some(Open { mapping, loan }), MrState::Registering);
+        let wr = mr.raw.register(keys, self.setup.access);
+        Ok(Step::Post(wr, next.retries))
     }
 
-    /// Kills the keys of windows of one domain, by invalidating them or else by replacing their
-    /// MRs. Fails only with `ENOTRECOVERABLE`, and leaves them all unmapped even then.
-    pub(super) fn unmap_all<T>(
-        owners: &mut [T],
-        window_of: impl Fn(&mut T) -> Option<&mut Self>,
-    ) -> Result {
-        let mut windows = owners.iter_mut().filter_map(&window_of);
-        let Some(first) = windows.find(|window| window.is_mapped()) else {
-            return Ok(());
-        };
-        let queue = first.setup.queue.clone();
-        let requests = Iterator::chain(core::iter::once(first), windows).filter_map(|window| {
-            let rkey = window.open.as_ref()?.mapping.rkey;
-            Some((&mut window.request, SendWr::invalidate(rkey)))
-        });
-        // SAFETY: The MRs are of the queue's domain, and we keep them.
-        let invalidated = unsafe { queue.run_all(requests, 0) }.is_ok();
-
-        let mut outcome = Ok(());
-        for window in owners.iter_mut().filter_map(&window_of) {
-            if invalidated {
-                window.open = None;
-            } else if window.is_mapped() {
-                outcome = outcome.and(window.replace());
-            }
+    /// Gives the window a new MR, or changes nothing if there is no memory for one.
+    fn renew(&mut self) -> Result {
+        let setup = &self.setup;
+        if self.list.is_none() {
+            let (adapter, flags) = (&setup.domain.adapter, GFP_KERNEL | __GFP_NOWARN);
+            let _no_io = NoIo::enter();
+            let list = PageList::new(adapter, setup.max_pages, flags, NumaNode::NO_NODE)?;
+            self.list = Some(list);
         }
-        outcome
+        // Made while the old one exists, so that the two cannot have the same number.
+        let fresh = Mr::allocate(setup)?;
+        setup.replaced.add(u64::from(self.has_mr()), Relaxed);
+        let retired = self.retire();
+        self.mr = Some(fresh);
+        retired
     }
 
     /// Swaps out an MR whose state is unknown. Without memory, the next mapping tries again.
     #[cold]
     fn replace(&mut self) -> Result {
-        let fresh = Mr::allocate(&self.setup).ok();
-        let retired = self.retire();
-        self.setup.replaced.add(u64::from(fresh.is_some()), Relaxed);
-        self.mr = fresh;
-        retired
+        match self.renew() {
+            Err(error) if error != ENOTRECOVERABLE => {
+                self.setup.replaced.add(1, Relaxed);
+                self.retire()
+            }
+            renewed => renewed,
+        }
     }
 
-    /// Destroys the MR, and only then lets go of the pages.
-    fn retire(&mut self) -> Result {
-        // SAFETY: The queue returns only once no request can still run.
-        let destroyed = self.mr.take().map_or(Ok(()), |mr| unsafe { mr.destroy() });
-        let (Some(open), Err(_)) = (self.open.take(), destroyed) else {
-            return Ok(());
-        };
-        if let Some(loan) = open.loan {
-            loan.forfeit();
-        }
-        self.setup.leaked.add(1, Relaxed);
-        Err(ENOTRECOVERABLE)
+    pub(super) fn detach_mr(&mut self) -> DetachedMr {
+        DetachedMr(self.mr.take(), self.open.take())
+    }
+
+    pub(super) fn retire(&mut self) -> Result {
+        self.detach_mr().destroy(&self.setup)
     }
 }
 

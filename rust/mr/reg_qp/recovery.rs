@@ -110,7 +110,7 @@ impl RegQp {
             self.fail_posted();
         } else if self.state.lock().time_out() {
             // Only the end of the QP shows that they can no longer run.
-            queue.node().destroy_async();
+            queue.node().stop_async();
         }
     }
 

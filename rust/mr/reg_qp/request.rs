@@ -188,7 +188,6 @@ impl RegBatch {
     /// # Safety
     ///
     /// As for [`RegQp::submit`](super::RegQp::submit), on the QP that gets the batch.
-    #[allow(dead_code)]
     pub(crate) unsafe fn push<T: RegOwner>(&mut self, owner: KBox<T>, wr: SendWr) {
         // SAFETY: The caller vouches for `wr`.
         unsafe { self.push_retry(owner, wr, 0) };

@@ -50,8 +50,8 @@ impl RegQp {
 
     /// Has the ULP run what is pending now on its lent queue, if there is one. Sleeps.
     ///
-    /// A task that waits for requests calls this, since the workqueue for ULP callbacks may be
-    /// short of threads when memory is.
+    /// A task that waits for requests calls this, since it may itself be the only callback
+    /// thread that its client has while memory is short.
     pub(crate) fn run_lent(&self) {
         let Some(Supplied {
             queue,

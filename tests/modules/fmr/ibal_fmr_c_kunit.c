@@ -1,42 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 /* FMRs from C: bytes on each device, and doorbells, MRs and failures on the mock provider. */
 
-#include "common/rig.h"
+#include "fixture.h"
 
-#define IOVA		0x7000000000ULL
-#define LONGEST_AGE_MS	3600000
-
-#define EXPECT_ALIVE(mapping)	EXPECT(peer_reads(&(mapping)), IB_WC_SUCCESS)
-#define EXPECT_DEAD(mapping)	EXPECT(peer_reads(&(mapping)), IB_WC_REM_ACCESS_ERR)
-
-/* The rig's pages. Each is filled with its number. */
-static u64 dma_pages[RIG_PAGES];
-
-static void unmap_page(void *address)
-{
-	ib_dma_unmap_page(rig.ib_device, *(u64 *)address, PAGE_SIZE, DMA_BIDIRECTIONAL);
-}
-
-static int set_up(struct kunit *test)
-{
-	rig_open(test, rig_case_device(test, MOCK_IOMMU));
-	for (int i = 0; i < RIG_PAGES; i++) {
-		memset(page_address(rig.pages[i]), i, PAGE_SIZE);
-		dma_pages[i] = ib_dma_map_page(rig.ib_device, rig.pages[i], 0, PAGE_SIZE,
-					       DMA_BIDIRECTIONAL);
-		ASSERT(ib_dma_mapping_error(rig.ib_device, dma_pages[i]), 0);
-		rig_defer(test, unmap_page, &dma_pages[i]);
-	}
-	return 0;
-}
-
-static struct ibal_fmr *make_fmr(struct kunit *test)
-{
-	struct ibal_fmr_attr attr = { .max_pages = 4, .access = ALL_RIGHTS };
-
-	return KEEP(ibal_fmr_create(rig.domain, &attr));
-}
-
+/* It is lazy. */
 static struct ibal_fmr_pool *make_pool(struct kunit *test, struct ibal_fmr_pool_attr attr)
 {
 	attr.fmr.max_pages = 4;
@@ -44,17 +11,6 @@ static struct ibal_fmr_pool *make_pool(struct kunit *test, struct ibal_fmr_pool_
 	attr.max_age_ms = attr.max_age_ms ?: LONGEST_AGE_MS;
 	attr.flushed = rig_called;
 	return KEEP(ibal_fmr_pool_create(rig.domain, &attr));
-}
-
-static int peer_reads(const struct ibal_fmr_mapping *mapping)
-{
-	return peer_copy(NULL, rig.pd, IB_WR_RDMA_READ, rig.peer, PAGE_SIZE, mapping->iova,
-			 mapping->rkey);
-}
-
-static int doorbells(void)
-{
-	return atomic_xchg(&ibal_mock.doorbells, 0);
 }
 
 static void both_keys_work_at_once_and_die_with_the_mapping(struct kunit *test)

@@ -2,6 +2,7 @@
 
 //! FMRs from safe Rust, on the device under test and on both mock devices.
 
+mod callbacks;
 #[path = "../common/rig.rs"]
 mod rig;
 mod unusual;

@@ -26,6 +26,15 @@ fn check_iwarp(rig: &Rig) -> Result {
     ensure!(fmr().build().err() == Some(EOPNOTSUPP));
     ensure!(FmrPool::builder(fmr()).build().err() == Some(EOPNOTSUPP));
 
+    let prompt = FmrPool::builder(fmr().queue(&ours)).min(1).build()?;
+    let own = FmrPages::new(1, PAGE_SIZE as u32)?;
+    let lease = wait(|done| prompt.map_async(&own, 0, |lease| done.keep(lease)))??;
+    peer.write(buffer_of(&[3])?, lease.remote(), |_, _| ())?;
+    ensure!(eventually(|| holds(&own, 3)));
+    let (done, released) = Pending::new()?;
+    lease.release_async(|outcome| done.keep(outcome));
+    released.wait(limit())??;
+
     let pool = FmrPool::builder(fmr().queue(&ours)).min(1);
     let pool = pool.max_age_msecs(NEVER_MS).build()?;
     let pages = FmrPages::new(2, PAGE_SIZE as u32)?;

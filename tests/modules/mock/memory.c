@@ -218,6 +218,8 @@ bool mock_register(struct ib_pd *pd, const struct ib_reg_wr *wr)
 
 	if (mr->valid || mr->ib.pd != pd || wr->key >> 8 != mr->key >> 8)
 		return false;
+	if (mr->ib.iova && mr->ib.iova == READ_ONCE(ibal_mock.bad_iova))
+		return false;
 	mr->valid = true;
 	mr->key = wr->key;
 	mr->access = wr->access;

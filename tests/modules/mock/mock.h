@@ -38,6 +38,10 @@ struct ibal_mock {
 	/* These count work requests, so that a post can fail halfway. */
 	atomic_t fail_send_wr;
 	atomic_t fail_recv_wr;
+	/* That request is taken, and neither runs nor completes. */
+	atomic_t lose_send_wr;
+	/* Unless 0: every registration at this address completes with an error. */
+	u64 bad_iova;
 	/* Every allocation of an MR fails. */
 	bool no_new_mrs;
 	/* New MRs differ in their lkeys by the low byte at most. */

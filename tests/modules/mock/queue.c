@@ -357,6 +357,8 @@ static int post_send(struct ib_qp *ib, const struct ib_send_wr *wr, const struct
 			*bad = wr;
 			return -EIO;
 		}
+		if (mock_fails(&ibal_mock.lose_send_wr))
+			continue;
 		wc.status = qp->failed ? IB_WC_WR_FLUSH_ERR : execute(qp, wr);
 		if (wc.status || qp->signal_all || wr->send_flags & IB_SEND_SIGNALED)
 			complete_on(ib->send_cq, wc);

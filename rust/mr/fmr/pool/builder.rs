@@ -2,9 +2,9 @@
 
 //! Making an FMR pool.
 
-use super::{Batch, FmrPool, FmrPoolInner, Ledger, Sizing};
+use super::{api::FmrPool, release::FlushWork, FmrPoolInner, Ledger, Sizing};
 use crate::{
-    mr::fmr::{builder::FmrBuilder, window::Window},
+    mr::fmr::{async_ops::AsyncOps, builder::FmrBuilder, window::Window},
     object::{Place, Resource},
     sys::{
         log::explain,
@@ -12,10 +12,11 @@ use crate::{
         shrinker::Shrinker,
         work::{Job, Lane, Run},
     },
+    verbs::mr::{REMOTE_READ, REMOTE_WRITE},
 };
 use kernel::{
     prelude::*,
-    sync::{atomic::Atomic, new_mutex, new_spinlock_irq, Arc},
+    sync::{atomic::Atomic, new_condvar, new_mutex, new_spinlock_irq, Arc},
 };
 
 const DEFAULT_SIZE: u32 = 256;
@@ -39,20 +40,20 @@ pub struct FmrPoolBuilder<'a> {
     size: u32,
     min: Option<u32>,
     watermark: Option<u32>,
-    max_age_msecs: u32,
+    max_age_msecs: Option<u32>,
     cache: bool,
     on_flush: Option<Result<Arc<dyn Run>>>,
 }
 
 impl FmrPool {
-    /// Starts on a pool of up to 256 FMRs like `fmr`, without a cache.
+    /// Starts on a pool of up to 256 FMRs like `fmr`, whose remote keys die with their leases.
     pub fn builder(fmr: FmrBuilder<'_>) -> FmrPoolBuilder<'_> {
         FmrPoolBuilder {
             fmr,
             size: DEFAULT_SIZE,
             min: None,
             watermark: None,
-            max_age_msecs: DEFAULT_AGE_MSECS,
+            max_age_msecs: None,
             cache: false,
             on_flush: None,
         }
@@ -71,14 +72,19 @@ impl FmrPoolBuilder<'_> {
         Self { min, ..self }
     }
 
-    /// How many released keys start a flush; by default a quarter of the size, which it may pass.
+    /// Makes the pool lazy, and starts a flush at that many released keys, which may pass the size.
+    ///
+    /// By default a lazy pool flushes at a quarter of its size.
     pub fn dirty_watermark(self, watermark: u32) -> Self {
         let watermark = Some(watermark);
         Self { watermark, ..self }
     }
 
-    /// How long after a release a flush starts at the latest: 1,000 by default, an hour at most.
+    /// Makes the pool lazy, and starts a flush that long after a release at the latest.
+    ///
+    /// It is an hour at most, and for a lazy pool 1,000 by default.
     pub fn max_age_msecs(self, max_age_msecs: u32) -> Self {
+        let max_age_msecs = Some(max_age_msecs);
         Self {
             max_age_msecs,
             ..self
@@ -86,11 +92,13 @@ impl FmrPoolBuilder<'_> {
     }
 
     /// Whether mapping the same pages at the same address again shares a key that still works.
+    ///
+    /// A cache makes the pool lazy.
     pub fn cache(self, cache: bool) -> Self {
         Self { cache, ..self }
     }
 
-    /// Has `flushed` called on a workqueue after a batch of keys has died. Sleeps.
+    /// Has `flushed` called in a callback thread after a batch of keys has died. Sleeps.
     ///
     /// One call may stand for several batches. It may use the pool, but not wait for its teardown.
     pub fn on_flush(self, flushed: impl Fn() + Send + Sync + 'static) -> Self {
@@ -108,7 +116,6 @@ impl FmrPoolBuilder<'_> {
         let (setup, queue) = self.fmr.into_setup()?;
         reclaim::afford(setup.bytes(sizing.min as usize))?;
         let ledger = Ledger::new(sizing.size, sizing.watermark, sizing.cache)?;
-        let batch = Batch::with_capacity(sizing.size as usize, GFP_KERNEL)?;
         let setup = &setup;
         let init = |node| {
             try_pin_init!(FmrPoolInner {
@@ -116,18 +123,21 @@ impl FmrPoolBuilder<'_> {
                 setup: setup.clone(),
                 sizing,
                 ledger <- new_spinlock_irq!(ledger, "ibal::FmrPool::ledger"),
-                batch <- new_mutex!(batch, "ibal::FmrPool::batch"),
+                batch_ended <- new_condvar!(),
+                releasing <- new_mutex!((), "ibal::FmrPool::releasing"),
                 shrinker <- new_mutex!(None, "ibal::FmrPool::shrinker"),
                 unwanted: Atomic::new(0),
                 flushes: Atomic::new(0),
                 flusher: Job::new(Lane::Upkeep)?,
-                herald: Job::new(Lane::Callbacks)?,
+                herald: Job::on(setup.domain.node().owner().threads().callbacks())?,
             })
         };
         let place = Place::under(setup.domain.node()).using(queue.node());
         let pool = place.create(init, |pool| {
             pool.fill()?;
-            pool.flusher.start(pool.clone());
+            AsyncOps::open(&pool.setup)?;
+            let flush = Arc::new(FlushWork(pool.clone()), GFP_KERNEL)?;
+            pool.flusher.start(flush);
             if let Some(callback) = on_flush {
                 pool.herald.start(callback);
             }
@@ -140,7 +150,7 @@ impl FmrPoolBuilder<'_> {
 
     fn sizing(&self) -> Result<Sizing> {
         let refuse = |why: kernel::fmt::Arguments<'_>| Err(explain(EINVAL, why));
-        let (size, age) = (self.size, self.max_age_msecs);
+        let (size, age) = (self.size, self.max_age_msecs.unwrap_or(DEFAULT_AGE_MSECS));
         let min = self.min.unwrap_or(DEFAULT_MIN.min(size));
         if !(1..=MAX_SIZE).contains(&size) || min > size {
             return refuse(fmt!("a pool cannot have from {min} to {size} FMRs"));
@@ -151,12 +161,14 @@ impl FmrPoolBuilder<'_> {
         if self.watermark == Some(0) {
             return refuse(fmt!("a dirty watermark is at least 1"));
         }
+        let asked = self.cache || self.watermark.is_some() || self.max_age_msecs.is_some();
         Ok(Sizing {
             size,
             min,
             watermark: self.watermark.unwrap_or(size.div_ceil(4)),
             max_age_msecs: age,
             cache: self.cache,
+            lazy: asked || self.fmr.access & (REMOTE_READ | REMOTE_WRITE) == 0,
         })
     }
 }

@@ -3,12 +3,14 @@
 //! Where each of a pool's slots is, and the cache. It never allocates once it is made.
 //!
 //! A slot is *bare* (no window), *clean* (an unmapped one), *busy* (being mapped, or leased),
-//! *dirty* (released, with a key that still works), or away with whoever holds the pool's `batch`.
+//! *dirty* (released, with a key that still works), or away while its key is killed.
 
+use super::batches::Batches;
 use crate::{
     mr::fmr::{
-        window::{Request, Window},
-        FmrMapping,
+        setup::Request,
+        window::{DetachedMr, Window},
+        FmrMapping, Grant,
     },
     sys::memory::AnyVec,
 };
@@ -20,14 +22,6 @@ use kernel::{
 /// Numbers the mappings of all pools, so that a stale or foreign [`Grant`] matches no slot.
 static LAST_SERIAL: Atomic<u64> = Atomic::new(0);
 
-/// One use of a slot's mapping.
-#[derive(Clone, Copy)]
-pub(crate) struct Grant {
-    pub(crate) mapping: FmrMapping,
-    pub(crate) slot: u32,
-    pub(crate) serial: u64,
-}
-
 #[derive(Default)]
 struct Slot {
     window: Option<KBox<Window>>,
@@ -38,6 +32,8 @@ struct Slot {
     /// While it is cached: its bucket, and the next slot in that.
     bucket: Option<u32>,
     next: Option<u32>,
+    /// The teardown could not kill its key.
+    leaked: bool,
 }
 
 /// When the flusher is due to run.
@@ -82,7 +78,10 @@ pub(super) struct Ledger {
     watermark: usize,
     pub(super) busy: usize,
     pub(super) due: Due,
+    pub(super) batches: Batches,
     pub(super) closed: bool,
+    /// The teardown has destroyed the MRs of all slots.
+    pub(super) released: bool,
     pub(super) hits: u64,
     pub(super) misses: u64,
 }
@@ -99,7 +98,9 @@ impl Ledger {
             watermark: watermark as usize,
             busy: 0,
             due: Due::Never,
+            batches: Batches::default(),
             closed: false,
+            released: false,
             hits: 0,
             misses: 0,
         };
@@ -120,14 +121,14 @@ impl Ledger {
 
     /// Without a cache, this is past the end.
     #[inline]
-    fn bucket_of(&self, request: Request<'_>) -> usize {
-        (request.hash() >> 40) as usize & self.buckets.len().wrapping_sub(1)
+    fn bucket_of(&self, hash: u64) -> usize {
+        (hash >> 40) as usize & self.buckets.len().wrapping_sub(1)
     }
 
     /// Shares a cached mapping, whether that is leased or dirty.
     #[inline]
     pub(super) fn hit(&mut self, request: Request<'_>) -> Option<Grant> {
-        let mut index = (*self.buckets.get(self.bucket_of(request))?)?;
+        let mut index = (*self.buckets.get(self.bucket_of(request.hash()))?)?;
         let (slot, mapping) = loop {
             let slot = self.slots.get_mut(index as usize)?;
             match slot.window.as_ref()?.serves(request) {
@@ -159,7 +160,7 @@ impl Ledger {
         Some(())
     }
 
-    /// Ends one use. Returns when to run the flusher, if that is sooner than was planned.
+    /// Ends one use lazily. Returns when to run the flusher, if that is sooner than was planned.
     #[inline]
     pub(super) fn release(&mut self, index: u32, serial: u64) -> Result<Due> {
         let slot = self.slots.get_mut(index as usize);
@@ -180,6 +181,16 @@ impl Ledger {
         }
         self.due = due;
         Ok(due)
+    }
+
+    /// Ends the only use of a slot, in a pool that is not lazy. The slot stays busy.
+    pub(super) fn take_leased(&mut self, index: u32, serial: u64) -> Result<KBox<Window>> {
+        let slot = self.slots.get_mut(index as usize);
+        let slot = slot.filter(|slot| slot.serial == serial).ok_or(EINVAL)?;
+        slot.users = slot.users.checked_sub(1).ok_or(EINVAL)?;
+        let mut window = slot.window.take().ok_or(EINVAL)?;
+        (window.op.slot, window.op.busy) = (index, true);
+        Ok(window)
     }
 
     /// Finds a slot for a new mapping; a bare one only if `may_grow`.
@@ -204,16 +215,16 @@ impl Ledger {
         self.shelve(index, window);
     }
 
-    /// Leases a claimed slot, whose window now has `mapping` for `request`.
+    /// Leases a claimed slot, whose window now has `mapping` for a request with `hash`.
     pub(super) fn publish(
         &mut self,
         index: u32,
         window: KBox<Window>,
-        request: Request<'_>,
+        hash: u64,
         mapping: FmrMapping,
     ) -> Grant {
         let serial = LAST_SERIAL.fetch_add(1, Relaxed).wrapping_add(1);
-        let bucket = self.bucket_of(request);
+        let bucket = self.bucket_of(hash);
         let head = self.buckets.get_mut(bucket);
         if let Some(slot) = self.slots.get_mut(index as usize) {
             *slot = Slot {
@@ -223,6 +234,7 @@ impl Ledger {
                 dirty_at: 0,
                 bucket: head.is_some().then_some(bucket as u32),
                 next: head.and_then(|head| head.replace(index)),
+                leaked: false,
             };
         }
         Grant {
@@ -241,8 +253,9 @@ impl Ledger {
         None
     }
 
-    /// Makes a slot clean or, without a window, bare.
+    /// Makes a slot clean or, without an MR, bare.
     pub(super) fn shelve(&mut self, index: u32, window: Option<KBox<Window>>) {
+        let window = window.filter(|window| window.has_mr());
         match window {
             Some(_) => self.clean.push(index),
             None => self.bare.push(index),
@@ -257,16 +270,43 @@ impl Ledger {
     }
 
     /// Takes a dirty slot away, and out of the cache.
-    pub(super) fn take_dirty(&mut self) -> Option<(u32, KBox<Window>)> {
+    pub(super) fn take_dirty(&mut self) -> Option<KBox<Window>> {
         let index = self.dirty.0.pop()?;
         self.uncache(index);
-        Some((index, self.take_window(index)?))
+        let mut window = self.take_window(index)?;
+        (window.op.slot, window.op.busy) = (index, false);
+        Some(window)
     }
 
-    /// Takes a clean slot away, if the pool has more than `min` windows.
-    pub(super) fn take_surplus(&mut self, min: usize) -> Option<(u32, KBox<Window>)> {
+    /// Makes a clean slot bare, if the pool has more than `min` windows.
+    pub(super) fn take_surplus(&mut self, min: usize) -> Option<KBox<Window>> {
         let index = (self.allocated() > min).then(|| self.clean.0.pop())??;
-        Some((index, self.take_window(index)?))
+        self.bare.push(index);
+        self.take_window(index)
+    }
+
+    /// For the teardown. A leased slot keeps its window, as space for the callback of its release.
+    pub(super) fn detach_mr(&mut self, index: u32) -> Option<DetachedMr> {
+        let slot = self.slots.get_mut(index as usize)?;
+        let mr = slot.window.as_mut()?.detach_mr();
+        if slot.users == 0 {
+            slot.window = None;
+        }
+        Some(mr)
+    }
+
+    pub(super) fn set_leaked(&mut self, index: u32) {
+        if let Some(slot) = self.slots.get_mut(index as usize) {
+            slot.leaked = true;
+        }
+    }
+
+    /// Fails with `ENOTRECOVERABLE` after [`Ledger::set_leaked`].
+    pub(super) fn check_leaked(&self, index: u32) -> Result {
+        match self.slots.get(index as usize) {
+            Some(slot) if slot.leaked => Err(ENOTRECOVERABLE),
+            _ => Ok(()),
+        }
     }
 
     fn uncache(&mut self, index: u32) -> Option<()> {

@@ -119,7 +119,11 @@ FIELD(struct ibal_fmr_mapping, lkey, u32);
 FIELD(struct ibal_fmr_mapping, rkey, u32);
 FUNCTION(ibal_fmr_create, struct ibal_fmr *(struct ibal_domain *, const struct ibal_fmr_attr *));
 FUNCTION(ibal_fmr_map, int(struct ibal_fmr *, const u64 *, u32, u64, struct ibal_fmr_mapping *));
+FUNCTION(ibal_fmr_map_async,
+	 int(struct ibal_fmr *, const u64 *, u32, u64, struct ibal_fmr_mapping *,
+	     void (*)(void *, int), void *));
 FUNCTION(ibal_fmr_unmap, int(struct ibal_fmr *));
+FUNCTION(ibal_fmr_unmap_async, int(struct ibal_fmr *, void (*)(void *, int), void *));
 FUNCTION(ibal_fmr_unmap_all, int(struct ibal_fmr *const *, u32));
 FIELD(struct ibal_fmr_pool_attr, fmr, struct ibal_fmr_attr);
 FIELD(struct ibal_fmr_pool_attr, size, u32);
@@ -133,7 +137,12 @@ FUNCTION(ibal_fmr_pool_create,
 	 struct ibal_fmr_pool *(struct ibal_domain *, const struct ibal_fmr_pool_attr *));
 FUNCTION(ibal_fmr_pool_map,
 	 int(struct ibal_fmr_pool *, const u64 *, u32, u64, struct ibal_fmr_mapping *));
+FUNCTION(ibal_fmr_pool_map_async,
+	 int(struct ibal_fmr_pool *, const u64 *, u32, u64, struct ibal_fmr_mapping *,
+	     void (*)(void *, int), void *));
 FUNCTION(ibal_fmr_pool_release, int(struct ibal_fmr_pool *, struct ibal_fmr_mapping *));
+FUNCTION(ibal_fmr_pool_release_async,
+	 int(struct ibal_fmr_pool *, struct ibal_fmr_mapping *, void (*)(void *, int), void *));
 FUNCTION(ibal_fmr_pool_flush, int(struct ibal_fmr_pool *));
 
 /* ibal_region.h */

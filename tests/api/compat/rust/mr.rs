@@ -150,7 +150,19 @@ implements! { Fmr => Sized + Send + Sync + Unpin + Clone + Object + Destroy }
 function! { Fmr::builder => fn(&Domain) -> FmrBuilder<'_> }
 function! { Fmr::map => fn(&Fmr, &FmrPages, u64) -> Result<FmrMapping> }
 function! { Fmr::map_addresses => unsafe fn(&Fmr, &[u64], u64) -> Result<FmrMapping> }
+function! {
+    for [A: FnOnce(Result<FmrMapping>) + Send + 'static] as [fn(Result<FmrMapping>)]
+    Fmr::map_async => fn(&Fmr, &FmrPages, u64, A) -> Result
+}
+function! {
+    for [A: FnOnce(Result<FmrMapping>) + Send + 'static] as [fn(Result<FmrMapping>)]
+    Fmr::map_addresses_async => unsafe fn(&Fmr, &[u64], u64, A) -> Result
+}
 function! { Fmr::unmap => fn(&Fmr) -> Result }
+function! {
+    for [A: FnOnce(Result) + Send + 'static] as [fn(Result)]
+    Fmr::unmap_async => fn(&Fmr, A) -> Result
+}
 function! {
     for ['a, A: IntoIterator<Item = &'a Fmr>] as [[&'static Fmr; 1]]
     Fmr::unmap_all => fn(A) -> Result
@@ -167,6 +179,11 @@ function! { for ['a] FmrBuilder::<'a>::queue => fn(FmrBuilder<'a>, &Queue) -> Fm
 function! { for ['a] FmrBuilder::<'a>::build => fn(FmrBuilder<'a>) -> Result<Fmr> }
 
 implements! { FmrLease => Sized + Send + Sync + Unpin + Deref<Target = FmrMapping> }
+function! { FmrLease::release => fn(FmrLease) -> Result }
+function! {
+    for [A: FnOnce(Result) + Send + 'static] as [fn(Result)]
+    FmrLease::release_async => fn(FmrLease, A)
+}
 
 implements! { FmrMapping => Sized + Send + Sync + Unpin + Clone + Copy + Debug + PartialEq + Eq }
 field! { FmrMapping => address: u64 }
@@ -185,6 +202,14 @@ implements! { FmrPool => Sized + Send + Sync + Unpin + Clone + Object + Destroy 
 function! { FmrPool::builder => fn(FmrBuilder<'_>) -> FmrPoolBuilder<'_> }
 function! { FmrPool::map => fn(&FmrPool, &FmrPages, u64) -> Result<FmrLease> }
 function! { FmrPool::map_addresses => unsafe fn(&FmrPool, &[u64], u64) -> Result<FmrLease> }
+function! {
+    for [A: FnOnce(Result<FmrLease>) + Send + 'static] as [fn(Result<FmrLease>)]
+    FmrPool::map_async => fn(&FmrPool, &FmrPages, u64, A) -> Result
+}
+function! {
+    for [A: FnOnce(Result<FmrLease>) + Send + 'static] as [fn(Result<FmrLease>)]
+    FmrPool::map_addresses_async => unsafe fn(&FmrPool, &[u64], u64, A) -> Result
+}
 function! { FmrPool::flush => fn(&FmrPool) -> Result }
 
 implements! { for ['a] FmrPoolBuilder<'a> => Sized + Send + Sync }

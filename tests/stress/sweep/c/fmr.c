@@ -115,6 +115,56 @@ static void fmr_pool_mappings(void)
 		ENSURE(!ibal_fmr_pool_map(pool, pages, 1 + at, IOVA, &mappings[at]));
 }
 
+static DECLARE_COMPLETION(called);
+static int called_with;
+
+static void call_back(void *unused, int err)
+{
+	called_with = err;
+	complete(&called);
+}
+
+/* The result of a call with a callback, once that has come. */
+static int awaited(int started)
+{
+	if (started)
+		return started;
+	return ENSURE(wait_for_completion_timeout(&called, TIME_LIMIT)) ? called_with : 0;
+}
+
+#define AWAITED(faults, call) SWEPT_AS(#call, faults, awaited(call))
+
+static void fmr_callbacks(void)
+{
+	struct ibal_fmr *fmr = keep(ibal_fmr_create(fix.domain, &usual));
+	const u64 *pages = fix_addresses();
+	struct ibal_fmr_mapping mapping;
+
+	AWAITED("map_mr send_wr",
+		ibal_fmr_map_async(fmr, pages, 1, IOVA, &mapping, call_back, NULL));
+	ENSURE(works(&mapping));
+	AWAITED("send_wr", ibal_fmr_unmap_async(fmr, call_back, NULL));
+	ENSURE(is_dead(&mapping));
+}
+
+/* The second mapping makes the pool grow. */
+static void fmr_pool_releases(void)
+{
+	struct ibal_fmr_pool_attr attr = { .fmr = usual, .size = 2, .min = 1 };
+	struct ibal_fmr_pool *pool = keep(ibal_fmr_pool_create(fix.domain, &attr));
+	struct ibal_fmr_mapping first, second;
+	const u64 *pages = fix_addresses();
+
+	ENSURE(!ibal_fmr_pool_map(pool, pages, 1, IOVA, &first));
+	AWAITED("memory alloc_mr map_mr send_wr",
+		ibal_fmr_pool_map_async(pool, pages, 1, IOVA, &second, call_back, NULL));
+	ENSURE(works(&first) && works(&second));
+	SWEPT("send_wr", ibal_fmr_pool_release(pool, &first));
+	ENSURE(is_dead(&first));
+	AWAITED("send_wr", ibal_fmr_pool_release_async(pool, &second, call_back, NULL));
+	ENSURE(is_dead(&second));
+}
+
 const struct story fmr_stories[] = {
 	STORY(fmr_creation, "mock_iommu"),
 	STORY(fmr_mappings, "mock_iommu"),
@@ -122,5 +172,7 @@ const struct story fmr_stories[] = {
 	STORY(fmr_batches, "mock_iommu"),
 	STORY(fmr_pool_creation, "mock_iommu"),
 	STORY(fmr_pool_mappings, "mock_iommu"),
+	STORY(fmr_callbacks, "mock_iommu"),
+	STORY(fmr_pool_releases, "mock_iommu"),
 	{}
 };

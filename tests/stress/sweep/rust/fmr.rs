@@ -11,6 +11,7 @@ pub(crate) fn sweep_all() {
     sweep(c"rust_fmrs", c"mock_iommu", fmrs);
     sweep(c"rust_raw_addresses", c"mock_iommu", raw_addresses);
     sweep(c"rust_fmr_pools", c"mock_iommu", fmr_pools);
+    sweep(c"rust_fmr_callbacks", c"mock_iommu", callbacks);
 }
 
 fn fmr_pages() -> Result<FmrPages> {
@@ -155,4 +156,57 @@ fn fmr_pools(rig: &Rig) -> Result {
     });
     ensure!(flushes.get() != 0 && !works(rig, remote)?);
     Ok(())
+}
+
+/// Sweeps a call with a callback, until that has come.
+fn awaited<T: Unpin>(
+    name: &'static CStr,
+    faults: &'static CStr,
+    mut start: impl FnMut(Promise<Result<T>>) -> Result,
+) -> Result<T> {
+    swept_after(name, faults, Pending::new, |(promise, pending)| {
+        start(promise)?;
+        pending.wait(limit())?
+    })
+}
+
+fn callbacks(rig: &Rig) -> Result {
+    let (page, pages) = (RawPage::new()?, FmrPages::new(1, PAGE_SIZE as u32)?);
+    pages.write(0, &[FILL; 64])?;
+    let (list, faults) = ([page.address], c"map_mr send_wr");
+    let builder = || Fmr::builder(&rig.domain).max_pages(1).remote_read();
+    let tell = || {
+        let (fmr, pool) = (builder().build()?, FmrPool::builder(builder()).min(2));
+        let pool = pool.build()?;
+        let owned = awaited(c"Fmr::map_async", faults, |done| {
+            fmr.map_async(&pages, IOVA, |mapping| done.keep(mapping))
+        })?;
+        ensure!(works(rig, owned.remote())?);
+        awaited(c"Fmr::unmap_async", c"send_wr", |done| {
+            fmr.unmap_async(|unmapped| done.keep(unmapped))
+        })?;
+        let raw = awaited(c"Fmr::map_addresses_async", faults, |done| {
+            // SAFETY: The key only reads the page, and goes with the domain before that does.
+            unsafe { fmr.map_addresses_async(&list, IOVA, |mapping| done.keep(mapping)) }
+        })?;
+        ensure!(works(rig, raw.remote())? && !works(rig, owned.remote())?);
+
+        let first = awaited(c"FmrPool::map_async", faults, |done| {
+            pool.map_async(&pages, IOVA, |lease| done.keep(lease))
+        })?;
+        let second = awaited(c"FmrPool::map_addresses_async", faults, |done| {
+            // SAFETY: As for the FMR's key.
+            unsafe { pool.map_addresses_async(&list, IOVA, |lease| done.keep(lease)) }
+        })?;
+        let (remote, mut first) = (first.remote(), Some(first));
+        ensure!(works(rig, remote)? && works(rig, second.remote())?);
+        swept(c"FmrLease::release", c"send_wr", || {
+            first.take().ok_or(EALREADY)?.release()
+        })?;
+        ensure!(!works(rig, remote)?);
+        Ok(())
+    };
+    let told = tell();
+    rig.domain.destroy();
+    told
 }
