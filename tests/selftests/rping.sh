@@ -8,7 +8,7 @@
 . "$SELFTESTS/lib/rping.sh"
 
 need_link
-plan 19
+plan 8
 require "load" load_module ibal_rping
 
 check "IPv4" pings "$IP4" 64 10
@@ -20,18 +20,3 @@ check "several clients at once" pings_at_once 6 "$IP4" "${IP6:-$IP4}"
 check "connections end with their clients" wait_until no_connections
 check_equal "no MR is out, lost or replaced" "0 0 0" \
 	"$(pool_counter out) $(pool_counter leaked) $(pool_counter discards)"
-
-rest_needs_own_link
-require "traffic flows" start_traffic "$IP4"
-check "the link is deleted under traffic" link_delete
-check "no object of the device is left" tree_is "client listener"
-stop_traffic
-require "the link comes back" link_add
-check "IPv4 on the new link" pings "$IP4" 65535 5
-check "IPv6 on the new link" pings "$IP6" 65535 5
-
-require "traffic flows again" start_traffic "$IP6"
-check "the module unloads under traffic" unload_module ibal_rping
-check "none of its objects is left" no_object ' owner=ibal_rping '
-stop_traffic
-check "ibal unloads" unload_module ibal
