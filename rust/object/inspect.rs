@@ -3,7 +3,8 @@
 //! The tree as text: for debugfs, and for the log when a teardown is stuck.
 
 use super::{node::Phase, Node};
-use crate::sys::debugfs::Report;
+use crate::sys::debugfs::{Item, Report};
+use core::iter::successors;
 use kernel::{
     fmt,
     prelude::*,
@@ -24,73 +25,68 @@ impl fmt::Display for Node {
     }
 }
 
+/// One line for each object, indented by its level.
 pub(crate) struct Objects;
 
 impl Report<Node> for Objects {
     const NAME: &'static CStr = c"objects";
 
-    fn write(root: &Node, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        root.print_objects(f)
+    fn write(node: &Node, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let level = successors(node.parent(), |node| node.parent())
+            .skip(1)
+            .count();
+        let phase = node.state.lock().phase.name();
+        let holds = node.holds.load(Relaxed);
+        write!(f, "{:1$}", "", level * 2)?;
+        f.write_fmt(fmt!("{} state={} refs={}", node, phase, holds))?;
+        for (index, used) in node.above.iter().skip(1).enumerate() {
+            write!(f, "{}{}", if index == 0 { " uses=" } else { "," }, used.id)?;
+        }
+        if let Some(resource) = node.resource() {
+            resource.describe(f)?;
+        }
+        writeln!(f)
     }
 }
 
+/// One line for each object that has counters.
 pub(crate) struct Stats;
 
 impl Report<Node> for Stats {
     const NAME: &'static CStr = c"stats";
 
-    fn write(root: &Node, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        root.print_counters(f)
+    fn write(node: &Node, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut line = None;
+        if let Some(resource) = node.resource() {
+            resource.counters(&mut |name, value| {
+                let so_far = line.unwrap_or_else(|| f.write_fmt(fmt!("{}", node)));
+                line = Some(so_far.and_then(|()| write!(f, " {name}={value}")));
+            });
+        }
+        line.map_or(Ok(()), |line| line.and_then(|()| writeln!(f)))
+    }
+}
+
+/// Each object comes before its children, and those oldest first.
+impl Item for Node {
+    fn next(&self) -> Option<Arc<Self>> {
+        self.child_after(0).or_else(|| {
+            successors(Some(self), |node| node.parent())
+                .find_map(|node| node.parent()?.child_after(node.id))
+        })
     }
 }
 
 impl Node {
-    /// Prints one line for each object below this one, indented by its level.
-    fn print_objects(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.walk(0, &mut |node, level| {
-            let phase = node.state.lock().phase.name();
-            let holds = node.holds.load(Relaxed);
-            write!(f, "{:1$}", "", level * 2)?;
-            f.write_fmt(fmt!("{} state={} refs={}", node, phase, holds))?;
-            for (index, used) in node.above.iter().skip(1).enumerate() {
-                write!(f, "{}{}", if index == 0 { " uses=" } else { "," }, used.id)?;
-            }
-            if let Some(resource) = node.resource() {
-                resource.describe(f)?;
-            }
-            writeln!(f)
-        })
+    fn parent(&self) -> Option<&Node> {
+        self.above.first().map(|node| &**node)
     }
 
-    /// Prints one line for each object below this one that has counters.
-    fn print_counters(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.walk(0, &mut |node, _| {
-            let mut line = None;
-            if let Some(resource) = node.resource() {
-                resource.counters(&mut |name, value| {
-                    let so_far = line.unwrap_or_else(|| f.write_fmt(fmt!("{}", node)));
-                    line = Some(so_far.and_then(|()| write!(f, " {name}={value}")));
-                });
-            }
-            line.map_or(Ok(()), |line| line.and_then(|()| writeln!(f)))
+    fn child_after(&self, id: u64) -> Option<Arc<Node>> {
+        successors(self.oldest_from(id + 1), |node| {
+            self.oldest_from(node.id + 1)
         })
-    }
-
-    /// Visits the descendants, each before its children, oldest first.
-    fn walk(
-        &self,
-        level: usize,
-        visit: &mut dyn FnMut(&Node, usize) -> fmt::Result,
-    ) -> fmt::Result {
-        let mut from = 0;
-        while let Some(node) = self.oldest_from(from) {
-            from = node.id + 1;
-            if node.is_child_of(self) {
-                visit(&node, level)?;
-                node.walk(level + 1, visit)?;
-            }
-        }
-        Ok(())
+        .find(|node| node.is_child_of(self))
     }
 
     fn oldest_from(&self, id: u64) -> Option<Arc<Node>> {

@@ -4,7 +4,7 @@
 # What debugfs, the tracepoints, "rdma resource" and /proc show.
 #
 # kernels: debug stock
-# modules: hotplug rping
+# modules: hotplug rping tree
 . "${0%/*}/lib/common.sh"
 
 TRACING=/sys/kernel/tracing
@@ -14,7 +14,7 @@ no_pds() { local pds; pds=$(rdma resource show pd) && [[ $pds != *'[ibal]'* ]]; 
 need_link
 need_programs rping
 [ -d $TRACING/events ] || skip_all "needs tracefs mounted"
-plan 15
+plan 18
 
 REAL_TIMEOUTS=1 require "ibal loads" load_module ibal
 check_equal "its time-outs, which other tests set, have their defaults" \
@@ -65,6 +65,17 @@ check_match "rdma resource shows our MRs" 'comm \[ibal\]' "$(rdma resource show 
 check_match "the pool has its counters" '^fast_reg_pool id=[0-9]+ owner=ibal_rping .* gets=2 ' \
 	"$(grep -v ' gets=0 ' "$STATS")"
 unload_module ibal_rping
+
+load_module ibal_test_crowd count=300
+check_equal "a tree of many pages is read whole" 300 "$(objects | grep -c '^    domain .*=crowd ')"
+check_equal "and the same in small pieces" "$(cksum <$OBJECTS)" \
+	"$(dd if=$OBJECTS bs=1000 status=none | cksum)"
+exec {reader}<$OBJECTS
+dd bs=8k count=1 status=none <&$reader >/dev/null
+unload_module ibal_test_crowd
+check_match "a reader holds no teardown up, and objects are rendered only as it reads on" \
+	'^[01]$' "$(grep -c crowd <&$reader)"
+exec {reader}<&-
 
 rest_needs_own_link
 forged=$'x\nclient id=1'
