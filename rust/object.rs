@@ -14,6 +14,7 @@
 
 mod background;
 mod create;
+mod deadlock;
 mod handle;
 mod inspect;
 mod node;

@@ -6,6 +6,7 @@ pub(crate) mod address_map;
 pub(crate) mod address_space;
 pub(crate) mod callback;
 pub(crate) mod client_threads;
+pub(crate) mod context;
 pub(crate) mod cpu;
 pub(crate) mod debugfs;
 pub(crate) mod event;

@@ -90,7 +90,8 @@ unsafe extern "C" fn ibal_client_close(client: *mut bindings::ibal_client) {
     }
     // SAFETY: The caller passes a handle, and gives it up.
     if let Ok(client) = unsafe { borrow::<ClientInner, _>(client) } {
-        ManuallyDrop::into_inner(client).node().destroy();
+        // A deadlock is logged, and the closing then goes on in the background.
+        let _ = ManuallyDrop::into_inner(client).node().destroy_checked();
     }
 }
 

@@ -77,10 +77,9 @@ unsafe extern "C" fn ibal_queue_lend(
 unsafe extern "C" fn ibal_queue_enter(queue: *mut bindings::ibal_queue) -> c_int {
     errno(|| {
         // SAFETY: The caller passes a handle.
-        unsafe { borrow::<QueueInner, _>(queue) }?
-            .node()
-            .enter()?
-            .detach();
+        let queue = unsafe { borrow::<QueueInner, _>(queue) }?;
+        queue.node().enter()?.detach();
+        queue.node().set_entered(true);
         Ok(())
     })
 }
@@ -89,6 +88,7 @@ unsafe extern "C" fn ibal_queue_enter(queue: *mut bindings::ibal_queue) -> c_int
 unsafe extern "C" fn ibal_queue_leave(queue: *mut bindings::ibal_queue) {
     // SAFETY: The caller passes a handle.
     if let Ok(queue) = unsafe { borrow::<QueueInner, _>(queue) } {
+        queue.node().set_entered(false);
         // SAFETY: The caller pairs this with a successful `ibal_queue_enter`.
         drop(unsafe { queue.node().gate().reattach() });
     }

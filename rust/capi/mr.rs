@@ -303,9 +303,8 @@ unsafe extern "C" fn ibal_mr_complete(set: *mut ibal_mr, wc: *const bindings::ib
 
 #[no_mangle]
 unsafe extern "C" fn ibal_mr_revoke(set: *mut ibal_mr) -> c_int {
-    kernel::task::might_sleep();
     // SAFETY: The caller passes a set, and gives it up.
-    errno(|| unsafe { take_set(set) }?.revoke())
+    errno(|| unsafe { take_set(set) }?.revoke_checked())
 }
 
 #[no_mangle]

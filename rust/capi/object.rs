@@ -79,7 +79,8 @@ unsafe extern "C" fn ibal_is_live(object: *const c_void) -> bool {
 #[no_mangle]
 unsafe extern "C" fn ibal_destroy(object: *mut c_void) -> c_int {
     // SAFETY: The caller passes a handle.
-    errno(|| unsafe { borrow_destroyable(object) }.map(|handle| handle.node().destroy()))
+    let handle = unsafe { borrow_destroyable(object) };
+    errno(|| handle?.node().destroy_checked())
 }
 
 #[no_mangle]

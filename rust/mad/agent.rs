@@ -135,7 +135,8 @@ impl AgentInner {
         place.create(init, |this| {
             let chore = |run| Arc::new(Chore(this.clone(), run), GFP_KERNEL);
             this.clock.start(chore(Self::tick)?);
-            this.herald.start(chore(Self::announce)?);
+            this.herald
+                .start(this.node.callbacks(chore(Self::announce)?)?);
             // SAFETY: We are inside the device's gate, and `stop` drops the engine.
             let registration = unsafe {
                 Registration::new(&device.adapter, settings.port, settings.class, this.clone())

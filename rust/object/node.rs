@@ -2,7 +2,7 @@
 
 //! An object's place in the tree, its state, and the count of what holds it.
 
-use super::{background::Background, AnyHandle, Handle, Kind, Owner, Resource};
+use super::{background::Background, deadlock::Unframed, AnyHandle, Handle, Kind, Owner, Resource};
 use crate::sys::{
     callback::Callback,
     gate::{Gate, Pass},
@@ -86,6 +86,7 @@ pub(crate) struct Node {
     pub(super) holds: Atomic<usize>,
     #[pin]
     pub(super) gate: Gate,
+    pub(super) unframed: Unframed,
     #[pin]
     pub(super) state: SpinLockIrq<State>,
     #[pin]
@@ -136,6 +137,7 @@ impl Node {
             above,
             holds: Atomic::new(1),
             gate <- Gate::new(),
+            unframed: Unframed::new(),
             state <- new_spinlock_irq!(state, "ibal::Node"),
             advanced <- new_condvar!(),
             background: Background::new(kind),

@@ -2,7 +2,7 @@
 
 //! Who a subtree belongs to, and the IDs that it has handed out.
 
-use super::{Handle, Node, Resource};
+use super::{deadlock::WaitGraph, Handle, Node, Resource};
 use crate::sys::{
     client_threads::ClientThreads,
     log::{explain, Escaped},
@@ -23,6 +23,8 @@ pub(crate) struct Owner {
     name: CString,
     module: Option<ModuleId>,
     threads: ClientThreads,
+    #[pin]
+    pub(super) waits: WaitGraph,
     #[pin]
     published: SpinLockIrq<RBTree<u64, Arc<Node>>>,
 }
@@ -51,6 +53,7 @@ impl Owner {
             name,
             module,
             threads,
+            waits <- WaitGraph::new(),
             published <- new_spinlock_irq!(RBTree::new(), "ibal::ids"),
         });
         Arc::pin_init(owner, GFP_KERNEL)

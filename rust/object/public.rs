@@ -50,13 +50,13 @@ pub trait Object: Sealed {
 
 /// An object that can be torn down while handles to it remain.
 ///
-/// The sleeping forms wait for callbacks and completions. So a callback of this object, of one
-/// below it, or of a queue that shares a CQ with those, must use [`Destroy::destroy_async`].
+/// The sleeping forms wait for the callbacks of all that goes, and for the CQs of the queues that
+/// stop. Where that would be a wait for the caller itself, they log the mistake and do not wait.
 pub trait Destroy: Object {
     /// Tears down the object and all that is below it or uses it, and stops the queues that use
-    /// its memory. Sleeps until the hardware is released.
+    /// its memory. Sleeps until the hardware is released, or else goes on in the background.
     fn destroy(&self) {
-        self.unseal().0.destroy();
+        let _ = self.unseal().0.destroy_checked();
     }
 
     /// Starts [`Destroy::destroy`], whose end [`Object::when_released`] reports. Any context.
@@ -64,7 +64,8 @@ pub trait Destroy: Object {
         self.unseal().0.destroy_async();
     }
 
-    /// Like [`Destroy::destroy`], but fails with `EBUSY` and changes nothing if it is in use.
+    /// Like [`Destroy::destroy`], but changes nothing and fails with `EBUSY` if the object is in
+    /// use, or with `EDEADLK` if the call would wait for its caller.
     fn try_destroy(&self) -> Result {
         self.unseal().0.try_destroy()
     }

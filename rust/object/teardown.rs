@@ -7,6 +7,7 @@
 //! If it stalls, [`background`](super::background) has other threads go on with the rest.
 
 use super::{
+    deadlock::Role,
     node::{Phase, State},
     Node, Resource,
 };
@@ -22,7 +23,7 @@ impl Node {
     pub(crate) fn destroy(self: &Arc<Self>) {
         might_sleep();
         self.doom();
-        self.watched(|| {
+        self.waiting(|| {
             if let Some(resource) = self.resource() {
                 resource.farewell();
             }
@@ -33,12 +34,11 @@ impl Node {
     }
 
     /// Like [`Node::destroy`], but fails with `EBUSY`, changing nothing, if the object is in use.
+    /// Likewise with `EDEADLK`.
     pub(crate) fn try_destroy(self: &Arc<Self>) -> Result {
-        // What is on its way out already is not a use.
-        for node in self.below() {
-            node.settle();
-        }
-        {
+        self.wait_for(|| {
+            // What is on its way out already is not a use.
+            self.below().try_for_each(|node| node.settle())?;
             let mut state = self.state.lock();
             if state.phase == Phase::Live {
                 let idle = |resource: &Arc<dyn Resource>| resource.try_close();
@@ -47,16 +47,16 @@ impl Node {
                 }
                 self.refuse(&mut state);
             }
-        }
-        self.destroy();
-        Ok(())
+            drop(state);
+            self.destroy_checked()
+        })
     }
 
     /// Stops the object and all below it, but leaves them in the tree. Sleeps.
     pub(crate) fn stop(&self) {
         might_sleep();
         self.refuse(&mut self.state.lock());
-        self.watched(|| {
+        self.waiting(|| {
             self.refuse_below();
             self.stop_all(&Progress::new());
         });
@@ -78,13 +78,16 @@ impl Node {
     }
 
     /// Finishes the teardowns that were asked for at or below this object.
-    fn settle(self: &Arc<Self>) {
-        for node in self.below() {
-            node.settle();
-        }
+    fn settle(self: &Arc<Self>) -> Result {
+        self.below().try_for_each(|node| node.settle())?;
         if self.state.lock().doomed {
-            self.destroy();
+            self.destroy_checked()?;
         }
+        Ok(())
+    }
+
+    fn waiting(&self, body: impl FnOnce()) {
+        self.in_role(Role::Wait, || self.watched(body));
     }
 
     /// Runs `body`, a part of the object's teardown, and logs if that gets stuck.
@@ -152,17 +155,19 @@ impl Node {
         let resource = state.resource.clone();
         drop(state);
 
-        if let Some(resource) = &resource {
-            action(&**resource);
-        }
-
-        let mut state = self.state.lock();
-        self.advance(&mut state, done);
-        if done == Phase::Dead {
-            // `resource` still counts, so nothing is freed under the lock.
-            state.resource = None;
-        }
-        drop(state);
+        // The frame ends last, since that wakes the tasks that wait for the new phase.
+        self.in_role(Role::Step, || {
+            if let Some(resource) = &resource {
+                action(&**resource);
+            }
+            self.clear_pollers();
+            let mut state = self.state.lock();
+            self.advance(&mut state, done);
+            if done == Phase::Dead {
+                // `resource` still counts, so nothing is freed under the lock.
+                state.resource = None;
+            }
+        });
         self.advanced.notify_all();
         if let (Phase::Stopped, Some(resource)) = (done, &resource) {
             resource.stopped();

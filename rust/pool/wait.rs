@@ -4,7 +4,7 @@
 //! wake-up is lost or stolen.
 
 use super::{queue::Request, Batch, Pool, Shelf, Stock, Waiter};
-use crate::sys::{callback::Callback, event::Patience};
+use crate::sys::{callback::Callback, context, event::Patience};
 use kernel::{prelude::*, sync::Arc};
 use pin_init::stack_pin_init;
 
@@ -107,7 +107,7 @@ impl<S: Stock> Shelf<S> {
         timeout_msecs: Option<u32>,
         still_wanted: impl Fn() -> Result,
     ) -> Result<Batch<S>> {
-        kernel::task::might_sleep();
+        context::may_wait()?;
         if let Some(batch) = self.get_cached(count) {
             return Ok(batch);
         }

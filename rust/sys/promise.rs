@@ -2,7 +2,10 @@
 
 //! One value on its way from a callback to a task that sleeps for it.
 
-use super::event::{msecs, Event, Patience};
+use super::{
+    context,
+    event::{msecs, Event, Patience},
+};
 use kernel::{
     prelude::*,
     sync::{Arc, LockClassKey, SpinLockIrq},
@@ -67,6 +70,7 @@ impl<T: Unpin> Pending<T> {
     /// Fails with `ETIMEDOUT`, `EINTR` on a fatal signal, or `ECANCELED` if the promise was dropped.
     /// A callback must not wait for another of the same CQ or agent, since those never overlap.
     pub fn wait(self, timeout: Option<Delta>) -> Result<T> {
+        context::may_wait()?;
         let mut patience = Patience::new(timeout.map(msecs));
         self.0.settled.wait_killable(&mut patience)?;
         self.0.value.lock().take().ok_or(ECANCELED)

@@ -118,9 +118,10 @@ impl Client {
 
     /// Releases all that the client made. No callback runs after this returns.
     ///
-    /// Sleeps, and waits for callbacks: from one of those, drop the client instead.
+    /// Sleeps, and waits for callbacks. From one of those it logs the mistake, and does what a drop
+    /// does.
     pub fn close(self) {
-        self.0.node.destroy();
+        let _ = self.0.node.destroy_checked();
     }
 }
 

@@ -20,7 +20,7 @@ use core::ops::RangeInclusive;
 use kernel::{
     fmt,
     prelude::*,
-    sync::{new_mutex, Arc, Mutex},
+    sync::{new_condvar, new_mutex, Arc, CondVar, Mutex},
 };
 
 /// Something that happened to a device. The number is the port's.
@@ -44,6 +44,8 @@ const SPARE_EVENTS: usize = 32;
 #[derive(PartialEq, Eq)]
 enum Told {
     Nothing,
+    /// `add` or `remove` is running. No lock is held meanwhile, so it may open another client.
+    Busy,
     Added,
     Removed,
 }
@@ -53,9 +55,11 @@ pub(crate) struct DeviceInner {
     node: Arc<Node>,
     pub(crate) client: Arc<ClientInner>,
     pub(crate) adapter: Arc<Adapter>,
-    /// Held across `add` and `remove`, so that whoever comes second waits for the callback.
     #[pin]
     told: Mutex<Told>,
+    /// Signalled when `told` is no longer [`Told::Busy`].
+    #[pin]
+    answered: CondVar,
     announced: Hint<bool>,
     leaving: Hint<bool>,
     hotplug_work: Job,
@@ -76,6 +80,7 @@ impl DeviceInner {
                 client: client.arc().clone(),
                 adapter: adapter.arc().clone(),
                 told <- new_mutex!(Told::Nothing),
+                answered <- new_condvar!(),
                 announced: Hint::new(false),
                 leaving: Hint::new(false),
                 hotplug_work: Job::new(Lane::Callbacks)?,
@@ -135,25 +140,42 @@ impl DeviceInner {
     }
 
     fn announce(&self) {
-        let mut told = self.told.lock();
-        if *told == Told::Nothing {
-            *told = Told::Added;
-            self.announced.set(true);
-            self.tell(|ops, device| ops.add(device));
-        }
+        self.advance(|told| match told {
+            Told::Nothing => {
+                self.announced.set(true);
+                self.tell(|ops, device| ops.add(device));
+                Told::Added
+            }
+            told => told,
+        });
     }
 
     fn withdraw(&self) {
         self.event_work.stop();
+        self.advance(|told| {
+            if told == Told::Added {
+                self.tell(|ops, device| ops.remove(device));
+            }
+            Told::Removed
+        });
+    }
+
+    /// Has `step` change what the client was told, after any other step has returned.
+    fn advance(&self, step: impl FnOnce(Told) -> Told) {
         let mut told = self.told.lock();
-        if core::mem::replace(&mut *told, Told::Removed) == Told::Added {
-            self.tell(|ops, device| ops.remove(device));
+        while *told == Told::Busy {
+            self.answered.wait(&mut told);
         }
+        let before = core::mem::replace(&mut *told, Told::Busy);
+        drop(told);
+        let after = step(before);
+        *self.told.lock() = after;
+        self.answered.notify_all();
     }
 
     fn tell(&self, call: impl FnOnce(&dyn ClientOps, &Device)) {
         if let (Some(ops), Some(handle)) = (self.client.ops(), self.node.handle()) {
-            call(&*ops, &Device(handle));
+            self.node.callback(move || call(&*ops, &Device(handle)));
         }
     }
 

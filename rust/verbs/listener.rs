@@ -116,7 +116,7 @@ impl ListenerInner {
             })
         };
         Place::under(client.node()).create(init, |this| {
-            this.backlog.deliver.start(delivery);
+            this.backlog.deliver.start(this.node.callbacks(delivery)?);
             this.listen(&this.id, address)?;
             let any_ipv4 = (Ipv4Addr::UNSPECIFIED, address.port()).into();
             this.ipv4

@@ -27,6 +27,7 @@ use crate::{
     object::{impl_destroy, Handle, Kind, Node, Resource},
     sys::hint::Hint,
 };
+use core::mem::offset_of;
 use kernel::{fmt, prelude::*, sync::Arc};
 
 /// Who posts to a queue, and so who stops it.
@@ -71,6 +72,14 @@ impl QueueInner {
         // SAFETY: `qp` is valid.
         self.number.set(unsafe { (*qp).qp_num });
         Ok(())
+    }
+
+    /// Lets the tree know the handlers that a stop waits for.
+    fn set_cqs(&self, cqs: [*mut bindings::ib_cq; 2]) -> Result {
+        // The work item that polls a CQ starts this union.
+        let work = offset_of!(bindings::ib_cq, __bindgen_anon_1);
+        let pollers = cqs.map(|cq| if cq.is_null() { 0 } else { cq.addr() + work });
+        self.node.set_pollers(pollers)
     }
 
     pub(crate) fn number(&self) -> u32 {

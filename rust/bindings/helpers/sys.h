@@ -39,6 +39,11 @@ int ibal_helper_kthread_run(int (*run)(void *data), void *data, const char *name
 	return PTR_ERR_OR_ZERO(kthread_run(run, data, "%s/%u", name, index));
 }
 
+bool ibal_helper_in_task(void)
+{
+	return in_task();
+}
+
 int ibal_helper_ratelimit(void)
 {
 	static DEFINE_RATELIMIT_STATE(ibal, DEFAULT_RATELIMIT_INTERVAL, DEFAULT_RATELIMIT_BURST);

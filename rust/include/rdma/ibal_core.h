@@ -102,12 +102,12 @@ bool ibal_is_live(const void *object);
  * Also tears down all that is below the object or uses it, and stops the queues
  * that use its memory. Any number of teardowns may race.
  *
- * Context: Sleeps, and waits for callbacks. So not from a callback of this
- * object or of one that goes with it, nor from a completion on the CQ of a QP
- * that it stops, nor under a lock that those take, nor between
+ * Context: Sleeps, and waits for the callbacks of all that goes and for the CQs of
+ * the QPs that stop. So not under a lock that those take, nor between
  * ibal_queue_enter() and ibal_queue_leave().
- * Return: 0 once the hardware is released, -EINVAL, or -EPERM for a device or an
- * address.
+ * Return: 0 once the hardware is released; -EDEADLK if it would wait for the
+ * caller, and then the teardown goes on in the background; -EINVAL; or -EPERM for a
+ * device or an address.
  */
 int ibal_destroy(void *object);
 
@@ -119,7 +119,7 @@ int ibal_destroy(void *object);
  * entries out, and while somebody has entered a queue.
  *
  * Context: As for ibal_destroy().
- * Return: As for ibal_destroy(), or -EBUSY with nothing changed.
+ * Return: As for ibal_destroy(), or -EBUSY. After any error nothing has changed.
  */
 int ibal_try_destroy(void *object);
 
@@ -239,7 +239,8 @@ struct ibal_client *ibal_client_open_for(struct module *module,
  * No callback runs after this returns. Handles to the client's objects must
  * still be put.
  *
- * Context: As for ibal_destroy().
+ * Context: As for ibal_destroy(). Where that gives -EDEADLK, the closing goes on
+ * in the background.
  */
 void ibal_client_close(struct ibal_client *client);
 

@@ -279,10 +279,10 @@ int ibal_mr_complete(struct ibal_mr *set, const struct ib_wc *wc);
  * other queue notices. To revoke all the MRs of a dead queue, ibal_destroy() it,
  * and then put the sets.
  *
- * Context: Sleeps. Not from the queue's stop or completion handlers, nor between
- * ibal_queue_enter() and ibal_queue_leave().
+ * Context: As for ibal_destroy() on the queue.
  * Return: 0 if the memory is the caller's again; -EIO if the device kept a key,
- * so that the memory must never be used again; or -EINVAL.
+ * so that the memory must never be used again; -EDEADLK if it would wait for the
+ * caller, and then the memory is the caller's once the queue is released; or -EINVAL.
  */
 int ibal_mr_revoke(struct ibal_mr *set);
 

@@ -161,7 +161,9 @@ impl<'a> FastRegBuilder<'a> {
             .create(init, |pool| {
                 let commons = &pool.shelves.largest.label().commons;
                 commons.revoker.start(pool.clone());
-                commons.revoked_work.start(commons.clone());
+                commons
+                    .revoked_work
+                    .start(pool.node.callbacks(commons.clone())?);
                 watchers.add(pool.node.id(), pool.clone())
             })
             .map(FastRegPool)

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     object::{Node, Resource},
     pool::Pool,
-    sys::{callback::Callback, timeout::TIMEOUTS, watchdog::with_watchdog, work::Run},
+    sys::{callback::Callback, context, timeout::TIMEOUTS, watchdog::with_watchdog, work::Run},
 };
 use kernel::{
     prelude::*,
@@ -100,6 +100,22 @@ impl MrSet {
             outcome = outcome.and(mr.revoke());
         }
         outcome
+    }
+
+    /// [`MrSet::revoke`] for a ULP. After `EDEADLK` the revocation goes on in the background.
+    pub(crate) fn revoke_checked(self) -> Result {
+        let stop_queues = || {
+            context::may_wait()?;
+            self.iter()
+                .filter(|mr| !mr.is_harmless())
+                .filter_map(|mr| mr.mr().seize(mr.commons()))
+                .try_for_each(|queue| queue.stop_checked())
+        };
+        if let Err(error) = stop_queues() {
+            self.revoke_then(None);
+            return Err(error);
+        }
+        self.revoke()
     }
 
     /// Like [`MrSet::revoke`], in any context. `done` gets the outcome, perhaps within this call.

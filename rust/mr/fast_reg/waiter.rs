@@ -74,7 +74,8 @@ impl MrWaiterInner {
         let this = unsafe { &*context.cast::<Self>() };
         // There is nothing to collect if `stop` has just withdrawn the request.
         let mrs = this.place.collect().unwrap_or(Err(ENODEV));
-        this.tell(mrs.and_then(MrSet::from_batch));
+        this.node
+            .callback(|| this.tell(mrs.and_then(MrSet::from_batch)));
     }
 
     fn tell(&self, mrs: Result<MrSet>) {

@@ -277,6 +277,7 @@ impl QueueInner {
             create_flags: u32::from(own.integrity) * bindings::IB_QP_CREATE_INTEGRITY_EN as u32,
             ..pin_init::zeroed()
         };
+        self.set_cqs([attr.send_cq, attr.recv_cq])?;
         let pd = self.domain.as_raw_pd();
         let qp = match &own.transport {
             // SAFETY: The PD and the CQ are valid inside their gates, and outlive the queue.

@@ -67,7 +67,7 @@ impl Lent {
         };
         let init = |node| QueueInner::new(node, domain, Driver::Lent(lent));
         // The QP is set only once nothing can fail, so that a refused loan leaves it running.
-        let queue = Place::under(domain.node()).create(init, |_| Ok(()))?;
+        let queue = Place::under(domain.node()).create(init, |this| this.set_cqs(cqs))?;
         // A teardown that came first has found no QP to stop.
         let pass = queue.node().enter()?;
         // SAFETY: By this function's contract, and the check above.

@@ -11,9 +11,11 @@ mod copy {
     pub(crate) mod sys {
         pub(crate) mod callback;
         pub(crate) mod client_threads;
+        pub(crate) mod context;
         pub(crate) mod cpu;
         pub(crate) mod event;
         pub(crate) mod hint;
+        pub(crate) mod log;
         pub(crate) mod memory;
         pub(crate) mod reclaim;
         pub(crate) mod shrinker;

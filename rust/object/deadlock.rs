@@ -1,0 +1,330 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Deadlock detection: a call that would wait for its own caller gets `EDEADLK`.
+//!
+//! Each client has a wait-for graph. A task adds a [`Frame`] to it while it runs a callback or a
+//! step of a teardown, and while it waits for an object. Whoever waits for an object waits for the
+//! callbacks and steps at or below it, whichever task runs those. So a cycle is also found if it
+//! leads through other tasks.
+//!
+//! Completion handlers are hot, and a C ULP's are not called by ibal at all. They add no frame, and
+//! are known by the work item that polls their CQ.
+//!
+//! The graph's mutex is taken before a node's lock, and nothing is allocated under it.
+
+use super::{node::Phase, Node};
+use crate::sys::{context, hint::Hint, log::explain, work::Run};
+use core::{cell::Cell, iter::successors, ptr::NonNull};
+use kernel::{
+    prelude::*,
+    rbtree::{RBTree, RBTreeNode},
+    sync::{new_condvar, new_mutex, Arc, CondVar, Mutex},
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    /// The object's teardown waits for the task.
+    Callback,
+    /// The task waits for the object, and all below it.
+    Wait,
+    /// Both: the task stops or releases the object.
+    Step,
+}
+
+/// What one task is doing with one object. It lives on that task's stack.
+struct Frame {
+    role: Role,
+    node: NonNull<Node>,
+    task: usize,
+    /// The work item that the task runs, or 0.
+    work: usize,
+    older: Cell<Option<NonNull<Frame>>>,
+    /// During a search: the frame cannot end before the searching task goes on.
+    blocked: Cell<bool>,
+}
+
+/// # Invariants
+///
+/// The frames that `newest` leads to, and their nodes, are valid. Their cells are used only under
+/// the lock around this.
+struct Frames {
+    newest: Cell<Option<NonNull<Frame>>>,
+    /// The queues that have not stopped, by the work item that polls a CQ of theirs, and their ID.
+    polled: RBTree<(usize, u64), Arc<Node>>,
+}
+
+// SAFETY: By the invariant, the lock hands the frames from one task to the next.
+unsafe impl Send for Frames {}
+
+#[pin_data]
+pub(super) struct WaitGraph {
+    #[pin]
+    frames: Mutex<Frames>,
+    #[pin]
+    changed: CondVar,
+}
+
+/// What a queue's node knows of the callers that have no frame.
+pub(super) struct Unframed {
+    /// The work items that poll its CQs, until it has stopped; or 0.
+    pollers: [Hint<usize>; 2],
+    /// The task that entered the gate last, unless somebody has left since; or 0.
+    entered_by: Hint<usize>,
+}
+
+impl WaitGraph {
+    pub(super) fn new() -> impl PinInit<Self> {
+        let frames = Frames {
+            newest: Cell::new(None),
+            polled: RBTree::new(),
+        };
+        pin_init!(Self {
+            frames <- new_mutex!(frames, "ibal::WaitGraph"),
+            changed <- new_condvar!(),
+        })
+    }
+}
+
+impl Unframed {
+    pub(super) const fn new() -> Self {
+        Self {
+            pollers: [Hint::new(0), Hint::new(0)],
+            entered_by: Hint::new(0),
+        }
+    }
+}
+
+impl Frames {
+    /// `first` is a link of this list.
+    fn starting_at(&self, first: Option<NonNull<Frame>>) -> impl Iterator<Item = &Frame> {
+        // SAFETY: By the invariant, and `&self` shows that the lock is held.
+        let follow = |link: Option<NonNull<Frame>>| link.map(|frame| unsafe { frame.as_ref() });
+        successors(follow(first), move |frame| follow(frame.older.get()))
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Frame> {
+        self.starting_at(self.newest.get())
+    }
+
+    /// `frame`, and those that it is nested in.
+    fn stack_of<'a>(&'a self, frame: &'a Frame) -> impl Iterator<Item = &'a Frame> {
+        self.starting_at(Some(frame.into()))
+            .filter(|outer| outer.task == frame.task)
+    }
+
+    fn remove(&self, frame: &Frame) {
+        let newer = self
+            .all()
+            .find(|newer| newer.older.get() == Some(frame.into()));
+        newer
+            .map_or(&self.newest, |newer| &newer.older)
+            .set(frame.older.get());
+    }
+
+    /// The objects that cannot be torn down before `frame` ends.
+    fn held_by<'a>(&'a self, frame: &'a Frame) -> impl Iterator<Item = &'a Node> {
+        let queue_from = |id| {
+            let cursor = self.polled.cursor_lower_bound(&(frame.work, id))?;
+            let key = *cursor.current().0;
+            self.polled.get(&key).filter(|_| key.0 == frame.work)
+        };
+        let polled = successors(queue_from(0), move |queue| queue_from(queue.id + 1));
+        let own = (frame.role != Role::Wait).then(|| frame.node());
+        Iterator::chain(polled.map(|queue| &**queue), own)
+    }
+
+    fn held_by_blocked(&self) -> impl Iterator<Item = &Node> {
+        self.all()
+            .filter(|frame| frame.blocked.get())
+            .flat_map(|frame| self.held_by(frame))
+    }
+
+    /// Whether `wait`, the caller's innermost frame, would never end.
+    fn is_in_cycle(&self, wait: &Frame) -> bool {
+        self.all().for_each(|frame| frame.blocked.set(false));
+        let mut found = Some(wait);
+        while let Some(frame) = found {
+            self.stack_of(frame)
+                .for_each(|frame| frame.blocked.set(true));
+            if self.held_by_blocked().any(|held| wait.waits_for(held)) {
+                return true;
+            }
+            found = self.held_by_blocked().find_map(|held| {
+                self.all()
+                    .find(|frame| !frame.blocked.get() && frame.waits_for(held))
+            });
+        }
+        false
+    }
+
+    /// The objects that cannot be torn down before the task of `frame` returns from it.
+    fn held_around<'a>(&'a self, frame: &'a Frame) -> impl Iterator<Item = &'a Node> {
+        self.stack_of(frame).flat_map(|frame| self.held_by(frame))
+    }
+}
+
+impl Frame {
+    fn node(&self) -> &Node {
+        // SAFETY: `Node::framed` borrows the node for longer than the frame exists.
+        unsafe { self.node.as_ref() }
+    }
+
+    fn waits_for(&self, node: &Node) -> bool {
+        self.role != Role::Callback && node.is_at_or_below(self.node())
+    }
+}
+
+struct Callbacks(Arc<Node>, Arc<dyn Run>);
+
+impl Run for Callbacks {
+    fn run(&self) {
+        self.0.callback(|| self.1.run());
+    }
+}
+
+impl Node {
+    /// Runs `body` with a frame in the client's graph. Sleeps.
+    fn framed<T>(&self, role: Role, body: impl FnOnce(&Frame) -> T) -> T {
+        let graph = &self.owner.waits;
+        let frame = Frame {
+            role,
+            node: self.into(),
+            task: context::task(),
+            work: context::work(),
+            older: Cell::new(None),
+            blocked: Cell::new(false),
+        };
+        // INVARIANT: The frame stays in place until it is removed below; nothing unwinds.
+        let frames = graph.frames.lock();
+        frame
+            .older
+            .set(frames.newest.replace(Some((&frame).into())));
+        drop(frames);
+        graph.changed.notify_all();
+        let outcome = body(&frame);
+        graph.frames.lock().remove(&frame);
+        graph.changed.notify_all();
+        outcome
+    }
+
+    /// Runs `body`, which does to the object what `role` says. Sleeps.
+    pub(super) fn in_role<T>(&self, role: Role, body: impl FnOnce() -> T) -> T {
+        self.framed(role, |_| body())
+    }
+
+    /// Runs `body`, which calls a ULP, and which the object's teardown waits for. Sleeps.
+    pub(crate) fn callback<T>(&self, body: impl FnOnce() -> T) -> T {
+        self.in_role(Role::Callback, body)
+    }
+
+    /// Makes each run of `target` a [`Node::callback`]. Sleeps.
+    pub(crate) fn callbacks(self: &Arc<Self>, target: Arc<dyn Run>) -> Result<Arc<dyn Run>> {
+        Ok(Arc::new(Callbacks(self.clone(), target), GFP_KERNEL)?)
+    }
+
+    /// Runs `body`, which waits for callbacks or completions at or below the object. Sleeps.
+    ///
+    /// Fails with `EDEADLK` instead if those wait for the caller, or if that is an interrupt.
+    pub(crate) fn wait_for<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.checked_wait(|_, _| body())
+    }
+
+    /// `body` also learns whether the caller keeps a queue from stopping.
+    fn checked_wait<T>(&self, body: impl FnOnce(&Frame, bool) -> Result<T>) -> Result<T> {
+        context::may_wait()?;
+        if self.is_entered_by(context::task()) {
+            return Err(self.deadlock());
+        }
+        self.framed(Role::Wait, |wait| {
+            let frames = self.owner.waits.frames.lock();
+            let holds_any = frames.held_around(wait).next().is_some();
+            if holds_any && frames.is_in_cycle(wait) {
+                return Err(self.deadlock());
+            }
+            let holds_queue = frames.held_around(wait).any(Node::is_polled);
+            drop(frames);
+            body(wait, holds_queue)
+        })
+    }
+
+    /// [`Node::destroy`] for a ULP. After `EDEADLK` the teardown goes on in the background.
+    pub(crate) fn destroy_checked(self: &Arc<Self>) -> Result {
+        let destroy = |wait: &Frame, holds_queue: bool| {
+            if !holds_queue {
+                self.destroy();
+                return Ok(());
+            }
+            // A teardown also stops the queues that use its memory, and finds those only on its
+            // way. So another task runs it, and this one can still give up.
+            self.destroy_async();
+            let graph = &self.owner.waits;
+            let mut frames = graph.frames.lock();
+            while self.state.lock().phase != Phase::Dead {
+                if frames.is_in_cycle(wait) {
+                    return Err(self.deadlock());
+                }
+                graph.changed.wait(&mut frames);
+            }
+            Ok(())
+        };
+        self.checked_wait(destroy)
+            .inspect_err(|_| self.destroy_async())
+    }
+
+    /// [`Node::stop`] for a ULP. After `EDEADLK` nothing has changed.
+    pub(crate) fn stop_checked(&self) -> Result {
+        if self.has_stopped() {
+            return Ok(());
+        }
+        self.wait_for(|| {
+            self.stop();
+            Ok(())
+        })
+    }
+
+    #[cold]
+    fn deadlock(&self) -> Error {
+        let why = "from a callback or a post that it would wait for";
+        explain(EDEADLK, fmt!("cannot wait for {} {}", self, why))
+    }
+
+    fn is_at_or_below(&self, other: &Node) -> bool {
+        self.id == other.id || self.above.iter().any(|above| above.is_at_or_below(other))
+    }
+
+    /// Names the work items that poll a new queue's CQs; 0 is none. Sleeps.
+    pub(crate) fn set_pollers(self: &Arc<Self>, works: [usize; 2]) -> Result {
+        for (poller, work) in self.unframed.pollers.iter().zip(works) {
+            if work != 0 {
+                let entry = RBTreeNode::new((work, self.id), self.clone(), GFP_KERNEL)?;
+                let _same = self.owner.waits.frames.lock().polled.insert(entry);
+                poller.set(work);
+            }
+        }
+        Ok(())
+    }
+
+    /// Called once the object has stopped.
+    pub(super) fn clear_pollers(&self) {
+        for poller in self.unframed.pollers.iter().filter(|work| work.get() != 0) {
+            let key = (poller.get(), self.id);
+            self.owner.waits.frames.lock().polled.remove(&key);
+            poller.set(0);
+        }
+    }
+
+    fn is_polled(&self) -> bool {
+        self.unframed.pollers.iter().any(|work| work.get() != 0)
+    }
+
+    /// Notes that the caller stays inside the gate when it returns to a ULP, or has left it.
+    #[inline]
+    pub(crate) fn set_entered(&self, inside: bool) {
+        let task = if inside { context::task() } else { 0 };
+        self.unframed.entered_by.set(task);
+    }
+
+    fn is_entered_by(&self, task: usize) -> bool {
+        self.unframed.entered_by.get() == task || self.below().any(|node| node.is_entered_by(task))
+    }
+}
