@@ -14,7 +14,7 @@ use crate::{
         owner::{Grant, OwnerInner},
         CacheInner, CacheRange,
     },
-    sys::log::explain,
+    sys::{hint::Hint, inline_fn::InlineFn, log::explain},
     verbs::domain::DomainInner,
 };
 use core::ptr::NonNull;
@@ -28,6 +28,7 @@ check_prototypes!(
     ibal_lease_find,
     ibal_lease_is_stale,
     ibal_lease_release,
+    ibal_lease_release_async,
 );
 
 /// # Safety
@@ -72,10 +73,14 @@ unsafe extern "C" fn ibal_cache_create(
         let (domain, attr) = unsafe { (borrow::<DomainInner, _>(domain)?, attr.as_ref()) };
         let defaults = pin_init::zeroed();
         let attr = attr.unwrap_or(&defaults);
+        if attr.flags & !bindings::IBAL_CACHE_UNSAFE_LAZY_REMOTE != 0 {
+            return Err(explain(EINVAL, fmt!("unknown flags {:#x}", attr.flags)));
+        }
         let mut builder = CacheBuilder::new(domain.arc())
             .or_default(attr.max_entries, CacheBuilder::max_entries)
             .or_default(attr.max_bytes, CacheBuilder::max_bytes)
-            .covering(attr.covering);
+            .covering(attr.covering)
+            .lazy_remote(attr.flags & bindings::IBAL_CACHE_UNSAFE_LAZY_REMOTE != 0);
         // SAFETY: As above.
         builder.supplied = unsafe { supplied(&attr.via) }?;
         Ok(builder.build()?.0)
@@ -170,9 +175,48 @@ unsafe extern "C" fn ibal_lease_release(
         // SAFETY: The caller passes a handle, and null or a lease that nobody else uses.
         let (owner, lease) = unsafe { (borrow::<OwnerInner, _>(owner)?, lease.as_mut()) };
         let lease = lease.ok_or(EINVAL)?;
-        owner.give_back(lease.slot, lease.serial)?;
-        // A second release must not end another lease on the same entry.
-        lease.serial = 0;
-        Ok(())
+        let outcome = match owner.give_back(lease.slot, lease.serial) {
+            true => Ok(()),
+            false => owner.revoke(lease.slot, lease.serial),
+        };
+        if outcome != Err(EINVAL) {
+            // A second release must not end another lease on the same entry.
+            lease.serial = 0;
+        }
+        outcome
+    })
+}
+
+#[no_mangle]
+unsafe extern "C" fn ibal_lease_release_async(
+    owner: *mut ibal_cache_owner,
+    lease: *mut ibal_lease,
+    done: Option<unsafe extern "C" fn(*mut c_void, c_int)>,
+    context: *mut c_void,
+) -> c_int {
+    errno(|| {
+        // SAFETY: The caller passes a handle.
+        let owner = unsafe { borrow::<OwnerInner, _>(owner) }?;
+        let (lease, done) = (
+            NonNull::new(lease).ok_or(EINVAL)?.as_ptr(),
+            done.ok_or(EINVAL)?,
+        );
+        // `done` may free the lease and put the handle before we return, so we clear the one and
+        // take our own reference to the other first.
+        // SAFETY: The caller passes a lease that nobody else uses.
+        let (slot, serial) = unsafe { ((*lease).slot, core::mem::take(&mut (*lease).serial)) };
+        if owner.give_back(slot, serial) {
+            return Ok(());
+        }
+        let (owner, context, mut place) =
+            (owner.arc().clone(), Hint::new(context), InlineFn::empty());
+        // SAFETY: The caller allows the one call, which the owner's teardown waits for.
+        place.put(move |outcome: &Result| unsafe { done(context.get(), errno(|| *outcome)) });
+        let outcome = owner.revoke_async(slot, serial, Some(&mut place));
+        if outcome == Err(EINVAL) {
+            // SAFETY: `done` is not called, so the lease is still there.
+            unsafe { (*lease).serial = serial };
+        }
+        outcome
     })
 }

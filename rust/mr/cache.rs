@@ -2,6 +2,9 @@
 
 //! The registration cache.
 //!
+//! An entry is a range's pins, DMA mapping and MR. One without remote rights serves every owner at
+//! once. One with them serves one owner at a time, each with a fresh key: see `ledger::keys`.
+//!
 //! Lock order: `reaping`, a tree node's spinlock, and then `ledger`. MMU notifiers and the shrinker
 //! take only `ledger`, under which nothing is allocated, registered or deregistered.
 
@@ -14,6 +17,7 @@ mod lists;
 mod miss;
 pub(crate) mod owner;
 mod reap;
+mod revoke;
 
 use super::reg_qp::RegQp;
 use crate::{
@@ -28,10 +32,11 @@ use index::Query;
 use kernel::{
     fmt,
     prelude::*,
-    sync::{Arc, Mutex, SpinLockIrq},
+    sync::{Arc, CondVar, Mutex, SpinLockIrq},
     uaccess::UserPtr,
 };
 use ledger::{Ledger, Limits};
+use revoke::DeregJobs;
 
 /// Bytes of the calling process or of the kernel, for a [`Cache`].
 #[derive(Clone, Copy)]
@@ -54,8 +59,8 @@ impl CacheRange {
     /// # Safety
     ///
     /// Once this is leased, the bytes stay allocated and no reference covers them, until every
-    /// lease on any of them is dropped and a later [`Cache::flush`] of them has succeeded. Once
-    /// the cache is released, `ENODEV` counts as that.
+    /// lease on any of them is dropped and a later [`Cache::flush`] of them has succeeded, or
+    /// given `ENODEV`.
     #[inline]
     pub unsafe fn kernel(start: *mut u8, len: usize) -> Self {
         let (start, user) = (start.addr(), false);
@@ -91,10 +96,14 @@ pub(crate) struct CacheInner {
     domain: Arc<DomainInner>,
     limits: Limits,
     reaper: Job,
+    dereg_jobs: DeregJobs,
     /// Some key could not be killed.
     leaked: Hint<bool>,
     #[pin]
     ledger: FlagsLock<Ledger>,
+    /// Signalled when a revocation ends, or needs its MR destroyed.
+    #[pin]
+    key_changed: CondVar,
     /// Held from taking an entry out of the ledger until its key is dead.
     #[pin]
     reaping: Mutex<()>,
@@ -118,6 +127,7 @@ impl Resource for CacheInner {
         drop(shrinker);
         drop(queue);
         self.reaper.stop();
+        self.dereg_jobs.stop();
         // The owners are released, so every entry is idle or doomed.
         self.evict(usize::MAX);
         pin_caches::remove(self.node.id());
@@ -130,7 +140,8 @@ impl Resource for CacheInner {
             " max_entries={} max_bytes={}",
             limits.entries, limits.bytes
         )?;
-        write!(f, " covering={}", u8::from(limits.covering))
+        write!(f, " covering={}", u8::from(limits.covering))?;
+        write!(f, " lazy_remote={}", u8::from(limits.lazy_remote))
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
@@ -143,8 +154,8 @@ impl Resource for CacheInner {
 
 /// Registrations of one domain, which its [`CacheOwner`](crate::CacheOwner)s lease and share.
 ///
-/// A released registration stays cached, and **its key goes on working**, until it is evicted or
-/// flushed, or its process changes the mapping.
+/// Released memory stays pinned and mapped until it is evicted or flushed, or its process changes
+/// the mapping. A remote key belongs to one owner, and dies with that owner's last lease on it.
 #[derive(Clone)]
 pub struct Cache(pub(crate) Handle<CacheInner>);
 
@@ -153,9 +164,9 @@ impl_destroy!(Cache);
 impl Cache {
     /// Removes every entry that overlaps `range`, and returns how many those were. Sleeps.
     ///
-    /// On return, no removed entry has a working key unless it is still leased. Fails with
-    /// `ENODATA`, `EOVERFLOW` or `ESRCH` for the range, with `ENODEV`, or with `ENOTRECOVERABLE` if
-    /// any key of the cache could never be killed.
+    /// On return, no removed entry has a working key unless it is still leased. That also
+    /// holds with `ENODEV`. Fails with `ENODATA`, `EOVERFLOW` or `ESRCH` for the range, or with
+    /// `ENOTRECOVERABLE` if any key of the cache could never be killed.
     pub fn flush(&self, range: CacheRange) -> Result<usize> {
         self.0.flush(range)
     }

@@ -10,9 +10,10 @@
 
 need_link
 need_mock_dma
-plan $((CACHE_CASES + 4))
+plan $((2 * CACHE_CASES + 4))
 before=$(pinned_pages)
 require "the test ULP loads" load_modules ibal_mock ibal_test_regions
 run_cache_cases mock_iommu
+LAZY=1 run_cache_cases mock_iommu
 run_cases cache_cases mock_iommu device_refuses failed_pin_as_enomem
 check_equal "no page stays pinned" "$before" "$(pinned_pages)"

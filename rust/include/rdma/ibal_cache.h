@@ -9,13 +9,18 @@
 /**
  * DOC: Leases
  *
+ * A remote key belongs to one owner, and dies when that owner releases its last
+ * lease on it, or is torn down. The memory stays pinned and mapped, and the next
+ * lease gets a fresh key. Keys without remote rights are shared by all owners,
+ * and stay valid until the entry is evicted or flushed, or its process changes
+ * the mapping.
+ *
  * The caller sees its own work requests with a lease's keys completed before it
- * releases the lease or ends its owner. The keys go on working after that, until
- * the entry is evicted or flushed, or its process changes the mapping.
+ * releases the lease or ends its owner.
  *
  * ibal cannot see kernel memory being freed. The caller keeps it allocated until
  * every lease on it is released and a later ibal_cache_flush() of it has
- * succeeded. Once the cache is released, -ENODEV counts as that.
+ * succeeded, or given -ENODEV.
  */
 
 struct ibal_cache;
@@ -32,21 +37,33 @@ enum ibal_space {
 };
 
 /**
+ * enum ibal_cache_flags - the options of a cache
+ * @IBAL_CACHE_UNSAFE_LAZY_REMOTE: let a remote key outlive its release, until
+ *	its entry leaves or its owner is torn down. This is unsafe: until then a
+ *	peer can reach memory that was released. No other owner gets the key.
+ */
+enum ibal_cache_flags {
+	IBAL_CACHE_UNSAFE_LAZY_REMOTE = 1 << 0,
+};
+
+/**
  * struct ibal_cache_attr - the attributes of a cache
  * @max_entries: the most entries, leased and stale ones included; 1,024 by
  *	default, and up to 1,048,576
  * @max_bytes: the most that they pin, each counted in whole pages; 256 MiB by
  *	default
- * @covering: any entry serves that has at least the range and the rights, so a
- *	key may open more to a peer than was asked. By default that holds only
- *	among entries without remote rights, and the others must match exactly.
- * @via: where fast registrations are posted
+ * @covering: a request with remote rights is served by any entry that has at
+ *	least its range and rights, so a key may open more to a peer than was
+ *	asked. By default the range and the remote rights must match exactly.
+ * @via: where fast registrations and invalidations are posted
+ * @flags: &enum ibal_cache_flags
  */
 struct ibal_cache_attr {
 	u32 max_entries;
 	size_t max_bytes;
 	bool covering;
 	struct ibal_supplied_queue via;
+	u32 flags;
 };
 
 /**
@@ -78,8 +95,8 @@ struct ibal_cache *ibal_cache_create(struct ibal_domain *domain,
  * @start: its first byte
  * @length: the number of bytes
  *
- * On return, no removed entry has a working key unless it is still leased. Those
- * leases are stale, and their keys die in the background once they are released.
+ * On return, even of -ENODEV, no removed entry has a working key unless it is
+ * still leased. Those leases are stale, and their entries end once they are released.
  *
  * Context: As for ibal_region_user().
  * Return: How many entries were removed; -ENODATA, -EOVERFLOW or -ESRCH for the
@@ -93,8 +110,8 @@ int ibal_cache_flush(struct ibal_cache *cache, enum ibal_space space, unsigned l
  * ibal_cache_owner_create() - make an owner, for a connection or a socket
  * @cache: a handle, borrowed
  *
- * Tearing the owner down releases all its leases. They do not hold it, and make
- * ibal_try_destroy() give -EBUSY.
+ * Tearing the owner down releases all its leases, and kills all its remote keys,
+ * lazy ones too. Leases do not hold it, and make ibal_try_destroy() give -EBUSY.
  *
  * Context: Sleeps.
  * Return: As for ibal_cache_create().
@@ -151,10 +168,32 @@ bool ibal_lease_is_stale(struct ibal_cache_owner *owner, const struct ibal_lease
  * @owner: the handle that it came from, borrowed
  * @lease: the lease
  *
- * Context: Any context.
- * Return: 0, also once the owner is torn down; or -EINVAL if @lease is released
- * already or is not of @owner.
+ * With a return of 0, a remote key is dead, unless another lease of @owner has
+ * it or the cache is lazy. That also holds during and after @owner's teardown.
+ *
+ * Context: Sleeps if @lease has remote rights and the cache is not lazy; for user
+ * memory, not under the lock of one of its pages. Otherwise any context.
+ * Return: 0; -EINVAL if @lease is released already or is not of @owner; or
+ * -ENOTRECOVERABLE if the device would not kill the key, or after @owner's
+ * teardown any key of the cache. The lease has then ended, and its memory stays
+ * pinned and mapped for good: never reuse it.
  */
 int ibal_lease_release(struct ibal_cache_owner *owner, struct ibal_lease *lease);
+
+/**
+ * ibal_lease_release_async() - ibal_lease_release(), without waiting
+ * @owner: the handle that it came from, borrowed
+ * @lease: the lease. It is not needed after this call, and @done may free it.
+ * @done: called once if this gives -EINPROGRESS, with 0 or -ENOTRECOVERABLE. It is
+ *	never called from within this call, and always before @owner is released.
+ *	It may sleep, which delays only the other callbacks of @owner.
+ * @context: passed to @done
+ *
+ * Context: Any context. It allocates nothing.
+ * Return: -EINPROGRESS if the key has yet to die; or else as ibal_lease_release(),
+ * and @done is not called.
+ */
+int ibal_lease_release_async(struct ibal_cache_owner *owner, struct ibal_lease *lease,
+			     void (*done)(void *context, int err), void *context);
 
 #endif /* _RDMA_IBAL_CACHE_H */

@@ -52,7 +52,8 @@ enum ibal_ordering {
  *	memory a random one
  * @length: the number of bytes
  * @lkey: the local key
- * @rkey: the remote key. A peer must not invalidate it.
+ * @rkey: the remote key. If a peer invalidates it, both keys stop working, and
+ *	ending the region or the lease still succeeds.
  * @ordering: how accesses through the keys are ordered
  */
 struct ibal_extent {

@@ -4,6 +4,7 @@
 
 use super::{
     ledger::{Ledger, Limits},
+    revoke::DeregJobs,
     Cache, CacheInner, Tools,
 };
 use crate::{
@@ -26,13 +27,14 @@ use kernel::{
     page::PAGE_SIZE,
     prelude::*,
     static_lock_class,
-    sync::{new_mutex, new_spinlock_irq, Arc},
+    sync::{new_condvar, new_mutex, new_spinlock_irq, Arc},
 };
 
 const DEFAULTS: Limits = Limits {
     entries: 1024,
     bytes: 256 << 20,
     covering: false,
+    lazy_remote: false,
 };
 const MAX_ENTRIES: u32 = 1 << 20;
 
@@ -72,10 +74,19 @@ impl<'a> CacheBuilder<'a> {
         self
     }
 
-    /// Lets any entry serve that has at least the range and the permissions. A lease's key may then
-    /// open more to a peer than was asked.
+    /// Lets any entry with remote permissions serve a request for fewer bytes, or for fewer remote
+    /// permissions. A lease's key may then open more to a peer than was asked.
     pub fn covering(mut self, covering: bool) -> Self {
         self.limits.covering = covering;
+        self
+    }
+
+    /// Lets a remote key outlive its release, until its entry leaves or its owner is torn down. A
+    /// remote hit is then as cheap as a local one.
+    ///
+    /// Until then a peer can reach memory that was released. No other owner gets the key.
+    pub fn lazy_remote(mut self, lazy_remote: bool) -> Self {
+        self.limits.lazy_remote = lazy_remote;
         self
     }
 
@@ -109,14 +120,17 @@ impl<'a> CacheBuilder<'a> {
                 domain: domain.clone(),
                 limits,
                 reaper,
+                dereg_jobs: DeregJobs::new()?,
                 leaked: Hint::new(false),
                 ledger <- FlagsLock::new(ledger, c"ibal::Cache", static_lock_class!()),
+                key_changed <- new_condvar!("ibal::Cache::key_changed"),
                 reaping <- new_mutex!((), "ibal::Cache::reaping"),
                 tools <- new_spinlock_irq!(tools, "ibal::Cache::tools"),
             })
         };
         let cache = Place::under(domain.node()).create(init, |cache| {
             cache.reaper.start(cache.clone());
+            cache.dereg_jobs.start(cache)?;
             let shrinker = Shrinker::register(c"ibal-cache", cache.clone())?;
             cache.tools.lock().shrinker = Some(shrinker);
             pin_caches::add(cache.node.id(), cache.clone())

@@ -12,10 +12,13 @@ use crate::{
         transfer::{Access, Registered, Sealed},
     },
     object::{impl_destroy, Handle, Unsealed},
+    sys::inline_fn::InlineFn,
 };
+use core::mem::ManuallyDrop;
 use kernel::{prelude::*, sync::Arc};
 
-/// A connection's or a socket's share in a [`Cache`]. Tearing it down releases all its leases.
+/// A connection's or a socket's share in a [`Cache`]. Tearing it down releases all its leases,
+/// and kills all its remote keys.
 ///
 /// Leases hold it only during a transfer, and make
 /// [`Destroy::try_destroy`](crate::Destroy::try_destroy) fail.
@@ -60,7 +63,11 @@ impl CacheOwner {
     }
 }
 
-/// One use of a cache's entry. Dropping it, in any context but NMI, releases it.
+/// One use of a cache's entry.
+///
+/// Dropping it, in any context but NMI, releases it. A remote key's invalidation then starts at
+/// once, and the memory stays pinned and mapped until that ends. To know when the peer is shut out,
+/// use [`CacheLease::release`] or [`CacheLease::release_async`].
 ///
 /// # Invariants
 ///
@@ -84,13 +91,58 @@ impl CacheLease {
     pub fn is_stale(&self) -> bool {
         self.owner.is_stale(self.grant.slot, self.grant.serial)
     }
+
+    /// Releases the lease. On success its remote key is dead, unless another lease of the same
+    /// owner has it, or the cache is [lazy](crate::CacheBuilder::lazy_remote).
+    ///
+    /// Sleeps with remote permissions, in a cache that is not lazy. Fails with `ENOTRECOVERABLE` if
+    /// the device will not kill the key; the memory then stays pinned and mapped for good.
+    #[inline]
+    pub fn release(self) -> Result {
+        let (owner, Grant { slot, serial, .. }) = self.into_parts();
+        match owner.give_back(slot, serial) {
+            true => Ok(()),
+            false => owner.revoke(slot, serial),
+        }
+    }
+
+    /// Like [`CacheLease::release`], in any context but NMI. It allocates nothing.
+    ///
+    /// `done` gets the outcome: within this call if there is nothing to wait for, and otherwise in
+    /// a thread that may sleep, before the owner is released. It may capture up to 192 bytes.
+    pub fn release_async(self, done: impl FnOnce(Result) + Send + 'static) {
+        let mut place = InlineFn::empty();
+        place.put(move |outcome: &Result| done(*outcome));
+        self.release_then(&mut place);
+    }
+
+    #[inline(never)]
+    fn release_then(self, done: &mut InlineFn<Result>) {
+        let (owner, Grant { slot, serial, .. }) = self.into_parts();
+        let outcome = match owner.give_back(slot, serial) {
+            true => Ok(()),
+            false => owner.revoke_async(slot, serial, Some(done)),
+        };
+        // SAFETY: `&mut` gives exclusive access. If the owner took the closure, this does nothing.
+        unsafe { InlineFn::run(done, &outcome, &|| ()) };
+    }
+
+    #[inline]
+    fn into_parts(self) -> (Arc<OwnerInner>, Grant) {
+        let this = ManuallyDrop::new(self);
+        // SAFETY: `this` is never dropped, so the reference moves out of it.
+        (unsafe { core::ptr::read(&this.owner) }, this.grant)
+    }
 }
 
 impl Drop for CacheLease {
     #[inline]
     fn drop(&mut self) {
-        // By the invariant, it cannot fail.
-        let _ = self.owner.give_back(self.grant.slot, self.grant.serial);
+        let Grant { slot, serial, .. } = self.grant;
+        if !self.owner.give_back(slot, serial) {
+            // A key that cannot be killed is logged and counted, and fails a later flush.
+            let _ = self.owner.revoke_async(slot, serial, None);
+        }
     }
 }
 

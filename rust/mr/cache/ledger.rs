@@ -5,6 +5,10 @@
 //! A slot is *free*, *reserved* by a miss, *cached* or *removed*. The last two may be leased. If not,
 //! a cached one is idle, and a removed one is doomed or away with whoever holds `reaping`.
 
+mod keys;
+
+pub(super) use keys::{KeyMemory, KeyState, Revocation, Revocations};
+
 use super::{
     holds::Holds,
     index::{Index, Query, Request, Seed},
@@ -13,10 +17,12 @@ use super::{
 };
 use crate::{
     mr::lasting::terms::{Extent, Permissions},
+    object::Node,
     sys::{address_space::SpaceId, memory::AnyVec, random, span::Span},
     verbs::mr::PageList,
 };
 use kernel::{page::PAGE_SIZE, prelude::*};
+use keys::Keys;
 
 /// How many of the oldest entries are searched for one of a given process.
 const OLDEST: usize = 64;
@@ -26,6 +32,14 @@ pub(super) struct Limits {
     pub(super) entries: u32,
     pub(super) bytes: usize,
     pub(super) covering: bool,
+    pub(super) lazy_remote: bool,
+}
+
+impl Limits {
+    /// Whether the key of a lease with `permissions` dies with its owner's last lease on it.
+    pub(super) fn revokes(&self, permissions: Permissions) -> bool {
+        permissions.remote() != 0 && !self.lazy_remote
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,10 +54,16 @@ struct Slot {
     request: Request,
     extent: Extent,
     state: State,
-    /// The holds that owners have on it.
+    key: KeyState,
+    pinned_by_provider: bool,
+    /// The holds that owners have on it, and one while its key is being revoked.
     holds: u32,
-    /// Tells this use of the slot from all others of this cache.
+    /// Tells this use of the slot, or this key of it, from all others of this cache.
     serial: u64,
+    /// The ID of the owner that has, or last had, its remote key.
+    owner: u64,
+    /// The number of its last revocation.
+    revocation: u64,
     entry: Option<Entry>,
 }
 
@@ -70,6 +90,7 @@ pub(super) struct Ledger {
     slots: AnyVec<Slot>,
     lists: Lists,
     index: Index,
+    keys: Keys,
     /// The pages of all slots that are not free.
     bytes: usize,
     last_serial: u64,
@@ -94,8 +115,12 @@ impl Ledger {
                 request,
                 extent: Extent::EMPTY,
                 state: State::Free,
+                key: KeyState::Local,
+                pinned_by_provider: false,
                 holds: 0,
                 serial: 0,
+                owner: 0,
+                revocation: 0,
                 entry: None,
             })?;
         }
@@ -103,9 +128,10 @@ impl Ledger {
             slots,
             lists: Lists::new(limits.entries)?,
             index: Index::new(count)?,
+            keys: Keys::default(),
             bytes: 0,
             // A lease of another cache should match nothing here.
-            last_serial: u64::from(random::next_u32()) << 31,
+            last_serial: u64::from(random::next_u32()) << 30,
             limits,
             counts: Counts::default(),
         })
@@ -142,16 +168,38 @@ impl Ledger {
 
     /// A cached slot for exactly `query` that `wanted` accepts.
     #[inline(always)]
-    pub(super) fn find_exact(&self, query: Query, wanted: impl Fn(u32) -> bool) -> Option<u32> {
+    fn find_exact(&self, query: Query, wanted: impl Fn(u32, &Slot) -> bool) -> Option<u32> {
         self.index.exact(query, |slot| {
             let found = self.slots.get(slot as usize);
-            found.is_some_and(|found| found.request.query() == query) && wanted(slot)
+            found.is_some_and(|found| found.request.query() == query && wanted(slot, found))
         })
     }
 
-    /// Any cached slot that may serve `request`, and that is among those `held`, if that is given.
-    pub(super) fn find(&self, request: &Request, held: Option<&Holds>) -> Option<u32> {
-        let wanted = |slot| held.is_none_or(|held| held.has(slot));
+    /// A cached slot for exactly `query` that is local, or has a lazy key of `owner`.
+    #[inline(always)]
+    pub(super) fn find_ready(&self, query: Query, owner: &Node) -> Option<u32> {
+        self.find_exact(query, |_, slot| {
+            slot.key == KeyState::Local || (slot.key == KeyState::Lazy && slot.owner == owner.id())
+        })
+    }
+
+    /// Any cached slot whose key may serve `request` of `owner`, and that is among those `held`, if
+    /// that is given.
+    pub(super) fn find(&self, request: &Request, owner: u64, held: Option<&Holds>) -> Option<u32> {
+        self.search(request, held, |slot| {
+            slot.key == KeyState::Local || slot.has_key_of(owner)
+        })
+    }
+
+    /// Any cached slot with the range and rights for `request` that is `usable`, and among those
+    /// `held`, if that is given.
+    fn search(
+        &self,
+        request: &Request,
+        held: Option<&Holds>,
+        usable: impl Fn(&Slot) -> bool,
+    ) -> Option<u32> {
+        let wanted = |index, slot: &Slot| usable(slot) && held.is_none_or(|held| held.has(index));
         let (mut query, asked, covering) =
             (request.query(), request.permissions, self.limits.covering);
         if let Some(slot) = self.find_exact(query, wanted) {
@@ -162,7 +210,10 @@ impl Ledger {
             query.flags |= Permissions::LOCAL_WRITE.flags();
             return self.find_exact(query, wanted);
         }
-        let suit = move |has: Permissions| has.contains(asked) && (covering || has.remote() == 0);
+        // A local lease never holds a remote key, whose life it would prolong.
+        let suit = move |has: Permissions| {
+            has.contains(asked) && (has.remote() == 0) == (asked.remote() == 0)
+        };
         let serves = |&slot: &u32| {
             self.slots.get(slot as usize).is_some_and(|slot| {
                 let has = &slot.request;
@@ -170,13 +221,15 @@ impl Ledger {
                     && has.space == request.space
                     && has.span.covers(request.span)
                     && suit(has.permissions)
+                    && usable(slot)
             })
         };
         // A match is both larger and held, so the search can end with the shorter of those lists.
         let mut places = held.map(Holds::places);
         for has in Permissions::ALL.into_iter().filter(|&has| suit(has)) {
             for slot in self.index.covering(request, has) {
-                if wanted(slot) {
+                let found = self.slots.get(slot as usize);
+                if found.is_some_and(|found| wanted(slot, found)) {
                     return Some(slot);
                 }
                 if let Some(slot) = places.as_mut()?.next()?.filter(serves) {
@@ -238,10 +291,12 @@ impl Ledger {
         slot.is_some_and(|slot| slot.state == State::Removed)
     }
 
-    /// Leases a reserved slot to one owner, and caches it unless it is spoilt.
+    /// Leases a reserved slot to one owner, and caches it unless it is spoilt. A remote key still
+    /// has to be issued.
     pub(super) fn publish(&mut self, index: u32, entry: Entry, seed: Seed) -> Option<Grant> {
         let slot = self.slots.get_mut(index as usize)?;
         (slot.extent, slot.holds) = (entry.extent(), 1);
+        slot.pinned_by_provider = entry.is_pinned_by_provider();
         slot.entry = Some(entry);
         if slot.state == State::Reserved {
             slot.state = State::Cached;
@@ -252,6 +307,7 @@ impl Ledger {
 
     /// Frees a slot that is reserved or away, and whose watch has ended.
     pub(super) fn free(&mut self, index: u32) {
+        self.forget_key(index);
         if let Some(slot) = self.slots.get_mut(index as usize) {
             (slot.state, slot.serial) = (State::Free, 0);
             self.bytes -= slot.request.span.whole_pages().size();

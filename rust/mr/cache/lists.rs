@@ -12,9 +12,11 @@ pub(super) enum List {
     Idle,
     /// Neither cached nor leased, but still registered.
     Doomed,
+    /// Its remote key is on its way out, the oldest first.
+    Revoking,
 }
 
-const LISTS: u32 = 3;
+const LISTS: u32 = 4;
 
 #[derive(Clone, Copy)]
 struct Link {

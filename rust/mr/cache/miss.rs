@@ -4,6 +4,8 @@
 
 use super::{
     index::{Request, Seed},
+    ledger::Revocations,
+    revoke::Invalidation,
     CacheInner,
 };
 use crate::{
@@ -42,13 +44,24 @@ impl Changed for Lookout {
 
 /// What a slot has outside the cache's lock. It must be given to [`CacheInner::end`].
 pub(super) struct Entry {
-    registration: Registration,
+    /// `None` while a thread gives it a fresh key, or destroys its MR.
+    pub(super) registration: Option<Registration>,
+    /// The user pages of a fast registration, for the entries of other owners to share.
+    pub(super) pins: Option<Arc<Backing>>,
+    /// `None` while it is submitted, and if no release invalidates the key.
+    pub(super) invalidation: Option<KBox<Invalidation>>,
     watch: Option<Watch<Lookout>>,
 }
 
 impl Entry {
     pub(super) fn extent(&self) -> Extent {
-        self.registration.extent
+        let registration = self.registration.as_ref();
+        registration.map_or(Extent::EMPTY, |registration| registration.extent)
+    }
+
+    pub(super) fn is_pinned_by_provider(&self) -> bool {
+        let registration = self.registration.as_ref();
+        registration.is_some_and(Registration::is_pinned_by_provider)
     }
 }
 
@@ -133,15 +146,19 @@ impl CacheInner {
             turn = turn.saturating_add(1);
             // The verdict is one step, in which nobody is ending an entry. Between two steps,
             // others could take the room that an ending has made, and leave idle entries in it.
-            let mut slot = None;
+            let (mut slot, mut revoking) = (None, None);
             let made_room = self.reap_one(|ledger| {
                 slot = ledger.reserve(request);
+                revoking = ledger.oldest_revocation(Revocations::All, u64::MAX);
                 if slot.is_none() {
                     ledger.doom_one();
                 }
             });
-            if slot.is_some() || !made_room {
+            if slot.is_some() || (!made_room && revoking.is_none()) {
                 return slot.ok_or(ENOSPC);
+            }
+            if !made_room {
+                self.wait_for_revocations(Revocations::All);
             }
         }
     }
@@ -154,26 +171,49 @@ impl CacheInner {
         reclaim::afford_more(overhead)?;
         // SAFETY: The cache ends all its entries when it is released, before the domain is.
         let target = unsafe { Target::new(&this.domain, request.permissions, false) }?;
-        let (span, queue) = (request.span, &mut || this.queue());
-        if request.space != SpaceId::KERNEL {
+        let (span, revokes) = (request.span, this.limits.revokes(request.permissions));
+        let invalidation = revokes.then(|| Invalidation::new(this, slot)).transpose()?;
+        let (watch, registration) = if request.space == SpaceId::KERNEL {
+            // SAFETY: A kernel range comes from `CacheRange::kernel`, whose contract covers this.
+            let backing = unsafe { Backing::kernel(span, u32::MAX) }?;
+            (None, target.register(&backing, &mut || this.queue())?)
+        } else {
             let cache = this.clone();
-            let watch = Some(Watch::new(span, Lookout { cache, slot })?);
-            let registration = target.register_user(span, queue)?;
-            return Ok(Entry {
-                registration,
-                watch,
-            });
-        }
-        // SAFETY: A kernel range comes from `CacheRange::kernel`, whose contract covers this.
-        let backing = unsafe { Backing::kernel(span, u32::MAX) }?;
-        let (registration, watch) = (target.register(&backing, queue)?, None);
+            let watch = Watch::new(span, Lookout { cache, slot })?;
+            (Some(watch), this.register_user(&target, request)?)
+        };
         Ok(Entry {
-            registration,
+            pins: registration.backing().filter(|_| watch.is_some()).cloned(),
+            registration: Some(registration),
+            invalidation,
             watch,
         })
     }
 
-    fn queue(&self) -> Result<Handle<RegQp>> {
+    /// Registers whatever the calling process has now. The caller is watching the range already.
+    fn register_user(&self, target: &Target<'_>, request: &Request) -> Result<Registration> {
+        let (span, permissions) = (request.span, request.permissions);
+        let pin = || {
+            // An entry that is still cached has seen no change, and our watch sees any later one.
+            let shared = self.ledger.lock().pins_for(request);
+            shared.map_or_else(|| Backing::user(span, permissions.writes()), Ok)
+        };
+        if !target.provider_pins() {
+            return target.by_queue(&pin()?, &mut || self.queue());
+        }
+        // Only a fast registration can lose its key and keep its pages. Without a queue that works,
+        // the provider's own MR still serves until the release.
+        let has_queue = || !self.domain.adapter.is_iwarp() || self.tools.lock().queue.is_some();
+        if self.limits.revokes(permissions) && target.can_fast_register(span) && has_queue() {
+            match target.by_queue(&pin()?, &mut || self.queue()) {
+                Err(error) if error != ENOMEM && error != ENOTRECOVERABLE => {}
+                outcome => return outcome,
+            }
+        }
+        target.by_provider(span)
+    }
+
+    pub(super) fn queue(&self) -> Result<Handle<RegQp>> {
         if let Some(queue) = self.tools.lock().queue.clone() {
             return Ok(queue);
         }
@@ -190,10 +230,12 @@ impl CacheInner {
     /// As for [`Registration::end`].
     pub(super) unsafe fn end(&self, slot: u32, entry: Entry) {
         drop(entry.watch);
-        // SAFETY: The contracts are the same.
-        if unsafe { entry.registration.end(&self.domain) }.is_err() {
+        // SAFETY: The caller vouches for the work requests.
+        let end = |registration: Registration| unsafe { registration.end(&self.domain) };
+        if entry.registration.map_or(Ok(()), end).is_err() {
             self.leaked.set(true);
         }
+        drop((entry.pins, entry.invalidation));
         let mut ledger = self.ledger.lock();
         ledger.free(slot);
         ledger.counts.ended += 1;

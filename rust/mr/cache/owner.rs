@@ -2,19 +2,28 @@
 
 //! An owner, and its count of leases on each entry.
 
+mod release;
+
 pub(crate) use super::ledger::Grant;
 
 use super::{
     holds::Holds,
     index::{Query, Request},
-    ledger::Ledger,
+    ledger::{KeyMemory, Ledger},
     miss::Made,
     CacheInner, CacheRange,
 };
 use crate::{
-    mr::lasting::transfer::Transfers,
+    mr::lasting::{
+        registration::{Registration, Target},
+        transfer::Transfers,
+    },
     object::{Handle, Kind, Node, Place, Resource},
-    sys::{address_space::SpaceId, span::Span},
+    sys::{
+        address_space::SpaceId,
+        span::Span,
+        work::{Job, Run},
+    },
     verbs::kinds,
 };
 use kernel::{
@@ -22,6 +31,7 @@ use kernel::{
     sync::{Arc, LockedBy},
     task::might_sleep,
 };
+use release::REVOCABLE;
 
 /// Why an attempt under the lock gave no lease.
 enum Snag {
@@ -37,6 +47,8 @@ pub(crate) struct OwnerInner {
     pub(super) cache: Arc<CacheInner>,
     /// `None` once the owner is released.
     held: LockedBy<Option<Holds>, Ledger>,
+    /// Calls the callbacks of releases.
+    pub(super) callback_job: Job,
     #[pin]
     pub(super) transfers: Transfers,
 }
@@ -48,10 +60,16 @@ impl OwnerInner {
                 node,
                 cache: cache.clone(),
                 held: LockedBy::new(&cache.ledger, Some(Holds::new()?)),
+                callback_job: Job::on(cache.node.owner().threads().callbacks())?,
                 transfers <- Transfers::new(),
             })
         };
-        Place::under(&cache.node).create(init, |_| Ok(()))
+        Place::under(&cache.node).create(init, |owner| {
+            owner
+                .callback_job
+                .start(owner.node.callbacks(owner.clone())?);
+            Ok(())
+        })
     }
 
     #[inline(always)]
@@ -81,10 +99,11 @@ impl OwnerInner {
 
     fn hit(&self, request: &Request) -> Result<Grant, Snag> {
         let ledger = &mut *self.cache.ledger.lock();
-        let slot = ledger.find(request, None);
+        let slot = ledger.find(request, self.node.id(), None);
         let grant = self.share(ledger, slot, Some(request.span));
         ledger.counts.hits += u64::from(grant.is_ok());
-        ledger.counts.misses += u64::from(slot.is_none());
+        let may_rekey = self.cache.limits.revokes(request.permissions);
+        ledger.counts.misses += u64::from(slot.is_none() && !may_rekey);
         grant
     }
 
@@ -97,9 +116,9 @@ impl OwnerInner {
         deliver: impl FnOnce(Grant) -> T,
     ) -> Result<T> {
         let query = self.query(range, flags)?;
-        // An exact hit is on its own here, so that it stays short.
+        // An exact hit that is local or lazy is on its own here, so that it stays short.
         let mut ledger = self.cache.ledger.lock();
-        let slot = ledger.find_exact(query, |_| true);
+        let slot = ledger.find_ready(query, &self.node);
         if let Ok(grant) = self.share(&mut ledger, slot, None) {
             ledger.counts.hits = ledger.counts.hits.wrapping_add(1);
             return Ok(deliver(grant));
@@ -125,12 +144,25 @@ impl OwnerInner {
             len,
             flags,
         })?;
-        self.obtain(&request).map(deliver)
+        Ok(deliver(self.marked(self.obtain(&request)?, &request)))
+    }
+
+    fn marked(&self, mut grant: Grant, request: &Request) -> Grant {
+        if self.cache.limits.revokes(request.permissions) {
+            grant.serial |= REVOCABLE;
+        }
+        grant
     }
 
     fn obtain(&self, request: &Request) -> Result<Grant> {
         loop {
-            match self.hit(request) {
+            let found = match self.hit(request) {
+                Err(Snag::Absent) if self.cache.limits.revokes(request.permissions) => {
+                    self.rekey(request, KeyMemory::new(GFP_KERNEL)?)
+                }
+                found => found,
+            };
+            match found {
                 Ok(grant) => return Ok(grant),
                 Err(Snag::Absent) => return self.miss(request),
                 Err(Snag::Cramped(capacity)) => self.grow(capacity)?,
@@ -146,15 +178,66 @@ impl OwnerInner {
         held.ok_or(ENODEV).map(|held| held.grow_into(&mut larger))
     }
 
+    /// Gives a cached entry whose last key is dead a fresh one. Sleeps.
+    ///
+    /// If that fails, the entry goes, and a miss has to find out why.
+    fn rekey(&self, request: &Request, memory: KeyMemory) -> Result<Grant, Snag> {
+        let _pass = self.node.enter().map_err(|_| Snag::Closed)?;
+        let cache = &self.cache;
+        let mut ledger = cache.ledger.lock();
+        let slot = loop {
+            match ledger.find_invalid(request) {
+                Some(slot) => break slot,
+                // That ends sooner than a second entry could be made.
+                None if ledger.is_invalidating(request) => cache.key_changed.wait(&mut ledger),
+                None => {
+                    ledger.counts.misses += 1;
+                    return Err(Snag::Absent);
+                }
+            }
+        };
+        self.hold(&mut ledger, slot)?;
+        let (mut registration, permissions) = ledger.begin_rekey(slot).ok_or(Snag::Absent)?;
+        drop(ledger);
+        let rekey = |registration: &mut Registration| {
+            // SAFETY: The cache ends all its entries when it is released, before the domain is.
+            let target = unsafe { Target::new(&cache.domain, permissions, false) }?;
+            // SAFETY: The slot was idle, with its last key invalidated, and these are its rights.
+            unsafe { target.rekey(registration, cache.queue()?.arc()) }
+        };
+        let rekeyed = rekey(&mut registration);
+
+        let mut ledger = cache.ledger.lock();
+        ledger.restore(slot, registration);
+        if rekeyed.is_ok() {
+            ledger.counts.hits += 1;
+            let grant = ledger.issue_key(slot, request, self.node.id(), memory);
+            return grant.ok_or(Snag::Absent);
+        }
+        ledger.counts.misses += 1;
+        ledger.queue_destruction(slot);
+        if let Some(held) = self.held.access_mut(&mut ledger) {
+            held.take(slot);
+        }
+        ledger.leave(slot);
+        // Nobody was given the key, so a failure concerns only a later flush.
+        let _ = cache.destroy_queued(ledger, slot);
+        Err(Snag::Absent)
+    }
+
     fn miss(&self, request: &Request) -> Result<Grant> {
         let _pass = self.node.enter()?;
+        let is_remote = request.permissions.remote() != 0;
+        let memory = is_remote.then(|| KeyMemory::new(GFP_KERNEL)).transpose()?;
         // SAFETY: The cache outlasts its owner's gate, and every path below publishes or ends it.
         let Made { slot, entry, seed } = unsafe { CacheInner::make(&self.cache, request) }?;
         let error = loop {
             let mut ledger = self.cache.ledger.lock();
             let held = self.hold(&mut ledger, slot);
             if held.is_ok() {
-                return ledger.publish(slot, entry, seed).ok_or(EINVAL);
+                let grant = ledger.publish(slot, entry, seed);
+                let issue = |memory| ledger.issue_key(slot, request, self.node.id(), memory);
+                return memory.map_or(grant, issue).ok_or(EINVAL);
             }
             drop(ledger);
             let Err(Snag::Cramped(capacity)) = held else {
@@ -173,38 +256,37 @@ impl OwnerInner {
         let request = &Request::new(self.query(range, flags)?)?;
         let ledger = &mut *self.cache.ledger.lock();
         let held = self.held.access(ledger).as_ref().ok_or(ENODEV)?;
-        let slot = ledger.find(request, Some(held));
+        let slot = ledger.find(request, self.node.id(), Some(held));
         self.share(ledger, slot, Some(request.span))
+            .map(|grant| self.marked(grant, request))
             .map_err(|snag| match snag {
                 Snag::Closed => ENODEV,
                 Snag::Absent | Snag::Cramped(_) => ENOENT,
             })
     }
 
-    /// Fails with `EINVAL` for a lease that the owner does not have, unless the owner is going.
-    #[inline(always)]
-    pub(crate) fn give_back(&self, slot: u32, serial: u64) -> Result {
-        let mut ledger = self.cache.ledger.lock();
-        if ledger.is_cached(slot, serial).is_none() {
-            return self.excuse_unknown_lease();
-        }
-        let held = self.held.access_mut(&mut ledger).as_mut();
-        let Some(ended) = held.and_then(|held| held.take(slot)) else {
-            return self.excuse_unknown_lease();
-        };
-        if ended && ledger.leave(slot) {
-            self.cache.wake_reaper(ledger);
-        }
-        Ok(())
-    }
-
-    #[cold]
-    fn excuse_unknown_lease(&self) -> Result {
-        (!self.node.is_live()).then_some(()).ok_or(EINVAL)
-    }
-
     pub(crate) fn is_stale(&self, slot: u32, serial: u64) -> bool {
+        let serial = serial & !REVOCABLE;
         !self.node.is_live() || self.cache.ledger.lock().is_cached(slot, serial) != Some(true)
+    }
+
+    fn end_holds(&self) {
+        // The holds stay in place until each ends, so that a lease which is released meanwhile
+        // has ended by the time that a flush follows.
+        let mut place = 0;
+        loop {
+            might_sleep();
+            let mut ledger = self.cache.ledger.lock();
+            let held = self.held.access_mut(&mut ledger);
+            let Some(holds) = held.as_mut().filter(|holds| !holds.is_empty()) else {
+                let _emptied = held.take();
+                return self.cache.wake_reaper(ledger);
+            };
+            match holds.end_at(place) {
+                Some(slot) => _ = ledger.leave(slot),
+                None => place = place.wrapping_add(1),
+            }
+        }
     }
 }
 
@@ -230,21 +312,10 @@ impl Resource for OwnerInner {
 
     fn release(&self) {
         self.transfers.settle();
-        // The holds stay in place until each ends, so that a lease which is released meanwhile
-        // has ended by the time that a flush follows.
-        let mut place = 0;
-        loop {
-            might_sleep();
-            let mut ledger = self.cache.ledger.lock();
-            let held = self.held.access_mut(&mut ledger);
-            let Some(holds) = held.as_mut().filter(|holds| !holds.is_empty()) else {
-                let _emptied = held.take();
-                return self.cache.wake_reaper(ledger);
-            };
-            match holds.end_at(place) {
-                Some(slot) => _ = ledger.leave(slot),
-                None => place = place.wrapping_add(1),
-            }
-        }
+        self.cache.revoke_keys_of(self.node.id());
+        self.end_holds();
+        // With no key left, no further callback can come due.
+        self.callback_job.stop();
+        self.run();
     }
 }

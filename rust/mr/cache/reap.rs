@@ -2,7 +2,11 @@
 
 //! Removing entries: by flush, by eviction, under memory pressure, and once they have gone stale.
 
-use super::{index::Request, ledger::Ledger, CacheInner, CacheRange};
+use super::{
+    index::Request,
+    ledger::{Ledger, Revocations},
+    CacheInner, CacheRange,
+};
 use crate::sys::{
     address_space::SpaceId, flags_lock::FlagsGuard, pin_caches::PinCache, shrinker::Shrink,
     work::Run,
@@ -37,7 +41,7 @@ impl CacheInner {
     }
 
     /// Returns once all that was doomed before the call is dead.
-    fn reap(&self) {
+    pub(super) fn reap(&self) {
         let doomed = self.ledger.lock().doomed();
         // The extra turn waits for an entry that somebody else has taken.
         (0..=doomed).all(|_| self.reap_one(|_| ()));
@@ -47,16 +51,15 @@ impl CacheInner {
     /// Returns whether anybody has ended an entry meanwhile. Sleeps.
     pub(super) fn evict(&self, count: usize) -> bool {
         let before = self.ledger.lock().counts.ended;
+        self.wait_for_revocations(Revocations::All);
         (0..count).all(|_| self.reap_one(Ledger::doom_one));
         self.ledger.lock().counts.ended != before
     }
 
     pub(crate) fn flush(&self, range: CacheRange) -> Result<usize> {
         let Request { space, span, .. } = Request::new(range.query(0)?)?;
-        let _pass = self
-            .node
-            .enter()
-            .map_err(|gone| self.check_leaks().err().unwrap_or(gone))?;
+        // It does not enter the gate, so that the keys are dead even if it gives `ENODEV`. The
+        // cache's release takes `reaping` too, and leaves no entry.
         let remove_one = || {
             might_sleep();
             let mut ledger = self.ledger.lock();
@@ -65,11 +68,13 @@ impl CacheInner {
             Some(ledger.remove(slot))
         };
         let removed = core::iter::from_fn(remove_one).count();
+        self.wait_for_revocations(Revocations::Removed);
         self.reap();
-        self.check_leaks().map(|()| removed)
+        self.check_leaks()?;
+        self.node.is_live().then_some(removed).ok_or(ENODEV)
     }
 
-    fn check_leaks(&self) -> Result {
+    pub(super) fn check_leaks(&self) -> Result {
         (!self.leaked.get()).then_some(()).ok_or(ENOTRECOVERABLE)
     }
 }
@@ -82,7 +87,8 @@ impl Run for CacheInner {
 
 // Neither needs the gate: the cache's release takes `reaping` too, and leaves no entry.
 impl PinCache for CacheInner {
-    fn settle(&self, _space: SpaceId) {
+    fn settle(&self, space: SpaceId) {
+        self.wait_for_revocations(Revocations::Of(space));
         self.reap();
     }
 

@@ -109,9 +109,7 @@ impl Backing {
         if frames.len() != span.pages() {
             return Err(ERANGE);
         }
-        // A peer learns no kernel address, and a dead key's address does not come back with it.
-        let base = (random::next_u32() as usize).wrapping_mul(PAGE_SIZE) & (usize::MAX >> 1);
-        let span = Span::new(base + span.offset(), span.size())?;
+        let span = Span::new(random_address(span), span.size())?;
         Self::new(span, Pages::Kernel { frames, _kept })
     }
 
@@ -121,6 +119,14 @@ impl Backing {
 
     pub(crate) fn span(&self) -> Span {
         self.span
+    }
+
+    /// The I/O address of the first byte, for a key that follows another.
+    pub(crate) fn fresh_address(&self) -> u64 {
+        match self.pages {
+            Pages::Kernel { .. } => random_address(self.span) as u64,
+            Pages::User(_) => self.span.start() as u64,
+        }
     }
 
     pub(crate) fn frames(&self) -> &[Frame] {
@@ -187,6 +193,13 @@ impl Backing {
         }
         Ok(())
     }
+}
+
+/// An I/O address for kernel memory at `span`. A peer learns no kernel address from it, and a dead
+/// key's address does not come back with the key.
+fn random_address(span: Span) -> usize {
+    let base = (random::next_u32() as usize).wrapping_mul(PAGE_SIZE) & (usize::MAX >> 1);
+    base + span.offset()
 }
 
 /// `len` bytes of `source` from `skip` on, cut at the ends of pages.

@@ -5,6 +5,8 @@
 //! A provider that is known to cope pins user memory itself, whatever its size. All else is
 //! fast-registered through a private queue.
 
+mod rekey;
+
 use super::{
     backing::Backing,
     terms::{DmaOrdering, Extent, Permissions},
@@ -18,7 +20,7 @@ use crate::{
         log::explain,
         memory::leak_on_purpose,
         pinning::{check_pinnable, check_size, make_room, prepare_for_provider, UserPages},
-        random,
+        reclaim::NoIo,
         span::Span,
     },
     verbs::{
@@ -57,7 +59,14 @@ pub(crate) struct Target<'a> {
 #[must_use]
 pub(crate) struct Registration {
     pub(crate) extent: Extent,
-    mr: RawMr,
+    /// `None` once it is destroyed.
+    mr: Option<RawMr>,
+    /// How many more keys a fast-registration MR has that it has not had before.
+    keys_left: u16,
+    /// A key of `mr` may work.
+    valid: bool,
+    /// The device refused to destroy an MR whose key may work, so the memory stays for good.
+    leaked: bool,
     /// `None` if the provider made the DMA mapping.
     mapping: ManuallyDrop<Option<CoherentList>>,
     /// `None` if only the provider knows the pages.
@@ -115,12 +124,15 @@ impl<'a> Target<'a> {
         check_size(span)
     }
 
-    /// Registers whatever `span` of the calling process has now. Sleeps.
-    pub(crate) fn register_user(&self, span: Span, queue: QueueSource<'_>) -> Result<Registration> {
-        if self.provider.pins_user_memory {
-            return self.by_provider(span);
-        }
-        self.by_queue(&Backing::user(span, self.permissions.writes())?, queue)
+    /// Whether the provider can pin and register user memory itself.
+    pub(crate) fn provider_pins(&self) -> bool {
+        self.provider.pins_user_memory
+    }
+
+    /// Whether [`Target::by_queue`] takes `span`, if there is a queue.
+    pub(crate) fn can_fast_register(&self, span: Span) -> bool {
+        (self.provider.orders_fast_registration || !self.domain.forbids_relaxed.get())
+            && Self::max_pages(self.domain).is_ok_and(|pages| span.pages() <= pages as usize)
     }
 
     /// Registers exactly the pages of `backing`. Sleeps.
@@ -177,7 +189,11 @@ impl<'a> Target<'a> {
         Ok(None)
     }
 
-    fn by_provider(&self, span: Span) -> Result<Registration> {
+    /// Has the provider pin and register whatever `span` of the calling process has now. Sleeps.
+    ///
+    /// Fails with `EOPNOTSUPP` unless [`Target::provider_pins`].
+    pub(crate) fn by_provider(&self, span: Span) -> Result<Registration> {
+        self.provider_pins().then_some(()).ok_or(EOPNOTSUPP)?;
         let write = self.permissions.writes();
         make_room(span, write)?;
         prepare_for_provider(span, write)?;
@@ -186,7 +202,7 @@ impl<'a> Target<'a> {
             false => (0, DmaOrdering::Strong),
         };
         let _pass = self.domain.node().enter()?;
-        // SAFETY: By the invariant, and the callers have checked the provider.
+        // SAFETY: By the invariant, and the provider was checked above.
         let made = unsafe { RawMr::of_user(self.domain, span, self.permissions.flags() | order) };
         let (mr, keys) = made.map_err(|error| match error == EFAULT {
             true => explain_fault(span, write),
@@ -195,13 +211,21 @@ impl<'a> Target<'a> {
         })?;
         Ok(Registration {
             extent: extent(span, keys, ordering),
-            mr,
+            mr: Some(mr),
+            valid: true,
+            keys_left: 0,
+            leaked: false,
             mapping: ManuallyDrop::new(None),
             backing: ManuallyDrop::new(None),
         })
     }
 
-    fn by_queue(&self, backing: &Arc<Backing>, queue: QueueSource<'_>) -> Result<Registration> {
+    /// Fast-registers `backing`, which is writable if the permissions are. Sleeps.
+    pub(crate) fn by_queue(
+        &self,
+        backing: &Arc<Backing>,
+        queue: QueueSource<'_>,
+    ) -> Result<Registration> {
         let span = backing.span();
         if span.pages() > Self::max_pages(self.domain)? as usize {
             return Err(E2BIG);
@@ -234,25 +258,17 @@ impl<'a> Target<'a> {
     ) -> Result<Registration> {
         let (span, _pass) = (backing.span(), self.domain.node().enter()?);
         let mapping = self.map(backing)?;
-        // SAFETY: By the invariant.
-        let mr = unsafe { RawMr::allocate(self.domain, span.pages() as u32, false) }?;
-        // SAFETY: The MR is new.
-        let loaded = unsafe { mr.load(mapping.list(), PAGE_SIZE as u32) };
-        // SAFETY: As above.
-        let keys = unsafe { mr.aim(span.start() as u64, random::next_u32() as u8) };
-        let request = mr.register(keys, self.permissions.flags());
-        let registered = loaded.and_then(|(taken, _)| match taken == span.size() as u64 {
-            // SAFETY: The MR is of the queue's domain, and we keep it.
-            true => unsafe { queue.run(request, retries) },
-            false => Err(explain(EIO, fmt!("an MR took only {taken} bytes"))),
-        });
-        let made = Registration {
-            extent: extent(span, keys, ordering),
-            mr,
+        let mut made = Registration {
+            extent: extent(span, Keys::default(), ordering),
+            mr: None,
+            valid: false,
+            keys_left: 0,
+            leaked: false,
             mapping: ManuallyDrop::new(Some(mapping)),
             backing: ManuallyDrop::new(Some(backing.clone())),
         };
-        match registered {
+        // SAFETY: We are inside the domain's gate, and `made` has no MR.
+        match unsafe { self.register_next_key(&mut made, queue, retries) } {
             Ok(()) => Ok(made),
             // SAFETY: The queue has finished with the request, and nobody has seen the keys.
             Err(error) => unsafe { made.end(self.domain) }.and(Err(error)),
@@ -292,24 +308,58 @@ impl Registration {
         self.backing.as_ref()
     }
 
-    /// Kills the keys, then unmaps, then lets go of the pages. Sleeps.
+    /// Whether its MR came from `ib_reg_user_mr`. No work request invalidates such a key.
+    pub(crate) fn is_pinned_by_provider(&self) -> bool {
+        self.mapping.is_none()
+    }
+
+    /// # Safety
     ///
-    /// Fails with `ENOTRECOVERABLE` if the device refuses; the memory then stays for good.
+    /// The device has completed our own invalidation of the present key.
+    pub(crate) unsafe fn set_invalidated(&mut self) {
+        self.valid = false;
+    }
+
+    /// Kills the keys, whatever state they are in, and keeps ibal's own pins and mapping. Sleeps.
+    ///
+    /// Fails with `ENOTRECOVERABLE` if the device keeps a key that may work, or has done so before.
     ///
     /// # Safety
     ///
     /// No work request of ours that names the keys can still be posted or run.
-    pub(crate) unsafe fn end(self, domain: &DomainInner) -> Result {
-        // SAFETY: `self` is consumed, and the caller vouches for the requests.
-        let destroyed = unsafe { self.mr.destroy() };
+    pub(crate) unsafe fn destroy_mr(&mut self, domain: &DomainInner) -> Result {
+        // Writeback may be waiting for the key to die.
+        let _no_io = (!self.is_pinned_by_provider()).then(NoIo::enter);
+        // SAFETY: `take` makes this the only call, and the caller vouches for the requests.
+        let destroyed = self.mr.take().map_or(Ok(()), |mr| unsafe { mr.destroy() });
+        match (destroyed, core::mem::take(&mut self.valid)) {
+            (Ok(()), _) => {}
+            (Err(error), false) => _ = explain(error, fmt!("an invalid MR cannot be destroyed")),
+            (Err(error), true) => {
+                self.leaked = true;
+                domain.leaked.add(1, Relaxed);
+                explain(error, fmt!("a key cannot be killed, so its memory stays"));
+            }
+        }
+        (!self.leaked).then_some(()).ok_or(ENOTRECOVERABLE)
+    }
+
+    /// Kills the keys, then unmaps, then lets go of the pages. Sleeps.
+    ///
+    /// Fails as [`Registration::destroy_mr`] does; the memory then stays for good.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Registration::destroy_mr`].
+    pub(crate) unsafe fn end(mut self, domain: &DomainInner) -> Result {
+        // SAFETY: The caller vouches for the work requests.
+        let destroyed = unsafe { self.destroy_mr(domain) };
         let mapping = ManuallyDrop::into_inner(self.mapping);
         let backing = ManuallyDrop::into_inner(self.backing);
-        if let Err(error) = destroyed {
+        if destroyed.is_err() {
             mapping.into_iter().for_each(CoherentList::abandon);
             backing.into_iter().for_each(leak_on_purpose);
-            domain.leaked.add(1, Relaxed);
-            explain(error, fmt!("a key cannot be killed, so its memory stays"));
-            return Err(ENOTRECOVERABLE);
+            return destroyed;
         }
         let pinned_twice = backing.as_ref().filter(|_| mapping.is_none());
         if let Some(pages) = pinned_twice.and_then(|backing| backing.user_pages()) {

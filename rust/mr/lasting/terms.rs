@@ -106,7 +106,8 @@ pub struct Extent {
     pub size: u64,
     /// The local key.
     pub lkey: u32,
-    /// The remote key. A peer must not invalidate it.
+    /// The remote key. If a peer invalidates it, both keys stop working, and ending the region or
+    /// the lease still succeeds.
     pub rkey: u32,
     /// How accesses through the keys are ordered.
     pub ordering: DmaOrdering,

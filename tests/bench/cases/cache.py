@@ -4,13 +4,21 @@
 from model import Case, Pairs, in_both
 from probes import Loop
 
+COVERING, REMOTE, LAZY = 1, 2, 4
+
 
 def hit(language: str, entries: int, huge: bool = False) -> Loop:
     return Loop(f"{language}/cache_hit", (entries, entries, int(huge)))
 
 
 def hit_part(language: str, entries: int) -> Loop:
-    return Loop(f"{language}/cache_hit_part", (entries, entries, 0, 1))
+    return Loop(f"{language}/cache_hit_part", (entries, entries, 0, COVERING))
+
+
+def remote(language: str, kind: str, ranges: int) -> Loop:
+    """A lease with the default attributes. A drop in Rust would not wait for the key's end."""
+    waiting = "_waiting" if language == "rust" else ""
+    return Loop(f"{language}/cache_{kind}{waiting}", (ranges, 1000, 0, REMOTE))
 
 
 def bare(huge: bool) -> Loop:
@@ -30,6 +38,18 @@ def misses(huge: bool) -> Pairs:
 CASES = [
     Case("cache_hit", target=0.015, pairs=hits(huge=False)),
     Case("cache_miss", target=1.2, pairs=misses(huge=False)),
+    Case("cache_hit_lazy", target=0.015, pairs=in_both(lambda language: (
+        Loop(f"{language}/cache_hit", (1000, 1000, 0, REMOTE | LAZY)), bare(huge=False),
+    ))),
+    Case("cache_hit_remote", pairs=in_both(lambda language: (
+        remote(language, "hit", 1000), bare(huge=False),
+    ))),
+    Case("cache_rekey", pairs=in_both(lambda language: (
+        remote(language, "hit", 1000), Loop("base/rekey"),
+    ))),
+    Case("cache_miss_remote", pairs=in_both(lambda language: (
+        remote(language, "miss", 1024), bare(huge=False),
+    ))),
     Case("cache_scale", target=1.5, pairs=in_both(lambda language: (
         hit(language, 100_000), hit(language, 1000),
     ))),

@@ -26,11 +26,17 @@ enum test_op {
 	/* Puts a new domain on ibal_test_env's device in "slot". */
 	OP_SECOND_DEVICE,
 	/* These take the object in "slot". */
-	OP_QUERY, OP_PUT, OP_DESTROY, OP_TRY_DESTROY, OP_FORBID_RELAXED, OP_FLUSH,
+	OP_QUERY, OP_PUT, OP_DESTROY, OP_DESTROY_ASYNC, OP_TRY_DESTROY, OP_FORBID_RELAXED, OP_FLUSH,
 	/* These take the lease in "slot" of the owner in "parent". */
-	OP_LEASE, OP_FIND_LEASE, OP_IS_STALE, OP_RELEASE,
+	OP_LEASE, OP_FIND_LEASE, OP_IS_STALE,
+	/* Interrupts are off, unless the lease is remote and FLAG_LAZY is not given. */
+	OP_RELEASE,
+	/* Interrupts are off. It then waits for any callback, and gives its outcome. */
+	OP_RELEASE_ASYNC,
 	/* A peer of domain "parent" moves "length" bytes between "start" and the key. */
 	OP_PEER_READ, OP_PEER_WRITE,
+	/* That peer sends an invalidation of the key. */
+	OP_PEER_INVALIDATE,
 	/* Applies "flags" to the mock provider. */
 	OP_MOCK,
 };
@@ -49,7 +55,8 @@ enum test_memory {
 enum test_flags {
 	FLAG_RELAXED = 1, FLAG_COOKIE = 2, FLAG_JOIN_ONLY = 4, FLAG_COVERING = 8,
 	MOCK_ONE_LKEY = 16, MOCK_FAIL_ALLOC = 32, MOCK_KEEP_MR = 64, MOCK_FREE_KEPT_MR = 128,
-	MOCK_CXGB4 = 256,
+	MOCK_CXGB4 = 256, MOCK_FAIL_POST = 512,
+	FLAG_LAZY = 1024, FLAG_UNKNOWN = 2048,
 };
 
 struct test_extent {

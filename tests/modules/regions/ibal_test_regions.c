@@ -24,6 +24,7 @@ struct session {
 	struct page *pages[KERNEL_PAGES];
 	void *objects[OBJECT_SLOTS];
 	struct ibal_lease leases[LEASE_SLOTS];
+	bool remote[LEASE_SLOTS];
 };
 
 static void add_device(void *context, struct ibal_device *device, struct ib_device *ib_device)
@@ -169,6 +170,57 @@ static int transfer(struct session *session, const struct test_call *call)
 	return reads && copy_to_user(bytes, session->buffer, call->length) ? -EFAULT : 0;
 }
 
+static int invalidate(struct session *session, const struct test_call *call)
+{
+	struct ib_send_wr send = {
+		.opcode = IB_WR_SEND_WITH_INV, .ex.invalidate_rkey = call->extent.rkey,
+	};
+	struct loopback peer;
+	struct ib_recv_wr receive = { .wr_cqe = &peer.receive };
+	int status;
+
+	guard(mutex)(&session->lock);
+	if (!session->pds[call->parent % DOMAINS])
+		return -EINVAL;
+	status = loopback_make(&peer, session->pds[call->parent % DOMAINS]) ?:
+		 ib_post_recv(peer.qp, &receive, NULL) ?: loopback_run(&peer, &send, &send);
+	loopback_free(&peer);
+	return status ? -EIO : 0;
+}
+
+static int leased(struct session *session, struct test_call *call)
+{
+	session->remote[call->slot % LEASE_SLOTS] = call->access & ~IB_ACCESS_LOCAL_WRITE;
+	return report(call, &session->leases[call->slot % LEASE_SLOTS].extent);
+}
+
+struct release {
+	struct completion done;
+	int error;
+};
+
+static void released(void *context, int error)
+{
+	struct release *release = context;
+
+	might_sleep();
+	release->error = error;
+	complete(&release->done);
+}
+
+static int release_async(struct ibal_cache_owner *owner, struct ibal_lease *lease)
+{
+	struct release release = { COMPLETION_INITIALIZER_ONSTACK(release.done) };
+	int error;
+
+	scoped_guard(irqsave)
+		error = ibal_lease_release_async(owner, lease, released, &release);
+	if (error != -EINPROGRESS)
+		return error;
+	wait_for_completion(&release.done);
+	return release.error;
+}
+
 static int set_mock(struct ib_device *device, u32 flags)
 {
 	struct ibal_mock *mock = symbol_get(ibal_mock);
@@ -179,6 +231,7 @@ static int set_mock(struct ib_device *device, u32 flags)
 	device->ops.driver_id = flags & MOCK_CXGB4 ? RDMA_DRIVER_CXGB4 : RDMA_DRIVER_UNKNOWN;
 	WRITE_ONCE(mock->one_lkey, flags & MOCK_ONE_LKEY);
 	atomic_set(&mock->fail_alloc_mr, !!(flags & MOCK_FAIL_ALLOC));
+	atomic_set(&mock->fail_send_wr, !!(flags & MOCK_FAIL_POST));
 	atomic_set(&mock->fail_dereg_mr, !!(flags & MOCK_KEEP_MR));
 	if (flags & MOCK_FREE_KEPT_MR) {
 		error = symbol_get(ibal_mock_free_kept_mr)();
@@ -198,6 +251,8 @@ static int obey(struct session *session, struct test_call *call)
 		.max_entries = call->start,
 		.max_bytes = call->length,
 		.covering = call->flags & FLAG_COVERING,
+		.flags = (call->flags & FLAG_LAZY ? IBAL_CACHE_UNSAFE_LAZY_REMOTE : 0) |
+			 (call->flags & FLAG_UNKNOWN),
 	};
 
 	switch (call->op) {
@@ -223,6 +278,8 @@ static int obey(struct session *session, struct test_call *call)
 		return store(session, call, NULL);
 	case OP_DESTROY:
 		return ibal_destroy(object);
+	case OP_DESTROY_ASYNC:
+		return ibal_destroy_async(object);
 	case OP_TRY_DESTROY:
 		return ibal_try_destroy(object);
 	case OP_FORBID_RELAXED:
@@ -231,20 +288,25 @@ static int obey(struct session *session, struct test_call *call)
 		return ibal_cache_flush(object, space, address, call->length);
 	case OP_LEASE:
 		return ibal_lease_get(parent, space, address, call->length, call->access, lease) ?:
-		       report(call, &lease->extent);
+		       leased(session, call);
 	case OP_FIND_LEASE:
 		return ibal_lease_find(parent, space, address, call->length, call->access, lease) ?:
-		       report(call, &lease->extent);
+		       leased(session, call);
 	case OP_IS_STALE:
 		return ibal_lease_is_stale(parent, lease);
-	case OP_RELEASE: {
+	case OP_RELEASE:
+		if (session->remote[call->slot % LEASE_SLOTS] && !(call->flags & FLAG_LAZY))
+			return ibal_lease_release(parent, lease);
 		/* As a completion handler would. */
-		guard(irqsave)();
-		return ibal_lease_release(parent, lease);
-	}
+		scoped_guard(irqsave)
+			return ibal_lease_release(parent, lease);
+	case OP_RELEASE_ASYNC:
+		return release_async(parent, lease);
 	case OP_PEER_READ:
 	case OP_PEER_WRITE:
 		return transfer(session, call);
+	case OP_PEER_INVALIDATE:
+		return invalidate(session, call);
 	case OP_MOCK:
 		return set_mock(session->pds[0]->device, call->flags);
 	default:

@@ -190,7 +190,7 @@ fn cache(fx: &Fixture<'_>) -> Result {
     if fx.iwarp {
         builder = builder.queue(&fx.queue);
     }
-    let cache = builder.covering(true).build()?;
+    let cache = builder.covering(true).lazy_remote(true).build()?;
     let (owner, memory) = (
         CacheOwner::new(&cache)?,
         UserMapping::new(PAGE_SIZE, false)?,
@@ -199,7 +199,7 @@ fn cache(fx: &Fixture<'_>) -> Result {
     memory.store(9, 1)?;
     let rkey = owner.lease(range(0, 100), everything())?.extent().rkey;
     ensure!(owner.find(range(0, 100), everything()).err() == Some(ENOENT));
-    let (byte, lease) = fx.push(owner.lease(range(9, 1), Permissions::LOCAL_READ)?, 0..1)?;
+    let (byte, lease) = fx.push(owner.lease(range(9, 1), Permissions::REMOTE_READ)?, 0..1)?;
     ensure!(byte == 1 && lease.extent().rkey == rkey && !lease.is_stale());
     fx.pull(owner.find(range(20, 1), everything())?, 0, 2)?;
     ensure!(memory.load(20) == Ok(2));
@@ -222,16 +222,6 @@ fn cache(fx: &Fixture<'_>) -> Result {
     drop(buffer);
     ensure!(pushed?.0 == 4 && fx.push(lease, 0..1).err() == Some(ENODEV));
     Ok(())
-}
-
-fn pinned_pages() -> i64 {
-    // SAFETY: The module is loaded by a process, and nothing else pins its memory at this moment.
-    unsafe {
-        (*(*current!().as_ptr()).mm)
-            .__bindgen_anon_1
-            .pinned_vm
-            .counter
-    }
 }
 
 /// The leases go back while the teardown of their owner releases them too.

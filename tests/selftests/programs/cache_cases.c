@@ -8,16 +8,18 @@ enum { MISS, HIT };
 
 #define lease(n, ...)	call(OP_LEASE, .slot = (n), .parent = OWNER, __VA_ARGS__)
 #define find(n, ...)	call(OP_FIND_LEASE, .slot = (n), .parent = OWNER, __VA_ARGS__)
-#define release(n)	call(OP_RELEASE, .slot = (n), .parent = OWNER)
+#define release(n)	call(OP_RELEASE, .slot = (n), .parent = OWNER, .flags = lazy_flag())
 #define is_stale(n)	call(OP_IS_STALE, .slot = (n), .parent = OWNER)
 #define flush(...)	call(OP_FLUSH, .slot = CACHE, __VA_ARGS__)
 
 static void make_cache(long entries, long pages, __u32 flags)
 {
-	ok(call(OP_CACHE, .slot = CACHE, at(entries, pages * PAGE), .flags = flags));
+	ok(call(OP_CACHE, .slot = CACHE, at(entries, pages * PAGE), .flags = flags | lazy_flag()));
 	ok(call(OP_OWNER, .slot = OWNER, .parent = CACHE));
 	ok(call(OP_OWNER, .slot = OTHER, .parent = CACHE));
 }
+
+static struct test_call touched;
 
 /* Leases and releases. Gives HIT, MISS or an error, and leaves the key in "got". */
 static int touch(void *start, long len, __u32 access)
@@ -33,7 +35,21 @@ static int touch(void *start, long len, __u32 access)
 	expect(len, key.length);
 	expect(hits + misses + 1, counter(hits) + counter(misses));
 	got = key;
+	touched = (struct test_call){ at(start, len), .access = access };
 	return counter(hits) - hits;
+}
+
+/* What a peer reads in the entry that was just touched, with a new key unless that is lazy. */
+static int peek_touched(long offset)
+{
+	int byte;
+
+	if (lazy_flag())
+		return peek(got, offset);
+	ok(lease(LEASE_SLOTS - 1, at(touched.start, touched.length), .access = touched.access));
+	byte = peek(got, offset);
+	ok(release(LEASE_SLOTS - 1));
+	return byte;
 }
 
 static void exact_matching(void)
@@ -47,7 +63,7 @@ static void exact_matching(void)
 	expect(HIT, touch(pages, 4 * PAGE, READ));
 	expect(-EACCES, poke(got, 0, 'x'));
 	expect(MISS, touch(pages + 1, PAGE, READ));
-	expect(-EACCES, peek(got, PAGE));
+	expect(-EACCES, peek_touched(PAGE));
 
 	expect(MISS, touch(pages, 3 * PAGE, 0));
 	expect(HIT, touch(pages + 5, PAGE, 0));
@@ -65,11 +81,12 @@ static void covering(void)
 	pages[PAGE] = 'b';
 	expect(MISS, touch(pages, 3 * PAGE, READ));
 	expect(HIT, touch(pages + PAGE, 1, READ));
-	expect('b', peek(got, 0));
-	expect(HIT, touch(pages, 1, 0));
+	expect('b', peek_touched(0));
+	expect(MISS, touch(pages, 1, 0));
 	expect(MISS, touch(pages + PAGE, 2 * PAGE + 1, READ));
 	expect(MISS, touch(pages, PAGE, WRITE));
-	expect(HIT, touch(pages, PAGE, LOCAL_WRITE));
+	expect(HIT, touch(pages + 1, 1, WRITE));
+	expect(MISS, touch(pages, PAGE, LOCAL_WRITE));
 }
 
 static void kernel_ranges(void)
@@ -85,7 +102,7 @@ static void kernel_ranges(void)
 		expect(kernel_byte(PAGE + 9), peek(key, 0));
 		ok(release(0));
 		ok(release(1));
-		expect(kernel_byte(PAGE + 9), peek(key, 0));
+		expect(lazy_flag() ? kernel_byte(PAGE + 9) : -EACCES, peek(key, 0));
 		expect(1, flush(.memory = kind, at(0, 8)));
 		expect(-EACCES, peek(key, 0));
 	}
@@ -269,7 +286,7 @@ static void check_replacement(char *pages, void (*replace)(char *page))
 	expect(true, is_stale(0));
 	expect(invalidations + 2, counter(invalidations));
 	expect(MISS, touch(pages, 2 * PAGE, READ));
-	expect('n', peek(got, PAGE));
+	expect('n', peek_touched(PAGE));
 	expect(MISS, touch(pages, PAGE + 1, READ));
 	expect('o', peek(old, PAGE));
 	ok(release(0));
@@ -315,7 +332,7 @@ static void forking(void)
 	ok(release(0));
 	private[0] = 'q';
 	holds(touch(private, PAGE, READ) >= 0);
-	expect('q', peek(got, 0));
+	expect('q', peek_touched(0));
 
 	/* Pinning breaks copy-on-write, which is itself a change. */
 	private = map(1, 'r');
@@ -347,7 +364,7 @@ static void after_exec(void)
 	session = atoi(getenv("SESSION"));
 	expect(true, is_stale(0));
 	expect(MISS, touch(map_at(FIXED_PLACE, 1, 'n'), PAGE, READ));
-	expect('n', peek(got, 0));
+	expect('n', peek_touched(0));
 }
 
 static void locked_memory_limit(void)
@@ -450,7 +467,7 @@ static void memory_pressure(void)
 
 #define FILE_PAGES 4
 
-static char *file_pages[FILE_PAGES];
+static char *file_pages[FILE_PAGES], *anonymous;
 static atomic_bool enough;
 
 /* A clean page of a disk file, which reclaim can unmap where there is no swap. */
@@ -477,6 +494,9 @@ static bool lease_each_file_page(void)
 		expect('a' + i, peek(got, 0));
 		ok(release(0));
 	}
+	/* Reclaim may take each of those first. It does not take these, so one is evicted. */
+	for (int i = 0; i <= FILE_PAGES / 2; i++)
+		ok(lease(0, at(anonymous + i * PAGE, 1)) ?: release(0));
 	return counter(invalidations) >= 20 && counter(evictions) >= 20;
 }
 
@@ -485,6 +505,7 @@ static void reclaim_meets_eviction(void)
 {
 	pthread_t thread;
 
+	anonymous = map(FILE_PAGES, 'a');
 	make_cache(FILE_PAGES / 2, 0, 0);
 	for (int i = 0; i < FILE_PAGES; i++)
 		file_pages[i] = file_page('a' + i);
@@ -505,7 +526,7 @@ static void device_refuses(void)
 	expect(MISS, touch(pages, 1, READ));
 	ok(call(OP_MOCK, .flags = MOCK_FAIL_ALLOC));
 	expect(MISS, touch(pages + PAGE, 1, READ));
-	expect('a', peek(got, 0));
+	expect('a', peek_touched(0));
 	expect(1, counter(evictions));
 	expect(1, pinned_pages());
 }

@@ -101,7 +101,8 @@ static void renew_lease(struct model *model, long first, long count)
 	if (held->count) {
 		holds(!held->removed || call(OP_IS_STALE, .slot = slot, .parent = owner));
 		check_stamps(held->key, held->stamps, held->count);
-		ok(call(OP_RELEASE, .slot = slot, .parent = owner));
+		ok(call(below(model, 2) ? OP_RELEASE : OP_RELEASE_ASYNC, .slot = slot,
+			.parent = owner, .flags = lazy_flag()));
 		held->count = 0;
 	}
 	if (!obtain(model, OP_LEASE, slot, owner, first, count))
@@ -151,6 +152,7 @@ static void run_threads(void *(*body)(void *number))
 
 static void run_model(__u32 flags)
 {
+	flags |= lazy_flag();
 	ok(call(OP_CACHE, .slot = CACHE, at(THREADS * HELD + 3, 0), .flags = flags));
 	run_threads(wander);
 	holds(counter(hits) && counter(evictions) && counter(invalidations) && counter(flushed));

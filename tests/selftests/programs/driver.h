@@ -66,6 +66,12 @@ static inline int call_with(struct test_call *call)
 #define call(code, ...)	call_with(&(struct test_call){ .op = (code), __VA_ARGS__ })
 #define at(first, len)	.start = (unsigned long)(first), .length = (len)
 
+/* For OP_CACHE and OP_RELEASE. */
+static inline __u32 lazy_flag(void)
+{
+	return getenv("LAZY") ? FLAG_LAZY : 0;
+}
+
 static inline void open_session(void)
 {
 	struct test_call start = { .op = OP_START };

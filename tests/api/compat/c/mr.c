@@ -183,10 +183,13 @@ FUNCTION(ibal_domain_forbid_relaxed, int(struct ibal_domain *));
 DEFINED(enum ibal_space);
 VALUE(IBAL_SPACE_USER, 1);
 VALUE(IBAL_SPACE_KERNEL, 2);
+DEFINED(enum ibal_cache_flags);
+VALUE(IBAL_CACHE_UNSAFE_LAZY_REMOTE, 1 << 0);
 FIELD(struct ibal_cache_attr, max_entries, u32);
 FIELD(struct ibal_cache_attr, max_bytes, size_t);
 FIELD(struct ibal_cache_attr, covering, bool);
 FIELD(struct ibal_cache_attr, via, struct ibal_supplied_queue);
+FIELD(struct ibal_cache_attr, flags, u32);
 FIELD(struct ibal_lease, extent, struct ibal_extent);
 FUNCTION(ibal_cache_create,
 	 struct ibal_cache *(struct ibal_domain *, const struct ibal_cache_attr *));
@@ -200,3 +203,5 @@ FUNCTION(ibal_lease_find,
 	     struct ibal_lease *));
 FUNCTION(ibal_lease_is_stale, bool(struct ibal_cache_owner *, const struct ibal_lease *));
 FUNCTION(ibal_lease_release, int(struct ibal_cache_owner *, struct ibal_lease *));
+FUNCTION(ibal_lease_release_async,
+	 int(struct ibal_cache_owner *, struct ibal_lease *, void (*)(void *, int), void *));

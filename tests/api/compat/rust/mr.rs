@@ -26,12 +26,20 @@ function! {
 function! {
     for ['a] CacheBuilder::<'a>::covering => fn(CacheBuilder<'a>, bool) -> CacheBuilder<'a>
 }
+function! {
+    for ['a] CacheBuilder::<'a>::lazy_remote => fn(CacheBuilder<'a>, bool) -> CacheBuilder<'a>
+}
 function! { for ['a] CacheBuilder::<'a>::queue => fn(CacheBuilder<'a>, &Queue) -> CacheBuilder<'a> }
 function! { for ['a] CacheBuilder::<'a>::build => fn(CacheBuilder<'a>) -> Result<Cache> }
 
 implements! { CacheLease => Sized + Send + Sync + Unpin + Registered }
 function! { CacheLease::extent => fn(&CacheLease) -> Extent }
 function! { CacheLease::is_stale => fn(&CacheLease) -> bool }
+function! { CacheLease::release => fn(CacheLease) -> Result }
+function! {
+    for [A: FnOnce(Result) + Send + 'static] as [fn(Result)]
+    CacheLease::release_async => fn(CacheLease, A)
+}
 
 implements! { CacheOwner => Sized + Send + Sync + Unpin + Clone + Object + Destroy }
 function! { CacheOwner::new => fn(&Cache) -> Result<CacheOwner> }

@@ -73,3 +73,14 @@ impl Drop for UserMapping {
         unsafe { bindings::vm_munmap(self.start, self.len) };
     }
 }
+
+/// The calling process's `VmPin`.
+pub(crate) fn pinned_pages() -> i64 {
+    // SAFETY: Test modules are loaded by a process, so there is an `mm`. This only reads a word.
+    unsafe {
+        (*(*current!().as_ptr()).mm)
+            .__bindgen_anon_1
+            .pinned_vm
+            .counter
+    }
+}

@@ -124,6 +124,12 @@ void lease_transfer(struct lane *lane)
 	holds(!ibal_lease_release(lane->owner, &lease));
 }
 
+/* The fixture's own lease has the key too, so no release has to wait. */
+static void never_called(void *context, int err)
+{
+	holds(false);
+}
+
 void lease_find(struct fixture *fix, struct rnd_state *random)
 {
 	struct ibal_lease lease;
@@ -133,7 +139,7 @@ void lease_find(struct fixture *fix, struct rnd_state *random)
 		return;
 	holds(lease.extent.rkey == fix->flats_lease.extent.rkey);
 	holds(lease.extent.iova == fix->flats_lease.extent.iova);
-	if (holds(!ibal_lease_release(fix->owner, &lease)))
+	if (holds(!ibal_lease_release_async(fix->owner, &lease, never_called, NULL)))
 		count(LEASE_FOUND);
 }
 

@@ -78,9 +78,9 @@ static void cache_creation(void)
 }
 
 /* The cache has one entry, so the second miss evicts the first. */
-static void lease_in(enum ibal_space space, unsigned long start)
+static void lease_in(enum ibal_space space, unsigned long start, u32 flags)
 {
-	struct ibal_cache_attr attr = { .max_entries = 1, .via = fix_via() };
+	struct ibal_cache_attr attr = { .max_entries = 1, .via = fix_via(), .flags = flags };
 	struct ibal_cache *cache = keep(ibal_cache_create(fix.domain, &attr));
 	struct ibal_cache_owner *owner = keep(ibal_cache_owner_create(cache));
 	struct ibal_lease lease = {}, again;
@@ -102,12 +102,59 @@ static void lease_in(enum ibal_space space, unsigned long start)
 
 static void cache_kernel(void)
 {
-	lease_in(IBAL_SPACE_KERNEL, (unsigned long)fix.memory);
+	lease_in(IBAL_SPACE_KERNEL, (unsigned long)fix.memory, 0);
 }
 
 static void cache_user(void)
 {
-	lease_in(IBAL_SPACE_USER, (unsigned long)fix_user());
+	lease_in(IBAL_SPACE_USER, (unsigned long)fix_user(), 0);
+}
+
+static void cache_lazy(void)
+{
+	lease_in(IBAL_SPACE_USER, (unsigned long)fix_user(), IBAL_CACHE_UNSAFE_LAZY_REMOTE);
+}
+
+static int released;
+
+static void on_released(void *context, int err)
+{
+	released = err;
+	complete(&fix.called);
+}
+
+static int release_and_wait(struct ibal_cache_owner *owner, struct ibal_lease *lease)
+{
+	int err = ibal_lease_release_async(owner, lease, on_released, NULL);
+
+	if (err != -EINPROGRESS)
+		return err;
+	return was_called() ? released : -ETIMEDOUT;
+}
+
+/* One range is leased three times, and its keys end in each of the three ways. */
+static void cache_release(void)
+{
+	struct ibal_cache_attr attr = { .max_entries = 1, .via = fix_via() };
+	struct ibal_cache *cache = keep(ibal_cache_create(fix.domain, &attr));
+	struct ibal_cache_owner *owner = keep(ibal_cache_owner_create(cache));
+	unsigned long start = (unsigned long)fix.memory;
+	struct ibal_lease lease = {};
+
+	ENSURE(!ibal_lease_get(owner, IBAL_SPACE_KERNEL, start, FIX_BYTES, ALL_RIGHTS, &lease));
+	SWEPT("send_wr", ibal_lease_release(owner, &lease));
+	ENSURE(key_is_dead(lease.extent.iova, lease.extent.rkey));
+
+	SWEPT("memory send_wr",
+	      ibal_lease_get(owner, IBAL_SPACE_KERNEL, start, FIX_BYTES, ALL_RIGHTS, &lease));
+	ENSURE(works(&lease.extent));
+	SWEPT_AS("ibal_lease_release_async", "send_wr", release_and_wait(owner, &lease));
+	ENSURE(key_is_dead(lease.extent.iova, lease.extent.rkey));
+
+	ENSURE(!ibal_lease_get(owner, IBAL_SPACE_KERNEL, start, FIX_BYTES, ALL_RIGHTS, &lease));
+	SWEPT("dereg_mr", ibal_destroy(owner));
+	ENSURE(key_is_dead(lease.extent.iova, lease.extent.rkey) ==
+	       !ibal_lease_release(owner, &lease));
 }
 
 const struct story region_stories[] = {
@@ -117,5 +164,7 @@ const struct story region_stories[] = {
 	STORY(cache_creation, "mock_iommu"),
 	STORY(cache_kernel, "mock_iommu"),
 	STORY(cache_user, "mock_iommu under_test"),
+	STORY(cache_lazy, "mock_iommu under_test"),
+	STORY(cache_release, "mock_iommu"),
 	{}
 };

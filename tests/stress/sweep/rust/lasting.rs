@@ -111,7 +111,8 @@ fn leases(rig: &Rig) -> Result {
     let cache = Cache::builder(&rig.domain).max_entries(1).build()?;
     let owner = CacheOwner::new(&cache)?;
     let lease = || owner.lease(CacheRange::user(user.at(0), PAGE_SIZE), all_rights());
-    let mut into = lease()?.extent().remote();
+    let target = lease()?;
+    let mut into = target.extent().remote();
     into.address += 64;
     let prepare = || Ok((deep_loopback(rig)?, lease()?, Pending::new()?));
     swept_after(
@@ -124,6 +125,14 @@ fn leases(rig: &Rig) -> Result {
         },
     )?;
     ensure!(user.load(64)? == FILL);
+    drop(target);
+    swept_after(
+        c"CacheLease::release",
+        c"send_wr",
+        lease,
+        CacheLease::release,
+    )?;
+    lease()?.release()?;
     unless_kept(swept(c"Cache::flush", c"dereg_mr", || {
         cache.flush(CacheRange::user(user.at(0), PAGE_SIZE))
     }))

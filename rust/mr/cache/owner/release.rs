@@ -1,0 +1,128 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Ending a lease: at once, or with the revocation of its key.
+
+use super::OwnerInner;
+use crate::{
+    mr::cache::ledger::{Ledger, Revocation},
+    sys::{inline_fn::InlineFn, work::Run},
+};
+use kernel::{prelude::*, sync::Arc, task::might_sleep};
+
+/// Set in the serial of a lease whose key does not outlive it. No slot's serial has it, so such a
+/// lease fails the test that the short path makes anyway.
+pub(super) const REVOCABLE: u64 = 1 << 63;
+
+impl OwnerInner {
+    /// Ends a lease that is local or lazy. Returns `false`, and does nothing, for anything else.
+    #[inline(always)]
+    pub(crate) fn give_back(&self, slot: u32, serial: u64) -> bool {
+        let mut ledger = self.cache.ledger.lock();
+        let Some(ended) = self.take_lease(&mut ledger, slot, serial) else {
+            return false;
+        };
+        if ended && ledger.leave(slot) {
+            self.cache.wake_reaper(ledger);
+        }
+        true
+    }
+
+    /// Takes a lease off the count, and returns whether that ends a hold.
+    #[inline(always)]
+    fn take_lease(&self, ledger: &mut Ledger, slot: u32, serial: u64) -> Option<bool> {
+        ledger.is_cached(slot, serial)?;
+        self.held.access_mut(ledger).as_mut()?.take(slot)
+    }
+
+    /// Ends a lease that [`OwnerInner::give_back`] did not, and tells what is left to do.
+    fn end_lease(&self, ledger: &mut Ledger, slot: u32, serial: u64) -> Result<Option<Revocation>> {
+        let ended = self.take_lease(ledger, slot, serial & !REVOCABLE);
+        let revocation = match ended {
+            Some(true) => ledger.leave_key(slot),
+            _ => None,
+        };
+        match revocation {
+            Some(_) => Ok(revocation),
+            None if self.node.is_live() => ended.map(|_| None).ok_or(EINVAL),
+            None if serial & REVOCABLE == 0 => Ok(None),
+            // The teardown forgets a lease only after it has dealt with the key.
+            None => self.cache.check_leaks().map(|()| None),
+        }
+    }
+
+    /// Ends a lease that [`OwnerInner::give_back`] did not. Sleeps if its key dies with it.
+    ///
+    /// Fails with `EINVAL` for a lease that the owner does not have, unless the owner is going, and
+    /// with `ENOTRECOVERABLE` if the key could not be killed.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn revoke(&self, slot: u32, serial: u64) -> Result {
+        if serial & REVOCABLE != 0 {
+            might_sleep();
+        }
+        let cache = &self.cache;
+        let mut ledger = cache.ledger.lock();
+        match self.end_lease(&mut ledger, slot, serial) {
+            Ok(Some(Revocation::Invalidate { rkey })) => {
+                drop(ledger);
+                cache.invalidate(slot, rkey)
+            }
+            Ok(Some(Revocation::Destroy)) => cache.destroy_queued(ledger, slot),
+            Ok(Some(Revocation::UnderWay)) => {
+                drop(ledger);
+                let serial = serial & !REVOCABLE;
+                cache.wait_for_keys(|ledger| {
+                    (ledger.live_key(self.node.id(), serial)? == (serial, slot)).then_some(slot)
+                });
+                cache.check_leaks()
+            }
+            outcome => {
+                cache.wake_reaper(ledger);
+                outcome.map(drop)
+            }
+        }
+    }
+
+    /// Like [`OwnerInner::revoke`], in any context. Fails with `EINPROGRESS` if the key has yet to
+    /// die, and has then taken `done`, to be called with the outcome.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn revoke_async(
+        self: &Arc<Self>,
+        slot: u32,
+        serial: u64,
+        done: Option<&mut InlineFn<Result>>,
+    ) -> Result {
+        let cache = &self.cache;
+        let mut ledger = cache.ledger.lock();
+        let ended = self.end_lease(&mut ledger, slot, serial);
+        let Ok(Some(revocation)) = ended else {
+            cache.wake_reaper(ledger);
+            return ended.map(drop);
+        };
+        if let Some(done) = done {
+            ledger.call_when_dead(self, serial & !REVOCABLE, done);
+        }
+        match revocation {
+            Revocation::Invalidate { rkey } => cache.start_invalidation(ledger, slot, rkey),
+            Revocation::Destroy => cache.destroy_later(ledger, slot),
+            Revocation::UnderWay => {}
+        }
+        Err(EINPROGRESS)
+    }
+}
+
+/// Calls the callbacks that are due. One that is slow delays only this owner's others.
+impl Run for OwnerInner {
+    fn run(&self) {
+        loop {
+            might_sleep();
+            let Some(node) = self.cache.ledger.lock().take_dead_key(self.node.id()) else {
+                return;
+            };
+            let (_, mut key) = node.to_key_value();
+            // SAFETY: `key` is a local, so nobody else has access to the closure.
+            unsafe { InlineFn::run(&raw mut key.done, &key.outcome, &|| ()) };
+        }
+    }
+}
