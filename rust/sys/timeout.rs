@@ -26,6 +26,8 @@ pub(crate) struct Timeouts {
     pub(crate) stuck: Timeout,
     /// Until other threads go on with a teardown that makes no progress.
     pub(crate) stall: Timeout,
+    /// For a client's `add`, after which a device's registration goes on without it.
+    pub(crate) add: Timeout,
     /// For a device to flush a QP, which is then destroyed to the same effect.
     pub(crate) flush: Timeout,
     /// For `rdma_cm` to resolve an address, and again for the route.
@@ -52,6 +54,7 @@ pub(crate) struct Timeouts {
 pub(crate) static TIMEOUTS: Timeouts = Timeouts {
     stuck: Timeout::from_msecs(10_000),
     stall: Timeout::from_msecs(20),
+    add: Timeout::from_msecs(1_000),
     flush: Timeout::from_msecs(2_000),
     resolve: Timeout::from_msecs(5_000),
     cm_event: Timeout::from_msecs(120_000),

@@ -11,6 +11,7 @@ use crate::{
     object::{impl_object, Handle, Kind, Node, Place, Resource},
     sys::{
         hint::Hint,
+        latch::Latch,
         timeout::TIMEOUTS,
         watchdog::with_watchdog,
         work::{Job, Lane, Run},
@@ -61,6 +62,9 @@ pub(crate) struct DeviceInner {
     #[pin]
     answered: CondVar,
     announced: Hint<bool>,
+    /// `add` has returned, or will never be called.
+    #[pin]
+    added: Latch,
     leaving: Hint<bool>,
     hotplug_work: Job,
     /// Oldest first. It never grows past its capacity.
@@ -82,6 +86,7 @@ impl DeviceInner {
                 told <- new_mutex!(Told::Nothing),
                 answered <- new_condvar!(),
                 announced: Hint::new(false),
+                added <- Latch::new(),
                 leaving: Hint::new(false),
                 hotplug_work: Job::new(Lane::Callbacks)?,
                 events <- new_mutex!(events),
@@ -110,16 +115,15 @@ impl DeviceInner {
             .for_each(|device| device.announce());
     }
 
-    /// Calls `add` for each client of a new adapter.
+    /// Has `add` called for each client of a new adapter, and waits a while for their answers.
+    ///
+    /// Until this returns, the RDMA core holds a lock that every other device's removal needs.
     pub(super) fn announce_to_all(adapter: &Node) {
-        let stalled = || {
-            for device in adapter.below_of::<Self>() {
-                device.hotplug_work.schedule();
-            }
-        };
-        with_watchdog(TIMEOUTS.stall.msecs(), &stalled, || {
-            Self::announce_each(adapter)
-        });
+        for device in adapter.below_of::<Self>() {
+            device.hotplug_work.schedule();
+        }
+        let answers = |device: Arc<Self>| device.added.wait_for(TIMEOUTS.add.msecs());
+        adapter.below_of::<Self>().all(answers);
     }
 
     /// Tells the clients that the devices below `above` are going, and waits for their answers.
@@ -148,6 +152,7 @@ impl DeviceInner {
             }
             told => told,
         });
+        self.added.set();
     }
 
     fn withdraw(&self) {
@@ -198,7 +203,7 @@ impl DeviceInner {
     }
 }
 
-/// Calls `add` or `remove`, beside another client's that is slow.
+/// Calls `add` for a new adapter, or `remove` beside another that is slow.
 impl Run for DeviceInner {
     fn run(&self) {
         if !self.leaving.get() {
@@ -234,6 +239,7 @@ impl Resource for DeviceInner {
     fn stop(&self) {
         self.event_work.stop();
         self.hotplug_work.stop();
+        self.added.set();
     }
 
     fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

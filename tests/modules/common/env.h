@@ -37,7 +37,7 @@ extern struct ibal_test_env ibal_test_env;
  * NEVER_MS. A test that needs one to pass shortens it, and then puts it back.
  */
 struct ibal_timeouts {
-	u32 stuck, stall;
+	u32 stuck, stall, add;
 	u32 flush, resolve, cm_event, reassembly, grace, registration, idle, response, ack;
 };
 

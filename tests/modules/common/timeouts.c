@@ -59,6 +59,7 @@ static const struct kernel_param_ops timeout_ops = { .set = set_timeout, .get = 
 
 TIMEOUT_PARAM(stuck);
 TIMEOUT_PARAM(stall);
+TIMEOUT_PARAM(add);
 TIMEOUT_PARAM(flush);
 TIMEOUT_PARAM(resolve);
 TIMEOUT_PARAM(cm_event);

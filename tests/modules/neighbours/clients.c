@@ -182,12 +182,19 @@ static void a_device_goes_around_a_slow_remove(struct kunit *test)
 
 static void a_device_comes_around_a_slow_add(struct kunit *test)
 {
+	rig_shorten(test, &ibal_timeouts.add);
 	open_all(test, ADD);
 	WAIT_ASLEEP(1);
 	WAIT_UNTIL(others_have(ADD, 1));
+	/* The registration ends, and with it the core's hold on all devices. */
+	WAIT_UNTIL(!work_busy(&hotplug));
+	start(unplug);
+	WAIT_UNTIL(others_have(REMOVE, 1));
+	EXPECT(atomic_read(&slow->calls[REMOVE]), 0);
 	wake_sleepers();
 	flush_work(&hotplug);
 	EXPECT(atomic_read(&slow->calls[ADD]), 1);
+	EXPECT(atomic_read(&slow->calls[REMOVE]), 1);
 }
 
 /* The core passes these on without a look at the port. */

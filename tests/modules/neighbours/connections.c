@@ -2,6 +2,7 @@
 /* One connection's callbacks sleep, and the others go on. */
 
 #include <linux/kthread.h>
+#include <linux/sched/signal.h>
 
 #include "sleepers.h"
 
@@ -225,6 +226,17 @@ static void a_crowd_of_sleepers_delays_nothing(struct kunit *test)
 	EXPECT(ibal_mr_put(only), 0);
 }
 
+static int teardown_threads(void)
+{
+	struct task_struct *task;
+	int count = 0;
+
+	guard(rcu)();
+	for_each_process(task)
+		count += !!str_has_prefix(task->comm, "ibal_teardown/");
+	return count;
+}
+
 static void there_is_no_ceiling(struct kunit *test)
 {
 	struct call *released;
@@ -240,6 +252,10 @@ static void there_is_no_ceiling(struct kunit *test)
 	released = watch(test, rig.domain, NULL);
 	EXPECT(ibal_destroy_async(rig.domain), 0);
 	expect_ended(test, released);
+
+	KUNIT_EXPECT_GT(test, teardown_threads(), WQ_MAX_ACTIVE);
+	wake_sleepers();
+	WAIT_UNTIL(teardown_threads() < CROWD);
 }
 
 static int no_thread(void *unused)

@@ -33,6 +33,7 @@ pub(crate) struct Env {
 pub(crate) enum Timeout {
     Stuck,
     Stall,
+    Add,
     Flush,
     Resolve,
     CmEvent,
@@ -47,7 +48,7 @@ pub(crate) enum Timeout {
 extern "C" {
     static ibal_test_env: Env;
     /// In a module with a copy of ibal's code, this is the copy's.
-    static ibal_timeouts: [Atomic<u32>; 11];
+    static ibal_timeouts: [Atomic<u32>; 12];
     fn ibal_test_skip(reason: *const c_char);
 }
 
