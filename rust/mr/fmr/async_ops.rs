@@ -110,6 +110,9 @@ pub(super) struct AsyncOps {
     /// the callback that stops its queue.
     #[pin]
     in_flight: Gate,
+    /// Held by `callback_work` from when it takes a window until its owner has that back.
+    #[pin]
+    returning: Gate,
     #[pin]
     lists: SpinLockIrq<Lists>,
     step_work: Job,
@@ -120,6 +123,7 @@ impl AsyncOps {
     pub(super) fn new(client: &Owner) -> Result<Pin<KBox<Self>>> {
         let init = try_pin_init!(Self {
             in_flight <- Gate::new(),
+            returning <- Gate::new(),
             lists <- new_spinlock_irq!(Lists::default(), "ibal::AsyncOps"),
             step_work: Job::new(Lane::Upkeep)?,
             callback_work: Job::parallel(client.threads().callbacks())?,
@@ -178,15 +182,17 @@ impl AsyncOps {
     pub(super) fn close(&self, destroy_mrs: impl FnOnce()) {
         self.in_flight.drain();
         self.step_work.stop();
-        self.callback_work.stop();
+        // The keys do not wait for a callback that is asleep.
+        self.returning.drain();
         destroy_mrs();
         while let Some((mut window, _)) = self.next_finished() {
             if window.is_mapped() && !window.op.late {
                 window.outcome = window.outcome.and(Err(ENODEV));
             }
             window.op.late = true;
-            call_back(window);
+            call_back(window, None);
         }
+        self.callback_work.stop();
     }
 
     fn queue_callback(&self, window: KBox<Window>) {
@@ -247,12 +253,13 @@ fn finish(mut window: KBox<Window>) {
 }
 
 /// The window goes back first, so that the callback can use it again. Sleeps.
-fn call_back(mut window: KBox<Window>) {
+fn call_back(mut window: KBox<Window>, returning: Option<Pass<'_>>) {
     if core::mem::take(&mut window.op.late) {
         window.outcome = window.retire().and(window.outcome);
     }
     if let (Some(owner), Some(mut done)) = (window.op.owner.take(), window.op.done.take()) {
         let outcome = owner.put_back(window);
+        drop(returning);
         // SAFETY: `done` is a local, which nothing else reaches.
         unsafe { InlineFn::run(&raw mut done, &outcome, &|| ()) };
     }
@@ -273,11 +280,14 @@ struct CallbackWork(Arc<Setup>);
 
 impl Run for CallbackWork {
     fn run(&self) {
+        let Ok(returning) = self.0.ops.returning.enter() else {
+            return;
+        };
         if let Some((window, more)) = self.0.ops.next_finished() {
             if more {
                 self.0.ops.callback_work.schedule();
             }
-            call_back(window);
+            call_back(window, Some(returning));
         }
     }
 }

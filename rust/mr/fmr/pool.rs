@@ -259,11 +259,12 @@ impl Resource for FmrPoolInner {
         let shrinker = self.shrinker.lock().take();
         drop(shrinker);
         self.flusher.stop();
-        self.herald.stop();
     }
 
     fn release(&self) {
         self.setup.ops.close(|| self.destroy_mrs());
+        // Last, so that no key waits for `flushed`.
+        self.herald.stop();
     }
 
     fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -380,6 +380,34 @@ static void a_pool_revokes_around_a_slow_waiter(struct kunit *test)
 	EXPECT(ibal_mr_put(set), 0);
 }
 
+/* The callbacks of one mapping's release sleep, while another mapping is leased. */
+static void an_fmr_pool_revokes_around_slow_callbacks(struct kunit *test)
+{
+	struct ibal_fmr_pool_attr attr = {
+		.fmr = { .max_pages = 1, .access = PEER_MAY_WRITE },
+		.size = 2, .min = 2, .flushed = fall_asleep,
+	};
+	struct call *slow = new_call(test, fall_asleep);
+	struct ibal_fmr_mapping released, leased;
+	struct ibal_fmr_pool *pool;
+	u64 page;
+
+	rig_open(test, MOCK_BOUNCE);
+	pool = KEEP(ibal_fmr_pool_create(rig.domain, &attr));
+	page = ib_dma_map_single(rig.ib_device, rig.memory, PAGE_SIZE, DMA_FROM_DEVICE);
+	ASSERT(ib_dma_mapping_error(rig.ib_device, page), 0);
+	ASSERT(ibal_fmr_pool_map(pool, &page, 1, 0, &released), 0);
+	ASSERT(ibal_fmr_pool_map(pool, &page, 1, 0, &leased), 0);
+	ASSERT(ibal_fmr_pool_release_async(pool, &released, on_revoked, slow), 0);
+	WAIT_ASLEEP(2);
+	EXPECT(ibal_destroy_async(pool), 0);
+	WAIT_UNTIL(mock_mrs() == 0);
+	wake_sleepers();
+	expect_ended(test, slow);
+	EXPECT(ibal_fmr_pool_release(pool, &leased), 0);
+	ib_dma_unmap_single(rig.ib_device, page, PAGE_SIZE, DMA_FROM_DEVICE);
+}
+
 static void a_domain_releases_around_a_slow_notice(struct kunit *test)
 {
 	struct call *older = watch(test, set_up(test, NULL), NULL);
@@ -422,6 +450,7 @@ static struct kunit_case cases[] = {
 	KUNIT_CASE(a_domain_stops_and_revokes_around_a_slow_stop),
 	KUNIT_CASE(a_pool_revokes_around_slow_stops),
 	KUNIT_CASE(a_pool_revokes_around_a_slow_waiter),
+	KUNIT_CASE(an_fmr_pool_revokes_around_slow_callbacks),
 	KUNIT_CASE(a_domain_releases_around_a_slow_notice),
 	KUNIT_CASE(callbacks_may_flush_ordinary_work),
 	KUNIT_CASE_SLOW(a_crowd_of_sleepers_delays_nothing),
