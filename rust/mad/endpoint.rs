@@ -283,6 +283,8 @@ impl Resource for EndpointInner {
 ///
 /// It keeps its receive queue filled from the pool, and goes on by itself after the pool ran dry.
 /// It holds its key, and ends if its QP fails.
+///
+/// Its callbacks run on a workqueue of the client's, or in the teardown, and may sleep.
 #[derive(Clone)]
 pub struct MadEndpoint(pub(crate) Handle<EndpointInner>);
 

@@ -19,6 +19,10 @@ use kernel::{
 /// What a [`Client`] is told.
 ///
 /// The callbacks may sleep, and may make and destroy objects, but must not open or close a client.
+///
+/// `add` runs in the task that opens the client, and `remove` in the task that closes it or removes
+/// the device. Either may run in a shared thread of ibal's instead, as `event` always does. Calls
+/// for different devices may overlap.
 pub trait ClientOps: Send + Sync + 'static {
     /// A device is there: it has just arrived, or the client is just being opened.
     fn add(&self, _device: &Device) {}

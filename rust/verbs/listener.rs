@@ -174,7 +174,8 @@ impl Listener {
     /// A listener on a device's own address goes with that device. A dropped one keeps its address
     /// for a while; a destroyed one does not.
     ///
-    /// `handler` gets one request at a time, and may sleep. An error ends that connection.
+    /// `handler` gets one request at a time, in a shared thread of ibal's, and may sleep. An error
+    /// ends that connection.
     pub fn bind(
         client: &Client,
         address: SocketAddr,

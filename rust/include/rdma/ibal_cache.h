@@ -186,7 +186,8 @@ int ibal_lease_release(struct ibal_cache_owner *owner, struct ibal_lease *lease)
  * @lease: the lease. It is not needed after this call, and @done may free it.
  * @done: called once if this gives -EINPROGRESS, with 0 or -ENOTRECOVERABLE. It is
  *	never called from within this call, and always before @owner is released.
- *	It may sleep, which delays only the other callbacks of @owner.
+ *	It may sleep, which delays only the other callbacks of @owner. It runs in
+ *	a callback thread of the client's, or in the teardown of @owner.
  * @context: passed to @done
  *
  * Context: Any context. It allocates nothing.

@@ -23,6 +23,18 @@
  * attribute structure, zero means the default. "Any context" excludes NMI.
  */
 
+/**
+ * DOC: Callback context
+ *
+ * Each callback says where it runs. A "callback thread" is a kernel thread of
+ * ibal's. "Teardown" is the task that destroys the object or removes its device,
+ * or else a thread of ibal's.
+ *
+ * In those threads and on ibal's workqueues a callback may sleep, allocate and
+ * flush ordinary work, which delays no other connection or client. A client's own
+ * threads and workqueue also run when there is no memory; the shared ones may not.
+ */
+
 struct ibal_client;
 struct ibal_device;
 struct ibal_domain;
@@ -138,7 +150,8 @@ int ibal_destroy_async(void *object);
  * ibal_when_released() - be told when an object's hardware is released
  * @object: a handle, borrowed
  * @done: called once, whatever ends the object. It may sleep, but must not wait
- *	for a teardown. It returns before the object above is released.
+ *	for a teardown. It runs in the teardown, and returns before the object
+ *	above is released.
  * @context: passed to @done
  *
  * Context: Any context.
@@ -200,6 +213,10 @@ enum ibal_event {
  * The callbacks are optional. They may sleep, and make and destroy objects, but
  * must not open or close a client. The handle that they get is borrowed; keep it
  * with ibal_get(). The &struct ib_device is valid until @remove returns.
+ *
+ * @add runs in the task that opens the client, and @remove in the task that closes
+ * it or removes the device. Either may run in a shared callback thread instead, as
+ * @event always does. Calls for different devices may overlap.
  */
 struct ibal_client_attr {
 	const char *name;
@@ -308,6 +325,8 @@ enum ibal_queue_flags {
  * @stop: called exactly once, when the queue is torn down or a forced destroy
  *	needs it stopped. When it returns, nothing is queued on @qp and nothing
  *	will be posted to it. It may sleep, but must not wait for a teardown.
+ *	It runs in the teardown, or in the caller of ibal_mr_revoke(), and may
+ *	overlap the stop of other queues.
  *
  *	NULL selects ib_drain_qp(). The QP must then be RC and its CQs from
  *	ib_alloc_cq(), all need a spare slot each way, and every post must be

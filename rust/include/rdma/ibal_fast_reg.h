@@ -120,7 +120,8 @@ struct ibal_fast_reg_pool *ibal_fast_reg_reserve(struct ibal_fast_reg_pool *pool
  *
  * Context: Any context.
  * Return: An idle set, or the ERR_PTR() of -EAGAIN if the pool is empty (it then
- * grows in the background, up to its limit), -E2BIG, -ENODEV or -EINVAL.
+ * grows in the background, up to its limit) or it is the waiters' turn, -E2BIG,
+ * -ENODEV or -EINVAL.
  */
 struct ibal_mr *ibal_mr_get(struct ibal_fast_reg_pool *pool, u32 pages);
 
@@ -156,7 +157,8 @@ struct ibal_mr *ibal_mr_get_wait(struct ibal_fast_reg_pool *pool, u32 pages, u32
  * @available: called exactly once for each ibal_mr_get_or_call() that returned
  *	NULL: with the set, now the ULP's, or with ERR_PTR(-ENODEV) if the waiter or
  *	the pool is torn down first. It may sleep, and ask again, but must not wait
- *	for the pool.
+ *	for the pool. It runs in a callback thread of the client's, or for -ENODEV
+ *	in the teardown. Calls for one waiter do not overlap; those for others may.
  * @context: passed to @available
  *
  * Context: Sleeps.

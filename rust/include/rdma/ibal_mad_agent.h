@@ -13,6 +13,8 @@
  * Its callbacks run one at a time, and may sleep and send. They must not wait for
  * another of them, or for the agent's teardown, which completes every open send
  * with -ENODEV. ibal_try_destroy() fails while a send is open.
+ *
+ * The callbacks run in a shared callback thread, or in the teardown.
  */
 
 struct ibal_mad_agent;

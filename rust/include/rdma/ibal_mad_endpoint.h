@@ -32,6 +32,7 @@ struct ibal_address *ibal_address_create(struct ibal_domain *domain,
  *	endpoints post fewer if they would leave it none for sending.
  * @receive: required. It is given each MAD of 256 bytes and base version 1, one
  *	at a time, and must put it in the end. It may sleep. The handle is borrowed.
+ *	It runs on a workqueue of the client's.
  * @context: passed to @receive
  */
 struct ibal_mad_endpoint_attr {
@@ -84,7 +85,8 @@ struct ibal_address *ibal_mad_endpoint_sender(struct ibal_mad_endpoint *endpoint
  *	&ibal_mad_info.remote_qkey set. On success it is the endpoint's.
  * @address: a handle in the key's domain, borrowed
  * @done: is given @mad back exactly once, with &ibal_mad_info.status set, and
- *	may sleep. With NULL, ibal puts @mad.
+ *	may sleep. With NULL, ibal puts @mad. It runs on a workqueue of the
+ *	client's, or in the teardown.
  *
  * Context: Any context.
  * Return: 0; or, with @mad still the caller's, -EAGAIN while the queue is full,

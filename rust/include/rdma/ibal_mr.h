@@ -290,7 +290,8 @@ int ibal_mr_revoke(struct ibal_mr *set);
  * ibal_mr_revoke_async() - ibal_mr_revoke(), without waiting
  * @set: given up on success
  * @done: called once with 0 or -EIO; within this call if the pool is gone, and
- *	otherwise where it may sleep. It must not wait for a teardown.
+ *	otherwise in a callback thread of the client's or in the pool's teardown,
+ *	where it may sleep and overlap others. It must not wait for a teardown.
  * @context: passed to @done
  *
  * Context: Any context.

@@ -61,6 +61,8 @@ pub struct SendId(u64);
 ///
 /// Its callbacks run one at a time, and may sleep and send. They must not wait for another of
 /// them, or for the agent's teardown, which completes every open send with `ENODEV`.
+///
+/// The callbacks run in a shared thread of ibal's, or in the teardown.
 #[derive(Clone)]
 pub struct MadAgent(pub(crate) Handle<AgentInner>);
 

@@ -132,8 +132,9 @@ impl<M: Send + 'static> Exposed<M> {
 
     /// Invalidates the keys that are still valid, with one chain, and gives the memory to `done`.
     ///
-    /// Any context. If no key is left, `done` is called within this call. It is refused only with
-    /// `ENODEV`, once the queue or the pool is torn down: revoke it then.
+    /// Any context. `done` runs where the closures of the [`Queue`] do, or within this call if no
+    /// key is left. It is refused only with `ENODEV`, once the queue or the pool is torn down:
+    /// revoke it then.
     pub fn finish(
         self,
         done: impl FnOnce(Result<M, Failed<M>>) + Send + 'static,
@@ -178,6 +179,9 @@ impl<M: Send + 'static> Exposed<M> {
     }
 
     /// Like [`Exposed::revoke`], in any context. It is refused only with `ENOMEM`.
+    ///
+    /// `done` runs within this call if the pool is gone. Otherwise it runs in a callback thread of
+    /// the client's or in the pool's teardown, where it may sleep.
     pub fn revoke_then(
         self,
         done: impl FnOnce(Result<M, Failed<M>>) + Send + 'static,
