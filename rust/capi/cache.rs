@@ -177,7 +177,7 @@ unsafe extern "C" fn ibal_lease_release(
         let lease = lease.ok_or(EINVAL)?;
         let outcome = match owner.give_back(lease.slot, lease.serial) {
             true => Ok(()),
-            false => owner.revoke(lease.slot, lease.serial),
+            false => owner.arc().revoke(lease.slot, lease.serial),
         };
         if outcome != Err(EINVAL) {
             // A second release must not end another lease on the same entry.

@@ -295,7 +295,7 @@ unsafe extern "C" fn ibal_fmr_pool_release(
         // SAFETY: The caller passes a handle, and null or a mapping that nobody else uses.
         let (pool, mapping) = unsafe { (borrow::<FmrPoolInner, _>(pool)?, mapping.as_mut()) };
         let mapping = mapping.ok_or(EINVAL)?;
-        let released = pool.release_grant(mapping.slot, mapping.serial);
+        let released = pool.arc().release_grant(mapping.slot, mapping.serial);
         if released != Err(EINVAL) {
             // A second release must not end somebody else's use of a shared mapping.
             mapping.serial = 0;

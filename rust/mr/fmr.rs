@@ -122,10 +122,12 @@ impl FmrInner {
     }
 
     pub(crate) fn map(&self, request: Request<'_>) -> Result<FmrMapping> {
+        self.node.may_wait()?;
         self.take()?.window.as_mut().ok_or(EBUSY)?.map(request)
     }
 
     pub(crate) fn unmap(&self) -> Result {
+        self.node.may_wait()?;
         let taken = &mut [self.take_mapped()?];
         Window::unmap_all(taken, |taken| taken.window.as_deref_mut())
     }
@@ -180,6 +182,7 @@ impl FmrInner {
         let mut batch = KVVec::<Taken<'_>>::new();
         for fmr in fmrs {
             let fmr = fmr?;
+            fmr.node.may_wait()?;
             let first = batch.first().map_or(fmr, |taken| taken.fmr);
             if !Arc::ptr_eq(&first.setup.domain, &fmr.setup.domain) {
                 return Err(explain(EINVAL, fmt!("a batch of FMRs spans two domains")));

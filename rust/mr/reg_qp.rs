@@ -150,6 +150,9 @@ impl RegQp {
             })
         };
         Place::under(domain.node()).create(init, |this| {
+            if let Some(supplied) = &this.supplied {
+                this.node.set_pollers(supplied.queue.node().pollers())?;
+            }
             let recovery = Arc::new(RecoveryWork(this.clone()), GFP_KERNEL)?;
             this.recovery_work.start(recovery);
             if lent {
@@ -216,6 +219,7 @@ impl RegQp {
         requests: impl Iterator<Item = (&'a mut RegRequest, SendWr)>,
         retries: u32,
     ) -> Result {
+        self.node.may_wait()?;
         pin_init::stack_pin_init!(let waiter = Waiter::new());
         let mut batch = RegBatch::new();
         for (request, wr) in requests {

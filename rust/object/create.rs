@@ -65,6 +65,9 @@ impl<'a> Place<'a> {
         node.adopt(resource.clone());
         let handle = Handle::adopt(resource);
         let started = node.enter().and_then(|_pass| {
+            if let Some(above) = node.above.iter().find(|above| above.is_polled()) {
+                node.set_pollers(above.pollers())?;
+            }
             start(handle.arc())?;
             node.link()
         });

@@ -49,7 +49,7 @@ struct Frame {
 /// the lock around this.
 struct Frames {
     newest: Cell<Option<NonNull<Frame>>>,
-    /// The queues that have not stopped, by the work item that polls a CQ of theirs, and their ID.
+    /// The objects that depend on a CQ, by the work item that polls it, and their ID.
     polled: RBTree<(usize, u64), Arc<Node>>,
 }
 
@@ -64,9 +64,9 @@ pub(super) struct WaitGraph {
     changed: CondVar,
 }
 
-/// What a queue's node knows of the callers that have no frame.
+/// What a node knows of the callers that have no frame.
 pub(super) struct Unframed {
-    /// The work items that poll its CQs, until it has stopped; or 0.
+    /// The work items that poll the CQs which it depends on, until it is released; or 0.
     pollers: [Hint<usize>; 2],
     /// The task that entered the gate last, unless somebody has left since; or 0.
     entered_by: Hint<usize>,
@@ -123,14 +123,14 @@ impl Frames {
 
     /// The objects that cannot be torn down before `frame` ends.
     fn held_by<'a>(&'a self, frame: &'a Frame) -> impl Iterator<Item = &'a Node> {
-        let queue_from = |id| {
+        let node_from = |id| {
             let cursor = self.polled.cursor_lower_bound(&(frame.work, id))?;
             let key = *cursor.current().0;
             self.polled.get(&key).filter(|_| key.0 == frame.work)
         };
-        let polled = successors(queue_from(0), move |queue| queue_from(queue.id + 1));
+        let polled = successors(node_from(0), move |node| node_from(node.id + 1));
         let own = (frame.role != Role::Wait).then(|| frame.node());
-        Iterator::chain(polled.map(|queue| &**queue), own)
+        Iterator::chain(polled.map(|node| &**node), own)
     }
 
     fn held_by_blocked(&self) -> impl Iterator<Item = &Node> {
@@ -292,7 +292,23 @@ impl Node {
         self.id == other.id || self.above.iter().any(|above| above.is_at_or_below(other))
     }
 
-    /// Names the work items that poll a new queue's CQs; 0 is none. Sleeps.
+    /// Fails with `EDEADLK` in an interrupt, or in a handler of a CQ that the object depends on.
+    pub(crate) fn may_wait(&self) -> Result {
+        context::may_wait()?;
+        let is_caller = |&work: &usize| work != 0 && work == context::work();
+        match self.pollers().iter().any(is_caller) {
+            true => Err(self.deadlock()),
+            false => Ok(()),
+        }
+    }
+
+    pub(crate) fn pollers(&self) -> [usize; 2] {
+        self.unframed.pollers.each_ref().map(Hint::get)
+    }
+
+    /// Names the work items that poll the CQs which a new object depends on; 0 is none. Sleeps.
+    ///
+    /// Objects that are made below it later depend on them too.
     pub(crate) fn set_pollers(self: &Arc<Self>, works: [usize; 2]) -> Result {
         for (poller, work) in self.unframed.pollers.iter().zip(works) {
             if work != 0 {
@@ -304,7 +320,7 @@ impl Node {
         Ok(())
     }
 
-    /// Called once the object has stopped.
+    /// Called once the object is released.
     pub(super) fn clear_pollers(&self) {
         for poller in self.unframed.pollers.iter().filter(|work| work.get() != 0) {
             let key = (poller.get(), self.id);
@@ -313,7 +329,7 @@ impl Node {
         }
     }
 
-    fn is_polled(&self) -> bool {
+    pub(super) fn is_polled(&self) -> bool {
         self.unframed.pollers.iter().any(|work| work.get() != 0)
     }
 

@@ -160,7 +160,6 @@ impl Node {
             if let Some(resource) = &resource {
                 action(&**resource);
             }
-            self.clear_pollers();
             let mut state = self.state.lock();
             self.advance(&mut state, done);
             if done == Phase::Dead {
@@ -176,6 +175,7 @@ impl Node {
 
     fn leave_tree(self: &Arc<Self>) {
         self.owner.withdraw(self.id);
+        self.clear_pollers();
         let (notice, kept) = {
             let mut state = self.state.lock();
             state.released = true;

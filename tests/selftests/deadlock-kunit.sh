@@ -6,4 +6,5 @@
 . "$SELFTESTS/lib/kunit.sh"
 
 need_link
-run_kunit "ibal_deadlock_c_kunit ibal_deadlock_rust_kunit" ibal_deadlock ibal_rust_deadlock
+run_kunit "ibal_deadlock_c_kunit ibal_deadlock_rust_kunit" \
+	ibal_deadlock ibal_deadlock_registration ibal_rust_deadlock

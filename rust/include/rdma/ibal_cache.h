@@ -18,6 +18,10 @@
  * The caller sees its own work requests with a lease's keys completed before it
  * releases the lease or ends its owner.
  *
+ * A call that has to sleep gives -EDEADLK in an interrupt, and in a completion
+ * handler of a supplied queue. A release then goes on in the background, and any
+ * other call has changed nothing.
+ *
  * ibal cannot see kernel memory being freed. The caller keeps it allocated until
  * every lease on it is released and a later ibal_cache_flush() of it has
  * succeeded, or given -ENODEV.

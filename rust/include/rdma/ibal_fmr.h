@@ -15,6 +15,10 @@
  *
  * -ENOTRECOVERABLE means that the device failed both to invalidate a key and to
  * destroy its MR. The key may live on: never unmap or reuse its pages.
+ *
+ * A call that sleeps gives -EDEADLK in an interrupt, and in a completion handler
+ * of a supplied queue. A release then goes on in the background, and any other
+ * call has changed nothing.
  */
 
 /**

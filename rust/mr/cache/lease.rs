@@ -96,7 +96,8 @@ impl CacheLease {
     /// owner has it, or the cache is [lazy](crate::CacheBuilder::lazy_remote).
     ///
     /// Sleeps with remote permissions, in a cache that is not lazy. Fails with `ENOTRECOVERABLE` if
-    /// the device will not kill the key; the memory then stays pinned and mapped for good.
+    /// the device will not kill the key; the memory then stays pinned and mapped for good. Where it
+    /// cannot wait it does what a drop does, and fails with `EDEADLK`.
     #[inline]
     pub fn release(self) -> Result {
         let (owner, Grant { slot, serial, .. }) = self.into_parts();

@@ -158,13 +158,14 @@ impl OwnerInner {
         loop {
             let found = match self.hit(request) {
                 Err(Snag::Absent) if self.cache.limits.revokes(request.permissions) => {
+                    self.node.may_wait()?;
                     self.rekey(request, KeyMemory::new(GFP_KERNEL)?)
                 }
                 found => found,
             };
             match found {
                 Ok(grant) => return Ok(grant),
-                Err(Snag::Absent) => return self.miss(request),
+                Err(Snag::Absent) => return self.node.may_wait().and_then(|()| self.miss(request)),
                 Err(Snag::Cramped(capacity)) => self.grow(capacity)?,
                 Err(Snag::Closed) => return Err(ENODEV),
             }

@@ -58,6 +58,7 @@ impl CacheInner {
 
     pub(crate) fn flush(&self, range: CacheRange) -> Result<usize> {
         let Request { space, span, .. } = Request::new(range.query(0)?)?;
+        self.node.may_wait()?;
         // It does not enter the gate, so that the keys are dead even if it gives `ENODEV`. The
         // cache's release takes `reaping` too, and leaves no entry.
         let remove_one = || {

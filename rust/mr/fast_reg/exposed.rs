@@ -8,7 +8,7 @@ use super::{
     transfer::{end, mapped_for_another_use, Failed, Outcome},
 };
 use crate::{
-    sys::{callback::Callback, log::explain},
+    sys::{callback::Callback, context, log::explain},
     verbs::{
         buffer::Buffer,
         queue::{Chain, Queue, Received, Refused, SendRoom},
@@ -172,8 +172,14 @@ impl<M: Send + 'static> Exposed<M> {
 
     /// Destroys the MRs that are still valid, and returns the memory. No queue notices. Sleeps.
     ///
-    /// Fails with `EIO`, without the memory, if the device refuses.
+    /// Fails with `EIO`, without the memory, if the device refuses. In an interrupt it does what a
+    /// drop does, and fails with `EDEADLK`.
     pub fn revoke(self) -> Result<M, Failed<M>> {
+        context::may_wait().map_err(|error| Failed {
+            error,
+            memory: None,
+            mismatch: None,
+        })?;
         let Parts { mrs, memory, .. } = self.into_parts();
         Outcome::of_revocation(mrs.revoke()).with(memory)
     }

@@ -24,7 +24,8 @@ pub struct Failed<M> {
     /// Why. `ECANCELED` means that the queue had failed or was torn down.
     pub error: Error,
     /// The memory, which no device can reach any more. It is missing, and stays allocated for good,
-    /// only if the device refused even to destroy its MRs.
+    /// only if the device refused even to destroy its MRs. After `EDEADLK` it is missing too, and is
+    /// dropped once its keys are dead.
     pub memory: Option<M>,
     /// With `EILSEQ`, the block that failed an integrity check. The queue is not affected by that.
     pub mismatch: Option<Mismatch>,

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     mr::reg_qp::{RegBatch, RegOwner, RegRequest},
-    object::Owner,
+    object::{Node, Owner},
     sys::{
         gate::{Gate, Pass},
         inline_fn::InlineFn,
@@ -132,10 +132,10 @@ impl AsyncOps {
     }
 
     /// Starts the work items, which run until [`AsyncOps::close`].
-    pub(super) fn open(setup: &Arc<Setup>) -> Result {
+    pub(super) fn open(setup: &Arc<Setup>, node: &Arc<Node>) -> Result {
         let (steps, callbacks) = (StepWork(setup.clone()), CallbackWork(setup.clone()));
         setup.ops.step_work.start(Arc::new(steps, GFP_KERNEL)?);
-        let callbacks = Arc::new(callbacks, GFP_KERNEL)?;
+        let callbacks = node.callbacks(Arc::new(callbacks, GFP_KERNEL)?)?;
         setup.ops.callback_work.start(callbacks);
         Ok(())
     }

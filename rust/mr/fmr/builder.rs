@@ -116,7 +116,7 @@ impl<'a> FmrBuilder<'a> {
         };
         let place = Place::under(setup.domain.node()).using(queue.node());
         let fmr = place.create(init, |fmr| {
-            AsyncOps::open(&fmr.setup)?;
+            AsyncOps::open(&fmr.setup, &fmr.node)?;
             // SAFETY: `release` drops the window, and comes before the domain's.
             let window = unsafe { Window::new(&fmr.setup) }?;
             *fmr.window.lock() = Some(window);

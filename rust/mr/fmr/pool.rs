@@ -105,6 +105,7 @@ impl FmrPoolInner {
 
     #[inline(never)]
     fn miss(self: &Arc<Self>, request: Request<'_>) -> Result<Grant> {
+        self.node.may_wait()?;
         let _pass = self.node.enter()?;
         let mut window = self.claim_for(request, true)?;
         // The window keeps the outcome.

@@ -53,12 +53,14 @@ impl OwnerInner {
     /// Ends a lease that [`OwnerInner::give_back`] did not. Sleeps if its key dies with it.
     ///
     /// Fails with `EINVAL` for a lease that the owner does not have, unless the owner is going, and
-    /// with `ENOTRECOVERABLE` if the key could not be killed.
+    /// with `ENOTRECOVERABLE` if the key could not be killed. After `EDEADLK` the key dies in the
+    /// background.
     #[cold]
     #[inline(never)]
-    pub(crate) fn revoke(&self, slot: u32, serial: u64) -> Result {
-        if serial & REVOCABLE != 0 {
-            might_sleep();
+    pub(crate) fn revoke(self: &Arc<Self>, slot: u32, serial: u64) -> Result {
+        if serial & REVOCABLE != 0 && self.node.may_wait().is_err() {
+            let started = self.revoke_async(slot, serial, None);
+            return started.map_err(|error| if error == EINPROGRESS { EDEADLK } else { error });
         }
         let cache = &self.cache;
         let mut ledger = cache.ledger.lock();

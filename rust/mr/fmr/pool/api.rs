@@ -110,10 +110,11 @@ pub struct FmrLease {
 impl FmrLease {
     /// Ends the lease. Unless the pool is lazy, it sleeps until the key is dead.
     ///
-    /// It works during and after the pool's teardown, and fails only with `ENOTRECOVERABLE`.
+    /// It works during and after the pool's teardown, and fails with `ENOTRECOVERABLE`. Where it
+    /// cannot wait it does what a drop does, and fails with `EDEADLK`.
     pub fn release(self) -> Result {
         let (pool, grant) = self.into_parts();
-        pool.release_grant(grant.slot, grant.serial)
+        pool.arc().release_grant(grant.slot, grant.serial)
     }
 
     /// Starts [`FmrLease::release`], whose result `done` gets. Any context but NMI.

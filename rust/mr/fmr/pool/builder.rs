@@ -135,11 +135,11 @@ impl FmrPoolBuilder<'_> {
         let place = Place::under(setup.domain.node()).using(queue.node());
         let pool = place.create(init, |pool| {
             pool.fill()?;
-            AsyncOps::open(&pool.setup)?;
+            AsyncOps::open(&pool.setup, &pool.node)?;
             let flush = Arc::new(FlushWork(pool.clone()), GFP_KERNEL)?;
             pool.flusher.start(flush);
             if let Some(callback) = on_flush {
-                pool.herald.start(callback);
+                pool.herald.start(pool.node.callbacks(callback)?);
             }
             let shrinker = Shrinker::register(c"ibal-fmr", pool.clone())?;
             *pool.shrinker.lock() = Some(shrinker);

@@ -19,14 +19,14 @@ use crate::{
 use kernel::{
     prelude::*,
     sync::{atomic::Relaxed, Arc},
-    task::might_sleep,
 };
 
 /// The releases fail with `EINVAL`, and change nothing, if no such mapping is leased.
 impl FmrPoolInner {
-    /// Sleeps until the key is dead, unless the pool is lazy.
+    /// Sleeps until the key is dead, unless the pool is lazy. After `EDEADLK` it dies in the
+    /// background.
     #[inline]
-    pub(crate) fn release_grant(&self, slot: u32, serial: u64) -> Result {
+    pub(crate) fn release_grant(self: &Arc<Self>, slot: u32, serial: u64) -> Result {
         match self.sizing.lazy {
             true => self.release_lazily(slot, serial),
             false => self.release_and_wait(slot, serial),
@@ -79,8 +79,10 @@ impl FmrPoolInner {
     }
 
     #[inline(never)]
-    fn release_and_wait(&self, slot: u32, serial: u64) -> Result {
-        might_sleep();
+    fn release_and_wait(self: &Arc<Self>, slot: u32, serial: u64) -> Result {
+        if let Err(error) = self.node.may_wait() {
+            return self.drop_grant(slot, serial).and(Err(error));
+        }
         let Ok(_pass) = self.setup.ops.enter() else {
             let _releasing = self.releasing.lock();
             let mut window = self.with_ledger(|ledger| ledger.take_leased(slot, serial))?;
@@ -143,6 +145,7 @@ impl FmrPoolInner {
     }
 
     pub(crate) fn flush(self: &Arc<Self>) -> Result {
+        self.node.may_wait()?;
         let flushed = self.node.enter().map(|_pass| self.flush_and_wait());
         self.setup.check_leaks().and(flushed)
     }

@@ -3,68 +3,8 @@
 
 #include <rdma/ib_mad.h>
 
+#include "attempt.h"
 #include "fast_reg/fixture.h"
-
-/* A call that a callback makes. */
-struct attempt {
-	int (*call)(void *object);
-	void *object;
-	int result;
-	struct completion done;
-	struct ib_cqe cqe;
-	/* For a queue whose stop makes the call. */
-	struct ib_qp *qp;
-	struct attempt *rival;
-	struct completion started;
-};
-
-static void make_attempt(void *context)
-{
-	struct attempt *attempt = context;
-
-	if (attempt->rival) {
-		complete(&attempt->started);
-		wait_for_completion(&attempt->rival->started);
-	}
-	attempt->result = attempt->call(attempt->object);
-	if (attempt->qp)
-		ib_drain_qp(attempt->qp);
-	complete(&attempt->done);
-}
-
-static void on_completion(struct ib_cq *cq, struct ib_wc *wc)
-{
-	make_attempt(container_of(wc->wr_cqe, struct attempt, cqe));
-}
-
-static struct attempt *attempt_of(struct kunit *test, int (*call)(void *object), void *object)
-{
-	struct attempt *attempt = rig_zalloc(test, sizeof(*attempt));
-
-	*attempt = (struct attempt){ call, object, .cqe.done = on_completion };
-	init_completion(&attempt->done);
-	init_completion(&attempt->started);
-	return attempt;
-}
-
-static int result_of(struct kunit *test, struct attempt *attempt)
-{
-	WAIT_FOR(&attempt->done);
-	return attempt->result;
-}
-
-/* What @call returns from a completion handler of @qp. */
-static int from_handler(struct kunit *test, struct ib_qp *qp, int (*call)(void *), void *object)
-{
-	struct attempt *attempt = attempt_of(test, call, object);
-	struct ib_rdma_wr empty = {
-		.wr = { .wr_cqe = &attempt->cqe, .opcode = IB_WR_RDMA_WRITE,
-			.send_flags = IB_SEND_SIGNALED },
-	};
-
-	ASSERT(ib_post_send(qp, &empty.wr, NULL), 0);
-	return result_of(test, attempt);
-}
 
 /* A queue on a CQ of its own. If there is an @attempt, its stop makes that. */
 static struct ibal_queue *lone_queue(struct kunit *test, struct attempt *attempt)
@@ -82,14 +22,6 @@ static struct ibal_queue *lone_queue(struct kunit *test, struct attempt *attempt
 	if (attempt)
 		attempt->qp = loan.qp;
 	return KEEP(ibal_queue_lend(rig.domain, &loan));
-}
-
-/* The teardown of @object has started, and ends without another call. */
-static void expect_release(struct kunit *test, void *object)
-{
-	KUNIT_EXPECT_FALSE(test, ibal_is_live(object));
-	if (!ibal_when_released(object, rig_called, NULL))
-		WAIT_FOR(&rig.called);
 }
 
 static int close_client(void *client)
@@ -224,19 +156,10 @@ static void a_handler_cannot_wait_for_a_revocation_that_stops_its_queue(struct k
 
 static void an_interrupt_cannot_wait(struct kunit *test)
 {
-	struct attempt *attempt = attempt_of(test, revoke, map_set(test, 1, PEER_MAY_READ));
-
-	rig_in_hardirq(test, make_attempt, attempt);
-	EXPECT(result_of(test, attempt), -EDEADLK);
+	EXPECT(from_interrupt(test, revoke, map_set(test, 1, PEER_MAY_READ)), -EDEADLK);
 	WAIT_UNTIL(!pool_info(test).out);
-
-	attempt = attempt_of(test, get_all, the_pool);
-	rig_in_hardirq(test, make_attempt, attempt);
-	EXPECT(result_of(test, attempt), -EDEADLK);
-
-	attempt = attempt_of(test, ibal_destroy, the_pool);
-	rig_in_hardirq(test, make_attempt, attempt);
-	EXPECT(result_of(test, attempt), -EDEADLK);
+	EXPECT(from_interrupt(test, get_all, the_pool), -EDEADLK);
+	EXPECT(from_interrupt(test, ibal_destroy, the_pool), -EDEADLK);
 	expect_release(test, the_pool);
 }
 
@@ -299,16 +222,11 @@ static void available_cannot_wait_for_its_waiter(struct kunit *test)
 	EXPECT(from_available(test, ibal_destroy, the_pool), -EDEADLK);
 }
 
-static void on_revoked(void *attempt, int err)
-{
-	make_attempt(attempt);
-}
-
 static void a_revocation_s_callback_cannot_wait_for_its_pool(struct kunit *test)
 {
 	struct attempt *attempt = attempt_of(test, ibal_destroy, the_pool);
 
-	ASSERT(ibal_mr_revoke_async(map_set(test, 1, PEER_MAY_READ), on_revoked, attempt), 0);
+	ASSERT(ibal_mr_revoke_async(map_set(test, 1, PEER_MAY_READ), on_done, attempt), 0);
 	EXPECT(result_of(test, attempt), -EDEADLK);
 	expect_release(test, the_pool);
 }
