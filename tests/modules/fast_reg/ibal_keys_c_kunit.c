@@ -227,8 +227,8 @@ static int finish(struct io *io)
 		poll(io->channel);
 		WAIT_FOR(&rig.sent.done);
 	}
-	EXPECT(ibal_mr_complete(io->set, count ? &rig.sent.wc : NULL), 0);
-	EXPECT(ibal_mr_put(no_free_ptr(io->set)), 0);
+	ASSERT(ibal_mr_complete(io->set, count ? &rig.sent.wc : NULL), 0);
+	ASSERT(ibal_mr_put(no_free_ptr(io->set)), 0);
 	try_every_key(test);
 	return count;
 }
