@@ -49,6 +49,7 @@ FUNCTION(ibal_device_get, struct ibal_device *(struct ibal_client *, struct ib_d
 FUNCTION(ibal_domain_create, struct ibal_domain *(struct ibal_device *));
 FUNCTION(ibal_domain_shared, struct ibal_domain *(struct ibal_device *));
 FUNCTION(ibal_domain_lend, struct ibal_domain *(struct ibal_device *, struct ib_pd *));
+DEFINED(enum ibal_queue_flags);
 VALUE(IBAL_QUEUE_IN_ORDER, 1 << 0);
 FIELD(struct ibal_queue_attr, qp, struct ib_qp *);
 FIELD(struct ibal_queue_attr, stop, void (*)(void *));
