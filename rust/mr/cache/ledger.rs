@@ -17,7 +17,6 @@ use super::{
 };
 use crate::{
     mr::lasting::terms::{Extent, Permissions},
-    object::Node,
     sys::{address_space::SpaceId, memory::AnyVec, random, span::Span},
     verbs::mr::PageList,
 };
@@ -50,7 +49,7 @@ enum State {
     Removed,
 }
 
-struct Slot {
+pub(super) struct Slot {
     request: Request,
     extent: Extent,
     state: State,
@@ -175,11 +174,17 @@ impl Ledger {
         })
     }
 
-    /// A cached slot for exactly `query` that is local, or has a lazy key of `owner`.
+    /// A cached slot for exactly `query`, which has no remote rights.
     #[inline(always)]
-    pub(super) fn find_ready(&self, query: Query, owner: &Node) -> Option<u32> {
+    pub(super) fn find_local(&self, query: Query) -> Option<u32> {
+        self.find_exact(query, |_, _| true)
+    }
+
+    /// A cached slot for exactly `query` that has a lazy key of `owner`.
+    #[inline(always)]
+    pub(super) fn find_lazy(&self, query: Query, owner: u64) -> Option<u32> {
         self.find_exact(query, |_, slot| {
-            slot.key == KeyState::Local || (slot.key == KeyState::Lazy && slot.owner == owner.id())
+            slot.key == KeyState::Lazy && slot.owner == owner
         })
     }
 
@@ -240,16 +245,16 @@ impl Ledger {
         None
     }
 
-    /// A lease of `part` of a slot, or else of all. `first` tells that it makes a new hold.
+    /// Counts a lease on a slot. `first` tells that it makes a new hold.
     #[inline(always)]
-    pub(super) fn grant(&mut self, index: u32, part: Option<Span>, first: bool) -> Option<Grant> {
+    pub(super) fn enter(&mut self, index: u32, first: bool) -> Option<&Slot> {
         let slot = self.slots.get_mut(index as usize)?;
         if slot.holds == 0 {
             self.lists.remove(List::Idle, index);
         }
         // Each owner is an allocation and has two holds at most, so 32 bits do not run out.
         slot.holds = slot.holds.wrapping_add(first.into());
-        Some(slot.grant(index, part))
+        Some(slot)
     }
 
     /// Whether the slot is in the use that `serial` names, and whether it is still cached.
@@ -365,8 +370,9 @@ impl Ledger {
 }
 
 impl Slot {
+    /// A lease of `part` of the slot, or else of all.
     #[inline(always)]
-    fn grant(&self, slot: u32, part: Option<Span>) -> Grant {
+    pub(super) fn grant(&self, slot: u32, part: Option<Span>) -> Grant {
         let mut extent = self.extent;
         if let Some(part) = part {
             let skipped = part.start().wrapping_sub(self.request.span.start());

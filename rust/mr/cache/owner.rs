@@ -24,7 +24,10 @@ use crate::{
         span::Span,
         work::{Job, Run},
     },
-    verbs::kinds,
+    verbs::{
+        kinds,
+        mr::{REMOTE_READ, REMOTE_WRITE},
+    },
 };
 use kernel::{
     prelude::*,
@@ -85,22 +88,17 @@ impl OwnerInner {
         held.add(slot).ok_or_else(|| Snag::Cramped(held.capacity()))
     }
 
-    #[inline(always)]
-    fn share(
-        &self,
-        ledger: &mut Ledger,
-        slot: Option<u32>,
-        part: Option<Span>,
-    ) -> Result<Grant, Snag> {
+    fn share(&self, ledger: &mut Ledger, slot: Option<u32>, part: Span) -> Result<Grant, Snag> {
         let slot = slot.ok_or(Snag::Absent)?;
         let first = self.hold(ledger, slot)?;
-        ledger.grant(slot, part, first).ok_or(Snag::Absent)
+        let found = ledger.enter(slot, first).ok_or(Snag::Absent)?;
+        Ok(found.grant(slot, Some(part)))
     }
 
     fn hit(&self, request: &Request) -> Result<Grant, Snag> {
         let ledger = &mut *self.cache.ledger.lock();
         let slot = ledger.find(request, self.node.id(), None);
-        let grant = self.share(ledger, slot, Some(request.span));
+        let grant = self.share(ledger, slot, request.span);
         ledger.counts.hits += u64::from(grant.is_ok());
         let may_rekey = self.cache.limits.revokes(request.permissions);
         ledger.counts.misses += u64::from(slot.is_none() && !may_rekey);
@@ -116,15 +114,51 @@ impl OwnerInner {
         deliver: impl FnOnce(Grant) -> T,
     ) -> Result<T> {
         let query = self.query(range, flags)?;
-        // An exact hit that is local or lazy is on its own here, so that it stays short.
+        if flags & (REMOTE_READ | REMOTE_WRITE) != 0 {
+            return self.lease_remote(query.space, query.start, query.len, flags, deliver);
+        }
+        self.lease_exact(query, |ledger| ledger.find_local(query), deliver)
+    }
+
+    /// Out of line, so that a local lease pays nothing for the owner's check.
+    #[inline(never)]
+    fn lease_remote<T>(
+        &self,
+        space: SpaceId,
+        start: usize,
+        len: usize,
+        flags: u32,
+        deliver: impl FnOnce(Grant) -> T,
+    ) -> Result<T> {
+        let query = Query {
+            space,
+            start,
+            len,
+            flags,
+        };
+        let find = |ledger: &Ledger| ledger.find_lazy(query, self.node.id());
+        self.lease_exact(query, find, deliver)
+    }
+
+    /// An exact hit on a key that works is on its own here, so that it stays short.
+    #[inline(always)]
+    fn lease_exact<T>(
+        &self,
+        query: Query,
+        find: impl FnOnce(&Ledger) -> Option<u32>,
+        deliver: impl FnOnce(Grant) -> T,
+    ) -> Result<T> {
         let mut ledger = self.cache.ledger.lock();
-        let slot = ledger.find_ready(query, &self.node);
-        if let Ok(grant) = self.share(&mut ledger, slot, None) {
-            ledger.counts.hits = ledger.counts.hits.wrapping_add(1);
-            return Ok(deliver(grant));
+        if let Some(slot) = find(&ledger) {
+            let first = self.hold(&mut ledger, slot).ok();
+            if let Some(found) = first.and_then(|first| ledger.enter(slot, first)) {
+                let grant = found.grant(slot, None);
+                ledger.counts.hits = ledger.counts.hits.wrapping_add(1);
+                return Ok(deliver(grant));
+            }
         }
         drop(ledger);
-        self.persist(query.space, query.start, query.len, flags, deliver)
+        self.persist(query.space, query.start, query.len, query.flags, deliver)
     }
 
     /// Takes the query in parts, which the caller then need not put in memory.
@@ -258,7 +292,7 @@ impl OwnerInner {
         let ledger = &mut *self.cache.ledger.lock();
         let held = self.held.access(ledger).as_ref().ok_or(ENODEV)?;
         let slot = ledger.find(request, self.node.id(), Some(held));
-        self.share(ledger, slot, Some(request.span))
+        self.share(ledger, slot, request.span)
             .map(|grant| self.marked(grant, request))
             .map_err(|snag| match snag {
                 Snag::Closed => ENODEV,

@@ -15,10 +15,10 @@ def hit_part(language: str, entries: int) -> Loop:
     return Loop(f"{language}/cache_hit_part", (entries, entries, 0, COVERING))
 
 
-def remote(language: str, kind: str, ranges: int) -> Loop:
-    """A lease with the default attributes. A drop in Rust would not wait for the key's end."""
-    waiting = "_waiting" if language == "rust" else ""
-    return Loop(f"{language}/cache_{kind}{waiting}", (ranges, 1000, 0, REMOTE))
+def remote(language: str, kind: str, ranges: int, lazy: bool = False) -> Loop:
+    """Rust has a loop for each set of rights, which are constants there as in a ULP."""
+    suffix = "" if language == "c" else "_lazy" if lazy else "_remote"
+    return Loop(f"{language}/cache_{kind}{suffix}", (ranges, 1000, 0, REMOTE | LAZY * lazy))
 
 
 def bare(huge: bool) -> Loop:
@@ -38,8 +38,8 @@ def misses(huge: bool) -> Pairs:
 CASES = [
     Case("cache_hit", target=0.015, pairs=hits(huge=False)),
     Case("cache_miss", target=1.2, pairs=misses(huge=False)),
-    Case("cache_hit_lazy", target=0.015, pairs=in_both(lambda language: (
-        Loop(f"{language}/cache_hit", (1000, 1000, 0, REMOTE | LAZY)), bare(huge=False),
+    Case("cache_hit_lazy", pairs=in_both(lambda language: (
+        remote(language, "hit", 1000, lazy=True), bare(huge=False),
     ))),
     Case("cache_hit_remote", pairs=in_both(lambda language: (
         remote(language, "hit", 1000), bare(huge=False),

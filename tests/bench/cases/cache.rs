@@ -15,10 +15,11 @@ use kernel::{
 
 pub(crate) const LOOPS: &[Loop] = &[
     timed!(c"rust/cache_hit", Cached, hit),
-    timed!(c"rust/cache_hit_waiting", Cached, hit_waiting),
+    timed!(c"rust/cache_hit_lazy", Cached, hit_lazy),
+    timed!(c"rust/cache_hit_remote", Cached, hit_remote),
     timed!(c"rust/cache_hit_part", Cached, hit_part),
     timed!(c"rust/cache_miss", Cached, miss),
-    timed!(c"rust/cache_miss_waiting", Cached, miss_waiting),
+    timed!(c"rust/cache_miss_remote", Cached, miss_remote),
     Loop::END,
 ];
 
@@ -32,7 +33,6 @@ const LAZY: u64 = 4;
 struct Cached {
     owner: CacheOwner,
     area: UserMapping,
-    permissions: Permissions,
     ranges: u32,
     stride: usize,
     /// The generator's state, or the last range, between runs.
@@ -49,10 +49,6 @@ impl Fixture for Cached {
         let this = Self {
             owner: CacheOwner::new(&cache.max_bytes(usize::MAX).build()?)?,
             area: UserMapping::new(STARTS + SIZE, huge != 0)?,
-            permissions: match options & REMOTE {
-                0 => Permissions::LOCAL_WRITE,
-                _ => Permissions::REMOTE_WRITE,
-            },
             ranges: ranges as u32,
             stride: STARTS / (ranges as usize).next_power_of_two(),
             position: Atomic::new(0),
@@ -60,29 +56,36 @@ impl Fixture for Cached {
         for page in 0..(STARTS + SIZE) / PAGE_SIZE {
             this.area.store(page * PAGE_SIZE, 0)?;
         }
-        this.in_turn::<true>(ranges).map(|()| this)
+        match options & REMOTE {
+            0 => this.in_turn::<0>(ranges),
+            _ => this.in_turn::<REMOTE>(ranges),
+        }
+        .map(|()| this)
     }
 }
 
 impl Cached {
-    /// `WAIT` releases the lease explicitly, as C does. Otherwise it is dropped.
+    /// The lease is dropped, unless that would leave a part of its cost to the background.
     #[inline]
-    fn touch<const WAIT: bool>(&self, index: u32, len: usize) -> Result {
+    fn touch<const OPTIONS: u64>(&self, index: u32, len: usize) -> Result {
         let offset = (index as usize).wrapping_mul(self.stride);
         let range = CacheRange::user(self.area.at(offset), len);
-        let lease = self.owner.lease(range, self.permissions);
-        match WAIT {
-            true => lease?.release(),
-            false => lease.map(drop),
+        match OPTIONS {
+            0 => self.owner.lease(range, Permissions::LOCAL_WRITE).map(drop),
+            REMOTE => self
+                .owner
+                .lease(range, Permissions::REMOTE_WRITE)?
+                .release(),
+            _ => self.owner.lease(range, Permissions::REMOTE_WRITE).map(drop),
         }
     }
 
     #[inline(always)]
-    fn at_random<const WAIT: bool>(&self, count: u64, len: usize) -> Result {
+    fn at_random<const OPTIONS: u64>(&self, count: u64, len: usize) -> Result {
         let mut random = self.position.load(Relaxed);
         for _ in 0..count {
             random = random.wrapping_mul(1664525).wrapping_add(1013904223);
-            self.touch::<WAIT>(
+            self.touch::<OPTIONS>(
                 ((u64::from(random) * u64::from(self.ranges)) >> 32) as u32,
                 len,
             )?;
@@ -92,32 +95,36 @@ impl Cached {
     }
 
     fn hit(&self, _: &Thread, count: u64) -> Result {
-        self.at_random::<false>(count, SIZE)
+        self.at_random::<0>(count, SIZE)
     }
 
-    fn hit_waiting(&self, _: &Thread, count: u64) -> Result {
-        self.at_random::<true>(count, SIZE)
+    fn hit_lazy(&self, _: &Thread, count: u64) -> Result {
+        self.at_random::<{ REMOTE | LAZY }>(count, SIZE)
+    }
+
+    fn hit_remote(&self, _: &Thread, count: u64) -> Result {
+        self.at_random::<REMOTE>(count, SIZE)
     }
 
     fn hit_part(&self, _: &Thread, count: u64) -> Result {
-        self.at_random::<false>(count, SIZE - 1)
+        self.at_random::<0>(count, SIZE - 1)
     }
 
-    fn in_turn<const WAIT: bool>(&self, count: u64) -> Result {
+    fn in_turn<const OPTIONS: u64>(&self, count: u64) -> Result {
         let mut next = self.position.load(Relaxed);
         for _ in 0..count {
             next = (next + 1).checked_rem(self.ranges).ok_or(EINVAL)?;
-            self.touch::<WAIT>(next, SIZE)?;
+            self.touch::<OPTIONS>(next, SIZE)?;
         }
         self.position.store(next, Relaxed);
         Ok(())
     }
 
     fn miss(&self, _: &Thread, count: u64) -> Result {
-        self.in_turn::<false>(count)
+        self.in_turn::<0>(count)
     }
 
-    fn miss_waiting(&self, _: &Thread, count: u64) -> Result {
-        self.in_turn::<true>(count)
+    fn miss_remote(&self, _: &Thread, count: u64) -> Result {
+        self.in_turn::<REMOTE>(count)
     }
 }
