@@ -194,6 +194,19 @@ static void an_fmr_maps_and_unmaps_from_an_interrupt(struct kunit *test)
 	EXPECT(call->calls, 4);
 }
 
+/* The MR still has the last mapping's pages and length, which must not pass for this one's. */
+static void a_driver_that_maps_nothing_fails_the_mapping(struct kunit *test)
+{
+	struct call *call = new_call(test, make_fmr(test), NULL);
+
+	ASSERT(ibal_fmr_map(call->fmr, dma_pages, 1, IOVA, &call->mapping), 0);
+	atomic_set(&ibal_mock.fail_map_mr_silently, 1);
+	EXPECT(ibal_fmr_map(call->fmr, &dma_pages[1], 1, IOVA, &call->mapping), -ENOMEM);
+	atomic_set(&ibal_mock.fail_map_mr_silently, 1);
+	EXPECT(in_interrupt_until_done(test, start_map, call), -ENOMEM);
+	EXPECT(ibal_mock_open_keys(NULL, 0), 0);
+}
+
 static void invalidate_elsewhere(struct kunit *test, const struct ibal_fmr_mapping *mapping)
 {
 	struct ib_send_wr wr = { .opcode = IB_WR_LOCAL_INV, .ex.invalidate_rkey = mapping->rkey };
@@ -401,6 +414,7 @@ static struct kunit_case cases[] = {
 	KUNIT_CASE(only_local_keys_and_those_who_ask_are_lazy),
 	KUNIT_CASE(a_release_needs_neither_memory_nor_a_working_qp),
 	ON_EACH_BUT_SIW(an_fmr_maps_and_unmaps_from_an_interrupt),
+	KUNIT_CASE(a_driver_that_maps_nothing_fails_the_mapping),
 	ON_EACH_BUT_SIW(somebody_else_may_invalidate_a_key),
 	ON_EACH_BUT_SIW(a_pool_grows_and_reuses_from_an_interrupt),
 	KUNIT_CASE(a_bad_request_fails_alone),
