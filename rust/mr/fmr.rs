@@ -9,6 +9,7 @@
 
 mod async_ops;
 pub(crate) mod builder;
+mod mr;
 pub(crate) mod pages;
 pub(crate) mod pool;
 pub(crate) mod setup;

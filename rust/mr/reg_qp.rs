@@ -305,7 +305,7 @@ impl RegQp {
         Ok(())
     }
 
-    /// The last request of `chain` has completed. A failure of an earlier one would have flushed it.
+    /// The last request of `chain` has completed. An earlier failure would have flushed it.
     fn complete(self: &Arc<Self>, chain: u64, status: Result) {
         let mut state = self.state.lock();
         let requests = state.posted.take_chain(chain);

@@ -8,4 +8,5 @@
 . "$SELFTESTS/lib/kunit.sh"
 
 need_link
-run_kunit ibal_fmr_async_kunit ibal_fmr_async
+run_kunit ibal_fmr_async_kunit \
+	ibal_fmr_async

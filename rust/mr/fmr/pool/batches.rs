@@ -3,7 +3,7 @@
 //! Counts a pool's invalidations in batches, so that a flush waits for those that began before it,
 //! and not for an endless series of later ones.
 
-/// At most two batches are under way: the open one, which new invalidations join, and the one before.
+/// At most two are under way: the open batch, which new invalidations join, and the one before.
 ///
 /// # Invariants
 ///

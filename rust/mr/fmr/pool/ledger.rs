@@ -7,11 +7,7 @@
 
 use super::batches::Batches;
 use crate::{
-    mr::fmr::{
-        setup::Request,
-        window::{DetachedMr, Window},
-        FmrMapping, Grant,
-    },
+    mr::fmr::{mr::DetachedMr, setup::Request, window::Window, FmrMapping, Grant},
     sys::memory::AnyVec,
 };
 use kernel::{
