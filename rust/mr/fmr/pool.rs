@@ -73,8 +73,10 @@ pub(crate) struct FmrPoolInner {
 impl FmrPoolInner {
     #[inline]
     pub(crate) fn map(self: &Arc<Self>, request: Request<'_>) -> Result<Grant> {
-        self.look_up(request)?
-            .map_or_else(|| self.miss(request), Ok)
+        match self.look_up(request)? {
+            Some(grant) => Ok(grant),
+            None => self.miss(request),
+        }
     }
 
     /// Any context. `done` is called just if this succeeds, and on a hit before it returns.
@@ -94,7 +96,7 @@ impl FmrPoolInner {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn look_up(&self, request: Request<'_>) -> Result<Option<Grant>> {
         let mut ledger = self.ledger.lock();
         if ledger.closed {

@@ -131,7 +131,7 @@ impl Window {
     }
 
     /// The present mapping, if it is the one that `request` asks for.
-    #[inline]
+    #[inline(always)]
     pub(super) fn serves(&self, request: Request<'_>) -> Option<FmrMapping> {
         let open = self.open.as_ref()?;
         let same = open.mapping.address == request.address

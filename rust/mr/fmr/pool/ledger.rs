@@ -122,7 +122,7 @@ impl Ledger {
     }
 
     /// Shares a cached mapping, whether that is leased or dirty.
-    #[inline]
+    #[inline(always)]
     pub(super) fn hit(&mut self, request: Request<'_>) -> Option<Grant> {
         let mut index = (*self.buckets.get(self.bucket_of(request.hash()))?)?;
         let (slot, mapping) = loop {
@@ -157,7 +157,7 @@ impl Ledger {
     }
 
     /// Ends one use lazily. Returns when to run the flusher, if that is sooner than was planned.
-    #[inline]
+    #[inline(always)]
     pub(super) fn release(&mut self, index: u32, serial: u64) -> Result<Due> {
         let slot = self.slots.get_mut(index as usize);
         let slot = slot.filter(|slot| slot.serial == serial).ok_or(EINVAL)?;

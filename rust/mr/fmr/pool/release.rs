@@ -67,7 +67,7 @@ impl FmrPoolInner {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn release_lazily(&self, slot: u32, serial: u64) -> Result {
         let due = self.ledger.lock().release(slot, serial)?;
         match due {
