@@ -255,11 +255,16 @@ fn task_queue() -> &'static workqueue::Queue {
     unsafe { workqueue::Queue::from_raw(bindings::system_dfl_long_wq) }
 }
 
-fn start(body: KBox<dyn FnMut() + Send>) -> Result {
+/// Runs `body` once on `queue`, which the caller flushes before the module goes.
+pub(crate) fn start_on(queue: &workqueue::Queue, body: KBox<dyn FnMut() + Send>) -> Result {
     let task = pin_init!(Task { work <- new_work!("ibal test task"), body });
-    SPAWNED.bump();
-    task_queue().enqueue(KBox::pin_init(task, GFP_KERNEL)?);
+    queue.enqueue(KBox::pin_init(task, GFP_KERNEL)?);
     Ok(())
+}
+
+fn start(body: KBox<dyn FnMut() + Send>) -> Result {
+    SPAWNED.bump();
+    start_on(task_queue(), body)
 }
 
 /// Flushes work that is not for reclaim, and returns whether the kernel allows that here. Its own

@@ -70,6 +70,26 @@ static inline bool await_load(int link)
 	return !board->ending;
 }
 
+static inline __u64 rust_operations_on(enum soak_provider provider)
+{
+	struct tally tally = read_tally();
+	__u64 sum = 0;
+
+	for (int what = 0; what < RUST_OPERATIONS; what++)
+		sum += tally.rust[what][provider];
+	return sum;
+}
+
+/* Waits until the ULP in Rust is at work on the provider, and returns whether the run goes on. */
+static inline bool await_rust_load(enum soak_provider provider)
+{
+	__u64 before = rust_operations_on(provider);
+
+	while (rust_operations_on(provider) == before && rest_ms(100))
+		;
+	return !board->ending;
+}
+
 /* The process has a generator of its own, and dies with its parent. */
 static inline pid_t start_process(void (*run)(int), int argument)
 {

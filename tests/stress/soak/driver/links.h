@@ -100,31 +100,56 @@ static inline __u32 index_of(const char *name)
 	}
 }
 
-static inline void replug(int link)
+static inline void replug_device(const char *name, const char *type, const char *netdev)
 {
-	const char *name = link_name(link);
 	__u32 index = index_of(name);
 	struct message message = {};
 
-	board->plugs[link]++;
 	begin_message(&message, RDMA_NLDEV_CMD_DELLINK, NLM_F_ACK);
 	add_attribute(&message, RDMA_NLDEV_ATTR_DEV_INDEX, &index, sizeof(index));
 	ok(request(&message));
-	board->counts[UNPLUG]++;
 
 	begin_message(&message, RDMA_NLDEV_CMD_NEWLINK, NLM_F_ACK);
 	add_text(&message, RDMA_NLDEV_ATTR_DEV_NAME, name);
-	add_text(&message, RDMA_NLDEV_ATTR_LINK_TYPE, "rxe");
-	add_text(&message, RDMA_NLDEV_ATTR_NDEV_NAME, name);
+	add_text(&message, RDMA_NLDEV_ATTR_LINK_TYPE, type);
+	add_text(&message, RDMA_NLDEV_ATTR_NDEV_NAME, netdev);
 	ok(request(&message));
+}
+
+static inline void replug(int link)
+{
+	const char *name = link_name(link);
+
 	board->plugs[link]++;
+	replug_device(name, "rxe", name);
+	board->plugs[link]++;
+	board->counts[UNPLUG]++;
+}
+
+static inline void open_netlink(void)
+{
+	netlink = socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA);
+	holds(netlink >= 0);
+}
+
+static inline void unplug_siw(int unused)
+{
+	const char *name = getenv("SIW_LINK"), *netdev = getenv("SIW_NETDEV");
+
+	(void)unused;
+	holds(name && netdev);
+	open_netlink();
+	while (rest_about_ms(14000) && await_rust_load(ON_SIW)) {
+		rest_about_ms(500);
+		replug_device(name, "siw", netdev);
+		board->counts[SIW_UNPLUG]++;
+	}
 }
 
 static inline void unplug_links(int unused)
 {
 	(void)unused;
-	netlink = socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA);
-	holds(netlink >= 0);
+	open_netlink();
 	for (int link = 0; await_load(link); link = (link + 1) % LINKS) {
 		long started = now_ms();
 

@@ -10,14 +10,15 @@
 
 #include "board.h"
 
-enum { C_ULP, RUST_ULP, REGIONS_ULP, ULPS };
+enum { C_ULP, RUST_ULP, LOAD_ULP, REGIONS_ULP, MOCK, ULPS };
 
 static struct ulp {
 	const char *name;
 	void *image;
 	size_t size;
-} ulps[ULPS] = { { .name = "ibal_soak" }, { .name = "ibal_test_load" },
-		 { .name = "ibal_test_regions" } };
+} ulps[ULPS] = { { .name = "ibal_soak" }, { .name = "ibal_soak_rust" },
+		 { .name = "ibal_test_load" }, { .name = "ibal_test_regions" },
+		 { .name = "ibal_mock" } };
 
 static inline void read_ulp(int which, const char *path)
 {
@@ -43,23 +44,41 @@ static inline void unload_ulp(int which)
 	ok(syscall(SYS_delete_module, ulps[which].name, O_NONBLOCK) ? errno : 0);
 }
 
-/* The ULP in Rust does not throttle itself for the soak, so it is loaded only part of the time. */
+/* ibal_test_load does not throttle itself for the soak, so it is loaded only part of the time. */
 static inline void reload_ulps(int unused)
 {
 	(void)unused;
 	load_ulp(C_ULP);
+	load_ulp(RUST_ULP);
 	while (rest_about_ms(14000)) {
-		load_ulp(RUST_ULP);
-		rest_about_ms(6000);
-		unload_ulp(RUST_ULP);
-		board->counts[RUST_RELOAD]++;
+		load_ulp(LOAD_ULP);
+		rest_about_ms(4000);
+		unload_ulp(LOAD_ULP);
+		board->counts[LOAD_RELOAD]++;
 		if (!rest_about_ms(14000) || !await_load(0) || !await_load(1))
 			break;
 		unload_ulp(C_ULP);
 		load_ulp(C_ULP);
 		board->counts[RELOAD]++;
+		unload_ulp(RUST_ULP);
+		load_ulp(RUST_ULP);
+		board->counts[RUST_RELOAD]++;
 	}
+	unload_ulp(RUST_ULP);
 	unload_ulp(C_ULP);
+}
+
+/* Its two devices go with the module. */
+static inline void reload_mock(int unused)
+{
+	(void)unused;
+	while (rest_about_ms(14000) && await_rust_load(ON_MOCK_BOUNCE) &&
+	       await_rust_load(ON_MOCK_IOMMU)) {
+		rest_about_ms(500);
+		unload_ulp(MOCK);
+		load_ulp(MOCK);
+		board->counts[MOCK_UNPLUG]++;
+	}
 }
 
 /* The first CPU cannot go offline. */

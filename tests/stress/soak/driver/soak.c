@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * The soak's driver. It starts a process for each kind of disturbance, watches the counts, and
- * prints them. tests/stress/soak.sh gives it its links, and ibal and ibal_soak_tally.
+ * prints them. tests/stress/soak.sh gives it its devices, and ibal and ibal_soak_tally.
  */
 
 #include "tenants.h"
@@ -21,6 +21,7 @@ static const char *const names[COUNTS] = {
 	[FMR_POOL_TRANSFER] = "FMR pool transfer",
 	[REGION_TRANSFER] = "region transfer",
 	[LEASE_FOUND] = "lease found",
+	[FMR_HELD] = "FMR mapped and released, async",
 	[MAD_REQUEST] = "MAD request to an agent",
 	[MR_REVOKED] = "MR transfer, revoked",
 	[DROP_IN_TRANSFER] = "drop-in transfer",
@@ -28,6 +29,11 @@ static const char *const names[COUNTS] = {
 	[LEASE_TRANSFER] = "lease transfer",
 	[USER_LEASE] = "user lease transfer",
 	[USER_REGION] = "user region transfer",
+	[FMR_UNMAPPED_ASYNC] = "key dead: FMR unmap, async",
+	[FMR_RELEASED] = "key dead: FMR release",
+	[FMR_RELEASED_ASYNC] = "key dead: FMR release, async",
+	[LEASE_RELEASED] = "key dead: lease release",
+	[LEASE_RELEASED_ASYNC] = "key dead: lease release, async",
 	[UNPLUG] = "unplugs",
 	[LOADED_UNPLUG] = "unplugs under load",
 	[QP_ERROR] = "QPs moved to error",
@@ -44,10 +50,17 @@ static const char *const names[COUNTS] = {
 	[DEATH] = "processes killed with a lease",
 	[RELOAD] = "reloads of the C ULP",
 	[RUST_RELOAD] = "reloads of the Rust ULP",
+	[LOAD_RELOAD] = "reloads of the hot-plug ULP",
 	[REGIONS_RELOAD] = "reloads of the regions ULP",
+	[SIW_UNPLUG] = "siw unplugs under load",
+	[MOCK_UNPLUG] = "mock unplugs under load",
+	[SLOW_STOP] = "slow stop callbacks",
+	[SLOW_AVAILABLE] = "slow available callbacks",
+	[SLOW_MAD_CALLBACK] = "slow MAD callbacks",
 };
 
 static const char *const context_names[CONTEXTS] = { "process", "softirq", "hardirq" };
+static const char *const provider_names[PROVIDERS] = { "rxe", "siw", "bounce", "IOMMU" };
 
 static int contexts_of(int what)
 {
@@ -64,6 +77,22 @@ static __u64 operations(const struct tally *tally)
 	return sum;
 }
 
+static void print_rust_counts(const struct tally *tally)
+{
+	printf("\n\n%-30s", "in Rust");
+	for (int where = 0; where < PROVIDERS; where++)
+		printf(" %9s", provider_names[where]);
+	for (int what = 0; what < RUST_OPERATIONS; what++) {
+		printf("\n%-30s", rust_operations[what].name);
+		for (int where = 0; where < PROVIDERS; where++) {
+			if (rust_operations[what].lacking[where])
+				printf(" %9s", "-");
+			else
+				printf(" %9llu", tally->rust[what][where]);
+		}
+	}
+}
+
 static void print_counts(const struct tally *tally)
 {
 	printf("%-30s", "");
@@ -76,7 +105,8 @@ static void print_counts(const struct tally *tally)
 		for (int where = 0; where < contexts_of(what); where++)
 			printf(" %9llu", tally->counts[what][where]);
 	}
-	printf("\n%-30s %9llu\n", "faults", tally->faults);
+	print_rust_counts(tally);
+	printf("\n\n%-30s %9llu\n", "faults", tally->faults);
 }
 
 static void give_up(const char *why)
@@ -95,27 +125,43 @@ static void stall(const char *why)
 	give_up(why);
 }
 
+/* A count's last value, and when it changed to that. */
+struct history {
+	__u64 value;
+	long changed;
+};
+
+/* Returns whether the count is above zero. */
+static bool check_count(struct history *history, __u64 value, long elapsed, const char *what,
+			const char *where)
+{
+	if (value != history->value)
+		*history = (struct history){ value, elapsed };
+	if (elapsed - history->changed > STALL_MS) {
+		printf("stalled: %s, %s\n", what, where);
+		stall("a count stands still");
+	}
+	return value;
+}
+
 /* Returns whether every count is above zero. */
 static bool check_counts(const struct tally *tally, long elapsed)
 {
-	static long changed[COUNTS][CONTEXTS];
-	static struct tally before;
+	static struct history of_c[COUNTS][CONTEXTS], of_rust[RUST_OPERATIONS][PROVIDERS];
 	bool complete = true;
 
 	if (tally->faults)
-		give_up("the ULP found a fault, and logged it");
-	for (int what = 0; what < COUNTS; what++) {
-		for (int where = 0; where < contexts_of(what); where++) {
-			if (tally->counts[what][where] != before.counts[what][where])
-				changed[what][where] = elapsed;
-			if (elapsed - changed[what][where] > STALL_MS) {
-				printf("stalled: %s, %s\n", names[what], context_names[where]);
-				stall("a count stands still");
-			}
-			complete &= tally->counts[what][where] != 0;
-		}
-	}
-	before = *tally;
+		give_up("a ULP found a fault, and logged it");
+	for (int what = 0; what < COUNTS; what++)
+		for (int where = 0; where < contexts_of(what); where++)
+			complete &= check_count(&of_c[what][where], tally->counts[what][where],
+						elapsed, names[what], context_names[where]);
+	for (int what = 0; what < RUST_OPERATIONS; what++)
+		for (int where = 0; where < PROVIDERS; where++)
+			complete &= rust_operations[what].lacking[where] ||
+				    check_count(&of_rust[what][where], tally->rust[what][where],
+						elapsed, rust_operations[what].name,
+						provider_names[where]);
 	return complete;
 }
 
@@ -170,9 +216,11 @@ int main(int argc, char **argv)
 	int cpus = sysconf(_SC_NPROCESSORS_ONLN);
 
 	if (argc != 5 + ULPS || cpus < 2) {
-		fprintf(stderr, "usage, with two CPUs or more: %s %s %s.ko %s.ko %s.ko\n", argv[0],
-			"SECONDS SEED OPERATIONS UNPLUGS",
-			ulps[0].name, ulps[1].name, ulps[2].name);
+		fprintf(stderr, "usage, with two CPUs or more: %s SECONDS SEED OPERATIONS UNPLUGS",
+			argv[0]);
+		for (int i = 0; i < ULPS; i++)
+			fprintf(stderr, " %s.ko", ulps[i].name);
+		fprintf(stderr, "\n");
 		return 2;
 	}
 	setlinebuf(stdout);
@@ -185,6 +233,8 @@ int main(int argc, char **argv)
 
 	start_process(reload_ulps, 0);
 	start_process(unplug_links, 0);
+	start_process(unplug_siw, 0);
+	start_process(reload_mock, 0);
 	start_process(unplug_cpus, cpus);
 	start_process(press_memory, 0);
 	start_process(house_tenants, 0);

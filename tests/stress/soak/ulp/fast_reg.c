@@ -43,6 +43,7 @@ static void available(void *context, struct ibal_mr *set)
 
 	if (made(fix, set))
 		put_set(set);
+	sometimes_sleep(SLOW_AVAILABLE);
 	atomic_dec(&fix->owed);
 }
 

@@ -34,6 +34,8 @@ void fix_burst(struct fixture *fix, struct rnd_state *random)
 		mad_send(fix, random);
 	if (!below(random, BURSTS_PER_IO) && open)
 		mr_start_io(lane, random);
+	if (!below(random, 2 * BURSTS_PER_IO))
+		fmr_hold(fix);
 }
 
 static enum hrtimer_restart tick(struct hrtimer *timer)
@@ -139,9 +141,9 @@ static bool lend_pd(struct fixture *fix)
 /* Gives back all that the fixture has, with its handles in a random order, and waits for the PD. */
 static void let_go(struct fixture *fix)
 {
-	void *handles[11 + 2 * LANES] = {
+	void *handles[12 + 2 * LANES] = {
 		fix->domain, fix->key, fix->address, fix->endpoint, fix->agent, fix->mrs,
-		fix->reserve, fix->waiter, fix->fmrs, fix->cache, fix->owner,
+		fix->reserve, fix->waiter, fix->fmrs, fix->default_fmrs, fix->cache, fix->owner,
 	};
 	int left = ARRAY_SIZE(handles);
 
@@ -153,6 +155,8 @@ static void let_go(struct fixture *fix)
 	mad_unpark(fix);
 	mr_unpark(fix);
 	lasting_unpark(fix);
+	/* The callbacks of these mappings borrow the pool's handle. */
+	holds(EVENTUALLY(!atomic_read(&fix->async_mappings)));
 	while (left) {
 		u32 choice = below(&fix->site->random, left);
 
@@ -167,7 +171,8 @@ static void destroy_something(struct fixture *fix)
 {
 	void *objects[] = {
 		fix->domain, fix->key, fix->endpoint, fix->agent, fix->mrs, fix->reserve,
-		fix->waiter, fix->fmrs, fix->cache, fix->owner, fix->lanes[0].fmr,
+		fix->waiter, fix->fmrs, fix->default_fmrs, fix->cache, fix->owner,
+		fix->lanes[0].fmr,
 	};
 	struct rnd_state *random = &fix->site->random;
 	void *object = objects[below(random, ARRAY_SIZE(objects))];

@@ -49,9 +49,19 @@ static void queue_released(void *context)
 	complete(&lane->released);
 }
 
+static void stop_slowly(void *context)
+{
+	struct lane *lane = context;
+
+	sometimes_sleep(SLOW_STOP);
+	ib_drain_qp(lane->own.qp);
+}
+
 static bool lane_open(struct lane *lane)
 {
-	struct ibal_queue_attr attr = {};
+	struct ibal_queue_attr attr = {
+		.stop = below(&lane->random, 2) ? stop_slowly : NULL, .context = lane,
+	};
 	struct fixture *fix = lane->fix;
 
 	guard(mutex)(&fix->site->lock);
@@ -126,7 +136,7 @@ static void lane_work(struct lane *lane)
 	static void (*const operations[])(struct lane *) = {
 		mad_request, mr_transfer_and_revoke, drop_in_transfer, fmr_transfer,
 		fmr_pool_transfer, fmr_pool_transfer, region_transfer, lease_transfer,
-		lease_transfer,
+		lease_transfer, release_and_try_key,
 	};
 	struct rnd_state *random = &lane->random;
 

@@ -5,7 +5,7 @@
 
 #define IOVA SZ_1G
 
-static void prepare_page_list(struct lane *lane, u64 *pages)
+void prepare_page_list(struct lane *lane, u64 *pages)
 {
 	probe_prepare(&lane->probe, &lane->random, true);
 	for (int i = 0; i < 2; i++)
@@ -149,11 +149,13 @@ bool lasting_set_up(struct fixture *fix)
 	struct ibal_fmr_pool_attr fmrs = {
 		.fmr = fmr, .size = 6, .min = 1, .dirty_watermark = 4, .cache = true,
 	};
+	struct ibal_fmr_pool_attr defaults = { .fmr = fmr, .size = 4 };
 	struct ibal_cache_attr cache = { .max_entries = 6 };
 
 	fix->fmrs = ibal_fmr_pool_create(fix->domain, &fmrs);
+	fix->default_fmrs = ibal_fmr_pool_create(fix->domain, &defaults);
 	fix->cache = ibal_cache_create(fix->domain, &cache);
-	if (!made(fix, fix->fmrs) || !made(fix, fix->cache))
+	if (!made(fix, fix->fmrs) || !made(fix, fix->default_fmrs) || !made(fix, fix->cache))
 		return false;
 	for (struct lane *lane = fix->lanes; lane < fix->lanes + LANES; lane++) {
 		lane->fmr = ibal_fmr_create(fix->domain, &fmr);

@@ -115,6 +115,7 @@ void mad_send(struct fixture *fix, struct rnd_state *random)
 static struct ibal_mad *echo(void *context, struct ibal_mad *mad, const struct ibal_mad_peer *from)
 {
 	holds(is_intact(mad));
+	sometimes_sleep(SLOW_MAD_CALLBACK);
 	return mad;
 }
 

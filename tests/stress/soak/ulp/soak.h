@@ -22,6 +22,9 @@
 #define LANES		2
 #define IOS		2
 #define PARKED		4
+/* A callback of each kind sleeps for SLOW_MS, at most once in SLOW_PERIOD seconds. */
+#define SLOW_MS		500
+#define SLOW_PERIOD	5
 /* A transfer stays within this many bytes of the boundary between two pages. */
 #define EDGE		256
 
@@ -80,7 +83,9 @@ struct fixture {
 	/* A teardown has been asked for, or is about to be. */
 	bool doomed;
 	bool stopping;
-	atomic_t transfers;
+	atomic_t transfers, mappings;
+	/* Those of fmr_hold() that have not ended. */
+	atomic_t async_mappings;
 	/* Callbacks that ibal has promised and not yet made. */
 	atomic_t owed;
 
@@ -91,7 +96,8 @@ struct fixture {
 	struct ibal_mad_agent *agent;
 	struct ibal_fast_reg_pool *mrs, *reserve;
 	struct ibal_mr_waiter *waiter;
-	struct ibal_fmr_pool *fmrs;
+	/* The first is lazy. */
+	struct ibal_fmr_pool *fmrs, *default_fmrs;
 	struct ibal_cache *cache;
 	struct ibal_cache_owner *owner;
 
@@ -168,6 +174,7 @@ void drop_in_transfer(struct lane *lane);
 
 /* lasting.c */
 bool lasting_set_up(struct fixture *fix);
+void prepare_page_list(struct lane *lane, u64 *pages);
 void fmr_transfer(struct lane *lane);
 bool fmr_use_dead_key(struct lane *lane);
 void fmr_pool_transfer(struct lane *lane);
@@ -175,6 +182,10 @@ void region_transfer(struct lane *lane);
 void lease_transfer(struct lane *lane);
 void lease_find(struct fixture *fix, struct rnd_state *random);
 void lasting_unpark(struct fixture *fix);
+
+/* release.c */
+void release_and_try_key(struct lane *lane);
+void fmr_hold(struct fixture *fix);
 
 static inline u32 below(struct rnd_state *random, u32 bound)
 {
@@ -194,6 +205,18 @@ static inline void count_in(enum soak_count what, enum soak_context where)
 static inline void count(enum soak_count what)
 {
 	count_in(what, this_context());
+}
+
+/* Has a callback sleep, unless one of its kind did lately. An unplug waits for it, so not long. */
+static inline void sometimes_sleep(enum soak_count what)
+{
+	unsigned long last = READ_ONCE(soak_tally.slept[what]);
+
+	if (time_in_range(jiffies, last, last + secs_to_jiffies(SLOW_PERIOD)) ||
+	    cmpxchg(&soak_tally.slept[what], last, jiffies) != last)
+		return;
+	msleep(SLOW_MS);
+	count(what);
 }
 
 static inline bool holds_at(bool condition, const char *what, const char *in, long value)
