@@ -229,9 +229,7 @@ impl MrSet {
                 mr.withdraw_invalidation();
             }
             // If the overdue invalidation went out alone, what the device holds is not known.
-            if unposted.registers(&mr.mr().raw)
-                && mr.registration().deferred.is_none_or(invalidates)
-            {
+            if unposted.registers(&mr.mr().raw) && mr.deferred_key().is_none_or(invalidates) {
                 mr.unbind();
             }
         }

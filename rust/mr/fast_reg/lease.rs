@@ -36,8 +36,8 @@ pub(crate) struct Registration {
     /// `ib_access_flags`.
     access: u32,
     history: KeyHistory,
-    /// The key of an earlier registration, which the device holds until the next one.
-    pub(super) deferred: Option<u32>,
+    /// The low byte of an earlier registration's key, which the device holds until the next one.
+    deferred: Option<u8>,
     /// That key has remote rights.
     deferred_remote: bool,
     /// This binding has been in the phase `VALID`.
@@ -167,7 +167,7 @@ impl Lease {
         let rkey = || unsafe { mr.raw.rkey() };
         let mut serial = new.history.next_serial(rkey);
         // Cancelled mappings can bring the key round to the one that the device holds.
-        if new.deferred.map(|key| key as u8) == Some(serial as u8) {
+        if new.deferred == Some(serial as u8) {
             serial = new.history.next_serial(rkey);
         }
         // SAFETY: We have the claim.
@@ -257,7 +257,13 @@ impl Lease {
     /// The request that has to come before the registration, if an invalidation was deferred.
     #[inline]
     pub(super) fn overdue_invalidation(&self) -> Option<SendWr> {
-        self.registration().deferred.map(SendWr::invalidate)
+        self.deferred_key().map(SendWr::invalidate)
+    }
+
+    #[inline]
+    pub(super) fn deferred_key(&self) -> Option<u32> {
+        let Registration { deferred, keys, .. } = *self.registration();
+        deferred.map(|low| (keys.rkey & !0xff) | u32::from(low))
     }
 
     #[inline]
@@ -346,7 +352,7 @@ impl Lease {
         mr.unmap(BOUND, &class.commons)?;
         // SAFETY: The registration has succeeded, and so has any local invalidation.
         unsafe { now.history.settle(!still_valid) };
-        now.deferred = still_valid.then_some(now.keys.rkey);
+        now.deferred = still_valid.then_some(now.keys.rkey as u8);
         now.deferred_remote = still_valid && is_remote(now.access);
         self.trace(c"idle");
         Ok(())
