@@ -43,8 +43,8 @@ pub trait Object: Sealed {
     ///
     /// `done` runs in the task that tears the object down, which may be a thread of ibal's.
     ///
-    /// It may sleep, but must not wait for a teardown. Fails with `ENODEV` if the hardware is
-    /// released already, `EALREADY` if the object has such a callback, or `ENOMEM`.
+    /// It may sleep. Fails with `ENODEV` if the hardware is released already, `EALREADY` if the
+    /// object has such a callback, or `ENOMEM`.
     fn when_released(&self, done: impl FnOnce() + Send + 'static) -> Result {
         self.unseal().0.when_released(Callback::new(done)?)
     }

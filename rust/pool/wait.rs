@@ -19,7 +19,7 @@ impl<S: Stock> Waiter<S> {
     /// Gets `count` entries from `shelf`, or else queues for them and returns `None`. Any context.
     ///
     /// `callback` then runs once, on a thread of its own, when [`Waiter::collect`] has the entries or an
-    /// error. It must not wait for the pool, or stop it. It is dropped unless this returns `None`.
+    /// error. It must not stop the pool. It is dropped unless this returns `None`.
     /// A waiter with a request that was neither collected nor cancelled gives `EBUSY`.
     pub(crate) fn get_or_call(
         self: Pin<&Self>,

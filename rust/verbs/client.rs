@@ -18,7 +18,7 @@ use kernel::{
 
 /// What a [`Client`] is told.
 ///
-/// The callbacks may sleep, and may make and destroy objects, but must not open or close a client.
+/// The callbacks may sleep, and may make and destroy objects.
 ///
 /// `add` runs in the task that opens the client, and `remove` in the task that closes it or removes
 /// the device. Either may run in a shared thread of ibal's instead, as `event` always does. Calls

@@ -149,9 +149,8 @@ int ibal_destroy_async(void *object);
 /**
  * ibal_when_released() - be told when an object's hardware is released
  * @object: a handle, borrowed
- * @done: called once, whatever ends the object. It may sleep, but must not wait
- *	for a teardown. It runs in the teardown, and returns before the object
- *	above is released.
+ * @done: called once, whatever ends the object. It runs in the teardown, may
+ *	sleep, and returns before the object above is released.
  * @context: passed to @done
  *
  * Context: Any context.
@@ -210,9 +209,9 @@ enum ibal_event {
  *	Its objects still work, and what remains is torn down after the return.
  * @event: something happened to a device. It may overlap @add, but not @remove.
  *
- * The callbacks are optional. They may sleep, and make and destroy objects, but
- * must not open or close a client. The handle that they get is borrowed; keep it
- * with ibal_get(). The &struct ib_device is valid until @remove returns.
+ * The callbacks are optional. They may sleep, and make and destroy objects. The
+ * handle that they get is borrowed; keep it with ibal_get(). The &struct ib_device
+ * is valid until @remove returns.
  *
  * @add runs in the task that opens the client, and @remove in the task that closes
  * it or removes the device. Either may run in a shared callback thread instead, as
@@ -324,9 +323,8 @@ enum ibal_queue_flags {
  *	posts to it or polls it.
  * @stop: called exactly once, when the queue is torn down or a forced destroy
  *	needs it stopped. When it returns, nothing is queued on @qp and nothing
- *	will be posted to it. It may sleep, but must not wait for a teardown.
- *	It runs in the teardown, or in the caller of ibal_mr_revoke(), and may
- *	overlap the stop of other queues.
+ *	will be posted to it. It runs in the teardown, or in the caller of
+ *	ibal_mr_revoke(). It may sleep, and overlap the stop of other queues.
  *
  *	NULL selects ib_drain_qp(). The QP must then be RC and its CQs from
  *	ib_alloc_cq(), all need a spare slot each way, and every post must be

@@ -156,9 +156,9 @@ struct ibal_mr *ibal_mr_get_wait(struct ibal_fast_reg_pool *pool, u32 pages, u32
  * @pool: a handle, borrowed
  * @available: called exactly once for each ibal_mr_get_or_call() that returned
  *	NULL: with the set, now the ULP's, or with ERR_PTR(-ENODEV) if the waiter or
- *	the pool is torn down first. It may sleep, and ask again, but must not wait
- *	for the pool. It runs in a callback thread of the client's, or for -ENODEV
- *	in the teardown. Calls for one waiter do not overlap; those for others may.
+ *	the pool is torn down first. It may sleep, and ask again. It runs in a
+ *	callback thread of the client's, or for -ENODEV in the teardown. Calls for
+ *	one waiter do not overlap; those for others may.
  * @context: passed to @available
  *
  * Context: Sleeps.

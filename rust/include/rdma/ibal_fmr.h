@@ -193,7 +193,7 @@ int ibal_fmr_unmap_all(struct ibal_fmr *const *fmrs, u32 count);
  *	until it is flushed.
  * @flushed: called in a callback thread after a batch of keys has died. One call
  *	may stand for several batches, and does not tell which keys they had. It
- *	may use the pool, but not wait for its teardown.
+ *	may sleep, and use the pool.
  * @context: passed to @flushed
  *
  * A release kills a remote key at once. Setting any of @dirty_watermark,

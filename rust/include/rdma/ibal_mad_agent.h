@@ -10,9 +10,9 @@
  * DOC: Agents
  *
  * An agent sends and receives the MADs of one management class on QP1 of a port.
- * Its callbacks run one at a time, and may sleep and send. They must not wait for
- * another of them, or for the agent's teardown, which completes every open send
- * with -ENODEV. ibal_try_destroy() fails while a send is open.
+ * Its callbacks run one at a time, so one must not wait for another. They may
+ * sleep and send. The agent's teardown completes every open send with -ENODEV, and
+ * ibal_try_destroy() fails while a send is open.
  *
  * The callbacks run in a shared callback thread, or in the teardown.
  */

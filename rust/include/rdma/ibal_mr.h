@@ -291,7 +291,7 @@ int ibal_mr_revoke(struct ibal_mr *set);
  * @set: given up on success
  * @done: called once with 0 or -EIO; within this call if the pool is gone, and
  *	otherwise in a callback thread of the client's or in the pool's teardown,
- *	where it may sleep and overlap others. It must not wait for a teardown.
+ *	where it may sleep and overlap others.
  * @context: passed to @done
  *
  * Context: Any context.

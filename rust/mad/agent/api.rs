@@ -59,8 +59,8 @@ pub struct SendId(u64);
 
 /// Sends and receives the MADs of one management class on QP1 of a port.
 ///
-/// Its callbacks run one at a time, and may sleep and send. They must not wait for another of
-/// them, or for the agent's teardown, which completes every open send with `ENODEV`.
+/// Its callbacks run one at a time, so one must not wait for another. They may sleep and send. The
+/// agent's teardown completes every open send with `ENODEV`.
 ///
 /// The callbacks run in a shared thread of ibal's, or in the teardown.
 #[derive(Clone)]

@@ -113,8 +113,7 @@ impl_destroy!(MrWaiter);
 
 impl MrWaiter {
     /// Sleeps. `available` is called exactly once for each request that had to wait: with its MRs,
-    /// or with `ENODEV` if the waiter or the pool is torn down first. It may sleep, and ask again,
-    /// but must not wait for the pool.
+    /// or with `ENODEV` if the waiter or the pool is torn down first. It may sleep, and ask again.
     ///
     /// It runs in a callback thread of the client's, or for `ENODEV` in the teardown. Calls for one
     /// waiter do not overlap; those for others may.

@@ -94,7 +94,7 @@ impl<'a> FmrBuilder<'a> {
     /// Registers through a connected `queue` of the same domain, as iWARP requires.
     ///
     /// The queue is not held. Once it has ended, mapping fails and unmapping still works. Calls
-    /// then wait for its completions, so they must not come from a callback of its CQ.
+    /// that sleep wait for its completions, so a callback of its CQ gets `EDEADLK` from them.
     pub fn queue(mut self, queue: &Queue) -> Self {
         self.supplied = Some(Supplied::own(queue));
         self

@@ -100,7 +100,7 @@ impl FmrPoolBuilder<'_> {
 
     /// Has `flushed` called in a callback thread after a batch of keys has died. Sleeps.
     ///
-    /// One call may stand for several batches. It may use the pool, but not wait for its teardown.
+    /// One call may stand for several batches. It may sleep, and use the pool.
     pub fn on_flush(self, flushed: impl Fn() + Send + Sync + 'static) -> Self {
         let on_flush = Some(match Arc::new(OnFlush(flushed), GFP_KERNEL) {
             Ok(callback) => Ok(callback as Arc<dyn Run>),
