@@ -146,6 +146,7 @@ impl EndpointInner {
         let place = Place::under(domain.node()).using(key.node());
         place.create(init, |endpoint| {
             endpoint.queue.node().keep();
+            endpoint.node.share_pollers(endpoint.queue.node())?;
             endpoint.fill()
         })
     }

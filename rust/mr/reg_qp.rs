@@ -151,7 +151,7 @@ impl RegQp {
         };
         Place::under(domain.node()).create(init, |this| {
             if let Some(supplied) = &this.supplied {
-                this.node.set_pollers(supplied.queue.node().pollers())?;
+                this.node.share_pollers(supplied.queue.node())?;
             }
             let recovery = Arc::new(RecoveryWork(this.clone()), GFP_KERNEL)?;
             this.recovery_work.start(recovery);

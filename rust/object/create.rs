@@ -66,7 +66,7 @@ impl<'a> Place<'a> {
         let handle = Handle::adopt(resource);
         let started = node.enter().and_then(|_pass| {
             if let Some(above) = node.above.iter().find(|above| above.is_polled()) {
-                node.set_pollers(above.pollers())?;
+                node.share_pollers(above)?;
             }
             start(handle.arc())?;
             node.link()

@@ -17,8 +17,11 @@ use crate::sys::{context, hint::Hint, log::explain, work::Run};
 use core::{cell::Cell, iter::successors, ptr::NonNull};
 use kernel::{
     prelude::*,
-    rbtree::{RBTree, RBTreeNode},
-    sync::{new_condvar, new_mutex, Arc, CondVar, Mutex},
+    rbtree::{RBTree, RBTreeNodeReservation},
+    sync::{
+        atomic::{Atomic, Relaxed},
+        new_condvar, new_mutex, Arc, CondVar, Mutex,
+    },
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,14 +46,17 @@ struct Frame {
     blocked: Cell<bool>,
 }
 
+/// The work item that polls a CQ, the ID of a queue on it, and that of the queue or of a user of it.
+type PolledKey = (usize, u64, u64);
+
 /// # Invariants
 ///
 /// The frames that `newest` leads to, and their nodes, are valid. Their cells are used only under
 /// the lock around this.
 struct Frames {
     newest: Cell<Option<NonNull<Frame>>>,
-    /// The objects that depend on a CQ, by the work item that polls it, and their ID.
-    polled: RBTree<(usize, u64), Arc<Node>>,
+    /// The objects that depend on a CQ.
+    polled: RBTree<PolledKey, Arc<Node>>,
 }
 
 // SAFETY: By the invariant, the lock hands the frames from one task to the next.
@@ -68,6 +74,8 @@ pub(super) struct WaitGraph {
 pub(super) struct Unframed {
     /// The work items that poll the CQs which it depends on, until it is released; or 0.
     pollers: [Hint<usize>; 2],
+    /// The ID of the queue whose CQs those are.
+    queue: Atomic<u64>,
     /// The task that entered the gate last, unless somebody has left since; or 0.
     entered_by: Hint<usize>,
 }
@@ -89,6 +97,7 @@ impl Unframed {
     pub(super) const fn new() -> Self {
         Self {
             pollers: [Hint::new(0), Hint::new(0)],
+            queue: Atomic::new(0),
             entered_by: Hint::new(0),
         }
     }
@@ -121,14 +130,16 @@ impl Frames {
             .set(frame.older.get());
     }
 
+    fn key_from(&self, least: PolledKey) -> Option<PolledKey> {
+        Some(*self.polled.cursor_lower_bound(&least)?.current().0)
+    }
+
     /// The objects that cannot be torn down before `frame` ends.
     fn held_by<'a>(&'a self, frame: &'a Frame) -> impl Iterator<Item = &'a Node> {
-        let node_from = |id| {
-            let cursor = self.polled.cursor_lower_bound(&(frame.work, id))?;
-            let key = *cursor.current().0;
-            self.polled.get(&key).filter(|_| key.0 == frame.work)
-        };
-        let polled = successors(node_from(0), move |node| node_from(node.id + 1));
+        let next = |&(work, queue, id): &PolledKey| self.key_from((work, queue, id + 1));
+        let polled = successors(self.key_from((frame.work, 0, 0)), next)
+            .take_while(|key| key.0 == frame.work)
+            .filter_map(|key| self.polled.get(&key));
         let own = (frame.role != Role::Wait).then(|| frame.node());
         Iterator::chain(polled.map(|node| &**node), own)
     }
@@ -302,31 +313,58 @@ impl Node {
         }
     }
 
-    pub(crate) fn pollers(&self) -> [usize; 2] {
-        self.unframed.pollers.each_ref().map(Hint::get)
+    /// Names the work items that poll a new queue's CQs; 0 is none. Sleeps.
+    pub(crate) fn set_pollers(self: &Arc<Self>, works: [usize; 2]) -> Result {
+        self.unframed.queue.store(self.id, Relaxed);
+        self.add_pollers(|| works)
     }
 
-    /// Names the work items that poll the CQs which a new object depends on; 0 is none. Sleeps.
-    ///
-    /// Objects that are made below it later depend on them too.
-    pub(crate) fn set_pollers(self: &Arc<Self>, works: [usize; 2]) -> Result {
-        for (poller, work) in self.unframed.pollers.iter().zip(works) {
+    /// Has a new object depend on the CQs that `other` does, until their queue is released. Sleeps.
+    pub(crate) fn share_pollers(self: &Arc<Self>, other: &Node) -> Result {
+        let queue = other.unframed.queue.load(Relaxed);
+        self.unframed.queue.store(queue, Relaxed);
+        self.add_pollers(|| other.pollers())
+    }
+
+    /// `works` is asked under the lock, which orders this against [`Node::clear_pollers`].
+    fn add_pollers(self: &Arc<Self>, works: impl Fn() -> [usize; 2]) -> Result {
+        let reserve = || RBTreeNodeReservation::new(GFP_KERNEL);
+        let entries = [reserve()?, reserve()?];
+        let queue = self.unframed.queue.load(Relaxed);
+        let mut frames = self.owner.waits.frames.lock();
+        for ((poller, work), entry) in self.unframed.pollers.iter().zip(works()).zip(entries) {
+            poller.set(work);
             if work != 0 {
-                let entry = RBTreeNode::new((work, self.id), self.clone(), GFP_KERNEL)?;
-                let _same = self.owner.waits.frames.lock().polled.insert(entry);
-                poller.set(work);
+                let key = (work, queue, self.id);
+                frames.polled.insert(entry.into_node(key, self.clone()));
             }
         }
         Ok(())
     }
 
-    /// Called once the object is released.
+    /// Called once the object is released. After a queue's release its CQs may be freed, and their
+    /// addresses used again, so the objects that share its pollers lose them too.
     pub(super) fn clear_pollers(&self) {
-        for poller in self.unframed.pollers.iter().filter(|work| work.get() != 0) {
-            let key = (poller.get(), self.id);
-            self.owner.waits.frames.lock().polled.remove(&key);
-            poller.set(0);
+        if !self.is_polled() {
+            return;
         }
+        let queue = self.unframed.queue.load(Relaxed);
+        let mut frames = self.owner.waits.frames.lock();
+        for work in self.pollers() {
+            // Those that share them are younger than the queue.
+            while let Some(key) = frames.key_from((work, queue, self.id)) {
+                if (key.0, key.1) != (work, queue) || (queue != self.id && key.2 != self.id) {
+                    break;
+                }
+                if let Some(node) = frames.polled.remove(&key) {
+                    node.unframed.pollers.iter().for_each(|work| work.set(0));
+                }
+            }
+        }
+    }
+
+    fn pollers(&self) -> [usize; 2] {
+        self.unframed.pollers.each_ref().map(Hint::get)
     }
 
     pub(super) fn is_polled(&self) -> bool {

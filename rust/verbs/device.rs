@@ -10,6 +10,7 @@ use super::{
 use crate::{
     object::{impl_object, Handle, Kind, Node, Place, Resource},
     sys::{
+        event::msecs,
         hint::Hint,
         latch::Latch,
         timeout::TIMEOUTS,
@@ -22,6 +23,7 @@ use kernel::{
     fmt,
     prelude::*,
     sync::{new_condvar, new_mutex, Arc, CondVar, Mutex},
+    time::{Instant, Monotonic},
 };
 
 /// Something that happened to a device. The number is the port's.
@@ -122,7 +124,9 @@ impl DeviceInner {
         for device in adapter.below_of::<Self>() {
             device.hotplug_work.schedule();
         }
-        let answers = |device: Arc<Self>| device.added.wait_for(TIMEOUTS.add.msecs());
+        let start = Instant::<Monotonic>::now();
+        let left = || TIMEOUTS.add.msecs().saturating_sub(msecs(start.elapsed()));
+        let answers = |device: Arc<Self>| device.added.wait_for(left());
         adapter.below_of::<Self>().all(answers);
     }
 

@@ -131,7 +131,7 @@ impl<'a> CacheBuilder<'a> {
         let cache = Place::under(domain.node()).create(init, |cache| {
             let supplied = cache.tools.lock().queue.clone();
             if let Some(queue) = supplied {
-                cache.node.set_pollers(queue.node().pollers())?;
+                cache.node.share_pollers(queue.node())?;
             }
             cache.reaper.start(cache.clone());
             cache.dereg_jobs.start(cache)?;

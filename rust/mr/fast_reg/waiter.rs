@@ -96,10 +96,12 @@ impl Resource for MrWaiterInner {
     }
 
     fn stop(&self) {
-        if self.place.cancel() {
+        let unanswered = self.place.cancel();
+        // The request may come from a call that is still running.
+        self.place.flush();
+        if unanswered {
             self.tell(Err(ENODEV));
         }
-        self.place.flush();
         let handler = self.handler.lock().take();
         drop(handler);
     }

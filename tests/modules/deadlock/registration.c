@@ -135,6 +135,21 @@ static void a_release_that_cannot_wait_still_kills_a_lease_s_key(struct kunit *t
 	expect_release(test, owner);
 }
 
+/* A CQ may be freed after its queue's release, and its address be another's. */
+static void a_released_queue_s_handler_may_wait_again(struct kunit *test)
+{
+	struct ibal_cache_attr attr = { .via = via };
+	struct ibal_cache *cache = KEEP(ibal_cache_create(rig.domain, &attr));
+	struct ibal_cache_owner *owner = KEEP(ibal_cache_owner_create(cache));
+	struct link *next = rig_link(test);
+
+	ASSERT(lease_get(owner), 0);
+	ASSERT(ibal_destroy(link->queue), 0);
+	EXPECT(from_handler(test, next->qp, lease_release, owner), 0);
+	KUNIT_EXPECT_FALSE(test, peer_reads(lease.extent.iova, lease.extent.rkey));
+	EXPECT(from_handler(test, next->qp, ibal_destroy, cache), 0);
+}
+
 static void any_other_handler_may_wait_for_a_key(struct kunit *test)
 {
 	struct ibal_fmr_pool_attr attr = { .fmr.access = IB_ACCESS_REMOTE_READ };
@@ -180,6 +195,7 @@ static struct kunit_case cases[] = {
 	KUNIT_CASE(a_supplied_queue_s_handler_cannot_wait_for_an_fmr),
 	KUNIT_CASE(a_release_that_cannot_wait_still_kills_an_fmr_s_key),
 	KUNIT_CASE(a_release_that_cannot_wait_still_kills_a_lease_s_key),
+	KUNIT_CASE(a_released_queue_s_handler_may_wait_again),
 	KUNIT_CASE(any_other_handler_may_wait_for_a_key),
 	KUNIT_CASE(done_cannot_wait_for_its_object),
 	{}

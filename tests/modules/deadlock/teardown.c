@@ -237,6 +237,11 @@ static void on_mad_done(void *attempt, int status, struct ibal_mad *mad, struct 
 	make_attempt(attempt);
 }
 
+static void put_mad(struct ibal_mad *mad)
+{
+	ibal_mad_put(mad);
+}
+
 static void put_gid(void *gid)
 {
 	rdma_put_gid_attr(gid);
@@ -259,6 +264,44 @@ static void mad_done_cannot_wait_for_its_agent(struct kunit *test)
 	KUNIT_ASSERT_GT(test, ibal_mad_agent_send(agent, ibal_mad_get_wait(key, 0), &send), 0);
 	EXPECT(result_of(test, attempt), -EDEADLK);
 	expect_release(test, agent);
+}
+
+static void on_receive(void *context, struct ibal_mad_endpoint *endpoint, struct ibal_mad *mad)
+{
+	struct attempt *attempt = context;
+
+	ibal_mad_put(mad);
+	attempt->object = endpoint;
+	make_attempt(attempt);
+}
+
+static void receive_cannot_wait_for_its_endpoint(struct kunit *test)
+{
+	struct attempt *attempt = attempt_of(test, ibal_try_destroy, NULL);
+	struct ibal_mad_endpoint_attr attr = {
+		.port = 1, .qkey = 7, .receive = on_receive, .context = attempt,
+	};
+	struct ibal_mad_pool *pool = KEEP(ibal_mad_pool_create(rig.client, NULL));
+	struct ibal_pool_key *key = KEEP(ibal_pool_key_create(pool, rig.domain));
+	struct ibal_mad_endpoint *endpoint = KEEP(ibal_mad_endpoint_open(key, &attr));
+	struct rdma_ah_attr path = {};
+	struct ibal_address *self;
+
+	ASSERT(address_of_self(rig.ib_device, &path), 0);
+	self = KEEP(ibal_address_create(rig.domain, &path));
+	for (int round = 0; round < 2; round++) {
+		struct ibal_mad *mad = ibal_mad_get_wait(key, TIME_LIMIT_MS);
+
+		KUNIT_ASSERT_NOT_ERR_OR_NULL(test, mad);
+		((struct ib_mad_hdr *)ibal_mad_data(mad))->base_version = IB_MGMT_BASE_VERSION;
+		ibal_mad_info_of(mad)->remote_qpn = ibal_mad_endpoint_qpn(endpoint);
+		ibal_mad_info_of(mad)->remote_qkey = attr.qkey;
+		ASSERT(ibal_mad_endpoint_send(endpoint, mad, self, put_mad), 0);
+		EXPECT(result_of(test, attempt), -EDEADLK);
+		EXPECT(ibal_is_live(endpoint), attempt->call == ibal_try_destroy);
+		attempt->call = ibal_destroy;
+	}
+	expect_release(test, endpoint);
 }
 
 static void on_remove(void *attempt, struct ibal_device *device, struct ib_device *ib_device)
@@ -320,6 +363,7 @@ static struct kunit_case cases[] = {
 	KUNIT_CASE(available_cannot_wait_for_its_waiter),
 	KUNIT_CASE(a_revocation_s_callback_cannot_wait_for_its_pool),
 	KUNIT_CASE(mad_done_cannot_wait_for_its_agent),
+	KUNIT_CASE(receive_cannot_wait_for_its_endpoint),
 	KUNIT_CASE(remove_cannot_wait_for_its_client),
 	KUNIT_CASE(add_and_remove_may_open_and_close_another_client),
 	{}
