@@ -218,6 +218,7 @@ impl Resource for FmrInner {
     }
 
     fn release(&self) {
+        self.setup.queue.run_lent();
         self.setup.ops.close(|| {
             let window = self.window.lock().take();
             drop(window);

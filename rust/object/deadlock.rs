@@ -134,43 +134,38 @@ impl Frames {
         Some(*self.polled.cursor_lower_bound(&least)?.current().0)
     }
 
-    /// The objects that cannot be torn down before `frame` ends.
-    fn held_by<'a>(&'a self, frame: &'a Frame) -> impl Iterator<Item = &'a Node> {
+    /// Whether `test` holds for an object that cannot be torn down before `frame` ends.
+    fn holds(&self, frame: &Frame, test: &dyn Fn(&Node) -> bool) -> bool {
         let next = |&(work, queue, id): &PolledKey| self.key_from((work, queue, id + 1));
-        let polled = successors(self.key_from((frame.work, 0, 0)), next)
-            .take_while(|key| key.0 == frame.work)
-            .filter_map(|key| self.polled.get(&key));
-        let own = (frame.role != Role::Wait).then(|| frame.node());
-        Iterator::chain(polled.map(|node| &**node), own)
+        (frame.role != Role::Wait && test(frame.node()))
+            || successors(self.key_from((frame.work, 0, 0)), next)
+                .take_while(|key| key.0 == frame.work)
+                .any(|key| self.polled.get(&key).is_some_and(|node| test(node)))
     }
 
-    fn held_by_blocked(&self) -> impl Iterator<Item = &Node> {
-        self.all()
-            .filter(|frame| frame.blocked.get())
-            .flat_map(|frame| self.held_by(frame))
+    /// The same, for `frame` or one that it is nested in.
+    fn holds_around(&self, frame: &Frame, test: &dyn Fn(&Node) -> bool) -> bool {
+        self.stack_of(frame).any(|frame| self.holds(frame, test))
     }
 
     /// Whether `wait`, the caller's innermost frame, would never end.
     fn is_in_cycle(&self, wait: &Frame) -> bool {
         self.all().for_each(|frame| frame.blocked.set(false));
+        let blocked = || self.all().filter(|frame| frame.blocked.get());
         let mut found = Some(wait);
         while let Some(frame) = found {
             self.stack_of(frame)
                 .for_each(|frame| frame.blocked.set(true));
-            if self.held_by_blocked().any(|held| wait.waits_for(held)) {
+            if blocked().any(|held| self.holds(held, &|node| wait.waits_for(node))) {
                 return true;
             }
-            found = self.held_by_blocked().find_map(|held| {
-                self.all()
-                    .find(|frame| !frame.blocked.get() && frame.waits_for(held))
+            found = blocked().find_map(|held| {
+                self.all().find(|frame| {
+                    !frame.blocked.get() && self.holds(held, &|node| frame.waits_for(node))
+                })
             });
         }
         false
-    }
-
-    /// The objects that cannot be torn down before the task of `frame` returns from it.
-    fn held_around<'a>(&'a self, frame: &'a Frame) -> impl Iterator<Item = &'a Node> {
-        self.stack_of(frame).flat_map(|frame| self.held_by(frame))
     }
 }
 
@@ -248,11 +243,11 @@ impl Node {
         }
         self.framed(Role::Wait, |wait| {
             let frames = self.owner.waits.frames.lock();
-            let holds_any = frames.held_around(wait).next().is_some();
+            let holds_any = frames.holds_around(wait, &|_| true);
             if holds_any && frames.is_in_cycle(wait) {
                 return Err(self.deadlock());
             }
-            let holds_queue = frames.held_around(wait).any(Node::is_polled);
+            let holds_queue = frames.holds_around(wait, &Node::is_polled);
             drop(frames);
             body(wait, holds_queue)
         })
@@ -367,7 +362,8 @@ impl Node {
         self.unframed.pollers.each_ref().map(Hint::get)
     }
 
-    pub(super) fn is_polled(&self) -> bool {
+    /// Whether the object depends on a CQ.
+    pub(crate) fn is_polled(&self) -> bool {
         self.unframed.pollers.iter().any(|work| work.get() != 0)
     }
 

@@ -21,6 +21,7 @@ use crate::{
     object::{Handle, Kind, Node, Place, Resource},
     sys::{
         address_space::SpaceId,
+        context,
         span::Span,
         work::{Job, Run},
     },
@@ -207,6 +208,7 @@ impl OwnerInner {
     }
 
     fn grow(&self, capacity: usize) -> Result {
+        context::may_wait()?;
         let mut larger = Holds::spare(capacity)?;
         let mut ledger = self.cache.ledger.lock();
         let held = self.held.access_mut(&mut ledger).as_mut();
@@ -219,6 +221,7 @@ impl OwnerInner {
     fn rekey(&self, request: &Request, memory: KeyMemory) -> Result<Grant, Snag> {
         let _pass = self.node.enter().map_err(|_| Snag::Closed)?;
         let cache = &self.cache;
+        cache.run_lent();
         let mut ledger = cache.ledger.lock();
         let slot = loop {
             match ledger.find_invalid(request) {

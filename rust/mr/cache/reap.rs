@@ -89,7 +89,11 @@ impl Run for CacheInner {
 // Neither needs the gate: the cache's release takes `reaping` too, and leaves no entry.
 impl PinCache for CacheInner {
     fn settle(&self, space: SpaceId) {
-        self.wait_for_revocations(Revocations::Of(space));
+        // The caller may be another client's, and must not wait for this ULP's queue.
+        self.wait_for_revocations(match self.node.is_polled() {
+            true => Revocations::DestructionsOf(space),
+            false => Revocations::Of(space),
+        });
         self.reap();
     }
 

@@ -209,6 +209,7 @@ impl CacheInner {
 
     /// Returns once `pending` names no slot. Each that it names has a key that is on its way out.
     pub(super) fn wait_for_keys(&self, pending: impl Fn(&Ledger) -> Option<u32>) {
+        let mut has_run = None;
         loop {
             might_sleep();
             let mut ledger = self.ledger.lock();
@@ -223,8 +224,20 @@ impl CacheInner {
                     drop(ledger);
                     self.reap();
                 }
+                Some(KeyState::Invalidating) if has_run.replace(slot) != Some(slot) => {
+                    drop(ledger);
+                    self.run_lent();
+                }
                 _ => self.key_changed.wait(&mut ledger),
             }
+        }
+    }
+
+    /// Comes before a wait for a work request: see `RegQp::run_lent`. Sleeps.
+    pub(super) fn run_lent(&self) {
+        let queue = self.tools.lock().queue.clone();
+        if let Some(queue) = queue {
+            queue.run_lent();
         }
     }
 

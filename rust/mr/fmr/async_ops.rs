@@ -185,11 +185,16 @@ impl AsyncOps {
         // The keys do not wait for a callback that is asleep.
         self.returning.drain();
         destroy_mrs();
+        let mut retired = WindowList::default();
         while let Some((mut window, _)) = self.next_finished() {
             if window.is_mapped() && !window.op.late {
                 window.outcome = window.outcome.and(Err(ENODEV));
             }
-            window.op.late = true;
+            window.op.late = false;
+            window.outcome = window.retire().and(window.outcome);
+            retired.push(window);
+        }
+        while let Some(window) = retired.pop() {
             call_back(window, None);
         }
         self.callback_work.stop();

@@ -13,7 +13,7 @@ use crate::{
     sys::log::explain,
     verbs::{
         domain::{Domain, DomainInner},
-        mr::{MrLimits, LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE},
+        mr::{MrLimits, Provider, LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE},
         queue::Queue,
     },
 };
@@ -128,12 +128,16 @@ impl<'a> FmrBuilder<'a> {
     /// The handle keeps the queue until an object has been placed to use it.
     pub(super) fn into_setup(self) -> Result<(Arc<Setup>, Handle<RegQp>)> {
         let max_pages = self.check(&MrLimits::of(self.domain)?)?;
+        // rxe allocates when it maps pages that are larger than the CPU's.
+        let map_sleeps =
+            Provider::of(self.domain)?.map_sleeps || self.page_size as usize > PAGE_SIZE;
         let queue = RegQp::get(self.domain, self.supplied)?;
         let setup = Setup {
             domain: self.domain.clone(),
             queue: queue.arc().clone(),
             max_pages,
             page_size: self.page_size,
+            map_sleeps,
             access: self.access,
             max_maps: self.max_maps,
             maps: Atomic::new(0),

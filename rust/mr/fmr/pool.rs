@@ -199,6 +199,10 @@ impl WindowOwner for FmrPoolInner {
         if let Some(mapping) = window.mapping() {
             return Ok(Some(ledger.publish(index, window, hash, mapping)));
         }
+        if window.op.busy && outcome.is_ok() {
+            // Its batch has ended before it was free for whoever got `EAGAIN`.
+            self.herald.schedule();
+        }
         ledger.busy -= usize::from(window.op.busy);
         ledger.shelve(index, Some(window));
         if outcome == Err(ENOMEM) && ledger.dirty() != 0 {
@@ -265,6 +269,7 @@ impl Resource for FmrPoolInner {
     }
 
     fn release(&self) {
+        self.setup.queue.run_lent();
         self.setup.ops.close(|| self.destroy_mrs());
         // Last, so that no key waits for `flushed`.
         self.herald.stop();

@@ -23,6 +23,8 @@ pub(super) struct Setup {
     pub(super) queue: Arc<RegQp>,
     pub(super) max_pages: u32,
     pub(super) page_size: u32,
+    /// The driver may sleep when it maps such pages.
+    pub(super) map_sleeps: bool,
     /// `ib_access_flags`.
     pub(super) access: u32,
     pub(super) max_maps: u32,

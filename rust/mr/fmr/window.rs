@@ -23,7 +23,6 @@ use crate::{
 use core::mem::{replace, take};
 use kernel::{
     alloc::{Flags, NumaNode},
-    page::PAGE_SIZE,
     prelude::*,
     sync::{atomic::Relaxed, Arc},
 };
@@ -240,8 +239,7 @@ impl Window {
 
     /// Whether [`Window::advance`] would.
     fn must_sleep(&self) -> bool {
-        // rxe allocates when it maps pages that are larger than the CPU's.
-        let slow = self.is_spent() || self.setup.page_size as usize > PAGE_SIZE;
+        let slow = self.is_spent() || self.setup.map_sleeps;
         match (self.state, &self.open, &self.next) {
             (MrState::Unknown, ..) => true,
             (MrState::Invalidated, open, _) => open.as_ref().is_some_and(|it| it.loan.is_some()),

@@ -15,6 +15,8 @@ pub(crate) struct Provider {
     pub(crate) pins_user_memory: bool,
     /// A fast registration is strongly ordered.
     pub(crate) orders_fast_registration: bool,
+    /// `ib_map_mr_sg` allocates with `GFP_KERNEL`.
+    pub(crate) map_sleeps: bool,
     /// The most bytes in any MR.
     pub(crate) max_size: u64,
 }
@@ -34,6 +36,7 @@ impl Provider {
         Ok(Self {
             pins_user_memory: known && cfg!(CONFIG_INFINIBAND_USER_MEM),
             orders_fast_registration: known && driver != MLX5,
+            map_sleeps: driver == bindings::RDMA_DRIVER_HNS,
             max_size: match driver {
                 RXE => max_size.min(RXE_MAX_SIZE),
                 _ => max_size,

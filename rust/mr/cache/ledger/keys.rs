@@ -88,6 +88,8 @@ pub(in crate::mr::cache) enum Revocations {
     /// Those of entries that have left the cache.
     Removed,
     Of(SpaceId),
+    /// The same, without those that wait for a work request.
+    DestructionsOf(SpaceId),
 }
 
 impl Slot {
@@ -313,6 +315,9 @@ impl Ledger {
                 Revocations::All => true,
                 Revocations::Removed => slot.state == State::Removed,
                 Revocations::Of(space) => slot.request.space == space,
+                Revocations::DestructionsOf(space) => {
+                    slot.request.space == space && slot.key != KeyState::Invalidating
+                }
             })
             .map(|(index, _)| index)
     }
