@@ -205,18 +205,15 @@ unsafe extern "C" fn ibal_lease_release_async(
         // take our own reference to the other first.
         // SAFETY: The caller passes a lease that nobody else uses.
         let (slot, serial) = unsafe { ((*lease).slot, core::mem::take(&mut (*lease).serial)) };
-        if owner.give_back(slot, serial) {
-            return Ok(());
-        }
         let (owner, context, mut place) =
             (owner.arc().clone(), Hint::new(context), InlineFn::empty());
         // SAFETY: The caller allows the one call, which the owner's teardown waits for.
         place.put(move |outcome: &Result| unsafe { done(context.get(), errno(|| *outcome)) });
-        let outcome = owner.revoke_async(slot, serial, Some(&mut place));
-        if outcome == Err(EINVAL) {
-            // SAFETY: `done` is not called, so the lease is still there.
-            unsafe { (*lease).serial = serial };
-        }
-        outcome
+        owner
+            .release_async(slot, serial, &mut place)
+            .inspect_err(|_| {
+                // SAFETY: `done` is not called, so the lease is still there.
+                unsafe { (*lease).serial = serial };
+            })
     })
 }

@@ -188,15 +188,15 @@ int ibal_lease_release(struct ibal_cache_owner *owner, struct ibal_lease *lease)
  * ibal_lease_release_async() - ibal_lease_release(), without waiting
  * @owner: the handle that it came from, borrowed
  * @lease: the lease. It is not needed after this call, and @done may free it.
- * @done: called once if this gives -EINPROGRESS, with 0 or -ENOTRECOVERABLE. It is
- *	never called from within this call, and always before @owner is released.
- *	It may sleep, which delays only the other callbacks of @owner. It runs in
+ * @done: called once, with 0 or -ENOTRECOVERABLE; within this call if there is
+ *	nothing to wait for. Otherwise it runs in a callback thread of the client's,
+ *	or in @owner's teardown. There it may sleep, which delays only the other
+ *	callbacks of @owner. It runs in
  *	a callback thread of the client's, or in the teardown of @owner.
  * @context: passed to @done
  *
  * Context: Any context. It allocates nothing.
- * Return: -EINPROGRESS if the key has yet to die; or else as ibal_lease_release(),
- * and @done is not called.
+ * Return: 0; or -EINVAL as for ibal_lease_release(), and @done is not called.
  */
 int ibal_lease_release_async(struct ibal_cache_owner *owner, struct ibal_lease *lease,
 			     void (*done)(void *context, int err), void *context);

@@ -120,12 +120,8 @@ impl CacheLease {
     #[inline(never)]
     fn release_then(self, done: &mut InlineFn<Result>) {
         let (owner, Grant { slot, serial, .. }) = self.into_parts();
-        let outcome = match owner.give_back(slot, serial) {
-            true => Ok(()),
-            false => owner.revoke_async(slot, serial, Some(done)),
-        };
-        // SAFETY: `&mut` gives exclusive access. If the owner took the closure, this does nothing.
-        unsafe { InlineFn::run(done, &outcome, &|| ()) };
+        // By the invariant, the owner has the lease or is released.
+        let _ = owner.release_async(slot, serial, done);
     }
 
     #[inline]

@@ -178,7 +178,7 @@ static void done_cannot_wait_for_its_object(struct kunit *test)
 
 	attempt->object = cache;
 	ASSERT(lease_get(owner), 0);
-	ASSERT(ibal_lease_release_async(owner, &lease, on_done, attempt), -EINPROGRESS);
+	ASSERT(ibal_lease_release_async(owner, &lease, on_done, attempt), 0);
 	EXPECT(result_of(test, attempt), -EDEADLK);
 	expect_release(test, cache);
 

@@ -196,6 +196,7 @@ static int leased(struct session *session, struct test_call *call)
 
 struct release {
 	struct completion done;
+	struct task_struct *caller;
 	int error;
 };
 
@@ -203,19 +204,20 @@ static void released(void *context, int error)
 {
 	struct release *release = context;
 
-	might_sleep();
+	if (current != release->caller)
+		might_sleep();
 	release->error = error;
 	complete(&release->done);
 }
 
 static int release_async(struct ibal_cache_owner *owner, struct ibal_lease *lease)
 {
-	struct release release = { COMPLETION_INITIALIZER_ONSTACK(release.done) };
+	struct release release = { COMPLETION_INITIALIZER_ONSTACK(release.done), current };
 	int error;
 
 	scoped_guard(irqsave)
 		error = ibal_lease_release_async(owner, lease, released, &release);
-	if (error != -EINPROGRESS)
+	if (error)
 		return error;
 	wait_for_completion(&release.done);
 	return release.error;

@@ -85,6 +85,26 @@ impl OwnerInner {
         }
     }
 
+    /// Ends any lease, in any context, and has `done` called with the outcome: within this call if
+    /// there is nothing to wait for. Fails with `EINVAL`, and then does not call it.
+    pub(crate) fn release_async(
+        self: &Arc<Self>,
+        slot: u32,
+        serial: u64,
+        done: &mut InlineFn<Result>,
+    ) -> Result {
+        let outcome = match self.give_back(slot, serial) {
+            true => Ok(()),
+            false => self.revoke_async(slot, serial, Some(done)),
+        };
+        if outcome == Err(EINVAL) {
+            return outcome;
+        }
+        // SAFETY: `&mut` gives exclusive access. If the ledger took the closure, this does nothing.
+        unsafe { InlineFn::run(done, &outcome, &|| ()) };
+        Ok(())
+    }
+
     /// Like [`OwnerInner::revoke`], in any context. Fails with `EINPROGRESS` if the key has yet to
     /// die, and has then taken `done`, to be called with the outcome.
     #[cold]

@@ -127,7 +127,7 @@ static int release_and_wait(struct ibal_cache_owner *owner, struct ibal_lease *l
 {
 	int err = ibal_lease_release_async(owner, lease, on_released, NULL);
 
-	if (err != -EINPROGRESS)
+	if (err)
 		return err;
 	return was_called() ? released : -ETIMEDOUT;
 }
