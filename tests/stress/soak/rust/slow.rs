@@ -12,14 +12,15 @@ pub(crate) const RELEASED: &CStr = c"slow when_released";
 
 const OPERATIONS_MEANWHILE: usize = 5;
 
-static HAS_SLEEPER: Counter = Counter::new();
+static HAS_SLEEPER: [Counter; 4] = [const { Counter::new() }; 4];
 
-/// The right to sleep. There is only one, or all threads could be closing a client behind theirs.
+/// A provider's one right to sleep. rxe has two threads, so not all can be waiting behind a sleeper.
 struct Sleeper(&'static CStr, Provider);
 
 impl Sleeper {
     fn new(name: &'static CStr, session: &Session<'_>) -> Option<Self> {
-        (HAS_SLEEPER.set(1) == 0).then(|| Self(name, session.provider))
+        let provider = session.provider;
+        (HAS_SLEEPER[provider as usize].set(1) == 0).then(|| Self(name, provider))
     }
 
     fn sleep(self) {
@@ -38,7 +39,7 @@ impl Sleeper {
 
 impl Drop for Sleeper {
     fn drop(&mut self) {
-        HAS_SLEEPER.set(0);
+        HAS_SLEEPER[self.1 as usize].set(0);
     }
 }
 
