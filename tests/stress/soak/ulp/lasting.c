@@ -125,13 +125,14 @@ void lease_transfer(struct lane *lane)
 }
 
 /* The fixture's own lease has the key too, so no release has to wait. */
-static void never_called(void *context, int err)
+static void at_once(void *result, int err)
 {
-	holds(false);
+	*(int *)result = err;
 }
 
 void lease_find(struct fixture *fix, struct rnd_state *random)
 {
+	int result = -EINPROGRESS;
 	struct ibal_lease lease;
 
 	if (!ok(fix, ibal_lease_find(fix->owner, IBAL_SPACE_KERNEL, (unsigned long)fix->flats,
@@ -139,7 +140,7 @@ void lease_find(struct fixture *fix, struct rnd_state *random)
 		return;
 	holds(lease.extent.rkey == fix->flats_lease.extent.rkey);
 	holds(lease.extent.iova == fix->flats_lease.extent.iova);
-	if (holds(!ibal_lease_release_async(fix->owner, &lease, never_called, NULL)))
+	if (holds(!ibal_lease_release_async(fix->owner, &lease, at_once, &result) && !result))
 		count(LEASE_FOUND);
 }
 

@@ -24,18 +24,15 @@ static void call_done(void *context, int err)
 	complete(&call->done);
 }
 
-/*
- * Calls @function with interrupts off. If that returns @started, it waits for the callback. It
- * gives the final result either way.
- */
-#define call_async(started, function, ...) ({					\
+/* Calls @function with interrupts off, and gives its error or else its callback's result. */
+#define call_async(function, ...) ({						\
 	struct call call = { COMPLETION_INITIALIZER_ONSTACK(call.done) };	\
 	int result;								\
 										\
 	local_irq_disable();							\
 	result = function(__VA_ARGS__, call_done, &call);			\
 	local_irq_enable();							\
-	if (result == (started)) {						\
+	if (!result) {								\
 		wait_for_completion(&call.done);				\
 		result = call.err;						\
 	}									\
@@ -71,10 +68,10 @@ static void fmr_transfer_async(struct lane *lane)
 	bool transferred;
 
 	prepare_page_list(lane, pages);
-	if (!ok(fix, call_async(0, ibal_fmr_map_async, lane->fmr, pages, 2, iova, &mapping)))
+	if (!ok(fix, call_async(ibal_fmr_map_async, lane->fmr, pages, 2, iova, &mapping)))
 		return;
 	transferred = lane_transfer(lane, iova + lane->probe.offset, mapping.rkey);
-	if (ok(fix, call_async(0, ibal_fmr_unmap_async, lane->fmr)) && transferred &&
+	if (ok(fix, call_async(ibal_fmr_unmap_async, lane->fmr)) && transferred &&
 	    is_refused(lane, iova, mapping.rkey))
 		count(FMR_UNMAPPED_ASYNC);
 }
@@ -90,13 +87,13 @@ static void fmr_pool_release(struct lane *lane, bool async)
 	int err;
 
 	prepare_page_list(lane, pages);
-	err = async ? call_async(0, ibal_fmr_pool_map_async, pool, pages, 2, iova, &mapping) :
+	err = async ? call_async(ibal_fmr_pool_map_async, pool, pages, 2, iova, &mapping) :
 		      ibal_fmr_pool_map(pool, pages, 2, iova, &mapping);
 	if (err == -EAGAIN || !ok(fix, err))
 		return;
 	rkey = mapping.rkey;
 	transferred = lane_transfer(lane, iova + lane->probe.offset, rkey);
-	err = async ? call_async(0, ibal_fmr_pool_release_async, pool, &mapping) :
+	err = async ? call_async(ibal_fmr_pool_release_async, pool, &mapping) :
 		      ibal_fmr_pool_release(pool, &mapping);
 	if (holds(!err) && transferred && is_refused(lane, iova, rkey))
 		count(async ? FMR_RELEASED_ASYNC : FMR_RELEASED);
@@ -116,7 +113,7 @@ static void lease_release(struct lane *lane, bool async)
 		return;
 	extent = lease.extent;
 	transferred = lane_transfer(lane, extent.iova + lane->probe.offset, extent.rkey);
-	err = async ? call_async(-EINPROGRESS, ibal_lease_release_async, lane->owner, &lease) :
+	err = async ? call_async(ibal_lease_release_async, lane->owner, &lease) :
 		      ibal_lease_release(lane->owner, &lease);
 	if (holds(!err) && transferred && is_refused(lane, extent.iova, extent.rkey))
 		count(async ? LEASE_RELEASED_ASYNC : LEASE_RELEASED);
