@@ -8,7 +8,7 @@
 . "$SELFTESTS/lib/rping.sh"
 
 need_link
-plan 12
+plan 11
 require "load" load_module ibal_rping
 
 rest_needs_own_link

@@ -8,7 +8,7 @@
 . "$SELFTESTS/lib/rping.sh"
 
 need_link
-plan 8
+plan 9
 require "load" load_module ibal_rping
 
 check "IPv4" pings "$IP4" 64 10

@@ -88,7 +88,7 @@ static void stop_may_destroy_another_queue(struct kunit *test)
 	EXPECT(ibal_when_released(attempt->object, rig_called, NULL), -ENODEV);
 }
 
-static void two_stops_cannot_wait_for_each_other(struct kunit *test)
+static void two_stops_cannot_wait_for_one_another(struct kunit *test)
 {
 	struct attempt *first = attempt_of(test, ibal_destroy, NULL);
 	struct attempt *second = attempt_of(test, ibal_destroy, lone_queue(test, first));
@@ -202,7 +202,8 @@ static void on_available(void *attempt, struct ibal_mr *set)
 static int from_available(struct kunit *test, int (*call)(void *), void *object)
 {
 	struct attempt *attempt = attempt_of(test, call, object);
-	struct ibal_mr_waiter *waiter = KEEP(ibal_mr_waiter_create(the_pool, on_available, attempt));
+	struct ibal_mr_waiter *waiter =
+		KEEP(ibal_mr_waiter_create(the_pool, on_available, attempt));
 	struct ibal_mr *all = ibal_mr_get_wait(the_pool, 0, POOL_MRS, NULL, TIME_LIMIT_MS);
 
 	attempt->object = object ?: waiter;
@@ -313,7 +314,9 @@ static void on_remove(void *attempt, struct ibal_device *device, struct ib_devic
 static void remove_cannot_wait_for_its_client(struct kunit *test)
 {
 	struct attempt *attempt = attempt_of(test, ibal_destroy, NULL);
-	struct ibal_client_attr attr = { .name = "closing", .context = attempt, .remove = on_remove };
+	struct ibal_client_attr attr = {
+		.name = "closing", .context = attempt, .remove = on_remove,
+	};
 	struct ibal_client *client = KEEP(ibal_client_open(&attr));
 
 	attempt->object = client;
@@ -328,7 +331,8 @@ static void remove_cannot_wait_for_its_client(struct kunit *test)
 
 static int open_and_close(void *unused)
 {
-	struct ibal_client *client = ibal_client_open(&(struct ibal_client_attr){ .name = "inner" });
+	struct ibal_client_attr attr = { .name = "inner" };
+	struct ibal_client *client = ibal_client_open(&attr);
 
 	ibal_client_close(client);
 	return PTR_ERR_OR_ZERO(client);
@@ -352,7 +356,7 @@ static struct kunit_case cases[] = {
 	KUNIT_CASE(stop_cannot_wait_for_its_domain),
 	KUNIT_CASE(stop_closes_its_client_in_the_background),
 	KUNIT_CASE(stop_may_destroy_another_queue),
-	KUNIT_CASE(two_stops_cannot_wait_for_each_other),
+	KUNIT_CASE(two_stops_cannot_wait_for_one_another),
 	KUNIT_CASE(a_handler_cannot_wait_for_its_cq),
 	KUNIT_CASE(a_handler_may_destroy_what_does_not_need_its_cq),
 	KUNIT_CASE(a_handler_cannot_wait_for_a_pool_that_stops_its_queue),
