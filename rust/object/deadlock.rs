@@ -238,9 +238,6 @@ impl Node {
     /// `body` also learns whether the caller keeps a queue from stopping.
     fn checked_wait<T>(&self, body: impl FnOnce(&Frame, bool) -> Result<T>) -> Result<T> {
         context::may_wait()?;
-        if self.is_entered_by(context::task()) {
-            return Err(self.deadlock());
-        }
         self.framed(Role::Wait, |wait| {
             let frames = self.owner.waits.frames.lock();
             let holds_any = frames.holds_around(wait, &|_| true);
@@ -256,6 +253,7 @@ impl Node {
     /// [`Node::destroy`] for a ULP. After `EDEADLK` the teardown goes on in the background.
     pub(crate) fn destroy_checked(self: &Arc<Self>) -> Result {
         let destroy = |wait: &Frame, holds_queue: bool| {
+            self.check_not_entered()?;
             if !holds_queue {
                 self.destroy();
                 return Ok(());
@@ -283,6 +281,7 @@ impl Node {
             return Ok(());
         }
         self.wait_for(|| {
+            self.check_not_entered()?;
             self.stop();
             Ok(())
         })
@@ -372,6 +371,13 @@ impl Node {
     pub(crate) fn set_entered(&self, inside: bool) {
         let task = if inside { context::task() } else { 0 };
         self.unframed.entered_by.set(task);
+    }
+
+    fn check_not_entered(&self) -> Result {
+        match self.is_entered_by(context::task()) {
+            true => Err(self.deadlock()),
+            false => Ok(()),
+        }
     }
 
     fn is_entered_by(&self, task: usize) -> bool {

@@ -156,6 +156,11 @@ static void note_early_stop_and_leave(void *queue)
 	ibal_queue_leave(queue);
 }
 
+static void enter(void *queue)
+{
+	WARN_ON(ibal_queue_enter(queue));
+}
+
 /* In the second round this thread joins the teardown, and so shows how far that can get. */
 static void the_ready_made_stop_waits_for_the_gate_and_drains(struct kunit *test)
 {
@@ -163,7 +168,11 @@ static void the_ready_made_stop_waits_for_the_gate_and_drains(struct kunit *test
 		struct ibal_queue *queue = lend_queue(test, NULL);
 		struct work_struct *leaving;
 
-		ASSERT(ibal_queue_enter(queue), 0);
+		/* A thread that has entered would be refused the wait. */
+		if (joins)
+			flush_work(rig_when_asleep(test, enter, queue));
+		else
+			ASSERT(ibal_queue_enter(queue), 0);
 		EXPECT(ibal_try_destroy(queue), -EBUSY);
 		EXPECT(ibal_when_released(queue, rig_called, NULL), 0);
 		EXPECT(ibal_when_released(queue, rig_called, NULL), -EALREADY);
