@@ -76,7 +76,7 @@ struct EntryPtr(NonNull<BareMr>);
 
 // SAFETY: It stands for a shared reference to a `BareMr`, which is `Sync`.
 unsafe impl Send for EntryPtr {}
-// SAFETY: As above.
+// SAFETY: It gives only shared access to a `BareMr`, which is `Sync`.
 unsafe impl Sync for EntryPtr {}
 
 /// # Invariants
@@ -333,7 +333,7 @@ unsafe fn put_unmarked(list: MrList, mr: RawMr) {
 /// `entry` is that of `mr`, and is valid until it is put. `mr` is on no list, and is given up.
 #[inline]
 unsafe fn put_entry(list: MrList, mr: RawMr, entry: NonNull<BareMr>) {
-    // SAFETY: By this function's contract.
+    // SAFETY: The entry is valid until it is put, which comes after this.
     let holder = &unsafe { entry.as_ref() }.holder;
     let Some(held) = NonNull::new(holder.peek().map_addr(|address| address & !ORPHANED)) else {
         return put_twice();

@@ -216,7 +216,7 @@ impl ThreadPool {
     ///
     /// `pool` is a `ThreadPool` that counts this thread, and stays allocated until it is joined.
     unsafe extern "C" fn thread(pool: *mut c_void) -> c_int {
-        // SAFETY: By this function's contract.
+        // SAFETY: The pool stays allocated until `close` has joined this thread.
         unsafe { &*pool.cast::<Self>() }.serve();
         0
     }

@@ -46,7 +46,7 @@ impl Watchdog<'_> {
     ///
     /// `work` starts a live `Watchdog`.
     unsafe extern "C" fn look(work: *mut bindings::work_struct) {
-        // SAFETY: By this function's contract.
+        // SAFETY: `work` is the first field of a watchdog, which outlives its work.
         let this = unsafe { &*work.cast::<Watchdog<'_>>() };
         let steps = this.progress.0.get();
         if steps == this.seen.get() {

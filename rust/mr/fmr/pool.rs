@@ -181,7 +181,7 @@ impl FmrPoolInner {
         match can_sleep {
             // SAFETY: The caller keeps the domain for the window.
             true => unsafe { Window::new(&self.setup) },
-            // SAFETY: As above.
+            // SAFETY: The caller keeps the domain for the window, and so for its later MR.
             false => unsafe { Window::without_mr(&self.setup, GFP_ATOMIC) },
         }
     }

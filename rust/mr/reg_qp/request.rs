@@ -206,7 +206,7 @@ impl RegBatch {
         ///
         /// `owner` came from `KBox::<T>::into_raw`, and is given up.
         unsafe fn done<T: RegOwner>(owner: *mut (), outcome: Result) {
-            // SAFETY: By this function's contract.
+            // SAFETY: `owner` is from `KBox::<T>::into_raw`, and nothing else uses it.
             T::done(unsafe { KBox::from_raw(owner.cast()) }, outcome);
         }
 

@@ -41,7 +41,7 @@ impl FmrPool {
     /// dropped, and any lease of a lazy pool, until the next flush.
     #[inline]
     pub unsafe fn map_addresses(&self, pages: &[u64], address: u64) -> Result<FmrLease> {
-        // SAFETY: By this function's contract.
+        // SAFETY: The caller keeps the pages mapped until their key is dead.
         self.lease(unsafe { Request::raw(pages, address) })
     }
 

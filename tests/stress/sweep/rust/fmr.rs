@@ -195,7 +195,7 @@ fn callbacks(rig: &Rig) -> Result {
             pool.map_async(&pages, IOVA, |lease| done.keep(lease))
         })?;
         let second = awaited(c"FmrPool::map_addresses_async", faults, |done| {
-            // SAFETY: As for the FMR's key.
+            // SAFETY: The key only reads the page, and goes with the domain before that does.
             unsafe { pool.map_addresses_async(&list, IOVA, |lease| done.keep(lease)) }
         })?;
         let (remote, mut first) = (first.remote(), Some(first));
