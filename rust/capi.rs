@@ -22,7 +22,7 @@ mod region;
 
 use crate::{
     object::{Handle, Node, Resource},
-    sys::log::explain,
+    sys::log::log_err,
 };
 use core::mem::ManuallyDrop;
 use kernel::prelude::*;
@@ -61,7 +61,7 @@ unsafe fn tag_of<C>(handle: *const C) -> Option<u32> {
 
 #[cold]
 fn not_a(kind: &CStr) -> Error {
-    explain(EINVAL, fmt!("a handle is null or is no {}", kind))
+    log_err!(EINVAL, "a handle is null or is no {}", kind)
 }
 
 /// Borrows the caller's handle for the length of a call.

@@ -38,7 +38,7 @@ struct Ibal {
     #[pin]
     hotplug: verbs::Hotplug,
     _mr_pools: mr::drop_in::Table,
-    _lanes: sys::work::Lanes,
+    _workqueues: sys::work::Workqueues,
 }
 
 impl kernel::InPlaceModule for Ibal {
@@ -49,7 +49,7 @@ impl kernel::InPlaceModule for Ibal {
         unsafe { sys::pin_caches::init() };
         try_pin_init!(Self {
             // SAFETY: This is the only call. The field is made first and dropped last.
-            _lanes: unsafe { sys::work::Lanes::new() }?,
+            _workqueues: unsafe { sys::work::Workqueues::new() }?,
             // SAFETY: ULPs are unloaded before the module that they depend on.
             _mr_pools: unsafe { mr::drop_in::Table::new() },
             // SAFETY: This is the only call, and comes before any ULP can be loaded.

@@ -22,7 +22,7 @@ mod owner;
 mod public;
 mod teardown;
 
-pub(crate) use create::Place;
+pub(crate) use create::NodeBuilder;
 pub(crate) use handle::{AnyHandle, Handle};
 pub(crate) use inspect::{Objects, Stats};
 pub(crate) use node::Node;
@@ -45,7 +45,7 @@ pub(crate) struct Kind {
 
 /// What an object does at each step of its life. The steps are listed in their order.
 ///
-/// `stop` and `release` run exactly once, also after a failed [`Place::create`], so they must cope
+/// `stop` and `release` run exactly once, also after a failed [`NodeBuilder::create`], so they must cope
 /// with hardware that was never made. They drop every ULP callback that the object has. The final
 /// `drop` may come in any context, and must not sleep.
 pub(crate) trait Resource: Send + Sync + 'static {
@@ -57,7 +57,7 @@ pub(crate) trait Resource: Send + Sync + 'static {
 
     /// The last hold went. Returns whether to tear the object down now; if not, it calls
     /// [`Node::destroy_async`] itself when it falls idle. Any context.
-    fn abandon(&self) -> bool {
+    fn last_put(&self) -> bool {
         true
     }
 
@@ -72,7 +72,7 @@ pub(crate) trait Resource: Send + Sync + 'static {
 
     /// Called on the object that a teardown starts from, while those below it still work. Racing
     /// teardowns each call it.
-    fn farewell(&self) {}
+    fn pre_remove(&self) {}
 
     /// Ends all use of the hardware. The gate has drained, and everything below has stopped.
     fn stop(&self) {}

@@ -2,74 +2,74 @@
 
 //! The free-list engine under every pool. It knows nothing of RDMA.
 //!
-//! A [`Pool`] has one limit, one lock and one queue of waiters, and any number of [`Shelf`]s,
-//! each a free list of interchangeable entries. Its [`Stock`] makes and retires the entries.
+//! A [`Pool`] has one limit, one lock and one queue of waiters, and any number of [`FreeList`]s,
+//! each a free list of interchangeable entries. Its [`PoolOps`] makes and retires the entries.
 //!
 //! A shelf keeps idle entries in lock-free per-CPU magazines, over a depot under the pool's lock.
 //! Whatever needs an exact answer (is it empty, is anything out, who is next) first *seals* the
 //! magazines: their entries move to the depot, and every get and put takes the lock until the
 //! shelf has been calm for long enough to pay for the next seal.
 //!
-//! Lock order: `Pool::upkeep`, a tree node's spinlock, `Pool::ledger`.
+//! Lock order: `Pool::upkeep`, a tree node's spinlock, `Pool::state`.
 
 mod entry;
-mod ledger;
+mod free_list;
 mod lifecycle;
 mod magazine;
 mod queue;
 mod rack;
 mod share;
-mod shelf;
+mod state;
 mod turn;
 mod upkeep;
 mod wait;
 
-pub(crate) use entry::{entry_bytes, Batch, Held, ENTRY_OVERHEAD};
+pub(crate) use entry::{entry_bytes, EntryBatch, EntryGuard, ENTRY_OVERHEAD};
+pub(crate) use free_list::FreeList;
 pub(crate) use queue::Waiter;
-pub(crate) use shelf::Shelf;
 
 use crate::sys::{
-    client_threads::ClientThreads, shrinker::Shrinker, threads::ThreadPool, work::Job,
+    client_threads::ClientThreads, shrinker::Shrinker, threads::ThreadPool, work::DelayedWork,
 };
 use kernel::{
     alloc::Flags,
     prelude::*,
     sync::{CondVar, Mutex, SpinLockIrq},
 };
-use ledger::Ledger;
+use state::PoolState;
 
 /// What a pool holds, and how it is made.
 ///
 /// The last reference to a stock, label, item or private part can go in any context, so none of
 /// their destructors may sleep.
-pub(crate) trait Stock: Send + Sync + Sized + 'static {
+pub(crate) trait PoolOps: Send + Sync + Sized + 'static {
     /// The part of an entry that the pool can reach even while the entry is out.
     type Item: Send + Sync;
     /// The part of an entry that only its holder can reach.
     type Private: Default + Send + Sync;
     /// What the entries of one shelf have in common.
-    type Label: Send + Sync;
+    type Class: Send + Sync;
 
-    /// Whether [`Stock::make`] sleeps only if its flags allow it. A get that finds the pool empty
+    /// Whether [`PoolOps::alloc`] sleeps only if its flags allow it. A get that finds the pool empty
     /// then makes an entry on the spot.
-    const MAKES_ATOMICALLY: bool = false;
+    const ALLOCS_ATOMICALLY: bool = false;
 
-    /// Makes an item for the shelf with `label`.
-    fn make(&self, label: &Self::Label, flags: Flags) -> impl PinInit<Self::Item, Error>;
+    /// Makes an item for the shelf with `class`.
+    fn alloc(&self, class: &Self::Class, flags: Flags) -> impl PinInit<Self::Item, Error>;
 
     /// Frees the hardware of `item`. Called once, where sleeping is allowed. The entry may be out
     /// if its shelf is being released.
-    fn retire(&self, item: &Self::Item, label: &Self::Label);
+    fn destroy(&self, item: &Self::Item, class: &Self::Class);
 
     /// Whether an idle entry of `from` can serve a get on `to`. Called under the pool's lock.
     /// Shelves are asked in the order in which they were added.
-    fn fit(&self, _from: &Self::Label, _to: &Self::Label) -> Fit {
-        Fit::No
+    fn compatibility(&self, _from: &Self::Class, _to: &Self::Class) -> Compatibility {
+        Compatibility::No
     }
 
-    /// Converts an idle item for [`Fit::Refit`], under the pool's lock. After a failure the item
+    /// Converts an idle item for [`Compatibility::Convert`], under the pool's lock. After a failure the item
     /// is retired, with the label `from`.
-    fn refit(&self, _item: &Self::Item, _from: &Self::Label, _to: &Self::Label) -> Result {
+    fn convert(&self, _item: &Self::Item, _from: &Self::Class, _to: &Self::Class) -> Result {
         Ok(())
     }
 
@@ -80,23 +80,23 @@ pub(crate) trait Stock: Send + Sync + Sized + 'static {
 
     /// The last entry came back to an abandoned shelf, or with `None` to the abandoned pool.
     /// Called in any context, without the pool's lock.
-    fn drained(&self, _shelf: Option<&Self::Label>) {}
+    fn drained(&self, _shelf: Option<&Self::Class>) {}
 }
 
 /// How an entry of one shelf can serve another.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Fit {
+pub(crate) enum Compatibility {
     /// It cannot. At `max` it may be destroyed to make room.
     No,
     /// It is lent unchanged, and returns to its own shelf.
     AsIs,
-    /// It moves for good, through [`Stock::refit`].
-    Refit,
+    /// It moves for good, through [`PoolOps::convert`].
+    Convert,
 }
 
 /// The size of a pool.
 #[derive(Clone, Copy)]
-pub(crate) struct Limits {
+pub(crate) struct PoolLimits {
     /// Entries that are always kept, on whichever shelf. They are made on the first.
     pub(crate) min: usize,
     /// The most entries that exist at any time.
@@ -113,7 +113,7 @@ pub(crate) struct Limits {
 
 /// A snapshot of a pool or a shelf. It is exact while no get or put runs.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Stats {
+pub(crate) struct PoolStats {
     /// Entries that are idle or out.
     pub(crate) allocated: usize,
     /// Entries that are out.
@@ -126,7 +126,7 @@ pub(crate) struct Stats {
     pub(crate) discards: u64,
 }
 
-impl Stats {
+impl PoolStats {
     /// Names each figure, for `ibal/stats`.
     pub(crate) fn report(&self, report: &mut dyn FnMut(&'static str, u64)) {
         report("allocated", self.allocated as u64);
@@ -139,11 +139,11 @@ impl Stats {
 
 /// A bounded set of entries. Its owner must end it with [`Pool::release`].
 #[pin_data]
-pub(crate) struct Pool<S: Stock> {
-    stock: S,
-    limits: Limits,
+pub(crate) struct Pool<S: PoolOps> {
+    ops: S,
+    limits: PoolLimits,
     #[pin]
-    ledger: SpinLockIrq<Ledger<S>>,
+    state: SpinLockIrq<PoolState<S>>,
     /// Signalled when no entry is being made.
     #[pin]
     made: CondVar,
@@ -156,21 +156,21 @@ pub(crate) struct Pool<S: Stock> {
     #[pin]
     shrinker: Mutex<Option<Shrinker<Self>>>,
     /// Makes and retires entries.
-    keeper: Job,
+    resize_work: DelayedWork,
     /// Runs callbacks, which must not wait behind an allocation or each other. It also ends
     /// a turn that is not taken.
-    herald: Job,
+    callback_work: DelayedWork,
     /// Looks for entries that have gone unused.
-    sweeper: Job,
+    idle_work: DelayedWork,
 }
 
-impl<S: Stock> Pool<S> {
-    pub(crate) fn limits(&self) -> &Limits {
+impl<S: PoolOps> Pool<S> {
+    pub(crate) fn limits(&self) -> &PoolLimits {
         &self.limits
     }
 
     /// The figures of all shelves together, released ones included.
-    pub(crate) fn stats(&self) -> Stats {
-        self.ledger.lock().stats()
+    pub(crate) fn stats(&self) -> PoolStats {
+        self.state.lock().stats()
     }
 }

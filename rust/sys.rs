@@ -2,21 +2,24 @@
 
 //! General building blocks that the kernel crate lacks.
 
+pub(crate) mod active_ref;
 pub(crate) mod address_map;
 pub(crate) mod address_space;
 pub(crate) mod callback;
 pub(crate) mod client_threads;
+pub(crate) mod completion;
 pub(crate) mod context;
 pub(crate) mod cpu;
 pub(crate) mod debugfs;
-pub(crate) mod event;
 pub(crate) mod flags_lock;
-pub(crate) mod frame;
-pub(crate) mod gate;
-pub(crate) mod hint;
 pub(crate) mod inline_fn;
 pub(crate) mod intervals;
-pub(crate) mod latch;
+pub(crate) mod page;
+pub(crate) mod read_once;
+
+pub(crate) mod addr_range;
+pub(crate) mod atomic_ptr;
+pub(crate) mod hash_table;
 pub(crate) mod log;
 pub(crate) mod memory;
 pub(crate) mod module;
@@ -26,9 +29,6 @@ pub(crate) mod promise;
 pub(crate) mod random;
 pub(crate) mod reclaim;
 pub(crate) mod shrinker;
-pub(crate) mod slot;
-pub(crate) mod span;
-pub(crate) mod table;
 pub(crate) mod threads;
 pub(crate) mod timeout;
 pub(crate) mod trace;

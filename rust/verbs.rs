@@ -18,8 +18,8 @@ mod label;
 pub(crate) mod listener;
 pub(crate) mod mad;
 pub(crate) mod mr;
+pub(crate) mod observer;
 pub(crate) mod queue;
-pub(crate) mod watch;
 pub(crate) mod wr;
 
 pub(crate) use hotplug::{root, Hotplug};
@@ -40,18 +40,18 @@ pub(crate) mod public {
     pub use super::wr::Remote;
 }
 
-use crate::sys::hint::Hint;
+use crate::sys::read_once::ReadOnce;
 use core::ptr::null_mut;
 use kernel::{error::from_err_ptr, prelude::*};
 
 /// A pointer to an object of the RDMA core, set when that has been made.
 ///
 /// It is never cleared: the gate of the tree object that it sits in says whether it is valid.
-pub(crate) struct Hardware<T>(Hint<*mut T>);
+pub(crate) struct IbPtr<T>(ReadOnce<*mut T>);
 
-impl<T> Hardware<T> {
+impl<T> IbPtr<T> {
     pub(crate) const fn new() -> Self {
-        Self(Hint::new(null_mut()))
+        Self(ReadOnce::new(null_mut()))
     }
 
     /// Stores what a verb returned, unless that is an error pointer. Linking the object into the

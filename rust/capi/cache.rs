@@ -11,10 +11,10 @@ use crate::{
     },
     mr::cache::{
         builder::CacheBuilder,
-        owner::{Grant, OwnerInner},
+        owner::{CacheOwnerInner, Grant},
         CacheInner, CacheRange,
     },
-    sys::{hint::Hint, inline_fn::InlineFn, log::explain},
+    sys::{inline_fn::InlineFn, log::log_err, read_once::ReadOnce},
     verbs::domain::DomainInner,
 };
 use core::ptr::NonNull;
@@ -40,7 +40,7 @@ unsafe fn range(space: ibal_space, start: c_ulong, len: usize) -> Result<CacheRa
         bindings::IBAL_SPACE_USER => Ok(CacheRange::user(UserPtr::from_addr(start), len)),
         // SAFETY: By this function's contract.
         bindings::IBAL_SPACE_KERNEL => Ok(unsafe { CacheRange::kernel(start as *mut u8, len) }),
-        _ => Err(explain(EINVAL, fmt!("an address space is unknown"))),
+        _ => Err(log_err!(EINVAL, "an address space is unknown")),
     }
 }
 
@@ -74,7 +74,7 @@ unsafe extern "C" fn ibal_cache_create(
         let defaults = pin_init::zeroed();
         let attr = attr.unwrap_or(&defaults);
         if attr.flags & !bindings::IBAL_CACHE_UNSAFE_LAZY_REMOTE != 0 {
-            return Err(explain(EINVAL, fmt!("unknown flags {:#x}", attr.flags)));
+            return Err(log_err!(EINVAL, "unknown flags {:#x}", attr.flags));
         }
         let mut builder = CacheBuilder::new(domain.arc())
             .or_default(attr.max_entries, CacheBuilder::max_entries)
@@ -107,7 +107,7 @@ unsafe extern "C" fn ibal_cache_flush(
 #[no_mangle]
 unsafe extern "C" fn ibal_cache_owner_create(cache: *mut ibal_cache) -> *mut ibal_cache_owner {
     // SAFETY: The caller passes a handle.
-    export(|| OwnerInner::create(unsafe { borrow::<CacheInner, _>(cache) }?.arc()))
+    export(|| CacheOwnerInner::create(unsafe { borrow::<CacheInner, _>(cache) }?.arc()))
 }
 
 #[no_mangle]
@@ -123,7 +123,7 @@ unsafe extern "C" fn ibal_lease_get(
         // SAFETY: The caller passes a handle and a place for the answer, and keeps the memory.
         let (owner, deliver, range) = unsafe {
             (
-                borrow::<OwnerInner, _>(owner)?,
+                borrow::<CacheOwnerInner, _>(owner)?,
                 delivery(lease)?,
                 range(space, start, length)?,
             )
@@ -145,7 +145,7 @@ unsafe extern "C" fn ibal_lease_find(
         // SAFETY: The caller passes a handle and a place for the answer, and keeps the memory.
         let (owner, deliver, range) = unsafe {
             (
-                borrow::<OwnerInner, _>(owner)?,
+                borrow::<CacheOwnerInner, _>(owner)?,
                 delivery(lease)?,
                 range(space, start, length)?,
             )
@@ -160,7 +160,7 @@ unsafe extern "C" fn ibal_lease_is_stale(
     lease: *const ibal_lease,
 ) -> bool {
     // SAFETY: The caller passes a handle, and null or a lease.
-    match unsafe { (borrow::<OwnerInner, _>(owner), lease.as_ref()) } {
+    match unsafe { (borrow::<CacheOwnerInner, _>(owner), lease.as_ref()) } {
         (Ok(owner), Some(lease)) => owner.is_stale(lease.slot, lease.serial),
         _ => true,
     }
@@ -173,7 +173,7 @@ unsafe extern "C" fn ibal_lease_release(
 ) -> c_int {
     errno(|| {
         // SAFETY: The caller passes a handle, and null or a lease that nobody else uses.
-        let (owner, lease) = unsafe { (borrow::<OwnerInner, _>(owner)?, lease.as_mut()) };
+        let (owner, lease) = unsafe { (borrow::<CacheOwnerInner, _>(owner)?, lease.as_mut()) };
         let lease = lease.ok_or(EINVAL)?;
         let outcome = match owner.give_back(lease.slot, lease.serial) {
             true => Ok(()),
@@ -196,7 +196,7 @@ unsafe extern "C" fn ibal_lease_release_async(
 ) -> c_int {
     errno(|| {
         // SAFETY: The caller passes a handle.
-        let owner = unsafe { borrow::<OwnerInner, _>(owner) }?;
+        let owner = unsafe { borrow::<CacheOwnerInner, _>(owner) }?;
         let (lease, done) = (
             NonNull::new(lease).ok_or(EINVAL)?.as_ptr(),
             done.ok_or(EINVAL)?,
@@ -205,8 +205,11 @@ unsafe extern "C" fn ibal_lease_release_async(
         // take our own reference to the other first.
         // SAFETY: The caller passes a lease that nobody else uses.
         let (slot, serial) = unsafe { ((*lease).slot, core::mem::take(&mut (*lease).serial)) };
-        let (owner, context, mut place) =
-            (owner.arc().clone(), Hint::new(context), InlineFn::empty());
+        let (owner, context, mut place) = (
+            owner.arc().clone(),
+            ReadOnce::new(context),
+            InlineFn::empty(),
+        );
         // SAFETY: The caller allows the one call, which the owner's teardown waits for.
         place.put(move |outcome: &Result| unsafe { done(context.get(), errno(|| *outcome)) });
         owner

@@ -9,7 +9,7 @@ use crate::{
     verbs::{
         device::DeviceInner,
         domain::DomainInner,
-        queue::{Lent, QueueInner},
+        queue::{QueueInner, UlpQp},
     },
 };
 use kernel::prelude::*;
@@ -69,7 +69,7 @@ unsafe extern "C" fn ibal_queue_lend(
         }
         let in_order = attr.flags & bindings::IBAL_QUEUE_IN_ORDER != 0;
         // SAFETY: The header asks the same of the caller.
-        unsafe { Lent::create(domain.arc(), attr.qp, attr.stop, attr.context, in_order) }
+        unsafe { UlpQp::create(domain.arc(), attr.qp, attr.stop, attr.context, in_order) }
     })
 }
 
@@ -90,6 +90,6 @@ unsafe extern "C" fn ibal_queue_leave(queue: *mut bindings::ibal_queue) {
     if let Ok(queue) = unsafe { borrow::<QueueInner, _>(queue) } {
         queue.node().set_entered(false);
         // SAFETY: The caller pairs this with a successful `ibal_queue_enter`.
-        drop(unsafe { queue.node().gate().reattach() });
+        drop(unsafe { queue.node().active().reattach() });
     }
 }

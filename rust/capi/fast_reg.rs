@@ -12,8 +12,8 @@ use crate::{
         waiter::{Available, MrWaiterInner},
         FastRegInner, FastRegPool,
     },
-    pool::Held,
-    sys::log::explain,
+    pool::EntryGuard,
+    sys::log::log_err,
     verbs::{domain::DomainInner, kinds, queue::QueueInner},
 };
 use core::{mem::ManuallyDrop, ptr::NonNull};
@@ -63,7 +63,7 @@ pub(super) unsafe fn borrow_member(mr: *const ibal_mr) -> Result<ManuallyDrop<Le
         return Err(not_a(c"MR that is out"));
     }
     // SAFETY: Only MRs have these tags, and the result is not dropped by itself.
-    let held = unsafe { Held::from_raw(NonNull::new_unchecked(mr.cast_mut().cast())) };
+    let held = unsafe { EntryGuard::from_raw(NonNull::new_unchecked(mr.cast_mut().cast())) };
     Ok(ManuallyDrop::new(Lease(held)))
 }
 
@@ -120,7 +120,7 @@ fn configure<'a>(
         | bindings::IBAL_FAST_REG_INTEGRITY
         | bindings::IBAL_FAST_REG_UNSAFE_LAZY_REMOTE;
     if attr.flags & !FLAGS != 0 {
-        return Err(explain(EINVAL, fmt!("unknown flags {:#x}", attr.flags)));
+        return Err(log_err!(EINVAL, "unknown flags {:#x}", attr.flags));
     }
     builder = builder
         .or_default(attr.min, FastRegBuilder::min)
@@ -312,10 +312,7 @@ unsafe fn put_any(set: *mut ibal_mr) -> c_int {
         // SAFETY: The caller passes a set, and gives it up unless that is refused.
         unsafe { take_set(set) }?.put().unwrap_or_else(|set| {
             export_set(Ok(set));
-            Err(explain(
-                EBUSY,
-                fmt!("an MR is put while its key may be valid"),
-            ))
+            Err(log_err!(EBUSY, "an MR is put while its key may be valid"))
         })
     })
 }

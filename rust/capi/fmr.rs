@@ -17,8 +17,8 @@ use crate::{
         },
         reg_qp::Supplied,
     },
-    sys::{callback::Callback, hint::Hint, log::explain},
-    verbs::{domain::DomainInner, queue::QueueInner, wr::Runner},
+    sys::{callback::Callback, log::log_err, read_once::ReadOnce},
+    verbs::{domain::DomainInner, queue::QueueInner, wr::UlpPoster},
 };
 use core::ptr::NonNull;
 use kernel::{prelude::*, sync::Arc};
@@ -66,7 +66,7 @@ pub(super) unsafe fn supplied(via: &ibal_supplied_queue) -> Result<Option<Suppli
     let queue = unsafe { borrow::<QueueInner, _>(via.queue) }?.arc().clone();
     let runner = via.run.map(|run| {
         // SAFETY: The header asks the same of `run`.
-        (unsafe { Runner::new(run, via.context) }, via.max_chain)
+        (unsafe { UlpPoster::new(run, via.context) }, via.max_chain)
     });
     Ok(Some(Supplied { queue, runner }))
 }
@@ -78,7 +78,7 @@ pub(super) unsafe fn supplied(via: &ibal_supplied_queue) -> Result<Option<Suppli
 pub(super) unsafe fn list<'a, T>(first: *const T, count: u32) -> Result<&'a [T]> {
     match (first.is_null(), count) {
         (_, 0) => Ok(&[]),
-        (true, _) => Err(explain(EINVAL, fmt!("a list is null"))),
+        (true, _) => Err(log_err!(EINVAL, "a list is null")),
         // SAFETY: By this function's contract.
         (false, _) => Ok(unsafe { core::slice::from_raw_parts(first, count as usize) }),
     }
@@ -121,7 +121,7 @@ unsafe fn map_callback(
     done: Done,
     context: *mut c_void,
 ) -> Result<impl FnOnce(Result<Grant>) + Send> {
-    let place = Hint::new(NonNull::new(mapping).ok_or(EINVAL)?.as_ptr());
+    let place = ReadOnce::new(NonNull::new(mapping).ok_or(EINVAL)?.as_ptr());
     // SAFETY: The caller allows the call.
     let done = unsafe { callback(done, context) }?;
     Ok(move |grant: Result<Grant>| {
@@ -236,7 +236,7 @@ unsafe extern "C" fn ibal_fmr_pool_create(
             .or_default(attr.dirty_watermark, FmrPoolBuilder::dirty_watermark)
             .or_default(attr.max_age_ms, FmrPoolBuilder::max_age_msecs);
         if let Some(flushed) = attr.flushed {
-            let context = Hint::new(attr.context);
+            let context = ReadOnce::new(attr.context);
             // SAFETY: The caller allows these calls until the pool is torn down.
             builder = builder.on_flush(move || unsafe { flushed(context.get()) });
         }

@@ -11,11 +11,11 @@ use crate::{
         pool::{MadPoolInner, Sizing},
     },
     object::Resource,
-    sys::log::explain,
+    sys::log::log_err,
     verbs::{
         client::ClientInner,
         domain::DomainInner,
-        wr::{Completion, Segment},
+        wr::{Sge, WorkCompletion},
     },
 };
 use core::{
@@ -72,7 +72,7 @@ const CHAINED: u32 = OWNED + 1;
 
 #[cold]
 fn misused(how: &str) -> Error {
-    explain(EINVAL, fmt!("a MAD element {}", how))
+    log_err!(EINVAL, "a MAD element {}", how)
 }
 
 /// Borrows the caller's element for the length of a call.
@@ -111,8 +111,10 @@ pub(super) unsafe fn take(mad: *mut ibal_mad) -> Result<Mad> {
 /// Fails with `EBUSY` while a work request of the ULP's may name the element.
 fn check_completed(mad: &Mad) -> Result {
     if mad.is_sge_out() {
-        let why = "a MAD element is with the device until ibal_mad_complete()";
-        return Err(explain(EBUSY, fmt!("{}", why)));
+        return Err(log_err!(
+            EBUSY,
+            "a MAD element is with the device until ibal_mad_complete()"
+        ));
     }
     Ok(())
 }
@@ -287,14 +289,14 @@ unsafe extern "C" fn ibal_mad_info_of(mad: *mut ibal_mad) -> *mut ibal_mad_info 
 unsafe fn fill_sge(
     mad: *mut ibal_mad,
     sge: *mut bindings::ib_sge,
-    segment: unsafe fn(&mut Mad) -> Result<Segment>,
+    segment: unsafe fn(&mut Mad) -> Result<Sge>,
 ) -> c_int {
     errno(|| {
         let sge = NonNull::new(sge).ok_or(EINVAL)?;
         // SAFETY: By this function's contract.
         let mut mad = unsafe { element(mad) }?;
         // SAFETY: The ULP posts it only on a lent queue in the key's domain, and keeps the element.
-        let Segment { address, len, lkey } = mad.sge_for_ulp(|mad| unsafe { segment(mad) })?;
+        let Sge { address, len, lkey } = mad.sge_for_ulp(|mad| unsafe { segment(mad) })?;
         let raw = bindings::ib_sge {
             addr: address,
             length: len,
@@ -321,7 +323,7 @@ unsafe extern "C" fn ibal_mad_recv_sge(mad: *mut ibal_mad, sge: *mut bindings::i
 #[no_mangle]
 unsafe extern "C" fn ibal_mad_complete(mad: *mut ibal_mad, wc: *const bindings::ib_wc) -> c_int {
     // SAFETY: The caller passes null or a valid work completion.
-    let completion = (!wc.is_null()).then(|| unsafe { Completion::from_raw(wc) });
+    let completion = (!wc.is_null()).then(|| unsafe { WorkCompletion::from_raw(wc) });
     // SAFETY: The caller passes an element.
     errno(|| unsafe { element(mad) }?.complete(completion))
 }

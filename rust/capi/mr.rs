@@ -17,11 +17,11 @@ use crate::{
         },
     },
     object::Resource,
-    sys::{callback::Callback, log::explain},
+    sys::{callback::Callback, log::log_err},
     verbs::{
         mr::{Protected, Source, UserMemory},
         queue::QueueInner,
-        wr::{Completion, LentChain, Unposted},
+        wr::{BadWrs, UlpWrChain, WorkCompletion},
     },
 };
 use core::ptr::{null_mut, NonNull};
@@ -79,9 +79,9 @@ unsafe fn given(attr: &ibal_mr_map_attr) -> Result<Given<'_>> {
                 None => Source::iov_iter(&*attr.iter)?,
             },
             _ => {
-                return Err(explain(
+                return Err(log_err!(
                     EINVAL,
-                    fmt!("a mapping has bad flags, or not one source"),
+                    "a mapping has bad flags, or not one source"
                 ))
             }
         }
@@ -226,7 +226,7 @@ unsafe extern "C" fn ibal_mr_register(
         // SAFETY: The caller passes a set and a handle.
         let (mut set, queue) = unsafe { (borrow_set(set)?, borrow::<QueueInner, _>(queue)?) };
         // SAFETY: The caller passes room for that many requests.
-        let mut chain = unsafe { LentChain::new(wrs, capacity, set.registration_count()) }?;
+        let mut chain = unsafe { UlpWrChain::new(wrs, capacity, set.registration_count()) }?;
         if !queue.node().is_live() {
             return Err(ENODEV);
         }
@@ -248,7 +248,7 @@ unsafe extern "C" fn ibal_mr_post_failed(
     bad_wr: *const bindings::ib_send_wr,
 ) -> c_int {
     // SAFETY: The caller passes a set, and null or the rest of a chain.
-    count_or_errno(|| Ok(unsafe { borrow_set(set)?.post_failed(Unposted::new(bad_wr)?) }))
+    count_or_errno(|| Ok(unsafe { borrow_set(set)?.post_failed(BadWrs::new(bad_wr)?) }))
 }
 
 #[no_mangle]
@@ -277,7 +277,7 @@ unsafe extern "C" fn ibal_mr_invalidate(
         // SAFETY: The caller passes a set.
         let mut set = unsafe { borrow_set(set) }?;
         // SAFETY: The caller passes room for that many requests.
-        let mut chain = unsafe { LentChain::new(wrs, capacity, set.invalidations()) }?;
+        let mut chain = unsafe { UlpWrChain::new(wrs, capacity, set.invalidations()) }?;
         set.begin_invalidating()?;
         set.await_invalidation(cqe.addr());
         // A device may otherwise run the chain ahead of a read into the set.
@@ -295,7 +295,7 @@ unsafe extern "C" fn ibal_mr_complete(set: *mut ibal_mr, wc: *const bindings::ib
         // SAFETY: The caller passes a set.
         let mut set = unsafe { borrow_set(set) }?;
         // SAFETY: The caller passes null or a valid work completion.
-        set.check_completion((!wc.is_null()).then(|| unsafe { Completion::from_raw(wc) }))?;
+        set.check_completion((!wc.is_null()).then(|| unsafe { WorkCompletion::from_raw(wc) }))?;
         // SAFETY: The caller reports that the last request that names the set has succeeded.
         unsafe { set.settle() }
     })

@@ -6,7 +6,7 @@ use super::{check_prototypes, errno};
 use crate::{
     bindings::{self, ib_mr, ib_mr_type, ib_qp, ib_udata, list_head, rdma_cm_id},
     mr::drop_in,
-    verbs::mr::{MrList, MrRecipe, RawMr},
+    verbs::mr::{MrInitAttr, MrList, RawMr},
 };
 use core::ptr::null_mut;
 use kernel::prelude::*;
@@ -29,7 +29,7 @@ unsafe extern "C" fn ibal_mr_pool_init(
     entries: c_uint,
     protection_entries: c_uint,
 ) -> c_int {
-    let recipe = MrRecipe {
+    let recipe = MrInitAttr {
         kind,
         entries,
         protection_entries,

@@ -6,7 +6,7 @@ use super::{borrow, check_prototypes, errno, is_pointer, not_a, tag_of};
 use crate::{
     bindings,
     object::{AnyHandle, Node, Resource},
-    sys::{callback::Callback, log::explain},
+    sys::{callback::Callback, log::log_err},
     verbs::{client::ClientInner, kinds},
 };
 use core::mem::ManuallyDrop;
@@ -45,9 +45,10 @@ unsafe fn borrow_destroyable(object: *const c_void) -> Result<ManuallyDrop<AnyHa
     // SAFETY: By this function's contract.
     let handle = unsafe { borrow_any(object) }?;
     if [kinds::DEVICE.tag, kinds::ADDRESS.tag].contains(&handle.node().tag()) {
-        return Err(explain(
+        return Err(log_err!(
             EPERM,
-            fmt!("{} is not the caller's to destroy", &**handle.node()),
+            "{} is not the caller's to destroy",
+            &**handle.node()
         ));
     }
     Ok(handle)
@@ -105,8 +106,8 @@ unsafe extern "C" fn ibal_when_released(
         // SAFETY: The caller passes a handle.
         let handle = unsafe { borrow_any(object) }?;
         // SAFETY: The caller allows the one call, until its client is closed.
-        let notice = unsafe { Callback::from_c(done.ok_or(EINVAL)?, context) };
-        handle.node().when_released(notice)
+        let release_cb = unsafe { Callback::from_c(done.ok_or(EINVAL)?, context) };
+        handle.node().when_released(release_cb)
     })
 }
 

@@ -13,7 +13,7 @@ use crate::{
         region::{builder::RegionBuilder, lkeys, Region, RegionInner},
     },
     object::Resource,
-    sys::log::explain,
+    sys::log::log_err,
     verbs::{client::ClientInner, domain::DomainInner, mr::Source},
 };
 use core::ptr::NonNull;
@@ -106,7 +106,7 @@ unsafe extern "C" fn ibal_region_pages(
             .iter()
             .any(|page| page.is_null())
         {
-            return Err(explain(EINVAL, fmt!("a page is null")));
+            return Err(log_err!(EINVAL, "a page is null"));
         }
         // SAFETY: They are pages, which the caller keeps.
         unsafe { builder.source(Source::page_list(pages, count), offset, length) }

@@ -18,12 +18,12 @@ pub(crate) use outgoing::{Outcome, Purpose};
 
 use super::{element::Mad, header::MadHeader, key::PoolKeyInner};
 use crate::{
-    object::{Handle, Kind, Node, Place, Resource},
+    object::{Handle, Kind, Node, NodeBuilder, Resource},
     sys::{
-        gate::Gate,
-        log::explain,
+        active_ref::ActiveRef,
+        log::log_err,
         reclaim,
-        work::{Job, Lane, Run},
+        work::{DelayedWork, Workqueue},
     },
     verbs::{
         device::DeviceInner,
@@ -64,13 +64,17 @@ impl Settings {
         if self.max_sends.max(self.max_transfers) > MAX_RECORDS
             || !(256..=Mad::MAX_SIZE).contains(&self.max_size)
         {
-            let why = "an agent has up to 1024 sends and transfers, of 256 bytes to 16 MiB";
-            return Err(explain(EINVAL, fmt!("{}", why)));
+            return Err(log_err!(
+                EINVAL,
+                "an agent has up to 1024 sends and transfers, of 256 bytes to 16 MiB"
+            ));
         }
         // Peers decide how much of this is used.
-        if !reclaim::is_conceivable(self.max_transfers.saturating_mul(self.max_size)) {
-            let why = "an agent's transfers could take more than half of the memory";
-            return Err(explain(ENOMEM, fmt!("{}", why)));
+        if !reclaim::fits_in_ram(self.max_transfers.saturating_mul(self.max_size)) {
+            return Err(log_err!(
+                ENOMEM,
+                "an agent's transfers could take more than half of the memory"
+            ));
         }
         Ok(self)
     }
@@ -91,17 +95,9 @@ pub(crate) struct AgentInner {
     handler: Mutex<Option<Handler>>,
     /// Each send has a detached pass, from its start until its callback.
     #[pin]
-    sending: Gate,
-    clock: Job,
-    herald: Job,
-}
-
-struct Chore(Arc<AgentInner>, fn(&AgentInner));
-
-impl Run for Chore {
-    fn run(&self) {
-        (self.1)(&self.0);
-    }
+    sending: ActiveRef,
+    clock: DelayedWork,
+    herald: DelayedWork,
 }
 
 impl AgentInner {
@@ -113,12 +109,16 @@ impl AgentInner {
     ) -> Result<Handle<Self>> {
         let settings = settings.checked()?;
         if handler.is_some() != (settings.class.methods != 0) {
-            let why = "an agent needs both methods and a handler, or neither";
-            return Err(explain(EINVAL, fmt!("{}", why)));
+            return Err(log_err!(
+                EINVAL,
+                "an agent needs both methods and a handler, or neither"
+            ));
         }
         if !Arc::ptr_eq(device.node().owner(), key.node().owner()) {
-            let why = "the device and the pool key belong to different clients";
-            return Err(explain(EINVAL, fmt!("{}", why)));
+            return Err(log_err!(
+                EINVAL,
+                "the device and the pool key belong to different clients"
+            ));
         }
         let init = |node| {
             try_pin_init!(Self {
@@ -126,17 +126,16 @@ impl AgentInner {
                 settings,
                 engine <- new_mutex!(None, "ibal::MadAgent::engine"),
                 handler <- new_mutex!(handler, "ibal::MadAgent::handler"),
-                sending <- Gate::new(),
-                clock: Job::new(Lane::Background)?,
-                herald: Job::new(Lane::Callbacks)?,
+                sending <- ActiveRef::new(),
+                clock: DelayedWork::new(Workqueue::Background)?,
+                herald: DelayedWork::new(Workqueue::Callbacks)?,
             })
         };
-        let place = Place::under(device.node()).using(key.node());
+        let place = NodeBuilder::under(device.node()).using(key.node());
         place.create(init, |this| {
-            let chore = |run| Arc::new(Chore(this.clone(), run), GFP_KERNEL);
-            this.clock.start(chore(Self::tick)?);
+            this.clock.start(this, |this| this.tick())?;
             this.herald
-                .start(this.node.callbacks(chore(Self::announce)?)?);
+                .start(this, |this| this.node.callback(|| this.announce()))?;
             // SAFETY: We are inside the device's gate, and `stop` drops the engine.
             let registration = unsafe {
                 Registration::new(&device.adapter, settings.port, settings.class, this.clone())
@@ -251,14 +250,14 @@ impl AgentInner {
         done: Callback,
     ) -> Result<u64, Refused<Mad>> {
         let prepare = || -> Result<_> {
-            let passes = (self.node.enter()?, self.sending.enter()?);
+            let guards = (self.node.enter()?, self.sending.enter()?);
             let wire = self.drive(|engine| engine.registration.wire.clone())?;
             // Resolving a peer can take a second: not under the mutex, and not in the herald.
             let route = match purpose {
                 Purpose::Reply => Route::deferred(&wire, to),
                 Purpose::Send | Purpose::Request => Route::new(&wire, to),
             };
-            Ok((passes, route?))
+            Ok((guards, route?))
         };
         let ((_inside, sending), route) = match prepare() {
             Ok(prepared) => prepared,

@@ -5,11 +5,11 @@
 use super::storage::{Elements, GRH_BYTES, MAD_BYTES};
 use crate::{
     object::Node,
-    pool::Held,
-    sys::memory::AnyVec,
+    pool::EntryGuard,
+    sys::memory::LargeVec,
     verbs::{
         arrival::{Arrival, Framing},
-        wr::{Completion, Segment},
+        wr::{Sge, WorkCompletion},
     },
 };
 use core::ptr::NonNull;
@@ -64,7 +64,7 @@ pub(super) struct Private {
     mark: u32,
     /// Of the last receive. It means something only with `info.has_grh`.
     framing: Framing,
-    large: Option<KBox<AnyVec<u8>>>,
+    large: Option<KBox<LargeVec<u8>>>,
     next: Option<Mad>,
 }
 
@@ -75,14 +75,14 @@ pub(super) struct Private {
 /// element chained behind it.
 // While the buffer is with a device, the element belongs to the transfer, out of safe code's reach.
 #[repr(transparent)]
-pub struct Mad(Held<Elements>);
+pub struct Mad(EntryGuard<Elements>);
 
 impl Mad {
     /// The largest size of an element.
     pub const MAX_SIZE: usize = 16 << 20;
 
     #[inline]
-    pub(super) fn fresh(mut held: Held<Elements>) -> Self {
+    pub(super) fn fresh(mut held: EntryGuard<Elements>) -> Self {
         let (storage, private, _) = held.parts();
         private.info = MadInfo::default();
         private.size = MAD_BYTES as u32;
@@ -148,7 +148,7 @@ impl Mad {
         let kept = old.get(..size).unwrap_or(old);
         let mut large = None;
         if size > MAD_BYTES {
-            let mut bytes = AnyVec::with_capacity(size, GFP_KERNEL)?;
+            let mut bytes = LargeVec::with_capacity(size, GFP_KERNEL)?;
             bytes.extend_from_slice(kept, GFP_KERNEL)?;
             bytes.resize(size, 0, GFP_KERNEL)?;
             large = Some(KBox::new(bytes, GFP_KERNEL)?);
@@ -202,7 +202,7 @@ impl Mad {
     /// [`Mad::sge_for_ulp`] allows. Until that request has ended and [`Mad::complete`] was called,
     /// the bytes are not touched; until it has ended, the element is not dropped.
     #[inline]
-    pub(crate) unsafe fn send_segment(&mut self) -> Result<Segment> {
+    pub(crate) unsafe fn send_segment(&mut self) -> Result<Sge> {
         // SAFETY: The contracts are the same.
         unsafe { self.segment(GRH_BYTES as u32) }
     }
@@ -213,7 +213,7 @@ impl Mad {
     ///
     /// As for [`Mad::send_segment`].
     #[inline]
-    pub(crate) unsafe fn receive_segment(&mut self) -> Result<Segment> {
+    pub(crate) unsafe fn receive_segment(&mut self) -> Result<Sge> {
         // SAFETY: The contracts are the same.
         unsafe { self.segment(0) }
     }
@@ -222,7 +222,7 @@ impl Mad {
     ///
     /// As for [`Mad::send_segment`].
     #[inline]
-    unsafe fn segment(&mut self, offset: u32) -> Result<Segment> {
+    unsafe fn segment(&mut self, offset: u32) -> Result<Sge> {
         let (storage, private, binding) = self.0.parts();
         if private.large.is_some() {
             return Err(EMSGSIZE);
@@ -237,8 +237,8 @@ impl Mad {
     #[inline]
     pub(crate) fn sge_for_ulp(
         &mut self,
-        segment: impl FnOnce(&mut Self) -> Result<Segment>,
-    ) -> Result<Segment> {
+        segment: impl FnOnce(&mut Self) -> Result<Sge>,
+    ) -> Result<Sge> {
         let was_out = self.is_sge_out();
         self.0.item().set_sge_out(true);
         // Pairs with the barrier in `PoolKeyInner::has_sge_out`: either the teardown sees the flag,
@@ -259,7 +259,7 @@ impl Mad {
     }
 
     /// Takes the buffer back from the device, and records `completion` if there was one.
-    pub(crate) fn complete(&mut self, completion: Option<&Completion>) -> Result {
+    pub(crate) fn complete(&mut self, completion: Option<&WorkCompletion>) -> Result {
         let (storage, private, binding) = self.0.parts();
         storage.set_pledged(false);
         storage.set_sge_out(false);
@@ -324,7 +324,7 @@ impl Mad {
     #[inline]
     pub(crate) unsafe fn from_raw(raw: NonNull<c_void>) -> Self {
         // SAFETY: By this function's contract.
-        Self(unsafe { Held::from_raw(raw) })
+        Self(unsafe { EntryGuard::from_raw(raw) })
     }
 
     /// Whether it has neither a large buffer nor a chain to drop.

@@ -11,15 +11,15 @@ use super::{
     storage::{Elements, MAD_BYTES},
 };
 use crate::{
-    object::{impl_destroy, Handle, Kind, Node, Place, Resource},
+    object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
     pool::Waiter,
-    sys::{callback::Callback, log::explain},
+    sys::{callback::Callback, log::log_err},
     verbs::{
         address::{Address, AddressInner, Destination},
         domain::DomainInner,
         kinds,
         queue::{QueueBuilder, QueueInner, Refused},
-        wr::{Completion, SendWr},
+        wr::{SendWr, WorkCompletion},
     },
 };
 use kernel::{
@@ -133,7 +133,7 @@ impl EndpointInner {
         let init = |node| {
             try_pin_init!(Self {
                 node,
-                waiter <- Waiter::new(key.shelf().pool().clone()),
+                waiter <- Waiter::new(key.free_list().pool().clone()),
                 key: key.arc().clone(),
                 domain: domain.clone(),
                 queue: queue.0.arc().clone(),
@@ -143,7 +143,7 @@ impl EndpointInner {
                 receiving <- new_mutex!(receiving),
             })
         };
-        let place = Place::under(domain.node()).using(key.node());
+        let place = NodeBuilder::under(domain.node()).using(key.node());
         place.create(init, |endpoint| {
             endpoint.queue.node().keep();
             endpoint.node.share_pollers(endpoint.queue.node())?;
@@ -158,7 +158,7 @@ impl EndpointInner {
     /// Posts receives until the queue is full or the pool's quota is used up, or else has this
     /// called again when the pool has an element.
     fn fill(self: &Arc<Self>) -> Result {
-        let _pass = self.node.enter()?;
+        let _guard = self.node.enter()?;
         let mut receiving = self.receiving.lock();
         loop {
             let ticket = match self.queue.reserve_recv() {
@@ -176,7 +176,8 @@ impl EndpointInner {
             // SAFETY: The queue stops before the key, and the closure keeps the element.
             let segment = unsafe { mad.receive_segment() }?;
             mad.pledge();
-            let arrived = move |completion: &Completion| charge.uncharge().arrived(mad, completion);
+            let arrived =
+                move |completion: &WorkCompletion| charge.uncharge().arrived(mad, completion);
             // SAFETY: The closure owns the element, and the key stops this endpoint before it
             // unmaps anything.
             unsafe { ticket.post(segment, arrived) };
@@ -199,7 +200,7 @@ impl EndpointInner {
             let resume = unsafe { Callback::from_c(Self::resume, context) };
             // SAFETY: The waiter is pinned in the endpoint's `Arc`.
             let waiter = unsafe { Pin::new_unchecked(&self.waiter) };
-            let got = waiter.get_or_call(self.key.shelf(), 1, resume)?;
+            let got = waiter.get_or_call(self.key.free_list(), 1, resume)?;
             if got.is_none() {
                 receiving.starved = true;
                 self.count(Count::RanDry);
@@ -225,7 +226,7 @@ impl EndpointInner {
         }
     }
 
-    fn arrived(self: &Arc<Self>, mut mad: Mad, completion: &Completion) {
+    fn arrived(self: &Arc<Self>, mut mad: Mad, completion: &WorkCompletion) {
         let outcome = mad.complete(Some(completion));
         if outcome == Err(ECANCELED) {
             return self.node.destroy_async();
@@ -327,20 +328,24 @@ impl MadEndpoint {
         done: impl FnOnce(Result, Mad) + Send + 'static,
     ) -> Result<(), Refused<Mad>> {
         let this = &self.0;
-        let prepared = this.node.enter().and_then(|pass| {
+        let prepared = this.node.enter().and_then(|guard| {
             if !mad.is_of(this.key.node()) || !Arc::ptr_eq(&address.0.domain, &this.domain) {
-                let why = "a MAD is not of its endpoint's key, or its address not in that domain";
-                return Err(explain(EINVAL, fmt!("{}", why)));
+                return Err(log_err!(
+                    EINVAL,
+                    "a MAD is not of its endpoint's key, or its address not in that domain"
+                ));
             }
             if !(1..1 << 24).contains(&mad.info().remote_qpn) {
-                let why = "a MAD needs a remote_qpn from 1 to 0xffffff";
-                return Err(explain(EINVAL, fmt!("{}", why)));
+                return Err(log_err!(
+                    EINVAL,
+                    "a MAD needs a remote_qpn from 1 to 0xffffff"
+                ));
             }
             let ticket = this.queue.reserve_send(1)?;
             // SAFETY: The queue stops before the key, and the closure below keeps the element.
-            Ok((unsafe { mad.send_segment() }?, ticket, pass))
+            Ok((unsafe { mad.send_segment() }?, ticket, guard))
         });
-        let (segment, ticket, _pass) = match prepared {
+        let (segment, ticket, _guard) = match prepared {
             Ok(prepared) => prepared,
             Err(error) => return Err(Refused::new(error, mad)),
         };
@@ -351,7 +356,7 @@ impl MadEndpoint {
         };
         mad.pledge();
         let (address, node) = (address.clone(), this.node.clone());
-        let complete = move |completion: &Completion| {
+        let complete = move |completion: &WorkCompletion| {
             drop(address);
             let outcome = mad.complete(Some(completion));
             // A UD QP goes on receiving after a failed send, but flushes every later one.

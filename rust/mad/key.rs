@@ -8,9 +8,9 @@ use super::{
     storage::{Binding, Elements},
 };
 use crate::{
-    object::{impl_destroy, Handle, Kind, Node, Place, Resource},
-    pool::Shelf,
-    sys::log::explain,
+    object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
+    pool::FreeList,
+    sys::log::log_err,
     verbs::{
         domain::{Domain, DomainInner, Origin},
         kinds,
@@ -29,7 +29,7 @@ use kernel::{
 
 pub(crate) struct PoolKeyInner {
     node: Arc<Node>,
-    shelf: Arc<Shelf<Elements>>,
+    free_list: Arc<FreeList<Elements>>,
     domain: Arc<Node>,
     lkey: u32,
     pub(super) receives: Arc<ReceiveQuota>,
@@ -38,8 +38,10 @@ pub(crate) struct PoolKeyInner {
 impl PoolKeyInner {
     pub(crate) fn register(pool: &MadPoolInner, domain: &DomainInner) -> Result<Handle<Self>> {
         if !Arc::ptr_eq(pool.node().owner(), domain.node().owner()) {
-            let why = "the pool and the domain belong to different clients";
-            return Err(explain(EINVAL, fmt!("{}", why)));
+            return Err(log_err!(
+                EINVAL,
+                "the pool and the domain belong to different clients"
+            ));
         }
         let global = match &domain.origin {
             Origin::Alias(shared) => Some(Self::global(shared)?),
@@ -63,10 +65,10 @@ impl PoolKeyInner {
         global: Option<&Self>,
     ) -> Result<Handle<Self>> {
         let lkey = global.map_or(domain.dma_lkey(), |global| global.lkey);
-        let add_shelf = |node| {
+        let add_free_list = |node| {
             // SAFETY: `release` releases the shelf, and a key is released before its adapter.
             let binding = unsafe { Binding::new(node, domain.dma(), lkey) }?;
-            pool.elements.add_shelf(Some(binding), 0, None)
+            pool.elements.add_free_list(Some(binding), 0, None)
         };
         // The shelf is made last and in place, so that nothing can fail without releasing it.
         let init = |own: Arc<Node>| {
@@ -75,36 +77,39 @@ impl PoolKeyInner {
                 domain: domain.node().clone(),
                 lkey,
                 receives: pool.receives.clone(),
-                shelf: add_shelf(own)?,
+                free_list: add_free_list(own)?,
             })
         };
-        let place = Place::under(domain.node()).using(pool.node());
-        let place = global.map(Self::node).into_iter().fold(place, Place::using);
+        let place = NodeBuilder::under(domain.node()).using(pool.node());
+        let place = global
+            .map(Self::node)
+            .into_iter()
+            .fold(place, NodeBuilder::using);
         place.create(init, |_| Ok(()))
     }
 
     #[inline]
     pub(crate) fn get(&self) -> Result<Mad> {
-        self.shelf.get().map(Mad::fresh)
+        self.free_list.get().map(Mad::fresh)
     }
 
     /// The usual get, from this CPU's cache.
     #[inline]
     pub(crate) fn get_cached(&self) -> Option<Mad> {
-        self.shelf.get_one_cached().map(Mad::fresh)
+        self.free_list.get_fast().map(Mad::fresh)
     }
 
     pub(crate) fn get_wait(&self, timeout_msecs: Option<u32>) -> Result<Mad> {
-        let mut one = self.shelf.get_wait(1, timeout_msecs, || Ok(()))?;
+        let mut one = self.free_list.get_wait(1, timeout_msecs, || Ok(()))?;
         one.next().map(Mad::fresh).ok_or(EAGAIN)
     }
 
     pub(crate) fn outstanding(&self) -> usize {
-        self.shelf.stats().out
+        self.free_list.stats().out
     }
 
-    pub(super) fn shelf(&self) -> &Arc<Shelf<Elements>> {
-        &self.shelf
+    pub(super) fn free_list(&self) -> &Arc<FreeList<Elements>> {
+        &self.free_list
     }
 
     pub(super) fn domain(&self) -> Result<Arc<DomainInner>> {
@@ -116,7 +121,7 @@ impl PoolKeyInner {
         // Pairs with the barrier in `Mad::sge_for_ulp`.
         smp_mb(Full);
         let mut found = false;
-        self.shelf.pool().for_each(|storage, binding| {
+        self.free_list.pool().for_each(|storage, binding| {
             let is_ours = |binding: &Arc<Binding>| Arc::ptr_eq(&binding.node, &self.node);
             found |= storage.is_sge_out() && binding.as_ref().is_some_and(is_ours);
         });
@@ -133,30 +138,30 @@ impl Resource for PoolKeyInner {
         &self.node
     }
 
-    fn abandon(&self) -> bool {
-        self.shelf.abandon()
+    fn last_put(&self) -> bool {
+        self.free_list.close_when_idle()
     }
 
     fn try_close(&self) -> bool {
-        self.shelf.try_close()
+        self.free_list.try_close()
     }
 
     fn refuse(&self) {
-        self.shelf.refuse();
+        self.free_list.refuse();
     }
 
     fn stop(&self) {
         // The lkey cannot be revoked. ibal posts elements only through the key's endpoints, which
         // have stopped already, but the ULP does not say which of its queues it posts an SGE on.
-        let is_lent = |queue: &Arc<QueueInner>| queue.own().is_err();
-        let lent = || self.domain.below_of().filter(is_lent);
-        if !self.shelf.try_close() && lent().next().is_some() && self.has_sge_out() {
+        let is_lent = |queue: &Arc<QueueInner>| queue.ibal_qp().is_err();
+        let lent = || self.domain.dependents_of().filter(is_lent);
+        if !self.free_list.try_close() && lent().next().is_some() && self.has_sge_out() {
             Node::stop_each(|| lent().map(|queue| queue.node().clone()));
         }
     }
 
     fn release(&self) {
-        self.shelf.release();
+        self.free_list.release();
     }
 
     fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -164,7 +169,7 @@ impl Resource for PoolKeyInner {
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
-        self.shelf.stats().report(report);
+        self.free_list.stats().report(report);
     }
 }
 

@@ -4,8 +4,8 @@
 
 use super::storage::Elements;
 use crate::{
-    object::{impl_destroy, Handle, Kind, Node, Place, Resource},
-    pool::{Limits, Pool},
+    object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
+    pool::{Pool, PoolLimits},
     verbs::{client::Client, device::Device, kinds},
 };
 use kernel::{
@@ -29,10 +29,10 @@ pub(crate) struct Sizing {
 }
 
 impl Sizing {
-    fn limits(self) -> Limits {
+    fn limits(self) -> PoolLimits {
         let or = |value: u32, default| if value == 0 { default } else { value as usize };
         let min = self.min as usize;
-        Limits {
+        PoolLimits {
             min,
             max: or(self.max, DEFAULT_MAX.max(min)),
             grow: or(self.grow, DEFAULT_GROW),
@@ -86,8 +86,8 @@ impl MadPoolInner {
                 elements: Pool::new(Elements, limits)?,
             })
         };
-        Place::under(parent).create(init, |pool| {
-            pool.elements.add_shelf(None, 0, None).map(drop)
+        NodeBuilder::under(parent).create(init, |pool| {
+            pool.elements.add_free_list(None, 0, None).map(drop)
         })
     }
 
@@ -122,7 +122,7 @@ impl Resource for MadPoolInner {
     }
 
     fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Limits { min, max, grow, .. } = self.elements.limits();
+        let PoolLimits { min, max, grow, .. } = self.elements.limits();
         write!(f, " min={min} max={max} grow={grow}")
     }
 

@@ -2,7 +2,7 @@
 
 //! Pooled records, in which an agent tracks its sends and reassemblies.
 
-use crate::pool::{Held, Limits, Pool, Shelf, Stock};
+use crate::pool::{EntryGuard, FreeList, Pool, PoolLimits, PoolOps};
 use core::{
     marker::PhantomData,
     mem::{ManuallyDrop, MaybeUninit},
@@ -23,26 +23,26 @@ impl<T> Default for Slot<T> {
     }
 }
 
-impl<T: Send + Sync + 'static> Stock for Slots<T> {
+impl<T: Send + Sync + 'static> PoolOps for Slots<T> {
     type Item = ();
     type Private = Slot<T>;
-    type Label = ();
+    type Class = ();
 
-    const MAKES_ATOMICALLY: bool = true;
+    const ALLOCS_ATOMICALLY: bool = true;
 
-    fn make(&self, _label: &(), _flags: Flags) -> impl PinInit<(), Error> {
+    fn alloc(&self, _label: &(), _flags: Flags) -> impl PinInit<(), Error> {
         Ok(())
     }
 
-    fn retire(&self, _item: &(), _label: &()) {}
+    fn destroy(&self, _item: &(), _label: &()) {}
 }
 
 /// A bounded pool of records. Dropping it sleeps; records that are out stay valid.
-pub(super) struct Records<T: Send + Sync + 'static>(Arc<Shelf<Slots<T>>>);
+pub(super) struct Records<T: Send + Sync + 'static>(Arc<FreeList<Slots<T>>>);
 
 impl<T: Send + Sync + 'static> Records<T> {
     pub(super) fn new(max: usize) -> Result<Self> {
-        let limits = Limits {
+        let limits = PoolLimits {
             min: 1,
             max,
             grow: GROW,
@@ -51,8 +51,8 @@ impl<T: Send + Sync + 'static> Records<T> {
             per_cpu: false,
         };
         let pool = Pool::new(Slots(PhantomData), limits)?;
-        let shelf = pool.add_shelf((), 0, None);
-        shelf.map(Self).inspect_err(|_| pool.release())
+        let free_list = pool.add_free_list((), 0, None);
+        free_list.map(Self).inspect_err(|_| pool.release())
     }
 
     /// Fails with `EAGAIN` if all are out.
@@ -73,7 +73,7 @@ impl<T: Send + Sync + 'static> Drop for Records<T> {
 }
 
 /// A record that is yet to be filled.
-pub(super) struct Blank<T: Send + Sync + 'static>(Held<Slots<T>>);
+pub(super) struct Blank<T: Send + Sync + 'static>(EntryGuard<Slots<T>>);
 
 impl<T: Send + Sync + 'static> Blank<T> {
     pub(super) fn fill(mut self, value: T) -> Record<T> {
@@ -88,7 +88,7 @@ impl<T: Send + Sync + 'static> Blank<T> {
 /// # Invariants
 ///
 /// The entry's slot is filled.
-pub(super) struct Record<T: Send + Sync + 'static>(Held<Slots<T>>);
+pub(super) struct Record<T: Send + Sync + 'static>(EntryGuard<Slots<T>>);
 
 impl<T: Send + Sync + 'static> Record<T> {
     /// Returns the entry to its pool.

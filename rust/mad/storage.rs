@@ -5,9 +5,9 @@
 use super::element::Private;
 use crate::{
     object::Node,
-    pool::{entry_bytes, Fit, Stock, ENTRY_OVERHEAD},
-    sys::hint::Hint,
-    verbs::{dma::Dma, wr::Segment},
+    pool::{entry_bytes, Compatibility, PoolOps, ENTRY_OVERHEAD},
+    sys::read_once::ReadOnce,
+    verbs::{dma::Dma, wr::Sge},
 };
 use kernel::{
     alloc::Flags,
@@ -64,19 +64,19 @@ impl Binding {
 #[repr(C, align(2))]
 struct Transfer {
     /// The device may have written bytes that the CPU cannot see yet.
-    awaits_sync: Hint<bool>,
+    awaits_sync: ReadOnce<bool>,
     /// The ULP has the buffer's SGE, and may have posted it on any of its lent queues.
-    sge_out: Hint<bool>,
+    sge_out: ReadOnce<bool>,
 }
 
 /// `address` and `needs_sync` change only while the element is idle or new.
 struct Mapped {
     address: Opaque<u64>,
-    needs_sync: Hint<bool>,
-    present: Hint<bool>,
+    needs_sync: ReadOnce<bool>,
+    present: ReadOnce<bool>,
     transfer: Transfer,
     /// It is posted on a queue of ibal's own. Once that has stopped, this means that it leaked.
-    pledged: Hint<bool>,
+    pledged: ReadOnce<bool>,
 }
 
 /// # Invariants
@@ -167,7 +167,7 @@ impl Storage {
     /// The caller holds the element, and `binding` is that of its shelf. No reference to the bytes
     /// exists until [`Storage::reclaim`] or [`Storage::forget_transfer`].
     #[inline]
-    pub(super) unsafe fn lend(&self, binding: &Binding, offset: u32) -> Result<Segment> {
+    pub(super) unsafe fn lend(&self, binding: &Binding, offset: u32) -> Result<Sge> {
         if !binding.node.is_live() {
             return Err(ENODEV);
         }
@@ -181,7 +181,7 @@ impl Storage {
             unsafe { binding.dma.sync_for_device(self.address(), MAPPED_BYTES) };
             self.mapped.transfer.awaits_sync.set(true);
         }
-        Ok(Segment {
+        Ok(Sge {
             address: self.address().wrapping_add(offset.into()),
             len: MAPPED_BYTES.saturating_sub(offset),
             lkey: binding.lkey,
@@ -229,49 +229,49 @@ impl Storage {
 /// The stock of a MAD pool. The shelf without a binding holds the unmapped elements.
 pub(super) struct Elements;
 
-impl Stock for Elements {
+impl PoolOps for Elements {
     type Item = Storage;
     type Private = Private;
-    type Label = Option<Arc<Binding>>;
+    type Class = Option<Arc<Binding>>;
 
-    const MAKES_ATOMICALLY: bool = true;
+    const ALLOCS_ATOMICALLY: bool = true;
 
-    fn make(&self, label: &Self::Label, _flags: Flags) -> impl PinInit<Storage, Error> {
+    fn alloc(&self, class: &Self::Class, _flags: Flags) -> impl PinInit<Storage, Error> {
         let storage = try_init!(Storage {
             mapped: Mapped {
                 address: Opaque::new(0),
-                needs_sync: Hint::new(false),
-                present: Hint::new(false),
+                needs_sync: ReadOnce::new(false),
+                present: ReadOnce::new(false),
                 transfer: Transfer {
-                    awaits_sync: Hint::new(false),
-                    sge_out: Hint::new(false),
+                    awaits_sync: ReadOnce::new(false),
+                    sge_out: ReadOnce::new(false),
                 },
-                pledged: Hint::new(false),
+                pledged: ReadOnce::new(false),
             },
             _gap: [0; GAP_BYTES],
             tail: Opaque::zeroed(),
         });
-        storage.pin_chain(move |storage| match label {
+        storage.pin_chain(move |storage| match class {
             // SAFETY: The element is pinned and new, and is being made for this shelf.
             Some(binding) => unsafe { storage.map(binding) },
             None => Ok(()),
         })
     }
 
-    fn retire(&self, storage: &Storage, label: &Self::Label) {
-        if let Some(binding) = label.as_ref().filter(|_| !storage.mapped.pledged.get()) {
+    fn destroy(&self, storage: &Storage, class: &Self::Class) {
+        if let Some(binding) = class.as_ref().filter(|_| !storage.mapped.pledged.get()) {
             // SAFETY: The label is the element's. It is idle, or its key has stopped every queue
             // that may name it.
             unsafe { storage.unmap(binding) };
         }
     }
 
-    fn fit(&self, _from: &Self::Label, _to: &Self::Label) -> Fit {
-        Fit::Refit
+    fn compatibility(&self, _from: &Self::Class, _to: &Self::Class) -> Compatibility {
+        Compatibility::Convert
     }
 
-    fn refit(&self, storage: &Storage, from: &Self::Label, to: &Self::Label) -> Result {
-        self.retire(storage, from);
+    fn convert(&self, storage: &Storage, from: &Self::Class, to: &Self::Class) -> Result {
+        self.destroy(storage, from);
         match to {
             // SAFETY: The element is idle and now unmapped, and the engine moves it to `to`.
             Some(binding) => unsafe { storage.map(binding) },
@@ -279,8 +279,8 @@ impl Stock for Elements {
         }
     }
 
-    fn drained(&self, shelf: Option<&Self::Label>) {
-        if let Some(Some(binding)) = shelf {
+    fn drained(&self, free_list: Option<&Self::Class>) {
+        if let Some(Some(binding)) = free_list {
             binding.node.destroy_async();
         }
     }

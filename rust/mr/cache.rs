@@ -23,8 +23,8 @@ use super::reg_qp::RegQp;
 use crate::{
     object::{impl_destroy, Handle, Kind, Node, Resource},
     sys::{
-        address_space::SpaceId, flags_lock::FlagsLock, hint::Hint, pin_caches, shrinker::Shrinker,
-        work::Job,
+        address_space::MmId, flags_lock::FlagsLock, pin_caches, read_once::ReadOnce,
+        shrinker::Shrinker, work::DelayedWork,
     },
     verbs::{domain::DomainInner, kinds},
 };
@@ -70,8 +70,8 @@ impl CacheRange {
     #[inline]
     fn query(self, flags: u32) -> Result<Query> {
         let space = match self.user {
-            true => SpaceId::current()?,
-            false => SpaceId::KERNEL,
+            true => MmId::current()?,
+            false => MmId::KERNEL,
         };
         let (start, len) = (self.start, self.len);
         Ok(Query {
@@ -95,10 +95,10 @@ pub(crate) struct CacheInner {
     node: Arc<Node>,
     domain: Arc<DomainInner>,
     limits: Limits,
-    reaper: Job,
+    reaper: DelayedWork,
     dereg_jobs: DeregJobs,
     /// Some key could not be killed.
-    leaked: Hint<bool>,
+    leaked: ReadOnce<bool>,
     #[pin]
     ledger: FlagsLock<Ledger>,
     /// Signalled when a revocation ends, or needs its MR destroyed.

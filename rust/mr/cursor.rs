@@ -3,8 +3,8 @@
 //! Cutting memory into the pieces that one MR each can cover.
 
 use crate::{
-    sys::log::explain,
-    verbs::mr::{Fragment, Pins, Source, Walk},
+    sys::log::log_err,
+    verbs::mr::{PhysRange, Pins, Source, SourceIter},
 };
 use kernel::{prelude::*, sync::Arc};
 
@@ -31,9 +31,9 @@ pub(crate) struct Piece {
 /// A range of a [`Source`] that is used up from the front.
 #[derive(Clone)]
 pub(crate) struct Cursor<'a> {
-    walk: Walk<'a>,
+    walk: SourceIter<'a>,
     /// What remains of the fragment that was read last.
-    current: Fragment,
+    current: PhysRange,
     left: usize,
 }
 
@@ -49,7 +49,7 @@ impl<'a> Cursor<'a> {
         }
         let mut cursor = Self {
             walk: source.walk,
-            current: Fragment::default(),
+            current: PhysRange::default(),
             left: offset + left,
         };
         while cursor.left > left {
@@ -78,7 +78,7 @@ impl<'a> Cursor<'a> {
 
     /// The next fragment that is not empty. It may reach past the range.
     #[inline]
-    fn peek(&mut self) -> Result<Fragment> {
+    fn peek(&mut self) -> Result<PhysRange> {
         while self.current.len == 0 {
             self.current = self.walk.next().ok_or_else(out_of_range)?;
         }
@@ -100,12 +100,12 @@ impl<'a> Cursor<'a> {
         &mut self,
         shape: Shape,
         limit: u32,
-        mut emit: impl FnMut(Fragment) -> Result,
+        mut emit: impl FnMut(PhysRange) -> Result,
     ) -> Result<Piece> {
         let shift = shape.page_size.trailing_zeros() % u32::BITS;
         let mask = (1u64 << shift) - 1;
         let limit = self.left.min(limit as usize);
-        let (mut open, mut taken) = (Fragment::default(), 0);
+        let (mut open, mut taken) = (PhysRange::default(), 0);
         let mut room = u64::from(shape.pages);
         while taken < limit {
             let mut next = self.peek()?;
@@ -151,8 +151,5 @@ impl<'a> Cursor<'a> {
 
 #[cold]
 fn out_of_range() -> Error {
-    explain(
-        EINVAL,
-        fmt!("a range to map is empty, or ends past its memory"),
-    )
+    log_err!(EINVAL, "a range to map is empty, or ends past its memory")
 }

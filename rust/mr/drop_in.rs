@@ -11,18 +11,18 @@
 //! from a list of another PD, and are never ended for it: their own PD may be gone.
 
 use crate::{
-    object::{Kind, Node, Owner, Place, Resource},
-    pool::{Held, Limits, Pool, Shelf, Stock},
+    object::{Kind, Node, NodeBuilder, Owner, Resource},
+    pool::{EntryGuard, FreeList, Pool, PoolLimits, PoolOps},
     sys::{
         address_map::{synchronize_expedited, AddressMap},
-        hint::Hint,
-        log::explain,
+        atomic_ptr::AtomicPtr,
+        log::log_err,
         module::ModulePin,
-        slot::Slot,
+        read_once::ReadOnce,
     },
     verbs::{
         self, kinds,
-        mr::{BarePd, ListOwner, MrList, MrRecipe, RawMr},
+        mr::{ListOwner, MrInitAttr, MrList, RawMr, RawPd},
     },
 };
 use core::ptr::{null_mut, NonNull};
@@ -64,11 +64,11 @@ const ORPHANED: usize = 1;
 
 /// # Invariants
 ///
-/// `holder` is null while the MR is idle. Otherwise it is from [`Held::into_raw`], but for
+/// `holder` is null while the MR is idle. Otherwise it is from [`EntryGuard::into_raw`], but for
 /// `ORPHANED`, and owns the entry.
 struct BareMr {
     raw: RawMr,
-    holder: Slot,
+    holder: AtomicPtr,
 }
 
 /// An entry of a pool that is not released.
@@ -83,45 +83,45 @@ unsafe impl Sync for EntryPtr {}
 ///
 /// `pd` is valid until the pool is released.
 struct BareStock {
-    pd: BarePd,
+    pd: RawPd,
     /// The MRs that were out when the pool was released.
-    orphans: Arc<Hint<usize>>,
+    orphans: Arc<ReadOnce<usize>>,
 }
 
-impl Stock for BareStock {
+impl PoolOps for BareStock {
     type Item = BareMr;
     type Private = ();
-    type Label = MrRecipe;
+    type Class = MrInitAttr;
 
-    fn make(&self, recipe: &MrRecipe, _flags: Flags) -> impl PinInit<BareMr, Error> {
+    fn alloc(&self, recipe: &MrInitAttr, _flags: Flags) -> impl PinInit<BareMr, Error> {
         // The MR is made only once its entry's memory is there, as nothing else would free it.
         try_init!(BareMr {
-            holder: Slot::new(null_mut()),
+            holder: AtomicPtr::new(null_mut()),
             // SAFETY: By the invariant; and the caller of `init` vouches for MRs that stay out.
             raw: unsafe { self.pd.allocate(*recipe) }?,
         })
     }
 
-    fn retire(&self, mr: &BareMr, _recipe: &MrRecipe) {
+    fn destroy(&self, mr: &BareMr, _recipe: &MrInitAttr) {
         // No get can run any more, but a put can.
-        let held = mr.holder.peek();
+        let held = mr.holder.read();
         let orphaned = held.map_addr(|address| address | ORPHANED);
-        if !held.is_null() && mr.holder.replace(held, orphaned).is_some() {
+        if !held.is_null() && mr.holder.cmpxchg(held, orphaned).is_some() {
             return self.orphans.set(self.orphans.get() + 1);
         }
         // SAFETY: The MR was given back, which no work request of its holder outlasts.
         if let Err(error) = unsafe { mr.raw.destroy() } {
-            explain(error, fmt!("an MR cannot be destroyed"));
+            log_err!(error, "an MR cannot be destroyed");
         }
     }
 }
 
 struct DropInPool {
-    shelf: Arc<Shelf<BareStock>>,
+    free_list: Arc<FreeList<BareStock>>,
     owner: ListOwner,
     /// By the address of the MR.
     entries: RBTree<usize, EntryPtr>,
-    orphans: Arc<Hint<usize>>,
+    orphans: Arc<ReadOnce<usize>>,
     node: Arc<Node>,
     /// The device's index and the QP's number.
     numbers: (u32, u32),
@@ -139,7 +139,7 @@ impl Resource for DropInPool {
     }
 
     fn release(&self) {
-        self.shelf.pool().release();
+        self.free_list.pool().release();
     }
 
     fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -148,12 +148,12 @@ impl Resource for DropInPool {
             " ibdev={} qpn={} {}",
             device,
             qpn,
-            *self.shelf.label()
+            *self.free_list.class()
         ))
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
-        self.shelf.pool().stats().report(report);
+        self.free_list.pool().stats().report(report);
     }
 }
 
@@ -162,7 +162,7 @@ impl Resource for DropInPool {
 /// # Safety
 ///
 /// The QP's PD outlives the MRs.
-pub(crate) unsafe fn init(list: MrList, count: usize, recipe: MrRecipe) -> Result {
+pub(crate) unsafe fn init(list: MrList, count: usize, recipe: MrInitAttr) -> Result {
     if count == 0 {
         return Ok(());
     }
@@ -172,7 +172,7 @@ pub(crate) unsafe fn init(list: MrList, count: usize, recipe: MrRecipe) -> Resul
 }
 
 /// Looks for the pools of an earlier list at the same address.
-fn disown_forgotten_pools(list: MrList, recipe: MrRecipe) {
+fn disown_forgotten_pools(list: MrList, recipe: MrInitAttr) {
     let owner = list.owner();
     let of_another_pd = |pool: &DropInPool| owner.shares_only_address(pool.owner).then_some(());
     let mut found = find(list, &rcu::read_lock(), of_another_pd).is_some();
@@ -180,34 +180,37 @@ fn disown_forgotten_pools(list: MrList, recipe: MrRecipe) {
     let of_another_qp = |pool: &DropInPool| {
         pool.owner == owner
             && pool.numbers != list.numbers()
-            && (list.is_in_qp() || *pool.shelf.label() != recipe)
+            && (list.is_in_qp() || *pool.free_list.class() != recipe)
     };
     while end_pool(list, of_another_qp).is_some() {
         found = true;
     }
     if found {
-        let why = "an earlier list at this address was freed without ib_mr_pool_destroy()";
-        explain(EEXIST, fmt!("{}", why));
+        log_err!(
+            EEXIST,
+            "an earlier list at this address was freed without ib_mr_pool_destroy()"
+        );
     }
 }
 
 /// # Safety
 ///
 /// The QP's PD outlives the MRs.
-unsafe fn add_pool(list: MrList, count: usize, recipe: MrRecipe) -> Result {
+unsafe fn add_pool(list: MrList, count: usize, recipe: MrInitAttr) -> Result {
     let pd = list.pd().ok_or(EINVAL)?;
     // SAFETY: The QP holds its PD.
     let owner = Owner::new(unsafe { pd.creator() }.unwrap_or(c"unknown"), None)?;
     // SAFETY: As above.
     let limit = unsafe { pd.max_pages() }.max(TOLERATED_PAGES);
     if recipe.entries > limit {
-        return Err(explain(
+        return Err(log_err!(
             EINVAL,
-            fmt!("an MR cannot have {} pages", recipe.entries),
+            "an MR cannot have {} pages",
+            recipe.entries
         ));
     }
     let root = verbs::root().ok_or(ENODEV)?;
-    let limits = Limits {
+    let limits = PoolLimits {
         min: count,
         max: count,
         grow: 1,
@@ -216,7 +219,7 @@ unsafe fn add_pool(list: MrList, count: usize, recipe: MrRecipe) -> Result {
         // ULPs have a queue for each CPU, and a pool for each queue.
         per_cpu: false,
     };
-    let orphans = Arc::new(Hint::new(0), GFP_KERNEL)?;
+    let orphans = Arc::new(ReadOnce::new(0), GFP_KERNEL)?;
     // INVARIANT: By this function's contract.
     let pool = Pool::new(
         BareStock {
@@ -225,11 +228,11 @@ unsafe fn add_pool(list: MrList, count: usize, recipe: MrRecipe) -> Result {
         },
         limits,
     )?;
-    let added = pool.add_shelf(recipe, 0, None).and_then(|shelf| {
+    let added = pool.add_free_list(recipe, 0, None).and_then(|free_list| {
         let entries = index(&pool)?;
         let init = |node| {
             Ok(DropInPool {
-                shelf,
+                free_list,
                 owner: list.owner(),
                 entries,
                 orphans,
@@ -238,7 +241,9 @@ unsafe fn add_pool(list: MrList, count: usize, recipe: MrRecipe) -> Result {
                 _pin: ModulePin::new(),
             })
         };
-        Place::under(&root).owned_by(owner).create(init, |_| Ok(()))
+        NodeBuilder::under(&root)
+            .owned_by(owner)
+            .create(init, |_| Ok(()))
     });
     let added = added.inspect_err(|_| pool.release())?;
     added.node.keep();
@@ -266,7 +271,7 @@ fn index(pool: &Pool<BareStock>) -> Result<RBTree<usize, EntryPtr>> {
 pub(crate) fn get(list: MrList) -> Option<RawMr> {
     let owner = list.owner();
     let taken = find(list, &rcu::read_lock(), |pool| {
-        let held = (pool.owner == owner).then(|| pool.shelf.get().ok())??;
+        let held = (pool.owner == owner).then(|| pool.free_list.get().ok())??;
         let mr = held.item().raw.alias();
         let entry = held.into_raw();
         // SAFETY: The pointer leads to the item, and keeps it.
@@ -335,16 +340,16 @@ unsafe fn put_unmarked(list: MrList, mr: RawMr) {
 unsafe fn put_entry(list: MrList, mr: RawMr, entry: NonNull<BareMr>) {
     // SAFETY: The entry is valid until it is put, which comes after this.
     let holder = &unsafe { entry.as_ref() }.holder;
-    let Some(held) = NonNull::new(holder.peek().map_addr(|address| address & !ORPHANED)) else {
+    let Some(held) = NonNull::new(holder.read().map_addr(|address| address & !ORPHANED)) else {
         return put_twice();
     };
     // A destroy may orphan the MR at any moment, and deregisters it once it is idle.
-    let idle = holder.replace(held.as_ptr(), null_mut()).is_some();
-    if !idle && holder.swap(null_mut()).is_null() {
+    let idle = holder.cmpxchg(held.as_ptr(), null_mut()).is_some();
+    if !idle && holder.xchg(null_mut()).is_null() {
         return put_twice();
     }
     // SAFETY: By the invariant, and we have taken the pointer out of `holder`.
-    drop(unsafe { Held::<BareStock>::from_raw(held) });
+    drop(unsafe { EntryGuard::<BareStock>::from_raw(held) });
     if !idle {
         // SAFETY: No pool has the MR any more, and the core's link replaces the mark.
         unsafe { list.put(mr) };
@@ -353,7 +358,7 @@ unsafe fn put_entry(list: MrList, mr: RawMr, entry: NonNull<BareMr>) {
 
 #[cold]
 fn put_twice() {
-    explain(EINVAL, fmt!("ib_mr_pool_put() of an MR that is not out"));
+    log_err!(EINVAL, "ib_mr_pool_put() of an MR that is not out");
 }
 
 /// Deregisters the MRs of `list` that are not out, and leaves the others to the core. Sleeps.

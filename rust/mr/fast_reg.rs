@@ -26,9 +26,9 @@ pub(crate) mod waiter;
 
 use crate::{
     mr::cursor::Shape,
-    object::{impl_destroy, Handle, Kind, Node, Place, Resource},
-    pool::{Pool, Shelf, Stats},
-    verbs::{kinds, watch::Watcher},
+    object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
+    pool::{FreeList, Pool, PoolStats},
+    verbs::{kinds, observer::QueueObserver},
 };
 use kernel::{fmt, prelude::*, sync::Arc};
 use lease::Lease;
@@ -37,9 +37,9 @@ use stock::{Class, Commons, MrStock};
 /// The free lists, one for each size class. A reserve has its own one, on its pool's engine.
 struct Shelves {
     engine: Arc<Pool<MrStock>>,
-    largest: Arc<Shelf<MrStock>>,
+    largest: Arc<FreeList<MrStock>>,
     /// Largest first.
-    smaller: KVec<Arc<Shelf<MrStock>>>,
+    smaller: KVec<Arc<FreeList<MrStock>>>,
     /// The pages of the first of those, or 0.
     largest_small: u32,
 }
@@ -52,19 +52,19 @@ pub(crate) struct FastRegInner {
 
 impl FastRegInner {
     pub(crate) fn commons(&self) -> &Commons {
-        &self.shelves.largest.label().commons
+        &self.shelves.largest.class().commons
     }
 
     /// The smallest class that holds `pages`; 0 stands for the largest.
     #[inline]
-    fn shelf_for(&self, pages: u32) -> Result<&Arc<Shelf<MrStock>>> {
+    fn shelf_for(&self, pages: u32) -> Result<&Arc<FreeList<MrStock>>> {
         let Shelves {
             largest, smaller, ..
         } = &self.shelves;
         if pages == 0 {
             return Ok(largest);
         }
-        let holds = |shelf: &&Arc<Shelf<MrStock>>| pages <= shelf.label().shape.pages;
+        let holds = |free_list: &&Arc<FreeList<MrStock>>| pages <= free_list.class().shape.pages;
         let found = smaller.iter().rev().find(holds);
         found.or_else(|| Some(largest).filter(holds)).ok_or(E2BIG)
     }
@@ -78,8 +78,8 @@ impl FastRegInner {
             ..
         } = &self.shelves;
         let wanted =
-            pages.wrapping_sub(1) >= *largest_small && pages <= largest.label().shape.pages;
-        wanted.then(|| largest.get_one_cached())?.map(Lease)
+            pages.wrapping_sub(1) >= *largest_small && pages <= largest.class().shape.pages;
+        wanted.then(|| largest.get_fast())?.map(Lease)
     }
 
     #[inline]
@@ -95,9 +95,11 @@ impl FastRegInner {
         self.shelf_for(pages)?.get().map(Lease)
     }
 
-    pub(crate) fn stats(&self) -> Stats {
-        self.reserve()
-            .map_or_else(|| self.shelves.engine.stats(), |shelf| shelf.stats())
+    pub(crate) fn stats(&self) -> PoolStats {
+        self.reserve().map_or_else(
+            || self.shelves.engine.stats(),
+            |free_list| free_list.stats(),
+        )
     }
 
     pub(crate) fn max_pages(&self) -> u32 {
@@ -105,12 +107,12 @@ impl FastRegInner {
     }
 
     pub(crate) fn largest_shape(&self) -> Shape {
-        self.shelves.largest.label().shape
+        self.shelves.largest.class().shape
     }
 
     /// The one shelf, if this is a reserve.
-    fn reserve(&self) -> Option<&Arc<Shelf<MrStock>>> {
-        Some(&self.shelves.largest).filter(|shelf| shelf.label().reserve.is_some())
+    fn reserve(&self) -> Option<&Arc<FreeList<MrStock>>> {
+        Some(&self.shelves.largest).filter(|free_list| free_list.class().reserve.is_some())
     }
 
     pub(crate) fn create_reserve(&self, count: u32) -> Result<Handle<Self>> {
@@ -122,13 +124,13 @@ impl FastRegInner {
         } = &self.shelves;
         let shelves = |node| {
             let class = Class {
-                commons: largest.label().commons.clone(),
+                commons: largest.class().commons.clone(),
                 shape: self.largest_shape(),
                 reserve: Some(node),
             };
             Ok::<_, Error>(Shelves {
                 engine: engine.clone(),
-                largest: engine.add_shelf(class, count as usize, Some(largest))?,
+                largest: engine.add_free_list(class, count as usize, Some(largest))?,
                 smaller: KVec::new(),
                 largest_small: 0,
             })
@@ -140,11 +142,11 @@ impl FastRegInner {
                 shelves: shelves(node.clone())?,
             })
         };
-        Place::under(&self.node).create(init, |_| Ok(()))
+        NodeBuilder::under(&self.node).create(init, |_| Ok(()))
     }
 }
 
-impl Watcher for FastRegInner {
+impl QueueObserver for FastRegInner {
     fn queue_closed(&self) {
         self.shelves.engine.interrupt();
     }
@@ -168,29 +170,33 @@ impl Resource for FastRegInner {
         &self.node
     }
 
-    fn abandon(&self) -> bool {
-        self.reserve()
-            .map_or_else(|| self.shelves.engine.abandon(), |shelf| shelf.abandon())
+    fn last_put(&self) -> bool {
+        self.reserve().map_or_else(
+            || self.shelves.engine.close_when_idle(),
+            |free_list| free_list.close_when_idle(),
+        )
     }
 
     fn try_close(&self) -> bool {
         self.reserve().map_or_else(
             || self.shelves.engine.try_close(),
-            |shelf| shelf.try_close(),
+            |free_list| free_list.try_close(),
         )
     }
 
     fn refuse(&self) {
-        self.reserve()
-            .map_or_else(|| self.shelves.engine.refuse(), |shelf| shelf.refuse());
+        self.reserve().map_or_else(
+            || self.shelves.engine.refuse(),
+            |free_list| free_list.refuse(),
+        );
     }
 
     fn stop(&self) {
         let engine = &self.shelves.engine;
         match self.reserve() {
             // Searching a large pool for each reserve would make its teardown quadratic.
-            Some(shelf) if shelf.try_close() => {}
-            Some(shelf) => self.seize_all(|class| core::ptr::eq(class, shelf.label())),
+            Some(free_list) if free_list.try_close() => {}
+            Some(free_list) => self.seize_all(|class| core::ptr::eq(class, free_list.class())),
             None => {
                 engine.stop();
                 self.seize_all(|_| true);
@@ -203,11 +209,11 @@ impl Resource for FastRegInner {
     }
 
     fn release(&self) {
-        if let Some(shelf) = self.reserve() {
-            return shelf.release();
+        if let Some(free_list) = self.reserve() {
+            return free_list.release();
         }
         self.shelves.engine.release();
-        self.commons().domain.watchers.remove(self.node.id());
+        self.commons().domain.observers.remove(self.node.id());
         self.commons().close_backlog();
     }
 
@@ -224,7 +230,7 @@ impl Resource for FastRegInner {
         write!(f, " page_size={} pages={}", shape.page_size, shape.pages)?;
         smaller
             .iter()
-            .try_for_each(|shelf| write!(f, ",{}", shelf.label().shape.pages))
+            .try_for_each(|free_list| write!(f, ",{}", free_list.class().shape.pages))
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {

@@ -17,7 +17,7 @@ mod window;
 
 use crate::{
     object::{impl_destroy, Handle, Kind, Node, Resource},
-    sys::{gate::Pass, log::explain, reclaim::NoIo},
+    sys::{active_ref::ActiveGuard, log::log_err, reclaim::NoIo},
     verbs::{kinds, wr::Remote},
 };
 use async_ops::{AsyncOps, Outcome, WindowOwner};
@@ -89,7 +89,7 @@ pub(crate) struct FmrInner {
 struct Taken<'a> {
     fmr: &'a FmrInner,
     window: Option<KBox<Window>>,
-    _pass: Pass<'a>,
+    _guard: ActiveGuard<'a>,
 }
 
 impl Drop for Taken<'_> {
@@ -102,12 +102,12 @@ impl Drop for Taken<'_> {
 
 impl FmrInner {
     fn take(&self) -> Result<Taken<'_>> {
-        let pass = self.node.enter()?;
+        let guard = self.node.enter()?;
         let window = self.window.lock().take().ok_or(EBUSY)?;
         Ok(Taken {
             fmr: self,
             window: Some(window),
-            _pass: pass,
+            _guard: guard,
         })
     }
 
@@ -117,7 +117,7 @@ impl FmrInner {
             false => Err(error),
         })?;
         if !taken.window.as_deref().is_some_and(Window::is_mapped) {
-            return Err(explain(EINVAL, fmt!("{} is not mapped", &*self.node)));
+            return Err(log_err!(EINVAL, "{} is not mapped", &*self.node));
         }
         Ok(taken)
     }
@@ -140,9 +140,9 @@ impl FmrInner {
         request: Request<'_>,
         done: impl FnOnce(Result<Grant>) + Send + 'static,
     ) -> Result {
-        let (mut window, pass) = self.prepare(Some(request))?;
+        let (mut window, guard) = self.prepare(Some(request))?;
         window.op.set_callback(|outcome| done(Grant::of(outcome)));
-        self.start(window, pass);
+        self.start(window, guard);
         Ok(())
     }
 
@@ -152,31 +152,31 @@ impl FmrInner {
         self: &Arc<Self>,
         done: impl FnOnce(Result) + Send + 'static,
     ) -> Result {
-        let (mut window, pass) = self.prepare(None)?;
+        let (mut window, guard) = self.prepare(None)?;
         window.op.set_callback(|outcome| done(outcome.map(drop)));
-        self.start(window, pass);
+        self.start(window, guard);
         Ok(())
     }
 
     /// Takes the window, with the goal of mapping `request` or else of unmapping.
     #[inline(never)]
-    fn prepare(&self, request: Option<Request<'_>>) -> Result<(KBox<Window>, Pass<'_>)> {
+    fn prepare(&self, request: Option<Request<'_>>) -> Result<(KBox<Window>, ActiveGuard<'_>)> {
         let mut taken = match request {
             Some(_) => self.take(),
             None => self.take_mapped(),
         }?;
-        let pass = self.setup.ops.enter()?;
+        let guard = self.setup.ops.enter()?;
         let window = taken.window.as_mut().ok_or(EBUSY)?;
         match request {
             Some(request) => window.want_map(request)?,
             None => window.want_unmap(),
         }
-        Ok((taken.window.take().ok_or(EBUSY)?, pass))
+        Ok((taken.window.take().ok_or(EBUSY)?, guard))
     }
 
     #[inline(never)]
-    fn start(self: &Arc<Self>, window: KBox<Window>, pass: Pass<'_>) {
-        AsyncOps::start(window, self.clone(), pass);
+    fn start(self: &Arc<Self>, window: KBox<Window>, guard: ActiveGuard<'_>) {
+        AsyncOps::start(window, self.clone(), guard);
     }
 
     pub(crate) fn unmap_all<'a>(fmrs: impl Iterator<Item = Result<&'a Self>>) -> Result {
@@ -186,9 +186,9 @@ impl FmrInner {
             fmr.node.may_wait()?;
             let first = batch.first().map_or(fmr, |taken| taken.fmr);
             if !Arc::ptr_eq(&first.setup.domain, &fmr.setup.domain) {
-                return Err(explain(EINVAL, fmt!("a batch of FMRs spans two domains")));
+                return Err(log_err!(EINVAL, "a batch of FMRs spans two domains"));
             }
-            let _no_io = NoIo::enter();
+            let _no_io = NoIo::new();
             batch.push(fmr.take_mapped()?, GFP_KERNEL)?;
         }
         Window::unmap_all(&mut batch, |taken| taken.window.as_deref_mut())
@@ -214,7 +214,8 @@ impl Resource for FmrInner {
 
     fn try_close(&self) -> bool {
         let window = self.window.lock();
-        window.as_deref().is_some_and(|window| !window.is_mapped()) && self.node.gate().try_close()
+        window.as_deref().is_some_and(|window| !window.is_mapped())
+            && self.node.active().try_close()
     }
 
     fn release(&self) {

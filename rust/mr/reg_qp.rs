@@ -20,17 +20,17 @@ pub(crate) use request::{RegBatch, RegOwner, RegRequest};
 pub(crate) use supplied::Supplied;
 
 use crate::{
-    object::{Handle, Kind, Node, Place, Resource},
+    object::{Handle, Kind, Node, NodeBuilder, Resource},
     sys::{
-        log::explain,
-        memory::AnyVec,
-        work::{Job, Lane},
+        log::log_err,
+        memory::LargeVec,
+        work::{DelayedWork, Workqueue},
     },
     verbs::{
         domain::DomainInner,
         kinds,
-        queue::{Own, Queue, QueueInner, Ticket},
-        wr::{Completion, SendWr},
+        queue::{IbalQp, PostGuard, Queue, QueueInner},
+        wr::{SendWr, WorkCompletion},
     },
 };
 use kernel::{
@@ -38,9 +38,8 @@ use kernel::{
     sync::{atomic::Relaxed, new_mutex, new_spinlock_irq, Arc, Mutex, SpinLockIrq},
     time::{Instant, Monotonic},
 };
-use recovery::RecoveryWork;
+
 use request::{RequestList, Waiter};
-use supplied::RunWork;
 
 /// The most requests for one doorbell, and on the loopback QP.
 const DEPTH: u32 = 256;
@@ -49,7 +48,7 @@ const DEPTH: u32 = 256;
 const POLL_MSECS: u32 = 100;
 
 /// Space to link the work requests of one doorbell in.
-struct Chain(AnyVec<SendWr>);
+struct Chain(LargeVec<SendWr>);
 
 // SAFETY: The pointers in the requests are followed only by the thread that put them there.
 unsafe impl Send for Chain {}
@@ -57,7 +56,7 @@ unsafe impl Send for Chain {}
 impl Chain {
     fn new(needed: bool) -> Result<Self> {
         let capacity = if needed { DEPTH as usize } else { 0 };
-        Ok(Self(AnyVec::with_capacity(capacity, GFP_KERNEL)?))
+        Ok(Self(LargeVec::with_capacity(capacity, GFP_KERNEL)?))
     }
 
     /// Copies the work requests of up to [`DEPTH`] `requests`.
@@ -98,8 +97,8 @@ pub(crate) struct RegQp {
     /// Held while the loopback QP is replaced, or a lent queue runs this chain.
     #[pin]
     turn: Mutex<Chain>,
-    recovery_work: Job,
-    run_work: Job,
+    recovery_work: DelayedWork,
+    run_work: DelayedWork,
 }
 
 impl RegQp {
@@ -114,11 +113,15 @@ impl RegQp {
         match &supplied {
             Some(supplied) => supplied.check(domain)?,
             None if domain.adapter.is_iwarp() => {
-                let why = "an iWARP QP cannot connect to itself: supply a connected queue";
-                return Err(explain(EOPNOTSUPP, fmt!("{}", why)));
+                return Err(log_err!(
+                    EOPNOTSUPP,
+                    "an iWARP QP cannot connect to itself: supply a connected queue"
+                ));
             }
             None => {
-                let known = domain.node().find_below(domain.private_queue.load(Relaxed));
+                let known = domain
+                    .node()
+                    .find_dependent(domain.private_queue.load(Relaxed));
                 if let Some(shared) = known
                     .filter(|node| node.is_live())
                     .and_then(|node| node.handle())
@@ -145,19 +148,17 @@ impl RegQp {
                 supplied,
                 state <- new_spinlock_irq!(state, "ibal::RegQp::state"),
                 turn <- new_mutex!(chain, "ibal::RegQp::turn"),
-                recovery_work: Job::new(Lane::Upkeep)?,
-                run_work: Job::on(domain.node().owner().threads().callbacks())?,
+                recovery_work: DelayedWork::new(Workqueue::Upkeep)?,
+                run_work: DelayedWork::on(domain.node().owner().threads().callbacks())?,
             })
         };
-        Place::under(domain.node()).create(init, |this| {
+        NodeBuilder::under(domain.node()).create(init, |this| {
             if let Some(supplied) = &this.supplied {
                 this.node.share_pollers(supplied.queue.node())?;
             }
-            let recovery = Arc::new(RecoveryWork(this.clone()), GFP_KERNEL)?;
-            this.recovery_work.start(recovery);
+            this.recovery_work.start(this, Self::recover)?;
             if lent {
-                let run = Arc::new(RunWork(this.clone()), GFP_KERNEL)?;
-                this.run_work.start(run);
+                this.run_work.start(this, |this| this.run_lent())?;
             } else if this.supplied.is_none() {
                 let loopback = this.connect()?;
                 this.state.lock().loopback = Some(loopback);
@@ -234,7 +235,7 @@ impl RegQp {
             self.recover();
         }
         self.run_lent();
-        while !waiter.latch.wait_for(POLL_MSECS) {
+        while !waiter.completion.wait_timeout(POLL_MSECS) {
             self.recover();
         }
         waiter.outcome()
@@ -244,11 +245,11 @@ impl RegQp {
     fn enqueue(self: &Arc<Self>, RegBatch(mut requests): RegBatch) -> Result {
         let mut admitted = RequestList::default();
         while !requests.is_empty() {
-            let Ok(pass) = self.node.enter() else {
+            let Ok(guard) = self.node.enter() else {
                 break;
             };
             // INVARIANT: `finish` takes the pass back.
-            pass.detach();
+            guard.detach();
             admitted.append(requests.take_first(1));
         }
         requests.finish(|_| Err(ENODEV));
@@ -289,11 +290,11 @@ impl RegQp {
             }
             state.last_chain += 1;
             let (this, chain) = (self.clone(), state.last_chain);
-            let done = move |completion: &Completion| this.complete(chain, completion.status());
+            let done = move |completion: &WorkCompletion| this.complete(chain, completion.status());
             let mut requests = state.pending.take_first(count);
             // SAFETY: That much was reserved, and the owners keep their MRs until `finish`.
             unsafe { ticket.post(state.chain.fill(&requests), done) };
-            let refused = count == 1 && queue.own().is_ok_and(Own::has_lost_a_post);
+            let refused = count == 1 && queue.ibal_qp().is_ok_and(IbalQp::has_lost_a_post);
             requests.for_each(|request| {
                 request.chain = chain;
                 if refused {
@@ -324,7 +325,7 @@ impl RegQp {
     #[cold]
     fn failure(&self, request: &RegRequest, error: Error) -> Error {
         let ended = |queue: &QueueInner| {
-            !queue.node().is_live() && !queue.own().is_ok_and(Own::has_lost_a_post)
+            !queue.node().is_live() && !queue.ibal_qp().is_ok_and(IbalQp::has_lost_a_post)
         };
         match &self.supplied {
             _ if !self.node.is_live() || !self.domain.node().is_live() => ENODEV,
@@ -340,13 +341,13 @@ impl RegQp {
         requests.finish(outcome_of);
         for _ in 0..count {
             // SAFETY: By the invariant, each of those requests had a detached pass.
-            drop(unsafe { self.node.gate().reattach() });
+            drop(unsafe { self.node.active().reattach() });
         }
     }
 }
 
 /// Takes send-queue slots for as many of `wanted` requests as fit, and for one at least.
-fn reserve(queue: &QueueInner, wanted: usize) -> Result<(Ticket<'_, true>, usize)> {
+fn reserve(queue: &QueueInner, wanted: usize) -> Result<(PostGuard<'_, true>, usize)> {
     let mut count = wanted.max(1);
     loop {
         match queue.reserve_send(count as u32) {

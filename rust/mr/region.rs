@@ -17,7 +17,7 @@ use super::lasting::{
 use crate::{
     mr::reg_qp::RegQp,
     object::{impl_destroy, Handle, Kind, Node, Resource, Unsealed},
-    sys::hint::Hint,
+    sys::read_once::ReadOnce,
     verbs::{client::Client, domain::DomainInner, kinds},
 };
 use kernel::{
@@ -66,7 +66,7 @@ pub(crate) struct RegionInner {
     permissions: Permissions,
     user: bool,
     /// The device refused to kill the keys.
-    leaked: Hint<bool>,
+    leaked: ReadOnce<bool>,
     #[pin]
     holdings: SpinLockIrq<Option<Holdings>>,
     #[pin]
@@ -76,7 +76,7 @@ pub(crate) struct RegionInner {
 impl RegionInner {
     /// Lends the pages to `borrow`, which must not keep them beyond its client's life. Sleeps.
     fn with_backing<T>(&self, borrow: impl FnOnce(&Arc<Backing>) -> Result<T>) -> Result<T> {
-        let _pass = self.node.enter()?;
+        let _guard = self.node.enter()?;
         let holdings = self.holdings.lock();
         let backing = holdings
             .as_ref()

@@ -78,12 +78,12 @@ impl Node {
         );
     }
 
-    /// Runs `pass` over the objects below, and has `spread` called if it stalls.
-    pub(super) fn spreading(&self, spread: fn(&Self), pass: impl FnOnce(&Progress)) {
+    /// Runs `guard` over the objects below, and has `spread` called if it stalls.
+    pub(super) fn spreading(&self, spread: fn(&Self), guard: impl FnOnce(&Progress)) {
         if self.state.lock().below.is_empty() {
-            return pass(&Progress::new());
+            return guard(&Progress::new());
         }
-        watch_progress(TIMEOUTS.stall.msecs(), &|| spread(self), pass);
+        watch_progress(TIMEOUTS.stall.msecs(), &|| spread(self), guard);
     }
 
     /// Some queue may still run, so memory has to wait.
@@ -91,7 +91,7 @@ impl Node {
         if let Some(resource) = self.resource() {
             resource.stalled();
         }
-        for node in self.below() {
+        for node in self.dependents() {
             // One that is doomed has a teardown of its own already.
             match node.background.independent {
                 true => node.destroy_async(),
@@ -103,7 +103,7 @@ impl Node {
 
     /// Everything has stopped, so an object waits only for those below it.
     pub(super) fn spread_release(&self) {
-        for node in self.below() {
+        for node in self.dependents() {
             node.destroy_async();
             // The stalled teardown has doomed the objects that it is in.
             node.spread_release();

@@ -3,7 +3,7 @@
 //! Making an object, and linking it into the tree.
 
 use super::{node::Phase, Handle, Kind, Node, Owner, Resource};
-use crate::sys::gate::Pass;
+use crate::sys::active_ref::ActiveGuard;
 use core::any::TypeId;
 use kernel::{prelude::*, rbtree::RBTreeNode, sync::Arc};
 
@@ -12,13 +12,13 @@ const MAX_DEPTH: u8 = 8;
 const MAX_ABOVE: usize = 5;
 
 /// Where a new object goes.
-pub(crate) struct Place<'a> {
+pub(crate) struct NodeBuilder<'a> {
     owner: Arc<Owner>,
     above: [Option<&'a Arc<Node>>; MAX_ABOVE],
     crowded: bool,
 }
 
-impl<'a> Place<'a> {
+impl<'a> NodeBuilder<'a> {
     /// The top of a new tree.
     pub(crate) fn root(owner: Arc<Owner>) -> Self {
         Self {
@@ -57,14 +57,14 @@ impl<'a> Place<'a> {
         init: impl FnOnce(Arc<Node>) -> I,
         start: impl FnOnce(&Arc<T>) -> Result,
     ) -> Result<Handle<T>> {
-        let _passes = self.enter()?;
+        let _guards = self.enter()?;
         let node = self.new_node(T::kind(), TypeId::of::<T>())?;
         let resource = Arc::pin_init(init(node.clone()), GFP_KERNEL).inspect_err(|_| {
             node.above.iter().for_each(|above| above.drop_hold());
         })?;
         node.adopt(resource.clone());
         let handle = Handle::adopt(resource);
-        let started = node.enter().and_then(|_pass| {
+        let started = node.enter().and_then(|_guard| {
             if let Some(above) = node.above.iter().find(|above| above.is_polled()) {
                 node.share_pollers(above)?;
             }
@@ -75,12 +75,12 @@ impl<'a> Place<'a> {
         Ok(handle)
     }
 
-    fn enter(&self) -> Result<[Option<Pass<'a>>; MAX_ABOVE]> {
-        let mut passes = [const { None }; MAX_ABOVE];
-        for (pass, node) in passes.iter_mut().zip(self.above.into_iter().flatten()) {
-            *pass = Some(node.enter()?);
+    fn enter(&self) -> Result<[Option<ActiveGuard<'a>>; MAX_ABOVE]> {
+        let mut guards = [const { None }; MAX_ABOVE];
+        for (guard, node) in guards.iter_mut().zip(self.above.into_iter().flatten()) {
+            *guard = Some(node.enter()?);
         }
-        Ok(passes)
+        Ok(guards)
     }
 
     /// Makes the node, with a hold on each node above.

@@ -13,7 +13,7 @@
 //! The graph's mutex is taken before a node's lock, and nothing is allocated under it.
 
 use super::{node::Phase, Node};
-use crate::sys::{context, hint::Hint, log::explain, work::Run};
+use crate::sys::{context, log::log_err, read_once::ReadOnce};
 use core::{cell::Cell, iter::successors, ptr::NonNull};
 use kernel::{
     prelude::*,
@@ -73,11 +73,11 @@ pub(super) struct WaitGraph {
 /// What a node knows of the callers that have no frame.
 pub(super) struct Unframed {
     /// The work items that poll the CQs which it depends on, until it is released; or 0.
-    pollers: [Hint<usize>; 2],
+    pollers: [ReadOnce<usize>; 2],
     /// The ID of the queue whose CQs those are.
     queue: Atomic<u64>,
     /// The task that entered the gate last, unless somebody has left since; or 0.
-    entered_by: Hint<usize>,
+    entered_by: ReadOnce<usize>,
 }
 
 impl WaitGraph {
@@ -96,9 +96,9 @@ impl WaitGraph {
 impl Unframed {
     pub(super) const fn new() -> Self {
         Self {
-            pollers: [Hint::new(0), Hint::new(0)],
+            pollers: [ReadOnce::new(0), ReadOnce::new(0)],
             queue: Atomic::new(0),
-            entered_by: Hint::new(0),
+            entered_by: ReadOnce::new(0),
         }
     }
 }
@@ -180,14 +180,6 @@ impl Frame {
     }
 }
 
-struct Callbacks(Arc<Node>, Arc<dyn Run>);
-
-impl Run for Callbacks {
-    fn run(&self) {
-        self.0.callback(|| self.1.run());
-    }
-}
-
 impl Node {
     /// Runs `body` with a frame in the client's graph. Sleeps.
     fn framed<T>(&self, role: Role, body: impl FnOnce(&Frame) -> T) -> T {
@@ -221,11 +213,6 @@ impl Node {
     /// Runs `body`, which calls a ULP, and which the object's teardown waits for. Sleeps.
     pub(crate) fn callback<T>(&self, body: impl FnOnce() -> T) -> T {
         self.in_role(Role::Callback, body)
-    }
-
-    /// Makes each run of `target` a [`Node::callback`]. Sleeps.
-    pub(crate) fn callbacks(self: &Arc<Self>, target: Arc<dyn Run>) -> Result<Arc<dyn Run>> {
-        Ok(Arc::new(Callbacks(self.clone(), target), GFP_KERNEL)?)
     }
 
     /// Runs `body`, which waits for callbacks or completions at or below the object. Sleeps.
@@ -289,8 +276,11 @@ impl Node {
 
     #[cold]
     fn deadlock(&self) -> Error {
-        let why = "from a callback or a post that it would wait for";
-        explain(EDEADLK, fmt!("cannot wait for {} {}", self, why))
+        log_err!(
+            EDEADLK,
+            "cannot wait for {} from a callback or a post that it would wait for",
+            self
+        )
     }
 
     fn is_at_or_below(&self, other: &Node) -> bool {
@@ -358,7 +348,7 @@ impl Node {
     }
 
     fn pollers(&self) -> [usize; 2] {
-        self.unframed.pollers.each_ref().map(Hint::get)
+        self.unframed.pollers.each_ref().map(ReadOnce::get)
     }
 
     /// Whether the object depends on a CQ.
@@ -381,6 +371,7 @@ impl Node {
     }
 
     fn is_entered_by(&self, task: usize) -> bool {
-        self.unframed.entered_by.get() == task || self.below().any(|node| node.is_entered_by(task))
+        self.unframed.entered_by.get() == task
+            || self.dependents().any(|node| node.is_entered_by(task))
     }
 }

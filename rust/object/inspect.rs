@@ -104,7 +104,7 @@ impl Node {
         if named.len() >= MAX_CULPRITS || named.contains(&self.id) {
             return;
         }
-        let (phase, callers) = (self.state.lock().phase, self.gate.users());
+        let (phase, callers) = (self.state.lock().phase, self.active.users());
         if callers != 0 || matches!(phase, Phase::Stopping | Phase::Releasing) {
             pr_warn!(
                 "held up by {} state={} callers={}\n",
@@ -115,7 +115,7 @@ impl Node {
             // Without memory, an object may be named twice.
             let _ = named.push(self.id, GFP_NOWAIT);
         }
-        for node in self.below() {
+        for node in self.dependents() {
             node.name_culprits(named);
         }
     }

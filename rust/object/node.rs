@@ -4,10 +4,10 @@
 
 use super::{background::Background, deadlock::Unframed, AnyHandle, Handle, Kind, Owner, Resource};
 use crate::sys::{
+    active_ref::{ActiveGuard, ActiveRef},
     callback::Callback,
-    gate::{Gate, Pass},
-    hint::Hint,
     module::ModulePin,
+    read_once::ReadOnce,
     trace,
 };
 use core::any::TypeId;
@@ -50,9 +50,9 @@ pub(super) struct State {
     pub(super) doomed: bool,
     /// The tree itself holds the object.
     pub(super) kept: bool,
-    /// The hardware is gone, so it is too late to set `notice`.
+    /// The hardware is gone, so it is too late to set `release_cb`.
     pub(super) released: bool,
-    pub(super) notice: Option<Callback>,
+    pub(super) release_cb: Option<Callback>,
     /// Children, and other objects that use this one, by ID and thus by age.
     pub(super) below: RBTree<u64, Arc<Node>>,
     /// Set from creation until death. It breaks the cycle with the resource's own `Arc<Node>`.
@@ -71,9 +71,9 @@ pub(super) struct State {
 pub(crate) struct Node {
     /// First, so that C can be told of a pointer to anything else.
     tag: u32,
-    live: Hint<bool>,
+    live: ReadOnce<bool>,
     /// The resource, for C handles, which reach it without the lock.
-    typed: Hint<*mut ()>,
+    typed: ReadOnce<*mut ()>,
     /// The same with its vtable. It is not counted, and dangles once no handle is left.
     erased: SetOnce<Erased>,
     pub(super) depth: u8,
@@ -85,7 +85,7 @@ pub(crate) struct Node {
     pub(super) above: KVec<Arc<Node>>,
     pub(super) holds: Atomic<usize>,
     #[pin]
-    pub(super) gate: Gate,
+    pub(super) active: ActiveRef,
     pub(super) unframed: Unframed,
     #[pin]
     pub(super) state: SpinLockIrq<State>,
@@ -118,15 +118,15 @@ impl Node {
             doomed: false,
             kept: false,
             released: false,
-            notice: None,
+            release_cb: None,
             below: RBTree::new(),
             resource: None,
             pin: owner.module().map(|_| ModulePin::new()),
         };
         let node = pin_init!(Self {
             tag: kind.tag,
-            live: Hint::new(true),
-            typed: Hint::new(core::ptr::null_mut()),
+            live: ReadOnce::new(true),
+            typed: ReadOnce::new(core::ptr::null_mut()),
             erased: SetOnce::new(),
             depth,
             // 64 bits do not run out.
@@ -136,7 +136,7 @@ impl Node {
             owner,
             above,
             holds: Atomic::new(1),
-            gate <- Gate::new(),
+            active <- ActiveRef::new(),
             unframed: Unframed::new(),
             state <- new_spinlock_irq!(state, "ibal::Node"),
             advanced <- new_condvar!(),
@@ -168,7 +168,7 @@ impl Node {
     }
 
     /// The object with `id`, if it is directly below this one and not dead.
-    pub(crate) fn find_below(&self, id: u64) -> Option<Arc<Node>> {
+    pub(crate) fn find_dependent(&self, id: u64) -> Option<Arc<Node>> {
         self.state.lock().below.get(&id).cloned()
     }
 
@@ -188,12 +188,12 @@ impl Node {
 
     /// Keeps the object, and all above it, from stopping. Fails with `ENODEV`. Any context.
     #[inline]
-    pub(crate) fn enter(&self) -> Result<Pass<'_>> {
-        self.gate.enter()
+    pub(crate) fn enter(&self) -> Result<ActiveGuard<'_>> {
+        self.active.enter()
     }
 
-    pub(crate) fn gate(&self) -> &Gate {
-        &self.gate
+    pub(crate) fn active(&self) -> &ActiveRef {
+        &self.active
     }
 
     pub(super) fn resource(&self) -> Option<Arc<dyn Resource>> {
@@ -231,7 +231,7 @@ impl Node {
             let live = state.phase == Phase::Live;
             (state.resource.clone(), live, state.pin.take())
         };
-        if resource.is_some_and(|resource| !live || resource.abandon()) {
+        if resource.is_some_and(|resource| !live || resource.last_put()) {
             self.destroy_async();
         }
     }
@@ -278,7 +278,7 @@ impl Node {
     }
 
     /// The objects directly below this one, newest first. No lock is held between steps.
-    pub(crate) fn below(&self) -> impl Iterator<Item = Arc<Node>> + '_ {
+    pub(crate) fn dependents(&self) -> impl Iterator<Item = Arc<Node>> + '_ {
         let mut before = u64::MAX;
         core::iter::from_fn(move || {
             let state = self.state.lock();
@@ -292,13 +292,13 @@ impl Node {
     }
 
     /// The objects of type `T` directly below this one, newest first, in any state but dead.
-    pub(crate) fn below_of<T: Resource>(&self) -> impl Iterator<Item = Arc<T>> + '_ {
-        self.below().filter_map(|node| node.downcast())
+    pub(crate) fn dependents_of<T: Resource>(&self) -> impl Iterator<Item = Arc<T>> + '_ {
+        self.dependents().filter_map(|node| node.downcast())
     }
 
     /// Handles for the live objects of type `T` directly below this one, newest first.
-    pub(crate) fn live_below<T: Resource>(&self) -> impl Iterator<Item = Handle<T>> + '_ {
-        let mut below = self.below();
+    pub(crate) fn live_dependents<T: Resource>(&self) -> impl Iterator<Item = Handle<T>> + '_ {
+        let mut below = self.dependents();
         // Adapters would show in the names of a ULP's symbols, and make those too long.
         core::iter::from_fn(move || below.find_map(|node| node.is_live().then(|| node.handle())?))
     }

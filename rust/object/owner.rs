@@ -5,7 +5,7 @@
 use super::{deadlock::WaitGraph, Handle, Node, Resource};
 use crate::sys::{
     client_threads::ClientThreads,
-    log::{explain, Escaped},
+    log::{log_err, Escaped},
     module::ModuleId,
 };
 use kernel::{
@@ -41,8 +41,11 @@ impl Owner {
         }
         let plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"_-.:".contains(byte);
         if bytes.is_empty() || !bytes.iter().all(plain) {
-            let why = "is not a name: use letters, digits, '_', '-', '.' and ':'";
-            return Err(explain(EINVAL, fmt!("'{}' {}", Escaped(bytes), why)));
+            return Err(log_err!(
+                EINVAL,
+                "'{}' is not a name: use letters, digits, '_', '-', '.' and ':'",
+                Escaped(bytes)
+            ));
         }
         let name = CString::try_from(name)?;
         let threads = match module {
@@ -93,7 +96,7 @@ impl Node {
     pub(crate) fn publish(self: &Arc<Self>) -> Result<u64> {
         let entry = RBTreeNode::new(self.id, self.clone(), GFP_KERNEL)?;
         // Inside the gate, the entry cannot come after its withdrawal.
-        let _pass = self.enter()?;
+        let _guard = self.enter()?;
         let _earlier = self.owner.published.lock().insert(entry);
         Ok(self.id)
     }

@@ -25,7 +25,7 @@ impl Node {
         self.doom();
         self.waiting(|| {
             if let Some(resource) = self.resource() {
-                resource.farewell();
+                resource.pre_remove();
             }
             self.refuse_below();
             self.spreading(Self::spread_stop, |progress| self.stop_all(progress));
@@ -38,7 +38,7 @@ impl Node {
     pub(crate) fn try_destroy(self: &Arc<Self>) -> Result {
         self.wait_for(|| {
             // What is on its way out already is not a use.
-            self.below().try_for_each(|node| node.settle())?;
+            self.dependents().try_for_each(|node| node.settle())?;
             let mut state = self.state.lock();
             if state.phase == Phase::Live {
                 let idle = |resource: &Arc<dyn Resource>| resource.try_close();
@@ -62,24 +62,24 @@ impl Node {
         });
     }
 
-    /// Has `notice` called once the hardware is released, before any teardown from above goes on.
+    /// Has `release_cb` called once the hardware is released, before any teardown from above goes on.
     ///
     /// Fails with `ENODEV` if it is released already, and `EALREADY` if there is a notice.
-    pub(crate) fn when_released(&self, notice: Callback) -> Result {
+    pub(crate) fn when_released(&self, release_cb: Callback) -> Result {
         let mut state = self.state.lock();
         if state.released {
             Err(ENODEV)
-        } else if state.notice.is_some() {
+        } else if state.release_cb.is_some() {
             Err(EALREADY)
         } else {
-            state.notice = Some(notice);
+            state.release_cb = Some(release_cb);
             Ok(())
         }
     }
 
     /// Finishes the teardowns that were asked for at or below this object.
     fn settle(self: &Arc<Self>) -> Result {
-        self.below().try_for_each(|node| node.settle())?;
+        self.dependents().try_for_each(|node| node.settle())?;
         if self.state.lock().doomed {
             self.destroy_checked()?;
         }
@@ -105,7 +105,7 @@ impl Node {
     pub(super) fn refuse(&self, state: &mut State) {
         if state.phase == Phase::Live {
             self.advance(state, Phase::Closing);
-            self.gate.close();
+            self.active.close();
             if let Some(resource) = &state.resource {
                 resource.refuse();
             }
@@ -113,7 +113,7 @@ impl Node {
     }
 
     fn refuse_below(&self) {
-        for node in self.below() {
+        for node in self.dependents() {
             node.refuse(&mut node.state.lock());
             node.refuse_below();
         }
@@ -121,8 +121,8 @@ impl Node {
 
     fn stop_all(&self, progress: &Progress) {
         // This also waits for the creators of children, which are inside the gate.
-        self.gate.drain();
-        for node in self.below() {
+        self.active.drain();
+        for node in self.dependents() {
             node.stop_all(progress);
         }
         self.step(Phase::Stopping, Phase::Stopped, |resource| resource.stop());
@@ -132,7 +132,7 @@ impl Node {
     fn release_all(self: &Arc<Self>, progress: &Progress) {
         // Losing its last hold on the way must not queue a second teardown.
         self.doom();
-        for node in self.below() {
+        for node in self.dependents() {
             node.release_all(progress);
         }
         self.step(Phase::Releasing, Phase::Dead, |resource| {
@@ -176,13 +176,13 @@ impl Node {
     fn leave_tree(self: &Arc<Self>) {
         self.owner.withdraw(self.id);
         self.clear_pollers();
-        let (notice, kept) = {
+        let (release_cb, kept) = {
             let mut state = self.state.lock();
             state.released = true;
-            (state.notice.take(), core::mem::take(&mut state.kept))
+            (state.release_cb.take(), core::mem::take(&mut state.kept))
         };
-        if let Some(notice) = notice {
-            notice.call();
+        if let Some(release_cb) = release_cb {
+            release_cb.call();
         }
         if kept {
             self.drop_hold();

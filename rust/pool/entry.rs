@@ -2,7 +2,7 @@
 
 //! Entries, and the ways to own them.
 
-use super::{Shelf, Stock};
+use super::{FreeList, PoolOps};
 use core::{
     cell::UnsafeCell,
     mem::{offset_of, ManuallyDrop},
@@ -19,14 +19,14 @@ use kernel::{
 pub(crate) const ENTRY_OVERHEAD: usize = size_of::<ListLinks>() + 4 * size_of::<usize>();
 
 /// The size of an entry's one allocation. The item comes last in it.
-pub(crate) const fn entry_bytes<S: Stock>() -> usize {
+pub(crate) const fn entry_bytes<S: PoolOps>() -> usize {
     Arc::<Entry<S>>::DATA_OFFSET + size_of::<Entry<S>>()
 }
 
-/// One pooled thing. Its shelf's roster has one reference to it, and its [`Token`] another.
+/// One pooled thing. Its shelf's roster has one reference to it, and its [`OwnedEntry`] another.
 #[pin_data]
 #[repr(C)]
-pub(super) struct Entry<S: Stock> {
+pub(super) struct Entry<S: PoolOps> {
     #[pin]
     links: ListLinks,
     owned: UnsafeCell<Owned<S>>,
@@ -34,25 +34,25 @@ pub(super) struct Entry<S: Stock> {
     pub(super) item: S::Item,
 }
 
-struct Owned<S: Stock> {
-    shelf: Arc<Shelf<S>>,
-    next: Option<Token<S>>,
+struct Owned<S: PoolOps> {
+    free_list: Arc<FreeList<S>>,
+    next: Option<OwnedEntry<S>>,
     private: S::Private,
     /// For [`Turns`](super::turn::Turns).
     mark: usize,
 }
 
-// SAFETY: Every part is `Send`, by the bounds of `Stock`.
-unsafe impl<S: Stock> Send for Entry<S> {}
+// SAFETY: Every part is `Send`, by the bounds of `PoolOps`.
+unsafe impl<S: PoolOps> Send for Entry<S> {}
 // SAFETY: `owned` is reached only through the entry's one token, under the borrow rules, and every
 // part is `Send` and `Sync`.
-unsafe impl<S: Stock> Sync for Entry<S> {}
+unsafe impl<S: PoolOps> Sync for Entry<S> {}
 
 impl_list_arc_safe! {
-    impl{S: Stock} ListArcSafe<0> for Entry<S> { untracked; }
+    impl{S: PoolOps} ListArcSafe<0> for Entry<S> { untracked; }
 }
 impl_list_item! {
-    impl{S: Stock} ListItem<0> for Entry<S> { using ListLinks { self.links }; }
+    impl{S: PoolOps} ListItem<0> for Entry<S> { using ListLinks { self.links }; }
 }
 
 /// The ownership of an entry. Dropping it does not put the entry back.
@@ -61,33 +61,36 @@ impl_list_item! {
 ///
 /// An entry has at most one token, which owns a reference to it. It points to the item, as the
 /// handles of C do, so that no get or put has to convert it.
-pub(super) struct Token<S: Stock>(NonNull<S::Item>);
+pub(super) struct OwnedEntry<S: PoolOps>(NonNull<S::Item>);
 
 // SAFETY: It stands for an `Arc` of an entry, which is `Send` and `Sync`.
-unsafe impl<S: Stock> Send for Token<S> {}
+unsafe impl<S: PoolOps> Send for OwnedEntry<S> {}
 // SAFETY: As for `Send`.
-unsafe impl<S: Stock> Sync for Token<S> {}
+unsafe impl<S: PoolOps> Sync for OwnedEntry<S> {}
 
-impl<S: Stock> Drop for Token<S> {
+impl<S: PoolOps> Drop for OwnedEntry<S> {
     fn drop(&mut self) {
         // SAFETY: By the invariant, the token owns a reference from `Arc::into_raw`.
         drop(unsafe { Arc::from_raw(self.entry_ptr()) });
     }
 }
 
-impl<S: Stock> Token<S> {
-    /// Makes an entry for `shelf`, and returns it with the reference for the roster.
-    pub(super) fn make(shelf: &Arc<Shelf<S>>, flags: Flags) -> Result<(Self, ListArc<Entry<S>>)> {
+impl<S: PoolOps> OwnedEntry<S> {
+    /// Makes an entry for `free_list`, and returns it with the reference for the roster.
+    pub(super) fn make(
+        free_list: &Arc<FreeList<S>>,
+        flags: Flags,
+    ) -> Result<(Self, ListArc<Entry<S>>)> {
         let listed = ListArc::pin_init::<Error>(
             try_pin_init!(Entry::<S> {
                 links <- ListLinks::new(),
                 owned: UnsafeCell::new(Owned {
-                    shelf: shelf.clone(),
+                    free_list: free_list.clone(),
                     next: None,
                     private: S::Private::default(),
                     mark: 0,
                 }),
-                item <- shelf.pool().stock.make(shelf.label(), flags),
+                item <- free_list.pool().ops.alloc(free_list.class(), flags),
             }),
             flags,
         )?;
@@ -126,16 +129,16 @@ impl<S: Stock> Token<S> {
     }
 
     #[inline]
-    pub(super) fn shelf(&self) -> &Arc<Shelf<S>> {
-        &self.owned().shelf
+    pub(super) fn free_list(&self) -> &Arc<FreeList<S>> {
+        &self.owned().free_list
     }
 
     pub(super) fn mark(&mut self) -> &mut usize {
         &mut self.split().1.mark
     }
 
-    pub(super) fn set_shelf(&mut self, shelf: Arc<Shelf<S>>) {
-        self.split().1.shelf = shelf;
+    pub(super) fn set_shelf(&mut self, free_list: Arc<FreeList<S>>) {
+        self.split().1.free_list = free_list;
     }
 
     #[inline]
@@ -145,7 +148,7 @@ impl<S: Stock> Token<S> {
 
     /// # Safety
     ///
-    /// `raw` came from [`Token::into_raw`] for the same `S`, and the caller owns it.
+    /// `raw` came from [`OwnedEntry::into_raw`] for the same `S`, and the caller owns it.
     #[inline]
     pub(super) unsafe fn from_raw(raw: *mut c_void) -> Self {
         // SAFETY: `raw` was a token, so it is not null.
@@ -155,12 +158,12 @@ impl<S: Stock> Token<S> {
 }
 
 /// Tokens, linked through their entries.
-pub(super) struct Stack<S: Stock> {
-    top: Option<Token<S>>,
+pub(super) struct Stack<S: PoolOps> {
+    top: Option<OwnedEntry<S>>,
     len: usize,
 }
 
-impl<S: Stock> Stack<S> {
+impl<S: PoolOps> Stack<S> {
     pub(super) const fn new() -> Self {
         Self { top: None, len: 0 }
     }
@@ -170,7 +173,7 @@ impl<S: Stock> Stack<S> {
     }
 
     #[inline]
-    pub(super) fn push(&mut self, mut token: Token<S>) {
+    pub(super) fn push(&mut self, mut token: OwnedEntry<S>) {
         // A token outside a stack has no successor, so there is nothing to drop.
         core::mem::forget(core::mem::replace(
             &mut token.split().1.next,
@@ -181,7 +184,7 @@ impl<S: Stock> Stack<S> {
     }
 
     #[inline]
-    pub(super) fn pop(&mut self) -> Option<Token<S>> {
+    pub(super) fn pop(&mut self) -> Option<OwnedEntry<S>> {
         let mut token = self.top.take()?;
         self.top = token.split().1.next.take();
         self.len -= 1;
@@ -189,7 +192,7 @@ impl<S: Stock> Stack<S> {
     }
 }
 
-impl<S: Stock> Drop for Stack<S> {
+impl<S: PoolOps> Drop for Stack<S> {
     fn drop(&mut self) {
         // The default would recurse once for each entry.
         while self.pop().is_some() {}
@@ -198,16 +201,16 @@ impl<S: Stock> Drop for Stack<S> {
 
 /// An entry that is out. Dropping it, in any context, puts it back.
 #[repr(transparent)]
-pub(crate) struct Held<S: Stock>(ManuallyDrop<Token<S>>);
+pub(crate) struct EntryGuard<S: PoolOps>(ManuallyDrop<OwnedEntry<S>>);
 
-impl<S: Stock> Held<S> {
+impl<S: PoolOps> EntryGuard<S> {
     #[inline]
-    pub(super) fn new(token: Token<S>) -> Self {
+    pub(super) fn new(token: OwnedEntry<S>) -> Self {
         Self(ManuallyDrop::new(token))
     }
 
     #[inline]
-    fn into_token(self) -> Token<S> {
+    fn into_token(self) -> OwnedEntry<S> {
         // SAFETY: `self` is neither used nor dropped afterwards.
         unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).0) }
     }
@@ -225,20 +228,20 @@ impl<S: Stock> Held<S> {
 
     /// The item, the private part and the shelf's label at once.
     #[inline]
-    pub(crate) fn parts(&mut self) -> (&S::Item, &mut S::Private, &S::Label) {
+    pub(crate) fn parts(&mut self) -> (&S::Item, &mut S::Private, &S::Class) {
         let (item, owned) = self.0.split();
-        (item, &mut owned.private, owned.shelf.label())
+        (item, &mut owned.private, owned.free_list.class())
     }
 
-    /// The shelf that it returns to. After [`super::Fit::AsIs`] that is not the one asked.
+    /// The shelf that it returns to. After [`super::Compatibility::AsIs`] that is not the one asked.
     #[inline]
-    pub(crate) fn shelf(&self) -> &Arc<Shelf<S>> {
-        self.0.shelf()
+    pub(crate) fn free_list(&self) -> &Arc<FreeList<S>> {
+        self.0.free_list()
     }
 
     /// Has the entry retired and replaced in the background. Any context.
     pub(crate) fn discard(self) {
-        Shelf::discard(self.into_token());
+        FreeList::discard(self.into_token());
     }
 
     /// Gives up ownership for a pointer to the item, which is the same for all of an entry's life.
@@ -247,7 +250,7 @@ impl<S: Stock> Held<S> {
         ManuallyDrop::new(self).0 .0.cast()
     }
 
-    /// What [`Held::into_raw`] would return.
+    /// What [`EntryGuard::into_raw`] would return.
     #[inline]
     pub(crate) fn as_raw(&self) -> *mut c_void {
         self.0 .0.as_ptr().cast()
@@ -255,31 +258,31 @@ impl<S: Stock> Held<S> {
 
     /// # Safety
     ///
-    /// `raw` came from [`Held::into_raw`] for the same `S`, and the caller owns it.
+    /// `raw` came from [`EntryGuard::into_raw`] for the same `S`, and the caller owns it.
     #[inline]
     pub(crate) unsafe fn from_raw(raw: NonNull<c_void>) -> Self {
         // SAFETY: By this function's contract.
-        Self::new(unsafe { Token::from_raw(raw.as_ptr()) })
+        Self::new(unsafe { OwnedEntry::from_raw(raw.as_ptr()) })
     }
 }
 
-impl<S: Stock> Drop for Held<S> {
+impl<S: PoolOps> Drop for EntryGuard<S> {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: The field is not used again.
-        Shelf::put(unsafe { ManuallyDrop::take(&mut self.0) });
+        FreeList::put(unsafe { ManuallyDrop::take(&mut self.0) });
     }
 }
 
 /// Entries that are out. Dropping it puts back those that were not taken from it.
-pub(crate) struct Batch<S: Stock>(pub(super) Stack<S>);
+pub(crate) struct EntryBatch<S: PoolOps>(pub(super) Stack<S>);
 
-impl<S: Stock> Iterator for Batch<S> {
-    type Item = Held<S>;
+impl<S: PoolOps> Iterator for EntryBatch<S> {
+    type Item = EntryGuard<S>;
 
     #[inline]
-    fn next(&mut self) -> Option<Held<S>> {
-        self.0.pop().map(Held::new)
+    fn next(&mut self) -> Option<EntryGuard<S>> {
+        self.0.pop().map(EntryGuard::new)
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
@@ -287,9 +290,9 @@ impl<S: Stock> Iterator for Batch<S> {
     }
 }
 
-impl<S: Stock> ExactSizeIterator for Batch<S> {}
+impl<S: PoolOps> ExactSizeIterator for EntryBatch<S> {}
 
-impl<S: Stock> Drop for Batch<S> {
+impl<S: PoolOps> Drop for EntryBatch<S> {
     fn drop(&mut self) {
         self.for_each(drop);
     }

@@ -7,55 +7,55 @@
 //! sends an operation to the locked path, where [`Magazines::level`] mends it.
 
 use super::{
-    entry::{Stack, Token},
-    rack::{is_entry, take, Magazine, Rack, EMPTY, SEALED},
-    Limits, Stock,
+    entry::{OwnedEntry, Stack},
+    rack::{is_entry, take, Magazine, PerCpuMagazines, EMPTY, SEALED},
+    PoolLimits, PoolOps,
 };
-use crate::sys::slot::Slot;
+use crate::sys::atomic_ptr::AtomicPtr;
 use core::{marker::PhantomData, ptr};
 use kernel::prelude::*;
 
 /// # Invariants
 ///
-/// Each slot holds `EMPTY`, `SEALED`, or a raw `Token<S>` that it owns.
-pub(super) struct Magazines<S: Stock> {
-    rack: Rack,
+/// Each slot holds `EMPTY`, `SEALED`, or a raw `OwnedEntry<S>` that it owns.
+pub(super) struct Magazines<S: PoolOps> {
+    rack: PerCpuMagazines,
     _tokens: PhantomData<fn(S) -> S>,
 }
 
-impl<S: Stock> Magazines<S> {
+impl<S: PoolOps> Magazines<S> {
     /// Makes magazines that together hold at most half of `entries`, or one entry each.
-    pub(super) fn new(limits: &Limits, entries: usize) -> Result<Self> {
+    pub(super) fn new(limits: &PoolLimits, entries: usize) -> Result<Self> {
         // INVARIANT: All slots are empty.
         Ok(Self {
-            rack: Rack::new(limits, entries)?,
+            rack: PerCpuMagazines::new(limits, entries)?,
             _tokens: PhantomData,
         })
     }
 
     #[inline]
-    fn give(slot: &Slot, token: Token<S>) -> Result<(), Token<S>> {
+    fn give(slot: &AtomicPtr, token: OwnedEntry<S>) -> Result<(), OwnedEntry<S>> {
         let raw = token.into_raw();
         // INVARIANT: On success the slot owns the token.
-        match slot.replace(EMPTY, raw) {
+        match slot.cmpxchg(EMPTY, raw) {
             Some(_) => Ok(()),
             // SAFETY: The slot did not take it, so it is still ours.
-            None => Err(unsafe { Token::from_raw(raw) }),
+            None => Err(unsafe { OwnedEntry::from_raw(raw) }),
         }
     }
 
     #[inline]
-    pub(super) fn pop(&self) -> Option<Token<S>> {
+    pub(super) fn pop(&self) -> Option<OwnedEntry<S>> {
         let raw = self.rack.local().pop()?;
         // SAFETY: The slot owned this token, and the exchange made it ours.
-        Some(unsafe { Token::from_raw(raw.as_ptr()) })
+        Some(unsafe { OwnedEntry::from_raw(raw.as_ptr()) })
     }
 
     /// Puts `token` in a magazine of its own shelf, or hands it back.
     #[inline]
-    pub(super) fn push(token: Token<S>) -> Result<(), Token<S>> {
+    pub(super) fn push(token: OwnedEntry<S>) -> Result<(), OwnedEntry<S>> {
         // The top moves first, since the shelf may be gone once the slot is filled.
-        let slot = token.shelf().magazines.rack.local().advance();
+        let slot = token.free_list().magazines.rack.local().advance();
         let Some(slot) = slot.map(ptr::from_ref) else {
             return Err(token);
         };
@@ -71,11 +71,11 @@ impl<S: Stock> Magazines<S> {
         let level = slots.len() / 2 + usize::from(after_put);
         for raw in slots.iter().skip(level).filter_map(take) {
             // SAFETY: The slot owned this token, and the exchange made it ours.
-            depot.push(unsafe { Token::from_raw(raw.as_ptr()) });
+            depot.push(unsafe { OwnedEntry::from_raw(raw.as_ptr()) });
         }
         let mut height = 0;
         for (index, slot) in slots.iter().take(level).enumerate() {
-            if slot.peek() == EMPTY {
+            if slot.read() == EMPTY {
                 let Some(token) = depot.pop() else { continue };
                 if let Err(token) = Self::give(slot, token) {
                     depot.push(token);
@@ -86,17 +86,17 @@ impl<S: Stock> Magazines<S> {
         magazine.set_height(height);
     }
 
-    fn slots(&self) -> impl Iterator<Item = &Slot> {
+    fn slots(&self) -> impl Iterator<Item = &AtomicPtr> {
         self.rack.all().flat_map(Magazine::slots)
     }
 
     /// Moves every entry to `depot`, and makes `pop` and `push` fail until `unseal`.
     pub(super) fn seal(&self, depot: &mut Stack<S>) {
         for slot in self.slots() {
-            let raw = slot.swap(SEALED);
+            let raw = slot.xchg(SEALED);
             if is_entry(raw) {
                 // SAFETY: The slot owned this token, and the exchange made it ours.
-                depot.push(unsafe { Token::from_raw(raw) });
+                depot.push(unsafe { OwnedEntry::from_raw(raw) });
             }
         }
     }
@@ -104,7 +104,7 @@ impl<S: Stock> Magazines<S> {
     pub(super) fn unseal(&self) {
         self.rack.all().for_each(|magazine| magazine.set_height(0));
         for slot in self.slots() {
-            slot.replace(SEALED, EMPTY);
+            slot.cmpxchg(SEALED, EMPTY);
         }
     }
 
@@ -116,7 +116,7 @@ impl<S: Stock> Magazines<S> {
     pub(super) fn count(&self) -> usize {
         let mut count = 0;
         for slot in self.slots() {
-            count += usize::from(is_entry(slot.peek()));
+            count += usize::from(is_entry(slot.read()));
         }
         count
     }

@@ -3,38 +3,38 @@
 //! The queue of waiters. It is intrusive, so that waiting allocates nothing; the kernel crate's
 //! list cannot hold a node that lives on a stack.
 
-use super::{entry::Stack, Pool, Shelf, Stock};
-use crate::sys::{callback::Callback, event::Event, hint::Hint};
+use super::{entry::Stack, FreeList, Pool, PoolOps};
+use crate::sys::{callback::Callback, completion::Completion, read_once::ReadOnce};
 use core::{cell::UnsafeCell, ptr::NonNull};
 use kernel::{prelude::*, sync::Arc};
 
 /// A place in a pool's queue, for one request at a time. Dropping it cancels the request.
 #[pin_data(PinnedDrop)]
-pub(crate) struct Waiter<S: Stock> {
+pub(crate) struct Waiter<S: PoolOps> {
     pub(super) pool: Arc<Pool<S>>,
     /// Guarded by the lock of `pool`.
     node: UnsafeCell<Node<S>>,
     /// Set, under the pool's lock, while a callback of this waiter runs. It is apart because the
     /// waiter may be dropped meanwhile. A waiter that only sleeps has none.
-    pub(super) calling: Option<Arc<Hint<bool>>>,
+    pub(super) calling: Option<Arc<ReadOnce<bool>>>,
     #[pin]
-    pub(super) event: Event,
+    pub(super) event: Completion,
 }
 
 // SAFETY: `node` holds only `Send` values and links, and is reached under the pool's lock.
-unsafe impl<S: Stock> Send for Waiter<S> {}
+unsafe impl<S: PoolOps> Send for Waiter<S> {}
 // SAFETY: As above.
-unsafe impl<S: Stock> Sync for Waiter<S> {}
+unsafe impl<S: PoolOps> Sync for Waiter<S> {}
 
 pub(super) type Place<S> = NonNull<Waiter<S>>;
 
-struct Node<S: Stock> {
+struct Node<S: PoolOps> {
     previous: Option<Place<S>>,
     next: Option<Place<S>>,
     request: Option<Request<S>>,
 }
 
-impl<S: Stock> Node<S> {
+impl<S: PoolOps> Node<S> {
     const UNLINKED: Self = Self {
         previous: None,
         next: None,
@@ -44,21 +44,21 @@ impl<S: Stock> Node<S> {
 
 /// What a waiter asked for. It is on the `waiting` line until it has an answer, and then on the
 /// `due` line for as long as it has a callback.
-pub(super) struct Request<S: Stock> {
-    pub(super) shelf: Arc<Shelf<S>>,
+pub(super) struct Request<S: PoolOps> {
+    pub(super) free_list: Arc<FreeList<S>>,
     pub(super) count: usize,
     pub(super) callback: Option<Callback>,
     pub(super) answer: Option<Result<Stack<S>>>,
 }
 
-impl<S: Stock> Waiter<S> {
+impl<S: PoolOps> Waiter<S> {
     /// A waiter for [`Waiter::get_or_call`]. Sleeps.
     pub(crate) fn new(pool: Arc<Pool<S>>) -> impl PinInit<Self, Error> {
         try_pin_init!(Self {
             pool,
-            calling: Some(Arc::new(Hint::new(false), GFP_KERNEL)?),
+            calling: Some(Arc::new(ReadOnce::new(false), GFP_KERNEL)?),
             node: UnsafeCell::new(Node::UNLINKED),
-            event <- Event::new(),
+            event <- Completion::new(),
         })
     }
 
@@ -68,13 +68,13 @@ impl<S: Stock> Waiter<S> {
             pool,
             calling: None,
             node: UnsafeCell::new(Node::UNLINKED),
-            event <- Event::new(),
+            event <- Completion::new(),
         })
     }
 }
 
 #[pinned_drop]
-impl<S: Stock> PinnedDrop for Waiter<S> {
+impl<S: PoolOps> PinnedDrop for Waiter<S> {
     fn drop(self: Pin<&mut Self>) {
         self.cancel();
     }
@@ -83,7 +83,7 @@ impl<S: Stock> PinnedDrop for Waiter<S> {
 /// # Safety
 ///
 /// The waiter is alive, its pool is locked, and no other reference to its node is in use.
-unsafe fn node<'a, S: Stock>(place: Place<S>) -> &'a mut Node<S> {
+unsafe fn node<'a, S: PoolOps>(place: Place<S>) -> &'a mut Node<S> {
     // SAFETY: By this function's contract.
     unsafe { &mut *UnsafeCell::raw_get(&raw const (*place.as_ptr()).node) }
 }
@@ -91,12 +91,12 @@ unsafe fn node<'a, S: Stock>(place: Place<S>) -> &'a mut Node<S> {
 /// # Invariants
 ///
 /// It is under a pool's lock, and links live, pinned waiters of that pool.
-struct Line<S: Stock> {
+struct Line<S: PoolOps> {
     first: Option<Place<S>>,
     last: Option<Place<S>>,
 }
 
-impl<S: Stock> Line<S> {
+impl<S: PoolOps> Line<S> {
     const EMPTY: Self = Self {
         first: None,
         last: None,
@@ -137,7 +137,7 @@ impl<S: Stock> Line<S> {
 }
 
 /// A pool's waiters, under its lock.
-pub(super) struct Queue<S: Stock> {
+pub(super) struct Queue<S: PoolOps> {
     waiting: Line<S>,
     due: Line<S>,
     /// A waiter left unanswered, and its claims have yet to be dropped.
@@ -145,9 +145,9 @@ pub(super) struct Queue<S: Stock> {
 }
 
 // SAFETY: It points only to waiters, which are `Sync`.
-unsafe impl<S: Stock> Send for Queue<S> {}
+unsafe impl<S: PoolOps> Send for Queue<S> {}
 
-impl<S: Stock> Queue<S> {
+impl<S: PoolOps> Queue<S> {
     pub(super) fn new() -> Self {
         Self {
             waiting: Line::EMPTY,
@@ -173,7 +173,7 @@ impl<S: Stock> Queue<S> {
     pub(super) fn first_shelf(&mut self) -> Option<usize> {
         // SAFETY: It is on the line.
         let request = unsafe { node(self.waiting.first?) }.request.as_ref()?;
-        Some(request.shelf.index)
+        Some(request.free_list.index)
     }
 
     /// What the waiter at `place` asked for, and who is next.
@@ -184,12 +184,12 @@ impl<S: Stock> Queue<S> {
     pub(super) unsafe fn read(
         &mut self,
         place: Place<S>,
-    ) -> (Arc<Shelf<S>>, usize, Option<Place<S>>) {
+    ) -> (Arc<FreeList<S>>, usize, Option<Place<S>>) {
         // SAFETY: It is on the line.
         let node = unsafe { node(place) };
         // SAFETY: A waiter joins a line with a request, and gives that up only on leaving.
         let request = unsafe { node.request.as_ref().unwrap_unchecked() };
-        (request.shelf.clone(), request.count, node.next)
+        (request.free_list.clone(), request.count, node.next)
     }
 
     /// Ends the wait of `place`, and wakes it or has its callback run.
@@ -209,9 +209,9 @@ impl<S: Stock> Queue<S> {
         if request.callback.is_some() {
             // SAFETY: It has just left the other line.
             unsafe { self.due.push(place) };
-            waiter.pool.herald.schedule();
+            waiter.pool.callback_work.schedule();
         } else {
-            waiter.event.signal();
+            waiter.event.complete();
         }
     }
 
@@ -221,7 +221,7 @@ impl<S: Stock> Queue<S> {
         while let Some(place) = cursor {
             // SAFETY: It is on the line.
             let (waiter, node) = unsafe { (place.as_ref(), node(place)) };
-            waiter.event.signal();
+            waiter.event.complete();
             cursor = node.next;
         }
     }
@@ -232,7 +232,7 @@ impl<S: Stock> Queue<S> {
 
     /// The next callback to run, and its waiter's `calling`, which this sets. A waiter's callbacks
     /// never overlap.
-    pub(super) fn pop_due(&mut self) -> Option<(Callback, Arc<Hint<bool>>)> {
+    pub(super) fn pop_due(&mut self) -> Option<(Callback, Arc<ReadOnce<bool>>)> {
         let mut cursor = self.due.first;
         while let Some(place) = cursor {
             // SAFETY: It is on the line, and cannot be dropped without the lock that we hold.

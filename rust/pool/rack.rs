@@ -2,8 +2,8 @@
 
 //! The memory of a shelf's magazines, laid out so that a get or put needs no bounds check.
 
-use super::Limits;
-use crate::sys::{cpu, hint::Hint, memory::AnyVec, slot::Slot};
+use super::PoolLimits;
+use crate::sys::{atomic_ptr::AtomicPtr, cpu, memory::LargeVec, read_once::ReadOnce};
 use core::{
     hint::assert_unchecked,
     ptr::{self, NonNull},
@@ -26,10 +26,10 @@ struct Block {
 #[repr(C)]
 struct Head {
     /// The slots below this one are probably full, and the others empty.
-    top: Hint<*mut Slot>,
-    gets: Hint<usize>,
+    top: ReadOnce<*mut AtomicPtr>,
+    gets: ReadOnce<usize>,
     /// Always `SEALED`.
-    floor: Slot,
+    floor: AtomicPtr,
 }
 
 /// # Invariants
@@ -37,36 +37,40 @@ struct Head {
 /// The capacity of `blocks` holds `count` initialised magazines of `depth` slots, `stride` bytes
 /// apart. There is one for each possible CPU, or else one for all and `stride` is 0. The `top` of
 /// each points to one of its slots, or just past them.
-pub(super) struct Rack {
-    blocks: AnyVec<Block>,
+pub(super) struct PerCpuMagazines {
+    blocks: LargeVec<Block>,
     stride: usize,
     count: usize,
     depth: usize,
 }
 
-impl Rack {
+impl PerCpuMagazines {
     /// Makes empty magazines that together hold at most half of `entries`, or one entry each.
-    pub(super) fn new(limits: &Limits, entries: usize) -> Result<Self> {
+    pub(super) fn new(limits: &PoolLimits, entries: usize) -> Result<Self> {
         let (count, depth) = match (limits.per_cpu, nr_cpu_ids() as usize) {
             (true, cpus) => (cpus, entries.checked_div(2 * cpus).unwrap_or(0)),
             (false, _) => (1, entries),
         };
         let depth = depth.clamp(1, MAX_SLOTS);
-        let bytes = size_of::<Head>() + (depth + 1) * size_of::<Slot>();
+        let bytes = size_of::<Head>() + (depth + 1) * size_of::<AtomicPtr>();
         let each = bytes.div_ceil(size_of::<Block>());
-        let mut blocks = AnyVec::<Block>::with_capacity(count * each, GFP_KERNEL)?;
+        let mut blocks = LargeVec::<Block>::with_capacity(count * each, GFP_KERNEL)?;
         for index in 0..count {
             let head = blocks
                 .as_mut_ptr()
                 .wrapping_add(index * each)
                 .cast::<Head>();
-            let first = head.wrapping_add(1).cast::<Slot>();
-            let (top, gets, floor) = (Hint::new(first), Hint::new(0), Slot::new(SEALED));
+            let first = head.wrapping_add(1).cast::<AtomicPtr>();
+            let (top, gets, floor) = (
+                ReadOnce::new(first),
+                ReadOnce::new(0),
+                AtomicPtr::new(SEALED),
+            );
             // SAFETY: The magazine's blocks have room for all of this, and are aligned for it.
             unsafe {
                 head.write(Head { top, gets, floor });
-                (0..depth).for_each(|slot| first.add(slot).write(Slot::new(EMPTY)));
-                first.add(depth).write(Slot::new(SEALED));
+                (0..depth).for_each(|slot| first.add(slot).write(AtomicPtr::new(EMPTY)));
+                first.add(depth).write(AtomicPtr::new(SEALED));
             }
         }
         // INVARIANT: The magazines were just initialised.
@@ -112,7 +116,7 @@ impl Rack {
 #[derive(Clone, Copy)]
 pub(super) struct Magazine<'a> {
     head: *const Head,
-    rack: &'a Rack,
+    rack: &'a PerCpuMagazines,
 }
 
 impl<'a> Magazine<'a> {
@@ -122,11 +126,11 @@ impl<'a> Magazine<'a> {
         unsafe { &*self.head }
     }
 
-    fn first(self) -> *mut Slot {
+    fn first(self) -> *mut AtomicPtr {
         self.head.wrapping_add(1).cast_mut().cast()
     }
 
-    pub(super) fn slots(self) -> &'a [Slot] {
+    pub(super) fn slots(self) -> &'a [AtomicPtr] {
         // SAFETY: By the invariants, that many slots follow the head.
         unsafe { core::slice::from_raw_parts(self.first(), self.rack.depth) }
     }
@@ -147,14 +151,14 @@ impl<'a> Magazine<'a> {
 
     /// Moves the top past its slot, if that seems empty, for the caller to fill.
     #[inline]
-    pub(super) fn advance(self) -> Option<&'a Slot> {
+    pub(super) fn advance(self) -> Option<&'a AtomicPtr> {
         let top = self.head().top.get();
         // SAFETY: By the invariants, it is a slot or the sealed one past them.
         let slot = unsafe {
             assert_unchecked(!top.is_null());
             &*top
         };
-        if slot.peek() != EMPTY {
+        if slot.read() != EMPTY {
             return None;
         }
         // INVARIANT: The one past the slots is never empty.
@@ -164,7 +168,7 @@ impl<'a> Magazine<'a> {
 
     /// How many slots, from the first, are probably full.
     pub(super) fn height(self) -> usize {
-        (self.head().top.get().addr() - self.first().addr()) / size_of::<Slot>()
+        (self.head().top.get().addr() - self.first().addr()) / size_of::<AtomicPtr>()
     }
 
     pub(super) fn set_height(self, height: usize) {
@@ -185,12 +189,12 @@ pub(super) fn is_entry(value: *mut c_void) -> bool {
 
 /// Empties `slot` if it has an entry, and returns that.
 #[inline]
-pub(super) fn take(slot: &Slot) -> Option<NonNull<c_void>> {
-    let seen = slot.peek();
+pub(super) fn take(slot: &AtomicPtr) -> Option<NonNull<c_void>> {
+    let seen = slot.read();
     if !is_entry(seen) {
         return None;
     }
-    let held = slot.replace(seen, EMPTY)?;
+    let held = slot.cmpxchg(seen, EMPTY)?;
     // SAFETY: It equals `seen`. The compiler would test it again.
     unsafe { assert_unchecked(!held.is_null()) };
     NonNull::new(held)

@@ -10,10 +10,10 @@
 //!   for are *set aside* for its retry. They go back if the line then stands still.
 
 use super::{
-    entry::{Stack, Token},
-    ledger::Ledger,
+    entry::{OwnedEntry, Stack},
     share::Refusal,
-    Pool, Shelf, Stock,
+    state::PoolState,
+    FreeList, Pool, PoolOps,
 };
 use kernel::{
     sync::Arc,
@@ -35,8 +35,8 @@ fn has_passed(since: Time, msecs: u32) -> bool {
 }
 
 /// A get that was refused.
-struct Retry<S: Stock> {
-    shelf: Arc<Shelf<S>>,
+struct Retry<S: PoolOps> {
+    free_list: Arc<FreeList<S>>,
     count: usize,
     /// Set once its turn has come: when it, or the line, last made progress.
     progress: Option<Time>,
@@ -47,7 +47,7 @@ struct Retry<S: Stock> {
 }
 
 /// All but `round` and `missed` starts afresh when nobody waits.
-pub(super) struct Turns<S: Stock> {
+pub(super) struct Turns<S: PoolOps> {
     retry: Option<Retry<S>>,
     /// When a retry last failed to come.
     missed: Option<Time>,
@@ -64,7 +64,7 @@ pub(super) struct Turns<S: Stock> {
     drain_msecs: u32,
 }
 
-impl<S: Stock> Turns<S> {
+impl<S: PoolOps> Turns<S> {
     pub(super) fn new() -> Self {
         Self {
             retry: None,
@@ -79,7 +79,7 @@ impl<S: Stock> Turns<S> {
     }
 
     /// An entry is no longer out.
-    pub(super) fn returned(&mut self, token: &mut Token<S>) {
+    pub(super) fn returned(&mut self, token: &mut OwnedEntry<S>) {
         if core::mem::take(token.mark()) == self.round {
             self.overtaken = self.overtaken.saturating_sub(1);
         }
@@ -91,7 +91,11 @@ impl<S: Stock> Turns<S> {
         if self.missed.is_none_or(|at| has_passed(at, PAUSE_MSECS)) {
             if let Some(retry) = &mut self.retry {
                 if retry.progress.replace(Time::now()).is_none() {
-                    retry.shelf.pool().herald.schedule_in(SET_ASIDE_MSECS);
+                    retry
+                        .free_list
+                        .pool()
+                        .callback_work
+                        .schedule_in(SET_ASIDE_MSECS);
                 }
             }
         }
@@ -114,13 +118,17 @@ impl<S: Stock> Turns<S> {
     }
 }
 
-impl<S: Stock> Ledger<S> {
+impl<S: PoolOps> PoolState<S> {
     /// Serves a get that cannot wait, and that the waiters have kept from its entries, if it is its
     /// turn. Otherwise it notes the refusal.
-    pub(super) fn take_turn(&mut self, shelf: &Arc<Shelf<S>>, count: usize) -> Option<Stack<S>> {
+    pub(super) fn take_turn(
+        &mut self,
+        free_list: &Arc<FreeList<S>>,
+        count: usize,
+    ) -> Option<Stack<S>> {
         let taken = self
-            .take_set_aside(shelf, count)
-            .or_else(|| self.overtake(shelf, count));
+            .take_set_aside(free_list, count)
+            .or_else(|| self.overtake(free_list, count));
         if taken.is_none() {
             self.turns.refused = true;
             let set_aside = self.turns.retry.as_ref().map(|retry| &retry.set_aside);
@@ -131,7 +139,7 @@ impl<S: Stock> Ledger<S> {
                 None => {}
             }
             self.turns.retry = Some(Retry {
-                shelf: shelf.clone(),
+                free_list: free_list.clone(),
                 count,
                 progress: None,
                 short: usize::MAX,
@@ -142,9 +150,9 @@ impl<S: Stock> Ledger<S> {
         taken
     }
 
-    fn take_set_aside(&mut self, shelf: &Arc<Shelf<S>>, count: usize) -> Option<Stack<S>> {
+    fn take_set_aside(&mut self, free_list: &Arc<FreeList<S>>, count: usize) -> Option<Stack<S>> {
         let retry = self.turns.retry.as_mut()?;
-        let suits = Arc::ptr_eq(&retry.shelf, shelf) && count <= retry.count;
+        let suits = Arc::ptr_eq(&retry.free_list, free_list) && count <= retry.count;
         let (entries, _) = retry.set_aside.as_mut().filter(|_| suits)?;
         let mut taken = Stack::new();
         while taken.len() < count {
@@ -154,12 +162,12 @@ impl<S: Stock> Ledger<S> {
         Some(taken)
     }
 
-    fn overtake(&mut self, shelf: &Arc<Shelf<S>>, count: usize) -> Option<Stack<S>> {
+    fn overtake(&mut self, free_list: &Arc<FreeList<S>>, count: usize) -> Option<Stack<S>> {
         if !self.turns.may_overtake() {
             return None;
         }
         self.drop_claims();
-        let Ok(mut entries) = self.take(shelf, count) else {
+        let Ok(mut entries) = self.take(free_list, count) else {
             // This renews the claims.
             self.serve();
             return None;
@@ -180,7 +188,7 @@ impl<S: Stock> Ledger<S> {
         let Some(mut retry) = self.turns.retry.take_if(due) else {
             return;
         };
-        match self.take(&retry.shelf, retry.count) {
+        match self.take(&retry.free_list, retry.count) {
             Ok(entries) => {
                 retry.progress = Some(Time::now());
                 retry.set_aside = Some((entries, Time::now()));
@@ -189,7 +197,7 @@ impl<S: Stock> Ledger<S> {
                 if short < retry.short {
                     (retry.short, retry.progress) = (short, Some(Time::now()));
                 }
-                self.claim(&retry.shelf, short);
+                self.claim(&retry.free_list, short);
             }
             Err(Refusal::Failed(_)) => return,
         }
@@ -201,7 +209,7 @@ impl<S: Stock> Ledger<S> {
         let set_aside = self.turns.retry.take().and_then(|retry| retry.set_aside);
         if let Some((mut entries, _)) = set_aside {
             while let Some(token) = entries.pop() {
-                self.shelve(token);
+                self.put_free(token);
             }
         }
     }
@@ -222,7 +230,7 @@ impl<S: Stock> Ledger<S> {
                 self.end_retry();
                 self.serve();
             }
-            Some(_) => pool.herald.schedule_in(SET_ASIDE_MSECS),
+            Some(_) => pool.callback_work.schedule_in(SET_ASIDE_MSECS),
             None => {}
         }
     }

@@ -3,14 +3,13 @@
 //! Growing and shrinking.
 
 use super::{
-    entry::Token,
-    ledger::{Ledger, Phase, HOME},
-    Pool, Shelf, Stock,
+    entry::OwnedEntry,
+    state::{Phase, PoolState, HOME},
+    FreeList, Pool, PoolOps,
 };
 use crate::sys::{
     reclaim::{self, NoIo},
     shrinker::Shrink,
-    work::Run,
 };
 use kernel::{
     alloc::{flags::__GFP_NOWARN, Flags},
@@ -21,19 +20,7 @@ use kernel::{
 /// How soon growth is tried again after a failure.
 const RETRY_MSECS: u32 = 100;
 
-/// One of a pool's jobs.
-pub(super) struct Chore<S: Stock> {
-    pub(super) pool: Arc<Pool<S>>,
-    pub(super) run: fn(&Pool<S>),
-}
-
-impl<S: Stock> Run for Chore<S> {
-    fn run(&self) {
-        (self.run)(&self.pool);
-    }
-}
-
-impl<S: Stock> Ledger<S> {
+impl<S: PoolOps> PoolState<S> {
     /// Counts an entry against `max` before it is made, if there is room.
     pub(super) fn reserve(&mut self, pool: &Pool<S>) -> bool {
         let room = self.live + self.in_transit < pool.limits.max;
@@ -42,7 +29,7 @@ impl<S: Stock> Ledger<S> {
         room
     }
 
-    /// As [`Ledger::reserve`], if memory can also stand more entries above the reserves.
+    /// As [`PoolState::reserve`], if memory can also stand more entries above the reserves.
     pub(super) fn reserve_growth(&mut self, pool: &Pool<S>) -> bool {
         let (mut floors, mut owed) = (0, false);
         for bin in self.bins() {
@@ -50,11 +37,12 @@ impl<S: Stock> Ledger<S> {
             owed |= bin.owned < bin.floor;
         }
         let above = self.live.saturating_sub(pool.limits.min.max(floors));
-        (owed || reclaim::afford_more(pool.limits.bytes::<S>(above)).is_ok()) && self.reserve(pool)
+        (owed || reclaim::check_mem_growth(pool.limits.bytes::<S>(above)).is_ok())
+            && self.reserve(pool)
     }
 
     /// The shelf that most needs an entry: reserves first, then that of the first waiter.
-    fn neediest(&mut self, pool: &Pool<S>) -> Option<Arc<Shelf<S>>> {
+    fn neediest(&mut self, pool: &Pool<S>) -> Option<Arc<FreeList<S>>> {
         if self.live >= pool.limits.max {
             self.bins().for_each(|bin| bin.wanted = 0);
             return None;
@@ -64,7 +52,7 @@ impl<S: Stock> Ledger<S> {
         let first = first.and_then(|index| Some(self.at(index)?.grows_on));
         let mut best = None;
         for bin in self.bins() {
-            let index = bin.shelf.index;
+            let index = bin.free_list.index;
             let rank = match bin.wanted {
                 _ if bin.phase != Phase::Open => continue,
                 _ if bin.owned < bin.floor => 0,
@@ -74,10 +62,10 @@ impl<S: Stock> Ledger<S> {
                 0 => continue,
             };
             if best.is_none_or(|(least, _)| rank < least) {
-                best = Some((rank, &bin.shelf));
+                best = Some((rank, &bin.free_list));
             }
         }
-        best.map(|(_, shelf)| shelf.clone())
+        best.map(|(_, free_list)| free_list.clone())
     }
 
     /// Dooms one entry that a shrinker or a sweep has marked, if one is still idle and spare.
@@ -95,7 +83,7 @@ impl<S: Stock> Ledger<S> {
             token
         });
         if let Some(token) = victim {
-            self.doom(token);
+            self.mark_for_free(token);
         }
     }
 
@@ -107,7 +95,7 @@ impl<S: Stock> Ledger<S> {
         for bin in self.bins() {
             let mut idle = bin.depot.len();
             if bin.sealed.is_none() {
-                idle += bin.shelf.magazines.estimate();
+                idle += bin.free_list.magazines.estimate();
             }
             let spare = idle.min(bin.above_floor()).saturating_sub(bin.unwanted);
             let spare = spare.min(allowed - found);
@@ -123,45 +111,45 @@ impl<S: Stock> Ledger<S> {
         let wanted = !self.sweeping && pool.limits.idle_msecs > 0 && self.live > pool.limits.min;
         if wanted && self.bins().any(|bin| bin.above_floor() > 0) {
             self.sweeping = true;
-            pool.sweeper.schedule_in(pool.limits.idle_msecs);
+            pool.idle_work.schedule_in(pool.limits.idle_msecs);
         }
     }
 }
 
-impl<S: Stock> Shelf<S> {
-    /// Makes the entry for which [`Ledger::reserve`] kept room.
+impl<S: PoolOps> FreeList<S> {
+    /// Makes the entry for which [`PoolState::reserve`] kept room.
     ///
     /// Making may use the label's hardware, so a release of the shelf waits for it.
     pub(super) fn make_reserved(self: &Arc<Self>, flags: Flags) -> Result {
         let pool = &*self.pool;
-        let made = Token::make(self, flags);
-        let mut ledger = pool.ledger.lock();
-        ledger.in_transit -= 1;
-        ledger.making -= 1;
-        if ledger.making == 0 {
+        let made = OwnedEntry::make(self, flags);
+        let mut state = pool.state.lock();
+        state.in_transit -= 1;
+        state.making -= 1;
+        if state.making == 0 {
             pool.made.notify_all();
         }
         let (token, listed) = made?;
-        let bin = ledger.bin(self).ok_or(ENODEV)?;
-        bin.enrol(listed);
+        let bin = state.bin(self).ok_or(ENODEV)?;
+        bin.add(listed);
         bin.depot.push(token);
         bin.wanted = bin.wanted.saturating_sub(1);
-        ledger.live += 1;
-        ledger.watch_idle(pool);
-        ledger.serve();
+        state.live += 1;
+        state.watch_idle(pool);
+        state.serve();
         Ok(())
     }
 }
 
-impl<S: Stock> Pool<S> {
+impl<S: PoolOps> Pool<S> {
     /// Retires one doomed entry, if there is one. The caller holds `upkeep`.
     pub(super) fn retire_one(&self) -> bool {
-        let doomed = self.ledger.lock().doomed.pop();
+        let doomed = self.state.lock().doomed.pop();
         let Some(token) = doomed else { return false };
-        self.stock
-            .retire(&token.entry().item, token.shelf().label());
+        self.ops
+            .destroy(&token.entry().item, token.free_list().class());
         drop(token);
-        self.ledger.lock().in_transit -= 1;
+        self.state.lock().in_transit -= 1;
         kernel::task::might_sleep();
         true
     }
@@ -169,7 +157,7 @@ impl<S: Stock> Pool<S> {
     /// Returns once every entry discarded before the call has been retired. Sleeps.
     pub(crate) fn reap(&self) {
         let _upkeep = self.upkeep.lock();
-        let _no_io = NoIo::enter();
+        let _no_io = NoIo::new();
         while self.retire_one() {}
     }
 
@@ -177,19 +165,19 @@ impl<S: Stock> Pool<S> {
     pub(super) fn keep(&self) {
         loop {
             let _upkeep = self.upkeep.lock();
-            let _no_io = NoIo::enter();
-            self.ledger.lock().trim(self);
+            let _no_io = NoIo::new();
+            self.state.lock().trim(self);
             if self.retire_one() {
                 continue;
             }
-            let mut ledger = self.ledger.lock();
-            let Some(shelf) = ledger.neediest(self) else {
+            let mut state = self.state.lock();
+            let Some(free_list) = state.neediest(self) else {
                 return;
             };
             // Without room, memory is short, or a get is making the last entry and may yet fail to.
-            let room = ledger.reserve_growth(self);
-            drop(ledger);
-            if !room || shelf.make_reserved(GFP_KERNEL | __GFP_NOWARN).is_err() {
+            let room = state.reserve_growth(self);
+            drop(state);
+            if !room || free_list.make_reserved(GFP_KERNEL | __GFP_NOWARN).is_err() {
                 return self.back_off();
             }
         }
@@ -197,42 +185,42 @@ impl<S: Stock> Pool<S> {
 
     /// Drops the orders that nobody waits for, and tries the others later.
     fn back_off(&self) {
-        let mut ledger = self.ledger.lock();
-        if !ledger.queue.has_waiting() && ledger.making == 0 {
-            ledger.bins().for_each(|bin| bin.wanted = 0);
+        let mut state = self.state.lock();
+        if !state.queue.has_waiting() && state.making == 0 {
+            state.bins().for_each(|bin| bin.wanted = 0);
         }
-        self.keeper.schedule_in(RETRY_MSECS);
+        self.resize_work.schedule_in(RETRY_MSECS);
     }
 
     /// The sweeper's job: marks the entries that nobody has needed since its last run.
     pub(super) fn sweep(&self) {
-        let mut ledger = self.ledger.lock();
-        for bin in ledger.bins() {
+        let mut state = self.state.lock();
+        for bin in state.bins() {
             let gets = bin.gets();
             let unused = core::mem::replace(&mut bin.gets_at_sweep, gets) == gets;
             let low_water = core::mem::replace(&mut bin.low_water, bin.depot.len());
             // Lending shows only in the depot, so an unused shelf gives up just its magazines.
             let cached = match bin.sealed {
-                None if unused => bin.shelf.magazines.count(),
+                None if unused => bin.free_list.magazines.count(),
                 _ => 0,
             };
             bin.unwanted = (low_water + cached).min(bin.above_floor());
         }
-        ledger.sweeping = false;
-        ledger.watch_idle(self);
-        self.keeper.schedule();
+        state.sweeping = false;
+        state.watch_idle(self);
+        self.resize_work.schedule();
     }
 }
 
-impl<S: Stock> Shrink for Pool<S> {
+impl<S: PoolOps> Shrink for Pool<S> {
     fn count(&self) -> usize {
-        self.ledger.lock().surplus(self, 0)
+        self.state.lock().surplus(self, 0)
     }
 
     fn scan(&self, count: usize) -> usize {
-        let marked = self.ledger.lock().surplus(self, count).min(count);
+        let marked = self.state.lock().surplus(self, count).min(count);
         if marked > 0 {
-            self.keeper.schedule();
+            self.resize_work.schedule();
         }
         marked
     }

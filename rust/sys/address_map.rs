@@ -5,7 +5,7 @@
 //! Keys sit in the table itself and no part of the table moves, so only the objects need RCU. A key
 //! whose bucket is full goes to the next level, which is four times as large.
 
-use super::slot::Slot;
+use super::atomic_ptr::AtomicPtr;
 use core::{
     alloc::Layout,
     marker::PhantomData,
@@ -23,8 +23,8 @@ const FIRST_BITS: usize = 6;
 
 /// Null in both words when vacant. The key is set first and cleared last.
 struct Pair {
-    key: Slot,
-    value: Slot,
+    key: AtomicPtr,
+    value: AtomicPtr,
 }
 
 /// One cache line.
@@ -51,14 +51,14 @@ pub(crate) fn synchronize_expedited() {
 /// - A level is null, or owns `1 << bits(level)` buckets from `KVmalloc`.
 /// - A value is null, or owns a raw `Arc<T>`.
 pub(crate) struct AddressMap<T> {
-    levels: [Slot; LEVELS],
+    levels: [AtomicPtr; LEVELS],
     _values: PhantomData<Arc<T>>,
 }
 
 impl<T> AddressMap<T> {
     pub(crate) const fn new() -> Self {
         Self {
-            levels: [const { Slot::new(null_mut()) }; LEVELS],
+            levels: [const { AtomicPtr::new(null_mut()) }; LEVELS],
             _values: PhantomData,
         }
     }
@@ -67,7 +67,7 @@ impl<T> AddressMap<T> {
     fn bucket(&self, level: usize, key: NonNull<c_void>) -> Option<&Bucket> {
         // 2^64 over the golden ratio, which spreads evenly spaced addresses well.
         const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
-        let buckets = NonNull::new(self.levels.get(level)?.peek())?.cast::<Bucket>();
+        let buckets = NonNull::new(self.levels.get(level)?.read())?.cast::<Bucket>();
         let index = (key.addr().get() as u64).wrapping_mul(SPREAD) >> (64 - bits(level));
         // SAFETY: The index has as many bits as the level, which lasts until `free`.
         Some(unsafe { buckets.add(index as usize).as_ref() })
@@ -82,7 +82,7 @@ impl<T> AddressMap<T> {
     ) -> Option<R> {
         for level in 0..LEVELS {
             for pair in self.bucket(level, key)? {
-                if pair.key.peek() == key.as_ptr() {
+                if pair.key.read() == key.as_ptr() {
                     if let Some(answer) = ask(pair) {
                         return Some(answer);
                     }
@@ -107,18 +107,18 @@ impl<T> AddressMap<T> {
     ) -> Option<R> {
         self.search(key, |pair| {
             // SAFETY: The pair had a reference to the object within this read section.
-            ask(unsafe { pair.value.peek().cast::<T>().as_ref() }?)
+            ask(unsafe { pair.value.read().cast::<T>().as_ref() }?)
         })
     }
 
     /// Sleeps.
     pub(crate) fn insert(&self, key: NonNull<c_void>, value: Arc<T>) -> Result {
-        let claim = |pair: &&Pair| pair.key.replace(null_mut(), key.as_ptr()).is_some();
+        let claim = |pair: &&Pair| pair.key.cmpxchg(null_mut(), key.as_ptr()).is_some();
         for level in 0..LEVELS {
             self.provide(level)?;
             if let Some(pair) = self.bucket(level, key).into_iter().flatten().find(claim) {
                 // INVARIANT: The value owns the reference.
-                pair.value.swap(Arc::into_raw(value).cast_mut().cast());
+                pair.value.xchg(Arc::into_raw(value).cast_mut().cast());
                 return Ok(());
             }
         }
@@ -136,11 +136,11 @@ impl<T> AddressMap<T> {
         wanted: impl Fn(&T) -> bool,
     ) -> Option<Arc<T>> {
         self.search(key, |pair| {
-            let value = NonNull::new(pair.value.peek())?;
+            let value = NonNull::new(pair.value.read())?;
             // SAFETY: The pair had a reference to the object within this read section.
             wanted(unsafe { value.cast().as_ref() }).then_some(())?;
-            pair.value.replace(value.as_ptr(), null_mut())?;
-            pair.key.swap(null_mut());
+            pair.value.cmpxchg(value.as_ptr(), null_mut())?;
+            pair.key.xchg(null_mut());
             // SAFETY: The value owned this reference, and the exchange made it ours.
             Some(unsafe { Arc::from_raw(value.as_ptr().cast_const().cast()) })
         })
@@ -148,11 +148,11 @@ impl<T> AddressMap<T> {
 
     fn provide(&self, level: usize) -> Result {
         let slot = self.levels.get(level).ok_or(ENOSPC)?;
-        if slot.peek().is_null() {
+        if slot.read().is_null() {
             let layout = layout(level)?;
             let buckets = KVmalloc::alloc(layout, GFP_KERNEL | __GFP_ZERO, NumaNode::NO_NODE)?;
             // INVARIANT: Zeroes are vacant pairs.
-            if slot.replace(null_mut(), buckets.as_ptr().cast()).is_none() {
+            if slot.cmpxchg(null_mut(), buckets.as_ptr().cast()).is_none() {
                 // SAFETY: Another thread was first, so the allocation is still ours.
                 unsafe { KVmalloc::free(buckets.cast(), layout) };
             }
@@ -168,7 +168,7 @@ impl<T> AddressMap<T> {
     pub(crate) unsafe fn free(&self) {
         for (level, slot) in self.levels.iter().enumerate() {
             if let (Some(buckets), Ok(layout)) =
-                (NonNull::new(slot.swap(null_mut())), layout(level))
+                (NonNull::new(slot.xchg(null_mut())), layout(level))
             {
                 // SAFETY: The level owned this allocation, and nobody is looking at it.
                 unsafe { KVmalloc::free(buckets.cast(), layout) };

@@ -2,7 +2,7 @@
 
 //! The calling process's address space, and hearing of changes to it.
 
-use super::{cpu, log::explain, span::Span};
+use super::{addr_range::AddrRange, cpu, log::log_err};
 use crate::bindings;
 use kernel::{
     error::to_result,
@@ -14,9 +14,9 @@ use kernel::{
 
 /// Names an address space without holding it, and so only while something else does.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct SpaceId(usize);
+pub(crate) struct MmId(usize);
 
-impl SpaceId {
+impl MmId {
     pub(crate) const KERNEL: Self = Self(0);
 
     #[inline]
@@ -45,13 +45,13 @@ pub(super) fn current_mm(task: &CurrentTask) -> Result<&MmWithUser> {
     task.mm().ok_or(ESRCH)
 }
 
-/// Fails with `EFAULT` if `span` of the calling process has a hole, and with `EACCES` if a mapping
+/// Fails with `EFAULT` if `range` of the calling process has a hole, and with `EACCES` if a mapping
 /// there lacks the rights. Sleeps.
-pub(crate) fn check_mapped(span: Span, write: bool) -> Result {
+pub(crate) fn check_mapped(range: AddrRange, write: bool) -> Result {
     let task = current!();
     let needed = if write { flags::WRITE } else { flags::READ };
-    let (mappings, mut address) = (current_mm(task)?.mmap_read_lock(), span.start());
-    while address <= span.last() {
+    let (mappings, mut address) = (current_mm(task)?.mmap_read_lock(), range.start());
+    while address <= range.last() {
         match mappings.vma_lookup(address) {
             None => return Err(EFAULT),
             Some(vma) if vma.flags() & needed == 0 => return Err(EACCES),
@@ -61,18 +61,18 @@ pub(crate) fn check_mapped(span: Span, write: bool) -> Result {
     Ok(())
 }
 
-/// Tells why the calling process's `span` gave `EFAULT`: that again for a hole or for memory that
+/// Tells why the calling process's `range` gave `EFAULT`: that again for a hole or for memory that
 /// cannot be pinned, and `EACCES` for a mapping without the rights.
 #[cold]
-pub(crate) fn explain_fault(span: Span, write: bool) -> Error {
-    check_mapped(span, write).err().unwrap_or_else(|| {
+pub(crate) fn classify_fault(range: AddrRange, write: bool) -> Error {
+    check_mapped(range, write).err().unwrap_or_else(|| {
         let why = "is past the end of its file, or of a kind that cannot be pinned for long";
-        explain(EFAULT, fmt!("user memory {}", why))
+        log_err!(EFAULT, "user memory {}", why)
     })
 }
 
-/// What a [`Watch`] tells.
-pub(crate) trait Changed: Send + Sync {
+/// What a [`IntervalNotifier`] tells.
+pub(crate) trait IntervalOps: Send + Sync {
     /// Pages of the span are about to be unmapped, replaced or protected, or the process is ending.
     ///
     /// This runs inside the memory allocator and under spinlocks: it must not allocate or sleep.
@@ -85,37 +85,37 @@ struct Subscription<T> {
     target: T,
 }
 
-/// An MMU notifier on a span. It keeps its [`SpaceId`] from naming another address space.
+/// An MMU notifier on a span. It keeps its [`MmId`] from naming another address space.
 ///
-/// Pages that are pinned after [`Watch::new`] are the ones that the process sees, until `changed`
+/// Pages that are pinned after [`IntervalNotifier::new`] are the ones that the process sees, until `changed`
 /// is first called. The pinning itself may cause that call. Dropping a watch sleeps, and must not
 /// happen in reclaim or under a lock that `changed` takes.
 ///
 /// # Invariants
 ///
 /// The notifier is inserted.
-pub(crate) struct Watch<T>(Pin<KBox<Subscription<T>>>);
+pub(crate) struct IntervalNotifier<T>(Pin<KBox<Subscription<T>>>);
 
 // SAFETY: Any thread may remove a notifier.
-unsafe impl<T: Send> Send for Watch<T> {}
+unsafe impl<T: Send> Send for IntervalNotifier<T> {}
 
-impl<T: Changed> Watch<T> {
+impl<T: IntervalOps> IntervalNotifier<T> {
     const OPS: &bindings::mmu_interval_notifier_ops = &bindings::mmu_interval_notifier_ops {
         invalidate: Some(Self::invalidate),
         invalidate_start: None,
         invalidate_finish: None,
     };
 
-    /// Watches `span` of the calling process. Sleeps.
-    pub(crate) fn new(span: Span, target: T) -> Result<Self> {
+    /// Watches `range` of the calling process. Sleeps.
+    pub(crate) fn new(range: AddrRange, target: T) -> Result<Self> {
         // Pinning would strip a tag, and changes are reported without one.
         // SAFETY: The helper only computes.
-        if unsafe { bindings::ibal_helper_untagged_addr(span.start()) } != span.start() {
-            return Err(explain(EFAULT, fmt!("a user address has a tag")));
+        if unsafe { bindings::ibal_helper_untagged_addr(range.start()) } != range.start() {
+            return Err(log_err!(EFAULT, "a user address has a tag"));
         }
         let notifier = Opaque::zeroed();
         let subscription = KBox::pin(Subscription { notifier, target }, GFP_KERNEL)?;
-        let (task, span) = (current!(), span.whole_pages());
+        let (task, range) = (current!(), range.whole_pages());
         let mm = current_mm(task)?.as_raw();
         let notifier = (&raw const *subscription).cast_mut().cast();
         // SAFETY: The notifier is the first field, and stays in place until `drop` removes it. The
@@ -124,8 +124,8 @@ impl<T: Changed> Watch<T> {
             bindings::mmu_interval_notifier_insert(
                 notifier,
                 mm,
-                span.start(),
-                span.size(),
+                range.start(),
+                range.size(),
                 Self::OPS,
             )
         })?;
@@ -142,7 +142,7 @@ impl<T: Changed> Watch<T> {
 
     /// # Safety
     ///
-    /// `notifier` is that of a live `Watch<T>`.
+    /// `notifier` is that of a live `IntervalNotifier<T>`.
     unsafe extern "C" fn invalidate(
         notifier: *mut bindings::mmu_interval_notifier,
         _range: *const bindings::mmu_notifier_range,
@@ -158,7 +158,7 @@ impl<T: Changed> Watch<T> {
     }
 }
 
-impl<T> Drop for Watch<T> {
+impl<T> Drop for IntervalNotifier<T> {
     fn drop(&mut self) {
         // SAFETY: By the invariant.
         unsafe { bindings::mmu_interval_notifier_remove(self.0.notifier.get()) };

@@ -104,12 +104,12 @@ impl ClientThreads {
     pub(crate) fn shared() -> Self {
         let slot = &SLOTS[SHARED];
         slot.users.add(1, Relaxed);
-        // INVARIANT: `Lanes` has called `open_shared`.
+        // INVARIANT: `Workqueues` has called `open_shared`.
         Self(slot)
     }
 
     fn set(&self) -> &'static PoolSet {
-        // SAFETY: By the invariant the slot is filled, and it stays so for as long as `Lanes`.
+        // SAFETY: By the invariant the slot is filled, and it stays so for as long as `Workqueues`.
         unsafe { &*self.0.set.load(Acquire) }
     }
 

@@ -2,7 +2,7 @@
 
 //! Who is running. The addresses only tell tasks and work items apart.
 
-use super::{cpu, log::explain};
+use super::{cpu, log::log_err};
 use crate::bindings;
 use kernel::{prelude::*, task::might_sleep};
 
@@ -21,7 +21,7 @@ pub(crate) fn work() -> usize {
 pub(crate) fn may_wait() -> Result {
     // SAFETY: It only reads the preemption count.
     if !unsafe { bindings::ibal_helper_in_task() } {
-        return Err(explain(EDEADLK, fmt!("an interrupt cannot wait")));
+        return Err(log_err!(EDEADLK, "an interrupt cannot wait"));
     }
     might_sleep();
     Ok(())

@@ -2,7 +2,7 @@
 
 //! The kernel's interval trees, for a fixed number of members that are known by their indices.
 
-use super::memory::AnyVec;
+use super::memory::LargeVec;
 use crate::bindings;
 use core::ptr::NonNull;
 use kernel::{
@@ -13,7 +13,7 @@ use kernel::{
 
 type Root = Opaque<bindings::rb_root_cached>;
 
-/// The memory for a tree that [`Intervals::insert`] may have to start.
+/// The memory for a tree that [`IntervalTrees::insert`] may have to start.
 pub(crate) struct Seed<K>(RBTreeNodeReservation<K, Root>);
 
 impl<K> Seed<K> {
@@ -22,32 +22,32 @@ impl<K> Seed<K> {
     }
 }
 
-/// One tree for each key in use. Nothing but [`Intervals::new`] allocates.
+/// One tree for each key in use. Nothing but [`IntervalTrees::new`] allocates.
 ///
 /// # Invariants
 ///
 /// A node is linked into the tree of a key just if its entry in `keys` is that key. No tree is
 /// empty. `nodes` is never reallocated, and nothing points to a root, which may therefore move.
-pub(crate) struct Intervals<K> {
-    nodes: AnyVec<Opaque<bindings::interval_tree_node>>,
-    keys: AnyVec<Option<K>>,
+pub(crate) struct IntervalTrees<K> {
+    nodes: LargeVec<Opaque<bindings::interval_tree_node>>,
+    keys: LargeVec<Option<K>>,
     roots: RBTree<K, Root>,
 }
 
 // SAFETY: The pointers lead only into `nodes`, which moves with them.
-unsafe impl<K: Send> Send for Intervals<K> {}
+unsafe impl<K: Send> Send for IntervalTrees<K> {}
 
-impl<K> Unpin for Intervals<K> {}
+impl<K> Unpin for IntervalTrees<K> {}
 
-impl<K: Ord + Copy> Intervals<K> {
+impl<K: Ord + Copy> IntervalTrees<K> {
     pub(crate) fn new(members: usize) -> Result<Self> {
-        let mut nodes = AnyVec::with_capacity(members, GFP_KERNEL)?;
+        let mut nodes = LargeVec::with_capacity(members, GFP_KERNEL)?;
         for _ in 0..members {
             nodes.push_within_capacity(Opaque::zeroed())?;
         }
         Ok(Self {
             nodes,
-            keys: AnyVec::from_elem(None, members, GFP_KERNEL)?,
+            keys: LargeVec::from_elem(None, members, GFP_KERNEL)?,
             roots: RBTree::new(),
         })
     }

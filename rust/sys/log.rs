@@ -5,9 +5,16 @@
 use crate::bindings;
 use kernel::{fmt, prelude::*};
 
-/// Logs `why`, rate-limited, and returns `error`. For errnos that do not name their cause.
+/// Logs a rate-limited warning, and evaluates to `$error`. For errnos that do not name their cause.
+macro_rules! log_err {
+($error:expr, $($why:tt)+) => {
+$crate::sys::log::warn_ratelimited($error, kernel::prelude::fmt!($($why)+))
+};
+}
+pub(crate) use log_err;
+
 #[cold]
-pub(crate) fn explain(error: Error, why: fmt::Arguments<'_>) -> Error {
+pub(crate) fn warn_ratelimited(error: Error, why: fmt::Arguments<'_>) -> Error {
     // SAFETY: The helper has no preconditions.
     if unsafe { bindings::ibal_helper_ratelimit() } != 0 {
         pr_warn!("{} ({:?})\n", why, error);

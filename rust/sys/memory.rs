@@ -23,7 +23,7 @@ pub(crate) const MIN_VMALLOC: usize = size_of::<*const ()>();
 ///
 /// `start` is a non-empty allocation from `Kmalloc` or `KVmalloc`, or one of at least
 /// [`MIN_VMALLOC`] bytes from `Vmalloc`, and is given up.
-pub(crate) unsafe fn free_anywhere(start: NonNull<u8>) {
+pub(crate) unsafe fn kvfree_atomic(start: NonNull<u8>) {
     // SAFETY: By this function's contract.
     unsafe { bindings::kvfree_atomic(start.as_ptr().cast()) }
 }
@@ -34,14 +34,14 @@ pub(crate) fn leak_on_purpose<T: 'static>(value: Arc<T>) {
     unsafe { bindings::ibal_helper_kmemleak_not_leak(value.into_foreign()) }
 }
 
-/// `KVmalloc`, with a `free` that does not sleep. It refuses what [`reclaim::afford`] does.
-pub(crate) struct Anywhere;
+/// `KVmalloc`, with a `free` that does not sleep. It refuses what [`reclaim::check_mem_available`] does.
+pub(crate) struct KVmallocAtomicFree;
 
 /// A vector of any size that may be dropped anywhere.
-pub(crate) type AnyVec<T> = Vec<T, Anywhere>;
+pub(crate) type LargeVec<T> = Vec<T, KVmallocAtomicFree>;
 
-// SAFETY: `KVmalloc` does the allocating, and `free_anywhere` frees whatever that returns.
-unsafe impl Allocator for Anywhere {
+// SAFETY: `KVmalloc` does the allocating, and `kvfree_atomic` frees whatever that returns.
+unsafe impl Allocator for KVmallocAtomicFree {
     const MIN_ALIGN: usize = KVmalloc::MIN_ALIGN;
 
     unsafe fn realloc(
@@ -51,7 +51,7 @@ unsafe impl Allocator for Anywhere {
         flags: Flags,
         nid: NumaNode,
     ) -> Result<NonNull<[u8]>, AllocError> {
-        reclaim::afford(layout.size()).map_err(|_| AllocError)?;
+        reclaim::check_mem_available(layout.size()).map_err(|_| AllocError)?;
         let flags = flags | __GFP_NOWARN;
         // `kvmalloc` falls back on `vmalloc`, which crashes in a hard interrupt.
         if ptr.is_none() && flags.contains(GFP_ATOMIC) {
@@ -65,7 +65,7 @@ unsafe impl Allocator for Anywhere {
     unsafe fn free(ptr: NonNull<u8>, layout: Layout) {
         if layout.size() != 0 {
             // SAFETY: The allocation is non-empty and from `KVmalloc`, and the caller gives it up.
-            unsafe { free_anywhere(ptr) }
+            unsafe { kvfree_atomic(ptr) }
         }
     }
 }

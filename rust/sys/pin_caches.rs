@@ -5,7 +5,7 @@
 //! A process has one locked-memory limit, whichever clients and devices its pins are for. So
 //! whoever runs into that limit asks all of them for room.
 
-use super::address_space::SpaceId;
+use super::address_space::MmId;
 use kernel::{
     prelude::*,
     rbtree::{RBTree, RBTreeNode},
@@ -15,10 +15,10 @@ use kernel::{
 /// Both calls sleep, and may also come after [`remove`].
 pub(crate) trait PinCache: Send + Sync {
     /// Waits until the entries of `space` that nobody uses are either idle or unpinned.
-    fn settle(&self, space: SpaceId);
+    fn settle(&self, space: MmId);
 
     /// Unpins an idle entry of `space`, and returns whether there was one.
-    fn unpin_one(&self, space: SpaceId) -> bool;
+    fn unpin_one(&self, space: MmId) -> bool;
 }
 
 global_lock! {

@@ -3,12 +3,12 @@
 //! Long-term pins on user memory, and their charge to the locked-memory limit.
 
 use super::{
-    address_space::{current_mm, explain_fault, SpaceId},
-    frame::Frame,
-    memory::AnyVec,
+    addr_range::AddrRange,
+    address_space::{classify_fault, current_mm, MmId},
+    memory::LargeVec,
+    page::PagePtr,
     pin_caches,
     reclaim::{self, Budget},
-    span::Span,
 };
 use crate::bindings;
 use kernel::{
@@ -41,22 +41,22 @@ pub(crate) fn check_allowance(pages: i64) -> Result {
     allowed.then_some(()).ok_or(EDQUOT)
 }
 
-/// Makes room for `span` under the limit of the calling process, as [`unpin_idle`] does.
-pub(crate) fn make_room(span: Span, write: bool) -> Result {
+/// Makes room for `range` under the limit of the calling process, as [`unpin_idle`] does.
+pub(crate) fn make_room(range: AddrRange, write: bool) -> Result {
     let task = current!();
     let pinned = pinned_pages(current_mm(task)?);
-    let fits = || check_allowance(pinned.load(Relaxed).saturating_add(span.pages() as i64));
-    fits().or_else(|_| unpin_idle(span, write, &fits))
+    let fits = || check_allowance(pinned.load(Relaxed).saturating_add(range.pages() as i64));
+    fits().or_else(|_| unpin_idle(range, write, &fits))
 }
 
-/// Has the caches give up idle entries of the calling process in turn, until `span` `fits`. Sleeps.
+/// Has the caches give up idle entries of the calling process in turn, until `range` `fits`. Sleeps.
 ///
 /// Fails with `EDQUOT` if they have too few. No entry goes for a span that could not be pinned.
 #[cold]
-fn unpin_idle(span: Span, write: bool, fits: &dyn Fn() -> Result) -> Result {
-    check_allowance(span.pages() as i64)?;
-    check_pinnable(span, write)?;
-    let space = SpaceId::current()?;
+fn unpin_idle(range: AddrRange, write: bool, fits: &dyn Fn() -> Result) -> Result {
+    check_allowance(range.pages() as i64)?;
+    check_pinnable(range, write)?;
+    let space = MmId::current()?;
     loop {
         let mut unpinned = false;
         for cache in pin_caches::all() {
@@ -72,29 +72,29 @@ fn unpin_idle(span: Span, write: bool, fits: &dyn Fn() -> Result) -> Result {
     }
 }
 
-/// Pins `span` for a moment. Sleeps. Fails like [`UserPages::pin`], but does not look at the limit.
-pub(crate) fn check_pinnable(span: Span, write: bool) -> Result {
-    Pins::take(span, write).map(drop)
+/// Pins `range` for a moment. Sleeps. Fails like [`UserPages::pin`], but does not look at the limit.
+pub(crate) fn check_pinnable(range: AddrRange, write: bool) -> Result {
+    Pins::take(range, write).map(drop)
 }
 
-/// Fails with `E2BIG` if the machine has less memory than `span`.
-pub(crate) fn check_size(span: Span) -> Result {
-    let fits = span.pages() <= reclaim::total_pages();
+/// Fails with `E2BIG` if the machine has less memory than `range`.
+pub(crate) fn check_size(range: AddrRange) -> Result {
+    let fits = range.pages() <= reclaim::total_pages();
     fits.then_some(()).ok_or(E2BIG)
 }
 
-fn is_large(span: Span) -> bool {
-    reclaim::afford(span.size()).is_err()
+fn is_large(range: AddrRange) -> bool {
+    reclaim::check_mem_available(range.size()).is_err()
 }
 
-/// Fails with `ENOMEM` if `span` is so much larger than all that the calling process, and the file
+/// Fails with `ENOMEM` if `range` is so much larger than all that the calling process, and the file
 /// that it maps there, have in memory that the rest cannot be faulted in.
-fn check_absent(span: Span) -> Result {
+fn check_absent(range: AddrRange) -> Result {
     let task = current!();
     let mm = current_mm(task)?;
     let mappings = mm.mmap_read_lock();
     // Huge pages are set aside beforehand, and a hole is for the pin to report.
-    let vma = mappings.vma_lookup(span.start());
+    let vma = mappings.vma_lookup(range.start());
     let Some(vma) = vma.filter(|vma| vma.flags() & HUGETLB == 0) else {
         return Ok(());
     };
@@ -106,15 +106,15 @@ fn check_absent(span: Span) -> Result {
         // SAFETY: The mapping holds its file.
         present += unsafe { bindings::ibal_helper_file_cached_pages(file) };
     }
-    reclaim::afford(span.pages().saturating_sub(present) * PAGE_SIZE)
+    reclaim::check_mem_available(range.pages().saturating_sub(present) * PAGE_SIZE)
 }
 
-/// Faults a large `span` in ahead of a provider, which would go on until the OOM killer came.
+/// Faults a large `range` in ahead of a provider, which would go on until the OOM killer came.
 ///
 /// Sleeps. Fails like [`UserPages::pin`].
-pub(crate) fn prepare_for_provider(span: Span, write: bool) -> Result {
-    match is_large(span) {
-        true => check_pinnable(span, write),
+pub(crate) fn prepare_for_provider(range: AddrRange, write: bool) -> Result {
+    match is_large(range) {
+        true => check_pinnable(range, write),
         false => Ok(()),
     }
 }
@@ -123,31 +123,31 @@ pub(crate) fn prepare_for_provider(span: Span, write: bool) -> Result {
 ///
 /// Each of `frames` is pinned once, for writing if `write`.
 struct Pins {
-    frames: AnyVec<Frame>,
+    frames: LargeVec<PagePtr>,
     write: bool,
 }
 
 impl Pins {
-    fn take(span: Span, write: bool) -> Result<Self> {
-        if is_large(span) {
-            check_absent(span)?;
+    fn take(range: AddrRange, write: bool) -> Result<Self> {
+        if is_large(range) {
+            check_absent(range)?;
         }
-        let budget = Budget::new(span.size());
-        let frames = AnyVec::with_capacity(span.pages(), GFP_KERNEL)?;
+        let budget = Budget::new(range.size());
+        let frames = LargeVec::with_capacity(range.pages(), GFP_KERNEL)?;
         let mut pins = Self { frames, write };
         let flags = bindings::FOLL_LONGTERM | if write { bindings::FOLL_WRITE } else { 0 };
-        while pins.frames.len() < span.pages() {
+        while pins.frames.len() < range.pages() {
             budget.check()?;
             let done = pins.frames.len();
-            let start = span.whole_pages().start() + done * PAGE_SIZE;
-            let count = (span.pages() - done).min(CHUNK) as c_int;
+            let start = range.whole_pages().start() + done * PAGE_SIZE;
+            let count = (range.pages() - done).min(CHUNK) as c_int;
             let into = pins.frames.spare_capacity_mut().as_mut_ptr().cast();
             // SAFETY: There is room for `count` more frames, each of which is a page pointer.
             match unsafe { bindings::pin_user_pages_fast(start, count, flags, into) } {
                 // SAFETY: That many were written, and they are pinned.
                 got @ 1.. => unsafe { pins.frames.inc_len(got as usize) },
                 errno if errno == 0 || errno == EFAULT.to_errno() => {
-                    return Err(explain_fault(span, write));
+                    return Err(classify_fault(range, write));
                 }
                 errno => return Err(Error::from_errno(errno)),
             }
@@ -189,26 +189,26 @@ pub(crate) struct UserPages {
 }
 
 impl UserPages {
-    /// Pins `span` of the calling process. Sleeps.
+    /// Pins `range` of the calling process. Sleeps.
     ///
     /// Fails with `ESRCH`, `E2BIG`, `EDQUOT`, `EFAULT`, `EACCES`, `EINTR` or `ENOMEM`.
-    pub(crate) fn pin(span: Span, write: bool) -> Result<Self> {
-        check_size(span)?;
+    pub(crate) fn pin(range: AddrRange, write: bool) -> Result<Self> {
+        check_size(range)?;
         let mm = ARef::from(&**current_mm(current!())?);
-        let pages = span.pages() as i64;
+        let pages = range.pages() as i64;
         let before = pinned_pages(&mm).fetch_add(pages, Relaxed);
         let charge = Charge { mm, pages };
         let fits = || check_allowance(pinned_pages(&charge.mm).load(Relaxed));
         check_allowance(before.saturating_add(pages))
-            .or_else(|_| unpin_idle(span, write, &fits))?;
+            .or_else(|_| unpin_idle(range, write, &fits))?;
         Ok(Self {
-            pins: Pins::take(span, write)?,
+            pins: Pins::take(range, write)?,
             charge,
             other_payers: Atomic::new(0),
         })
     }
 
-    pub(crate) fn frames(&self) -> &[Frame] {
+    pub(crate) fn frames(&self) -> &[PagePtr] {
         &self.pins.frames
     }
 
@@ -216,13 +216,13 @@ impl UserPages {
         self.pins.write
     }
 
-    pub(crate) fn space(&self) -> SpaceId {
-        SpaceId::of(&self.charge.mm)
+    pub(crate) fn space(&self) -> MmId {
+        MmId::of(&self.charge.mm)
     }
 
-    /// Whether `span` of the calling process has these very pages now, with the rights. Sleeps.
-    pub(crate) fn are_at(&self, span: Span, write: bool) -> Result<bool> {
-        match Pins::take(span, write) {
+    /// Whether `range` of the calling process has these very pages now, with the rights. Sleeps.
+    pub(crate) fn are_at(&self, range: AddrRange, write: bool) -> Result<bool> {
+        match Pins::take(range, write) {
             Ok(now) => Ok(now.frames[..] == self.pins.frames[..]),
             Err(error) if error == EFAULT || error == EACCES => Ok(false),
             Err(error) => Err(error),

@@ -3,8 +3,8 @@
 //! One value on its way from a callback to a task that sleeps for it.
 
 use super::{
+    completion::{msecs, Completion, Timeout},
     context,
-    event::{msecs, Event, Patience},
 };
 use kernel::{
     prelude::*,
@@ -17,7 +17,7 @@ struct Shared<T> {
     #[pin]
     value: SpinLockIrq<Option<T>>,
     #[pin]
-    settled: Event,
+    settled: Completion,
 }
 
 /// Generic code is compiled into each ULP, which would give the one class a name in each of them.
@@ -49,7 +49,7 @@ impl<T: Unpin> Promise<T> {
 
 impl<T> Drop for Promise<T> {
     fn drop(&mut self) {
-        self.0.settled.signal();
+        self.0.settled.complete();
     }
 }
 
@@ -59,7 +59,7 @@ impl<T: Unpin> Pending<T> {
         let (name, class) = lock_class();
         let shared = pin_init!(Shared {
             value <- SpinLockIrq::new(None, name, class),
-            settled <- Event::new(),
+            settled <- Completion::new(),
         });
         let shared = Arc::pin_init(shared, GFP_KERNEL)?;
         Ok((Promise(shared.clone()), Self(shared)))
@@ -71,8 +71,8 @@ impl<T: Unpin> Pending<T> {
     /// A callback must not wait for another of the same CQ or agent, since those never overlap.
     pub fn wait(self, timeout: Option<Delta>) -> Result<T> {
         context::may_wait()?;
-        let mut patience = Patience::new(timeout.map(msecs));
-        self.0.settled.wait_killable(&mut patience)?;
+        let mut timeout = Timeout::new(timeout.map(msecs));
+        self.0.settled.wait_killable(&mut timeout)?;
         self.0.value.lock().take().ok_or(ECANCELED)
     }
 }

@@ -10,7 +10,7 @@ use kernel::{page::PAGE_SIZE, prelude::*, types::NotThreadSafe};
 pub(crate) struct NoIo(c_uint, NotThreadSafe);
 
 impl NoIo {
-    pub(crate) fn enter() -> Self {
+    pub(crate) fn new() -> Self {
         // SAFETY: It only sets a flag of the current task.
         let flags = unsafe { bindings::ibal_helper_memalloc_noio_save() };
         Self(flags, NotThreadSafe)
@@ -39,21 +39,21 @@ pub(crate) fn total_pages() -> usize {
     unsafe { bindings::ibal_helper_totalram_pages() }
 }
 
-/// Whether [`afford`] could grant `bytes` on this machine, if nothing else used memory.
-pub(crate) fn is_conceivable(bytes: usize) -> bool {
+/// Whether [`check_mem_available`] could grant `bytes` on this machine, if nothing else used memory.
+pub(crate) fn fits_in_ram(bytes: usize) -> bool {
     bytes / PAGE_SIZE <= total_pages() / 2
 }
 
 /// Fails with `ENOMEM` for more than half of the available memory, which keeps the OOM killer far.
-pub(crate) fn afford(bytes: usize) -> Result {
+pub(crate) fn check_mem_available(bytes: usize) -> Result {
     (bytes <= SMALL || bytes <= available() / 2)
         .then_some(())
         .ok_or(ENOMEM)
 }
 
 /// Fails with `ENOMEM` once something that grows in steps has `taken` more than it leaves, and so
-/// at the same half as [`afford`]. An estimate that is too low still leaves some. Any context.
-pub(crate) fn afford_more(taken: usize) -> Result {
+/// at the same half as [`check_mem_available`]. An estimate that is too low still leaves some. Any context.
+pub(crate) fn check_mem_growth(taken: usize) -> Result {
     (taken <= SMALL || taken <= available())
         .then_some(())
         .ok_or(ENOMEM)
@@ -76,7 +76,7 @@ impl Budget {
     pub(crate) fn check(&self) -> Result {
         match self.before {
             0 => Ok(()),
-            before => afford_more(before.saturating_sub(available())),
+            before => check_mem_growth(before.saturating_sub(available())),
         }
     }
 }

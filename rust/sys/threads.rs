@@ -8,7 +8,7 @@
 
 use super::{
     reclaim,
-    work::{Job, Lane, Run},
+    work::{DelayedWork, Workqueue},
 };
 use crate::bindings;
 use core::cell::UnsafeCell;
@@ -100,7 +100,7 @@ impl Fifo {
 }
 
 #[derive(Default)]
-struct PoolState {
+struct ThreadPoolState {
     tasks: Fifo,
     threads: usize,
     /// Threads without a task, also those that have yet to start.
@@ -116,7 +116,7 @@ struct PoolState {
     exited: Option<ARef<task::Task>>,
 }
 
-impl PoolState {
+impl ThreadPoolState {
     /// A task that falls asleep must leave a thread for the next, which may come without memory.
     fn needs_thread(&self) -> bool {
         self.idle <= self.tasks.len
@@ -129,14 +129,14 @@ pub(crate) struct ThreadPool {
     name: &'static CStr,
     index: u32,
     #[pin]
-    state: SpinLockIrq<PoolState>,
+    state: SpinLockIrq<ThreadPoolState>,
     /// Idle threads wait here.
     #[pin]
     wanted: CondVar,
     /// Signalled when the last task has returned, or the last thread has exited.
     #[pin]
     quiet: CondVar,
-    manager: Job,
+    manager: DelayedWork,
 }
 
 impl ThreadPool {
@@ -145,15 +145,15 @@ impl ThreadPool {
         let pool = try_pin_init!(Self {
             name,
             index,
-            state <- new_spinlock_irq!(PoolState::default(), "ibal::ThreadPool"),
+            state <- new_spinlock_irq!(ThreadPoolState::default(), "ibal::ThreadPool"),
             wanted <- new_condvar!(),
             quiet <- new_condvar!(),
-            manager: Job::new(Lane::Spawn)?,
+            manager: DelayedWork::new(Workqueue::Spawn)?,
         });
         let pool = Arc::pin_init(pool, GFP_KERNEL)?;
-        pool.spawn()?;
-        // From here to `close`, the job keeps the pool allocated for its threads.
-        pool.manager.start(pool.clone());
+        // From here to `close`, the work item keeps the pool allocated for its threads.
+        pool.manager.start(&pool, |pool| pool.manage())?;
+        pool.spawn().inspect_err(|_| pool.manager.stop())?;
         Ok(pool)
     }
 
@@ -262,7 +262,7 @@ impl ThreadPool {
             let (threads, before) = (state.threads, state.finished);
             drop(state);
             if added < allowed {
-                reclaim::afford_more(threads.saturating_mul(THREAD_BYTES))?;
+                reclaim::check_mem_growth(threads.saturating_mul(THREAD_BYTES))?;
                 self.spawn()?;
                 added += 1;
                 continue;
@@ -274,11 +274,9 @@ impl ThreadPool {
             }
         }
     }
-}
 
-/// The manager.
-impl Run for ThreadPool {
-    fn run(&self) {
+    /// Adds threads while tasks wait, and has idle threads exit otherwise.
+    fn manage(&self) {
         let mut state = self.state.lock();
         let growing = state.growing;
         if !growing {

@@ -2,18 +2,18 @@
 
 //! Noticing, from another thread, that a call takes long.
 //!
-//! What a watchdog calls runs in [`Lane::Teardown`], and keeps that lane's rules.
+//! What a watchdog calls runs in [`Workqueue::Teardown`], and keeps that lane's rules.
 
-use super::{hint::Hint, work::Lane};
+use super::{read_once::ReadOnce, work::Workqueue};
 use crate::bindings;
 use kernel::{time::msecs_to_jiffies, types::Opaque};
 
 /// Counts the steps of a call that is watched.
-pub(crate) struct Progress(Hint<usize>);
+pub(crate) struct Progress(ReadOnce<usize>);
 
 impl Progress {
     pub(crate) const fn new() -> Self {
-        Self(Hint::new(0))
+        Self(ReadOnce::new(0))
     }
 
     pub(crate) fn step(&self) {
@@ -27,7 +27,7 @@ struct Watchdog<'a> {
     msecs: u32,
     progress: Progress,
     /// The progress at the last look.
-    seen: Hint<usize>,
+    seen: ReadOnce<usize>,
     stalled: &'a (dyn Fn() + Sync),
 }
 
@@ -36,7 +36,7 @@ impl Watchdog<'_> {
     ///
     /// The work is initialised, and is cancelled before the watchdog moves.
     unsafe fn arm(&self) {
-        let (queue, delay) = (Lane::Teardown.as_raw(), msecs_to_jiffies(self.msecs));
+        let (queue, delay) = (Workqueue::Teardown.as_raw(), msecs_to_jiffies(self.msecs));
         let work = core::ptr::from_ref(self).cast_mut().cast();
         // SAFETY: `work` is the first field, and the caller vouches for it.
         unsafe { bindings::ibal_helper_queue_delayed_work(queue, work, delay) };
@@ -68,7 +68,7 @@ pub(crate) fn watch_progress(
         work: Opaque::uninit(),
         msecs,
         progress: Progress::new(),
-        seen: Hint::new(0),
+        seen: ReadOnce::new(0),
         stalled,
     };
     let work = watchdog.work.get();

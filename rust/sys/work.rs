@@ -26,7 +26,7 @@ use kernel::{
 /// Where work runs. Work in one lane may wait for work in another, so the first two each have a
 /// rescuer.
 #[derive(Clone, Copy)]
-pub(crate) enum Lane {
+pub(crate) enum Workqueue {
     /// Revocations and time-outs. Never waits for a ULP, so it stops no queue and destroys no
     /// object but with the asynchronous forms.
     Teardown,
@@ -38,7 +38,7 @@ pub(crate) enum Lane {
     /// Starting the threads of a [`ThreadPool`].
     Spawn,
     /// ULP callbacks, on threads that all clients share. A callback that I/O waits for belongs on
-    /// its client's own threads instead: see [`Job::on`].
+    /// its client's own threads instead: see [`DelayedWork::on`].
     Callbacks,
 }
 
@@ -47,12 +47,12 @@ static QUEUES: [Atomic<*mut bindings::workqueue_struct>; 4] =
 
 /// Owns the workqueues and the threads. It is the first thing that the module makes, and the last
 /// that it drops.
-pub(crate) struct Lanes(());
+pub(crate) struct Workqueues(());
 
-impl Lanes {
+impl Workqueues {
     /// # Safety
     ///
-    /// Only one `Lanes` exists at a time, and no [`Lane`] or [`ClientThreads`] is used outside its
+    /// Only one `Workqueues` exists at a time, and no [`Workqueue`] or [`ClientThreads`] is used outside its
     /// life. When it is dropped, every object is released and every job stopped.
     pub(crate) unsafe fn new() -> Result<Self> {
         const RECLAIM: u32 = bindings::wq_flags_WQ_MEM_RECLAIM;
@@ -78,7 +78,7 @@ impl Lanes {
     }
 }
 
-impl Drop for Lanes {
+impl Drop for Workqueues {
     fn drop(&mut self) {
         // SAFETY: By the contract of `new`, only the last tasks can still queue others.
         unsafe { client_threads::close_all() };
@@ -92,7 +92,7 @@ impl Drop for Lanes {
     }
 }
 
-impl Lane {
+impl Workqueue {
     /// The lane's workqueue. `Callbacks` needs one only to time its delays.
     pub(super) fn as_raw(self) -> *mut bindings::workqueue_struct {
         let slot = QUEUES.get(self as usize);
@@ -101,44 +101,41 @@ impl Lane {
     }
 }
 
-/// The workqueue of [`Lane::Background`].
+/// The workqueue of [`Workqueue::Background`].
 pub(crate) fn background() -> &'static Queue {
-    // SAFETY: Lanes are used only while `Lanes` keeps their queues.
-    unsafe { Queue::from_raw(Lane::Background.as_raw()) }
+    // SAFETY: Lanes are used only while `Workqueues` keeps their queues.
+    unsafe { Queue::from_raw(Workqueue::Background.as_raw()) }
 }
 
-/// What a [`Job`] does.
-pub(crate) trait Run: Send + Sync + 'static {
-    fn run(&self);
-}
+type WorkFn = Arc<dyn Fn() + Send + Sync>;
 
 /// Work that runs whenever it is scheduled between `start` and `stop`: never twice at once, unless
-/// it is [`Job::parallel`].
-pub(crate) struct Job(Arc<JobInner>);
+/// it is [`DelayedWork::parallel`].
+pub(crate) struct DelayedWork(Arc<WorkInner>);
 
 /// # Invariants
 ///
 /// `work` is enabled, pending or running only while `state.running` is set, which keeps it
 /// allocated.
 #[pin_data]
-struct JobInner {
+struct WorkInner {
     /// With `threads`, it only hands the job to those after a delay.
     #[pin]
     work: Opaque<bindings::delayed_work>,
-    lane: Lane,
+    lane: Workqueue,
     threads: Option<&'static ThreadPool>,
     parallel: bool,
     link: TaskLink,
     #[pin]
-    state: SpinLockIrq<JobState>,
+    state: SpinLockIrq<WorkState>,
     /// Signalled when `state.runs` falls to zero.
     #[pin]
     idle: CondVar,
 }
 
 #[derive(Default)]
-struct JobState {
-    running: Option<(Arc<JobInner>, Arc<dyn Run>)>,
+struct WorkState {
+    running: Option<(Arc<WorkInner>, WorkFn)>,
     stopped: bool,
     /// The threads that are in the target.
     runs: usize,
@@ -147,32 +144,32 @@ struct JobState {
 }
 
 // SAFETY: Any thread may use a work item.
-unsafe impl Send for JobInner {}
+unsafe impl Send for WorkInner {}
 // SAFETY: The workqueue code serialises access to `work`.
-unsafe impl Sync for JobInner {}
+unsafe impl Sync for WorkInner {}
 
-impl Job {
-    pub(crate) fn new(lane: Lane) -> Result<Self> {
+impl DelayedWork {
+    pub(crate) fn new(lane: Workqueue) -> Result<Self> {
         match lane {
-            Lane::Callbacks => Self::on(ClientThreads::shared().callbacks()),
+            Workqueue::Callbacks => Self::on(ClientThreads::shared().callbacks()),
             _ => Self::make(lane, None, false),
         }
     }
 
     /// A job that calls a ULP, on `threads`.
     pub(crate) fn on(threads: &'static ThreadPool) -> Result<Self> {
-        Self::make(Lane::Callbacks, Some(threads), false)
+        Self::make(Workqueue::Callbacks, Some(threads), false)
     }
 
-    /// Like [`Job::on`], but scheduling it during a run starts another run beside that one.
+    /// Like [`DelayedWork::on`], but scheduling it during a run starts another run beside that one.
     ///
     /// It suits a list of callbacks: take one, schedule the job if there are more, and call it.
     pub(crate) fn parallel(threads: &'static ThreadPool) -> Result<Self> {
-        Self::make(Lane::Callbacks, Some(threads), true)
+        Self::make(Workqueue::Callbacks, Some(threads), true)
     }
 
-    fn make(lane: Lane, threads: Option<&'static ThreadPool>, parallel: bool) -> Result<Self> {
-        let inner = pin_init!(JobInner {
+    fn make(lane: Workqueue, threads: Option<&'static ThreadPool>, parallel: bool) -> Result<Self> {
+        let inner = pin_init!(WorkInner {
             // INVARIANT: The work starts disabled.
             work <- Opaque::ffi_init(|slot| {
                 // SAFETY: `slot` is valid for writes, and pinned.
@@ -184,14 +181,26 @@ impl Job {
             threads,
             parallel,
             link: TaskLink::new(),
-            state <- new_spinlock_irq!(JobState::default(), "ibal::Job"),
+            state <- new_spinlock_irq!(WorkState::default(), "ibal::Job"),
             idle <- new_condvar!(),
         });
         Ok(Self(Arc::pin_init(inner, GFP_KERNEL)?))
     }
 
-    /// Holds `target` until [`Job::stop`]. A second start, or one after the stop, does nothing.
-    pub(crate) fn start(&self, target: Arc<dyn Run>) {
+    /// Makes `run(target)` the work function, and holds `target` until [`DelayedWork::stop`]. Sleeps.
+    ///
+    /// A second start, or one after the stop, does nothing. Fails with `ENOMEM`.
+    pub(crate) fn start<T: Clone + Send + Sync + 'static>(
+        &self,
+        target: &T,
+        run: fn(&T),
+    ) -> Result {
+        let target = target.clone();
+        self.enable(Arc::new(move || run(&target), GFP_KERNEL)?);
+        Ok(())
+    }
+
+    fn enable(&self, target: WorkFn) {
         let mut state = self.0.state.lock();
         if state.running.is_none() && !state.stopped {
             state.running = Some((self.0.clone(), target));
@@ -236,12 +245,12 @@ impl Job {
 
     /// # Safety
     ///
-    /// `work` is that of a `JobInner`, run by its workqueue.
+    /// `work` is that of a `WorkInner`, run by its workqueue.
     unsafe extern "C" fn run(work: *mut bindings::work_struct) {
-        // SAFETY: `work` is embedded so, and by the invariant the `JobInner` is allocated.
+        // SAFETY: `work` is embedded so, and by the invariant the `WorkInner` is allocated.
         let inner = unsafe {
             let delayed = container_of!(work, bindings::delayed_work, work);
-            &*container_of!(Opaque::cast_from(delayed), JobInner, work)
+            &*container_of!(Opaque::cast_from(delayed), WorkInner, work)
         };
         let mut state = inner.state.lock();
         if inner.threads.is_some() {
@@ -250,19 +259,19 @@ impl Job {
         let target = state.running.as_ref().map(|(_, run)| run.clone());
         drop(state);
         if let Some(target) = target {
-            target.run();
+            target();
         }
     }
 }
 
-impl JobInner {
+impl WorkInner {
     /// Returns whether a run may start now. If not, one follows the run that is under way.
-    fn may_run(&self, state: &mut JobState) -> bool {
+    fn may_run(&self, state: &mut WorkState) -> bool {
         state.again = state.runs != 0 && !self.parallel;
         !state.again
     }
 
-    fn hand_to_threads(&self, state: &mut JobState) {
+    fn hand_to_threads(&self, state: &mut WorkState) {
         if let (true, Some(threads), Some((this, _))) =
             (self.may_run(state), self.threads, &state.running)
         {
@@ -271,7 +280,7 @@ impl JobInner {
     }
 }
 
-impl Task for JobInner {
+impl Task for WorkInner {
     fn link(&self) -> &TaskLink {
         &self.link
     }
@@ -284,7 +293,7 @@ impl Task for JobInner {
         };
         state.runs += 1;
         drop(state);
-        target.run();
+        target();
         // The target may own a ULP's closure, whose destructor must not outlast `stop`.
         drop(target);
         let mut state = self.state.lock();

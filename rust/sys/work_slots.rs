@@ -5,7 +5,7 @@
 //! Each item reserves a slot beforehand, and a workqueue has fewer slots than its `max_active`. So
 //! an item never waits for the others, however many of those sleep.
 
-use super::hint::Hint;
+use super::read_once::ReadOnce;
 use crate::bindings;
 use kernel::{
     prelude::*,
@@ -27,7 +27,7 @@ const FLAGS: u32 = bindings::wq_flags_WQ_UNBOUND
 
 struct SlotQueue {
     /// Valid until the [`WorkSlots`] is dropped.
-    raw: Hint<*mut bindings::workqueue_struct>,
+    raw: ReadOnce<*mut bindings::workqueue_struct>,
     used: Atomic<c_int>,
 }
 
@@ -60,7 +60,7 @@ impl WorkSlots {
 
     fn add_queue(queues: &mut KVec<Arc<SlotQueue>>) -> Result<Arc<SlotQueue>> {
         let queue = SlotQueue {
-            raw: Hint::new(core::ptr::null_mut()),
+            raw: ReadOnce::new(core::ptr::null_mut()),
             used: Atomic::new(0),
         };
         let queue = Arc::new(queue, GFP_KERNEL)?;

@@ -4,12 +4,12 @@
 
 use super::{
     device::{DeviceInner, Event},
-    kinds, Hardware,
+    kinds, IbPtr,
 };
 use crate::{
     bindings,
-    object::{Handle, Kind, Node, Place, Resource},
-    sys::{hint::Hint, log::Escaped},
+    object::{Handle, Kind, Node, NodeBuilder, Resource},
+    sys::{log::Escaped, read_once::ReadOnce},
 };
 use core::ops::RangeInclusive;
 use kernel::{
@@ -39,11 +39,11 @@ impl fmt::Display for DeviceName {
 #[pin_data]
 pub(crate) struct Adapter {
     node: Arc<Node>,
-    device: Hardware<bindings::ib_device>,
+    device: IbPtr<bindings::ib_device>,
     ports: RangeInclusive<u32>,
     iwarp: bool,
     /// Set under the root's mutex, after which no client is paired with the adapter.
-    pub(super) leaving: Hint<bool>,
+    pub(super) leaving: ReadOnce<bool>,
     /// QPs that the device would not destroy, and the operations that it kept with them.
     leaked_queues: Atomic<u64>,
     leaked_operations: Atomic<u64>,
@@ -83,10 +83,10 @@ impl Adapter {
         let init = |node| {
             try_pin_init!(Self {
                 node,
-                device: Hardware::new(),
+                device: IbPtr::new(),
                 ports,
                 iwarp,
-                leaving: Hint::new(false),
+                leaving: ReadOnce::new(false),
                 leaked_queues: Atomic::new(0),
                 leaked_operations: Atomic::new(0),
                 name <- new_spinlock_irq!(DeviceName([0; 64])),
@@ -94,7 +94,7 @@ impl Adapter {
                 sharing <- new_mutex!(()),
             })
         };
-        Place::under(root).create(init, |adapter| {
+        NodeBuilder::under(root).create(init, |adapter| {
             adapter.device.set(device)?;
             adapter.refresh_name();
             // SAFETY: The handler is pinned and names a valid device. `stop` unregisters it.
@@ -135,7 +135,7 @@ impl Adapter {
     }
 
     pub(super) fn refresh_name(&self) {
-        if let Ok(_pass) = self.node.enter() {
+        if let Ok(_guard) = self.node.enter() {
             // SAFETY: The device is valid inside the gate, and the core renames it only before
             // the calls that lead here.
             *self.name.lock() = DeviceName(unsafe { (*self.as_raw()).name });
@@ -151,7 +151,7 @@ impl Adapter {
     ) -> Result<Handle<T>> {
         let _one_at_a_time = self.sharing.lock();
         let ours = |found: &Handle<T>| Arc::ptr_eq(found.node().owner(), self.node.owner());
-        above.live_below().find(ours).map_or_else(create, Ok)
+        above.live_dependents().find(ours).map_or_else(create, Ok)
     }
 
     /// # Safety
@@ -178,7 +178,7 @@ impl Adapter {
             | bindings::IB_EVENT_GID_CHANGE => Event::PortChanged(port()),
             _ => return,
         };
-        for device in adapter.node.live_below::<DeviceInner>() {
+        for device in adapter.node.live_dependents::<DeviceInner>() {
             device.report(event);
         }
     }

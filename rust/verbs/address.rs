@@ -8,13 +8,13 @@ use super::{
     device::Device,
     domain::{Domain, DomainInner},
     kinds,
-    wr::{Segment, SendWr},
-    Hardware,
+    wr::{SendWr, Sge},
+    IbPtr,
 };
 use crate::{
     bindings,
-    object::{impl_object, Handle, Kind, Node, Place, Resource},
-    sys::log::explain,
+    object::{impl_object, Handle, Kind, Node, NodeBuilder, Resource},
+    sys::log::log_err,
 };
 use core::{net::Ipv6Addr, ptr::null_mut};
 use kernel::{
@@ -62,14 +62,14 @@ impl Path {
     }
 
     pub(crate) fn loopback_on(adapter: &Adapter, port: u32) -> Result<Self> {
-        let _pass = adapter.node().enter()?;
+        let _guard = adapter.node().enter()?;
         let attr = adapter.query_port(port)?;
         let mut path = Self::from_port(port);
         path.lid = attr.lid;
         if adapter.is_iwarp() {
-            return Err(explain(
+            return Err(log_err!(
                 EOPNOTSUPP,
-                fmt!("iWARP has no paths without a connection"),
+                "iWARP has no paths without a connection"
             ));
         }
         if !adapter.is_roce(port) {
@@ -92,7 +92,7 @@ impl Path {
     }
 
     pub(super) fn to_raw(self, adapter: &Adapter) -> Result<bindings::rdma_ah_attr> {
-        let _pass = adapter.node().enter()?;
+        let _guard = adapter.node().enter()?;
         adapter.check_port(self.port)?;
         let mut attr: bindings::rdma_ah_attr = pin_init::zeroed();
         // SAFETY: The device is valid inside the gate, and has that port.
@@ -115,7 +115,7 @@ impl Path {
 impl Adapter {
     /// Sleeps.
     pub(crate) fn query_port(&self, port: u32) -> Result<bindings::ib_port_attr> {
-        let _pass = self.node().enter()?;
+        let _guard = self.node().enter()?;
         let mut attr = pin_init::zeroed();
         // SAFETY: The device is valid inside the gate, and the core checks the port.
         to_result(unsafe { bindings::ib_query_port(self.as_raw(), port, &mut attr) })?;
@@ -129,7 +129,7 @@ impl Adapter {
         index: u8,
         read: impl FnOnce(*const bindings::ib_gid_attr) -> Result<T>,
     ) -> Result<T> {
-        let _pass = self.node().enter()?;
+        let _guard = self.node().enter()?;
         // SAFETY: The device is valid inside the gate, and the core checks the port and index.
         let entry = unsafe { bindings::rdma_get_gid_attr(self.as_raw(), port, index.into()) };
         let value = read(from_err_ptr(entry.cast_mut())?);
@@ -163,7 +163,7 @@ impl Adapter {
     pub(super) fn is_roce(&self, port: u32) -> bool {
         let valid = self.check_port(port).and_then(|()| self.node().enter());
         // SAFETY: The device is valid inside the gate, and has that port.
-        valid.is_ok_and(|_pass| unsafe {
+        valid.is_ok_and(|_guard| unsafe {
             bindings::ibal_helper_rdma_protocol_roce(self.as_raw(), port)
         })
     }
@@ -172,7 +172,7 @@ impl Adapter {
 pub(crate) struct AddressInner {
     node: Arc<Node>,
     pub(crate) domain: Arc<DomainInner>,
-    ah: Hardware<bindings::ib_ah>,
+    ah: IbPtr<bindings::ib_ah>,
 }
 
 impl AddressInner {
@@ -226,10 +226,10 @@ impl AddressInner {
             Ok(Self {
                 node,
                 domain: domain.clone(),
-                ah: Hardware::new(),
+                ah: IbPtr::new(),
             })
         };
-        Place::under(domain.node()).create(init, |this| this.ah.set(verb(domain.as_raw_pd())))
+        NodeBuilder::under(domain.node()).create(init, |this| this.ah.set(verb(domain.as_raw_pd())))
     }
 }
 
@@ -249,7 +249,7 @@ impl Resource for AddressInner {
         // has stopped its queues.
         let destroyed = unsafe { bindings::rdma_destroy_ah_user(ah, flags, null_mut()) };
         if let Err(error) = to_result(destroyed) {
-            explain(error, fmt!("{} leaks its address handle", &*self.node));
+            log_err!(error, "{} leaks its address handle", &*self.node);
         }
     }
 }
@@ -280,7 +280,7 @@ pub struct Destination<'a> {
 
 impl SendWr {
     /// The request is valid while `to.address` is held and its domain is not released.
-    pub(crate) fn datagram(from: Segment, to: &Destination<'_>) -> Self {
+    pub(crate) fn datagram(from: Sge, to: &Destination<'_>) -> Self {
         let mut this = Self::send(from, None);
         this.wr.ud.ah = to.address.0.ah.get();
         this.wr.ud.remote_qpn = to.queue;

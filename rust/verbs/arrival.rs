@@ -2,7 +2,7 @@
 
 //! What a work completion says of a received datagram.
 
-use super::wr::Completion;
+use super::wr::WorkCompletion;
 use crate::bindings;
 use kernel::prelude::*;
 
@@ -45,7 +45,7 @@ impl Arrival {
     }
 }
 
-impl Completion {
+impl WorkCompletion {
     /// `None` unless this is a successful receive.
     pub(crate) fn arrival(&self) -> Option<Arrival> {
         let wc = &self.0;

@@ -3,7 +3,7 @@
 //! Memory that can move into an operation, and come back with its completion.
 
 use crate::sys::{
-    memory::{free_anywhere, MIN_VMALLOC},
+    memory::{kvfree_atomic, MIN_VMALLOC},
     reclaim,
 };
 use core::{
@@ -67,7 +67,7 @@ impl Buffer {
             (0, _) => return Err(EINVAL),
             (..=Self::MAX_CONTIGUOUS, true) => Kmalloc::alloc(layout, flags, NumaNode::NO_NODE)?,
             (..=Self::MAX_PAGED, false) => {
-                reclaim::afford(len)?;
+                reclaim::check_mem_available(len)?;
                 Vmalloc::alloc(layout, flags, NumaNode::NO_NODE)?
             }
             _ => return Err(E2BIG),
@@ -142,6 +142,6 @@ impl DerefMut for Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         // SAFETY: By the invariant, the buffer owns an allocation from one of those allocators.
-        unsafe { free_anywhere(self.start) }
+        unsafe { kvfree_atomic(self.start) }
     }
 }

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     bindings,
-    object::{Handle, Kind, Node, Object, Owner, Place, Resource, Unsealed},
+    object::{Handle, Kind, Node, NodeBuilder, Object, Owner, Resource, Unsealed},
     sys::module::ModuleId,
 };
 use kernel::{
@@ -55,7 +55,11 @@ impl ClientInner {
         // After a failure this reference is the last, so that the ULP's destructor runs under no lock.
         let _ops = ops.clone();
         let init = |node| try_pin_init!(Self { node, ops <- new_spinlock_irq!(Some(ops)) });
-        hotplug::add_client(|root| Place::under(root).owned_by(owner).create(init, |_| Ok(())))
+        hotplug::add_client(|root| {
+            NodeBuilder::under(root)
+                .owned_by(owner)
+                .create(init, |_| Ok(()))
+        })
     }
 
     /// The result must be dropped before the device that it is called for has stopped, so that
@@ -66,7 +70,7 @@ impl ClientInner {
 
     pub(crate) fn device_for(&self, raw: *mut bindings::ib_device) -> Result<Handle<DeviceInner>> {
         self.node
-            .live_below::<DeviceInner>()
+            .live_dependents::<DeviceInner>()
             .find(|device| device.adapter.is(raw))
             .ok_or(ENODEV)
     }
@@ -81,7 +85,7 @@ impl Resource for ClientInner {
         &self.node
     }
 
-    fn farewell(&self) {
+    fn pre_remove(&self) {
         DeviceInner::withdraw_all(&self.node);
     }
 
@@ -110,7 +114,7 @@ impl Client {
 
     /// The devices that are there now, in no promised order.
     pub fn devices(&self) -> impl Iterator<Item = Device> + '_ {
-        self.0.node.live_below().map(Device)
+        self.0.node.live_dependents().map(Device)
     }
 
     /// The live object that this client gave `id` with [`Object::id`]. Any context.

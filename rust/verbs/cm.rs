@@ -17,8 +17,12 @@ use super::{
 };
 use crate::{
     bindings,
-    object::{impl_destroy, Handle, Kind, Node, Place, Resource},
-    sys::{hint::Hint, latch::Latch, timeout::TIMEOUTS},
+    object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
+    sys::{
+        completion::{Completion, Timeout},
+        read_once::ReadOnce,
+        timeout::TIMEOUTS,
+    },
 };
 use core::net::SocketAddr;
 use kernel::{
@@ -68,27 +72,27 @@ pub(super) struct Events {
     #[pin]
     progress: SpinLockIrq<Progress>,
     #[pin]
-    address: Latch,
+    address: Completion,
     #[pin]
-    route: Latch,
+    route: Completion,
     #[pin]
-    established: Latch,
+    established: Completion,
 }
 
 impl Events {
     pub(super) fn new(greeting: Greeting) -> Result<Arc<Self>> {
         let events = pin_init!(Self {
             progress <- new_spinlock_irq!(Progress { failure: None, greeting, node: None }),
-            address <- Latch::new(),
-            route <- Latch::new(),
-            established <- Latch::new(),
+            address <- Completion::new(),
+            route <- Completion::new(),
+            established <- Completion::new(),
         });
         Arc::pin_init(events, GFP_KERNEL)
     }
 
     fn record(&self, error: Error) {
         self.progress.lock().failure.get_or_insert(error);
-        [&self.address, &self.route, &self.established].map(Latch::set);
+        [&self.address, &self.route, &self.established].map(Completion::complete_all);
     }
 
     fn fail(&self, error: Error) {
@@ -106,9 +110,9 @@ impl Events {
         progress.failure.map_or(Ok(()), Err)
     }
 
-    fn wait(&self, latch: &Latch) -> Result {
-        latch
-            .wait_killable(TIMEOUTS.cm_event.msecs())
+    fn wait(&self, completion: &Completion) -> Result {
+        completion
+            .wait_killable(&mut Timeout::new(Some(TIMEOUTS.cm_event.msecs())))
             .inspect_err(|error| self.fail(*error))?;
         self.progress.lock().failure.map_or(Ok(()), Err)
     }
@@ -122,8 +126,8 @@ pub(crate) struct CmIdInner {
     peer: Option<SocketAddr>,
     has_queue: Atomic<bool>,
     /// The ULP has been given the queue, whose end is then the ID's too.
-    pub(super) spent: Hint<bool>,
-    answered: Hint<bool>,
+    pub(super) spent: ReadOnce<bool>,
+    answered: ReadOnce<bool>,
 }
 
 impl CmIdInner {
@@ -138,11 +142,11 @@ impl CmIdInner {
                 id,
                 passive,
                 has_queue: Atomic::new(false),
-                spent: Hint::new(false),
-                answered: Hint::new(false),
+                spent: ReadOnce::new(false),
+                answered: ReadOnce::new(false),
             })
         };
-        Place::under(device.node()).create(init, |this| this.id.events().watch(&this.node))
+        NodeBuilder::under(device.node()).create(init, |this| this.id.events().watch(&this.node))
     }
 
     /// Valid until the object is released.
@@ -172,7 +176,7 @@ impl CmIdInner {
 
     /// The result points into `data`.
     fn parameters(&self, data: &[u8]) -> Result<bindings::rdma_conn_param> {
-        let _pass = self.node.enter()?;
+        let _guard = self.node.enter()?;
         // SAFETY: The device is valid inside the gate.
         let attrs = unsafe { &(*self.device.adapter.as_raw()).attrs };
         let greeting = self.id.events().progress.lock().greeting;
@@ -196,7 +200,7 @@ impl CmIdInner {
     /// Called inside the gate of the ID's queue. Calls `accepting` just before the peer is told.
     pub(super) fn accept(&self, data: &[u8], accepting: impl FnOnce()) -> Result {
         let mut parameters = self.parameters(data)?;
-        let _pass = self.node.enter()?;
+        let _guard = self.node.enter()?;
         let _lock = self.id.lock_handler();
         if !self.passive || self.answered.get() {
             return Err(EINVAL);
@@ -211,11 +215,11 @@ impl CmIdInner {
     /// Called inside the gate of the ID's queue, whose refusal calls [`CmIdInner::abort_connect`].
     pub(super) fn connect(&self, data: &[u8]) -> Result {
         let mut parameters = self.parameters(data)?;
-        let pass = self.node.enter()?;
+        let guard = self.node.enter()?;
         // SAFETY: The ID is valid inside the gate, and `data` is borrowed. The call checks that
         // the ID is resolved and not connecting already.
         to_result(unsafe { bindings::rdma_connect(self.as_raw(), &mut parameters) })?;
-        drop(pass);
+        drop(guard);
         let events = self.id.events();
         events.wait(&events.established)
     }
@@ -303,7 +307,7 @@ impl CmId {
 
     /// The way to the peer's port, for datagrams and MADs. Fails with `EOPNOTSUPP` on iWARP.
     pub fn path(&self) -> Result<Path> {
-        let _pass = self.0.node.enter()?;
+        let _guard = self.0.node.enter()?;
         self.0.id.path().ok_or(EOPNOTSUPP)
     }
 

@@ -2,11 +2,11 @@
 
 //! Completion queues.
 
-use super::{adapter::Adapter, device::Device, kinds, label::Label, queue::Ring, Hardware};
+use super::{adapter::Adapter, device::Device, kinds, label::Label, queue::Ring, IbPtr};
 use crate::{
     bindings,
-    object::{impl_destroy, Handle, Kind, Node, Place, Resource},
-    sys::{log::explain, reclaim, work_slots::WorkSlot},
+    object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
+    sys::{log::log_err, reclaim, work_slots::WorkSlot},
 };
 use kernel::{
     fmt,
@@ -39,7 +39,7 @@ struct Room {
 #[pin_data]
 pub(crate) struct CqInner {
     node: Arc<Node>,
-    pub(super) cq: Hardware<bindings::ib_cq>,
+    pub(super) cq: IbPtr<bindings::ib_cq>,
     pub(super) entries: u32,
     poll: Poll,
     /// Where the CQ is polled, with [`Poll::Workqueue`].
@@ -64,24 +64,24 @@ impl CqInner {
         let init = |node| {
             try_pin_init!(Self {
                 node,
-                cq: Hardware::new(),
+                cq: IbPtr::new(),
                 entries,
                 poll,
                 slot,
                 room <- new_spinlock_irq!(Room { free: *entries, parked: None }),
             })
         };
-        Place::under(parent).create(init, |this| {
+        NodeBuilder::under(parent).create(init, |this| {
             let device = adapter.as_raw();
             // SAFETY: The device is valid inside `parent`'s gate.
             let limit = unsafe { (*device).attrs.max_cqe };
             if !(1..=limit).contains(&entries) {
-                return Err(explain(
+                return Err(log_err!(
                     EINVAL,
-                    fmt!("a CQ has 1 to {limit} entries, not {entries}"),
+                    "a CQ has 1 to {limit} entries, not {entries}"
                 ));
             }
-            reclaim::afford((entries as usize).saturating_mul(ENTRY_BYTES))?;
+            reclaim::check_mem_available((entries as usize).saturating_mul(ENTRY_BYTES))?;
             let (private, name) = (core::ptr::null_mut(), Label::get());
             let entries = entries.try_into()?;
             // SAFETY: The device is valid, and the name outlasts the CQ.
@@ -142,7 +142,7 @@ impl CqInner {
             Poll::Softirq => unsafe { bindings::ibal_helper_disable_cq_softirq(cq) },
         }
         Label::keep_for_good();
-        explain(EBUSY, fmt!("{} leaks its CQ", &*self.node));
+        log_err!(EBUSY, "{} leaks its CQ", &*self.node);
     }
 }
 

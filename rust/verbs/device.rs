@@ -8,14 +8,14 @@ use super::{
     kinds,
 };
 use crate::{
-    object::{impl_object, Handle, Kind, Node, Place, Resource},
+    object::{impl_object, Handle, Kind, Node, NodeBuilder, Resource},
     sys::{
-        event::msecs,
-        hint::Hint,
-        latch::Latch,
+        completion::msecs,
+        completion::Completion,
+        read_once::ReadOnce,
         timeout::TIMEOUTS,
         watchdog::with_watchdog,
-        work::{Job, Lane, Run},
+        work::{DelayedWork, Workqueue},
     },
 };
 use core::ops::RangeInclusive;
@@ -63,16 +63,16 @@ pub(crate) struct DeviceInner {
     /// Signalled when `told` is no longer [`Told::Busy`].
     #[pin]
     answered: CondVar,
-    announced: Hint<bool>,
+    announced: ReadOnce<bool>,
     /// `add` has returned, or will never be called.
     #[pin]
-    added: Latch,
-    leaving: Hint<bool>,
-    hotplug_work: Job,
+    added: Completion,
+    leaving: ReadOnce<bool>,
+    hotplug_work: DelayedWork,
     /// Oldest first. It never grows past its capacity.
     #[pin]
     events: Mutex<KVec<Event>>,
-    event_work: Job,
+    event_work: DelayedWork,
 }
 
 impl DeviceInner {
@@ -87,20 +87,22 @@ impl DeviceInner {
                 adapter: adapter.arc().clone(),
                 told <- new_mutex!(Told::Nothing),
                 answered <- new_condvar!(),
-                announced: Hint::new(false),
-                added <- Latch::new(),
-                leaving: Hint::new(false),
-                hotplug_work: Job::new(Lane::Callbacks)?,
+                announced: ReadOnce::new(false),
+                added <- Completion::new(),
+                leaving: ReadOnce::new(false),
+                hotplug_work: DelayedWork::new(Workqueue::Callbacks)?,
                 events <- new_mutex!(events),
-                event_work: Job::new(Lane::Callbacks)?,
+                event_work: DelayedWork::new(Workqueue::Callbacks)?,
             })
         };
-        let place = Place::under(client.node()).using(adapter.node());
+        let place = NodeBuilder::under(client.node()).using(adapter.node());
         let start = |device: &Arc<Self>| {
-            let delivery = Arc::new(EventDelivery(device.clone()), GFP_KERNEL)?;
-            device.event_work.start(delivery);
-            device.hotplug_work.start(device.clone());
-            Ok(())
+            device
+                .event_work
+                .start(device, |device| device.deliver_event())?;
+            device
+                .hotplug_work
+                .start(device, |device| device.add_or_remove())
         };
         match place.create(init, start) {
             Ok(device) => device.node.keep(),
@@ -113,7 +115,7 @@ impl DeviceInner {
     /// Calls `add` for each device of a new client.
     pub(super) fn announce_each(client: &Node) {
         client
-            .below_of::<Self>()
+            .dependents_of::<Self>()
             .for_each(|device| device.announce());
     }
 
@@ -121,13 +123,13 @@ impl DeviceInner {
     ///
     /// Until this returns, the RDMA core holds a lock that every other device's removal needs.
     pub(super) fn announce_to_all(adapter: &Node) {
-        for device in adapter.below_of::<Self>() {
+        for device in adapter.dependents_of::<Self>() {
             device.hotplug_work.schedule();
         }
         let start = Instant::<Monotonic>::now();
         let left = || TIMEOUTS.add.msecs().saturating_sub(msecs(start.elapsed()));
-        let answers = |device: Arc<Self>| device.added.wait_for(left());
-        adapter.below_of::<Self>().all(answers);
+        let answers = |device: Arc<Self>| device.added.wait_timeout(left());
+        adapter.dependents_of::<Self>().all(answers);
     }
 
     /// Tells the clients that the devices below `above` are going, and waits for their answers.
@@ -135,14 +137,14 @@ impl DeviceInner {
     /// If one is slow to answer, the others are told and torn down meanwhile.
     pub(super) fn withdraw_all(above: &Node) {
         let stalled = || {
-            for device in above.below_of::<Self>() {
+            for device in above.dependents_of::<Self>() {
                 device.leaving.set(true);
                 device.hotplug_work.schedule();
             }
         };
         with_watchdog(TIMEOUTS.stall.msecs(), &stalled, || {
             above
-                .below_of::<Self>()
+                .dependents_of::<Self>()
                 .for_each(|device| device.withdraw());
         });
     }
@@ -156,7 +158,7 @@ impl DeviceInner {
             }
             told => told,
         });
-        self.added.set();
+        self.added.complete_all();
     }
 
     fn withdraw(&self) {
@@ -205,29 +207,22 @@ impl DeviceInner {
         let _ = events.push_within_capacity(event);
         self.event_work.schedule();
     }
-}
 
-/// Calls `add` for a new adapter, or `remove` beside another that is slow.
-impl Run for DeviceInner {
-    fn run(&self) {
+    /// Calls `add` for a new adapter, or `remove` beside another that is slow.
+    fn add_or_remove(&self) {
         if !self.leaving.get() {
             return self.announce();
         }
         self.withdraw();
         self.node.destroy_async();
     }
-}
 
-struct EventDelivery(Arc<DeviceInner>);
-
-impl Run for EventDelivery {
-    fn run(&self) {
-        let device = &self.0;
-        let Ok(event) = device.events.lock().remove(0) else {
+    fn deliver_event(&self) {
+        let Ok(event) = self.events.lock().remove(0) else {
             return;
         };
-        device.event_work.schedule();
-        device.tell(|ops, device| ops.event(device, event));
+        self.event_work.schedule();
+        self.tell(|ops, device| ops.event(device, event));
     }
 }
 
@@ -243,7 +238,7 @@ impl Resource for DeviceInner {
     fn stop(&self) {
         self.event_work.stop();
         self.hotplug_work.stop();
-        self.added.set();
+        self.added.complete_all();
     }
 
     fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

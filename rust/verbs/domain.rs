@@ -8,13 +8,13 @@ use super::{
     dma::Dma,
     kinds,
     label::Label,
-    watch::Watchers,
-    Hardware,
+    observer::QueueObservers,
+    IbPtr,
 };
 use crate::{
     bindings,
-    object::{impl_destroy, Handle, Kind, Node, Place, Resource},
-    sys::{hint::Hint, log::explain},
+    object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
+    sys::{log::log_err, read_once::ReadOnce},
 };
 use kernel::{
     error::to_result,
@@ -43,14 +43,14 @@ pub(crate) struct DomainInner {
     /// The device that the domain is under, or the adapter for the shared one.
     pub(crate) parent: Arc<Node>,
     pub(crate) origin: Origin,
-    pub(crate) watchers: Watchers,
-    pub(crate) forbids_relaxed: Hint<bool>,
+    pub(crate) observers: QueueObservers,
+    pub(crate) forbids_relaxed: ReadOnce<bool>,
     /// The ID of the private queue that all may share, which may have gone.
     pub(crate) private_queue: Atomic<u64>,
     /// Keys of regions that nothing could kill.
     pub(crate) leaked: Atomic<u64>,
-    pd: Hardware<bindings::ib_pd>,
-    lkey: Hint<u32>,
+    pd: IbPtr<bindings::ib_pd>,
+    lkey: ReadOnce<u32>,
 }
 
 impl DomainInner {
@@ -86,7 +86,7 @@ impl DomainInner {
     ) -> Result<Handle<Self>> {
         // SAFETY: `pd` is valid.
         if !device.adapter.is(unsafe { (*pd).device }) {
-            return Err(explain(EINVAL, fmt!("the lent PD is on another device")));
+            return Err(log_err!(EINVAL, "the lent PD is on another device"));
         }
         // SAFETY: By this function's contract, and the check above.
         unsafe { Self::create(device.node(), &device.adapter, Origin::Lent, || pd) }
@@ -111,15 +111,17 @@ impl DomainInner {
                 adapter: adapter.clone(),
                 parent: parent.clone(),
                 origin,
-                watchers: Watchers::new()?,
-                forbids_relaxed: Hint::new(false),
+                observers: QueueObservers::new()?,
+                forbids_relaxed: ReadOnce::new(false),
                 private_queue: Atomic::new(0),
                 leaked: Atomic::new(0),
-                pd: Hardware::new(),
-                lkey: Hint::new(0),
+                pd: IbPtr::new(),
+                lkey: ReadOnce::new(0),
             })
         };
-        let place = shared.iter().fold(Place::under(parent), Place::using);
+        let place = shared
+            .iter()
+            .fold(NodeBuilder::under(parent), NodeBuilder::using);
         place.create(init, |domain| {
             domain.pd.set(make_pd())?;
             // SAFETY: The PD is valid.
@@ -169,7 +171,7 @@ impl Resource for DomainInner {
         };
         if let Err(error) = freed {
             Label::keep_for_good();
-            explain(error, fmt!("{} leaks its PD", &*self.node));
+            log_err!(error, "{} leaks its PD", &*self.node);
         }
     }
 

@@ -8,7 +8,7 @@
 use super::{adapter::Adapter, client::ClientInner, device::DeviceInner, kinds, label::Label};
 use crate::{
     bindings,
-    object::{Handle, Kind, Node, Owner, Place, Resource},
+    object::{Handle, Kind, Node, NodeBuilder, Owner, Resource},
     sys::{
         module::{ModuleId, UnloadNotifier},
         timeout::TIMEOUTS,
@@ -51,7 +51,7 @@ impl Tree {
     unsafe fn new() -> Result<Self> {
         // SAFETY: By this function's contract.
         unsafe { ROOT.init() };
-        let place = Place::root(Owner::new(NAME, None)?);
+        let place = NodeBuilder::root(Owner::new(NAME, None)?);
         let root = place.create(|node| Ok(Root(node)), |_| Ok(()))?;
         *ROOT.lock() = Some(root.0.clone());
         Ok(Self(root))
@@ -128,7 +128,7 @@ pub(super) fn add_client(
     let root = guard.as_ref().ok_or(ENODEV)?;
     let client = create(root)?;
     let paired = root
-        .live_below::<Adapter>()
+        .live_dependents::<Adapter>()
         .filter(|adapter| !adapter.leaving.get())
         .try_for_each(|adapter| DeviceInner::pair(&client, &adapter));
     drop(guard);
@@ -142,7 +142,7 @@ fn add_adapter(create: impl FnOnce(&Arc<Node>) -> Result<Handle<Adapter>>) -> Re
     let root = guard.as_ref().ok_or(ENODEV)?;
     let adapter = create(root)?;
     adapter.node().keep();
-    for client in root.live_below::<ClientInner>() {
+    for client in root.live_dependents::<ClientInner>() {
         // One client's loss is no reason to deny the device to the others.
         if let Err(error) = DeviceInner::pair(&client, &adapter) {
             pr_warn!(
@@ -166,7 +166,7 @@ pub(crate) fn root() -> Option<Arc<Node>> {
 fn close_clients_of(module: ModuleId) {
     let Some(root) = root() else { return };
     let clients = || {
-        root.below()
+        root.dependents()
             .filter(|node| node.owner().module() == Some(module))
     };
     if clients().next().is_some() {
@@ -180,7 +180,7 @@ fn close_clients_of(module: ModuleId) {
 
 fn adapter_of(device: *mut bindings::ib_device) -> Option<Arc<Adapter>> {
     root()?
-        .below_of::<Adapter>()
+        .dependents_of::<Adapter>()
         .find(|adapter| adapter.is(device))
 }
 

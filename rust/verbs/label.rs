@@ -5,12 +5,12 @@
 //! The RDMA core keeps only a pointer to it. What a device would not give up stays listed after
 //! ibal is unloaded, so the name cannot be in the module's own memory.
 
-use crate::sys::{hint::Hint, memory::leak_on_purpose};
+use crate::sys::{memory::leak_on_purpose, read_once::ReadOnce};
 use core::ptr::null_mut;
 use kernel::{prelude::*, sync::Arc};
 
-static TEXT: Hint<*mut c_char> = Hint::new(null_mut());
-static OUTLIVES_MODULE: Hint<bool> = Hint::new(false);
+static TEXT: ReadOnce<*mut c_char> = ReadOnce::new(null_mut());
+static OUTLIVES_MODULE: ReadOnce<bool> = ReadOnce::new(false);
 
 /// Owns the name. It is made before any object, and dropped after the last.
 pub(super) struct Label(Arc<[u8; 5]>);

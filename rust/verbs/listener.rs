@@ -9,10 +9,10 @@ use super::{
 };
 use crate::{
     bindings,
-    object::{impl_destroy, Handle, Kind, Node, Place, Resource},
+    object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
     sys::{
-        log::explain,
-        work::{Job, Lane, Run},
+        log::log_err,
+        work::{DelayedWork, Workqueue},
     },
 };
 use core::net::{Ipv4Addr, SocketAddr};
@@ -32,14 +32,14 @@ struct Backlog {
     /// Oldest first. It never grows past its capacity.
     #[pin]
     requests: Mutex<KVec<RawId>>,
-    deliver: Job,
+    deliver: DelayedWork,
 }
 
 impl Request for Backlog {
     fn offer(&self, take: &mut dyn FnMut() -> Result<RawId>) -> Result {
         let mut requests = self.requests.lock();
         if requests.len() >= BACKLOG {
-            return Err(explain(EBUSY, fmt!("a listener's backlog is full")));
+            return Err(log_err!(EBUSY, "a listener's backlog is full"));
         }
         requests.push_within_capacity(take()?)?;
         self.deliver.schedule();
@@ -52,7 +52,7 @@ impl Backlog {
         let requests = KVec::with_capacity(BACKLOG, GFP_KERNEL)?;
         let backlog = try_pin_init!(Self {
             requests <- new_mutex!(requests),
-            deliver: Job::new(Lane::Callbacks)?,
+            deliver: DelayedWork::new(Workqueue::Callbacks)?,
         });
         Arc::pin_init(backlog, GFP_KERNEL)
     }
@@ -62,29 +62,7 @@ impl Backlog {
     }
 }
 
-struct Delivery<F> {
-    client: Arc<ClientInner>,
-    backlog: Arc<Backlog>,
-    handler: F,
-}
-
-impl<F: Fn(CmId) -> Result + Send + Sync + 'static> Run for Delivery<F> {
-    fn run(&self) {
-        while let Some(request) = self.backlog.pop() {
-            let Ok(id) = CmIdInner::adopt(&self.client, request, true) else {
-                continue;
-            };
-            let node = id.node().clone();
-            if let Err(error) = (self.handler)(CmId(id)) {
-                explain(
-                    error,
-                    fmt!("{} turned a connection down", node.owner().name()),
-                );
-                node.destroy_async();
-            }
-        }
-    }
-}
+type ConnectHandler = Arc<dyn Fn(CmId) -> Result + Send + Sync>;
 
 pub(crate) struct ListenerInner {
     node: Arc<Node>,
@@ -98,11 +76,11 @@ pub(crate) struct ListenerInner {
 
 impl ListenerInner {
     fn create(
-        client: &ClientInner,
+        client: &Arc<ClientInner>,
         address: SocketAddr,
-        backlog: Arc<Backlog>,
-        delivery: Arc<dyn Run>,
+        handler: ConnectHandler,
     ) -> Result<Handle<Self>> {
+        let backlog = Backlog::new()?;
         let new_id = || RawId::new(Some(backlog.clone()));
         let both_families = address.is_ipv6() && address.ip().is_unspecified();
         let (id, ipv4) = (new_id()?, both_families.then(new_id).transpose()?);
@@ -115,14 +93,32 @@ impl ListenerInner {
                 backlog,
             })
         };
-        Place::under(client.node()).create(init, |this| {
-            this.backlog.deliver.start(this.node.callbacks(delivery)?);
+        NodeBuilder::under(client.node()).create(init, |this| {
+            let target = (this.clone(), client.clone(), handler);
+            this.backlog
+                .deliver
+                .start(&target, |(this, client, handler)| {
+                    this.node.callback(|| this.deliver(client, handler))
+                })?;
             this.listen(&this.id, address)?;
             let any_ipv4 = (Ipv4Addr::UNSPECIFIED, address.port()).into();
             this.ipv4
                 .iter()
                 .try_for_each(|id| this.listen(id, any_ipv4))
         })
+    }
+
+    fn deliver(&self, client: &ClientInner, handler: &ConnectHandler) {
+        while let Some(request) = self.backlog.pop() {
+            let Ok(id) = CmIdInner::adopt(client, request, true) else {
+                continue;
+            };
+            let node = id.node().clone();
+            if let Err(error) = handler(CmId(id)) {
+                log_err!(error, "{} turned a connection down", node.owner().name());
+                node.destroy_async();
+            }
+        }
     }
 
     /// `id` is one of the listener's own, and this runs while that is being made.
@@ -181,13 +177,6 @@ impl Listener {
         address: SocketAddr,
         handler: impl Fn(CmId) -> Result + Send + Sync + 'static,
     ) -> Result<Self> {
-        let backlog = Backlog::new()?;
-        let delivery = Delivery {
-            client: client.0.arc().clone(),
-            backlog: backlog.clone(),
-            handler,
-        };
-        ListenerInner::create(&client.0, address, backlog, Arc::new(delivery, GFP_KERNEL)?)
-            .map(Self)
+        ListenerInner::create(client.0.arc(), address, Arc::new(handler, GFP_KERNEL)?).map(Self)
     }
 }

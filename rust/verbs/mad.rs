@@ -12,10 +12,10 @@ pub(crate) use arrival::{Arrival, Source};
 pub(crate) use packet::Listening;
 pub(crate) use route::Route;
 
-use super::{adapter::Adapter, Hardware};
+use super::{adapter::Adapter, IbPtr};
 use crate::{
     bindings,
-    sys::{gate::Gate, log::explain},
+    sys::{active_ref::ActiveRef, log::log_err},
 };
 use core::ptr::null_mut;
 use kernel::{
@@ -70,14 +70,14 @@ impl Class {
 /// `agent` is registered, and `adapter` not released, until `users` has drained.
 #[pin_data]
 pub(crate) struct Wire {
-    agent: Hardware<bindings::ib_mad_agent>,
+    agent: IbPtr<bindings::ib_mad_agent>,
     adapter: Arc<Adapter>,
     port: u32,
     roce: bool,
     sink: Arc<dyn Sink>,
     /// Each [`Route`] is inside.
     #[pin]
-    users: Gate,
+    users: ActiveRef,
     /// Frames from [`Route::notify`] that have not completed.
     notices: Atomic<u32>,
     #[pin]
@@ -108,19 +108,21 @@ impl Registration {
         // SAFETY: The device is valid, and has that port.
         if !unsafe { bindings::ibal_helper_rdma_cap_ib_mad(device, port) } {
             let name = adapter.name();
-            return Err(explain(
+            return Err(log_err!(
                 EOPNOTSUPP,
-                fmt!("port {} of {} has no MADs", port, name),
+                "port {} of {} has no MADs",
+                port,
+                name
             ));
         }
         let roce = adapter.is_roce(port);
         let wire = pin_init!(Wire {
-            agent: Hardware::new(),
+            agent: IbPtr::new(),
             adapter: adapter.clone(),
             port,
             roce,
             sink,
-            users <- Gate::new(),
+            users <- ActiveRef::new(),
             notices: Atomic::new(0),
             lookups <- new_mutex!(KVVec::new(), "ibal::MadAgent::lookups"),
         });

@@ -5,18 +5,18 @@
 mod dif;
 mod integrity;
 mod list;
-mod page_list;
-mod provider;
+mod quirks;
+mod sg_table;
 mod source;
 mod user;
 
 pub use dif::{Dif, DifField, Integrity, Mismatch};
 pub(crate) use integrity::{IntegrityStatus, Protected};
-pub(crate) use list::{BarePd, ListOwner, MrList, MrRecipe};
-pub(crate) use page_list::{CoherentList, PageList};
-pub(crate) use provider::Provider;
-pub(crate) use source::{Fragment, Walk};
+pub(crate) use list::{ListOwner, MrInitAttr, MrList, RawPd};
+pub(crate) use quirks::DriverQuirks;
+pub(crate) use sg_table::{CoherentList, SgTable};
 pub use source::{Memory, Source};
+pub(crate) use source::{PhysRange, SourceIter};
 pub(crate) use user::Pins;
 pub use user::UserMemory;
 
@@ -24,7 +24,7 @@ use super::{domain::DomainInner, wr::SendWr};
 use crate::{
     bindings,
     object::Resource,
-    sys::{log::explain, span::Span},
+    sys::{addr_range::AddrRange, log::log_err},
 };
 use core::ptr::{null_mut, NonNull};
 use kernel::{
@@ -40,7 +40,7 @@ pub(crate) const REMOTE_WRITE: u32 = bindings::IB_ACCESS_REMOTE_WRITE;
 pub(crate) const RELAXED_ORDERING: u32 = bindings::IB_ACCESS_RELAXED_ORDERING;
 
 /// What a device can do with fast-registration MRs.
-pub(crate) struct MrLimits {
+pub(crate) struct MrCaps {
     /// The longest page list.
     pub(crate) pages: u32,
     /// One bit for each page size.
@@ -51,10 +51,10 @@ pub(crate) struct MrLimits {
     pub(crate) node: NumaNode,
 }
 
-impl MrLimits {
+impl MrCaps {
     /// Fails with `EOPNOTSUPP` if the device has no fast registration, or with `ENODEV`.
     pub(crate) fn of(domain: &DomainInner) -> Result<Self> {
-        let _pass = domain.node().enter()?;
+        let _guard = domain.node().enter()?;
         let device = domain.adapter.as_raw();
         // SAFETY: The device is valid inside the domain's gate.
         let (attrs, node) = unsafe {
@@ -97,7 +97,7 @@ pub(crate) fn is_possible(node: NumaNode) -> bool {
 
 /// The keys of one registration.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Keys {
+pub(crate) struct MrKeys {
     pub(crate) lkey: u32,
     pub(crate) rkey: u32,
 }
@@ -126,24 +126,28 @@ impl RawMr {
         NonNull::new(mr).map(Self).ok_or(ENOMEM)
     }
 
-    /// Has the provider pin `span` of the calling process, and register it at its own address.
+    /// Has the provider pin `range` of the calling process, and register it at its own address.
     /// Sleeps.
     ///
     /// # Safety
     ///
-    /// As for [`RawMr::allocate`], and [`Provider::pins_user_memory`] holds.
+    /// As for [`RawMr::allocate`], and [`DriverQuirks::pins_user_memory`] holds.
     pub(crate) unsafe fn of_user(
         domain: &DomainInner,
-        span: Span,
+        range: AddrRange,
         access: u32,
-    ) -> Result<(Self, Keys)> {
-        let (pd, start, len) = (domain.as_raw_pd(), span.start() as u64, span.size() as u64);
+    ) -> Result<(Self, MrKeys)> {
+        let (pd, start, len) = (
+            domain.as_raw_pd(),
+            range.start() as u64,
+            range.size() as u64,
+        );
         // SAFETY: The PD is valid, and the provider copes without user data.
         let mr = unsafe { bindings::ib_reg_user_mr(pd, start, len, start, access as c_int) };
         let mr = NonNull::new(from_err_ptr(mr)?).ok_or(ENOMEM)?;
         // SAFETY: The MR was just made.
         let (lkey, rkey) = unsafe { ((*mr.as_ptr()).lkey, (*mr.as_ptr()).rkey) };
-        Ok((Self(mr), Keys { lkey, rkey }))
+        Ok((Self(mr), MrKeys { lkey, rkey }))
     }
 
     /// Gives the MR the pages of `list`. Returns how many bytes it took, and the offset of the
@@ -153,7 +157,7 @@ impl RawMr {
     ///
     /// The MR is not destroyed, nobody else uses it, and no work request that names it is queued.
     #[inline]
-    pub(crate) unsafe fn load(&self, list: &PageList, page_size: u32) -> Result<(u64, u32)> {
+    pub(crate) unsafe fn map_sg(&self, list: &SgTable, page_size: u32) -> Result<(u64, u32)> {
         let (mr, (entries, count)) = (self.0.as_ptr(), list.mapped());
         let mut offset = 0;
         // SAFETY: The MR is ours, and the list has that many mapped entries.
@@ -161,7 +165,7 @@ impl RawMr {
         to_result(whole)?;
         // hns fails in this way, and leaves the length and the pages of the last mapping.
         if whole == 0 && offset == 0 {
-            return Err(explain(ENOMEM, fmt!("the device mapped nothing")));
+            return Err(log_err!(ENOMEM, "the device mapped nothing"));
         }
         // SAFETY: The MR is ours.
         let (length, iova) = unsafe { ((*mr).length, (*mr).iova) };
@@ -172,21 +176,21 @@ impl RawMr {
     ///
     /// # Safety
     ///
-    /// As for [`RawMr::load`].
+    /// As for [`RawMr::map_sg`].
     #[inline]
-    pub(crate) unsafe fn aim(&self, iova: u64, key: u8) -> Keys {
+    pub(crate) unsafe fn set_iova_and_key(&self, iova: u64, key: u8) -> MrKeys {
         let mr = self.0.as_ptr();
         let with_key = |old: u32| (old & !0xff) | u32::from(key);
         // SAFETY: The MR is ours.
         let (lkey, rkey) = unsafe { (with_key((*mr).lkey), with_key((*mr).rkey)) };
         // SAFETY: The MR is ours, and these fields are its consumer's to set.
         unsafe { ((*mr).iova, (*mr).lkey, (*mr).rkey) = (iova, lkey, rkey) };
-        Keys { lkey, rkey }
+        MrKeys { lkey, rkey }
     }
 
     /// The request that registers what was loaded, with `ib_access_flags`.
     #[inline]
-    pub(crate) fn register(&self, keys: Keys, access: u32) -> SendWr {
+    pub(crate) fn register(&self, keys: MrKeys, access: u32) -> SendWr {
         let mut request = SendWr::new(bindings::IB_WR_REG_MR, None);
         request.wr.reg.mr = self.0.as_ptr();
         request.wr.reg.key = keys.rkey;
@@ -195,7 +199,7 @@ impl RawMr {
     }
 
     /// The same for an integrity MR.
-    pub(crate) fn register_integrity(&self, keys: Keys, access: u32) -> SendWr {
+    pub(crate) fn register_integrity(&self, keys: MrKeys, access: u32) -> SendWr {
         let mut request = self.register(keys, access);
         request.wr.plain.opcode = bindings::IB_WR_REG_MR_INTEGRITY;
         request

@@ -13,27 +13,27 @@ mod room;
 mod transfer;
 
 pub use builder::QueueBuilder;
-pub(crate) use chain::Chain;
-pub(crate) use lent::Lent;
-pub(crate) use own::{Own, Ticket};
+pub(crate) use chain::WrChain;
+pub(crate) use lent::UlpQp;
+pub(crate) use own::{IbalQp, PostGuard};
 pub(crate) use recv_order::{RecvOrder, Timestamp};
 pub(crate) use ring::Ring;
-pub(crate) use room::SendRoom;
+pub(crate) use room::SqReservation;
 pub use transfer::{Received, Refused};
 
-use super::{domain::DomainInner, kinds, Hardware};
+use super::{domain::DomainInner, kinds, IbPtr};
 use crate::{
     bindings,
     object::{impl_destroy, Handle, Kind, Node, Resource},
-    sys::hint::Hint,
+    sys::read_once::ReadOnce,
 };
 use core::mem::offset_of;
 use kernel::{fmt, prelude::*, sync::Arc};
 
 /// Who posts to a queue, and so who stops it.
-pub(crate) enum Driver {
-    Own(Own),
-    Lent(Lent),
+pub(crate) enum QpOwner {
+    Ibal(IbalQp),
+    Ulp(UlpQp),
 }
 
 /// # Invariants
@@ -43,24 +43,24 @@ pub(crate) enum Driver {
 pub(crate) struct QueueInner {
     node: Arc<Node>,
     pub(crate) domain: Arc<DomainInner>,
-    pub(crate) driver: Driver,
+    pub(crate) owner: QpOwner,
     pub(crate) recv_order: RecvOrder,
-    qp: Hardware<bindings::ib_qp>,
-    number: Hint<u32>,
+    qp: IbPtr<bindings::ib_qp>,
+    number: ReadOnce<u32>,
 }
 
 impl QueueInner {
-    fn new(node: Arc<Node>, domain: &Arc<DomainInner>, driver: Driver) -> Result<Self> {
+    fn new(node: Arc<Node>, domain: &Arc<DomainInner>, owner: QpOwner) -> Result<Self> {
         Ok(Self {
             node,
             domain: domain.clone(),
-            recv_order: match &driver {
-                Driver::Own(_) => RecvOrder::of_own_qp(),
-                Driver::Lent(lent) => RecvOrder::of_lent_qp(lent.reports),
+            recv_order: match &owner {
+                QpOwner::Ibal(_) => RecvOrder::of_own_qp(),
+                QpOwner::Ulp(lent) => RecvOrder::of_lent_qp(lent.reports),
             },
-            driver,
-            qp: Hardware::new(),
-            number: Hint::new(0),
+            owner,
+            qp: IbPtr::new(),
+            number: ReadOnce::new(0),
         })
     }
 
@@ -94,10 +94,10 @@ impl QueueInner {
 
     /// Fails with `EOPNOTSUPP` for a lent queue, which ibal never posts to.
     #[inline]
-    pub(crate) fn own(&self) -> Result<&Own> {
-        match &self.driver {
-            Driver::Own(own) => Ok(own),
-            Driver::Lent(_) => Err(EOPNOTSUPP),
+    pub(crate) fn ibal_qp(&self) -> Result<&IbalQp> {
+        match &self.owner {
+            QpOwner::Ibal(own) => Ok(own),
+            QpOwner::Ulp(_) => Err(EOPNOTSUPP),
         }
     }
 }
@@ -112,43 +112,43 @@ impl Resource for QueueInner {
     }
 
     fn try_close(&self) -> bool {
-        match &self.driver {
-            Driver::Own(own) => own.try_close(),
-            Driver::Lent(_) => self.node.gate().try_close(),
+        match &self.owner {
+            QpOwner::Ibal(own) => own.try_close(),
+            QpOwner::Ulp(_) => self.node.active().try_close(),
         }
     }
 
     fn refuse(&self) {
         // A queue that got no QP has no part in its ID's connection.
-        if let (Driver::Own(own), Some(_)) = (&self.driver, self.qp.made()) {
+        if let (QpOwner::Ibal(own), Some(_)) = (&self.owner, self.qp.made()) {
             own.refuse();
         }
-        self.domain.watchers.queue_closed();
+        self.domain.observers.queue_closed();
     }
 
     fn stop(&self) {
-        match &self.driver {
+        match &self.owner {
             // SAFETY: The queue stops once, after its gate has drained.
-            Driver::Own(own) => unsafe { own.stop(&self.domain.adapter, self.qp.made()) },
+            QpOwner::Ibal(own) => unsafe { own.stop(&self.domain.adapter, self.qp.made()) },
             // SAFETY: As above.
-            Driver::Lent(lent) => unsafe { lent.stop(self.qp.made()) },
+            QpOwner::Ulp(lent) => unsafe { lent.stop(self.qp.made()) },
         }
     }
 
     fn stopped(&self) {
-        self.domain.watchers.queue_stopped();
+        self.domain.observers.queue_stopped();
     }
 
     fn release(&self) {
         // SAFETY: An object is released after it has stopped.
-        unsafe { self.domain.watchers.queue_released(self.node.id()) };
+        unsafe { self.domain.observers.queue_released(self.node.id()) };
     }
 
     fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, " qpn={}", self.number.get())?;
-        match &self.driver {
-            Driver::Own(own) => own.describe(f),
-            Driver::Lent(_) => f.write_str(" qp=lent"),
+        match &self.owner {
+            QpOwner::Ibal(own) => own.describe(f),
+            QpOwner::Ulp(_) => f.write_str(" qp=lent"),
         }
     }
 }

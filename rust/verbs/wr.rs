@@ -5,10 +5,10 @@
 mod lent;
 mod runner;
 
-pub(crate) use lent::{Awaited, LentChain, Unposted};
-pub(crate) use runner::Runner;
+pub(crate) use lent::{BadWrs, ExpectedWc, UlpWrChain};
+pub(crate) use runner::UlpPoster;
 
-use crate::{bindings, sys::log::explain};
+use crate::{bindings, sys::log::log_err};
 use core::ptr::null_mut;
 use kernel::prelude::*;
 
@@ -23,13 +23,13 @@ pub struct Remote {
 
 /// Local memory, as a work request names it.
 #[derive(Clone, Copy)]
-pub(crate) struct Segment {
+pub(crate) struct Sge {
     pub(crate) address: u64,
     pub(crate) len: u32,
     pub(crate) lkey: u32,
 }
 
-impl Segment {
+impl Sge {
     #[inline]
     pub(super) fn to_raw(self) -> bindings::ib_sge {
         bindings::ib_sge {
@@ -58,7 +58,7 @@ pub(crate) struct SendWr {
 
 impl SendWr {
     #[inline]
-    pub(super) fn new(opcode: bindings::ib_wr_opcode, segment: Option<Segment>) -> Self {
+    pub(super) fn new(opcode: bindings::ib_wr_opcode, segment: Option<Sge>) -> Self {
         // SAFETY: All fields are integers and raw pointers.
         let mut this: Self = unsafe { core::mem::zeroed() };
         this.wr.plain.opcode = opcode;
@@ -72,7 +72,7 @@ impl SendWr {
 
     /// A send, which also invalidates `rkey` at the peer if that is given.
     #[inline]
-    pub(crate) fn send(from: Segment, invalidate: Option<u32>) -> Self {
+    pub(crate) fn send(from: Sge, invalidate: Option<u32>) -> Self {
         let Some(rkey) = invalidate else {
             return Self::new(bindings::IB_WR_SEND, Some(from));
         };
@@ -82,13 +82,13 @@ impl SendWr {
     }
 
     #[inline]
-    pub(crate) fn read(into: Segment, from: Remote) -> Self {
+    pub(crate) fn read(into: Sge, from: Remote) -> Self {
         Self::new(bindings::IB_WR_RDMA_READ, Some(into)).at(from)
     }
 
     /// A read that invalidates the key of `into` when it is done. Only iWARP has it.
     #[inline]
-    pub(crate) fn read_and_invalidate(into: Segment, from: Remote) -> Self {
+    pub(crate) fn read_and_invalidate(into: Sge, from: Remote) -> Self {
         let mut this = Self::new(bindings::IB_WR_RDMA_READ_WITH_INV, Some(into)).at(from);
         this.wr.plain.ex.invalidate_rkey = into.lkey;
         this
@@ -112,7 +112,7 @@ impl SendWr {
     }
 
     #[inline]
-    pub(crate) fn write(from: Segment, into: Remote) -> Self {
+    pub(crate) fn write(from: Sge, into: Remote) -> Self {
         Self::new(bindings::IB_WR_RDMA_WRITE, Some(from)).at(into)
     }
 
@@ -157,14 +157,14 @@ static UNSIGNALLED: bindings::ib_cqe = bindings::ib_cqe {
 /// `wc` is a valid work completion.
 unsafe extern "C" fn log_failure(_cq: *mut bindings::ib_cq, wc: *mut bindings::ib_wc) {
     // SAFETY: By this function's contract.
-    let _ = unsafe { Completion::from_raw(wc) }.status();
+    let _ = unsafe { WorkCompletion::from_raw(wc) }.status();
 }
 
 /// How a work request ended.
 #[repr(transparent)]
-pub(crate) struct Completion(pub(super) bindings::ib_wc);
+pub(crate) struct WorkCompletion(pub(super) bindings::ib_wc);
 
-impl Completion {
+impl WorkCompletion {
     /// # Safety
     ///
     /// `wc` is valid, and does not change, for `'a`.
@@ -206,7 +206,7 @@ impl Completion {
         };
         // SAFETY: The function returns a static string for any status.
         let why = unsafe { CStr::from_char_ptr(bindings::ib_wc_status_msg(self.0.status)) };
-        explain(error, fmt!("a work request failed: {}", why))
+        log_err!(error, "a work request failed: {}", why)
     }
 
     /// The bytes that a successful receive took in.

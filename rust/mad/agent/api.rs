@@ -6,7 +6,7 @@ use super::{AgentInner, Handler, Outcome, Purpose, Settings};
 use crate::{
     mad::{element::Mad, key::PoolKey},
     object::{impl_destroy, Handle},
-    sys::{event::msecs, timeout::TIMEOUTS},
+    sys::{completion::msecs, timeout::TIMEOUTS},
     verbs::{
         device::Device,
         mad::{Class, MadPeer},

@@ -7,7 +7,7 @@ use crate::{
         header::{MadHeader, VendorHeader},
         rmpp::RESPONSE_BIT,
     },
-    sys::log::explain,
+    sys::log::log_err,
     verbs::mad::Class,
 };
 use kernel::prelude::*;
@@ -58,7 +58,7 @@ impl Class {
         } else {
             return Ok(());
         };
-        Err(explain(EINVAL, fmt!("{}", why)))
+        Err(log_err!(EINVAL, "{}", why))
     }
 
     /// Where the data starts, if the class has RMPP.
@@ -85,7 +85,7 @@ impl Class {
     /// Fills in the fields that name the class. `EINVAL` if `mad` is shorter than its headers.
     pub(super) fn stamp(&self, mad: &mut [u8]) -> Result {
         if mad.len() < self.rmpp_header_bytes().unwrap_or(size_of::<MadHeader>()) {
-            return Err(explain(EINVAL, fmt!("a MAD is shorter than its headers")));
+            return Err(log_err!(EINVAL, "a MAD is shorter than its headers"));
         }
         MadHeader::of_mut(mad)?
             .set_base_version(BASE_VERSION)

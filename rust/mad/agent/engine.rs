@@ -16,7 +16,7 @@ use crate::{
         record::{Blank, Record, Records},
         rmpp::{Fault, Packet, Sender, FRAME_BYTES},
     },
-    sys::log::explain,
+    sys::log::log_err,
     verbs::mad::{MadPeer, Registration},
 };
 use kernel::{
@@ -127,7 +127,7 @@ impl Engine {
 
     /// Checks a send, and fills in its headers.
     pub(super) fn admit(&self, mad: &mut [u8], order: &Order) -> Result<Admitted> {
-        let refuse = |error, why: &str| Err(explain(error, fmt!("{}", why)));
+        let refuse = |error, why: &str| Err(log_err!(error, "{}", why));
         let class = &self.settings.class;
         class.stamp(mad)?;
         let large = mad.len() > FRAME_BYTES;

@@ -9,14 +9,15 @@ use super::{
 };
 use crate::{
     mr::reg_qp::{RegQp, Supplied},
-    object::{Place, Resource},
+    object::{NodeBuilder, Resource},
     sys::{
         flags_lock::FlagsLock,
-        hint::Hint,
-        log::explain,
-        pin_caches, reclaim,
+        log::log_err,
+        pin_caches,
+        read_once::ReadOnce,
+        reclaim,
         shrinker::Shrinker,
-        work::{Job, Lane},
+        work::{DelayedWork, Workqueue},
     },
     verbs::{
         domain::{Domain, DomainInner},
@@ -100,20 +101,22 @@ impl<'a> CacheBuilder<'a> {
     pub fn build(self) -> Result<Cache> {
         let (domain, limits) = (self.domain, self.limits);
         if !(1..=MAX_ENTRIES).contains(&limits.entries) || limits.bytes < PAGE_SIZE {
-            let why = "entries, and room for at least one page";
-            return Err(explain(
+            return Err(log_err!(
                 EINVAL,
-                fmt!("a cache has 1 to {MAX_ENTRIES} {}", why),
+                "a cache has 1 to {MAX_ENTRIES} entries, and room for at least one page"
             ));
         }
-        reclaim::afford(limits.entries as usize * Ledger::SLOT_BYTES)?;
+        reclaim::check_mem_available(limits.entries as usize * Ledger::SLOT_BYTES)?;
         let supplied = self.supplied.map(|queue| RegQp::get(domain, Some(queue)));
         let tools = Tools {
             shrinker: None,
             queue: supplied.transpose()?,
         };
         // Unpinning waits for page locks, which the other lanes must not do.
-        let (ledger, reaper) = (Ledger::new(limits)?, Job::new(Lane::Background)?);
+        let (ledger, reaper) = (
+            Ledger::new(limits)?,
+            DelayedWork::new(Workqueue::Background)?,
+        );
         let init = |node| {
             try_pin_init!(CacheInner {
                 node,
@@ -121,19 +124,19 @@ impl<'a> CacheBuilder<'a> {
                 limits,
                 reaper,
                 dereg_jobs: DeregJobs::new()?,
-                leaked: Hint::new(false),
+                leaked: ReadOnce::new(false),
                 ledger <- FlagsLock::new(ledger, c"ibal::Cache", static_lock_class!()),
                 key_changed <- new_condvar!("ibal::Cache::key_changed"),
                 reaping <- new_mutex!((), "ibal::Cache::reaping"),
                 tools <- new_spinlock_irq!(tools, "ibal::Cache::tools"),
             })
         };
-        let cache = Place::under(domain.node()).create(init, |cache| {
+        let cache = NodeBuilder::under(domain.node()).create(init, |cache| {
             let supplied = cache.tools.lock().queue.clone();
             if let Some(queue) = supplied {
                 cache.node.share_pollers(queue.node())?;
             }
-            cache.reaper.start(cache.clone());
+            cache.reaper.start(cache, |cache| cache.reap())?;
             cache.dereg_jobs.start(cache)?;
             let shrinker = Shrinker::register(c"ibal-cache", cache.clone())?;
             cache.tools.lock().shrinker = Some(shrinker);

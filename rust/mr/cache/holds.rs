@@ -2,7 +2,7 @@
 
 //! An owner's leases, counted for each slot. Only [`Holds::new`] and [`Holds::spare`] allocate.
 
-use crate::sys::table::{Spot, Table};
+use crate::sys::hash_table::{HashTable, Probe};
 use kernel::prelude::*;
 
 /// How many holds a new owner has room for.
@@ -26,12 +26,12 @@ pub(super) struct Holds {
     single: u32,
     /// The leases on that slot beyond the first. 64 bits do not run out.
     extra: u64,
-    table: Table,
+    table: HashTable,
 }
 
 impl Holds {
     pub(super) fn new() -> Result<Self> {
-        let table = Table::new(FIRST_ROOM)?;
+        let table = HashTable::new(FIRST_ROOM)?;
         Ok(Self {
             single: VACANT,
             extra: 0,
@@ -40,7 +40,7 @@ impl Holds {
     }
 
     #[inline]
-    fn spot(&self, slot: u32) -> Spot {
+    fn probe(&self, slot: u32) -> Probe {
         self.table
             .find(slot.wrapping_mul(SPREAD).swap_bytes(), |_| true)
     }
@@ -50,7 +50,7 @@ impl Holds {
     }
 
     pub(super) fn has(&self, slot: u32) -> bool {
-        self.single == slot || self.spot(slot).value != 0
+        self.single == slot || self.probe(slot).value != 0
     }
 
     /// Counts a lease, and returns whether that makes a new hold. `None` if there is no room,
@@ -70,10 +70,10 @@ impl Holds {
             self.extra = self.extra.wrapping_add(1);
             return Some(false);
         }
-        let spot = self.spot(slot);
+        let probe = self.probe(slot);
         // A count that has stuck at the top keeps its hold until the owner goes.
-        let counted = self.table.set(spot, spot.value.saturating_add(1));
-        counted.then_some(spot.value == 0)
+        let counted = self.table.set(probe, probe.value.saturating_add(1));
+        counted.then_some(probe.value == 0)
     }
 
     /// Takes a lease off, and returns whether that ends a hold. `None` if there is no such lease.
@@ -92,14 +92,14 @@ impl Holds {
             self.extra -= 1;
             return Some(false);
         }
-        let spot = self.spot(slot);
-        match spot.value {
+        let probe = self.probe(slot);
+        match probe.value {
             0 => return None,
-            1 => self.table.remove(spot),
+            1 => self.table.remove(probe),
             u32::MAX => {}
-            count => _ = self.table.set(spot, count - 1),
+            count => _ = self.table.set(probe, count - 1),
         }
-        Some(spot.value == 1)
+        Some(probe.value == 1)
     }
 
     /// For each place that a hold can have, the slot of the one that is there.
@@ -123,11 +123,11 @@ impl Holds {
     }
 
     /// The memory for [`Holds::grow_into`], beyond `capacity`.
-    pub(super) fn spare(capacity: usize) -> Result<Table> {
-        Table::new(capacity.saturating_mul(2))
+    pub(super) fn spare(capacity: usize) -> Result<HashTable> {
+        HashTable::new(capacity.saturating_mul(2))
     }
 
-    pub(super) fn grow_into(&mut self, spare: &mut Table) {
+    pub(super) fn grow_into(&mut self, spare: &mut HashTable) {
         self.table.grow_into(spare);
     }
 }

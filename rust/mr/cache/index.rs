@@ -8,11 +8,11 @@
 use crate::{
     mr::lasting::terms::Permissions,
     sys::{
-        address_space::SpaceId,
-        intervals::{self, Intervals},
+        addr_range::AddrRange,
+        address_space::MmId,
+        hash_table::HashTable,
+        intervals::{self, IntervalTrees},
         random,
-        span::Span,
-        table::Table,
     },
 };
 use kernel::prelude::*;
@@ -20,7 +20,7 @@ use kernel::prelude::*;
 /// What a caller asked for, unchecked. A hit proves it valid, since only requests are cached.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Query {
-    pub(super) space: SpaceId,
+    pub(super) space: MmId,
     pub(super) start: usize,
     pub(super) len: usize,
     pub(super) flags: u32,
@@ -29,8 +29,8 @@ pub(super) struct Query {
 /// A valid [`Query`].
 #[derive(Clone, Copy)]
 pub(super) struct Request {
-    pub(super) space: SpaceId,
-    pub(super) span: Span,
+    pub(super) space: MmId,
+    pub(super) range: AddrRange,
     pub(super) permissions: Permissions,
 }
 
@@ -40,7 +40,7 @@ impl Request {
         Ok(Self {
             space: query.space,
             permissions: Permissions::checked(query.flags)?,
-            span: Span::new(query.start, query.len)?,
+            range: AddrRange::new(query.start, query.len)?,
         })
     }
 
@@ -48,21 +48,21 @@ impl Request {
     pub(super) fn query(&self) -> Query {
         Query {
             space: self.space,
-            start: self.span.start(),
-            len: self.span.size(),
+            start: self.range.start(),
+            len: self.range.size(),
             flags: self.permissions.flags(),
         }
     }
 }
 
 /// An address space, and the flags of a set of permissions.
-type Tree = (SpaceId, u32);
+type Tree = (MmId, u32);
 pub(super) type Seed = intervals::Seed<Tree>;
 
 pub(super) struct Index {
     /// Each value is a slot's number plus one.
-    exact: Table,
-    ranges: Intervals<Tree>,
+    exact: HashTable,
+    ranges: IntervalTrees<Tree>,
     /// Odd and secret, so that a process cannot pick addresses that collide.
     mixers: [u64; 2],
 }
@@ -72,8 +72,8 @@ impl Index {
         let mixer = |_| (u64::from(random::next_u32()) << 32) | u64::from(random::next_u32()) | 1;
         Ok(Self {
             // The spare room keeps the runs short.
-            exact: Table::new(slots.saturating_mul(2))?,
-            ranges: Intervals::new(slots)?,
+            exact: HashTable::new(slots.saturating_mul(2))?,
+            ranges: IntervalTrees::new(slots)?,
             mixers: core::array::from_fn(mixer),
         })
     }
@@ -92,24 +92,24 @@ impl Index {
         let place = self.exact.find(self.hash(request.query()), |_| false);
         // The table has room for every slot.
         self.exact.set(place, slot + 1);
-        let (tree, span) = ((request.space, request.permissions.flags()), request.span);
+        let (tree, range) = ((request.space, request.permissions.flags()), request.range);
         self.ranges
-            .insert(slot, tree, span.start(), span.last(), seed);
+            .insert(slot, tree, range.start(), range.last(), seed);
     }
 
     pub(super) fn remove(&mut self, slot: u32, request: &Request) {
-        let spot = self
+        let probe = self
             .exact
             .find(self.hash(request.query()), |value| value == slot + 1);
-        self.exact.remove(spot);
+        self.exact.remove(probe);
         self.ranges.remove(slot);
     }
 
     /// A slot with the hash of `query` that `wanted` accepts.
     #[inline(always)]
     pub(super) fn exact(&self, query: Query, mut wanted: impl FnMut(u32) -> bool) -> Option<u32> {
-        let spot = self.exact.find(self.hash(query), |value| wanted(value - 1));
-        spot.value.checked_sub(1)
+        let probe = self.exact.find(self.hash(query), |value| wanted(value - 1));
+        probe.value.checked_sub(1)
     }
 
     /// The slots that have the range of `request`, and just these `permissions`.
@@ -118,13 +118,13 @@ impl Index {
         request: &Request,
         permissions: Permissions,
     ) -> impl Iterator<Item = u32> + '_ {
-        let (tree, span) = ((request.space, permissions.flags()), request.span);
-        self.ranges.covering(tree, span.start(), span.last())
+        let (tree, range) = ((request.space, permissions.flags()), request.range);
+        self.ranges.covering(tree, range.start(), range.last())
     }
 
     pub(super) fn overlapping(
         &self,
-        space: SpaceId,
+        space: MmId,
         first: usize,
         last: usize,
     ) -> impl Iterator<Item = u32> + '_ {

@@ -3,7 +3,7 @@
 //! Owners and leases, as ULPs in Rust see them.
 
 use super::{
-    owner::{Grant, OwnerInner},
+    owner::{CacheOwnerInner, Grant},
     Cache, CacheRange,
 };
 use crate::{
@@ -23,14 +23,14 @@ use kernel::{prelude::*, sync::Arc};
 /// Leases hold it only during a transfer, and make
 /// [`Destroy::try_destroy`](crate::Destroy::try_destroy) fail.
 #[derive(Clone)]
-pub struct CacheOwner(pub(crate) Handle<OwnerInner>);
+pub struct CacheOwner(pub(crate) Handle<CacheOwnerInner>);
 
 impl_destroy!(CacheOwner);
 
 impl CacheOwner {
     /// Makes an owner without leases. Sleeps.
     pub fn new(cache: &Cache) -> Result<Self> {
-        OwnerInner::create(cache.0.arc()).map(Self)
+        CacheOwnerInner::create(cache.0.arc()).map(Self)
     }
 
     /// Leases a cached registration of `range`, or makes one. Sleeps.
@@ -73,7 +73,7 @@ impl CacheOwner {
 ///
 /// Until the owner is released, this is one of the leases that it counts.
 pub struct CacheLease {
-    owner: Arc<OwnerInner>,
+    owner: Arc<CacheOwnerInner>,
     grant: Grant,
     permissions: Permissions,
 }
@@ -125,7 +125,7 @@ impl CacheLease {
     }
 
     #[inline]
-    fn into_parts(self) -> (Arc<OwnerInner>, Grant) {
+    fn into_parts(self) -> (Arc<CacheOwnerInner>, Grant) {
         let this = ManuallyDrop::new(self);
         // SAFETY: `this` is never dropped, so the reference moves out of it.
         (unsafe { core::ptr::read(&this.owner) }, this.grant)

@@ -17,8 +17,8 @@ use super::{
 };
 use crate::{
     mr::lasting::terms::{Extent, Permissions},
-    sys::{address_space::SpaceId, memory::AnyVec, random, span::Span},
-    verbs::mr::PageList,
+    sys::{addr_range::AddrRange, address_space::MmId, memory::LargeVec, random},
+    verbs::mr::SgTable,
 };
 use kernel::{page::PAGE_SIZE, prelude::*};
 use keys::Keys;
@@ -86,7 +86,7 @@ pub(super) struct Counts {
 }
 
 pub(super) struct Ledger {
-    slots: AnyVec<Slot>,
+    slots: LargeVec<Slot>,
     lists: Lists,
     index: Index,
     keys: Keys,
@@ -103,10 +103,10 @@ impl Ledger {
 
     pub(super) fn new(limits: Limits) -> Result<Self> {
         let count = limits.entries as usize;
-        let mut slots = AnyVec::with_capacity(count, GFP_KERNEL)?;
+        let mut slots = LargeVec::with_capacity(count, GFP_KERNEL)?;
         let request = Request {
-            space: SpaceId::KERNEL,
-            span: Span::new(0, 1)?,
+            space: MmId::KERNEL,
+            range: AddrRange::new(0, 1)?,
             permissions: Permissions::LOCAL_READ,
         };
         for _ in 0..count {
@@ -154,7 +154,7 @@ impl Ledger {
     pub(super) fn overhead(&self) -> usize {
         let entries = self.slots.len() - self.lists.len(List::Free);
         let pages = (self.bytes / PAGE_SIZE).checked_div(entries).unwrap_or(0);
-        entries.saturating_mul(PageList::bytes_with_mr(pages))
+        entries.saturating_mul(SgTable::bytes_with_mr(pages))
     }
 
     pub(super) fn idle(&self) -> usize {
@@ -224,7 +224,7 @@ impl Ledger {
                 let has = &slot.request;
                 slot.state == State::Cached
                     && has.space == request.space
-                    && has.span.covers(request.span)
+                    && has.range.covers(request.range)
                     && suit(has.permissions)
                     && usable(slot)
             })
@@ -281,7 +281,7 @@ impl Ledger {
 
     /// Takes a slot, and its share of the bytes, if both are within the limits.
     pub(super) fn reserve(&mut self, request: &Request) -> Option<u32> {
-        let bytes = self.bytes.checked_add(request.span.whole_pages().size());
+        let bytes = self.bytes.checked_add(request.range.whole_pages().size());
         let bytes = bytes.filter(|&bytes| bytes <= self.limits.bytes)?;
         let index = self.lists.pop(List::Free)?;
         let slot = self.slots.get_mut(index as usize)?;
@@ -315,7 +315,7 @@ impl Ledger {
         self.forget_key(index);
         if let Some(slot) = self.slots.get_mut(index as usize) {
             (slot.state, slot.serial) = (State::Free, 0);
-            self.bytes -= slot.request.span.whole_pages().size();
+            self.bytes -= slot.request.range.whole_pages().size();
             self.lists.push(List::Free, index);
         }
     }
@@ -336,14 +336,14 @@ impl Ledger {
         true
     }
 
-    pub(super) fn first_overlapping(&self, space: SpaceId, span: Span) -> Option<u32> {
+    pub(super) fn first_overlapping(&self, space: MmId, range: AddrRange) -> Option<u32> {
         self.index
-            .overlapping(space, span.start(), span.last())
+            .overlapping(space, range.start(), range.last())
             .next()
     }
 
     /// Dooms the least recently used entry, or an old one of `space`. Returns whether there was one.
-    pub(super) fn evict(&mut self, space: Option<SpaceId>) -> bool {
+    pub(super) fn evict(&mut self, space: Option<MmId>) -> bool {
         let suits = |&index: &u32| {
             self.slots.get(index as usize).is_some_and(|slot| {
                 slot.holds == 0 && space.is_none_or(|space| space == slot.request.space)
@@ -372,10 +372,10 @@ impl Ledger {
 impl Slot {
     /// A lease of `part` of the slot, or else of all.
     #[inline(always)]
-    pub(super) fn grant(&self, slot: u32, part: Option<Span>) -> Grant {
+    pub(super) fn grant(&self, slot: u32, part: Option<AddrRange>) -> Grant {
         let mut extent = self.extent;
         if let Some(part) = part {
-            let skipped = part.start().wrapping_sub(self.request.span.start());
+            let skipped = part.start().wrapping_sub(self.request.range.start());
             extent.address = extent.address.wrapping_add(skipped as u64);
             extent.size = part.size() as u64;
         }

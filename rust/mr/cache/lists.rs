@@ -2,7 +2,7 @@
 
 //! The queues that a cache's slots wait in.
 
-use crate::sys::memory::AnyVec;
+use crate::sys::memory::LargeVec;
 use kernel::prelude::*;
 
 #[derive(Clone, Copy)]
@@ -26,7 +26,7 @@ struct Link {
 
 /// Rings of links. The first are the heads, and slot `n` is link `n + LISTS`.
 pub(super) struct Lists {
-    links: AnyVec<Link>,
+    links: LargeVec<Link>,
     lengths: [usize; LISTS as usize],
 }
 
@@ -34,7 +34,7 @@ impl Lists {
     /// All slots start in [`List::Free`].
     pub(super) fn new(slots: u32) -> Result<Self> {
         let count = slots.checked_add(LISTS).ok_or(E2BIG)?;
-        let mut links = AnyVec::with_capacity(count as usize, GFP_KERNEL)?;
+        let mut links = LargeVec::with_capacity(count as usize, GFP_KERNEL)?;
         for own in 0..count {
             links.push_within_capacity(Link {
                 prev: own,

@@ -19,7 +19,7 @@ use crate::{
     },
     object::Handle,
     sys::{
-        address_space::{check_mapped, Changed, SpaceId, Watch},
+        address_space::{check_mapped, IntervalNotifier, IntervalOps, MmId},
         pinning::{check_allowance, check_pinnable},
         reclaim,
     },
@@ -32,7 +32,7 @@ struct Lookout {
     slot: u32,
 }
 
-impl Changed for Lookout {
+impl IntervalOps for Lookout {
     fn changed(&self) {
         let mut ledger = self.cache.ledger.lock();
         if ledger.remove(self.slot) {
@@ -50,7 +50,7 @@ pub(super) struct Entry {
     pub(super) pins: Option<Arc<Backing>>,
     /// `None` while it is submitted, and if no release invalidates the key.
     pub(super) invalidation: Option<KBox<Invalidation>>,
-    watch: Option<Watch<Lookout>>,
+    watch: Option<IntervalNotifier<Lookout>>,
 }
 
 impl Entry {
@@ -82,12 +82,12 @@ fn is_shortage(error: Error, batch: u32) -> bool {
 ///
 /// Only a pin finds every bad user address. That is too dear for the one eviction of a usual miss.
 fn check_address(request: &Request, evicted: usize) -> Result {
-    let (span, write) = (request.span, request.permissions.writes());
+    let (range, write) = (request.range, request.permissions.writes());
     match (request.space, evicted) {
-        (SpaceId::KERNEL, 0) => Backing::kernel_frames(span).try_for_each(|frame| frame.map(drop)),
-        (SpaceId::KERNEL, _) | (_, 2..) => Ok(()),
-        (_, 0) => check_mapped(span, write),
-        (_, 1) => check_pinnable(span, write),
+        (MmId::KERNEL, 0) => Backing::kernel_frames(range).try_for_each(|frame| frame.map(drop)),
+        (MmId::KERNEL, _) | (_, 2..) => Ok(()),
+        (_, 0) => check_mapped(range, write),
+        (_, 1) => check_pinnable(range, write),
     }
 }
 
@@ -123,16 +123,16 @@ impl CacheInner {
 
     /// Refuses what no eviction could make room for.
     fn check(&self, request: &Request) -> Result {
-        let span = request.span;
-        if span.whole_pages().size() > self.limits.bytes {
+        let range = request.range;
+        if range.whole_pages().size() > self.limits.bytes {
             return Err(E2BIG);
         }
-        if request.space == SpaceId::KERNEL {
-            let fits = span.pages() <= Target::max_pages(&self.domain)? as usize;
+        if request.space == MmId::KERNEL {
+            let fits = range.pages() <= Target::max_pages(&self.domain)? as usize;
             return fits.then_some(()).ok_or(E2BIG);
         }
-        Target::check_user_size(&self.domain, span)?;
-        check_allowance(span.pages() as i64)
+        Target::check_user_size(&self.domain, range)?;
+        check_allowance(range.pages() as i64)
     }
 
     /// Fails with `ENOSPC` if leases fill the cache.
@@ -168,18 +168,18 @@ impl CacheInner {
     /// As for [`CacheInner::make`].
     unsafe fn register(this: &Arc<Self>, slot: u32, request: &Request) -> Result<Entry> {
         let overhead = this.ledger.lock().overhead();
-        reclaim::afford_more(overhead)?;
+        reclaim::check_mem_growth(overhead)?;
         // SAFETY: The cache ends all its entries when it is released, before the domain is.
         let target = unsafe { Target::new(&this.domain, request.permissions, false) }?;
-        let (span, revokes) = (request.span, this.limits.revokes(request.permissions));
+        let (range, revokes) = (request.range, this.limits.revokes(request.permissions));
         let invalidation = revokes.then(|| Invalidation::new(this, slot)).transpose()?;
-        let (watch, registration) = if request.space == SpaceId::KERNEL {
+        let (watch, registration) = if request.space == MmId::KERNEL {
             // SAFETY: A kernel range comes from `CacheRange::kernel`, whose contract covers this.
-            let backing = unsafe { Backing::kernel(span, u32::MAX) }?;
+            let backing = unsafe { Backing::kernel(range, u32::MAX) }?;
             (None, target.register(&backing, &mut || this.queue())?)
         } else {
             let cache = this.clone();
-            let watch = Watch::new(span, Lookout { cache, slot })?;
+            let watch = IntervalNotifier::new(range, Lookout { cache, slot })?;
             (Some(watch), this.register_user(&target, request)?)
         };
         Ok(Entry {
@@ -192,11 +192,11 @@ impl CacheInner {
 
     /// Registers whatever the calling process has now. The caller is watching the range already.
     fn register_user(&self, target: &Target<'_>, request: &Request) -> Result<Registration> {
-        let (span, permissions) = (request.span, request.permissions);
+        let (range, permissions) = (request.range, request.permissions);
         let pin = || {
             // An entry that is still cached has seen no change, and our watch sees any later one.
             let shared = self.ledger.lock().pins_for(request);
-            shared.map_or_else(|| Backing::user(span, permissions.writes()), Ok)
+            shared.map_or_else(|| Backing::user(range, permissions.writes()), Ok)
         };
         if !target.provider_pins() {
             return target.by_queue(&pin()?, &mut || self.queue());
@@ -204,13 +204,13 @@ impl CacheInner {
         // Only a fast registration can lose its key and keep its pages. Without a queue that works,
         // the provider's own MR still serves until the release.
         let has_queue = || !self.domain.adapter.is_iwarp() || self.tools.lock().queue.is_some();
-        if self.limits.revokes(permissions) && target.can_fast_register(span) && has_queue() {
+        if self.limits.revokes(permissions) && target.can_fast_register(range) && has_queue() {
             match target.by_queue(&pin()?, &mut || self.queue()) {
                 Err(error) if error != ENOMEM && error != ENOTRECOVERABLE => {}
                 outcome => return outcome,
             }
         }
-        target.by_provider(span)
+        target.by_provider(range)
     }
 
     pub(super) fn queue(&self) -> Result<Handle<RegQp>> {

@@ -18,13 +18,8 @@ use crate::{
         registration::{Registration, Target},
         transfer::Transfers,
     },
-    object::{Handle, Kind, Node, Place, Resource},
-    sys::{
-        address_space::SpaceId,
-        context,
-        span::Span,
-        work::{Job, Run},
-    },
+    object::{Handle, Kind, Node, NodeBuilder, Resource},
+    sys::{addr_range::AddrRange, address_space::MmId, context, work::DelayedWork},
     verbs::{
         kinds,
         mr::{REMOTE_READ, REMOTE_WRITE},
@@ -46,33 +41,32 @@ enum Snag {
 }
 
 #[pin_data]
-pub(crate) struct OwnerInner {
+pub(crate) struct CacheOwnerInner {
     pub(super) node: Arc<Node>,
     pub(super) cache: Arc<CacheInner>,
     /// `None` once the owner is released.
     held: LockedBy<Option<Holds>, Ledger>,
     /// Calls the callbacks of releases.
-    pub(super) callback_job: Job,
+    pub(super) callback_job: DelayedWork,
     #[pin]
     pub(super) transfers: Transfers,
 }
 
-impl OwnerInner {
+impl CacheOwnerInner {
     pub(crate) fn create(cache: &Arc<CacheInner>) -> Result<Handle<Self>> {
         let init = |node| {
             try_pin_init!(Self {
                 node,
                 cache: cache.clone(),
                 held: LockedBy::new(&cache.ledger, Some(Holds::new()?)),
-                callback_job: Job::on(cache.node.owner().threads().callbacks())?,
+                callback_job: DelayedWork::on(cache.node.owner().threads().callbacks())?,
                 transfers <- Transfers::new(),
             })
         };
-        Place::under(&cache.node).create(init, |owner| {
+        NodeBuilder::under(&cache.node).create(init, |owner| {
             owner
                 .callback_job
-                .start(owner.node.callbacks(owner.clone())?);
-            Ok(())
+                .start(owner, |owner| owner.node.callback(|| owner.run_callbacks()))
         })
     }
 
@@ -89,7 +83,12 @@ impl OwnerInner {
         held.add(slot).ok_or_else(|| Snag::Cramped(held.capacity()))
     }
 
-    fn share(&self, ledger: &mut Ledger, slot: Option<u32>, part: Span) -> Result<Grant, Snag> {
+    fn share(
+        &self,
+        ledger: &mut Ledger,
+        slot: Option<u32>,
+        part: AddrRange,
+    ) -> Result<Grant, Snag> {
         let slot = slot.ok_or(Snag::Absent)?;
         let first = self.hold(ledger, slot)?;
         let found = ledger.enter(slot, first).ok_or(Snag::Absent)?;
@@ -99,7 +98,7 @@ impl OwnerInner {
     fn hit(&self, request: &Request) -> Result<Grant, Snag> {
         let ledger = &mut *self.cache.ledger.lock();
         let slot = ledger.find(request, self.node.id(), None);
-        let grant = self.share(ledger, slot, request.span);
+        let grant = self.share(ledger, slot, request.range);
         ledger.counts.hits += u64::from(grant.is_ok());
         let may_rekey = self.cache.limits.revokes(request.permissions);
         ledger.counts.misses += u64::from(slot.is_none() && !may_rekey);
@@ -125,7 +124,7 @@ impl OwnerInner {
     #[inline(never)]
     fn lease_remote<T>(
         &self,
-        space: SpaceId,
+        space: MmId,
         start: usize,
         len: usize,
         flags: u32,
@@ -167,7 +166,7 @@ impl OwnerInner {
     #[inline(never)]
     fn persist<T>(
         &self,
-        space: SpaceId,
+        space: MmId,
         start: usize,
         len: usize,
         flags: u32,
@@ -219,7 +218,7 @@ impl OwnerInner {
     ///
     /// If that fails, the entry goes, and a miss has to find out why.
     fn rekey(&self, request: &Request, memory: KeyMemory) -> Result<Grant, Snag> {
-        let _pass = self.node.enter().map_err(|_| Snag::Closed)?;
+        let _guard = self.node.enter().map_err(|_| Snag::Closed)?;
         let cache = &self.cache;
         cache.run_lent();
         let mut ledger = cache.ledger.lock();
@@ -264,7 +263,7 @@ impl OwnerInner {
     }
 
     fn miss(&self, request: &Request) -> Result<Grant> {
-        let _pass = self.node.enter()?;
+        let _guard = self.node.enter()?;
         let is_remote = request.permissions.remote() != 0;
         let memory = is_remote.then(|| KeyMemory::new(GFP_KERNEL)).transpose()?;
         // SAFETY: The cache outlasts its owner's gate, and every path below publishes or ends it.
@@ -295,7 +294,7 @@ impl OwnerInner {
         let ledger = &mut *self.cache.ledger.lock();
         let held = self.held.access(ledger).as_ref().ok_or(ENODEV)?;
         let slot = ledger.find(request, self.node.id(), Some(held));
-        self.share(ledger, slot, request.span)
+        self.share(ledger, slot, request.range)
             .map(|grant| self.marked(grant, request))
             .map_err(|snag| match snag {
                 Snag::Closed => ENODEV,
@@ -328,7 +327,7 @@ impl OwnerInner {
     }
 }
 
-impl Resource for OwnerInner {
+impl Resource for CacheOwnerInner {
     fn kind() -> Kind {
         kinds::CACHE_OWNER
     }
@@ -340,7 +339,7 @@ impl Resource for OwnerInner {
     fn try_close(&self) -> bool {
         let mut ledger = self.cache.ledger.lock();
         let held = self.held.access_mut(&mut ledger);
-        if !held.as_ref().is_none_or(Holds::is_empty) || !self.node.gate().try_close() {
+        if !held.as_ref().is_none_or(Holds::is_empty) || !self.node.active().try_close() {
             return false;
         }
         // Hits do not pass the gate.
@@ -354,6 +353,6 @@ impl Resource for OwnerInner {
         self.end_holds();
         // With no key left, no further callback can come due.
         self.callback_job.stop();
-        self.run();
+        self.run_callbacks();
     }
 }

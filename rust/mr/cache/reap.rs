@@ -8,8 +8,7 @@ use super::{
     CacheInner, CacheRange,
 };
 use crate::sys::{
-    address_space::SpaceId, flags_lock::FlagsGuard, pin_caches::PinCache, shrinker::Shrink,
-    work::Run,
+    address_space::MmId, flags_lock::FlagsGuard, pin_caches::PinCache, shrinker::Shrink,
 };
 use kernel::{prelude::*, task::might_sleep};
 
@@ -57,14 +56,14 @@ impl CacheInner {
     }
 
     pub(crate) fn flush(&self, range: CacheRange) -> Result<usize> {
-        let Request { space, span, .. } = Request::new(range.query(0)?)?;
+        let Request { space, range, .. } = Request::new(range.query(0)?)?;
         self.node.may_wait()?;
         // It does not enter the gate, so that the keys are dead even if it gives `ENODEV`. The
         // cache's release takes `reaping` too, and leaves no entry.
         let remove_one = || {
             might_sleep();
             let mut ledger = self.ledger.lock();
-            let slot = ledger.first_overlapping(space, span)?;
+            let slot = ledger.first_overlapping(space, range)?;
             ledger.counts.flushed += 1;
             Some(ledger.remove(slot))
         };
@@ -80,15 +79,9 @@ impl CacheInner {
     }
 }
 
-impl Run for CacheInner {
-    fn run(&self) {
-        self.reap();
-    }
-}
-
 // Neither needs the gate: the cache's release takes `reaping` too, and leaves no entry.
 impl PinCache for CacheInner {
-    fn settle(&self, space: SpaceId) {
+    fn settle(&self, space: MmId) {
         // The caller may be another client's, and must not wait for this ULP's queue.
         self.wait_for_revocations(match self.node.is_polled() {
             true => Revocations::DestructionsOf(space),
@@ -97,7 +90,7 @@ impl PinCache for CacheInner {
         self.reap();
     }
 
-    fn unpin_one(&self, space: SpaceId) -> bool {
+    fn unpin_one(&self, space: MmId) -> bool {
         let evicted = self.ledger.lock().evict(Some(space));
         if evicted {
             self.reap();

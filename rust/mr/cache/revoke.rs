@@ -14,7 +14,7 @@ use crate::{
     mr::reg_qp::{RegOwner, RegRequest},
     sys::{
         flags_lock::FlagsGuard,
-        work::{Job, Lane, Run},
+        work::{DelayedWork, Workqueue},
     },
     verbs::wr::SendWr,
 };
@@ -61,34 +61,24 @@ impl RegOwner for Invalidation {
 /// The jobs that destroy MRs for callers that cannot sleep.
 pub(super) struct DeregJobs {
     /// Writeback may wait for it.
-    fast_reg: Job,
+    fast_reg: DelayedWork,
     /// The provider unpins the pages in the same verb, and so waits for page locks.
-    user: Job,
-}
-
-struct DeregWork {
-    cache: Arc<CacheInner>,
-    pinned_by_provider: bool,
+    user: DelayedWork,
 }
 
 impl DeregJobs {
     pub(super) fn new() -> Result<Self> {
         Ok(Self {
-            fast_reg: Job::new(Lane::Teardown)?,
-            user: Job::new(Lane::Background)?,
+            fast_reg: DelayedWork::new(Workqueue::Teardown)?,
+            user: DelayedWork::new(Workqueue::Background)?,
         })
     }
 
     pub(super) fn start(&self, cache: &Arc<CacheInner>) -> Result {
-        for pinned_by_provider in [false, true] {
-            let work = DeregWork {
-                cache: cache.clone(),
-                pinned_by_provider,
-            };
-            self.job(pinned_by_provider)
-                .start(Arc::new(work, GFP_KERNEL)?);
-        }
-        Ok(())
+        self.fast_reg
+            .start(cache, |cache| cache.destroy_all_queued(false))?;
+        self.user
+            .start(cache, |cache| cache.destroy_all_queued(true))
     }
 
     pub(super) fn stop(&self) {
@@ -96,7 +86,7 @@ impl DeregJobs {
         self.user.stop();
     }
 
-    fn job(&self, pinned_by_provider: bool) -> &Job {
+    fn job(&self, pinned_by_provider: bool) -> &DelayedWork {
         match pinned_by_provider {
             true => &self.user,
             false => &self.fast_reg,
@@ -104,21 +94,19 @@ impl DeregJobs {
     }
 }
 
-impl Run for DeregWork {
-    fn run(&self) {
+impl CacheInner {
+    fn destroy_all_queued(&self, pinned_by_provider: bool) {
         loop {
             might_sleep();
-            let ledger = self.cache.ledger.lock();
-            let Some(slot) = ledger.oldest_queued(self.pinned_by_provider) else {
+            let ledger = self.ledger.lock();
+            let Some(slot) = ledger.oldest_queued(pinned_by_provider) else {
                 return;
             };
             // A failure is logged, counted, and given to the release's callback.
-            let _ = self.cache.destroy_queued(ledger, slot);
+            let _ = self.destroy_queued(ledger, slot);
         }
     }
-}
 
-impl CacheInner {
     /// Kills `rkey`, of a slot that is [`KeyState::Invalidating`]. Sleeps.
     ///
     /// Fails with `ENOTRECOVERABLE` if the device will not destroy the MR either.

@@ -6,14 +6,14 @@ use super::{options::Rights, stock::Class};
 use crate::{
     mr::cursor::{Cursor, Shape, MAX_LEN},
     sys::memory::leak_on_purpose,
-    verbs::mr::{PageList, Pins, RawMr},
+    verbs::mr::{Pins, RawMr, SgTable},
 };
 use kernel::{alloc::Flags, prelude::*, sync::Arc};
 
 pub(super) struct Backing {
-    pub(super) data: PageList,
+    pub(super) data: SgTable,
     /// Only an integrity MR has it.
-    pub(super) protection: Option<KBox<PageList>>,
+    pub(super) protection: Option<KBox<SgTable>>,
     /// Shared by the MRs that cover one range of user memory.
     pins: Option<Arc<Pins>>,
 }
@@ -21,7 +21,7 @@ pub(super) struct Backing {
 impl Backing {
     pub(super) fn new(class: &Class, flags: Flags) -> Result<Self> {
         let (adapter, features) = (&class.commons.domain.adapter, &class.commons.features);
-        let list = || PageList::new(adapter, class.shape.pages, flags, features.numa);
+        let list = || SgTable::new(adapter, class.shape.pages, flags, features.numa);
         Ok(Self {
             data: list()?,
             protection: match features.integrity {
@@ -43,10 +43,10 @@ impl Backing {
     }
 
     /// Leaves the memory mapped and pinned for good.
-    pub(super) fn abandon(&mut self) {
-        self.data.abandon();
+    pub(super) fn leak(&mut self) {
+        self.data.leak();
         if let Some(protection) = &mut self.protection {
-            protection.abandon();
+            protection.leak();
         }
         self.pins.take().into_iter().for_each(leak_on_purpose);
     }
@@ -72,7 +72,7 @@ impl Backing {
             // SAFETY: By this function's contract.
             let len = unsafe { fill(&mut self.data, shape, limit, cursor, rights) }?;
             // SAFETY: The MR is claimed, so not destroyed, and no request names an idle one.
-            let (loaded, offset) = unsafe { mr.load(&self.data, shape.page_size) }?;
+            let (loaded, offset) = unsafe { mr.map_sg(&self.data, shape.page_size) }?;
             if loaded == u64::from(len) {
                 return Ok((len, offset));
             }
@@ -94,7 +94,7 @@ impl Backing {
 /// is cleared.
 #[inline]
 pub(super) unsafe fn fill(
-    list: &mut PageList,
+    list: &mut SgTable,
     shape: Shape,
     limit: u32,
     cursor: &mut Cursor<'_>,

@@ -9,10 +9,10 @@ use super::{
 };
 use crate::{
     object::Resource,
-    sys::log::explain,
+    sys::log::log_err,
     verbs::{
         queue::QueueInner,
-        wr::{Completion, SendWr, Unposted},
+        wr::{BadWrs, SendWr, WorkCompletion},
     },
 };
 use kernel::{
@@ -102,9 +102,9 @@ impl MrSet {
             }
             next = mr.next_mut().as_mut();
         }
-        Err(explain(
+        Err(log_err!(
             ENOKEY,
-            fmt!("a peer invalidated key {rkey:#x}, which is not its request's"),
+            "a peer invalidated key {rkey:#x}, which is not its request's"
         ))
     }
 
@@ -131,8 +131,8 @@ impl MrSet {
     /// Checks what a ULP passes as the set's last completion. Fails with its errno, or with
     /// `EINVAL` if the set has invalidations and this is not their completion.
     #[inline]
-    pub(crate) fn check_completion(&self, completion: Option<&Completion>) -> Result {
-        completion.map_or(Ok(()), Completion::status)?;
+    pub(crate) fn check_completion(&self, completion: Option<&WorkCompletion>) -> Result {
+        completion.map_or(Ok(()), WorkCompletion::status)?;
         if !self.iter().any(|mr| mr.mr().state.peek().is(INVALIDATING)) {
             return Ok(());
         }
@@ -142,9 +142,9 @@ impl MrSet {
             {
                 Ok(())
             }
-            _ => Err(explain(
+            _ => Err(log_err!(
                 EINVAL,
-                fmt!("an invalidation is reported without its completion"),
+                "an invalidation is reported without its completion"
             )),
         }
     }
@@ -157,10 +157,7 @@ impl MrSet {
         for mr in self.iter() {
             let seen = mr.mr().state.peek();
             if !seen.is(IDLE | REGISTERING | VALID) {
-                return Err(explain(
-                    EINVAL,
-                    fmt!("an MR to invalidate is not registered"),
-                ));
+                return Err(log_err!(EINVAL, "an MR to invalidate is not registered"));
             }
         }
         for mr in self.iter().filter(|mr| mr.needs_invalidation()) {
@@ -202,9 +199,9 @@ impl MrSet {
             seen.is(IDLE | INVALIDATING | DEAD) || (seen.is(BOUND) && mr.may_defer())
         };
         if !self.iter().all(ready) {
-            return Err(explain(
+            return Err(log_err!(
                 EINVAL,
-                fmt!("an MR is taken as done before its invalidation"),
+                "an MR is taken as done before its invalidation"
             ));
         }
         let (mut outcome, mut next) = (Ok(()), self.first_mut());
@@ -222,7 +219,7 @@ impl MrSet {
     /// Puts each MR back to where it was before those of its requests that are in `unposted`.
     ///
     /// Returns how many are still bound.
-    pub(crate) fn post_failed(&self, unposted: Unposted<'_>) -> u32 {
+    pub(crate) fn post_failed(&self, unposted: BadWrs<'_>) -> u32 {
         for mr in self.iter() {
             let invalidates = |key| unposted.invalidates(key);
             if invalidates(mr.registration().keys.rkey) {

@@ -8,12 +8,12 @@ use super::{
 };
 use crate::{
     mr::cursor::Shape,
-    object::{Node, Place, Resource},
-    pool::{Limits, Pool},
-    sys::{log::explain, timeout::TIMEOUTS},
+    object::{Node, NodeBuilder, Resource},
+    pool::{Pool, PoolLimits},
+    sys::{log::log_err, timeout::TIMEOUTS},
     verbs::{
         domain::{Domain, DomainInner},
-        mr::{is_possible, MrLimits, PageList},
+        mr::{is_possible, MrCaps, SgTable},
     },
 };
 use kernel::{alloc::NumaNode, prelude::*, sync::Arc, types::ScopeGuard};
@@ -137,11 +137,11 @@ impl<'a> FastRegBuilder<'a> {
     /// Fails with `EINVAL` for a size that makes no sense, or a page size or node that is not there,
     /// `EOPNOTSUPP` if it has no such MRs, `ENOMEM` or `ENODEV`.
     pub fn build(self) -> Result<FastRegPool> {
-        let device = MrLimits::of(self.domain)?;
+        let device = MrCaps::of(self.domain)?;
         let shape = self.shape(&device)?;
         let limits = self.limits(shape)?;
         if !self.node.is_none_or(is_possible) {
-            return Err(explain(EINVAL, fmt!("this machine has no such NUMA node")));
+            return Err(log_err!(EINVAL, "this machine has no such NUMA node"));
         }
         let features = Features {
             numa: self.node.unwrap_or(device.node),
@@ -156,30 +156,32 @@ impl<'a> FastRegBuilder<'a> {
                 shelves: this.shelves(node.clone(), shape, limits, features)?,
             })
         };
-        let watchers = &self.domain.watchers;
-        Place::under(self.domain.node())
+        let observers = &self.domain.observers;
+        NodeBuilder::under(self.domain.node())
             .create(init, |pool| {
-                let commons = &pool.shelves.largest.label().commons;
-                commons.revoker.start(pool.clone());
-                commons
-                    .revoked_work
-                    .start(pool.node.callbacks(commons.clone())?);
-                watchers.add(pool.node.id(), pool.clone())
+                let commons = &pool.shelves.largest.class().commons;
+                commons.revoker.start(pool, |pool| pool.run_revocations())?;
+                commons.revoked_work.start(pool, |pool| {
+                    pool.node.callback(|| pool.commons().run_callbacks())
+                })?;
+                observers.add(pool.node.id(), pool.clone())
             })
             .map(FastRegPool)
     }
 
-    fn shape(&self, device: &MrLimits) -> Result<Shape> {
+    fn shape(&self, device: &MrCaps) -> Result<Shape> {
         if self.max_pages == 0 || self.bad_class {
-            let why = "an MR has at least one page, and a pool at most three small classes";
-            return Err(explain(EINVAL, fmt!("{}", why)));
+            return Err(log_err!(
+                EINVAL,
+                "an MR has at least one page, and a pool at most three small classes"
+            ));
         }
         let page_size = self.page_size.unwrap_or(device.default_page_size());
         let supported = device.page_sizes & u64::from(page_size) != 0;
         if !page_size.is_power_of_two() || page_size > MAX_PAGE_SIZE || !supported {
-            return Err(explain(
+            return Err(log_err!(
                 EINVAL,
-                fmt!("the device has no MR page size of {page_size}"),
+                "the device has no MR page size of {page_size}"
             ));
         }
         let limit = if self.integrity {
@@ -188,7 +190,7 @@ impl<'a> FastRegBuilder<'a> {
             device.pages
         };
         if limit == 0 {
-            return Err(explain(EOPNOTSUPP, fmt!("the device has no integrity MRs")));
+            return Err(log_err!(EOPNOTSUPP, "the device has no integrity MRs"));
         }
         Ok(Shape {
             pages: self.max_pages.min(limit),
@@ -197,22 +199,22 @@ impl<'a> FastRegBuilder<'a> {
         })
     }
 
-    fn limits(&self, shape: Shape) -> Result<Limits> {
+    fn limits(&self, shape: Shape) -> Result<PoolLimits> {
         let max = self.max.unwrap_or(DEFAULT_MAX.max(self.min.unwrap_or(0)));
         let min = self.min.unwrap_or(DEFAULT_MIN.min(max));
         if max == 0 || min > max {
-            return Err(explain(
+            return Err(log_err!(
                 EINVAL,
-                fmt!("a pool cannot have from {min} to {max} MRs"),
+                "a pool cannot have from {min} to {max} MRs"
             ));
         }
         let lists = 1 + usize::from(self.integrity);
         let pages = (shape.pages as usize).saturating_mul(lists);
-        Ok(Limits {
+        Ok(PoolLimits {
             min: min as usize,
             max: max as usize,
             grow: GROWTH,
-            extra_bytes: PageList::bytes_with_mr(pages),
+            extra_bytes: SgTable::bytes_with_mr(pages),
             idle_msecs: TIMEOUTS.idle.msecs(),
             per_cpu: true,
         })
@@ -223,7 +225,7 @@ impl<'a> FastRegBuilder<'a> {
         &self,
         node: Arc<Node>,
         shape: Shape,
-        limits: Limits,
+        limits: PoolLimits,
         features: Features,
     ) -> Result<Shelves> {
         let commons = Commons::new(node.id(), self.domain.clone(), shape, features)?;
@@ -234,18 +236,20 @@ impl<'a> FastRegBuilder<'a> {
         };
         let engine = Pool::new(MrStock { node }, limits)?;
         let engine = ScopeGuard::new_with_data(engine, |engine| engine.release());
-        let largest = engine.add_shelf(class(shape.pages), limits.min, None)?;
+        let largest = engine.add_free_list(class(shape.pages), limits.min, None)?;
 
         let sizes = self.small_classes.into_iter();
         let (mut smaller, mut above) = (KVec::new(), shape.pages);
         while let Some(pages) = sizes.clone().filter(|size| (1..above).contains(size)).max() {
-            smaller.push(engine.add_shelf(class(pages), 0, None)?, GFP_KERNEL)?;
+            smaller.push(engine.add_free_list(class(pages), 0, None)?, GFP_KERNEL)?;
             above = pages;
         }
         Ok(Shelves {
             engine: engine.dismiss(),
             largest,
-            largest_small: smaller.first().map_or(0, |shelf| shelf.label().shape.pages),
+            largest_small: smaller
+                .first()
+                .map_or(0, |free_list| free_list.class().shape.pages),
             smaller,
         })
     }

@@ -8,11 +8,11 @@ use super::{
     transfer::{end, mapped_for_another_use, Failed, Outcome},
 };
 use crate::{
-    sys::{callback::Callback, context, log::explain},
+    sys::{callback::Callback, context, log::log_err},
     verbs::{
         buffer::Buffer,
-        queue::{Chain, Queue, Received, Refused, SendRoom},
-        wr::{Completion, Remote, SendWr},
+        queue::{Queue, Received, Refused, SqReservation, WrChain},
+        wr::{Remote, SendWr, WorkCompletion},
     },
 };
 use core::mem::ManuallyDrop;
@@ -22,7 +22,7 @@ struct Parts<M> {
     mrs: MrSet,
     memory: M,
     /// Kept from the start, so that a full queue can never hold up an invalidation.
-    room: SendRoom,
+    room: SqReservation,
     /// The queue's epoch when the keys were registered.
     epoch: u64,
 }
@@ -52,7 +52,7 @@ impl Queue {
             }
             self.check_kind(false)?;
             let requests = mrs.registration_count().saturating_add(1);
-            let (ticket, room) = queue.reserve_send_and_room(requests, mrs.count() as u32)?;
+            let (ticket, room) = queue.reserve_send_and_more(requests, mrs.count() as u32)?;
             // SAFETY: The closure drops the mapping before the message, and before the queue stops.
             let mapping = unsafe { self.map(&message, message.size(), DataDirection::ToDevice) }?;
             mrs.bind(queue)?;
@@ -62,7 +62,7 @@ impl Queue {
             Ok(prepared) => prepared,
             Err(error) => return Err(Refused::new(error, (mapped, message))),
         };
-        let mut chain = Chain::new();
+        let mut chain = WrChain::new();
         // SAFETY: These are the requests that were reserved, and the closure keeps what they name.
         let mut push = |request| unsafe { ticket.push(&mut chain, request) };
         let epoch = ticket.next_epoch();
@@ -70,7 +70,7 @@ impl Queue {
         push(SendWr::send(segment, None));
 
         let (mrs, memory) = (mapped.mrs.into_bound(), mapped.memory);
-        let complete = move |completion: &Completion| {
+        let complete = move |completion: &WorkCompletion| {
             drop(mapping);
             let outcome = match completion.status() {
                 Ok(()) => {
@@ -120,9 +120,9 @@ impl<M: Send + 'static> Exposed<M> {
             return Ok(());
         };
         if !received.is_since(room.queue(), *epoch) {
-            return Err(explain(
+            return Err(log_err!(
                 ENOKEY,
-                fmt!("an invalidation is older than the key, or foreign"),
+                "an invalidation is older than the key, or foreign"
             ));
         }
         // SAFETY: The device reported the invalidation on this queue, to a handler that saw the
@@ -158,10 +158,10 @@ impl<M: Send + 'static> Exposed<M> {
         } = self.into_parts();
         // SAFETY: The room is that queue's.
         let ticket = unsafe { entry.spend(room) };
-        let mut chain = Chain::new();
+        let mut chain = WrChain::new();
         // SAFETY: The room has a slot for each MR, and the closure keeps what the requests name.
         mrs.invalidation_requests(|request| unsafe { ticket.push(&mut chain, request) });
-        let complete = move |completion: &Completion| {
+        let complete = move |completion: &WorkCompletion| {
             // SAFETY: This is the completion of the chain, and a failure may sleep.
             done(unsafe { end(mrs, completion, |_| false) }.with(memory));
         };

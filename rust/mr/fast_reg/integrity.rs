@@ -14,7 +14,7 @@ use super::{
 use crate::{
     mr::cursor::{Cursor, Shape, MAX_LEN},
     verbs::{
-        mr::{Integrity, IntegrityStatus, Memory, Mismatch, PageList, Protected, Source},
+        mr::{Integrity, IntegrityStatus, Memory, Mismatch, Protected, SgTable, Source},
         queue::Refused,
     },
 };
@@ -57,7 +57,7 @@ impl Lease {
                 gaps: true,
                 ..class.shape
             };
-            let fill_whole = |list: &mut PageList, source| {
+            let fill_whole = |list: &mut SgTable, source| {
                 let mut cursor = Cursor::new(source, 0, None)?;
                 // SAFETY: The list is the MR's, and the caller vouches for the memory.
                 unsafe { fill(list, shape, MAX_LEN, &mut cursor, rights) }?;
@@ -74,7 +74,7 @@ impl Lease {
 
     /// What the checks of an idle integrity MR found during its last registration.
     pub(crate) fn integrity_status(&self) -> Result<IntegrityStatus> {
-        let claim = claim_idle(self.mr(), self.0.shelf().label(), true)?;
+        let claim = claim_idle(self.mr(), self.0.free_list().class(), true)?;
         // SAFETY: The MR is claimed, so not destroyed.
         let status = unsafe { self.mr().raw.integrity_status() };
         claim.end(IDLE);
@@ -99,7 +99,7 @@ unsafe fn load(mr: &Mr, class: &Class, memory: &Protected<'_>) -> Result<(u64, u
     // SAFETY: By this function's contract.
     unsafe { mr.raw.integrity_status() }?;
     // SAFETY: By this function's contract.
-    unsafe { mr.raw.load_integrity(memory, class.shape.page_size) }
+    unsafe { mr.raw.map_sg_pi(memory, class.shape.page_size) }
 }
 
 type MapResult<M> = Result<Mapped<M>, Refused<M>>;

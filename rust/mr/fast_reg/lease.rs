@@ -13,12 +13,12 @@ use super::{
 use crate::{
     mr::cursor::Cursor,
     object::Resource,
-    pool::Held,
-    sys::{hint::Hint, log::explain, trace},
+    pool::EntryGuard,
+    sys::{log::log_err, read_once::ReadOnce, trace},
     verbs::{
-        mr::{Keys, LOCAL_WRITE},
+        mr::{MrKeys, LOCAL_WRITE},
         queue::QueueInner,
-        wr::{Awaited, Remote, Segment, SendWr},
+        wr::{ExpectedWc, Remote, SendWr, Sge},
     },
 };
 use kernel::{
@@ -32,7 +32,7 @@ pub(crate) struct Registration {
     next: Option<Lease>,
     pub(crate) address: u64,
     pub(crate) len: u32,
-    pub(crate) keys: Keys,
+    pub(crate) keys: MrKeys,
     /// `ib_access_flags`.
     access: u32,
     history: KeyHistory,
@@ -41,9 +41,9 @@ pub(crate) struct Registration {
     /// That key has remote rights.
     deferred_remote: bool,
     /// This binding has been in the phase `VALID`.
-    pub(super) was_valid: Hint<bool>,
+    pub(super) was_valid: ReadOnce<bool>,
     /// In the first MR of a set on a lent queue: the completion that ends its invalidations.
-    pub(super) awaited: Awaited,
+    pub(super) awaited: ExpectedWc,
     pending: Pending,
 }
 
@@ -53,13 +53,13 @@ impl Default for Registration {
             next: None,
             address: 0,
             len: 0,
-            keys: Keys::default(),
+            keys: MrKeys::default(),
             access: 0,
             history: KeyHistory::default(),
             deferred: None,
             deferred_remote: false,
-            was_valid: Hint::new(false),
-            awaited: Awaited::default(),
+            was_valid: ReadOnce::new(false),
+            awaited: ExpectedWc::default(),
             pending: Pending::default(),
         }
     }
@@ -67,7 +67,7 @@ impl Default for Registration {
 
 /// An MR that is out. It ends in [`Lease::give_back`] or [`Lease::scrap`].
 #[repr(transparent)]
-pub(crate) struct Lease(pub(crate) Held<MrStock>);
+pub(crate) struct Lease(pub(crate) EntryGuard<MrStock>);
 
 impl Lease {
     #[inline]
@@ -77,7 +77,7 @@ impl Lease {
 
     #[inline]
     pub(super) fn commons(&self) -> &Commons {
-        &self.0.shelf().label().commons
+        &self.0.free_list().class().commons
     }
 
     #[inline]
@@ -102,7 +102,7 @@ impl Lease {
     }
 
     #[inline]
-    pub(super) fn awaited(&mut self) -> &mut Awaited {
+    pub(super) fn awaited(&mut self) -> &mut ExpectedWc {
         &mut self.0.parts().1.awaited
     }
 
@@ -143,10 +143,7 @@ impl Lease {
                 || address as u32 & class.shape.page_size.wrapping_sub(1) == offset;
             if !aligned || address.checked_add(len.into()).is_none() {
                 let why = "wraps, or is not as far into its page as the memory is";
-                return Err(explain(
-                    EINVAL,
-                    fmt!("the I/O address {address:#x} {}", why),
-                ));
+                return Err(log_err!(EINVAL, "the I/O address {address:#x} {}", why));
             }
             Ok((address, len))
         })
@@ -181,7 +178,7 @@ impl Lease {
             }
         }
         // SAFETY: The MR is idle and claimed.
-        new.keys = unsafe { mr.raw.aim(new.address, serial as u8) };
+        new.keys = unsafe { mr.raw.set_iova_and_key(new.address, serial as u8) };
         new.access = rights.flags;
         claim.end(MAPPED);
         self.trace(c"mapped");
@@ -209,10 +206,10 @@ impl Lease {
     #[inline]
     pub(super) fn bind(&mut self, queue: &QueueInner) -> Result {
         if !self.commons().serves(queue) {
-            return Err(explain(EINVAL, fmt!("an MR's queue is of another domain")));
+            return Err(log_err!(EINVAL, "an MR's queue is of another domain"));
         }
-        if self.commons().features.integrity && queue.own().is_ok_and(|own| !own.integrity) {
-            return Err(explain(EINVAL, fmt!("the queue is not for integrity MRs")));
+        if self.commons().features.integrity && queue.ibal_qp().is_ok_and(|own| !own.integrity) {
+            return Err(log_err!(EINVAL, "the queue is not for integrity MRs"));
         }
         let (mr, new, _) = self.0.parts();
         if !mr.state.peek().is(MAPPED) {
@@ -312,9 +309,9 @@ impl Lease {
     }
 
     #[inline]
-    pub(super) fn segment(&self) -> Segment {
+    pub(super) fn segment(&self) -> Sge {
         let now = self.registration();
-        Segment {
+        Sge {
             address: now.address,
             len: now.len,
             lkey: now.keys.lkey,
@@ -385,9 +382,9 @@ impl Lease {
 #[inline]
 pub(super) fn claim_idle<'a>(mr: &'a Mr, class: &Class, integrity: bool) -> Result<Claim<'a>> {
     if class.commons.features.integrity != integrity {
-        return Err(explain(
+        return Err(log_err!(
             EINVAL,
-            fmt!("integrity MRs and plain MRs have different calls"),
+            "integrity MRs and plain MRs have different calls"
         ));
     }
     mr.state

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     mr::cursor::Cursor,
-    sys::log::explain,
+    sys::log::log_err,
     verbs::{
         mr::Memory,
         queue::{Queue, Refused},
@@ -66,8 +66,10 @@ impl MrSet {
 
 #[cold]
 pub(super) fn too_few_mrs() -> Error {
-    let why = "memory is too long, or has too many gaps, for the MRs that are to map it";
-    explain(E2BIG, fmt!("{}", why))
+    log_err!(
+        E2BIG,
+        "memory is too long, or has too many gaps, for the MRs that are to map it"
+    )
 }
 
 impl Unposted {

@@ -4,7 +4,7 @@
 
 use crate::{
     mr::cursor::Cursor,
-    sys::log::explain,
+    sys::log::log_err,
     verbs::mr::{Memory, LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE},
 };
 use kernel::{dma::DataDirection, prelude::*};
@@ -57,8 +57,10 @@ impl Rights {
         let wanted = if sink { flags | REMOTE_WRITE } else { flags };
         let unknown = flags & !(LOCAL_WRITE | REMOTE_WRITE | REMOTE_READ) != 0;
         if unknown || wanted & (LOCAL_WRITE | REMOTE_WRITE) == REMOTE_WRITE {
-            let why = "are unknown, or have remote write without local write";
-            return Err(explain(EINVAL, fmt!("the rights {flags:#x} {}", why)));
+            return Err(log_err!(
+                EINVAL,
+                "the rights {flags:#x} are unknown, or have remote write without local write"
+            ));
         }
         Ok(Self::from_flags(wanted))
     }

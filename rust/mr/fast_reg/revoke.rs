@@ -15,7 +15,7 @@ use super::{
 use crate::{
     object::{Node, Resource},
     pool::Pool,
-    sys::{callback::Callback, context, timeout::TIMEOUTS, watchdog::with_watchdog, work::Run},
+    sys::{callback::Callback, context, timeout::TIMEOUTS, watchdog::with_watchdog},
 };
 use kernel::{
     prelude::*,
@@ -124,7 +124,7 @@ impl MrSet {
             return done.into_iter().for_each(Callback::call);
         };
         first.pending().done = done;
-        let commons = first.0.shelf().label().commons.clone();
+        let commons = first.0.free_list().class().commons.clone();
         let mut backlog = commons.backlog.lock();
         if backlog.closed {
             drop(backlog);
@@ -160,15 +160,20 @@ impl Mr {
 
     /// Whether it is bound to a queue that is on its way out, but has yet to stop.
     fn is_on_stopping_queue(&self, commons: &Commons) -> bool {
-        let queue = || commons.domain.node().find_below(self.queue.load(Relaxed));
+        let queue = || {
+            commons
+                .domain
+                .node()
+                .find_dependent(self.queue.load(Relaxed))
+        };
         self.state.peek().is(VALID)
             && queue().is_some_and(|queue| !queue.is_live() && !queue.has_stopped())
     }
 }
 
 /// The revoker. It runs again whenever a queue has stopped.
-impl Run for FastRegInner {
-    fn run(&self) {
+impl FastRegInner {
+    pub(super) fn run_revocations(&self) {
         let commons = self.commons();
         let mut backlog = commons.backlog.lock();
         let mut waiting = core::mem::take(&mut backlog.waiting);
@@ -198,8 +203,8 @@ impl Run for FastRegInner {
 }
 
 /// Calls `done` for the revocations that have ended.
-impl Run for Commons {
-    fn run(&self) {
+impl Commons {
+    pub(super) fn run_callbacks(&self) {
         loop {
             let mut backlog = self.backlog.lock();
             let Some(first) = backlog.ended.pop() else {
@@ -242,7 +247,7 @@ impl Commons {
             };
             backlog.ended.push(first);
         }
-        self.run();
+        self.run_callbacks();
         self.revoked_work.stop();
     }
 }

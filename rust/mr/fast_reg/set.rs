@@ -6,7 +6,7 @@ use super::{lease::Lease, options::MapOptions, stock::MrStock, FastRegInner, Fas
 use crate::{
     mr::cursor::{Cursor, Shape, MAX_LEN},
     object::Resource,
-    pool::Batch,
+    pool::EntryBatch,
     verbs::{
         mr::Memory,
         queue::{Queue, QueueInner},
@@ -98,7 +98,7 @@ impl MrSet {
         Ok(())
     }
 
-    pub(super) fn from_batch(mut batch: Batch<MrStock>) -> Result<Self> {
+    pub(super) fn from_batch(mut batch: EntryBatch<MrStock>) -> Result<Self> {
         let mut set = Self::empty();
         set.fill(|| Ok(batch.next().map(Lease)))?;
         Ok(set)
@@ -176,8 +176,8 @@ impl FastRegPool {
 
 impl FastRegInner {
     pub(crate) fn get_many(&self, demand: Demand) -> Result<MrSet> {
-        let shelf = self.shelf_for(demand.pages)?;
-        MrSet::from_batch(shelf.get_many(demand.count as usize)?)
+        let free_list = self.shelf_for(demand.pages)?;
+        MrSet::from_batch(free_list.get_many(demand.count as usize)?)
     }
 
     pub(crate) fn get_wait(
@@ -193,7 +193,7 @@ impl FastRegInner {
             Some(queue) if !queue.node().is_live() => Err(ECONNABORTED),
             _ => Ok(()),
         };
-        let shelf = self.shelf_for(demand.pages)?;
-        MrSet::from_batch(shelf.get_wait(demand.count as usize, msecs, still_wanted)?)
+        let free_list = self.shelf_for(demand.pages)?;
+        MrSet::from_batch(free_list.get_wait(demand.count as usize, msecs, still_wanted)?)
     }
 }

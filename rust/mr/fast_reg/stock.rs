@@ -11,14 +11,14 @@ use super::{
 use crate::{
     mr::cursor::Shape,
     object::{Node, Resource},
-    pool::{Fit, Stock},
+    pool::{Compatibility, PoolOps},
     sys::{
-        hint::Hint,
-        log::explain,
+        log::log_err,
+        read_once::ReadOnce,
         reclaim::NoIo,
         threads::ThreadPool,
         trace,
-        work::{Job, Lane},
+        work::{DelayedWork, Workqueue},
     },
     verbs::{
         domain::DomainInner,
@@ -57,9 +57,9 @@ pub(crate) struct Commons {
     #[pin]
     pub(super) backlog: SpinLockIrq<Backlog>,
     /// Kills keys, and never waits for a ULP.
-    pub(super) revoker: Job,
+    pub(super) revoker: DelayedWork,
     /// Tells the ULP of the revocations that have ended.
-    pub(super) revoked_work: Job,
+    pub(super) revoked_work: DelayedWork,
     /// Held to destroy an MR, so that a second revoker waits for the first.
     #[pin]
     destroying: Mutex<()>,
@@ -87,8 +87,8 @@ impl Commons {
             features,
             id,
             backlog <- new_spinlock_irq!(Backlog::default(), "ibal::FastRegPool::backlog"),
-            revoker: Job::new(Lane::Teardown)?,
-            revoked_work: Job::parallel(threads)?,
+            revoker: DelayedWork::new(Workqueue::Teardown)?,
+            revoked_work: DelayedWork::parallel(threads)?,
             destroying <- new_mutex!((), "ibal::FastRegPool::destroying"),
             salvage <- new_spinlock_irq!((), "ibal::FastRegPool::salvage"),
             revoked: Atomic::new(0),
@@ -125,7 +125,7 @@ pub(crate) struct Class {
 #[repr(C)]
 pub(crate) struct Mr {
     /// First, since all that C is given starts with a tag.
-    pub(crate) tag: Hint<u32>,
+    pub(crate) tag: ReadOnce<u32>,
     pub(super) state: State,
     pub(super) queue: Atomic<u64>,
     pub(super) raw: RawMr,
@@ -144,7 +144,10 @@ impl Mr {
         if !before.is(IN_FLIGHT) || before.is(DEAD) {
             return None;
         }
-        let queue = commons.domain.node().find_below(self.queue.load(Relaxed))?;
+        let queue = commons
+            .domain
+            .node()
+            .find_dependent(self.queue.load(Relaxed))?;
         (!queue.has_stopped()).then_some(queue)
     }
 
@@ -163,13 +166,13 @@ impl Mr {
     /// No work request that names the MR can still run, and the caller has seized or holds it.
     pub(super) unsafe fn destroy(&self, commons: &Commons) -> Result {
         let _destroying = commons.destroying.lock();
-        let _no_io = NoIo::enter();
+        let _no_io = NoIo::new();
         if !self.state.seize().is(DEAD) {
             // SAFETY: The MR is seized and not dead.
             trace::mr(commons.id, unsafe { self.raw.rkey() }, c"destroyed");
             // SAFETY: The MR is seized and not dead, and the caller vouches for the queue.
             let destroyed = unsafe { self.raw.destroy() }
-                .map_err(|error| explain(error, fmt!("an MR cannot be destroyed")));
+                .map_err(|error| log_err!(error, "an MR cannot be destroyed"));
 
             let salvage = commons.salvage.lock();
             // SAFETY: The MR is seized, and we hold the lock.
@@ -177,7 +180,7 @@ impl Mr {
             let reachable = !self.state.peek().is(UNREACHABLE);
             let leaks = reachable && destroyed.is_err();
             match leaks {
-                true => backing.abandon(),
+                true => backing.leak(),
                 false => backing.clear(),
             }
             self.state.mark(if leaks { DEAD | LEAKED } else { DEAD });
@@ -224,12 +227,12 @@ pub(crate) struct MrStock {
     pub(super) node: Arc<Node>,
 }
 
-impl Stock for MrStock {
+impl PoolOps for MrStock {
     type Item = Mr;
     type Private = Registration;
-    type Label = Class;
+    type Class = Class;
 
-    fn make(&self, class: &Class, flags: Flags) -> impl PinInit<Mr, Error> {
+    fn alloc(&self, class: &Class, flags: Flags) -> impl PinInit<Mr, Error> {
         let Class { commons, shape, .. } = class;
         let domain = &commons.domain;
         Backing::new(class, flags).and_then(|backing| {
@@ -241,7 +244,7 @@ impl Stock for MrStock {
                 }
             }?;
             Ok(Mr {
-                tag: Hint::new(0),
+                tag: ReadOnce::new(0),
                 state: State::new(),
                 queue: Atomic::new(0),
                 raw,
@@ -251,16 +254,16 @@ impl Stock for MrStock {
         })
     }
 
-    fn retire(&self, mr: &Mr, class: &Class) {
+    fn destroy(&self, mr: &Mr, class: &Class) {
         // SAFETY: Either the MR was given back, which no work request outlasts, or the pool has
         // stopped, which seized it and stopped its queue. A failure is logged and counted.
         let _ = unsafe { mr.destroy(&class.commons) };
     }
 
-    fn fit(&self, from: &Class, to: &Class) -> Fit {
+    fn compatibility(&self, from: &Class, to: &Class) -> Compatibility {
         match from.reserve.is_none() && from.shape.pages >= to.shape.pages {
-            true => Fit::AsIs,
-            false => Fit::No,
+            true => Compatibility::AsIs,
+            false => Compatibility::No,
         }
     }
 
@@ -268,8 +271,8 @@ impl Stock for MrStock {
         self.node.owner().threads().callbacks()
     }
 
-    fn drained(&self, shelf: Option<&Class>) {
-        if let Some(node) = shelf.map_or(Some(&self.node), |class| class.reserve.as_ref()) {
+    fn drained(&self, free_list: Option<&Class>) {
+        if let Some(node) = free_list.map_or(Some(&self.node), |class| class.reserve.as_ref()) {
             node.destroy_async();
         }
     }

@@ -9,11 +9,11 @@ use super::{
     set::MrSet,
 };
 use crate::{
-    sys::log::explain,
+    sys::log::log_err,
     verbs::{
         mr::Mismatch,
-        queue::{Chain, Queue, QueueInner, Refused, Ticket},
-        wr::{Completion, Remote, SendWr},
+        queue::{PostGuard, Queue, QueueInner, Refused, WrChain},
+        wr::{Remote, SendWr, WorkCompletion},
     },
 };
 use kernel::{fmt, prelude::*};
@@ -139,14 +139,14 @@ impl Queue {
         if mapped.access != access {
             return Err(Refused::new(mapped_for_another_use(), mapped));
         }
-        let mut chain = Chain::new();
+        let mut chain = WrChain::new();
         // SAFETY: The closure below takes the MRs and the memory, and is posted.
         let ticket = match unsafe { begin(&self.0, &mut chain, &mut mapped.mrs, access, remote) } {
             Ok(ticket) => ticket,
             Err(error) => return Err(Refused::new(error, mapped)),
         };
         let (mrs, memory) = (mapped.mrs.into_bound(), mapped.memory);
-        let complete = move |completion: &Completion| {
+        let complete = move |completion: &WorkCompletion| {
             // SAFETY: This is the completion of the chain, and may sleep if it is a failure. A key
             // with remote rights died with its read.
             done(unsafe { end(mrs, completion, |mr| !mr.is_remote()) }.with(memory));
@@ -159,7 +159,7 @@ impl Queue {
 
 #[cold]
 pub(super) fn mapped_for_another_use() -> Error {
-    explain(EINVAL, fmt!("memory was mapped for another use"))
+    log_err!(EINVAL, "memory was mapped for another use")
 }
 
 /// Binds `mrs` to `queue`, and adds their requests to `chain`.
@@ -169,12 +169,12 @@ pub(super) fn mapped_for_another_use() -> Error {
 /// On success the caller posts the chain, and keeps the MRs and their memory for [`end`].
 unsafe fn begin<'a>(
     queue: &'a QueueInner,
-    chain: &mut Chain,
+    chain: &mut WrChain,
     mrs: &mut Unposted,
     access: Access,
     mut remote: Remote,
-) -> Result<Ticket<'a, true>> {
-    if queue.own()?.is_datagram() {
+) -> Result<PostGuard<'a, true>> {
+    if queue.ibal_qp()?.is_datagram() {
         return Err(EINVAL);
     }
     let requests = mrs.0.iter().map(|mr| mr.registration_requests() + 1);
@@ -207,7 +207,7 @@ unsafe fn begin<'a>(
 /// `stays_valid` is false are dead if it succeeded. If it is a failure, the caller may sleep.
 pub(super) unsafe fn end(
     mut mrs: MrSet,
-    completion: &Completion,
+    completion: &WorkCompletion,
     stays_valid: impl Fn(&Lease) -> bool,
 ) -> Outcome {
     let status = completion.status();

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     mr::cursor::Cursor,
-    sys::log::explain,
+    sys::log::log_err,
     verbs::mr::{Source, UserMemory},
 };
 use kernel::{page::PAGE_SIZE, prelude::*, task::might_sleep};
@@ -53,12 +53,14 @@ impl MrSet {
         might_sleep();
         // A ULP can take that risk for its own memory, but unpinned pages may go to anybody.
         if self.iter().any(|mr| mr.commons().features.lazy_remote) {
-            let why = "a pool that leaves keys open to peers cannot map user memory";
-            return Err(explain(EINVAL, fmt!("{}", why)));
+            return Err(log_err!(
+                EINVAL,
+                "a pool that leaves keys open to peers cannot map user memory"
+            ));
         }
         // SAFETY: It is only measured.
         let wanted = Cursor::new(unsafe { Source::outline(memory) }, offset, len)?.left();
-        let shapes = self.iter().map(|mr| mr.0.shelf().label().shape);
+        let shapes = self.iter().map(|mr| mr.0.free_list().class().shape);
         let reach = shapes
             .map(|shape| {
                 (shape.pages as usize).saturating_mul(PAGE_SIZE.max(shape.page_size as usize))

@@ -8,7 +8,7 @@ use super::{
     FastRegInner, FastRegPool,
 };
 use crate::{
-    object::{impl_destroy, Handle, Kind, Node, Place, Resource},
+    object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
     pool::Waiter,
     sys::callback::Callback,
     verbs::kinds,
@@ -52,17 +52,17 @@ impl MrWaiterInner {
                 handler <- new_spinlock_irq!(Some(handler)),
             })
         };
-        Place::under(pool.node()).create(init, |_| Ok(()))
+        NodeBuilder::under(pool.node()).create(init, |_| Ok(()))
     }
 
     pub(crate) fn get(self: &Arc<Self>, demand: Demand) -> Result<Option<MrSet>> {
-        let _pass = self.node.enter()?;
-        let shelf = self.pool.shelf_for(demand.pages)?;
+        let _guard = self.node.enter()?;
+        let free_list = self.pool.shelf_for(demand.pages)?;
         // SAFETY: The tree keeps the waiter until `stop` has cancelled or waited out the call.
         let answer = unsafe { Callback::from_c(Self::answer, Arc::as_ptr(self).cast_mut().cast()) };
         // SAFETY: The place is pinned in the waiter's `Arc`.
         let place = unsafe { Pin::new_unchecked(&self.place) };
-        let now = place.get_or_call(shelf, demand.count as usize, answer)?;
+        let now = place.get_or_call(free_list, demand.count as usize, answer)?;
         now.map(MrSet::from_batch).transpose()
     }
 

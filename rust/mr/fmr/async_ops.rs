@@ -15,9 +15,9 @@ use crate::{
     mr::reg_qp::{RegBatch, RegOwner, RegRequest},
     object::{Node, Owner},
     sys::{
-        gate::{Gate, Pass},
+        active_ref::{ActiveGuard, ActiveRef},
         inline_fn::InlineFn,
-        work::{Job, Lane, Run},
+        work::{DelayedWork, Workqueue},
     },
 };
 use kernel::{
@@ -109,46 +109,51 @@ pub(super) struct AsyncOps {
     /// Unlike the node's gate, it stays open until the release: a ULP may give mappings back from
     /// the callback that stops its queue.
     #[pin]
-    in_flight: Gate,
+    in_flight: ActiveRef,
     /// Held by `callback_work` from when it takes a window until its owner has that back.
     #[pin]
-    returning: Gate,
+    returning: ActiveRef,
     #[pin]
     lists: SpinLockIrq<Lists>,
-    step_work: Job,
-    callback_work: Job,
+    step_work: DelayedWork,
+    callback_work: DelayedWork,
 }
 
 impl AsyncOps {
     pub(super) fn new(client: &Owner) -> Result<Pin<KBox<Self>>> {
         let init = try_pin_init!(Self {
-            in_flight <- Gate::new(),
-            returning <- Gate::new(),
+            in_flight <- ActiveRef::new(),
+            returning <- ActiveRef::new(),
             lists <- new_spinlock_irq!(Lists::default(), "ibal::AsyncOps"),
-            step_work: Job::new(Lane::Upkeep)?,
-            callback_work: Job::parallel(client.threads().callbacks())?,
+            step_work: DelayedWork::new(Workqueue::Upkeep)?,
+            callback_work: DelayedWork::parallel(client.threads().callbacks())?,
         });
         KBox::pin_init(init, GFP_KERNEL)
     }
 
     /// Starts the work items, which run until [`AsyncOps::close`].
     pub(super) fn open(setup: &Arc<Setup>, node: &Arc<Node>) -> Result {
-        let (steps, callbacks) = (StepWork(setup.clone()), CallbackWork(setup.clone()));
-        setup.ops.step_work.start(Arc::new(steps, GFP_KERNEL)?);
-        let callbacks = node.callbacks(Arc::new(callbacks, GFP_KERNEL)?)?;
-        setup.ops.callback_work.start(callbacks);
-        Ok(())
+        let (ops, target) = (&setup.ops, (setup.clone(), node.clone()));
+        ops.step_work
+            .start(setup, |setup| setup.ops.run_deferred())?;
+        ops.callback_work.start(&target, |(setup, node)| {
+            node.callback(|| setup.ops.run_callback())
+        })
     }
 
     /// Keeps the owner's MRs, and its QP, from being released. Fails with `ENODEV`.
-    pub(super) fn enter(&self) -> Result<Pass<'_>> {
+    pub(super) fn enter(&self) -> Result<ActiveGuard<'_>> {
         self.in_flight.enter()
     }
 
     /// Starts `window` on its goal. Any context.
-    pub(super) fn start(mut window: KBox<Window>, owner: Arc<dyn WindowOwner>, pass: Pass<'_>) {
+    pub(super) fn start(
+        mut window: KBox<Window>,
+        owner: Arc<dyn WindowOwner>,
+        guard: ActiveGuard<'_>,
+    ) {
         // INVARIANT: The pass now belongs to the window.
-        pass.detach();
+        guard.detach();
         window.op.owner = Some(owner);
         drive(window, false);
     }
@@ -157,11 +162,11 @@ impl AsyncOps {
     pub(super) fn start_unmap(
         mut window: KBox<Window>,
         owner: Arc<dyn WindowOwner>,
-        pass: Pass<'_>,
+        guard: ActiveGuard<'_>,
         batch: &mut RegBatch,
     ) {
         // INVARIANT: The pass now belongs to the window.
-        pass.detach();
+        guard.detach();
         (window.op.owner, window.outcome) = (Some(owner), Ok(()));
         match window.invalidate() {
             // SAFETY: The MR is of the QP's domain, and travels with the request.
@@ -241,7 +246,7 @@ fn drive(mut window: KBox<Window>, can_sleep: bool) {
 fn finish(mut window: KBox<Window>) {
     let (setup, batch) = (window.setup.clone(), window.op.batch.take());
     // SAFETY: By the invariant of `AsyncOps`, the window has a detached pass until now.
-    let _pass = unsafe { setup.ops.in_flight.reattach() };
+    let _guard = unsafe { setup.ops.in_flight.reattach() };
     let Some(owner) = window.op.owner.take() else {
         return;
     };
@@ -258,7 +263,7 @@ fn finish(mut window: KBox<Window>) {
 }
 
 /// The window goes back first, so that the callback can use it again. Sleeps.
-fn call_back(mut window: KBox<Window>, returning: Option<Pass<'_>>) {
+fn call_back(mut window: KBox<Window>, returning: Option<ActiveGuard<'_>>) {
     if core::mem::take(&mut window.op.late) {
         window.outcome = window.retire().and(window.outcome);
     }
@@ -270,27 +275,21 @@ fn call_back(mut window: KBox<Window>, returning: Option<Pass<'_>>) {
     }
 }
 
-struct StepWork(Arc<Setup>);
-
-impl Run for StepWork {
-    fn run(&self) {
-        let next = || self.0.ops.lists.lock().deferred.pop();
+impl AsyncOps {
+    fn run_deferred(&self) {
+        let next = || self.lists.lock().deferred.pop();
         while let Some(window) = next() {
             drive(window, true);
         }
     }
-}
 
-struct CallbackWork(Arc<Setup>);
-
-impl Run for CallbackWork {
-    fn run(&self) {
-        let Ok(returning) = self.0.ops.returning.enter() else {
+    fn run_callback(&self) {
+        let Ok(returning) = self.returning.enter() else {
             return;
         };
-        if let Some((window, more)) = self.0.ops.next_finished() {
+        if let Some((window, more)) = self.next_finished() {
             if more {
-                self.0.ops.callback_work.schedule();
+                self.callback_work.schedule();
             }
             call_back(window, Some(returning));
         }

@@ -9,11 +9,11 @@ use crate::{
         fast_reg::options::Rights,
         reg_qp::{RegQp, Supplied},
     },
-    object::{Handle, Place, Resource},
-    sys::log::explain,
+    object::{Handle, NodeBuilder, Resource},
+    sys::log::log_err,
     verbs::{
         domain::{Domain, DomainInner},
-        mr::{MrLimits, Provider, LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE},
+        mr::{DriverQuirks, MrCaps, LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE},
         queue::Queue,
     },
 };
@@ -114,7 +114,7 @@ impl<'a> FmrBuilder<'a> {
                 window <- new_spinlock_irq!(None, "ibal::Fmr"),
             })
         };
-        let place = Place::under(setup.domain.node()).using(queue.node());
+        let place = NodeBuilder::under(setup.domain.node()).using(queue.node());
         let fmr = place.create(init, |fmr| {
             AsyncOps::open(&fmr.setup, &fmr.node)?;
             // SAFETY: `release` drops the window, and comes before the domain's.
@@ -127,10 +127,10 @@ impl<'a> FmrBuilder<'a> {
 
     /// The handle keeps the queue until an object has been placed to use it.
     pub(super) fn into_setup(self) -> Result<(Arc<Setup>, Handle<RegQp>)> {
-        let max_pages = self.check(&MrLimits::of(self.domain)?)?;
+        let max_pages = self.check(&MrCaps::of(self.domain)?)?;
         // rxe allocates when it maps pages that are larger than the CPU's.
         let map_sleeps =
-            Provider::of(self.domain)?.map_sleeps || self.page_size as usize > PAGE_SIZE;
+            DriverQuirks::of(self.domain)?.map_sleeps || self.page_size as usize > PAGE_SIZE;
         let queue = RegQp::get(self.domain, self.supplied)?;
         let setup = Setup {
             domain: self.domain.clone(),
@@ -149,19 +149,24 @@ impl<'a> FmrBuilder<'a> {
     }
 
     /// Returns the pages in an MR.
-    fn check(&self, device: &MrLimits) -> Result<u32> {
-        let refuse = |why: kernel::fmt::Arguments<'_>| Err(explain(EINVAL, why));
+    fn check(&self, device: &MrCaps) -> Result<u32> {
         let (size, maps) = (self.page_size, self.max_maps);
         if !size.is_power_of_two() || device.page_sizes & u64::from(size) == 0 {
-            return refuse(fmt!("the device has no MR page size of {size}"));
+            return Err(log_err!(EINVAL, "the device has no MR page size of {size}"));
         }
         let limit = device.pages.min(MAX_LEN >> size.trailing_zeros());
         let pages = self.max_pages.unwrap_or(DEFAULT_PAGES.min(limit));
         if !(1..=limit).contains(&pages) {
-            return refuse(fmt!("an FMR has 1 to {limit} pages, not {pages}"));
+            return Err(log_err!(
+                EINVAL,
+                "an FMR has 1 to {limit} pages, not {pages}"
+            ));
         }
         if !(1..=MAX_MAPS).contains(&maps) {
-            return refuse(fmt!("an FMR maps 1 to {MAX_MAPS} times, not {maps}"));
+            return Err(log_err!(
+                EINVAL,
+                "an FMR maps 1 to {MAX_MAPS} times, not {maps}"
+            ));
         }
         Rights::checked(self.access, false).map(|_| pages)
     }

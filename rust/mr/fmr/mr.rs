@@ -4,7 +4,7 @@
 
 use super::{pages::Loan, setup::Setup, FmrMapping};
 use crate::{
-    sys::{log::explain, random, reclaim::NoIo},
+    sys::{log::log_err, random, reclaim::NoIo},
     verbs::mr::RawMr,
 };
 use kernel::{prelude::*, sync::atomic::Relaxed};
@@ -19,7 +19,7 @@ pub(super) struct Mr {
 impl Mr {
     /// Its window destroys it.
     pub(super) fn allocate(setup: &Setup) -> Result<Self> {
-        let _no_io = NoIo::enter();
+        let _no_io = NoIo::new();
         Ok(Self {
             // SAFETY: By the window's invariant, it is dropped before the domain is released.
             raw: unsafe { RawMr::allocate(&setup.domain, setup.max_pages, false) }?,
@@ -33,10 +33,9 @@ impl Mr {
     ///
     /// No work request that names the MR can still run.
     unsafe fn destroy(self) -> Result {
-        let _no_io = NoIo::enter();
+        let _no_io = NoIo::new();
         // SAFETY: `self` is consumed, and the caller vouches for the requests.
-        unsafe { self.raw.destroy() }
-            .map_err(|error| explain(error, fmt!("an FMR cannot be destroyed")))
+        unsafe { self.raw.destroy() }.map_err(|error| log_err!(error, "an FMR cannot be destroyed"))
     }
 }
 

@@ -4,8 +4,8 @@
 
 use crate::{
     sys::{
-        log::explain,
-        memory::{copy_shared, leak_on_purpose, AnyVec},
+        log::log_err,
+        memory::{copy_shared, leak_on_purpose, LargeVec},
         reclaim,
     },
     verbs::{adapter::Adapter, buffer::Buffer, dma::Dma},
@@ -25,7 +25,7 @@ use kernel::{
 /// not released unless `forfeited` is set.
 struct Mapped {
     adapter: Option<Arc<Adapter>>,
-    addresses: AnyVec<u64>,
+    addresses: LargeVec<u64>,
     loans: usize,
     forfeited: bool,
 }
@@ -33,7 +33,7 @@ struct Mapped {
 #[pin_data]
 struct Shared {
     /// No reference to their bytes is ever made.
-    pages: AnyVec<Buffer>,
+    pages: LargeVec<Buffer>,
     page_size: u32,
     #[pin]
     mapped: Mutex<Mapped>,
@@ -56,23 +56,23 @@ impl FmrPages {
         let possible =
             size.is_power_of_two() && (PAGE_SIZE..=Buffer::MAX_CONTIGUOUS).contains(&size);
         if count == 0 || !possible {
-            return Err(explain(
+            return Err(log_err!(
                 EINVAL,
-                fmt!("there cannot be {count} pages of {page_size} bytes"),
+                "there cannot be {count} pages of {page_size} bytes"
             ));
         }
         match count.saturating_mul(size) {
             bytes if bytes > Buffer::MAX_PAGED => return Err(E2BIG),
-            bytes => reclaim::afford(bytes)?,
+            bytes => reclaim::check_mem_available(bytes)?,
         }
-        let mut pages = AnyVec::with_capacity(count, GFP_KERNEL)?;
+        let mut pages = LargeVec::with_capacity(count, GFP_KERNEL)?;
         for _ in 0..count {
             // The allocator aligns a power of two to its size.
             pages.push_within_capacity(Buffer::new(size)?)?;
         }
         let mapped = Mapped {
             adapter: None,
-            addresses: AnyVec::with_capacity(count, GFP_KERNEL)?,
+            addresses: LargeVec::with_capacity(count, GFP_KERNEL)?,
             loans: 0,
             forfeited: false,
         };

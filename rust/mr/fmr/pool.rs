@@ -20,10 +20,10 @@ use super::{
 use crate::{
     object::{Kind, Node, Resource},
     sys::{
-        gate::Pass,
+        active_ref::ActiveGuard,
         reclaim,
         shrinker::{Shrink, Shrinker},
-        work::Job,
+        work::DelayedWork,
     },
     verbs::kinds,
 };
@@ -65,9 +65,9 @@ pub(crate) struct FmrPoolInner {
     /// How many windows the shrinker has asked for.
     unwanted: Atomic<usize>,
     flushes: Atomic<u64>,
-    flusher: Job,
+    flusher: DelayedWork,
     /// Runs the ULP's callback, which must not hold up the age limit.
-    herald: Job,
+    herald: DelayedWork,
 }
 
 impl FmrPoolInner {
@@ -90,9 +90,9 @@ impl FmrPoolInner {
             done(Ok(grant));
             return Ok(());
         }
-        let (mut window, pass) = self.prepare_miss(request)?;
+        let (mut window, guard) = self.prepare_miss(request)?;
         window.op.set_callback(|outcome| done(Grant::of(outcome)));
-        self.start(window, pass);
+        self.start(window, guard);
         Ok(())
     }
 
@@ -108,7 +108,7 @@ impl FmrPoolInner {
     #[inline(never)]
     fn miss(self: &Arc<Self>, request: Request<'_>) -> Result<Grant> {
         self.node.may_wait()?;
-        let _pass = self.node.enter()?;
+        let _guard = self.node.enter()?;
         let mut window = self.claim_for(request, true)?;
         // The window keeps the outcome.
         let _ = window.run();
@@ -116,14 +116,17 @@ impl FmrPoolInner {
     }
 
     #[inline(never)]
-    fn prepare_miss(self: &Arc<Self>, request: Request<'_>) -> Result<(KBox<Window>, Pass<'_>)> {
-        let (_pass, pass) = (self.node.enter()?, self.setup.ops.enter()?);
-        Ok((self.claim_for(request, false)?, pass))
+    fn prepare_miss(
+        self: &Arc<Self>,
+        request: Request<'_>,
+    ) -> Result<(KBox<Window>, ActiveGuard<'_>)> {
+        let (_guard, guard) = (self.node.enter()?, self.setup.ops.enter()?);
+        Ok((self.claim_for(request, false)?, guard))
     }
 
     #[inline(never)]
-    fn start(self: &Arc<Self>, window: KBox<Window>, pass: Pass<'_>) {
-        AsyncOps::start(window, self.clone(), pass);
+    fn start(self: &Arc<Self>, window: KBox<Window>, guard: ActiveGuard<'_>) {
+        AsyncOps::start(window, self.clone(), guard);
     }
 
     /// Takes a window, and gives it the goal of mapping `request`. Called inside the gate.
@@ -177,7 +180,7 @@ impl FmrPoolInner {
     unsafe fn grow(&self, can_sleep: bool) -> Result<KBox<Window>> {
         let others = self.ledger.lock().allocated() - 1;
         let above = others.saturating_sub(self.sizing.min as usize);
-        reclaim::afford_more(self.setup.bytes(above))?;
+        reclaim::check_mem_growth(self.setup.bytes(above))?;
         match can_sleep {
             // SAFETY: The caller keeps the domain for the window.
             true => unsafe { Window::new(&self.setup) },

@@ -5,8 +5,8 @@
 use super::{async_ops::AsyncOps, pages::FmrPages, window::Window};
 use crate::{
     mr::reg_qp::RegQp,
-    sys::log::explain,
-    verbs::{domain::DomainInner, mr::PageList},
+    sys::log::log_err,
+    verbs::{domain::DomainInner, mr::SgTable},
 };
 use kernel::{
     fmt,
@@ -41,7 +41,7 @@ impl Setup {
     pub(super) fn bytes(&self, windows: usize) -> usize {
         let pages = self.max_pages as usize;
         let own = size_of::<Window>() + pages * size_of::<u64>();
-        windows.saturating_mul(own.saturating_add(PageList::bytes_with_mr(pages)))
+        windows.saturating_mul(own.saturating_add(SgTable::bytes_with_mr(pages)))
     }
 
     /// Returns the size of the mapping.
@@ -54,12 +54,14 @@ impl Setup {
             return Err(E2BIG);
         }
         if count == 0 || page_size != self.page_size {
-            let why = "an FMR maps at least one page, of its own page size";
-            return Err(explain(EINVAL, fmt!("{}", why)));
+            return Err(log_err!(
+                EINVAL,
+                "an FMR maps at least one page, of its own page size"
+            ));
         }
         let size = count as u64 * u64::from(page_size);
         if request.address.checked_add(size).is_none() {
-            return Err(explain(EINVAL, fmt!("an FMR's addresses wrap")));
+            return Err(log_err!(EINVAL, "an FMR's addresses wrap"));
         }
         self.check_aligned(&[request.address])?;
         if let Pages::Raw(addresses) = request.pages {
@@ -72,9 +74,9 @@ impl Setup {
         let size = self.page_size;
         let mask = u64::from(size.wrapping_sub(1));
         if addresses.iter().any(|address| address & mask != 0) {
-            return Err(explain(
+            return Err(log_err!(
                 EINVAL,
-                fmt!("an FMR's addresses must be multiples of {size}"),
+                "an FMR's addresses must be multiples of {size}"
             ));
         }
         Ok(())

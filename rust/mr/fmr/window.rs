@@ -14,9 +14,9 @@ use super::{
 };
 use crate::{
     mr::reg_qp::RegRequest,
-    sys::{log::explain, memory::AnyVec, reclaim::NoIo},
+    sys::{log::log_err, memory::LargeVec, reclaim::NoIo},
     verbs::{
-        mr::{Fragment, PageList},
+        mr::{PhysRange, SgTable},
         wr::SendWr,
     },
 };
@@ -68,9 +68,9 @@ pub(super) struct Window {
     pub(super) setup: Arc<Setup>,
     /// `None` until it is needed, or if no replacement could be had after a failure.
     mr: Option<Mr>,
-    list: Option<PageList>,
+    list: Option<SgTable>,
     /// The pages of `next`, or else of `open`.
-    addresses: AnyVec<u64>,
+    addresses: LargeVec<u64>,
     open: Option<Open>,
     state: MrState,
     unmap: bool,
@@ -87,7 +87,7 @@ impl Window {
     ///
     /// The window is dropped or retired before the domain of `setup` is released.
     pub(super) unsafe fn new(setup: &Arc<Setup>) -> Result<KBox<Self>> {
-        let _no_io = NoIo::enter();
+        let _no_io = NoIo::new();
         // SAFETY: The caller keeps the domain for the window.
         let mut window = unsafe { Self::without_mr(setup, GFP_KERNEL) }?;
         window.renew()?;
@@ -105,7 +105,7 @@ impl Window {
             setup: setup.clone(),
             mr: None,
             list: None,
-            addresses: AnyVec::with_capacity(setup.max_pages as usize, flags)?,
+            addresses: LargeVec::with_capacity(setup.max_pages as usize, flags)?,
             open: None,
             state: MrState::Settled,
             unmap: false,
@@ -326,16 +326,16 @@ impl Window {
         let (address, size, len) = (next.address, next.size, self.setup.page_size as usize);
         list.clear();
         for &address in &self.addresses {
-            list.push_mapped(Fragment { address, len })?;
+            list.push_mapped(PhysRange { address, len })?;
         }
         // SAFETY: By the invariant, the MR is ours, and no request names it.
-        let (taken, _) = unsafe { mr.raw.load(list, self.setup.page_size) }?;
+        let (taken, _) = unsafe { mr.raw.map_sg(list, self.setup.page_size) }?;
         if taken != size {
-            return Err(explain(EIO, fmt!("an MR took {taken} of {size} bytes")));
+            return Err(log_err!(EIO, "an MR took {taken} of {size} bytes"));
         }
         (mr.key, mr.maps_left) = (mr.key.wrapping_add(1), mr.maps_left.saturating_sub(1));
         // SAFETY: As above.
-        let keys = unsafe { mr.raw.aim(address, mr.key) };
+        let keys = unsafe { mr.raw.set_iova_and_key(address, mr.key) };
         let mapping = FmrMapping {
             address,
             size,
@@ -353,8 +353,8 @@ impl Window {
         let setup = &self.setup;
         if self.list.is_none() {
             let (adapter, flags) = (&setup.domain.adapter, GFP_KERNEL | __GFP_NOWARN);
-            let _no_io = NoIo::enter();
-            let list = PageList::new(adapter, setup.max_pages, flags, NumaNode::NO_NODE)?;
+            let _no_io = NoIo::new();
+            let list = SgTable::new(adapter, setup.max_pages, flags, NumaNode::NO_NODE)?;
             self.list = Some(list);
         }
         // Made while the old one exists, so that the two cannot have the same number.

@@ -4,14 +4,14 @@
 
 use crate::{
     sys::{
-        frame::Frame,
-        log::explain,
-        memory::{copy_shared, AnyVec},
+        addr_range::AddrRange,
+        log::log_err,
+        memory::{copy_shared, LargeVec},
+        page::PagePtr,
         pinning::UserPages,
         random,
-        span::Span,
     },
-    verbs::mr::{Fragment, Source},
+    verbs::mr::{PhysRange, Source},
 };
 use core::ops::Range;
 use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
@@ -20,7 +20,10 @@ use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
 pub(super) type Kept = Option<Arc<dyn Send + Sync>>;
 
 enum Pages {
-    Kernel { frames: AnyVec<Frame>, _kept: Kept },
+    Kernel {
+        frames: LargeVec<PagePtr>,
+        _kept: Kept,
+    },
     User(UserPages),
 }
 
@@ -28,18 +31,18 @@ enum Pages {
 ///
 /// # Invariants
 ///
-/// The frames are as many as `span` touches. They are allocated, and no Rust reference covers the
-/// bytes of `span` in them.
+/// The frames are as many as `range` touches. They are allocated, and no Rust reference covers the
+/// bytes of `range` in them.
 pub(crate) struct Backing {
     /// The I/O addresses.
-    span: Span,
+    range: AddrRange,
     pages: Pages,
 }
 
 impl Backing {
-    /// Pins `span` of the calling process, as [`UserPages::pin`] does.
-    pub(crate) fn user(span: Span, write: bool) -> Result<Arc<Self>> {
-        Self::new(span, Pages::User(UserPages::pin(span, write)?))
+    /// Pins `range` of the calling process, as [`UserPages::pin`] does.
+    pub(crate) fn user(range: AddrRange, write: bool) -> Result<Arc<Self>> {
+        Self::new(range, Pages::User(UserPages::pin(range, write)?))
     }
 
     /// Linear or `vmalloc` memory. Fails with `EFAULT`, or with `E2BIG` past `max_pages`.
@@ -47,14 +50,14 @@ impl Backing {
     /// # Safety
     ///
     /// The bytes stay allocated, without a Rust reference to them, until the result is dropped.
-    pub(crate) unsafe fn kernel(span: Span, max_pages: u32) -> Result<Arc<Self>> {
-        Self::collect(span, max_pages, Self::kernel_frames(span), None)
+    pub(crate) unsafe fn kernel(range: AddrRange, max_pages: u32) -> Result<Arc<Self>> {
+        Self::collect(range, max_pages, Self::kernel_frames(range), None)
     }
 
-    /// The pages of `span`, with `EFAULT` for each that is neither linear nor `vmalloc` memory.
-    pub(crate) fn kernel_frames(span: Span) -> impl Iterator<Item = Result<Frame>> {
-        let first = span.whole_pages().start();
-        (0..span.pages()).map(move |index| Frame::at_virtual(first + index * PAGE_SIZE))
+    /// The pages of `range`, with `EFAULT` for each that is neither linear nor `vmalloc` memory.
+    pub(crate) fn kernel_frames(range: AddrRange) -> impl Iterator<Item = Result<PagePtr>> {
+        let first = range.whole_pages().start();
+        (0..range.pages()).map(move |index| PagePtr::at_virtual(first + index * PAGE_SIZE))
     }
 
     /// `len` bytes of `source` from `skip` on. Fails with `ERANGE` past its end, `EINVAL` if the
@@ -70,16 +73,16 @@ impl Backing {
         max_pages: u32,
         kept: Kept,
     ) -> Result<Arc<Self>> {
-        if Span::new(skip, len)?.last() >= source.len {
+        if AddrRange::new(skip, len)?.last() >= source.len {
             return Err(ERANGE);
         }
         let mut pieces = pieces(source, skip, len).peekable();
         let first = pieces.peek().ok_or(ERANGE)?.address;
-        let span = Span::new(first as usize % PAGE_SIZE, len)?;
-        let mut due = span.offset();
+        let range = AddrRange::new(first as usize % PAGE_SIZE, len)?;
+        let mut due = range.offset();
         let frames = pieces.map(|piece| {
             if piece.address as usize % PAGE_SIZE != due {
-                return Err(explain(EINVAL, fmt!("a region's memory has a gap")));
+                return Err(log_err!(EINVAL, "a region's memory has a gap"));
             }
             // No piece can follow one that ends within its page.
             due = if piece.end() as usize % PAGE_SIZE == 0 {
@@ -88,48 +91,48 @@ impl Backing {
                 PAGE_SIZE
             };
             // SAFETY: A source that is not mapped has memory with `struct page`s.
-            unsafe { Frame::at_physical(piece.address) }
+            unsafe { PagePtr::at_physical(piece.address) }
         });
-        Self::collect(span, max_pages, frames, kept)
+        Self::collect(range, max_pages, frames, kept)
     }
 
     fn collect(
-        span: Span,
+        range: AddrRange,
         max_pages: u32,
-        each: impl Iterator<Item = Result<Frame>>,
+        each: impl Iterator<Item = Result<PagePtr>>,
         _kept: Kept,
     ) -> Result<Arc<Self>> {
-        if span.pages() > max_pages as usize {
+        if range.pages() > max_pages as usize {
             return Err(E2BIG);
         }
-        let mut frames = AnyVec::with_capacity(span.pages(), GFP_KERNEL)?;
+        let mut frames = LargeVec::with_capacity(range.pages(), GFP_KERNEL)?;
         for frame in each {
             frames.push_within_capacity(frame?)?;
         }
-        if frames.len() != span.pages() {
+        if frames.len() != range.pages() {
             return Err(ERANGE);
         }
-        let span = Span::new(random_address(span), span.size())?;
-        Self::new(span, Pages::Kernel { frames, _kept })
+        let range = AddrRange::new(random_address(range), range.size())?;
+        Self::new(range, Pages::Kernel { frames, _kept })
     }
 
-    fn new(span: Span, pages: Pages) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { span, pages }, GFP_KERNEL)?)
+    fn new(range: AddrRange, pages: Pages) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { range, pages }, GFP_KERNEL)?)
     }
 
-    pub(crate) fn span(&self) -> Span {
-        self.span
+    pub(crate) fn range(&self) -> AddrRange {
+        self.range
     }
 
     /// The I/O address of the first byte, for a key that follows another.
     pub(crate) fn fresh_address(&self) -> u64 {
         match self.pages {
-            Pages::Kernel { .. } => random_address(self.span) as u64,
-            Pages::User(_) => self.span.start() as u64,
+            Pages::Kernel { .. } => random_address(self.range) as u64,
+            Pages::User(_) => self.range.start() as u64,
         }
     }
 
-    pub(crate) fn frames(&self) -> &[Frame] {
+    pub(crate) fn frames(&self) -> &[PagePtr] {
         match &self.pages {
             Pages::Kernel { frames, .. } => frames,
             Pages::User(pages) => pages.frames(),
@@ -153,8 +156,8 @@ impl Backing {
     pub(crate) fn shares(
         &self,
         part: Range<usize>,
-    ) -> impl Iterator<Item = (Frame, usize, Range<usize>)> + '_ {
-        let start = self.span.offset() + part.start.min(self.span.size());
+    ) -> impl Iterator<Item = (PagePtr, usize, Range<usize>)> + '_ {
+        let start = self.range.offset() + part.start.min(self.range.size());
         let (mut skip, mut done) = (start % PAGE_SIZE, 0);
         let frames = self.frames().iter().skip(start / PAGE_SIZE);
         frames.map_while(move |&frame| {
@@ -167,7 +170,7 @@ impl Backing {
     fn part(&self, offset: usize, len: usize) -> Result<Range<usize>> {
         let end = offset
             .checked_add(len)
-            .filter(|&end| end <= self.span.size());
+            .filter(|&end| end <= self.range.size());
         Ok(offset..end.ok_or(ERANGE)?)
     }
 
@@ -195,11 +198,11 @@ impl Backing {
     }
 }
 
-/// An I/O address for kernel memory at `span`. A peer learns no kernel address from it, and a dead
+/// An I/O address for kernel memory at `range`. A peer learns no kernel address from it, and a dead
 /// key's address does not come back with the key.
-fn random_address(span: Span) -> usize {
+fn random_address(range: AddrRange) -> usize {
     let base = (random::next_u32() as usize).wrapping_mul(PAGE_SIZE) & (usize::MAX >> 1);
-    base + span.offset()
+    base + range.offset()
 }
 
 /// `len` bytes of `source` from `skip` on, cut at the ends of pages.
@@ -207,8 +210,8 @@ fn pieces(
     source: Source<'_>,
     mut skip: usize,
     mut len: usize,
-) -> impl Iterator<Item = Fragment> + '_ {
-    let (mut walk, mut rest) = (source.walk, Fragment::default());
+) -> impl Iterator<Item = PhysRange> + '_ {
+    let (mut walk, mut rest) = (source.walk, PhysRange::default());
     core::iter::from_fn(move || {
         while len != 0 && rest.len <= skip {
             skip -= rest.len;
@@ -218,6 +221,6 @@ fn pieces(
         let step = (PAGE_SIZE - address as usize % PAGE_SIZE).min(rest.len.saturating_sub(skip));
         let step = Some(step.min(len)).filter(|&step| step != 0)?;
         (skip, len) = (skip + step, len - step);
-        Some(Fragment { address, len: step })
+        Some(PhysRange { address, len: step })
     })
 }

@@ -15,17 +15,19 @@ use crate::{
     mr::{cursor::MAX_LEN, reg_qp::RegQp},
     object::{Handle, Resource},
     sys::{
-        address_space::{explain_fault, Changed, SpaceId, Watch},
-        hint::Hint,
-        log::explain,
+        addr_range::AddrRange,
+        address_space::{classify_fault, IntervalNotifier, IntervalOps, MmId},
+        log::log_err,
         memory::leak_on_purpose,
         pinning::{check_pinnable, check_size, make_room, prepare_for_provider, UserPages},
+        read_once::ReadOnce,
         reclaim::NoIo,
-        span::Span,
     },
     verbs::{
         domain::DomainInner,
-        mr::{CoherentList, Fragment, Keys, MrLimits, PageList, Provider, RawMr, RELAXED_ORDERING},
+        mr::{
+            CoherentList, DriverQuirks, MrCaps, MrKeys, PhysRange, RawMr, SgTable, RELAXED_ORDERING,
+        },
     },
 };
 use core::mem::ManuallyDrop;
@@ -50,7 +52,7 @@ pub(crate) type QueueSource<'a> = &'a mut dyn FnMut() -> Result<Handle<RegQp>>;
 /// The domain is not released until each [`Registration`] made from the target has ended.
 pub(crate) struct Target<'a> {
     domain: &'a DomainInner,
-    provider: Provider,
+    provider: DriverQuirks,
     permissions: Permissions,
     relaxed: bool,
 }
@@ -76,7 +78,7 @@ pub(crate) struct Registration {
 // SAFETY: `&Registration` gives no access to `mapping`, and the rest is `Sync`.
 unsafe impl Sync for Registration {}
 
-impl Changed for Hint<bool> {
+impl IntervalOps for ReadOnce<bool> {
     fn changed(&self) {
         self.set(true);
     }
@@ -93,7 +95,7 @@ impl<'a> Target<'a> {
         permissions: Permissions,
         relaxed: bool,
     ) -> Result<Self> {
-        let provider = Provider::of(domain)?;
+        let provider = DriverQuirks::of(domain)?;
         Ok(Self {
             domain,
             provider,
@@ -104,24 +106,21 @@ impl<'a> Target<'a> {
 
     /// The most pages in a fast registration. Fails with `EOPNOTSUPP` or `ENODEV`.
     pub(crate) fn max_pages(domain: &DomainInner) -> Result<u32> {
-        let limits = MrLimits::of(domain)?;
+        let limits = MrCaps::of(domain)?;
         if limits.page_sizes & PAGE_SIZE as u64 == 0 {
-            return Err(explain(
-                EOPNOTSUPP,
-                fmt!("the device lacks the CPU's page size"),
-            ));
+            return Err(log_err!(EOPNOTSUPP, "the device lacks the CPU's page size"));
         }
         Ok(limits.pages.min(MAX_LEN / PAGE_SIZE as u32))
     }
 
     /// Refuses user memory with `E2BIG`, before it is pinned, if no way could register it.
-    pub(crate) fn check_user_size(domain: &DomainInner, span: Span) -> Result {
-        let provider = Provider::of(domain)?;
-        let fits = provider.pins_user_memory || span.pages() <= Self::max_pages(domain)? as usize;
-        (fits && span.size() as u64 <= provider.max_size)
+    pub(crate) fn check_user_size(domain: &DomainInner, range: AddrRange) -> Result {
+        let provider = DriverQuirks::of(domain)?;
+        let fits = provider.pins_user_memory || range.pages() <= Self::max_pages(domain)? as usize;
+        (fits && range.size() as u64 <= provider.max_size)
             .then_some(())
             .ok_or(E2BIG)?;
-        check_size(span)
+        check_size(range)
     }
 
     /// Whether the provider can pin and register user memory itself.
@@ -129,10 +128,10 @@ impl<'a> Target<'a> {
         self.provider.pins_user_memory
     }
 
-    /// Whether [`Target::by_queue`] takes `span`, if there is a queue.
-    pub(crate) fn can_fast_register(&self, span: Span) -> bool {
+    /// Whether [`Target::by_queue`] takes `range`, if there is a queue.
+    pub(crate) fn can_fast_register(&self, range: AddrRange) -> bool {
         (self.provider.orders_fast_registration || !self.domain.forbids_relaxed.get())
-            && Self::max_pages(self.domain).is_ok_and(|pages| span.pages() <= pages as usize)
+            && Self::max_pages(self.domain).is_ok_and(|pages| range.pages() <= pages as usize)
     }
 
     /// Registers exactly the pages of `backing`. Sleeps.
@@ -144,10 +143,10 @@ impl<'a> Target<'a> {
         if self.permissions.writes() {
             backing.check_writable()?;
         }
-        if backing.span().size() as u64 > self.provider.max_size {
+        if backing.range().size() as u64 > self.provider.max_size {
             return Err(E2BIG);
         }
-        let callers = |pages: &&UserPages| SpaceId::current() == Ok(pages.space());
+        let callers = |pages: &&UserPages| MmId::current() == Ok(pages.space());
         let pages = backing.user_pages().filter(callers);
         let Some(pages) = pages.filter(|_| self.provider.pins_user_memory) else {
             return self.by_queue(backing, queue);
@@ -169,15 +168,15 @@ impl<'a> Target<'a> {
         backing: &Arc<Backing>,
         pages: &UserPages,
     ) -> Result<Option<Registration>> {
-        let span = backing.span();
+        let range = backing.range();
         for _ in 0..ATTEMPTS {
-            let watch = Watch::new(span, Hint::new(false))?;
-            if !pages.are_at(span, self.permissions.writes())? {
+            let watch = IntervalNotifier::new(range, ReadOnce::new(false))?;
+            if !pages.are_at(range, self.permissions.writes())? {
                 break;
             }
             pages.payer_joins();
             let mut made = self
-                .by_provider(span)
+                .by_provider(range)
                 .inspect_err(|_| pages.payer_leaves())?;
             *made.backing = Some(backing.clone());
             if !watch.target().get() {
@@ -189,28 +188,28 @@ impl<'a> Target<'a> {
         Ok(None)
     }
 
-    /// Has the provider pin and register whatever `span` of the calling process has now. Sleeps.
+    /// Has the provider pin and register whatever `range` of the calling process has now. Sleeps.
     ///
     /// Fails with `EOPNOTSUPP` unless [`Target::provider_pins`].
-    pub(crate) fn by_provider(&self, span: Span) -> Result<Registration> {
+    pub(crate) fn by_provider(&self, range: AddrRange) -> Result<Registration> {
         self.provider_pins().then_some(()).ok_or(EOPNOTSUPP)?;
         let write = self.permissions.writes();
-        make_room(span, write)?;
-        prepare_for_provider(span, write)?;
+        make_room(range, write)?;
+        prepare_for_provider(range, write)?;
         let (order, ordering) = match self.relaxed {
             true => (RELAXED_ORDERING, DmaOrdering::Relaxed),
             false => (0, DmaOrdering::Strong),
         };
-        let _pass = self.domain.node().enter()?;
+        let _guard = self.domain.node().enter()?;
         // SAFETY: By the invariant, and the provider was checked above.
-        let made = unsafe { RawMr::of_user(self.domain, span, self.permissions.flags() | order) };
+        let made = unsafe { RawMr::of_user(self.domain, range, self.permissions.flags() | order) };
         let (mr, keys) = made.map_err(|error| match error == EFAULT {
-            true => explain_fault(span, write),
+            true => classify_fault(range, write),
             // cxgb4 gives `ENOMEM` for any pin that fails, which would pass for a shortage.
-            false => check_pinnable(span, write).err().unwrap_or(error),
+            false => check_pinnable(range, write).err().unwrap_or(error),
         })?;
         Ok(Registration {
-            extent: extent(span, keys, ordering),
+            extent: extent(range, keys, ordering),
             mr: Some(mr),
             valid: true,
             keys_left: 0,
@@ -226,16 +225,18 @@ impl<'a> Target<'a> {
         backing: &Arc<Backing>,
         queue: QueueSource<'_>,
     ) -> Result<Registration> {
-        let span = backing.span();
-        if span.pages() > Self::max_pages(self.domain)? as usize {
+        let range = backing.range();
+        if range.pages() > Self::max_pages(self.domain)? as usize {
             return Err(E2BIG);
         }
         let ordering = match self.provider.orders_fast_registration {
             true => DmaOrdering::Strong,
             false if !self.domain.forbids_relaxed.get() => DmaOrdering::DeviceDefined,
             false => {
-                let why = "the domain forbids relaxed ordering, which this driver may choose";
-                return Err(explain(EOPNOTSUPP, fmt!("{}", why)));
+                return Err(log_err!(
+                    EOPNOTSUPP,
+                    "the domain forbids relaxed ordering, which this driver may choose"
+                ));
             }
         };
         let queue = queue()?;
@@ -256,10 +257,10 @@ impl<'a> Target<'a> {
         ordering: DmaOrdering,
         retries: u32,
     ) -> Result<Registration> {
-        let (span, _pass) = (backing.span(), self.domain.node().enter()?);
+        let (range, _guard) = (backing.range(), self.domain.node().enter()?);
         let mapping = self.map(backing)?;
         let mut made = Registration {
-            extent: extent(span, Keys::default(), ordering),
+            extent: extent(range, MrKeys::default(), ordering),
             mr: None,
             valid: false,
             keys_left: 0,
@@ -277,12 +278,12 @@ impl<'a> Target<'a> {
 
     /// The caller keeps `backing` for as long as the result.
     fn map(&self, backing: &Backing) -> Result<CoherentList> {
-        let (adapter, span) = (&self.domain.adapter, backing.span());
-        let mut list = PageList::new(adapter, span.pages() as u32, GFP_KERNEL, NumaNode::NO_NODE)?;
-        for (frame, offset, part) in backing.shares(0..span.size()) {
+        let (adapter, range) = (&self.domain.adapter, backing.range());
+        let mut list = SgTable::new(adapter, range.pages() as u32, GFP_KERNEL, NumaNode::NO_NODE)?;
+        for (frame, offset, part) in backing.shares(0..range.size()) {
             let (address, len) = (frame.physical() + offset as u64, part.len());
             // SAFETY: The fragment is within one page.
-            unsafe { list.push(Fragment { address, len }) }?;
+            unsafe { list.push(PhysRange { address, len }) }?;
         }
         let direction = match self.permissions.writes() {
             true => DataDirection::Bidirectional,
@@ -293,10 +294,10 @@ impl<'a> Target<'a> {
     }
 }
 
-fn extent(span: Span, keys: Keys, ordering: DmaOrdering) -> Extent {
+fn extent(range: AddrRange, keys: MrKeys, ordering: DmaOrdering) -> Extent {
     Extent {
-        address: span.start() as u64,
-        size: span.size() as u64,
+        address: range.start() as u64,
+        size: range.size() as u64,
         lkey: keys.lkey,
         rkey: keys.rkey,
         ordering,
@@ -329,16 +330,16 @@ impl Registration {
     /// No work request of ours that names the keys can still be posted or run.
     pub(crate) unsafe fn destroy_mr(&mut self, domain: &DomainInner) -> Result {
         // Writeback may be waiting for the key to die.
-        let _no_io = (!self.is_pinned_by_provider()).then(NoIo::enter);
+        let _no_io = (!self.is_pinned_by_provider()).then(NoIo::new);
         // SAFETY: `take` makes this the only call, and the caller vouches for the requests.
         let destroyed = self.mr.take().map_or(Ok(()), |mr| unsafe { mr.destroy() });
         match (destroyed, core::mem::take(&mut self.valid)) {
             (Ok(()), _) => {}
-            (Err(error), false) => _ = explain(error, fmt!("an invalid MR cannot be destroyed")),
+            (Err(error), false) => _ = log_err!(error, "an invalid MR cannot be destroyed"),
             (Err(error), true) => {
                 self.leaked = true;
                 domain.leaked.add(1, Relaxed);
-                explain(error, fmt!("a key cannot be killed, so its memory stays"));
+                log_err!(error, "a key cannot be killed, so its memory stays");
             }
         }
         (!self.leaked).then_some(()).ok_or(ENOTRECOVERABLE)
@@ -357,7 +358,7 @@ impl Registration {
         let mapping = ManuallyDrop::into_inner(self.mapping);
         let backing = ManuallyDrop::into_inner(self.backing);
         if destroyed.is_err() {
-            mapping.into_iter().for_each(CoherentList::abandon);
+            mapping.into_iter().for_each(CoherentList::leak);
             backing.into_iter().for_each(leak_on_purpose);
             return destroyed;
         }

@@ -6,11 +6,11 @@ use super::terms::{Extent, Permissions};
 use crate::{
     mr::cursor::MAX_LEN,
     object::{AnyHandle, Node, Resource, Unsealed},
-    sys::{gate::Gate, log::explain, timeout::TIMEOUTS},
+    sys::{active_ref::ActiveRef, log::log_err, timeout::TIMEOUTS},
     verbs::{
         domain::DomainInner,
         queue::{Queue, Refused},
-        wr::{Completion, Remote, Segment, SendWr},
+        wr::{Remote, SendWr, Sge, WorkCompletion},
     },
 };
 use core::ops::Range;
@@ -23,7 +23,7 @@ use kernel::{
 #[pin_data]
 pub(crate) struct Transfers {
     #[pin]
-    gate: Gate,
+    active: ActiveRef,
     #[pin]
     under_way: SpinLockIrq<UnderWay>,
 }
@@ -39,7 +39,7 @@ struct UnderWay {
 impl Transfers {
     pub(crate) fn new() -> impl PinInit<Self> {
         pin_init!(Self {
-            gate <- Gate::new(),
+            active <- ActiveRef::new(),
             under_way <- new_spinlock_irq!(UnderWay::default(), "ibal::Transfers"),
         })
     }
@@ -48,7 +48,7 @@ impl Transfers {
         // If it is not needed, it is dropped after the lock.
         let mut handle = Some(object.any_handle().ok_or(ENODEV)?);
         let UnderWay { queues, object } = &mut *self.under_way.lock();
-        let pass = self.gate.enter()?;
+        let guard = self.active.enter()?;
         match queues
             .iter_mut()
             .find(|(known, _)| Arc::ptr_eq(known, queue))
@@ -57,7 +57,7 @@ impl Transfers {
             None => queues.push((queue.clone(), 1), GFP_ATOMIC)?,
         }
         *object = object.take().or_else(|| handle.take());
-        pass.detach();
+        guard.detach();
         Ok(())
     }
 
@@ -74,17 +74,17 @@ impl Transfers {
             object.take_if(|_| queues.is_empty())
         };
         // SAFETY: By this function's contract.
-        drop(unsafe { self.gate.reattach() });
+        drop(unsafe { self.active.reattach() });
     }
 
     /// Shuts out new transfers if there are none.
     pub(crate) fn try_close(&self) -> bool {
-        self.gate.try_close()
+        self.active.try_close()
     }
 
     /// Returns once no transfer can begin, and each has ended or its queue has stopped. Sleeps.
     pub(crate) fn settle(&self) {
-        if self.gate.drain_for(TIMEOUTS.grace.msecs()) {
+        if self.active.drain_for(TIMEOUTS.grace.msecs()) {
             return;
         }
         Node::stop_each(|| {
@@ -167,7 +167,7 @@ impl Queue {
         memory: M,
         part: Range<u64>,
         needed: Permissions,
-        request: impl FnOnce(Segment) -> SendWr,
+        request: impl FnOnce(Sge) -> SendWr,
         done: impl FnOnce(Result, M) + Send + 'static,
     ) -> Result<(), Refused<M>> {
         let access = memory.access().0;
@@ -181,7 +181,7 @@ impl Queue {
             Err(error) => return Err(Refused::new(error, memory)),
         };
         let queue = self.0.node().id();
-        let complete = move |completion: &Completion| {
+        let complete = move |completion: &WorkCompletion| {
             // SAFETY: The transfer began above, and this is its one completion.
             unsafe { memory.access().0.transfers.end(queue) };
             done(completion.status(), memory);
@@ -192,15 +192,10 @@ impl Queue {
         Ok(())
     }
 
-    fn segment(
-        &self,
-        access: &Access<'_>,
-        part: Range<u64>,
-        needed: Permissions,
-    ) -> Result<Segment> {
+    fn segment(&self, access: &Access<'_>, part: Range<u64>, needed: Permissions) -> Result<Sge> {
         self.check_kind(false)?;
         if !Arc::ptr_eq(access.domain, &self.0.domain) {
-            return Err(explain(EINVAL, fmt!("the memory is of another domain")));
+            return Err(log_err!(EINVAL, "the memory is of another domain"));
         }
         access.node.is_live().then_some(()).ok_or(ENODEV)?;
         access
@@ -212,7 +207,7 @@ impl Queue {
         let len = len
             .filter(|_| part.end <= access.extent.size)
             .ok_or(ERANGE)?;
-        Ok(Segment {
+        Ok(Sge {
             address: access.extent.address.wrapping_add(part.start),
             len: u32::try_from(len)
                 .ok()

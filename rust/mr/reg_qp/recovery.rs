@@ -5,7 +5,7 @@
 use super::{request::RegRequest, RegQp, State, DEPTH, POLL_MSECS};
 use crate::{
     object::Resource,
-    sys::{log::explain, reclaim::NoIo, timeout::TIMEOUTS, work::Run},
+    sys::{log::log_err, reclaim::NoIo, timeout::TIMEOUTS},
     verbs::queue::{Queue, QueueBuilder, QueueInner},
 };
 use core::mem::take;
@@ -21,7 +21,7 @@ impl State {
         let overdue = !self.posted.is_empty() && self.is_overdue();
         if overdue {
             self.posted.for_each(RegRequest::forbid_retry);
-            explain(ETIMEDOUT, fmt!("a registration does not complete"));
+            log_err!(ETIMEDOUT, "a registration does not complete");
         }
         overdue
     }
@@ -30,7 +30,7 @@ impl State {
 impl RegQp {
     /// Makes a loopback queue on the first port that allows it.
     pub(super) fn connect(&self) -> Result<Queue> {
-        let _no_io = NoIo::enter();
+        let _no_io = NoIo::new();
         let mut made = Err(ENODEV);
         for port in self.domain.adapter.ports() {
             let builder = QueueBuilder::new(&self.domain).send_depth(DEPTH);
@@ -118,13 +118,5 @@ impl RegQp {
     fn fail_posted(&self) {
         let requests = take(&mut self.state.lock().posted);
         self.finish(requests, |_| Err(EIO));
-    }
-}
-
-pub(super) struct RecoveryWork(pub(super) Arc<RegQp>);
-
-impl Run for RecoveryWork {
-    fn run(&self) {
-        self.0.recover();
     }
 }

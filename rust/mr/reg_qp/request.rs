@@ -3,7 +3,7 @@
 //! Requests for a [`RegQp`](super::RegQp). They are embedded in their owners, so that queuing one
 //! allocates nothing.
 
-use crate::{sys::latch::Latch, verbs::wr::SendWr};
+use crate::{sys::completion::Completion, verbs::wr::SendWr};
 use core::ptr::{from_ref, null_mut, NonNull};
 use kernel::{
     prelude::*,
@@ -237,12 +237,12 @@ pub(super) struct Waiter {
     left: Atomic<usize>,
     errno: Atomic<i32>,
     #[pin]
-    pub(super) latch: Latch,
+    pub(super) completion: Completion,
 }
 
 impl Waiter {
     pub(super) fn new() -> impl PinInit<Self> {
-        pin_init!(Self { left: Atomic::new(0), errno: Atomic::new(0), latch <- Latch::new() })
+        pin_init!(Self { left: Atomic::new(0), errno: Atomic::new(0), completion <- Completion::new() })
     }
 
     /// Once the latch is set: the error of any request that failed.
@@ -261,7 +261,7 @@ impl Waiter {
             this.errno.store(error.to_errno(), Relaxed);
         }
         if this.left.fetch_sub(1, Full) == 1 {
-            this.latch.set();
+            this.completion.complete_all();
         }
     }
 }

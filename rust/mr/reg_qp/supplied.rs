@@ -5,11 +5,11 @@
 use super::{RegQp, DEPTH};
 use crate::{
     object::Resource,
-    sys::{log::explain, work::Run},
+    sys::log::log_err,
     verbs::{
         domain::DomainInner,
         queue::{Queue, QueueInner},
-        wr::Runner,
+        wr::UlpPoster,
     },
 };
 use kernel::{prelude::*, sync::Arc};
@@ -18,7 +18,7 @@ use kernel::{prelude::*, sync::Arc};
 pub(crate) struct Supplied {
     pub(crate) queue: Arc<QueueInner>,
     /// For a lent queue: how to post, and the longest chain that it takes.
-    pub(crate) runner: Option<(Runner, u32)>,
+    pub(crate) runner: Option<(UlpPoster, u32)>,
 }
 
 impl Supplied {
@@ -29,14 +29,16 @@ impl Supplied {
 
     pub(super) fn check(&self, domain: &Arc<DomainInner>) -> Result {
         if !Arc::ptr_eq(&self.queue.domain, domain) {
-            return Err(explain(EINVAL, fmt!("the queue is of another domain")));
+            return Err(log_err!(EINVAL, "the queue is of another domain"));
         }
-        match (self.queue.own(), &self.runner) {
+        match (self.queue.ibal_qp(), &self.runner) {
             (Ok(own), None) if !own.is_datagram() => {}
             (Err(_), Some(_)) => {}
             _ => {
-                let why = "the queue must be reliable, and have a run callback just if it is lent";
-                return Err(explain(EINVAL, fmt!("{}", why)));
+                return Err(log_err!(
+                    EINVAL,
+                    "the queue must be reliable, and have a run callback just if it is lent"
+                ));
             }
         }
         self.queue.node().enter().map(drop)
@@ -66,20 +68,11 @@ impl RegQp {
             let count = left.min((*max_chain).clamp(1, DEPTH) as usize);
             let requests = self.state.lock().pending.take_first(count);
             left -= count;
-            let outcome = queue.node().enter().and_then(|_pass| {
+            let outcome = queue.node().enter().and_then(|_guard| {
                 // SAFETY: We are inside the queue's gate, and the owners keep their MRs.
                 unsafe { runner.run(chain.fill(&requests)) }
             });
             self.finish(requests, |_| outcome);
         }
-    }
-}
-
-/// The work item that calls a lent queue's `run` for those who do not wait.
-pub(super) struct RunWork(pub(super) Arc<RegQp>);
-
-impl Run for RunWork {
-    fn run(&self) {
-        self.0.run_lent();
     }
 }

@@ -12,8 +12,8 @@ use crate::{
         },
         reg_qp::{RegQp, Supplied},
     },
-    object::{Place, Resource},
-    sys::{hint::Hint, log::explain, span::Span},
+    object::{NodeBuilder, Resource},
+    sys::{addr_range::AddrRange, log::log_err, read_once::ReadOnce},
     verbs::{
         domain::{Domain, DomainInner},
         mr::{Memory, Source},
@@ -139,9 +139,9 @@ impl<'a> RegionBuilder<'a> {
     ///
     /// As for [`RegionBuilder::source`].
     pub(crate) unsafe fn virtual_range(self, start: usize, len: usize) -> Result<Region> {
-        let (span, max_pages) = (Span::new(start, len)?, Target::max_pages(self.domain)?);
+        let (range, max_pages) = (AddrRange::new(start, len)?, Target::max_pages(self.domain)?);
         // SAFETY: By this function's contract.
-        self.register(&unsafe { Backing::kernel(span, max_pages) }?)
+        self.register(&unsafe { Backing::kernel(range, max_pages) }?)
     }
 
     /// Pins memory of the calling process, and charges it to the locked-memory limit.
@@ -151,10 +151,10 @@ impl<'a> RegionBuilder<'a> {
     /// `ESRCH` in a kernel thread, and `ESTALE` if it keeps changing. A fatal signal gives `EINTR`,
     /// and so can any signal during a process's first registration.
     pub fn user(self, start: UserPtr, len: usize) -> Result<Region> {
-        let span = Span::new(start.as_const_ptr().addr(), len)?;
-        Target::check_user_size(self.domain, span)?;
+        let range = AddrRange::new(start.as_const_ptr().addr(), len)?;
+        Target::check_user_size(self.domain, range)?;
         let write = self.permissions.writes();
-        self.register(&Backing::user(span, write)?)
+        self.register(&Backing::user(range, write)?)
     }
 
     /// Registers the very pages of `original`, which is of the same client (`EXDEV`). The new region
@@ -166,14 +166,14 @@ impl<'a> RegionBuilder<'a> {
     pub fn again(self, original: &Region) -> Result<Region> {
         // The memory may have a destructor in its client's module.
         if !Arc::ptr_eq(original.0.node.owner(), self.domain.node().owner()) {
-            return Err(explain(EXDEV, fmt!("the region is of another client")));
+            return Err(log_err!(EXDEV, "the region is of another client"));
         }
         original.0.with_backing(|backing| self.register(backing))
     }
 
     fn register(mut self, backing: &Arc<Backing>) -> Result<Region> {
         let (domain, permissions) = (self.domain, self.permissions);
-        let _pass = domain.node().enter()?;
+        let _guard = domain.node().enter()?;
         let join = |sharing: Sharing<'_>| sharing.join(&domain.parent, backing, permissions);
         let membership = self.sharing.map(join).transpose()?;
 
@@ -195,7 +195,7 @@ impl<'a> RegionBuilder<'a> {
                 extent,
                 permissions,
                 user: backing.user_pages().is_some(),
-                leaked: Hint::new(false),
+                leaked: ReadOnce::new(false),
                 holdings <- new_spinlock_irq!(None, "ibal::Region"),
                 transfers <- Transfers::new(),
             })
@@ -206,7 +206,7 @@ impl<'a> RegionBuilder<'a> {
             _queue: kept,
         });
         let mut heir = None;
-        let made = Place::under(domain.node()).create(init, |region| {
+        let made = NodeBuilder::under(domain.node()).create(init, |region| {
             *region.holdings.lock() = holdings.take();
             heir = Some(region.clone());
             region.node.publish()?;

@@ -5,7 +5,7 @@
 use crate::{
     mr::lasting::{backing::Backing, terms::Permissions},
     object::Node,
-    sys::{frame::Frame, log::explain, memory::AnyVec, span::Span},
+    sys::{addr_range::AddrRange, log::log_err, memory::LargeVec, page::PagePtr},
 };
 use kernel::{
     prelude::*,
@@ -38,9 +38,9 @@ fn with_entries<T>(visit: impl FnOnce(&mut RBTree<Name, Shared>) -> T) -> T {
 
 /// A cookie's entry. It holds no pages: each member has its own hold on the same ones.
 struct Shared {
-    frames: AnyVec<Frame>,
+    frames: LargeVec<PagePtr>,
     /// The bytes, counted from the start of the first page.
-    bytes: Span,
+    bytes: AddrRange,
     allowed: Permissions,
     members: usize,
 }
@@ -60,7 +60,7 @@ impl Sharing<'_> {
     /// Fails with `EINVAL` for an empty cookie, and with `ENAMETOOLONG`.
     pub(super) fn name(&self, device: &Node) -> Result<Name> {
         if self.cookie.is_empty() {
-            return Err(explain(EINVAL, fmt!("a cookie is empty")));
+            return Err(log_err!(EINVAL, "a cookie is empty"));
         }
         let mut bytes = [0; MAX_COOKIE];
         let used = bytes.get_mut(..self.cookie.len()).ok_or(ENAMETOOLONG)?;
@@ -79,8 +79,8 @@ impl Sharing<'_> {
         wanted: Permissions,
     ) -> Result<Membership> {
         let name = self.name(device)?;
-        let bytes = Span::new(backing.span().offset(), backing.span().size())?;
-        let mut frames = AnyVec::new();
+        let bytes = AddrRange::new(backing.range().offset(), backing.range().size())?;
+        let mut frames = LargeVec::new();
         if self.allowed.is_some() {
             frames.extend_from_slice(backing.frames(), GFP_KERNEL)?;
         }

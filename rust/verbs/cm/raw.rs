@@ -5,7 +5,7 @@
 use super::{Events, Greeting};
 use crate::{
     bindings,
-    sys::hint::Hint,
+    sys::read_once::ReadOnce,
     verbs::{address::Path, label::Label},
 };
 use core::{
@@ -38,7 +38,7 @@ struct Context {
 ///
 /// `id` is null, or a valid ID whose `context` is `context`.
 pub(crate) struct RawId {
-    id: Hint<*mut bindings::rdma_cm_id>,
+    id: ReadOnce<*mut bindings::rdma_cm_id>,
     context: Arc<Context>,
 }
 
@@ -57,7 +57,7 @@ impl RawId {
                 Label::get(),
             )
         })?;
-        let id = Hint::new(id);
+        let id = ReadOnce::new(id);
         Ok(Self { id, context })
     }
 
@@ -150,15 +150,15 @@ impl RawId {
                 // SAFETY: `id` is the request's new ID, and `event` is valid.
                 return from_result(|| unsafe { Self::offer(context, id, event) }.map(|()| 0));
             }
-            bindings::RDMA_CM_EVENT_ADDR_RESOLVED => events.address.set(),
-            bindings::RDMA_CM_EVENT_ROUTE_RESOLVED => events.route.set(),
+            bindings::RDMA_CM_EVENT_ADDR_RESOLVED => events.address.complete_all(),
+            bindings::RDMA_CM_EVENT_ROUTE_RESOLVED => events.route.complete_all(),
             bindings::RDMA_CM_EVENT_ESTABLISHED => {
                 // SAFETY: `event` is a valid connection event.
                 let greeting = unsafe { greeting_in(event) };
                 if greeting.len != 0 {
                     events.progress.lock().greeting = greeting;
                 }
-                events.established.set();
+                events.established.complete_all();
             }
             bindings::RDMA_CM_EVENT_ADDR_ERROR
             | bindings::RDMA_CM_EVENT_ROUTE_ERROR
@@ -192,7 +192,7 @@ impl RawId {
             // SAFETY: The callback may change its ID's context, and no other runs meanwhile.
             unsafe { (*id).context = Arc::as_ptr(&context).cast_mut().cast() };
             // INVARIANT: The context was just set, and returning 0 makes the ID ours.
-            let id = Hint::new(id);
+            let id = ReadOnce::new(id);
             Ok(Self { id, context })
         });
         unclaimed.map_or(Ok(()), |_| outcome.and(Err(ECONNREFUSED)))

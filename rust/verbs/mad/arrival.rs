@@ -5,7 +5,7 @@
 use super::{packet, Frame, Wire};
 use crate::{
     bindings,
-    verbs::{address::Path, wr::Completion},
+    verbs::{address::Path, wr::WorkCompletion},
 };
 use core::{
     net::{Ipv4Addr, Ipv6Addr},
@@ -73,7 +73,7 @@ impl Wire {
 pub(crate) struct Arrival<'a> {
     pub(crate) frame: &'a Frame,
     pub(crate) grh: &'a [u8; GRH_BYTES],
-    pub(crate) completion: &'a Completion,
+    pub(crate) completion: &'a WorkCompletion,
     /// The cookie of the [`Listening`](super::Listening) that this MAD has used up.
     pub(crate) answers: Option<u64>,
     wc: &'a bindings::ib_wc,
@@ -206,7 +206,7 @@ pub(super) unsafe extern "C" fn received(
         Arrival {
             frame: &*(*receive).recv_buf.__bindgen_anon_1.mad.cast(),
             grh: &*(*receive).recv_buf.grh.cast(),
-            completion: Completion::from_raw((*receive).wc),
+            completion: WorkCompletion::from_raw((*receive).wc),
             answers: packet::cookie_of(request),
             wc: &*(*receive).wc,
             wire: &*(*agent).context.cast(),

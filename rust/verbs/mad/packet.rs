@@ -3,7 +3,7 @@
 //! `ib_mad`'s send buffers, from their creation to the send handler.
 
 use super::{Frame, Route};
-use crate::{bindings, verbs::Hardware};
+use crate::{bindings, verbs::IbPtr};
 use core::ptr::null_mut;
 use kernel::{
     error::to_result,
@@ -24,7 +24,7 @@ fn clamp_timeout(msecs: u32) -> u32 {
 
 /// A send buffer. While it is posted, its first context word owns a reference.
 pub(super) struct Packet {
-    buffer: Hardware<bindings::ib_mad_send_buf>,
+    buffer: IbPtr<bindings::ib_mad_send_buf>,
     route: Arc<Route>,
     /// `None` for a frame from [`Route::notify`].
     cookie: Option<u64>,
@@ -42,7 +42,7 @@ impl Packet {
         timeout_msecs: u32,
     ) -> Result<Arc<Self>> {
         let packet = Self {
-            buffer: Hardware::new(),
+            buffer: IbPtr::new(),
             route: route.clone(),
             cookie,
             errno: Atomic::new(0),

@@ -3,7 +3,7 @@
 //! Posting MADs to one peer.
 
 use super::{packet::Packet, Frame, Listening, MadPeer, Source, Wire};
-use crate::{bindings, sys::log::explain, verbs::Hardware};
+use crate::{bindings, sys::log::log_err, verbs::IbPtr};
 use core::ptr::null_mut;
 use kernel::{
     error::to_result,
@@ -26,7 +26,7 @@ const MAX_UNRESOLVED_NOTICES: u32 = MAX_NOTICES / 2;
 /// It owns a detached pass of `wire.users`.
 pub(crate) struct Route {
     pub(super) wire: Arc<Wire>,
-    pub(super) ah: Hardware<bindings::ib_ah>,
+    pub(super) ah: IbPtr<bindings::ib_ah>,
     /// The address handle exists, and no packet still waits for it.
     resolved: Atomic<bool>,
     pub(crate) peer: MadPeer,
@@ -51,13 +51,15 @@ impl Route {
 
     fn unresolved(wire: &Arc<Wire>, peer: &MadPeer) -> Result<Arc<Self>> {
         if peer.path.port != wire.port || !(1..1 << 24).contains(&peer.queue) {
-            let why = "a MAD's peer needs the agent's port, and a queue from 1 to 0xffffff";
-            return Err(explain(EINVAL, fmt!("{}", why)));
+            return Err(log_err!(
+                EINVAL,
+                "a MAD's peer needs the agent's port, and a queue from 1 to 0xffffff"
+            ));
         }
         wire.users.enter()?.detach();
         let route = Self {
             wire: wire.clone(),
-            ah: Hardware::new(),
+            ah: IbPtr::new(),
             resolved: Atomic::new(false),
             peer: *peer,
         };
@@ -147,7 +149,7 @@ impl Drop for Route {
             // SAFETY: The handle is ours, and every packet that names it holds the route.
             let destroyed = unsafe { bindings::rdma_destroy_ah_user(ah, flags, null_mut()) };
             if let Err(error) = to_result(destroyed) {
-                explain(error, fmt!("a MAD agent leaks an address handle"));
+                log_err!(error, "a MAD agent leaks an address handle");
             }
         }
         // SAFETY: By the invariant.

@@ -2,7 +2,7 @@
 
 //! T10 protection information: what an integrity MR is to do with it, and what it finds.
 
-use crate::{bindings, sys::log::explain};
+use crate::{bindings, sys::log::log_err};
 use kernel::prelude::*;
 
 /// The protection information of one block.
@@ -130,16 +130,17 @@ impl Integrity {
         let size = self.block_size;
         let has_a_side = self.memory.is_some() || self.wire.is_some();
         if !size.is_power_of_two() || size < SMALLEST_BLOCK || !has_a_side {
-            let why = "integrity needs a possible block size, and a side with protection";
-            return Err(explain(EINVAL, fmt!("{}", why)));
+            return Err(log_err!(
+                EINVAL,
+                "integrity needs a possible block size, and a side with protection"
+            ));
         }
         let blocks = data >> size.trailing_zeros();
         let on = |side: Option<Dif>| side.map_or(0, |_| blocks * TUPLE_BYTES);
         if blocks << size.trailing_zeros() != data || protection != on(self.memory) {
-            let why = "are not whole blocks with their protection";
-            return Err(explain(
+            return Err(log_err!(
                 EINVAL,
-                fmt!("{data} and {protection} bytes {}", why),
+                "{data} and {protection} bytes are not whole blocks with their protection"
             ));
         }
         u32::try_from(data.saturating_add(on(self.wire))).map_err(|_| E2BIG)

@@ -2,7 +2,7 @@
 
 //! MRs that generate or check protection information.
 
-use super::{Integrity, PageList, RawMr};
+use super::{Integrity, RawMr, SgTable};
 use crate::{bindings, verbs::domain::DomainInner};
 use core::{
     marker::PhantomData,
@@ -25,7 +25,7 @@ pub(crate) struct Protected<'a> {
     data: (*mut bindings::scatterlist, c_int),
     protection: (*mut bindings::scatterlist, c_int),
     attrs: bindings::ib_sig_attrs,
-    _lists: PhantomData<&'a PageList>,
+    _lists: PhantomData<&'a SgTable>,
 }
 
 impl<'a> Protected<'a> {
@@ -45,7 +45,7 @@ impl<'a> Protected<'a> {
         }
     }
 
-    pub(crate) fn of(data: &'a PageList, protection: &'a PageList, integrity: Integrity) -> Self {
+    pub(crate) fn of(data: &'a SgTable, protection: &'a SgTable, integrity: Integrity) -> Self {
         // SAFETY: The lists are borrowed, and tell their own mapped entries.
         unsafe { Self::new(data.mapped(), protection.mapped(), integrity.to_raw()) }
     }
@@ -67,8 +67,8 @@ impl RawMr {
     ///
     /// # Safety
     ///
-    /// As for [`RawMr::load`], and the MR is from [`RawMr::allocate_integrity`].
-    pub(crate) unsafe fn load_integrity(
+    /// As for [`RawMr::map_sg`], and the MR is from [`RawMr::allocate_integrity`].
+    pub(crate) unsafe fn map_sg_pi(
         &self,
         memory: &Protected<'_>,
         page_size: u32,

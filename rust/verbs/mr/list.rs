@@ -9,13 +9,13 @@ use kernel::{error::from_err_ptr, fmt, prelude::*, str::CStrExt};
 
 /// The arguments of `ib_alloc_mr` or `ib_alloc_mr_integrity`.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct MrRecipe {
+pub(crate) struct MrInitAttr {
     pub(crate) kind: bindings::ib_mr_type,
     pub(crate) entries: u32,
     pub(crate) protection_entries: u32,
 }
 
-impl MrRecipe {
+impl MrInitAttr {
     /// The entries of all its lists.
     pub(crate) fn all_entries(&self) -> usize {
         let protected = self.kind == bindings::IB_MR_TYPE_INTEGRITY;
@@ -24,7 +24,7 @@ impl MrRecipe {
     }
 }
 
-impl fmt::Display for MrRecipe {
+impl fmt::Display for MrInitAttr {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kind = match self.kind {
             bindings::IB_MR_TYPE_MEM_REG => "mem_reg",
@@ -103,7 +103,7 @@ impl MrList {
 
     #[inline]
     pub(crate) fn owner(self) -> ListOwner {
-        let id = |pd: BarePd| {
+        let id = |pd: RawPd| {
             // SAFETY: The QP holds its PD, and that its device.
             unsafe { ((*(*pd.0.as_ptr()).device).index, (*pd.0.as_ptr()).res.id) }
         };
@@ -128,9 +128,9 @@ impl MrList {
 
     /// The QP's PD, which an XRC target lacks.
     #[inline]
-    pub(crate) fn pd(self) -> Option<BarePd> {
+    pub(crate) fn pd(self) -> Option<RawPd> {
         // SAFETY: The QP is valid.
-        NonNull::new(unsafe { (*self.qp.as_ptr()).pd }).map(BarePd)
+        NonNull::new(unsafe { (*self.qp.as_ptr()).pd }).map(RawPd)
     }
 
     /// `ib_mr_pool_get()`.
@@ -165,14 +165,14 @@ impl MrList {
 }
 
 /// A ULP's PD that is no domain of the tree.
-pub(crate) struct BarePd(NonNull<bindings::ib_pd>);
+pub(crate) struct RawPd(NonNull<bindings::ib_pd>);
 
 // SAFETY: A PD is not tied to a thread.
-unsafe impl Send for BarePd {}
+unsafe impl Send for RawPd {}
 // SAFETY: Any number of threads may allocate in a PD.
-unsafe impl Sync for BarePd {}
+unsafe impl Sync for RawPd {}
 
-impl BarePd {
+impl RawPd {
     /// The longest page list that its device admits to.
     ///
     /// # Safety
@@ -204,7 +204,7 @@ impl BarePd {
     /// # Safety
     ///
     /// The PD is valid until the MR is destroyed.
-    pub(crate) unsafe fn allocate(&self, recipe: MrRecipe) -> Result<RawMr> {
+    pub(crate) unsafe fn allocate(&self, recipe: MrInitAttr) -> Result<RawMr> {
         let (pd, entries) = (self.0.as_ptr(), recipe.entries);
         // SAFETY: The PD is valid. The core and the provider check the rest.
         let mr = unsafe {

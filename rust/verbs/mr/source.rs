@@ -3,7 +3,7 @@
 //! The kinds of memory that an MR can cover, each read as a series of fragments.
 
 use super::{Pins, UserMemory};
-use crate::{bindings, sys::log::explain, verbs::buffer::Buffer};
+use crate::{bindings, sys::log::log_err, verbs::buffer::Buffer};
 use kernel::{
     page::{Page, PAGE_SIZE},
     prelude::*,
@@ -12,12 +12,12 @@ use kernel::{
 
 /// A run of physical addresses, or of DMA addresses if its source is mapped already.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Fragment {
+pub(crate) struct PhysRange {
     pub(crate) address: u64,
     pub(crate) len: usize,
 }
 
-impl Fragment {
+impl PhysRange {
     #[inline]
     pub(crate) fn end(&self) -> u64 {
         self.address.wrapping_add(self.len as u64)
@@ -63,14 +63,14 @@ unsafe impl Memory for KVec<Page> {
 /// A description of some [`Memory`].
 #[derive(Clone)]
 pub struct Source<'a> {
-    pub(crate) walk: Walk<'a>,
+    pub(crate) walk: SourceIter<'a>,
     pub(crate) len: usize,
 }
 
 impl Source<'_> {
     #[inline]
     fn new(rest: Rest, len: usize) -> Self {
-        let walk = Walk(rest, core::marker::PhantomData);
+        let walk = SourceIter(rest, core::marker::PhantomData);
         Self { walk, len }
     }
 }
@@ -128,7 +128,7 @@ impl<'a> Source<'a> {
     pub unsafe fn iov_iter(iter: &'a bindings::iov_iter) -> Result<Self> {
         // SAFETY: By this function's contract.
         if unsafe { UserMemory::of(iter) }.is_some() {
-            return Err(explain(EINVAL, fmt!("user memory has to be pinned")));
+            return Err(log_err!(EINVAL, "user memory has to be pinned"));
         }
         let iter = IterCopy::of(iter);
         let len = iter.len();
@@ -215,9 +215,9 @@ enum Rest {
 /// What is left to read is valid for `'a`, and is DMA-mapped, an outline, or memory with
 /// `struct page`s.
 #[derive(Clone)]
-pub(crate) struct Walk<'a>(Rest, core::marker::PhantomData<&'a ()>);
+pub(crate) struct SourceIter<'a>(Rest, core::marker::PhantomData<&'a ()>);
 
-impl Walk<'_> {
+impl SourceIter<'_> {
     /// Whether the fragments are DMA addresses.
     #[inline]
     pub(crate) fn is_mapped(&self) -> bool {
@@ -238,7 +238,7 @@ impl Walk<'_> {
 /// # Safety
 ///
 /// `entry` is valid, and has a DMA address if `mapped` and a page otherwise.
-unsafe fn read_entry(entry: *mut bindings::scatterlist, mapped: bool) -> Fragment {
+unsafe fn read_entry(entry: *mut bindings::scatterlist, mapped: bool) -> PhysRange {
     // SAFETY: By this function's contract.
     let (address, len) = unsafe {
         match mapped {
@@ -249,7 +249,7 @@ unsafe fn read_entry(entry: *mut bindings::scatterlist, mapped: bool) -> Fragmen
             false => (bindings::ibal_helper_sg_phys(entry), (*entry).length),
         }
     };
-    Fragment {
+    PhysRange {
         address,
         len: len as usize,
     }
@@ -260,7 +260,7 @@ unsafe fn read_entry(entry: *mut bindings::scatterlist, mapped: bool) -> Fragmen
 /// # Safety
 ///
 /// `iter` is valid and not of user memory, so that no page is pinned.
-unsafe fn read_iter(iter: &mut bindings::iov_iter) -> Option<Fragment> {
+unsafe fn read_iter(iter: &mut bindings::iov_iter) -> Option<PhysRange> {
     let (mut page, mut offset) = (core::ptr::null_mut(), 0);
     let mut pages = &raw mut page;
     // SAFETY: By this function's contract, and there is room for the one page.
@@ -269,7 +269,7 @@ unsafe fn read_iter(iter: &mut bindings::iov_iter) -> Option<Fragment> {
     let len = usize::try_from(len).ok().filter(|len| *len != 0)?;
     // SAFETY: A page was extracted.
     let address = unsafe { bindings::ibal_helper_page_to_phys(page) }.wrapping_add(offset as u64);
-    Some(Fragment { address, len })
+    Some(PhysRange { address, len })
 }
 
 /// Skips what `iter` has in its next page.
@@ -277,7 +277,7 @@ unsafe fn read_iter(iter: &mut bindings::iov_iter) -> Option<Fragment> {
 /// # Safety
 ///
 /// `iter` is valid, and of user memory.
-unsafe fn outline_next(iter: &mut IterCopy) -> Option<Fragment> {
+unsafe fn outline_next(iter: &mut IterCopy) -> Option<PhysRange> {
     let left = Some(iter.len()).filter(|left| *left != 0)?;
     // SAFETY: By this function's contract. Advancing by 0 steps over empty segments.
     let (start, len) = unsafe {
@@ -293,14 +293,14 @@ unsafe fn outline_next(iter: &mut IterCopy) -> Option<Fragment> {
     unsafe { bindings::iov_iter_advance(&mut iter.0, len) };
     // `left` differs for each fragment, so that no two seem to meet.
     let address = ((left as u64) << u32::BITS) | offset as u64;
-    (len != 0).then_some(Fragment { address, len })
+    (len != 0).then_some(PhysRange { address, len })
 }
 
-impl Iterator for Walk<'_> {
-    type Item = Fragment;
+impl Iterator for SourceIter<'_> {
+    type Item = PhysRange;
 
     #[inline]
-    fn next(&mut self) -> Option<Fragment> {
+    fn next(&mut self) -> Option<PhysRange> {
         match &mut self.0 {
             Rest::Scattered { left: 0, .. } | Rest::Pages { left: 0, .. } => None,
             Rest::Scattered { next, left, mapped } => {
@@ -315,7 +315,7 @@ impl Iterator for Walk<'_> {
                 // SAFETY: By the invariant, there is another page.
                 let address = unsafe { bindings::ibal_helper_page_to_phys(**next) };
                 (*next, *left) = (next.wrapping_add(1), *left - 1);
-                Some(Fragment {
+                Some(PhysRange {
                     address,
                     len: PAGE_SIZE,
                 })
@@ -331,7 +331,7 @@ impl Iterator for Walk<'_> {
                 Some(fragment)
             }
             Rest::Linear { left: 0, .. } | Rest::Vmalloc { left: 0, .. } => None,
-            Rest::Linear { next, left } => Some(Fragment {
+            Rest::Linear { next, left } => Some(PhysRange {
                 // SAFETY: The address is in the linear map.
                 address: unsafe { bindings::ibal_helper_virt_to_phys(next.cast()) },
                 len: core::mem::take(left),
@@ -341,7 +341,7 @@ impl Iterator for Walk<'_> {
                 let address = unsafe { bindings::ibal_helper_vmalloc_to_phys(next.cast()) };
                 let len = (PAGE_SIZE - next.addr() % PAGE_SIZE).min(*left);
                 (*next, *left) = (next.wrapping_add(len), *left - len);
-                Some(Fragment { address, len })
+                Some(PhysRange { address, len })
             }
         }
     }

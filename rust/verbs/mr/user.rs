@@ -2,10 +2,10 @@
 
 //! The memory of a user's `iov_iter`, and pins on its pages.
 
-use super::{source::IterCopy, Fragment};
+use super::{source::IterCopy, PhysRange};
 use crate::{
     bindings,
-    sys::{log::explain, memory::AnyVec, reclaim::Budget, work},
+    sys::{log::log_err, memory::LargeVec, reclaim::Budget, work},
 };
 use core::ptr::null_mut;
 use kernel::{
@@ -65,8 +65,10 @@ impl<'a> UserMemory<'a> {
     pub(crate) fn pin(self, offset: usize, len: usize, write: bool) -> Result<Arc<Pins>> {
         // Only a destination is pinned for writing, which breaks sharing and checks the mapping.
         if write && self.0.data_source {
-            let why = "a device may not write to user memory that is a source";
-            return Err(explain(EINVAL, fmt!("{}", why)));
+            return Err(log_err!(
+                EINVAL,
+                "a device may not write to user memory that is a source"
+            ));
         }
         // SAFETY: It has no preconditions.
         if !unsafe { bindings::ibal_helper_has_user_memory() } {
@@ -98,7 +100,7 @@ impl<'a> UserMemory<'a> {
 /// Each fragment lies within one page, and owns a pin on it.
 #[pin_data(PinnedDrop)]
 struct Pages {
-    fragments: AnyVec<Fragment>,
+    fragments: LargeVec<PhysRange>,
     writable: bool,
     #[pin]
     work: Work<Self>,
@@ -107,7 +109,7 @@ struct Pages {
 impl Pages {
     fn with_capacity(count: usize, writable: bool) -> Result<Pin<KBox<Self>>> {
         let pages = try_pin_init!(Self {
-            fragments: AnyVec::with_capacity(count, GFP_KERNEL)?,
+            fragments: LargeVec::with_capacity(count, GFP_KERNEL)?,
             writable,
             work <- new_work!("ibal::Pins"),
         });
@@ -145,13 +147,13 @@ impl Pages {
             // SAFETY: The page was just pinned.
             let address = unsafe { bindings::ibal_helper_page_to_phys(page) } + offset as u64;
             // INVARIANT: The fragment takes over the pin. There is room for all `most` of them.
-            fragments.push_within_capacity(Fragment { address, len })?;
+            fragments.push_within_capacity(PhysRange { address, len })?;
             (left, offset) = (left - len, 0);
         }
         Ok(pinned)
     }
 
-    fn page(fragment: &Fragment) -> *mut bindings::page {
+    fn page(fragment: &PhysRange) -> *mut bindings::page {
         // SAFETY: It only computes an address.
         unsafe { bindings::ibal_helper_phys_to_page(fragment.address) }
     }
@@ -194,7 +196,7 @@ pub(crate) struct Pins(Option<Pin<KBox<Pages>>>);
 
 impl Pins {
     /// In the order of the iterator.
-    pub(super) fn fragments(&self) -> &[Fragment] {
+    pub(super) fn fragments(&self) -> &[PhysRange] {
         self.0.as_ref().map_or(&[], |pages| &pages.fragments)
     }
 }

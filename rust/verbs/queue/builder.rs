@@ -2,17 +2,17 @@
 
 //! Making a QP of ibal's own, and bringing it up.
 
-use super::{own::Transport, Driver, Own, Queue, QueueInner, Ring};
+use super::{own::Transport, IbalQp, QpOwner, Queue, QueueInner, Ring};
 use crate::{
     bindings,
-    object::{Handle, Node, Place, Resource},
-    sys::{hint::Hint, log::explain, reclaim, timeout::TIMEOUTS},
+    object::{Handle, Node, NodeBuilder, Resource},
+    sys::{log::log_err, read_once::ReadOnce, reclaim, timeout::TIMEOUTS},
     verbs::{
         cm::CmId,
         cq::{Cq, CqInner, Poll},
         domain::{Domain, DomainInner},
         label::Label,
-        mr::MrLimits,
+        mr::MrCaps,
     },
 };
 use kernel::{error::to_result, prelude::*, sync::Arc};
@@ -51,7 +51,7 @@ impl Queue {
     ///
     /// `data` goes to the peer. Fails with `EINVAL` if the queue was not made for a request.
     pub fn accept(&self, data: &[u8]) -> Result {
-        let (own, _pass) = (self.0.own()?, self.0.node.enter()?);
+        let (own, _guard) = (self.0.ibal_qp()?, self.0.node.enter()?);
         let Transport::Connected(cm) = &own.transport else {
             return Err(EINVAL);
         };
@@ -64,7 +64,7 @@ impl Queue {
     /// `data` goes to the peer. Fails with `ECONNREFUSED`, `EHOSTUNREACH` or `ETIMEDOUT`, after
     /// which the queue is dead, or with `EINVAL` if the ID is not a resolved one.
     pub fn connect(&self, data: &[u8]) -> Result {
-        let (own, _pass) = (self.0.own()?, self.0.node.enter()?);
+        let (own, _guard) = (self.0.ibal_qp()?, self.0.node.enter()?);
         let Transport::Connected(cm) = &own.transport else {
             return Err(EINVAL);
         };
@@ -158,7 +158,7 @@ impl<'a> QueueBuilder<'a> {
     pub fn datagram(self, port: u32, qkey: u32) -> Result<Queue> {
         self.domain.adapter.check_port(port)?;
         if self.domain.adapter.is_iwarp() {
-            return Err(explain(EOPNOTSUPP, fmt!("iWARP has no datagram queues")));
+            return Err(log_err!(EOPNOTSUPP, "iWARP has no datagram queues"));
         }
         self.build(Transport::Datagram, port, |queue| {
             let attr = bindings::ib_qp_attr {
@@ -171,16 +171,16 @@ impl<'a> QueueBuilder<'a> {
     }
 
     fn check_depths(&self) -> Result {
-        let _pass = self.domain.node().enter()?;
+        let _guard = self.domain.node().enter()?;
         // SAFETY: The device is valid inside the domain's gate.
         let limit = unsafe { (*self.domain.adapter.as_raw()).attrs.max_qp_wr };
         match [self.send_depth, self.recv_depth]
             .iter()
             .find(|depth| !(1..=limit).contains(depth))
         {
-            Some(depth) => Err(explain(
+            Some(depth) => Err(log_err!(
                 EINVAL,
-                fmt!("a queue's depth is 1 to {limit}, not {depth}"),
+                "a queue's depth is 1 to {limit}, not {depth}"
             )),
             None => Ok(()),
         }
@@ -195,11 +195,8 @@ impl<'a> QueueBuilder<'a> {
         self.check_depths()?;
         let domain = self.domain;
         let datagram = matches!(transport, Transport::Datagram);
-        if self.integrity && (datagram || MrLimits::of(domain)?.integrity_pages == 0) {
-            return Err(explain(
-                EOPNOTSUPP,
-                fmt!("the queue cannot have integrity MRs"),
-            ));
+        if self.integrity && (datagram || MrCaps::of(domain)?.integrity_pages == 0) {
+            return Err(log_err!(EOPNOTSUPP, "the queue cannot have integrity MRs"));
         }
         // mlx5 makes up to four requests of such a registration, and a flush completes each.
         let sends = self
@@ -217,33 +214,36 @@ impl<'a> QueueBuilder<'a> {
         // Another client's closing must not take this queue, nor its callbacks outlive this one.
         let ours = |node: &Node| node.is_child_of(&domain.parent);
         if !ours(cq.node()) || !cm.iter().all(|cm| ours(cm.node())) {
-            return Err(explain(
+            return Err(log_err!(
                 EINVAL,
-                fmt!("a queue's CQ and CM ID must be on its domain's device"),
+                "a queue's CQ and CM ID must be on its domain's device"
             ));
         }
         if entries > cq.entries {
             return Err(ENOSPC);
         }
-        reclaim::afford((entries as usize).saturating_mul(ENTRY_BYTES))?;
+        reclaim::check_mem_available((entries as usize).saturating_mul(ENTRY_BYTES))?;
         let own = |node| {
-            Ok::<_, Error>(Own {
+            Ok::<_, Error>(IbalQp {
                 transport,
                 cq: cq.arc().clone(),
                 ring: Ring::new(node, self.send_depth, self.recv_depth)?,
                 integrity: self.integrity,
-                claimed: Hint::new(0),
-                can_send: Hint::new(false),
-                lost_post: Hint::new(false),
+                claimed: ReadOnce::new(0),
+                can_send: ReadOnce::new(false),
+                lost_post: ReadOnce::new(false),
             })
         };
-        let place = Place::under(domain.node()).using(cq.node());
-        let place = cm.iter().map(|cm| cm.node()).fold(place, Place::using);
+        let place = NodeBuilder::under(domain.node()).using(cq.node());
+        let place = cm
+            .iter()
+            .map(|cm| cm.node())
+            .fold(place, NodeBuilder::using);
         let init = |node: Arc<Node>| {
-            own(node.clone()).and_then(|own| QueueInner::new(node, domain, Driver::Own(own)))
+            own(node.clone()).and_then(|own| QueueInner::new(node, domain, QpOwner::Ibal(own)))
         };
         let queue = place.create(init, |queue| {
-            let own = queue.own()?;
+            let own = queue.ibal_qp()?;
             own.cq.claim(entries)?;
             own.claimed.set(entries);
             queue.create_qp(own, port)?;
@@ -255,7 +255,7 @@ impl<'a> QueueBuilder<'a> {
 
 impl QueueInner {
     /// Runs inside the gates of the domain, the CQ and the CM ID.
-    fn create_qp(&self, own: &Own, port: u32) -> Result {
+    fn create_qp(&self, own: &IbalQp, port: u32) -> Result {
         let (max_send_wr, max_recv_wr) = own.ring.depths();
         let mut attr = bindings::ib_qp_init_attr {
             send_cq: own.cq.cq.get(),
@@ -285,7 +285,7 @@ impl QueueInner {
             // SAFETY: As above, and the name outlasts the QP.
             _ => unsafe { bindings::ib_create_qp_kernel(pd, &mut attr, Label::get()) },
         };
-        // SAFETY: The QP was just made in the domain's PD, and `Own::stop` destroys it.
+        // SAFETY: The QP was just made in the domain's PD, and `IbalQp::stop` destroys it.
         unsafe { self.set_qp(qp) }
     }
 
@@ -305,7 +305,7 @@ impl QueueInner {
             // SAFETY: The QP is valid while the queue is being made, and so is `attr`.
             to_result(unsafe { bindings::ib_modify_qp(self.qp.get(), &mut attr, mask) })?;
         }
-        self.own()?.can_send.set(true);
+        self.ibal_qp()?.can_send.set(true);
         Ok(())
     }
 }

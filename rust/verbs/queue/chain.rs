@@ -2,8 +2,8 @@
 
 //! Chains of any length, posted from a few requests' worth of stack.
 
-use super::Ticket;
-use crate::verbs::wr::{Completion, SendWr};
+use super::PostGuard;
+use crate::verbs::wr::{SendWr, WorkCompletion};
 use core::mem::MaybeUninit;
 
 /// The requests for one doorbell. A longer chain takes several, but still gives one completion.
@@ -14,14 +14,14 @@ const BATCH: usize = 8;
 /// # Invariants
 ///
 /// The first `len` of `requests` are initialised.
-pub(crate) struct Chain {
+pub(crate) struct WrChain {
     len: usize,
     /// The device refused an earlier batch, on which the rest depends.
     broken: bool,
     requests: [MaybeUninit<SendWr>; BATCH],
 }
 
-impl Chain {
+impl WrChain {
     #[inline]
     pub(crate) const fn new() -> Self {
         Self {
@@ -38,14 +38,14 @@ impl Chain {
     }
 }
 
-impl Ticket<'_, true> {
+impl PostGuard<'_, true> {
     /// Appends `request` to `chain`, whose earlier requests this may post.
     ///
     /// # Safety
     ///
-    /// [`Ticket::post_chain`] follows, and its contract holds from now on.
+    /// [`PostGuard::post_chain`] follows, and its contract holds from now on.
     #[inline]
-    pub(crate) unsafe fn push(&self, chain: &mut Chain, request: SendWr) {
+    pub(crate) unsafe fn push(&self, chain: &mut WrChain, request: SendWr) {
         if chain.len == BATCH {
             // SAFETY: By this function's contract.
             unsafe { self.post_batch(chain) };
@@ -59,26 +59,26 @@ impl Ticket<'_, true> {
 
     /// # Safety
     ///
-    /// As for [`Ticket::push`].
+    /// As for [`PostGuard::push`].
     #[cold]
-    unsafe fn post_batch(&self, chain: &mut Chain) {
+    unsafe fn post_batch(&self, chain: &mut WrChain) {
         let first = SendWr::link(chain.batch(), None);
         // SAFETY: By this function's contract.
         chain.broken = chain.broken || !unsafe { self.queue.post_linked(self.own, first) };
         chain.len = 0;
     }
 
-    /// Like [`Ticket::post`], but a failure tears the queue down, and `done` gets it only once the
+    /// Like [`PostGuard::post`], but a failure tears the queue down, and `done` gets it only once the
     /// QP is gone, in a context that may sleep.
     ///
     /// # Safety
     ///
-    /// As for [`Ticket::post`], for all that was pushed to `chain`.
+    /// As for [`PostGuard::post`], for all that was pushed to `chain`.
     #[inline]
     pub(crate) unsafe fn post_chain(
         self,
-        chain: &mut Chain,
-        done: impl FnOnce(&Completion) + Send + 'static,
+        chain: &mut WrChain,
+        done: impl FnOnce(&WorkCompletion) + Send + 'static,
     ) {
         let first = SendWr::link(chain.batch(), Some(self.reservation.fill(done, true)));
         if !chain.broken {

@@ -2,23 +2,23 @@
 
 //! QPs that a ULP lends to ibal, and goes on driving itself.
 
-use super::{recv_order::Reports, Driver, QueueInner};
+use super::{recv_order::Reports, QpOwner, QueueInner};
 use crate::{
     bindings,
-    object::{Handle, Place, Resource},
-    sys::{hint::Hint, log::explain},
+    object::{Handle, NodeBuilder, Resource},
+    sys::{log::log_err, read_once::ReadOnce},
     verbs::domain::{DomainInner, Origin},
 };
 use kernel::{prelude::*, sync::Arc};
 
 /// The ULP's way to stop its QP.
-pub(crate) struct Lent {
+pub(crate) struct UlpQp {
     stop: Option<unsafe extern "C" fn(*mut c_void)>,
-    context: Hint<*mut c_void>,
+    context: ReadOnce<*mut c_void>,
     pub(super) reports: Reports,
 }
 
-impl Lent {
+impl UlpQp {
     /// Takes `qp` on loan. Without a `stop`, the QP is stopped by `ib_drain_qp`.
     ///
     /// # Safety
@@ -37,9 +37,9 @@ impl Lent {
         // SAFETY: `qp` is valid.
         let (pd, cqs) = unsafe { ((*qp).pd, [(*qp).send_cq, (*qp).recv_cq]) };
         if !matches!(domain.origin, Origin::Lent) || pd != domain.as_raw_pd() {
-            return Err(explain(
+            return Err(log_err!(
                 EINVAL,
-                fmt!("a lent QP must be in its domain's lent PD"),
+                "a lent QP must be in its domain's lent PD"
             ));
         }
         // Only `ib_alloc_cq` gives a CQ this array.
@@ -51,28 +51,28 @@ impl Lent {
         let reliable = unsafe { (*qp).qp_type } == bindings::IB_QPT_RC;
         // `ib_drain_qp` posts an RDMA write.
         if stop.is_none() && !(reliable && cqs.into_iter().all(polled_by_core)) {
-            return Err(explain(
+            return Err(log_err!(
                 EINVAL,
-                fmt!("a QP needs a stop, unless it is RC on CQs from ib_alloc_cq"),
+                "a QP needs a stop, unless it is RC on CQs from ib_alloc_cq"
             ));
         }
         let lent = Self {
             stop,
-            context: Hint::new(context),
+            context: ReadOnce::new(context),
             reports: match (in_order, cqs) {
                 (false, _) => Reports::Unordered,
                 (true, [send, recv]) if send == recv => Reports::AllInOrder,
                 (true, _) => Reports::ReceivesInOrder,
             },
         };
-        let init = |node| QueueInner::new(node, domain, Driver::Lent(lent));
+        let init = |node| QueueInner::new(node, domain, QpOwner::Ulp(lent));
         // The QP is set only once nothing can fail, so that a refused loan leaves it running.
-        let queue = Place::under(domain.node()).create(init, |this| this.set_cqs(cqs))?;
+        let queue = NodeBuilder::under(domain.node()).create(init, |this| this.set_cqs(cqs))?;
         // A teardown that came first has found no QP to stop.
-        let pass = queue.node().enter()?;
+        let guard = queue.node().enter()?;
         // SAFETY: By this function's contract, and the check above.
         unsafe { queue.set_qp(qp) }?;
-        drop(pass);
+        drop(guard);
         Ok(queue)
     }
 

@@ -7,8 +7,8 @@
 
 use crate::{
     bindings,
-    sys::latch::Latch,
-    verbs::wr::{Remote, Segment, SendWr},
+    sys::completion::Completion,
+    verbs::wr::{Remote, SendWr, Sge},
 };
 use core::ptr::{from_ref, null};
 use kernel::prelude::*;
@@ -19,7 +19,7 @@ pub(super) struct Marker {
     /// First, so that a work completion leads back to the marker.
     cqe: bindings::ib_cqe,
     #[pin]
-    passed: Latch,
+    passed: Completion,
 }
 
 impl Marker {
@@ -28,7 +28,7 @@ impl Marker {
             cqe: bindings::ib_cqe {
                 done: Some(Self::completed),
             },
-            passed <- Latch::new(),
+            passed <- Completion::new(),
         })
     }
 
@@ -39,7 +39,7 @@ impl Marker {
     /// Called once. `qp` is a valid RC QP in the error state. Unless this returns `true`, the
     /// marker stays allocated for as long as the QP's CQ is polled.
     pub(super) unsafe fn pass_through(&self, qp: *mut bindings::ib_qp, msecs: u32) -> bool {
-        let nothing = Segment {
+        let nothing = Sge {
             address: 0,
             len: 0,
             lkey: 0,
@@ -52,7 +52,7 @@ impl Marker {
         let first = SendWr::link(&mut chain, Some(from_ref(self).cast_mut().cast()));
         // SAFETY: The QP is valid, and the request names nothing but the marker.
         let errno = unsafe { bindings::ibal_helper_ib_post_send(qp, first, &mut null()) };
-        errno == 0 && self.passed.wait_for(msecs)
+        errno == 0 && self.passed.wait_timeout(msecs)
     }
 
     /// # Safety
@@ -61,6 +61,6 @@ impl Marker {
     unsafe extern "C" fn completed(_cq: *mut bindings::ib_cq, wc: *mut bindings::ib_wc) {
         // SAFETY: By this function's contract; `cqe` is the marker's first field.
         let marker = unsafe { &*(*wc).__bindgen_anon_1.wr_cqe.cast::<Self>() };
-        marker.passed.set();
+        marker.passed.complete_all();
     }
 }

@@ -8,12 +8,15 @@ use super::{
 };
 use crate::{
     bindings,
-    sys::{gate::Pass, hint::Hint, log::explain, memory::leak_on_purpose, timeout::TIMEOUTS},
+    sys::{
+        active_ref::ActiveGuard, log::log_err, memory::leak_on_purpose, read_once::ReadOnce,
+        timeout::TIMEOUTS,
+    },
     verbs::{
         adapter::Adapter,
         cm::CmIdInner,
         cq::CqInner,
-        wr::{Completion, Segment, SendWr},
+        wr::{SendWr, Sge, WorkCompletion},
     },
 };
 use core::ptr::{null, null_mut};
@@ -26,21 +29,21 @@ pub(crate) enum Transport {
     Datagram,
 }
 
-pub(crate) struct Own {
+pub(crate) struct IbalQp {
     pub(super) transport: Transport,
     pub(super) cq: Arc<CqInner>,
     pub(super) ring: Arc<Ring>,
     /// The QP can register integrity MRs.
     pub(crate) integrity: bool,
     /// The CQ entries that `stop` gives back.
-    pub(super) claimed: Hint<u32>,
+    pub(super) claimed: ReadOnce<u32>,
     /// Posting to the send queue any earlier is an error that would end the queue.
-    pub(super) can_send: Hint<bool>,
+    pub(super) can_send: ReadOnce<bool>,
     /// The device refused a post, so a flush would not complete every operation.
-    pub(super) lost_post: Hint<bool>,
+    pub(super) lost_post: ReadOnce<bool>,
 }
 
-impl Own {
+impl IbalQp {
     pub(crate) fn is_datagram(&self) -> bool {
         matches!(self.transport, Transport::Datagram)
     }
@@ -97,9 +100,11 @@ impl Own {
                 }
                 adapter.count_leaked_queue(operations);
                 let queue = &*self.ring.queue;
-                explain(
+                log_err!(
                     error,
-                    fmt!("{} leaks its QP and {} operations", queue, operations),
+                    "{} leaks its QP and {} operations",
+                    queue,
+                    operations
                 );
             }
         }
@@ -150,11 +155,11 @@ unsafe fn enter_error_state(qp: *mut bindings::ib_qp) -> Result {
 ///
 /// Posting cannot fail. If the device refuses, the queue is torn down, which completes the
 /// operation with `ECANCELED`.
-pub(crate) struct Ticket<'a, const SEND: bool> {
+pub(crate) struct PostGuard<'a, const SEND: bool> {
     pub(super) queue: &'a QueueInner,
-    pub(super) own: &'a Own,
+    pub(super) own: &'a IbalQp,
     pub(super) reservation: Reservation<'a>,
-    pub(super) _pass: Pass<'a>,
+    pub(super) _guard: ActiveGuard<'a>,
 }
 
 impl QueueInner {
@@ -163,28 +168,28 @@ impl QueueInner {
     /// Fails with `ENODEV`, `ENOTCONN`, `EAGAIN` while the queue is full, or `ENOSPC` if the chain
     /// is longer than the queue.
     #[inline]
-    pub(crate) fn reserve_send(&self, requests: u32) -> Result<Ticket<'_, true>> {
-        let (own, pass) = (self.own()?, self.node.enter()?);
+    pub(crate) fn reserve_send(&self, requests: u32) -> Result<PostGuard<'_, true>> {
+        let (own, guard) = (self.ibal_qp()?, self.node.enter()?);
         if !own.can_send.get() {
             return Err(ENOTCONN);
         }
-        Ok(Ticket {
+        Ok(PostGuard {
             queue: self,
             own,
             reservation: own.ring.reserve_send(requests)?,
-            _pass: pass,
+            _guard: guard,
         })
     }
 
     /// Takes room for one receive. Any context. Fails like [`QueueInner::reserve_send`].
     #[inline]
-    pub(crate) fn reserve_recv(&self) -> Result<Ticket<'_, false>> {
-        let (own, pass) = (self.own()?, self.node.enter()?);
-        Ok(Ticket {
+    pub(crate) fn reserve_recv(&self) -> Result<PostGuard<'_, false>> {
+        let (own, guard) = (self.ibal_qp()?, self.node.enter()?);
+        Ok(PostGuard {
             queue: self,
             own,
             reservation: own.ring.reserve_recv()?,
-            _pass: pass,
+            _guard: guard,
         })
     }
 
@@ -192,9 +197,13 @@ impl QueueInner {
     ///
     /// # Safety
     ///
-    /// Called inside the gate, with requests that meet the contract of [`Ticket::post`].
+    /// Called inside the gate, with requests that meet the contract of [`PostGuard::post`].
     #[inline]
-    pub(super) unsafe fn post_linked(&self, own: &Own, first: *mut bindings::ib_send_wr) -> bool {
+    pub(super) unsafe fn post_linked(
+        &self,
+        own: &IbalQp,
+        first: *mut bindings::ib_send_wr,
+    ) -> bool {
         let mut bad = null();
         // SAFETY: The QP is valid inside the gate, and the caller vouches for the requests.
         let errno = unsafe { bindings::ibal_helper_ib_post_send(self.qp.get(), first, &mut bad) };
@@ -205,17 +214,18 @@ impl QueueInner {
     }
 
     #[cold]
-    fn post_refused(&self, own: &Own, errno: c_int) {
-        explain(
+    fn post_refused(&self, own: &IbalQp, errno: c_int) {
+        log_err!(
             Error::from_errno(errno),
-            fmt!("{} ends: its device refused a post", &*self.node),
+            "{} ends: its device refused a post",
+            &*self.node
         );
         own.lost_post.set(true);
         self.node.destroy_async();
     }
 }
 
-impl Ticket<'_, true> {
+impl PostGuard<'_, true> {
     /// Posts `chain`; `done` gets the completion of its last request, perhaps before this returns.
     ///
     /// # Safety
@@ -226,7 +236,7 @@ impl Ticket<'_, true> {
     pub(crate) unsafe fn post(
         self,
         chain: &mut [SendWr],
-        done: impl FnOnce(&Completion) + Send + 'static,
+        done: impl FnOnce(&WorkCompletion) + Send + 'static,
     ) {
         let first = SendWr::link(chain, Some(self.reservation.fill(done, false)));
         // SAFETY: The ticket has the gate, and the caller vouches for the chain.
@@ -234,7 +244,7 @@ impl Ticket<'_, true> {
     }
 }
 
-impl Ticket<'_, false> {
+impl PostGuard<'_, false> {
     /// Posts a receive; `done` gets its completion, perhaps before this returns.
     ///
     /// # Safety
@@ -243,8 +253,8 @@ impl Ticket<'_, false> {
     #[inline]
     pub(crate) unsafe fn post(
         self,
-        into: Segment,
-        done: impl FnOnce(&Completion) + Send + 'static,
+        into: Sge,
+        done: impl FnOnce(&WorkCompletion) + Send + 'static,
     ) {
         let mut sge = into.to_raw();
         let mut wr: bindings::ib_recv_wr = pin_init::zeroed();

@@ -7,12 +7,12 @@ use crate::{
     bindings,
     object::Node,
     sys::{
-        gate::{Gate, Pass},
-        hint::Hint,
+        active_ref::{ActiveGuard, ActiveRef},
         inline_fn::InlineFn,
-        memory::AnyVec,
+        memory::LargeVec,
+        read_once::ReadOnce,
     },
-    verbs::wr::Completion,
+    verbs::wr::WorkCompletion,
 };
 use core::{cell::UnsafeCell, mem::ManuallyDrop};
 use kernel::{
@@ -50,7 +50,7 @@ struct Operation {
     ring: *const Ring,
     /// Set if the closure sleeps on a failure, and then to the status of that failure.
     postpone: Option<bindings::ib_wc_status>,
-    done: InlineFn<Completion>,
+    done: InlineFn<WorkCompletion>,
 }
 
 // SAFETY: The closures are `Send`, and the pointers lead into the ring that owns the slot.
@@ -67,13 +67,13 @@ struct Side {
     room: Atomic<u32>,
     depth: u32,
     /// Where to look for a free slot. Operations complete in order, so it is usually right.
-    next: Hint<usize>,
-    slots: AnyVec<Slot>,
+    next: ReadOnce<usize>,
+    slots: LargeVec<Slot>,
 }
 
 impl Side {
     fn new(depth: u32) -> Result<Self> {
-        let mut slots = AnyVec::with_capacity(depth as usize, GFP_KERNEL)?;
+        let mut slots = LargeVec::with_capacity(depth as usize, GFP_KERNEL)?;
         for _ in 0..depth {
             slots.push_within_capacity(Slot {
                 cqe: bindings::ib_cqe {
@@ -92,7 +92,7 @@ impl Side {
         Ok(Self {
             room: Atomic::new(depth),
             depth,
-            next: Hint::new(0),
+            next: ReadOnce::new(0),
             slots,
         })
     }
@@ -139,7 +139,7 @@ impl Slot {
         let (slot, completion) = unsafe {
             (
                 &*(*wc).__bindgen_anon_1.wr_cqe.cast::<Self>(),
-                Completion::from_raw(wc),
+                WorkCompletion::from_raw(wc),
             )
         };
         slot.complete(completion);
@@ -147,7 +147,7 @@ impl Slot {
 
     /// Runs the closure, unless somebody else has.
     #[inline]
-    fn complete(&self, completion: &Completion) {
+    fn complete(&self, completion: &WorkCompletion) {
         if self.state.cmpxchg(POSTED, OWNED, Acquire).is_err() {
             return;
         }
@@ -161,7 +161,7 @@ impl Slot {
             )
         };
         // SAFETY: A posted slot has a detached pass. Dropping it is the last use of the ring.
-        let _pass = unsafe { ring.in_flight.reattach() };
+        let _guard = unsafe { ring.in_flight.reattach() };
         if completion.0.status != bindings::IB_WC_SUCCESS {
             if core::ptr::eq(side, &ring.send) {
                 ring.send_failed.set(true);
@@ -192,9 +192,9 @@ pub(crate) struct Ring {
     recv: Side,
     /// Each operation is inside from its reservation until its closure has returned.
     #[pin]
-    pub(super) in_flight: Gate,
+    pub(super) in_flight: ActiveRef,
     /// Exact once `in_flight` has drained.
-    pub(super) send_failed: Hint<bool>,
+    pub(super) send_failed: ReadOnce<bool>,
     #[pin]
     pub(super) marker: Marker,
     #[pin]
@@ -208,8 +208,8 @@ impl Ring {
             epoch: Atomic::new(0),
             send: Side::new(send_depth)?,
             recv: Side::new(recv_depth)?,
-            in_flight <- Gate::new(),
-            send_failed: Hint::new(false),
+            in_flight <- ActiveRef::new(),
+            send_failed: ReadOnce::new(false),
             marker <- Marker::new(),
             next_parked <- new_spinlock_irq!(None),
         });
@@ -237,7 +237,7 @@ impl Ring {
             ring: self,
             side: &self.send,
             requests: 0,
-            _pass: self.in_flight.enter()?,
+            _guard: self.in_flight.enter()?,
         })
     }
 
@@ -247,13 +247,13 @@ impl Ring {
 
     #[inline]
     fn reserve<'a>(&'a self, side: &'a Side, requests: u32) -> Result<Reservation<'a>> {
-        let pass = self.in_flight.enter()?;
+        let guard = self.in_flight.enter()?;
         side.take_room(requests)?;
         Ok(Reservation {
             ring: self,
             side,
             requests,
-            _pass: pass,
+            _guard: guard,
         })
     }
 
@@ -264,7 +264,7 @@ impl Ring {
     /// The QP is destroyed, so the device no longer uses any operation's memory.
     pub(super) unsafe fn cancel_all(&self) {
         for slot in self.slots() {
-            slot.complete(&Completion::flushed());
+            slot.complete(&WorkCompletion::flushed());
         }
     }
 
@@ -295,7 +295,7 @@ impl Ring {
             let operation = slot.operation.get();
             // SAFETY: The slot is ours.
             let status = unsafe { (*operation).postpone };
-            let failure = status.map_or_else(Completion::flushed, Completion::with_status);
+            let failure = status.map_or_else(WorkCompletion::flushed, WorkCompletion::with_status);
             // SAFETY: The slot stays ours.
             unsafe { InlineFn::run(&raw mut (*operation).done, &failure, &|| ()) };
         }
@@ -307,7 +307,7 @@ pub(super) struct Reservation<'a> {
     ring: &'a Ring,
     side: &'a Side,
     pub(super) requests: u32,
-    _pass: Pass<'a>,
+    _guard: ActiveGuard<'a>,
 }
 
 impl Reservation<'_> {
@@ -317,7 +317,7 @@ impl Reservation<'_> {
     #[inline]
     pub(super) fn fill(
         self,
-        done: impl FnOnce(&Completion) + Send + 'static,
+        done: impl FnOnce(&WorkCompletion) + Send + 'static,
         postpone: bool,
     ) -> *mut bindings::ib_cqe {
         // The room and the pass now belong to the slot.
@@ -330,7 +330,7 @@ impl Reservation<'_> {
         operation.ring = this.ring;
         operation.postpone = postpone.then_some(bindings::IB_WC_SUCCESS);
         operation.done.put(done);
-        // INVARIANT: The operation is filled in, and `_pass` is never dropped.
+        // INVARIANT: The operation is filled in, and `_guard` is never dropped.
         slot.state.store(POSTED, Release);
         core::ptr::from_ref(slot).cast_mut().cast()
     }

@@ -4,12 +4,12 @@
 
 use super::{Queue, QueueInner};
 use crate::{
-    sys::log::explain,
+    sys::log::log_err,
     verbs::{
         address::Destination,
         buffer::Buffer,
         dma::Mapping,
-        wr::{Completion, Remote, Segment, SendWr},
+        wr::{Remote, SendWr, Sge, WorkCompletion},
     },
 };
 use kernel::{
@@ -96,14 +96,14 @@ impl Queue {
         let mapped = unsafe { self.map(&buffer, capacity, DataDirection::FromDevice) };
         let (mapping, segment) = or_refuse!(mapped, buffer);
         let queue = self.0.arc().clone();
-        let complete = move |completion: &Completion| {
+        let complete = move |completion: &WorkCompletion| {
             drop(mapping);
             let outcome = completion.status().and_then(|()| {
                 buffer.set_len(completion.byte_len() as usize)?;
                 Ok(Received {
                     invalidated: completion.invalidated(),
                     queue: queue.node.id(),
-                    epoch: queue.own()?.ring.epoch.load(Relaxed),
+                    epoch: queue.ibal_qp()?.ring.epoch.load(Relaxed),
                 })
             });
             done(outcome, buffer);
@@ -205,7 +205,7 @@ impl Queue {
     }
 
     pub(crate) fn check_kind(&self, datagram: bool) -> Result {
-        (self.0.own()?.is_datagram() == datagram)
+        (self.0.ibal_qp()?.is_datagram() == datagram)
             .then_some(())
             .ok_or(EINVAL)
     }
@@ -215,7 +215,7 @@ impl Queue {
         &self,
         buffer: Buffer,
         direction: DataDirection,
-        request: impl FnOnce(Segment) -> SendWr,
+        request: impl FnOnce(Sge) -> SendWr,
         done: impl FnOnce(Result, Buffer) + Send + 'static,
     ) -> Result<(), Refused<Buffer>> {
         or_refuse!(self.check_kind(false), buffer);
@@ -230,14 +230,14 @@ impl Queue {
         &self,
         buffer: Buffer,
         direction: DataDirection,
-        request: impl FnOnce(Segment) -> SendWr,
+        request: impl FnOnce(Sge) -> SendWr,
         done: impl FnOnce(Result, Buffer) + Send + 'static,
     ) -> Result<(), Refused<Buffer>> {
         let ticket = or_refuse!(self.0.reserve_send(1), buffer);
         // SAFETY: The closure drops the mapping before the buffer, and before the queue stops.
         let mapped = unsafe { self.map(&buffer, buffer.size(), direction) };
         let (mapping, segment) = or_refuse!(mapped, buffer);
-        let complete = move |completion: &Completion| {
+        let complete = move |completion: &WorkCompletion| {
             drop(mapping);
             done(completion.status(), buffer);
         };
@@ -256,15 +256,15 @@ impl Queue {
         buffer: &Buffer,
         len: u32,
         direction: DataDirection,
-    ) -> Result<(Mapping, Segment)> {
+    ) -> Result<(Mapping, Sge)> {
         if !buffer.is_contiguous() {
-            return Err(explain(EINVAL, fmt!("a paged buffer needs an MR")));
+            return Err(log_err!(EINVAL, "a paged buffer needs an MR"));
         }
         let domain = &self.0.domain;
         // SAFETY: A contiguous buffer is in the linear map and has at least the one byte that the
         // DMA API needs. The caller vouches for the lifetimes.
         let mapping = unsafe { domain.dma().map(buffer.start(), len.max(1), direction) }?;
-        let segment = Segment {
+        let segment = Sge {
             address: mapping.address(),
             len,
             lkey: domain.dma_lkey(),

@@ -2,8 +2,8 @@
 
 //! Work requests that a ULP posts itself, in memory of its own.
 
-use super::{Completion, SendWr, UNSIGNALLED};
-use crate::{bindings, sys::log::explain, verbs::mr::RawMr};
+use super::{SendWr, WorkCompletion, UNSIGNALLED};
+use crate::{bindings, sys::log::log_err, verbs::mr::RawMr};
 use core::{marker::PhantomData, mem::MaybeUninit, ptr::null_mut};
 use kernel::prelude::*;
 
@@ -12,14 +12,14 @@ use kernel::prelude::*;
 /// # Invariants
 ///
 /// The first `len` of `places` are initialised.
-pub(crate) struct LentChain<'a> {
+pub(crate) struct UlpWrChain<'a> {
     places: &'a mut [MaybeUninit<bindings::ib_reg_wr>],
     len: usize,
 }
 
 static_assert!(size_of::<bindings::ibal_wr>() == size_of::<bindings::ib_reg_wr>());
 
-impl LentChain<'_> {
+impl UlpWrChain<'_> {
     /// Fails with `ENOSPC` unless there is room for `needed` requests.
     ///
     /// # Safety
@@ -35,9 +35,9 @@ impl LentChain<'_> {
             return Err(EINVAL);
         }
         if capacity < needed {
-            return Err(explain(
+            return Err(log_err!(
                 ENOSPC,
-                fmt!("{needed} work requests do not fit in {capacity}"),
+                "{needed} work requests do not fit in {capacity}"
             ));
         }
         // SAFETY: By this function's contract; the two types have one size and alignment.
@@ -88,17 +88,17 @@ impl LentChain<'_> {
 
 /// What tells the completion of a ULP's invalidations from others. Both are only compared.
 #[derive(Default)]
-pub(crate) struct Awaited {
+pub(crate) struct ExpectedWc {
     /// The address of the QP.
     pub(crate) qp: usize,
     /// The address of the `ib_cqe`, or 0 if the ULP sets a `wr_id` of its own.
     pub(crate) cqe: usize,
 }
 
-impl Completion {
+impl WorkCompletion {
     /// Whether this completion, which is a success, is that of such an invalidation.
     #[inline]
-    pub(crate) fn is_invalidation(&self, awaited: &Awaited) -> bool {
+    pub(crate) fn is_invalidation(&self, awaited: &ExpectedWc) -> bool {
         // SAFETY: Any bits are a valid raw pointer, and this one is not followed.
         let cqe = unsafe { self.0.__bindgen_anon_1.wr_cqe }.addr();
         self.0.opcode == bindings::IB_WC_LOCAL_INV
@@ -111,11 +111,11 @@ impl Completion {
 ///
 /// # Invariants
 ///
-/// The chain is as [`Unposted::new`] requires. A reference would reach only a request's first part.
+/// The chain is as [`BadWrs::new`] requires. A reference would reach only a request's first part.
 #[derive(Clone, Copy)]
-pub(crate) struct Unposted<'a>(*const bindings::ib_send_wr, PhantomData<&'a ()>);
+pub(crate) struct BadWrs<'a>(*const bindings::ib_send_wr, PhantomData<&'a ()>);
 
-impl Unposted<'_> {
+impl BadWrs<'_> {
     /// # Safety
     ///
     /// `bad_wr` is null, or starts a chain that is valid while the result exists, in which each

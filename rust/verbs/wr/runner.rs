@@ -3,7 +3,7 @@
 //! Chains that a ULP posts and waits for on our behalf.
 
 use super::SendWr;
-use crate::{bindings, sys::hint::Hint};
+use crate::{bindings, sys::read_once::ReadOnce};
 use kernel::prelude::*;
 
 type RunChain = unsafe extern "C" fn(
@@ -13,18 +13,18 @@ type RunChain = unsafe extern "C" fn(
 ) -> c_int;
 
 /// The way of a ULP in C to run work requests on a QP that it has lent.
-pub(crate) struct Runner {
+pub(crate) struct UlpPoster {
     run: RunChain,
-    context: Hint<*mut c_void>,
+    context: ReadOnce<*mut c_void>,
 }
 
-impl Runner {
+impl UlpPoster {
     /// # Safety
     ///
     /// Inside the gate of the lent queue, any thread may call `run(context, first, last)`. That
     /// returns only once none of those requests can still run, with 0 only if all succeeded.
     pub(crate) unsafe fn new(run: RunChain, context: *mut c_void) -> Self {
-        let context = Hint::new(context);
+        let context = ReadOnce::new(context);
         Self { run, context }
     }
 

@@ -3,7 +3,7 @@
 //! A stock that counts what happens to its items, and helpers to drive a pool of it.
 
 use crate::{
-    pool::{Batch, Fit, Held, Limits, Pool, Shelf, Stock, Waiter},
+    pool::{Compatibility, EntryBatch, EntryGuard, FreeList, Pool, PoolLimits, PoolOps, Waiter},
     rig::*,
     sys::callback::Callback,
 };
@@ -25,7 +25,7 @@ pub(crate) struct Tally {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
-pub(crate) enum Label {
+pub(crate) enum Kind {
     /// Lends to smaller classes and to reserves.
     Class(u8),
     /// Lends to nobody.
@@ -72,34 +72,34 @@ impl<const ATOMIC: bool> Counted<ATOMIC> {
     }
 }
 
-impl<const ATOMIC: bool> Stock for Counted<ATOMIC> {
+impl<const ATOMIC: bool> PoolOps for Counted<ATOMIC> {
     type Item = Item;
     type Private = ();
-    type Label = Label;
+    type Class = Kind;
 
-    const MAKES_ATOMICALLY: bool = ATOMIC;
+    const ALLOCS_ATOMICALLY: bool = ATOMIC;
 
-    fn make(&self, _label: &Label, _flags: Flags) -> impl PinInit<Item, Error> {
+    fn alloc(&self, _label: &Kind, _flags: Flags) -> impl PinInit<Item, Error> {
         pin_init::pin_init_scope(|| Ok(self.item()))
     }
 
-    fn retire(&self, item: &Item, _label: &Label) {
+    fn destroy(&self, item: &Item, _label: &Kind) {
         kernel::task::might_sleep();
         item.retired.bump();
         self.tally.existing.lower();
         self.tally.retired.bump();
     }
 
-    fn fit(&self, from: &Label, to: &Label) -> Fit {
+    fn compatibility(&self, from: &Kind, to: &Kind) -> Compatibility {
         match (from, to) {
-            (Label::Class(from), Label::Class(to)) if from > to => Fit::AsIs,
-            (Label::Class(_), Label::Reserve) => Fit::AsIs,
-            (Label::Key(_), Label::Key(_)) => Fit::Refit,
-            _ => Fit::No,
+            (Kind::Class(from), Kind::Class(to)) if from > to => Compatibility::AsIs,
+            (Kind::Class(_), Kind::Reserve) => Compatibility::AsIs,
+            (Kind::Key(_), Kind::Key(_)) => Compatibility::Convert,
+            _ => Compatibility::No,
         }
     }
 
-    fn refit(&self, _item: &Item, _from: &Label, _to: &Label) -> Result {
+    fn convert(&self, _item: &Item, _from: &Kind, _to: &Kind) -> Result {
         if self.tally.failing.get() != 0 {
             return Err(EIO);
         }
@@ -107,7 +107,7 @@ impl<const ATOMIC: bool> Stock for Counted<ATOMIC> {
         Ok(())
     }
 
-    fn drained(&self, _shelf: Option<&Label>) {
+    fn drained(&self, _shelf: Option<&Kind>) {
         self.tally.drained.bump();
     }
 }
@@ -122,8 +122,8 @@ pub(crate) struct Fixture<const ATOMIC: bool> {
     pub(crate) tally: Arc<Tally>,
 }
 
-pub(crate) fn limits(min: usize, max: usize, grow: usize) -> Limits {
-    Limits {
+pub(crate) fn limits(min: usize, max: usize, grow: usize) -> PoolLimits {
+    PoolLimits {
         min,
         max,
         grow,
@@ -134,18 +134,22 @@ pub(crate) fn limits(min: usize, max: usize, grow: usize) -> Limits {
 }
 
 impl<const ATOMIC: bool> Fixture<ATOMIC> {
-    pub(crate) fn new(limits: Limits) -> Result<Self> {
+    pub(crate) fn new(limits: PoolLimits) -> Result<Self> {
         let tally = Arc::new(Tally::default(), GFP_KERNEL)?;
-        let stock = Counted {
+        let ops = Counted {
             tally: tally.clone(),
             max: limits.max,
         };
-        let pool = Pool::new(stock, limits)?;
+        let pool = Pool::new(ops, limits)?;
         Ok(Self { pool, tally })
     }
 
-    pub(crate) fn shelf(&self, label: Label, floor: usize) -> Result<Arc<Shelf<Counted<ATOMIC>>>> {
-        self.pool.add_shelf(label, floor, None)
+    pub(crate) fn free_list(
+        &self,
+        class: Kind,
+        floor: usize,
+    ) -> Result<Arc<FreeList<Counted<ATOMIC>>>> {
+        self.pool.add_free_list(class, floor, None)
     }
 
     pub(crate) fn waiter(&self) -> Result<Pin<KBox<Waiter<Counted<ATOMIC>>>>> {
@@ -176,15 +180,18 @@ impl<const ATOMIC: bool> Drop for Fixture<ATOMIC> {
     }
 }
 
-pub(crate) fn wait_for<S: Stock>(shelf: &Arc<Shelf<S>>, count: usize) -> Result<Batch<S>> {
-    shelf.get_wait(count, Some(limit_ms()), || Ok(()))
+pub(crate) fn wait_for<S: PoolOps>(
+    free_list: &Arc<FreeList<S>>,
+    count: usize,
+) -> Result<EntryBatch<S>> {
+    free_list.get_wait(count, Some(limit_ms()), || Ok(()))
 }
 
 /// Gets until the shelf refuses.
-pub(crate) fn exhaust<S: Stock>(shelf: &Arc<Shelf<S>>) -> Result<KVVec<Held<S>>> {
+pub(crate) fn exhaust<S: PoolOps>(free_list: &Arc<FreeList<S>>) -> Result<KVVec<EntryGuard<S>>> {
     let mut all = KVVec::new();
     loop {
-        match shelf.get() {
+        match free_list.get() {
             Ok(held) => all.push(held, GFP_KERNEL)?,
             Err(error) if error == EAGAIN => return Ok(all),
             Err(error) => return Err(error),

@@ -9,17 +9,17 @@ mod copy {
     pub(crate) mod pool;
 
     pub(crate) mod sys {
+        pub(crate) mod atomic_ptr;
         pub(crate) mod callback;
         pub(crate) mod client_threads;
+        pub(crate) mod completion;
         pub(crate) mod context;
         pub(crate) mod cpu;
-        pub(crate) mod event;
-        pub(crate) mod hint;
         pub(crate) mod log;
         pub(crate) mod memory;
+        pub(crate) mod read_once;
         pub(crate) mod reclaim;
         pub(crate) mod shrinker;
-        pub(crate) mod slot;
         pub(crate) mod threads;
         pub(crate) mod work;
         pub(crate) mod work_slots;
@@ -38,10 +38,10 @@ use rig::*;
 test_module!(
     "ibal_pool_rust_kunit",
     "Tests of ibal's pool engine",
-    sys::work::Lanes = workqueues()
+    sys::work::Workqueues = workqueues()
 );
 
-fn workqueues() -> Result<sys::work::Lanes> {
+fn workqueues() -> Result<sys::work::Workqueues> {
     // SAFETY: This is the copy's only call. KUnit runs the suites after it, while they exist.
-    unsafe { sys::work::Lanes::new() }
+    unsafe { sys::work::Workqueues::new() }
 }

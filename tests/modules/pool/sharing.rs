@@ -3,15 +3,15 @@
 //! Shelves that help each other, waiters, and races.
 
 use crate::{
-    fixture::{exhaust, limits, wait_for, Counted, Label::*, Quick, Slow, Tally},
-    pool::Shelf,
+    fixture::{exhaust, limits, wait_for, Counted, Kind::*, Quick, Slow, Tally},
+    pool::FreeList,
     rig::*,
     sys::shrinker::Shrink,
 };
 
 /// Gets, checks and returns entries in every way, as `seed` dictates.
 fn churn<const ATOMIC: bool>(
-    shelf: &Arc<Shelf<Counted<ATOMIC>>>,
+    free_list: &Arc<FreeList<Counted<ATOMIC>>>,
     tally: &Tally,
     seed: u64,
 ) -> Result {
@@ -19,8 +19,8 @@ fn churn<const ATOMIC: bool>(
     for _ in 0..2000 {
         let count = 1 + dice.below(6);
         let batch = match dice.below(3) {
-            0 => wait_for(shelf, count),
-            _ => shelf.get_many(count),
+            0 => wait_for(free_list, count),
+            _ => free_list.get_many(count),
         };
         let batch = match batch {
             Err(error) if error == EAGAIN => continue,
@@ -35,7 +35,7 @@ fn churn<const ATOMIC: bool>(
             }
             match dice.below(100) {
                 0 => held.discard(),
-                1 => drop(shelf.pool().scan(4)),
+                1 => drop(free_list.pool().scan(4)),
                 _ => {}
             }
         }
@@ -44,7 +44,7 @@ fn churn<const ATOMIC: bool>(
 }
 
 fn race<const ATOMIC: bool, const N: usize>(
-    shelves: [Arc<Shelf<Counted<ATOMIC>>>; N],
+    shelves: [Arc<FreeList<Counted<ATOMIC>>>; N],
     tally: &Arc<Tally>,
 ) -> Result {
     let tally = tally.clone();
@@ -60,16 +60,16 @@ mod tests {
     #[test]
     fn a_refitted_entry_stays() -> Result {
         let fx = Quick::new(limits(4, 4, 1))?;
-        let (home, key) = (fx.shelf(Key(0), 0)?, fx.shelf(Key(1), 0)?);
+        let (home, key) = (fx.free_list(Key(0), 0)?, fx.free_list(Key(1), 0)?);
         for _ in 0..100 {
-            assert_eq!(*key.get()?.shelf().label(), Key(1));
+            assert_eq!(*key.get()?.free_list().class(), Key(1));
         }
         assert_eq!(fx.tally.refitted.get(), 1);
 
         let mut held = exhaust(&key)?;
         assert_eq!((key.stats().out, home.stats().allocated), (4, 0));
         held.truncate(1);
-        assert!(!key.abandon());
+        assert!(!key.close_when_idle());
         key.release();
         assert_eq!((home.stats().allocated, fx.tally.retired.get()), (3, 1));
         assert_eq!(home.get_many(4).err(), Some(EAGAIN));
@@ -82,7 +82,7 @@ mod tests {
     #[test]
     fn a_failed_refit_costs_no_capacity() -> Result {
         let fx = Quick::new(limits(2, 2, 1))?;
-        let (_home, key) = (fx.shelf(Key(0), 0)?, fx.shelf(Key(1), 0)?);
+        let (_home, key) = (fx.free_list(Key(0), 0)?, fx.free_list(Key(1), 0)?);
         drop(key.get()?);
         fx.tally.failing.set(1);
         assert_eq!(key.get_many(2).err(), Some(EIO));
@@ -96,16 +96,16 @@ mod tests {
     #[test]
     fn classes_borrow_and_make_room() -> Result {
         let fx = Slow::new(limits(0, 6, 1))?;
-        let (small, large) = (fx.shelf(Class(0), 0)?, fx.shelf(Class(1), 2)?);
+        let (small, large) = (fx.free_list(Class(0), 0)?, fx.free_list(Class(1), 2)?);
         let borrowed = small.get()?;
-        assert_eq!(*borrowed.shelf().label(), Class(1));
+        assert_eq!(*borrowed.free_list().class(), Class(1));
         assert!(eventually(|| small.stats().allocated == 1));
         drop(borrowed);
-        assert_eq!(*small.get()?.shelf().label(), Class(0));
+        assert_eq!(*small.get()?.free_list().class(), Class(0));
 
         drop(wait_for(&small, 6)?);
         assert_eq!(small.stats().allocated, 4);
-        assert!(wait_for(&large, 6)?.all(|held| *held.shelf().label() == Class(1)));
+        assert!(wait_for(&large, 6)?.all(|held| *held.free_list().class() == Class(1)));
         assert_eq!(small.stats().allocated, 0);
         assert!(fx.ends_clean());
         Ok(())
@@ -114,8 +114,8 @@ mod tests {
     #[test]
     fn a_reserve_serves_when_nothing_can_be_made() -> Result {
         let fx = Slow::new(limits(0, 16, 1))?;
-        let shared = fx.shelf(Class(0), 2)?;
-        let reserve = fx.pool.add_shelf(Reserve, 2, Some(&shared))?;
+        let shared = fx.free_list(Class(0), 2)?;
+        let reserve = fx.pool.add_free_list(Reserve, 2, Some(&shared))?;
         fx.tally.failing.set(1);
         let waiter = fx.waiter()?;
         let queued = waiter.as_ref().get_or_call(&shared, 3, fx.callback()?)?;
@@ -135,18 +135,20 @@ mod tests {
     #[test]
     fn waiters_are_served_in_order() -> Result {
         let fx = Slow::new(limits(4, 4, 1))?;
-        let shelf = fx.shelf(Class(0), 0)?;
-        let mut all = shelf.get_many(4)?;
+        let free_list = fx.free_list(Class(0), 0)?;
+        let mut all = free_list.get_many(4)?;
         let (big, little) = (fx.waiter()?, fx.waiter()?);
         for (waiter, count) in [(&big, 3), (&little, 1)] {
-            let queued = waiter.as_ref().get_or_call(&shelf, count, fx.callback()?);
+            let queued = waiter
+                .as_ref()
+                .get_or_call(&free_list, count, fx.callback()?);
             assert!(queued?.is_none());
         }
-        let again = big.as_ref().get_or_call(&shelf, 1, fx.callback()?);
+        let again = big.as_ref().get_or_call(&free_list, 1, fx.callback()?);
         assert_eq!(again.err(), Some(EBUSY));
 
         all.by_ref().take(2).for_each(drop);
-        assert_eq!(shelf.get().err(), Some(EAGAIN));
+        assert_eq!(free_list.get().err(), Some(EAGAIN));
         assert!(big.collect().is_none() && little.collect().is_none());
         drop(all.next());
         assert!(eventually(|| fx.tally.called.get() == 1));
@@ -162,30 +164,33 @@ mod tests {
     #[test]
     fn a_wait_can_end_without_entries() -> Result {
         let fx = Slow::new(limits(2, 2, 1))?;
-        let shelf = fx.shelf(Class(0), 0)?;
-        let held = shelf.get()?;
-        assert_eq!(shelf.get_wait(2, Some(1), || Ok(())).err(), Some(ETIMEDOUT));
+        let free_list = fx.free_list(Class(0), 0)?;
+        let held = free_list.get()?;
+        assert_eq!(
+            free_list.get_wait(2, Some(1), || Ok(())).err(),
+            Some(ETIMEDOUT)
+        );
 
         let waiter = fx.waiter()?;
-        waiter.as_ref().get_or_call(&shelf, 2, fx.callback()?)?;
+        waiter.as_ref().get_or_call(&free_list, 2, fx.callback()?)?;
         assert!(waiter.cancel());
-        drop(shelf.get()?);
+        drop(free_list.get()?);
 
         let sleeper = |tally: Arc<Tally>| {
-            let shelf = shelf.clone();
+            let free_list = free_list.clone();
             let check = move || (tally.failing.get() == 0).then_some(()).ok_or(EPIPE);
-            spawn(move || shelf.get_wait(2, None, &check).map(drop))
+            spawn(move || free_list.get_wait(2, None, &check).map(drop))
         };
         let thread = sleeper(fx.tally.clone())?;
-        assert!(eventually(|| shelf.stats().misses == 3));
+        assert!(eventually(|| free_list.stats().misses == 3));
         fx.tally.failing.set(1);
         fx.pool.interrupt();
         assert_eq!(thread.take()?, Err(EPIPE));
 
         fx.tally.failing.set(0);
         let thread = sleeper(fx.tally.clone())?;
-        waiter.as_ref().get_or_call(&shelf, 2, fx.callback()?)?;
-        assert!(eventually(|| shelf.stats().misses == 5));
+        waiter.as_ref().get_or_call(&free_list, 2, fx.callback()?)?;
+        assert!(eventually(|| free_list.stats().misses == 5));
         fx.pool.stop();
         assert_eq!(thread.take()?, Err(ENODEV));
         assert_eq!(fx.tally.called.get(), 1);
@@ -198,9 +203,9 @@ mod tests {
     #[test]
     fn no_entry_hides_on_another_cpu() -> Result {
         let fx = Slow::new(limits(64, 64, 1))?;
-        let shelf = fx.shelf(Class(0), 0)?;
+        let free_list = fx.free_list(Class(0), 0)?;
         // Four threads hold at most 64, so no get may fail.
-        let shared = shelf.clone();
+        let shared = free_list.clone();
         in_parallel(4, move |_| {
             for _ in 0..2000 {
                 let held: [_; 16] = core::array::from_fn(|_| shared.get());
@@ -209,7 +214,7 @@ mod tests {
             }
             Ok(())
         })?;
-        assert_eq!(exhaust(&shelf)?.len(), 64);
+        assert_eq!(exhaust(&free_list)?.len(), 64);
         assert!(fx.ends_clean());
         Ok(())
     }
@@ -217,8 +222,8 @@ mod tests {
     #[test]
     fn classes_survive_a_race() -> Result {
         let fx = Slow::new(limits(0, 10, 2))?;
-        let (small, large) = (fx.shelf(Class(0), 0)?, fx.shelf(Class(1), 2)?);
-        let reserve = fx.pool.add_shelf(Reserve, 2, Some(&large))?;
+        let (small, large) = (fx.free_list(Class(0), 0)?, fx.free_list(Class(1), 2)?);
+        let reserve = fx.pool.add_free_list(Reserve, 2, Some(&large))?;
         race([small, large, reserve], &fx.tally)?;
         assert!(fx.pool.try_close());
         assert!(fx.ends_clean());
@@ -228,8 +233,11 @@ mod tests {
     #[test]
     fn keys_survive_a_race() -> Result {
         let fx = Quick::new(limits(2, 10, 2))?;
-        fx.shelf(Key(0), 0)?;
-        race([fx.shelf(Key(1), 0)?, fx.shelf(Key(2), 0)?], &fx.tally)?;
+        fx.free_list(Key(0), 0)?;
+        race(
+            [fx.free_list(Key(1), 0)?, fx.free_list(Key(2), 0)?],
+            &fx.tally,
+        )?;
         assert!(fx.pool.try_close());
         assert!(fx.ends_clean());
         Ok(())

@@ -3,8 +3,8 @@
 //! Limits, growth, shrinking, and the end of a pool.
 
 use crate::{
-    fixture::{exhaust, limits, wait_for, Label::*, Quick, Slow},
-    pool::Limits,
+    fixture::{exhaust, limits, wait_for, Kind::*, Quick, Slow},
+    pool::PoolLimits,
     rig::*,
     sys::shrinker::Shrink,
 };
@@ -18,18 +18,18 @@ mod tests {
         for (min, max, grow) in [(2, 1, 1), (0, 0, 1), (1, 1, 0), (0, usize::MAX, 1)] {
             assert_eq!(Slow::new(limits(min, max, grow)).err(), Some(EINVAL));
         }
-        let huge = Limits {
+        let huge = PoolLimits {
             extra_bytes: 1 << 20,
             ..limits(1 << 24, 1 << 24, 1)
         };
         assert_eq!(Slow::new(huge).err(), Some(ENOMEM));
 
         let fx = Slow::new(limits(0, 8, 1))?;
-        let shelf = fx.shelf(Class(0), 5)?;
-        assert_eq!(fx.shelf(Class(1), 4).err(), Some(EINVAL));
-        assert_eq!(shelf.get_many(0).err(), Some(EINVAL));
-        assert_eq!(shelf.get_many(9).err(), Some(EINVAL));
-        assert_eq!(wait_for(&shelf, usize::MAX).err(), Some(EINVAL));
+        let free_list = fx.free_list(Class(0), 5)?;
+        assert_eq!(fx.free_list(Class(1), 4).err(), Some(EINVAL));
+        assert_eq!(free_list.get_many(0).err(), Some(EINVAL));
+        assert_eq!(free_list.get_many(9).err(), Some(EINVAL));
+        assert_eq!(wait_for(&free_list, usize::MAX).err(), Some(EINVAL));
         assert!(fx.ends_clean());
         Ok(())
     }
@@ -37,16 +37,16 @@ mod tests {
     #[test]
     fn grows_in_steps_up_to_max() -> Result {
         let fx = Slow::new(limits(3, 12, 4))?;
-        let shelf = fx.shelf(Class(0), 0)?;
+        let free_list = fx.free_list(Class(0), 0)?;
         assert_eq!(fx.tally.made.get(), 3);
         let mut held = KVec::new();
-        held.push(shelf.get_many(3)?, GFP_KERNEL)?;
+        held.push(free_list.get_many(3)?, GFP_KERNEL)?;
         for (count, total) in [(4, 7), (4, 11), (1, 12)] {
-            assert_eq!(shelf.get().err(), Some(EAGAIN));
+            assert_eq!(free_list.get().err(), Some(EAGAIN));
             assert!(eventually(|| fx.pool.stats().allocated == total));
-            held.push(shelf.get_many(count)?, GFP_KERNEL)?;
+            held.push(free_list.get_many(count)?, GFP_KERNEL)?;
         }
-        assert_eq!(shelf.get().err(), Some(EAGAIN));
+        assert_eq!(free_list.get().err(), Some(EAGAIN));
         let stats = fx.pool.stats();
         assert_eq!((stats.out, stats.gets, stats.misses), (12, 12, 4));
         drop(held);
@@ -59,9 +59,9 @@ mod tests {
     #[test]
     fn a_get_grows_the_pool_with_interrupts_off() -> Result {
         let fx = Quick::new(limits(0, 4, 1))?;
-        let shelf = fx.shelf(Key(0), 0)?;
+        let free_list = fx.free_list(Key(0), 0)?;
         let interrupts_off = kernel::interrupt::local_interrupt_disable();
-        let got = shelf.get().map(drop);
+        let got = free_list.get().map(drop);
         drop(interrupts_off);
         assert_eq!(got, Ok(()));
         assert!(fx.ends_clean());
@@ -72,9 +72,9 @@ mod tests {
     fn a_failed_fill_leaves_nothing() -> Result {
         let fx = Slow::new(limits(0, 8, 1))?;
         fx.tally.failing.set(1);
-        assert_eq!(fx.shelf(Class(0), 8).err(), Some(ENOMEM));
+        assert_eq!(fx.free_list(Class(0), 8).err(), Some(ENOMEM));
         fx.tally.failing.set(0);
-        assert_eq!(fx.shelf(Class(0), 8)?.stats().allocated, 8);
+        assert_eq!(fx.free_list(Class(0), 8)?.stats().allocated, 8);
         assert!(fx.ends_clean());
         Ok(())
     }
@@ -82,8 +82,8 @@ mod tests {
     #[test]
     fn the_shrinker_spares_min_and_what_is_out() -> Result {
         let fx = Slow::new(limits(10, 100, 1))?;
-        let shelf = fx.shelf(Class(0), 0)?;
-        let mut all = wait_for(&shelf, 100)?;
+        let free_list = fx.free_list(Class(0), 0)?;
+        let mut all = wait_for(&free_list, 100)?;
         assert_eq!(fx.pool.count(), 0);
         all.by_ref().take(70).for_each(drop);
         assert_eq!(fx.pool.scan(1000), 70);
@@ -92,19 +92,19 @@ mod tests {
         assert_eq!(fx.pool.scan(1000), 20);
         assert!(eventually(|| fx.tally.freed.get() == 90));
         assert_eq!(fx.pool.count(), 0);
-        assert_eq!(shelf.get_many(10)?.len(), 10);
+        assert_eq!(free_list.get_many(10)?.len(), 10);
         assert!(fx.ends_clean());
         Ok(())
     }
 
     #[test]
     fn unused_entries_go_by_themselves() -> Result {
-        let fx = Slow::new(Limits {
+        let fx = Slow::new(PoolLimits {
             idle_msecs: 20,
             ..limits(0, 64, 1)
         })?;
-        let shelf = fx.shelf(Class(0), 4)?;
-        drop(wait_for(&shelf, 64)?);
+        let free_list = fx.free_list(Class(0), 4)?;
+        drop(wait_for(&free_list, 64)?);
         assert!(eventually(|| fx.pool.stats().allocated == 4));
         assert!(fx.ends_clean());
         Ok(())
@@ -113,11 +113,11 @@ mod tests {
     #[test]
     fn a_discarded_entry_is_replaced() -> Result {
         let fx = Slow::new(limits(2, 2, 1))?;
-        let shelf = fx.shelf(Class(0), 0)?;
-        shelf.get()?.discard();
+        let free_list = fx.free_list(Class(0), 0)?;
+        free_list.get()?.discard();
         fx.pool.reap();
         assert_eq!(fx.tally.retired.get(), 1);
-        assert!(wait_for(&shelf, 2)?.all(|held| held.item().retired.get() == 0));
+        assert!(wait_for(&free_list, 2)?.all(|held| held.item().retired.get() == 0));
         assert_eq!((fx.tally.made.get(), fx.pool.stats().discards), (3, 1));
         assert!(fx.ends_clean());
         Ok(())
@@ -126,12 +126,12 @@ mod tests {
     #[test]
     fn closing_waits_for_what_is_out() -> Result {
         let fx = Slow::new(limits(8, 8, 1))?;
-        let shelf = fx.shelf(Class(0), 0)?;
-        let held = shelf.get()?;
-        assert!(!fx.pool.try_close() && !shelf.try_close());
-        let second = shelf.get()?;
-        assert!(!fx.pool.abandon());
-        assert_eq!(shelf.get().err(), Some(ENODEV));
+        let free_list = fx.free_list(Class(0), 0)?;
+        let held = free_list.get()?;
+        assert!(!fx.pool.try_close() && !free_list.try_close());
+        let second = free_list.get()?;
+        assert!(!fx.pool.close_when_idle());
+        assert_eq!(free_list.get().err(), Some(ENODEV));
         drop(second);
         assert_eq!(fx.tally.drained.get(), 0);
         drop(held);
@@ -145,14 +145,14 @@ mod tests {
     fn entries_outlive_their_pool() -> Result {
         let fx = Slow::new(limits(8, 8, 1))?;
         let tally = fx.tally.clone();
-        let shelf = fx.shelf(Class(0), 0)?;
-        let (put, discarded) = (shelf.get()?, shelf.get()?);
+        let free_list = fx.free_list(Class(0), 0)?;
+        let (put, discarded) = (free_list.get()?, free_list.get()?);
         let mut visited = 0;
         fx.pool.for_each(|item, _| {
             visited += usize::from(item.holders.bump() == 1);
         });
         assert_eq!(visited, 8);
-        drop((shelf, fx));
+        drop((free_list, fx));
         assert_eq!((tally.retired.get(), tally.freed.get()), (8, 6));
         assert_eq!(put.item().retired.get(), 1);
 
@@ -167,9 +167,9 @@ mod tests {
     #[test]
     fn holds_a_hundred_thousand() -> Result {
         let fx = Slow::new(limits(100_000, 100_000, 1))?;
-        let shelf = fx.shelf(Class(0), 0)?;
-        assert_eq!(exhaust(&shelf)?.len(), 100_000);
-        assert_eq!(shelf.get_many(100_000)?.len(), 100_000);
+        let free_list = fx.free_list(Class(0), 0)?;
+        assert_eq!(exhaust(&free_list)?.len(), 100_000);
+        assert_eq!(free_list.get_many(100_000)?.len(), 100_000);
         assert!(fx.ends_clean());
         Ok(())
     }

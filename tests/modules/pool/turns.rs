@@ -3,16 +3,22 @@
 //! Gets that cannot wait, beside waiters. Neither starves the other.
 
 use crate::{
-    fixture::{limits, Counted, Label::*, Slow},
-    pool::{Batch, Shelf, Waiter},
+    fixture::{limits, Counted, Kind::*, Slow},
+    pool::{EntryBatch, FreeList, Waiter},
     rig::*,
 };
 
-type Stock = Counted<false>;
+type PoolOps = Counted<false>;
 
-fn join(fx: &Slow, shelf: &Arc<Shelf<Stock>>, count: usize) -> Result<Pin<KBox<Waiter<Stock>>>> {
+fn join(
+    fx: &Slow,
+    free_list: &Arc<FreeList<PoolOps>>,
+    count: usize,
+) -> Result<Pin<KBox<Waiter<PoolOps>>>> {
     let waiter = fx.waiter()?;
-    let now = waiter.as_ref().get_or_call(shelf, count, fx.callback()?)?;
+    let now = waiter
+        .as_ref()
+        .get_or_call(free_list, count, fx.callback()?)?;
     ensure!(now.is_none());
     Ok(waiter)
 }
@@ -20,17 +26,17 @@ fn join(fx: &Slow, shelf: &Arc<Shelf<Stock>>, count: usize) -> Result<Pin<KBox<W
 /// Waiters for one entry each, who hold all of a pool, and of whom two are always in line.
 struct Line<'a> {
     fx: &'a Slow,
-    shelf: &'a Arc<Shelf<Stock>>,
-    held: KVec<Batch<Stock>>,
-    waiting: KVec<Pin<KBox<Waiter<Stock>>>>,
+    free_list: &'a Arc<FreeList<PoolOps>>,
+    held: KVec<EntryBatch<PoolOps>>,
+    waiting: KVec<Pin<KBox<Waiter<PoolOps>>>>,
     served: usize,
 }
 
 impl<'a> Line<'a> {
-    fn new(fx: &'a Slow, shelf: &'a Arc<Shelf<Stock>>) -> Result<Self> {
+    fn new(fx: &'a Slow, free_list: &'a Arc<FreeList<PoolOps>>) -> Result<Self> {
         let mut line = Self {
             fx,
-            shelf,
+            free_list,
             held: KVec::new(),
             waiting: KVec::new(),
             served: 0,
@@ -41,7 +47,7 @@ impl<'a> Line<'a> {
     fn fill(&mut self) -> Result {
         while self.waiting.len() < 2 {
             let (waiter, callback) = (self.fx.waiter()?, self.fx.callback()?);
-            match waiter.as_ref().get_or_call(self.shelf, 1, callback)? {
+            match waiter.as_ref().get_or_call(self.free_list, 1, callback)? {
                 Some(one) => self.held.push(one, GFP_KERNEL)?,
                 None => self.waiting.push(waiter, GFP_KERNEL)?,
             }
@@ -69,18 +75,18 @@ mod tests {
     #[test]
     fn gets_pass_a_waiter_that_cannot_be_served_yet() -> Result {
         let fx = Slow::new(limits(32, 32, 1))?;
-        let shelf = fx.shelf(Class(0), 0)?;
-        let out = shelf.get()?;
-        let waiter = join(&fx, &shelf, 32)?;
-        assert_eq!(shelf.get().err(), Some(EAGAIN));
+        let free_list = fx.free_list(Class(0), 0)?;
+        let out = free_list.get()?;
+        let waiter = join(&fx, &free_list, 32)?;
+        assert_eq!(free_list.get().err(), Some(EAGAIN));
         // Their uses overlap, so the pool is never whole.
-        let mut last = shelf.get_many(3)?;
+        let mut last = free_list.get_many(3)?;
         for _ in 0..100 {
-            last = shelf.get_many(3)?;
+            last = free_list.get_many(3)?;
         }
         // From here on the waiter lacks only what passed it.
         drop(out);
-        assert_eq!(shelf.get().err(), Some(EAGAIN));
+        assert_eq!(free_list.get().err(), Some(EAGAIN));
         assert!(waiter.collect().is_none());
         drop(last);
         assert_eq!(waiter.collect().ok_or(ENOENT)??.len(), 32);
@@ -91,13 +97,13 @@ mod tests {
     #[test]
     fn an_entry_that_passed_and_stays_out_starves_nobody() -> Result {
         let fx = Slow::new(limits(4, 4, 1))?;
-        let shelf = fx.shelf(Class(0), 0)?;
-        let out = shelf.get()?;
-        let waiter = join(&fx, &shelf, 4)?;
-        assert_eq!(shelf.get().err(), Some(EAGAIN));
-        let stays = shelf.get()?;
+        let free_list = fx.free_list(Class(0), 0)?;
+        let out = free_list.get()?;
+        let waiter = join(&fx, &free_list, 4)?;
+        assert_eq!(free_list.get().err(), Some(EAGAIN));
+        let stays = free_list.get()?;
         drop(out);
-        assert!(eventually(|| shelf.get().is_ok()));
+        assert!(eventually(|| free_list.get().is_ok()));
         drop(stays);
         assert_eq!(waiter.collect().ok_or(ENOENT)??.len(), 4);
         assert!(fx.ends_clean());
@@ -108,10 +114,10 @@ mod tests {
     fn gets_have_turns_in_a_line_that_is_never_empty() -> Result {
         for (size, count) in [(1, 1), (4, 1), (4, 3)] {
             let fx = Slow::new(limits(size, size, 1))?;
-            let shelf = fx.shelf(Class(0), 0)?;
-            let (mut line, mut turns) = (Line::new(&fx, &shelf)?, 0);
+            let free_list = fx.free_list(Class(0), 0)?;
+            let (mut line, mut turns) = (Line::new(&fx, &free_list)?, 0);
             assert!(eventually(|| {
-                turns += usize::from(shelf.get_many(count).is_ok());
+                turns += usize::from(free_list.get_many(count).is_ok());
                 line.step().is_ok() && turns >= 10
             }));
             assert!(line.served >= turns - 1);
@@ -124,9 +130,9 @@ mod tests {
     #[test]
     fn a_turn_that_is_not_taken_goes_back_to_the_line() -> Result {
         let fx = Slow::new(limits(1, 1, 1))?;
-        let shelf = fx.shelf(Class(0), 0)?;
-        let mut line = Line::new(&fx, &shelf)?;
-        assert_eq!(shelf.get().err(), Some(EAGAIN));
+        let free_list = fx.free_list(Class(0), 0)?;
+        let mut line = Line::new(&fx, &free_list)?;
+        assert_eq!(free_list.get().err(), Some(EAGAIN));
         assert!(eventually(|| line.step().is_ok() && line.served >= 5));
         drop(line);
         assert!(fx.pool.try_close() && fx.ends_clean());
@@ -136,14 +142,14 @@ mod tests {
     #[test]
     fn entries_that_are_set_aside_do_not_keep_a_shelf() -> Result {
         let fx = Slow::new(limits(1, 1, 1))?;
-        let shelf = fx.shelf(Class(0), 0)?;
-        let out = shelf.get()?;
-        let (first, second) = (join(&fx, &shelf, 1)?, join(&fx, &shelf, 1)?);
-        assert_eq!(shelf.get().err(), Some(EAGAIN));
+        let free_list = fx.free_list(Class(0), 0)?;
+        let out = free_list.get()?;
+        let (first, second) = (join(&fx, &free_list, 1)?, join(&fx, &free_list, 1)?);
+        assert_eq!(free_list.get().err(), Some(EAGAIN));
         drop(out);
         drop(first.collect());
         // On a slow machine the turn has ended, and the second waiter has the entry.
-        let whole = shelf.abandon();
+        let whole = free_list.close_when_idle();
         let answer = second.collect().ok_or(ENOENT)?;
         assert_eq!(whole, answer.is_err());
         drop(answer);

@@ -22,10 +22,10 @@ use rig::*;
 test_module!(
     "ibal_tree_rust_kunit",
     "Tests of ibal's object tree",
-    sys::work::Lanes = workqueues()
+    sys::work::Workqueues = workqueues()
 );
 
-fn workqueues() -> Result<sys::work::Lanes> {
+fn workqueues() -> Result<sys::work::Workqueues> {
     // SAFETY: This is the copy's only call. KUnit runs the suites after it, while they exist.
-    unsafe { sys::work::Lanes::new() }
+    unsafe { sys::work::Workqueues::new() }
 }

@@ -6,7 +6,7 @@ use crate::{
     rig::*,
     sys::{
         client_threads::ClientThreads,
-        work::{Job, Lane, Run},
+        work::{DelayedWork, Workqueue},
     },
 };
 
@@ -18,7 +18,7 @@ struct Runs {
     ended: Counter,
 }
 
-impl Run for Runs {
+impl Runs {
     fn run(&self) {
         let turn = self.begun.bump();
         eventually(|| self.let_go.get() >= turn);
@@ -26,9 +26,9 @@ impl Run for Runs {
     }
 }
 
-fn started(job: Result<Job>) -> Result<(Job, Arc<Runs>)> {
+fn started(job: Result<DelayedWork>) -> Result<(DelayedWork, Arc<Runs>)> {
     let (job, runs) = (job?, Arc::new(Runs::default(), GFP_KERNEL)?);
-    job.start(runs.clone());
+    job.start(&runs, |runs| runs.run())?;
     Ok((job, runs))
 }
 
@@ -38,13 +38,13 @@ mod tests {
 
     #[test]
     fn a_job_runs_again_only_after_its_run() -> Result {
-        let (job, runs) = started(Job::new(Lane::Callbacks))?;
+        let (job, runs) = started(DelayedWork::new(Workqueue::Callbacks))?;
         job.schedule_in(NEVER_MS);
         job.schedule();
         assert!(eventually(|| runs.begun.get() == 1));
         job.schedule();
         // Tasks start in order, so a second run would have begun by the end of this one.
-        let (later, later_runs) = started(Job::new(Lane::Callbacks))?;
+        let (later, later_runs) = started(DelayedWork::new(Workqueue::Callbacks))?;
         later_runs.let_go.set(1);
         later.schedule_in(1);
         assert!(eventually(|| later_runs.ended.get() == 1));
@@ -58,7 +58,7 @@ mod tests {
 
     #[test]
     fn a_stop_waits_for_all_parallel_runs() -> Result {
-        let (job, runs) = started(Job::parallel(ClientThreads::shared().callbacks()))?;
+        let (job, runs) = started(DelayedWork::parallel(ClientThreads::shared().callbacks()))?;
         for count in 1..=3 {
             job.schedule();
             assert!(eventually(|| runs.begun.get() == count));

@@ -3,7 +3,7 @@
 //! An object that records when each step of its life happened.
 
 use crate::{
-    object::{Handle, Kind, Node, Owner, Place, Resource},
+    object::{Handle, Kind, Node, NodeBuilder, Owner, Resource},
     rig::*,
     sys::callback::Callback,
 };
@@ -73,8 +73,8 @@ impl Probe {
     ) -> Result<Handle<Self>> {
         let mut record = Record::default();
         let mut place = match above.first() {
-            Some(parent) => Place::under(parent.node()),
-            None => Place::root(Owner::new(c"probe", None)?),
+            Some(parent) => NodeBuilder::under(parent.node()),
+            None => NodeBuilder::root(Owner::new(c"probe", None)?),
         };
         for other in above {
             record.above.push(other.record.clone(), GFP_KERNEL)?;
@@ -105,7 +105,7 @@ impl Resource for Probe {
         &self.node
     }
 
-    fn abandon(&self) -> bool {
+    fn last_put(&self) -> bool {
         self.record.busy.get() == 0
     }
 
@@ -119,7 +119,7 @@ impl Resource for Probe {
 
     fn stop(&self) {
         kernel::task::might_sleep();
-        if self.node.gate().users() != 0 {
+        if self.node.active().users() != 0 {
             self.record.faults.bump();
         }
         self.record.mark(&self.record.stopped);

@@ -116,7 +116,7 @@ impl Arena {
             (5, Some(probe)) => probe.node().stop(),
             (6..=7, _) => drop(self.slots.lock()[slot].take()),
             (8..=10, Some(probe)) => {
-                let _pass = probe.node().enter();
+                let _guard = probe.node().enter();
                 sleep_ms(1);
             }
             (_, Some(probe)) if probe.node().is_live() => self.create(slot, &[&probe, &device]),

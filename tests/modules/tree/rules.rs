@@ -3,7 +3,7 @@
 //! One case for each rule of the life cycle.
 
 use crate::{
-    object::{Handle, Kind, Node, Owner, Place, Resource},
+    object::{Handle, Kind, Node, NodeBuilder, Owner, Resource},
     probe::Probe,
     rig::*,
     sys::{log::Escaped, watchdog::with_watchdog},
@@ -74,7 +74,7 @@ mod tests {
         });
         assert_eq!(late.err(), Some(ENODEV));
         assert!(made.take()?.freed.get() != 0);
-        assert_eq!(parent.node().below().count(), 0);
+        assert_eq!(parent.node().dependents().count(), 0);
         assert_eq!(Probe::under(&[&used]).err(), Some(ENODEV));
         parent.node().try_destroy()
     }
@@ -126,7 +126,7 @@ mod tests {
     #[test]
     fn teardown_waits_for_whoever_is_inside_however_long() -> Result {
         let (parent, child) = family()?;
-        let pass = child.node().enter()?;
+        let guard = child.node().enter()?;
         let (node, _stuck) = (parent.node().clone(), Timeout::Stuck.shorten(1));
         let ended = spawn(move || node.destroy())?;
         assert!(eventually(|| !child.node().is_live()));
@@ -139,7 +139,7 @@ mod tests {
             (fired.get(), child.record.stopped.get(), ended.count()),
             (1, 0, 0)
         );
-        drop(pass);
+        drop(guard);
         ended.take()?;
         assert!(parent.record.is_released());
         Ok(())
@@ -189,7 +189,7 @@ mod tests {
     #[test]
     fn an_id_names_one_object_of_one_owner_and_type() -> Result {
         let ((parent, child), stranger) = (family()?, Probe::root()?);
-        let other = Place::under(parent.node()).create(|node| Ok(Other(node)), |_| Ok(()))?;
+        let other = NodeBuilder::under(parent.node()).create(|node| Ok(Other(node)), |_| Ok(()))?;
         let owner = parent.node().owner();
         let (id, other_id) = (child.node().publish()?, other.node().publish()?);
         assert!(id != 0 && id != other_id);

@@ -16,10 +16,10 @@
 use super::{Grant, Ledger, Slot, State};
 use crate::{
     mr::{
-        cache::{index::Request, lists::List, miss::Entry, owner::OwnerInner},
+        cache::{index::Request, lists::List, miss::Entry, owner::CacheOwnerInner},
         lasting::{backing::Backing, registration::Registration, terms::Permissions},
     },
-    sys::{address_space::SpaceId, inline_fn::InlineFn},
+    sys::{address_space::MmId, inline_fn::InlineFn},
 };
 use kernel::{
     prelude::*,
@@ -59,7 +59,7 @@ pub(in crate::mr::cache) struct RemoteKey {
     pub(in crate::mr::cache) outcome: Result,
     pub(in crate::mr::cache) done: InlineFn<Result>,
     /// The owner, while it has yet to be told that `done` is due.
-    to_wake: Option<Arc<OwnerInner>>,
+    to_wake: Option<Arc<CacheOwnerInner>>,
 }
 
 /// The memory for a [`RemoteKey`], so that no release has to allocate.
@@ -87,9 +87,9 @@ pub(in crate::mr::cache) enum Revocations {
     All,
     /// Those of entries that have left the cache.
     Removed,
-    Of(SpaceId),
+    Of(MmId),
     /// The same, without those that wait for a work request.
-    DestructionsOf(SpaceId),
+    DestructionsOf(MmId),
 }
 
 impl Slot {
@@ -175,7 +175,7 @@ impl Ledger {
         };
         let node = memory.into_node((owner, slot.serial), key);
         self.keys.live.insert(node);
-        Some(slot.grant(index, Some(request.span)))
+        Some(slot.grant(index, Some(request.range)))
     }
 
     /// A hold on a slot has ended. If it was the last on a key that does not outlive its leases,
@@ -241,7 +241,7 @@ impl Ledger {
         &mut self,
         index: u32,
         outcome: Result,
-    ) -> Option<Arc<OwnerInner>> {
+    ) -> Option<Arc<CacheOwnerInner>> {
         let slot = self.slots.get_mut(index as usize)?;
         slot.key = KeyState::Invalid;
         let id = (slot.owner, slot.serial);
@@ -269,7 +269,7 @@ impl Ledger {
     /// Takes `done`, for `owner` to call once its key with `serial` is dead.
     pub(in crate::mr::cache) fn call_when_dead(
         &mut self,
-        owner: &Arc<OwnerInner>,
+        owner: &Arc<CacheOwnerInner>,
         serial: u64,
         done: &mut InlineFn<Result>,
     ) {

@@ -2,10 +2,10 @@
 
 //! Ending a lease: at once, or with the revocation of its key.
 
-use super::OwnerInner;
+use super::CacheOwnerInner;
 use crate::{
     mr::cache::ledger::{Ledger, Revocation},
-    sys::{inline_fn::InlineFn, work::Run},
+    sys::inline_fn::InlineFn,
 };
 use kernel::{prelude::*, sync::Arc, task::might_sleep};
 
@@ -13,7 +13,7 @@ use kernel::{prelude::*, sync::Arc, task::might_sleep};
 /// lease fails the test that the short path makes anyway.
 pub(super) const REVOCABLE: u64 = 1 << 63;
 
-impl OwnerInner {
+impl CacheOwnerInner {
     /// Ends a lease that is local or lazy. Returns `false`, and does nothing, for anything else.
     #[inline(always)]
     pub(crate) fn give_back(&self, slot: u32, serial: u64) -> bool {
@@ -34,7 +34,7 @@ impl OwnerInner {
         self.held.access_mut(ledger).as_mut()?.take(slot)
     }
 
-    /// Ends a lease that [`OwnerInner::give_back`] did not, and tells what is left to do.
+    /// Ends a lease that [`CacheOwnerInner::give_back`] did not, and tells what is left to do.
     fn end_lease(&self, ledger: &mut Ledger, slot: u32, serial: u64) -> Result<Option<Revocation>> {
         let ended = self.take_lease(ledger, slot, serial & !REVOCABLE);
         let revocation = match ended {
@@ -50,7 +50,7 @@ impl OwnerInner {
         }
     }
 
-    /// Ends a lease that [`OwnerInner::give_back`] did not. Sleeps if its key dies with it.
+    /// Ends a lease that [`CacheOwnerInner::give_back`] did not. Sleeps if its key dies with it.
     ///
     /// Fails with `EINVAL` for a lease that the owner does not have, unless the owner is going, and
     /// with `ENOTRECOVERABLE` if the key could not be killed. After `EDEADLK` the key dies in the
@@ -105,7 +105,7 @@ impl OwnerInner {
         Ok(())
     }
 
-    /// Like [`OwnerInner::revoke`], in any context. Fails with `EINPROGRESS` if the key has yet to
+    /// Like [`CacheOwnerInner::revoke`], in any context. Fails with `EINPROGRESS` if the key has yet to
     /// die, and has then taken `done`, to be called with the outcome.
     #[cold]
     #[inline(never)]
@@ -132,11 +132,9 @@ impl OwnerInner {
         }
         Err(EINPROGRESS)
     }
-}
 
-/// Calls the callbacks that are due. One that is slow delays only this owner's others.
-impl Run for OwnerInner {
-    fn run(&self) {
+    /// Calls the callbacks that are due. One that is slow delays only this owner's others.
+    pub(super) fn run_callbacks(&self) {
         loop {
             might_sleep();
             let Some(node) = self.cache.ledger.lock().take_dead_key(self.node.id()) else {

@@ -2,15 +2,15 @@
 
 //! Making an FMR pool.
 
-use super::{api::FmrPool, release::FlushWork, FmrPoolInner, Ledger, Sizing};
+use super::{api::FmrPool, FmrPoolInner, Ledger, Sizing};
 use crate::{
     mr::fmr::{async_ops::AsyncOps, builder::FmrBuilder, window::Window},
-    object::{Place, Resource},
+    object::{NodeBuilder, Resource},
     sys::{
-        log::explain,
+        log::log_err,
         reclaim::{self, Budget},
         shrinker::Shrinker,
-        work::{Job, Lane, Run},
+        work::{DelayedWork, Workqueue},
     },
     verbs::mr::{REMOTE_READ, REMOTE_WRITE},
 };
@@ -25,14 +25,6 @@ const DEFAULT_MIN: u32 = 16;
 const DEFAULT_AGE_MSECS: u32 = 1000;
 const MAX_AGE_MSECS: u32 = 3_600_000;
 
-struct OnFlush<F>(F);
-
-impl<F: Fn() + Send + Sync + 'static> Run for OnFlush<F> {
-    fn run(&self) {
-        (self.0)();
-    }
-}
-
 /// The settings for a new [`FmrPool`].
 #[must_use]
 pub struct FmrPoolBuilder<'a> {
@@ -42,7 +34,7 @@ pub struct FmrPoolBuilder<'a> {
     watermark: Option<u32>,
     max_age_msecs: Option<u32>,
     cache: bool,
-    on_flush: Option<Result<Arc<dyn Run>>>,
+    on_flush: Option<Result<Arc<dyn Fn() + Send + Sync>>>,
 }
 
 impl FmrPool {
@@ -102,8 +94,8 @@ impl FmrPoolBuilder<'_> {
     ///
     /// One call may stand for several batches. It may sleep, and use the pool.
     pub fn on_flush(self, flushed: impl Fn() + Send + Sync + 'static) -> Self {
-        let on_flush = Some(match Arc::new(OnFlush(flushed), GFP_KERNEL) {
-            Ok(callback) => Ok(callback as Arc<dyn Run>),
+        let on_flush = Some(match Arc::new(flushed, GFP_KERNEL) {
+            Ok(callback) => Ok(callback as Arc<dyn Fn() + Send + Sync>),
             Err(error) => Err(error.into()),
         });
         Self { on_flush, ..self }
@@ -114,7 +106,7 @@ impl FmrPoolBuilder<'_> {
         let sizing = self.sizing()?;
         let on_flush = self.on_flush.transpose()?;
         let (setup, queue) = self.fmr.into_setup()?;
-        reclaim::afford(setup.bytes(sizing.min as usize))?;
+        reclaim::check_mem_available(setup.bytes(sizing.min as usize))?;
         let ledger = Ledger::new(sizing.size, sizing.watermark, sizing.cache)?;
         let setup = &setup;
         let init = |node| {
@@ -128,18 +120,21 @@ impl FmrPoolBuilder<'_> {
                 shrinker <- new_mutex!(None, "ibal::FmrPool::shrinker"),
                 unwanted: Atomic::new(0),
                 flushes: Atomic::new(0),
-                flusher: Job::new(Lane::Upkeep)?,
-                herald: Job::on(setup.domain.node().owner().threads().callbacks())?,
+                flusher: DelayedWork::new(Workqueue::Upkeep)?,
+                herald: DelayedWork::on(setup.domain.node().owner().threads().callbacks())?,
             })
         };
-        let place = Place::under(setup.domain.node()).using(queue.node());
+        let place = NodeBuilder::under(setup.domain.node()).using(queue.node());
         let pool = place.create(init, |pool| {
             pool.fill()?;
             AsyncOps::open(&pool.setup, &pool.node)?;
-            let flush = Arc::new(FlushWork(pool.clone()), GFP_KERNEL)?;
-            pool.flusher.start(flush);
+            pool.flusher
+                .start(pool, FmrPoolInner::flush_in_background)?;
             if let Some(callback) = on_flush {
-                pool.herald.start(pool.node.callbacks(callback)?);
+                pool.herald
+                    .start(&(pool.node.clone(), callback), |(node, flushed)| {
+                        node.callback(&**flushed)
+                    })?;
             }
             let shrinker = Shrinker::register(c"ibal-fmr", pool.clone())?;
             *pool.shrinker.lock() = Some(shrinker);
@@ -149,17 +144,22 @@ impl FmrPoolBuilder<'_> {
     }
 
     fn sizing(&self) -> Result<Sizing> {
-        let refuse = |why: kernel::fmt::Arguments<'_>| Err(explain(EINVAL, why));
         let (size, age) = (self.size, self.max_age_msecs.unwrap_or(DEFAULT_AGE_MSECS));
         let min = self.min.unwrap_or(DEFAULT_MIN.min(size));
         if !(1..=MAX_SIZE).contains(&size) || min > size {
-            return refuse(fmt!("a pool cannot have from {min} to {size} FMRs"));
+            return Err(log_err!(
+                EINVAL,
+                "a pool cannot have from {min} to {size} FMRs"
+            ));
         }
         if !(1..=MAX_AGE_MSECS).contains(&age) {
-            return refuse(fmt!("an age limit is 1 to {MAX_AGE_MSECS} ms, not {age}"));
+            return Err(log_err!(
+                EINVAL,
+                "an age limit is 1 to {MAX_AGE_MSECS} ms, not {age}"
+            ));
         }
         if self.watermark == Some(0) {
-            return refuse(fmt!("a dirty watermark is at least 1"));
+            return Err(log_err!(EINVAL, "a dirty watermark is at least 1"));
         }
         let asked = self.cache || self.watermark.is_some() || self.max_age_msecs.is_some();
         Ok(Sizing {

@@ -8,7 +8,7 @@
 use super::batches::Batches;
 use crate::{
     mr::fmr::{mr::DetachedMr, setup::Request, window::Window, FmrMapping, Grant},
-    sys::memory::AnyVec,
+    sys::memory::LargeVec,
 };
 use kernel::{
     prelude::*,
@@ -50,11 +50,11 @@ pub(super) enum Claim {
 }
 
 /// A stack with room for every slot.
-struct Indices(AnyVec<u32>);
+struct Indices(LargeVec<u32>);
 
 impl Indices {
     fn new(size: u32) -> Result<Self> {
-        Ok(Self(AnyVec::with_capacity(size as usize, GFP_KERNEL)?))
+        Ok(Self(LargeVec::with_capacity(size as usize, GFP_KERNEL)?))
     }
 
     #[inline]
@@ -65,12 +65,12 @@ impl Indices {
 }
 
 pub(super) struct Ledger {
-    slots: AnyVec<Slot>,
+    slots: LargeVec<Slot>,
     bare: Indices,
     clean: Indices,
     dirty: Indices,
     /// A power of two of them, or none without a cache.
-    buckets: AnyVec<Option<u32>>,
+    buckets: LargeVec<Option<u32>>,
     watermark: usize,
     pub(super) busy: usize,
     pub(super) due: Due,
@@ -86,11 +86,11 @@ impl Ledger {
     pub(super) fn new(size: u32, watermark: u32, cache: bool) -> Result<Self> {
         let buckets = size.checked_next_power_of_two().ok_or(EINVAL)? * u32::from(cache);
         let mut ledger = Self {
-            slots: AnyVec::with_capacity(size as usize, GFP_KERNEL)?,
+            slots: LargeVec::with_capacity(size as usize, GFP_KERNEL)?,
             bare: Indices::new(size)?,
             clean: Indices::new(size)?,
             dirty: Indices::new(size)?,
-            buckets: AnyVec::from_elem(None, buckets as usize, GFP_KERNEL)?,
+            buckets: LargeVec::from_elem(None, buckets as usize, GFP_KERNEL)?,
             watermark: watermark as usize,
             busy: 0,
             due: Due::Never,

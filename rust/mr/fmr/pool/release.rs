@@ -6,15 +6,12 @@ use super::{
     ledger::{Due, Ledger},
     FmrPoolInner,
 };
-use crate::{
-    mr::{
-        fmr::{
-            async_ops::{AsyncOps, OpState, WindowOwner},
-            window::Window,
-        },
-        reg_qp::RegBatch,
+use crate::mr::{
+    fmr::{
+        async_ops::{AsyncOps, OpState, WindowOwner},
+        window::Window,
     },
-    sys::work::Run,
+    reg_qp::RegBatch,
 };
 use kernel::{
     prelude::*,
@@ -83,7 +80,7 @@ impl FmrPoolInner {
         if let Err(error) = self.node.may_wait() {
             return self.drop_grant(slot, serial).and(Err(error));
         }
-        let Ok(_pass) = self.setup.ops.enter() else {
+        let Ok(_guard) = self.setup.ops.enter() else {
             let _releasing = self.releasing.lock();
             let mut window = self.with_ledger(|ledger| ledger.take_leased(slot, serial))?;
             window.outcome = window.retire();
@@ -104,13 +101,13 @@ impl FmrPoolInner {
         serial: u64,
         attach: Option<&mut dyn FnMut(&mut OpState)>,
     ) -> Result<Option<Result>> {
-        if let Ok(pass) = self.setup.ops.enter() {
+        if let Ok(guard) = self.setup.ops.enter() {
             let (mut window, batch) = self.begin_release(slot, serial, attach.is_some())?;
             window.op.batch = Some(batch);
             if let Some(attach) = attach {
                 attach(&mut window.op);
             }
-            self.start(window, pass);
+            self.start(window, guard);
             return Ok(None);
         }
         // The teardown is destroying the MRs, or has.
@@ -146,7 +143,7 @@ impl FmrPoolInner {
 
     pub(crate) fn flush(self: &Arc<Self>) -> Result {
         self.node.may_wait()?;
-        let flushed = self.node.enter().map(|_pass| self.flush_and_wait());
+        let flushed = self.node.enter().map(|_guard| self.flush_and_wait());
         self.setup.check_leaks().and(flushed)
     }
 
@@ -168,15 +165,15 @@ impl FmrPoolInner {
             return;
         };
         let next = |ledger: &mut Ledger| {
-            let pass = self.setup.ops.enter().ok()?;
+            let guard = self.setup.ops.enter().ok()?;
             let mut window = ledger.take_dirty()?;
             window.op.batch = Some(ledger.batches.join_same(batch));
-            Some((window, pass))
+            Some((window, guard))
         };
         let mut requests = RegBatch::new();
         // These slots do not come back meanwhile, so this ends however fast others release.
-        while let Some((window, pass)) = self.with_ledger(next) {
-            AsyncOps::start_unmap(window, self.clone(), pass, &mut requests);
+        while let Some((window, guard)) = self.with_ledger(next) {
+            AsyncOps::start_unmap(window, self.clone(), guard, &mut requests);
         }
         self.setup.queue.submit_all(requests);
         self.leave_batch(batch);
@@ -211,15 +208,10 @@ impl FmrPoolInner {
         }
         self.ledger.lock().released = true;
     }
-}
 
-/// It only submits requests, so it waits neither for the device nor for a lent queue's `run`.
-pub(super) struct FlushWork(pub(super) Arc<FmrPoolInner>);
-
-impl Run for FlushWork {
-    fn run(&self) {
-        let pool = &self.0;
-        let Ok(_pass) = pool.node.enter() else {
+    /// It only submits requests, so it waits neither for the device nor for a lent queue's `run`.
+    pub(super) fn flush_in_background(pool: &Arc<Self>) {
+        let Ok(_guard) = pool.node.enter() else {
             return;
         };
         pool.ledger.lock().due = Due::Never;

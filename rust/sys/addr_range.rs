@@ -8,7 +8,7 @@ use kernel::{page::PAGE_SIZE, prelude::*};
 ///
 /// `len` is not 0, and the end of the last page fits a `usize`.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Span {
+pub(crate) struct AddrRange {
     start: usize,
     len: usize,
 }
@@ -23,7 +23,7 @@ fn refusal(len: usize) -> Error {
     }
 }
 
-impl Span {
+impl AddrRange {
     /// Fails with `ENODATA` for no bytes, and with `EOVERFLOW` if the addresses wrap.
     #[inline]
     pub(crate) fn new(start: usize, len: usize) -> Result<Self> {

@@ -2,7 +2,7 @@
 
 //! Counts the users of a resource, so that its owner can shut them out and wait for them.
 
-use super::latch::Latch;
+use super::completion::Completion;
 use kernel::{
     prelude::*,
     sync::atomic::{Acquire, Atomic, Full, Relaxed},
@@ -18,51 +18,51 @@ const USER: usize = 2;
 /// The count never rises once `CLOSED` is set, so exactly one caller sees it reach zero and sets
 /// `empty`. That is the last access to the gate by any user.
 #[pin_data]
-pub(crate) struct Gate {
+pub(crate) struct ActiveRef {
     state: Atomic<usize>,
     #[pin]
-    empty: Latch,
+    empty: Completion,
 }
 
-/// Proof that a [`Gate`] has not drained. Its holder may sleep.
+/// Proof that a [`ActiveRef`] has not drained. Its holder may sleep.
 #[must_use]
-pub(crate) struct Pass<'a>(&'a Gate);
+pub(crate) struct ActiveGuard<'a>(&'a ActiveRef);
 
-impl Gate {
+impl ActiveRef {
     pub(crate) fn new() -> impl PinInit<Self> {
-        pin_init!(Self { state: Atomic::new(0), empty <- Latch::new() })
+        pin_init!(Self { state: Atomic::new(0), empty <- Completion::new() })
     }
 
     /// Fails with `ENODEV` once the gate is closed.
     #[inline]
-    pub(crate) fn enter(&self) -> Result<Pass<'_>> {
+    pub(crate) fn enter(&self) -> Result<ActiveGuard<'_>> {
         // Guessing an empty gate saves a load in the usual case.
         let mut state = 0;
         while state & CLOSED == 0 {
             let next = state.checked_add(USER).ok_or(EOVERFLOW)?;
             match self.state.cmpxchg(state, next, Acquire) {
-                Ok(_) => return Ok(Pass(self)),
+                Ok(_) => return Ok(ActiveGuard(self)),
                 Err(actual) => state = actual,
             }
         }
         Err(ENODEV)
     }
 
-    /// Takes back a pass that [`Pass::detach`] let go.
+    /// Takes back a pass that [`ActiveGuard::detach`] let go.
     ///
     /// # Safety
     ///
     /// Each call must pair with its own earlier `detach` on this gate.
     #[inline]
-    pub(crate) unsafe fn reattach(&self) -> Pass<'_> {
-        Pass(self)
+    pub(crate) unsafe fn reattach(&self) -> ActiveGuard<'_> {
+        ActiveGuard(self)
     }
 
     pub(crate) fn close(&self) {
         let mut state = 0;
         while state & CLOSED == 0 {
             match self.state.cmpxchg(state, state | CLOSED, Full) {
-                Ok(0) => return self.empty.set(),
+                Ok(0) => return self.empty.complete_all(),
                 Ok(_) => return,
                 Err(actual) => state = actual,
             }
@@ -73,7 +73,7 @@ impl Gate {
     pub(crate) fn try_close(&self) -> bool {
         match self.state.cmpxchg(0, CLOSED, Full) {
             Ok(_) => {
-                self.empty.set();
+                self.empty.complete_all();
                 true
             }
             Err(state) => state == CLOSED,
@@ -90,26 +90,26 @@ impl Gate {
         self.empty.wait();
     }
 
-    /// Like [`Gate::drain`], but returns `false` if that takes longer than `msecs`.
+    /// Like [`ActiveRef::drain`], but returns `false` if that takes longer than `msecs`.
     pub(crate) fn drain_for(&self, msecs: u32) -> bool {
         self.close();
-        self.empty.wait_for(msecs)
+        self.empty.wait_timeout(msecs)
     }
 }
 
-impl Pass<'_> {
-    /// Stays inside the gate beyond this scope, until [`Gate::reattach`].
+impl ActiveGuard<'_> {
+    /// Stays inside the gate beyond this scope, until [`ActiveRef::reattach`].
     #[inline]
     pub(crate) fn detach(self) {
         core::mem::forget(self);
     }
 }
 
-impl Drop for Pass<'_> {
+impl Drop for ActiveGuard<'_> {
     #[inline]
     fn drop(&mut self) {
         if self.0.state.fetch_sub(USER, Full) == USER | CLOSED {
-            self.0.empty.set();
+            self.0.empty.complete_all();
         }
     }
 }

@@ -10,7 +10,7 @@ use kernel::{page::PAGE_SIZE, prelude::*};
 const RXE_MAX_SIZE: u64 = (1024 * PAGE_SIZE as u64 / 16 - 1) * PAGE_SIZE as u64;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Provider {
+pub(crate) struct DriverQuirks {
     /// `ib_reg_user_mr` works although it passes no user data, and is strongly ordered by default.
     pub(crate) pins_user_memory: bool,
     /// A fast registration is strongly ordered.
@@ -21,14 +21,14 @@ pub(crate) struct Provider {
     pub(crate) max_size: u64,
 }
 
-impl Provider {
+impl DriverQuirks {
     /// Fails with `ENODEV`.
     pub(crate) fn of(domain: &DomainInner) -> Result<Self> {
         use bindings::{
             RDMA_DRIVER_BNXT_RE as BNXT_RE, RDMA_DRIVER_CXGB4 as CXGB4, RDMA_DRIVER_MLX4 as MLX4,
             RDMA_DRIVER_MLX5 as MLX5, RDMA_DRIVER_RXE as RXE, RDMA_DRIVER_SIW as SIW,
         };
-        let _pass = domain.node().enter()?;
+        let _guard = domain.node().enter()?;
         let device = domain.adapter.as_raw();
         // SAFETY: The device is valid inside the domain's gate.
         let (driver, max_size) = unsafe { ((*device).ops.driver_id, (*device).attrs.max_mr_size) };

@@ -2,8 +2,8 @@
 
 //! A page list that the CPU and the device both use for long, and so must never be bounced.
 
-use super::PageList;
-use crate::{bindings, sys::log::explain};
+use super::SgTable;
+use crate::{bindings, sys::log::log_err};
 use kernel::{dma::DataDirection, prelude::*};
 
 const ATTRS: c_ulong = bindings::DMA_ATTR_REQUIRE_COHERENT as c_ulong;
@@ -13,7 +13,7 @@ const ATTRS: c_ulong = bindings::DMA_ATTR_REQUIRE_COHERENT as c_ulong;
 /// # Invariants
 ///
 /// The list is empty or mapped with `ATTRS`, and its adapter is not released.
-pub(crate) struct CoherentList(PageList);
+pub(crate) struct CoherentList(SgTable);
 
 impl CoherentList {
     /// Maps the fragments of `list`, which is not mapped. Fails with `EOPNOTSUPP`.
@@ -21,7 +21,7 @@ impl CoherentList {
     /// # Safety
     ///
     /// The adapter is not released, and the fragments stay allocated, until the result is dropped.
-    pub(crate) unsafe fn map(mut list: PageList, direction: DataDirection) -> Result<Self> {
+    pub(crate) unsafe fn map(mut list: SgTable, direction: DataDirection) -> Result<Self> {
         if list.len == 0 || list.mapped != 0 {
             return Err(EINVAL);
         }
@@ -32,23 +32,20 @@ impl CoherentList {
         };
         if mapped <= 0 {
             let why = "the device cannot map it, or only through a bounce buffer or a cache flush";
-            return Err(explain(
-                EOPNOTSUPP,
-                fmt!("lasting memory is refused: {}", why),
-            ));
+            return Err(log_err!(EOPNOTSUPP, "lasting memory is refused: {}", why));
         }
         // INVARIANT: The mapping was just made.
         (list.mapped, list.direction) = (mapped as u32, direction);
         Ok(Self(list))
     }
 
-    pub(crate) fn list(&self) -> &PageList {
+    pub(crate) fn list(&self) -> &SgTable {
         &self.0
     }
 
     /// Leaves the memory mapped for good.
-    pub(crate) fn abandon(mut self) {
-        self.0.abandon();
+    pub(crate) fn leak(mut self) {
+        self.0.leak();
     }
 }
 

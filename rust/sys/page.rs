@@ -9,14 +9,14 @@ use kernel::prelude::*;
 /// A `struct page`. It holds no reference, so its bytes are reached only through `unsafe`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
-pub(crate) struct Frame(NonNull<bindings::page>);
+pub(crate) struct PagePtr(NonNull<bindings::page>);
 
 // SAFETY: It is only an address.
-unsafe impl Send for Frame {}
+unsafe impl Send for PagePtr {}
 // SAFETY: As for `Send`.
-unsafe impl Sync for Frame {}
+unsafe impl Sync for PagePtr {}
 
-impl Frame {
+impl PagePtr {
     /// # Safety
     ///
     /// `address` is a physical address of memory with `struct page`s.

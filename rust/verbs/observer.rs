@@ -2,7 +2,7 @@
 
 //! How a domain's pools hear of what happens to its queues.
 //!
-//! Lock order: a queue's node lock, the watchers' lock, any lock that a [`Watcher`] takes.
+//! Lock order: a queue's node lock, the watchers' lock, any lock that a [`QueueObserver`] takes.
 
 use kernel::{
     prelude::*,
@@ -10,11 +10,11 @@ use kernel::{
     sync::{new_spinlock_irq, Arc, SpinLockIrq},
 };
 
-pub(crate) trait Watcher: Send + Sync {
+pub(crate) trait QueueObserver: Send + Sync {
     /// A queue has stopped taking new work. This runs under a spinlock, and must not drop a handle.
     fn queue_closed(&self);
 
-    /// A queue has stopped. This runs like [`Watcher::queue_closed`].
+    /// A queue has stopped. This runs like [`QueueObserver::queue_closed`].
     fn queue_stopped(&self) {}
 
     /// The queue with this ID is being released. This may sleep.
@@ -26,18 +26,18 @@ pub(crate) trait Watcher: Send + Sync {
 }
 
 /// The watchers of one domain, by object ID.
-pub(crate) struct Watchers(Pin<KBox<SpinLockIrq<Table>>>);
+pub(crate) struct QueueObservers(Pin<KBox<SpinLockIrq<Table>>>);
 
-type Table = RBTree<u64, Arc<dyn Watcher>>;
+type Table = RBTree<u64, Arc<dyn QueueObserver>>;
 
-impl Watchers {
+impl QueueObservers {
     pub(super) fn new() -> Result<Self> {
         let table = new_spinlock_irq!(RBTree::new(), "ibal::Watchers");
         KBox::pin_init(table, GFP_KERNEL).map(Self)
     }
 
-    /// Keeps `watcher` until [`Watchers::remove`]. Sleeps.
-    pub(crate) fn add(&self, id: u64, watcher: Arc<dyn Watcher>) -> Result {
+    /// Keeps `watcher` until [`QueueObservers::remove`]. Sleeps.
+    pub(crate) fn add(&self, id: u64, watcher: Arc<dyn QueueObserver>) -> Result {
         let entry = RBTreeNode::new(id, watcher, GFP_KERNEL)?;
         let _earlier = self.0.lock().insert(entry);
         Ok(())
@@ -50,7 +50,7 @@ impl Watchers {
 
     /// # Safety
     ///
-    /// As for [`Watcher::queue_released`].
+    /// As for [`QueueObserver::queue_released`].
     pub(super) unsafe fn queue_released(&self, queue: u64) {
         let mut from = 0;
         while let Some((id, watcher)) = self.first_from(from) {
@@ -60,7 +60,7 @@ impl Watchers {
         }
     }
 
-    fn first_from(&self, id: u64) -> Option<(u64, Arc<dyn Watcher>)> {
+    fn first_from(&self, id: u64) -> Option<(u64, Arc<dyn QueueObserver>)> {
         let table = self.0.lock();
         let cursor = table.cursor_lower_bound(&id)?;
         let (id, watcher) = cursor.current();

@@ -3,12 +3,12 @@
 //! What a pool's lock guards: where every entry is.
 
 use super::{
-    entry::{Entry, Stack, Token},
+    entry::{Entry, OwnedEntry, Stack},
     queue::Queue,
     turn::Turns,
-    Shelf, Stats, Stock,
+    FreeList, PoolOps, PoolStats,
 };
-use crate::sys::memory::AnyVec;
+use crate::sys::memory::LargeVec;
 use kernel::{
     list::{List, ListArc},
     prelude::*,
@@ -31,12 +31,12 @@ pub(super) enum Phase {
 ///
 /// # Invariants
 ///
-/// `roster` lists the `owned` entries that name `shelf` and are not doomed.
-pub(super) struct Bin<S: Stock> {
-    pub(super) shelf: Arc<Shelf<S>>,
+/// `all_entries` lists the `owned` entries that name `free_list` and are not doomed.
+pub(super) struct FreeListState<S: PoolOps> {
+    pub(super) free_list: Arc<FreeList<S>>,
     pub(super) phase: Phase,
     pub(super) depot: Stack<S>,
-    pub(super) roster: List<Entry<S>>,
+    pub(super) all_entries: List<Entry<S>>,
     pub(super) owned: usize,
     /// Entries that neither shrinking nor another shelf's need takes away.
     pub(super) floor: usize,
@@ -56,16 +56,16 @@ pub(super) struct Bin<S: Stock> {
     pub(super) low_water: usize,
     pub(super) gets_at_sweep: u64,
     /// Only the counters are kept up, and without the magazines' gets.
-    pub(super) counts: Stats,
+    pub(super) counts: PoolStats,
 }
 
-impl<S: Stock> Bin<S> {
-    pub(super) fn new(shelf: Arc<Shelf<S>>, floor: usize, grows_on: usize) -> Self {
+impl<S: PoolOps> FreeListState<S> {
+    pub(super) fn new(free_list: Arc<FreeList<S>>, floor: usize, grows_on: usize) -> Self {
         Self {
-            shelf,
+            free_list,
             phase: Phase::Open,
             depot: Stack::new(),
-            roster: List::new(),
+            all_entries: List::new(),
             owned: 0,
             floor,
             grows_on,
@@ -76,13 +76,13 @@ impl<S: Stock> Bin<S> {
             blocked: false,
             low_water: 0,
             gets_at_sweep: 0,
-            counts: Stats::default(),
+            counts: PoolStats::default(),
         }
     }
 
     /// Brings all idle entries to the depot, and keeps them coming there for a while.
     pub(super) fn seal(&mut self) {
-        let magazines = &self.shelf.magazines;
+        let magazines = &self.free_list.magazines;
         if self.sealed.replace(magazines.slot_count()).is_none() {
             magazines.seal(&mut self.depot);
         }
@@ -98,36 +98,38 @@ impl<S: Stock> Bin<S> {
         self.owned.saturating_sub(self.floor)
     }
 
-    pub(super) fn pop(&mut self) -> Option<Token<S>> {
+    pub(super) fn pop(&mut self) -> Option<OwnedEntry<S>> {
         let token = self.depot.pop();
         self.low_water = self.low_water.min(self.depot.len());
         token
     }
 
-    pub(super) fn enrol(&mut self, listed: ListArc<Entry<S>>) {
-        self.roster.push_back(listed);
+    pub(super) fn add(&mut self, listed: ListArc<Entry<S>>) {
+        self.all_entries.push_back(listed);
         self.owned += 1;
     }
 
     /// Takes the entry of `token` off the roster, if it is of this shelf. The caller then dooms
     /// it or enrols it elsewhere.
-    pub(super) fn strike(&mut self, token: &Token<S>) -> Option<ListArc<Entry<S>>> {
-        if !Arc::ptr_eq(token.shelf(), &self.shelf) {
+    pub(super) fn remove(&mut self, token: &OwnedEntry<S>) -> Option<ListArc<Entry<S>>> {
+        if !Arc::ptr_eq(token.free_list(), &self.free_list) {
             return None;
         }
         // SAFETY: The entry names this shelf, so it is on this roster or, if doomed, on none.
-        let listed = unsafe { self.roster.remove(token.entry()) }?;
+        let listed = unsafe { self.all_entries.remove(token.entry()) }?;
         self.owned -= 1;
         Some(listed)
     }
 
     pub(super) fn gets(&self) -> u64 {
-        self.counts.gets.wrapping_add(self.shelf.magazines.gets())
+        self.counts
+            .gets
+            .wrapping_add(self.free_list.magazines.gets())
     }
 
-    pub(super) fn stats(&self) -> Stats {
-        let idle = self.depot.len() + self.shelf.magazines.count();
-        Stats {
+    pub(super) fn stats(&self) -> PoolStats {
+        let idle = self.depot.len() + self.free_list.magazines.count();
+        PoolStats {
             allocated: self.owned,
             out: self.owned.saturating_sub(idle),
             gets: self.gets(),
@@ -137,10 +139,10 @@ impl<S: Stock> Bin<S> {
 }
 
 /// The locked half of a pool. `live + in_transit` is what `max` bounds.
-pub(super) struct Ledger<S: Stock> {
+pub(super) struct PoolState<S: PoolOps> {
     pub(super) phase: Phase,
-    /// Indexed by [`Shelf::index`]. A released shelf leaves a gap for a later one.
-    pub(super) bins: AnyVec<Option<Bin<S>>>,
+    /// Indexed by [`FreeList::index`]. A released shelf leaves a gap for a later one.
+    pub(super) bins: LargeVec<Option<FreeListState<S>>>,
     /// Entries that are idle or out, those of released shelves included.
     pub(super) live: usize,
     /// Entries being made or retired.
@@ -154,17 +156,17 @@ pub(super) struct Ledger<S: Stock> {
     /// The sweeper is scheduled.
     pub(super) sweeping: bool,
     /// The counters of released shelves.
-    pub(super) past: Stats,
+    pub(super) past: PoolStats,
 }
 
 // Nothing is pinned in place: entries and waiters do not point back at their lists.
-impl<S: Stock> Unpin for Ledger<S> {}
+impl<S: PoolOps> Unpin for PoolState<S> {}
 
-impl<S: Stock> Ledger<S> {
+impl<S: PoolOps> PoolState<S> {
     pub(super) fn new() -> Self {
         Self {
             phase: Phase::Open,
-            bins: AnyVec::new(),
+            bins: LargeVec::new(),
             live: 0,
             in_transit: 0,
             making: 0,
@@ -172,28 +174,28 @@ impl<S: Stock> Ledger<S> {
             queue: Queue::new(),
             turns: Turns::new(),
             sweeping: false,
-            past: Stats::default(),
+            past: PoolStats::default(),
         }
     }
 
-    pub(super) fn at(&mut self, index: usize) -> Option<&mut Bin<S>> {
+    pub(super) fn at(&mut self, index: usize) -> Option<&mut FreeListState<S>> {
         self.bins.get_mut(index)?.as_mut()
     }
 
-    /// The bin of `shelf`, unless that was released.
-    pub(super) fn bin(&mut self, shelf: &Shelf<S>) -> Option<&mut Bin<S>> {
-        self.at(shelf.index)
-            .filter(|bin| core::ptr::eq(&*bin.shelf, shelf))
+    /// The bin of `free_list`, unless that was released.
+    pub(super) fn bin(&mut self, free_list: &FreeList<S>) -> Option<&mut FreeListState<S>> {
+        self.at(free_list.index)
+            .filter(|bin| core::ptr::eq(&*bin.free_list, free_list))
     }
 
-    /// The bin of `shelf`, if it still serves gets.
-    pub(super) fn open_bin(&mut self, shelf: &Shelf<S>) -> Result<&mut Bin<S>> {
-        self.bin(shelf)
+    /// The bin of `free_list`, if it still serves gets.
+    pub(super) fn open_bin(&mut self, free_list: &FreeList<S>) -> Result<&mut FreeListState<S>> {
+        self.bin(free_list)
             .filter(|bin| bin.phase == Phase::Open)
             .ok_or(ENODEV)
     }
 
-    pub(super) fn bins(&mut self) -> impl Iterator<Item = &mut Bin<S>> {
+    pub(super) fn bins(&mut self) -> impl Iterator<Item = &mut FreeListState<S>> {
         self.bins.iter_mut().flatten()
     }
 
@@ -208,10 +210,10 @@ impl<S: Stock> Ledger<S> {
     }
 
     /// Queues an entry of a shelf that has not been released for retirement.
-    pub(super) fn doom(&mut self, mut token: Token<S>) {
+    pub(super) fn mark_for_free(&mut self, mut token: OwnedEntry<S>) {
         self.turns.returned(&mut token);
-        if let Some(bin) = self.bin(token.shelf()) {
-            bin.strike(&token);
+        if let Some(bin) = self.bin(token.free_list()) {
+            bin.remove(&token);
         }
         self.live -= 1;
         self.in_transit += 1;
@@ -219,9 +221,9 @@ impl<S: Stock> Ledger<S> {
     }
 
     /// Returns an entry to its depot, or hands it back if its shelf was released.
-    pub(super) fn shelve(&mut self, mut token: Token<S>) -> Option<Token<S>> {
+    pub(super) fn put_free(&mut self, mut token: OwnedEntry<S>) -> Option<OwnedEntry<S>> {
         self.turns.returned(&mut token);
-        match self.bin(token.shelf()) {
+        match self.bin(token.free_list()) {
             Some(bin) => {
                 bin.depot.push(token);
                 None
@@ -234,29 +236,33 @@ impl<S: Stock> Ledger<S> {
     }
 
     /// Moves an entry from its depot to the shelf `to`, or dooms it if it cannot be converted.
-    pub(super) fn refit(&mut self, mut token: Token<S>, to: &Arc<Shelf<S>>) -> Result<Token<S>> {
+    pub(super) fn convert(
+        &mut self,
+        mut token: OwnedEntry<S>,
+        to: &Arc<FreeList<S>>,
+    ) -> Result<OwnedEntry<S>> {
         let pool = to.pool();
-        let (item, from) = (&token.entry().item, token.shelf());
-        if let Err(error) = pool.stock.refit(item, from.label(), to.label()) {
-            self.doom(token);
-            pool.keeper.schedule();
+        let (item, from) = (&token.entry().item, token.free_list());
+        if let Err(error) = pool.ops.convert(item, from.class(), to.class()) {
+            self.mark_for_free(token);
+            pool.resize_work.schedule();
             return Err(error);
         }
-        let listed = self.bin(from).and_then(|bin| bin.strike(&token));
+        let listed = self.bin(from).and_then(|bin| bin.remove(&token));
         if let (Some(listed), Some(bin)) = (listed, self.bin(to)) {
             // INVARIANT: The entry changes roster and shelf together.
-            bin.enrol(listed);
+            bin.add(listed);
             token.set_shelf(to.clone());
         }
         Ok(token)
     }
 
     /// Ends a locked get or put: gives the next ones their lock-free path back, if it is time.
-    pub(super) fn relax(&mut self, shelf: &Shelf<S>, after_put: bool) {
+    pub(super) fn relax(&mut self, free_list: &FreeList<S>, after_put: bool) {
         if self.queue.has_waiting() {
             return;
         }
-        let Ok(bin) = self.open_bin(shelf) else {
+        let Ok(bin) = self.open_bin(free_list) else {
             return;
         };
         if let Some(left) = bin.sealed {
@@ -264,14 +270,14 @@ impl<S: Stock> Ledger<S> {
             if bin.sealed.is_some() {
                 return;
             }
-            shelf.magazines.unseal();
+            free_list.magazines.unseal();
         }
-        shelf.magazines.level(&mut bin.depot, after_put);
+        free_list.magazines.level(&mut bin.depot, after_put);
         bin.low_water = bin.low_water.min(bin.depot.len());
     }
 
-    pub(super) fn stats(&mut self) -> Stats {
-        let mut sum = Stats {
+    pub(super) fn stats(&mut self) -> PoolStats {
+        let mut sum = PoolStats {
             allocated: self.live,
             out: self.live,
             ..self.past
@@ -285,7 +291,7 @@ impl<S: Stock> Ledger<S> {
     }
 }
 
-impl Stats {
+impl PoolStats {
     pub(super) fn add_counters(&mut self, other: &Self) {
         self.gets = self.gets.wrapping_add(other.gets);
         self.misses += other.misses;

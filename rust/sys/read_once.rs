@@ -17,14 +17,14 @@ impl<T> Word for *mut T {}
 ///
 /// The kernel crate's `Atomic` calls into C even for a relaxed load, which a hot path cannot afford.
 #[repr(transparent)]
-pub(crate) struct Hint<T>(Opaque<T>);
+pub(crate) struct ReadOnce<T>(Opaque<T>);
 
 // SAFETY: A `Word` is plain data, and the cell never follows a pointer.
-unsafe impl<T: Word> Send for Hint<T> {}
+unsafe impl<T: Word> Send for ReadOnce<T> {}
 // SAFETY: In the kernel's memory model, volatile accesses to an aligned word may race.
-unsafe impl<T: Word> Sync for Hint<T> {}
+unsafe impl<T: Word> Sync for ReadOnce<T> {}
 
-impl<T: Word> Hint<T> {
+impl<T: Word> ReadOnce<T> {
     pub(crate) const fn new(value: T) -> Self {
         Self(Opaque::new(value))
     }

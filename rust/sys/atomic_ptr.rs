@@ -9,21 +9,21 @@ use kernel::{
 
 /// An atomic pointer whose hot operations are inlined, which those of [`Atomic`] are not.
 #[repr(transparent)]
-pub(crate) struct Slot(Atomic<*mut c_void>);
+pub(crate) struct AtomicPtr(Atomic<*mut c_void>);
 
 // SAFETY: It is only an address, and all accesses to it are atomic.
-unsafe impl Send for Slot {}
+unsafe impl Send for AtomicPtr {}
 // SAFETY: As above.
-unsafe impl Sync for Slot {}
+unsafe impl Sync for AtomicPtr {}
 
-impl Slot {
+impl AtomicPtr {
     pub(crate) const fn new(value: *mut c_void) -> Self {
         Self(Atomic::new(value))
     }
 
     /// `READ_ONCE()`.
     #[inline]
-    pub(crate) fn peek(&self) -> *mut c_void {
+    pub(crate) fn read(&self) -> *mut c_void {
         // SAFETY: The pointer is valid and aligned, and the kernel's memory model makes a volatile
         // read of a word atomic.
         unsafe { self.0.as_ptr().read_volatile() }
@@ -41,14 +41,14 @@ impl Slot {
     /// ordered.
     #[cfg(any(not(CONFIG_X86_64), CONFIG_KCSAN))]
     #[inline]
-    pub(crate) fn replace(&self, expected: *mut c_void, new: *mut c_void) -> Option<*mut c_void> {
+    pub(crate) fn cmpxchg(&self, expected: *mut c_void, new: *mut c_void) -> Option<*mut c_void> {
         self.0.cmpxchg(expected, new, Full).ok()
     }
 
     /// The same, as the instruction itself. Calling out to C for it costs three times as much.
     #[cfg(all(CONFIG_X86_64, not(CONFIG_KCSAN)))]
     #[inline]
-    pub(crate) fn replace(&self, expected: *mut c_void, new: *mut c_void) -> Option<*mut c_void> {
+    pub(crate) fn cmpxchg(&self, expected: *mut c_void, new: *mut c_void) -> Option<*mut c_void> {
         let held: *mut c_void;
         // SAFETY: The slot is a valid, aligned word. This is the kernel's own `cmpxchg()` on this
         // architecture: a full barrier, and one for the compiler too.
@@ -65,7 +65,7 @@ impl Slot {
     }
 
     /// Stores `new` and returns what the slot held, fully ordered.
-    pub(crate) fn swap(&self, new: *mut c_void) -> *mut c_void {
+    pub(crate) fn xchg(&self, new: *mut c_void) -> *mut c_void {
         self.0.xchg(new, Full)
     }
 }

@@ -6,10 +6,10 @@ mod coherent;
 
 pub(crate) use coherent::CoherentList;
 
-use super::Fragment;
+use super::PhysRange;
 use crate::{
     bindings,
-    sys::memory::{free_anywhere, Anywhere},
+    sys::memory::{kvfree_atomic, KVmallocAtomicFree},
     verbs::adapter::Adapter,
 };
 use core::{alloc::Layout, ptr::NonNull};
@@ -27,7 +27,7 @@ use kernel::{
 ///
 /// `entries` owns an initialised scatterlist of `capacity` entries, and neither count is above that. If
 /// neither `len` nor `mapped` is 0, the first `len` were DMA-mapped on `device` in `direction`, into `mapped`.
-pub(crate) struct PageList {
+pub(crate) struct SgTable {
     entries: NonNull<bindings::scatterlist>,
     device: *mut bindings::ib_device,
     capacity: u32,
@@ -37,9 +37,9 @@ pub(crate) struct PageList {
 }
 
 // SAFETY: Neither the list nor the DMA API is tied to a thread.
-unsafe impl Send for PageList {}
+unsafe impl Send for SgTable {}
 
-impl PageList {
+impl SgTable {
     /// About what a list of `pages` entries takes, together with the MR that it is for.
     pub(crate) fn bytes_with_mr(pages: usize) -> usize {
         let list = pages.saturating_mul(size_of::<bindings::scatterlist>());
@@ -57,7 +57,7 @@ impl PageList {
         }
         let layout =
             Layout::array::<bindings::scatterlist>(capacity as usize).map_err(|_| ENOMEM)?;
-        let entries = Anywhere::alloc(layout, flags, node)?.cast();
+        let entries = KVmallocAtomicFree::alloc(layout, flags, node)?.cast();
         // SAFETY: There is room for that many entries.
         unsafe { bindings::sg_init_table(entries.as_ptr(), capacity) };
         // INVARIANT: The list is initialised and empty.
@@ -77,7 +77,7 @@ impl PageList {
     ///
     /// `fragment` is a physical range of memory with `struct page`s, shorter than 4 GiB.
     #[inline]
-    pub(crate) unsafe fn push(&mut self, fragment: Fragment) -> Result {
+    pub(crate) unsafe fn push(&mut self, fragment: PhysRange) -> Result {
         if self.len == self.capacity || self.mapped != 0 {
             return Err(E2BIG);
         }
@@ -92,7 +92,7 @@ impl PageList {
     /// Appends a range of DMA addresses, which its owner mapped and will unmap, to a list that has
     /// only such ranges. Fails with `E2BIG` if it is full.
     #[inline]
-    pub(crate) fn push_mapped(&mut self, fragment: Fragment) -> Result {
+    pub(crate) fn push_mapped(&mut self, fragment: PhysRange) -> Result {
         if self.mapped == self.capacity || self.len != 0 {
             return Err(E2BIG);
         }
@@ -146,19 +146,19 @@ impl PageList {
             // wants the count that it was given, not the one that it returned.
             unsafe { bindings::ibal_helper_ib_dma_unmap_sg(self.device, entries, len, direction) };
         }
-        self.abandon();
+        self.leak();
     }
 
     /// Empties the list, and leaves its memory mapped for good.
     #[inline]
-    pub(crate) fn abandon(&mut self) {
+    pub(crate) fn leak(&mut self) {
         (self.len, self.mapped) = (0, 0);
     }
 }
 
-impl Drop for PageList {
+impl Drop for SgTable {
     fn drop(&mut self) {
         // SAFETY: By the invariant, the list owns a non-empty allocation from `KVmalloc`.
-        unsafe { free_anywhere(self.entries.cast()) }
+        unsafe { kvfree_atomic(self.entries.cast()) }
     }
 }

@@ -2,7 +2,7 @@
 
 //! A hash table of small numbers that never allocates once it is made, and so fits under a spinlock.
 
-use super::memory::AnyVec;
+use super::memory::LargeVec;
 use kernel::prelude::*;
 
 #[derive(Clone, Copy, Default)]
@@ -17,26 +17,26 @@ struct Cell {
 /// # Invariants
 ///
 /// The cells are a power of two, and at least half of them are empty.
-pub(crate) struct Table {
-    cells: AnyVec<Cell>,
+pub(crate) struct HashTable {
+    cells: LargeVec<Cell>,
     room: usize,
 }
 
-/// Where [`Table::find`] stopped. It is good until the table changes.
+/// Where [`HashTable::find`] stopped. It is good until the table changes.
 #[derive(Clone, Copy)]
-pub(crate) struct Spot {
+pub(crate) struct Probe {
     index: usize,
     hash: u32,
     /// The value that was found, or 0.
     pub(crate) value: u32,
 }
 
-impl Table {
+impl HashTable {
     /// Has room for at least `values`.
     pub(crate) fn new(values: usize) -> Result<Self> {
         let room = values.checked_next_power_of_two().ok_or(E2BIG)?;
         let count = room.checked_mul(2).ok_or(E2BIG)?;
-        let cells = AnyVec::from_elem(Cell::default(), count, GFP_KERNEL)?;
+        let cells = LargeVec::from_elem(Cell::default(), count, GFP_KERNEL)?;
         Ok(Self { cells, room })
     }
 
@@ -61,28 +61,28 @@ impl Table {
 
     /// Finds a value of `hash` that `wanted` accepts, or else the place for a new one.
     #[inline(always)]
-    pub(crate) fn find(&self, hash: u32, mut wanted: impl FnMut(u32) -> bool) -> Spot {
+    pub(crate) fn find(&self, hash: u32, mut wanted: impl FnMut(u32) -> bool) -> Probe {
         let mut index = self.wrap(hash as usize);
         loop {
             let Cell { hash: held, value } = self.cell(index);
             if value == 0 || (held == hash && wanted(value)) {
-                return Spot { index, hash, value };
+                return Probe { index, hash, value };
             }
             index = self.wrap(index.wrapping_add(1));
         }
     }
 
-    /// Adds or changes the value at `spot`. Returns `false`, and does nothing, without room.
+    /// Adds or changes the value at `probe`. Returns `false`, and does nothing, without room.
     #[inline]
-    pub(crate) fn set(&mut self, spot: Spot, value: u32) -> bool {
-        if spot.value == 0 {
+    pub(crate) fn set(&mut self, probe: Probe, value: u32) -> bool {
+        if probe.value == 0 {
             let Some(room) = self.room.checked_sub(1) else {
                 return false;
             };
             self.room = room;
         }
-        let hash = spot.hash;
-        self.put(spot.index, Cell { hash, value });
+        let hash = probe.hash;
+        self.put(probe.index, Cell { hash, value });
         true
     }
 
@@ -93,13 +93,13 @@ impl Table {
         }
     }
 
-    /// Removes the value at `spot`, if there is one, and closes the gap in its run.
+    /// Removes the value at `probe`, if there is one, and closes the gap in its run.
     #[inline]
-    pub(crate) fn remove(&mut self, spot: Spot) {
-        if spot.value == 0 {
+    pub(crate) fn remove(&mut self, probe: Probe) {
+        if probe.value == 0 {
             return;
         }
-        let (mut gap, mut index) = (spot.index, spot.index);
+        let (mut gap, mut index) = (probe.index, probe.index);
         loop {
             index = self.wrap(index.wrapping_add(1));
             let cell = self.cell(index);
@@ -120,7 +120,7 @@ impl Table {
     pub(crate) fn remove_at(&mut self, index: usize) -> Option<u32> {
         let index = self.wrap(index);
         let Cell { hash, value } = self.cell(index);
-        self.remove(Spot { index, hash, value });
+        self.remove(Probe { index, hash, value });
         (value != 0).then_some(hash)
     }
 
