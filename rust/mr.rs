@@ -1,45 +1,74 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Registered memory.
+//! Memory registration: one core, and five front ends on it.
+//!
+//! The core:
+//!
+//! - [`access`]: the access flags.
+//! - [`cursor`]: cuts memory into the pieces that one MR each can cover.
+//! - [`umem`]: pinned user pages, or kernel pages.
+//! - [`reg`]: one MR and its key. Every MR is deregistered there.
+//! - [`reg_qp`]: the QP that posts registrations for callers that have none.
+//! - [`umem_reg`]: a `Umem` with a `Reg`, made by either verb.
+//! - [`slots`]: the keyed cache engine. The other engine is the free list in [`crate::pool`].
+//! - [`transfers`]: the reads and writes in flight on a region or a lease.
+//!
+//! The front ends, none of which imports another:
+//!
+//! | Module       | Objects                          | Who posts `IB_WR_REG_MR` | Engine     |
+//! | ------------ | -------------------------------- | ------------------------ | ---------- |
+//! | [`fast_reg`] | a pool of MRs, one for each I/O  | the I/O's own queue      | free list  |
+//! | [`drop_in`]  | the `ib_mr_pool` calls           | the ULP                  | free list  |
+//! | [`fmr`]      | FMRs and FMR pools               | `RegQp`                  | slots      |
+//! | [`region`]   | long-lived registrations         | `RegQp`, or nobody       | none       |
+//! | [`cache`]    | the registration cache           | `RegQp`, or nobody       | slots      |
+//!
+//! [`queue`] is above them, with the methods of [`Queue`](crate::Queue) that take their memory.
+//!
+//! Everywhere, memory is unmapped and handed back only once its remote key is dead: invalidated, or
+//! its MR deregistered. After a failed or flushed work request an MR is replaced, not reused.
 
+pub(crate) mod access;
 pub(crate) mod cache;
 pub(crate) mod cursor;
 pub(crate) mod drop_in;
+pub(crate) mod extent;
+mod failed;
 pub(crate) mod fast_reg;
 pub(crate) mod fmr;
-pub(crate) mod lasting;
+mod queue;
+mod reg;
 pub(crate) mod reg_qp;
 pub(crate) mod region;
+mod slots;
+mod transfers;
+mod umem;
+mod umem_reg;
 
 /// What the crate exports from here.
 pub(crate) mod public {
+    pub use super::access::Permissions;
     pub use super::cache::{
         builder::CacheBuilder,
         lease::{CacheLease, CacheOwner},
         Cache, CacheRange,
     };
+    pub use super::extent::{DmaOrdering, Extent};
+    pub use super::failed::Failed;
     pub use super::fast_reg::{
         builder::FastRegBuilder,
         exposed::Exposed,
-        mapped::Mapped,
-        options::{Access, MapOptions},
-        set::{Demand, MrSet},
-        transfer::Failed,
+        options::{Access, Demand, MapOptions},
+        set::{Mapped, MrSet},
         waiter::MrWaiter,
         FastRegPool,
     };
     pub use super::fmr::{
         builder::FmrBuilder,
         pages::FmrPages,
-        pool::{
-            api::{FmrLease, FmrPool},
-            builder::FmrPoolBuilder,
-        },
+        pool::{builder::FmrPoolBuilder, FmrLease, FmrPool},
         Fmr, FmrMapping,
     };
-    pub use super::lasting::{
-        terms::{DmaOrdering, Extent, Permissions},
-        transfer::Registered,
-    };
     pub use super::region::{builder::RegionBuilder, Region};
+    pub use super::transfers::Registered;
 }

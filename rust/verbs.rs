@@ -13,6 +13,7 @@ pub(crate) mod device;
 pub(crate) mod dma;
 pub(crate) mod domain;
 mod hotplug;
+pub(crate) mod inflight;
 pub(crate) mod kinds;
 mod label;
 pub(crate) mod listener;

@@ -10,9 +10,7 @@ use crate::{
         self, ibal_cache, ibal_cache_attr, ibal_cache_owner, ibal_domain, ibal_lease, ibal_space,
     },
     mr::cache::{
-        builder::CacheBuilder,
-        owner::{CacheOwnerInner, Grant},
-        CacheInner, CacheRange,
+        builder::CacheBuilder, owner::CacheOwnerInner, state::RawLease, CacheInner, CacheRange,
     },
     sys::{inline_fn::InlineFn, log::log_err, read_once::ReadOnce},
     verbs::domain::DomainInner,
@@ -50,9 +48,9 @@ unsafe fn range(space: ibal_space, start: c_ulong, len: usize) -> Result<CacheRa
 ///
 /// `place` is null, or valid for writes while the result lives.
 #[inline]
-unsafe fn delivery(place: *mut ibal_lease) -> Result<impl FnOnce(Grant)> {
+unsafe fn delivery(place: *mut ibal_lease) -> Result<impl FnOnce(RawLease)> {
     let place = NonNull::new(place).ok_or(EINVAL)?;
-    Ok(move |grant: Grant| {
+    Ok(move |grant: RawLease| {
         let lease = ibal_lease {
             extent: export_extent(grant.extent),
             serial: grant.serial,

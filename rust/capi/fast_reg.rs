@@ -6,14 +6,11 @@ use super::{borrow, check_prototypes, errno, export, not_a, tag_of, try_borrow, 
 use crate::{
     bindings::{self, ibal_fast_reg_attr, ibal_fast_reg_info, ibal_fast_reg_pool, ibal_mr},
     mr::fast_reg::{
-        builder::FastRegBuilder,
-        lease::Lease,
-        set::{Demand, MrSet},
-        waiter::{Available, MrWaiterInner},
+        builder::FastRegBuilder, chain::MrChain, mr::Mr, options::Demand, waiter::MrWaiterInner,
         FastRegInner, FastRegPool,
     },
     pool::EntryGuard,
-    sys::log::log_err,
+    sys::{log::log_err, read_once::ReadOnce},
     verbs::{domain::DomainInner, kinds, queue::QueueInner},
 };
 use core::{mem::ManuallyDrop, ptr::NonNull};
@@ -34,7 +31,7 @@ check_prototypes!(
 /// Gives C a set, by its first MR. That has its tag only until the set is given up, which catches
 /// most second puts.
 #[inline]
-fn export_set(set: Result<MrSet>) -> *mut ibal_mr {
+fn export_set(set: Result<MrChain>) -> *mut ibal_mr {
     match set.and_then(|set| set.into_first().ok_or(EINVAL)) {
         Ok(first) => {
             first.0.item().tag.set(kinds::MR_TAG);
@@ -45,7 +42,7 @@ fn export_set(set: Result<MrSet>) -> *mut ibal_mr {
 }
 
 /// Shows C an MR that is further down a set.
-pub(super) fn export_member(mr: &Lease) -> *mut ibal_mr {
+pub(super) fn export_member(mr: &Mr) -> *mut ibal_mr {
     mr.0.item().tag.set(kinds::MR_MEMBER_TAG);
     mr.0.as_raw().cast()
 }
@@ -56,7 +53,7 @@ pub(super) fn export_member(mr: &Lease) -> *mut ibal_mr {
 ///
 /// As for [`borrow`].
 #[inline]
-pub(super) unsafe fn borrow_member(mr: *const ibal_mr) -> Result<ManuallyDrop<Lease>> {
+pub(super) unsafe fn borrow_member(mr: *const ibal_mr) -> Result<ManuallyDrop<Mr>> {
     // SAFETY: All that ibal gives to C starts with a tag.
     let tag = unsafe { tag_of(mr) };
     if !matches!(tag, Some(kinds::MR_TAG | kinds::MR_MEMBER_TAG)) {
@@ -64,7 +61,7 @@ pub(super) unsafe fn borrow_member(mr: *const ibal_mr) -> Result<ManuallyDrop<Le
     }
     // SAFETY: Only MRs have these tags, and the result is not dropped by itself.
     let held = unsafe { EntryGuard::from_raw(NonNull::new_unchecked(mr.cast_mut().cast())) };
-    Ok(ManuallyDrop::new(Lease(held)))
+    Ok(ManuallyDrop::new(Mr(held)))
 }
 
 /// Borrows the caller's set for the length of a call, which must leave its first MR in it.
@@ -73,7 +70,7 @@ pub(super) unsafe fn borrow_member(mr: *const ibal_mr) -> Result<ManuallyDrop<Le
 ///
 /// As for [`borrow`], and nothing else uses the set during the borrow.
 #[inline]
-pub(super) unsafe fn borrow_set(set: *const ibal_mr) -> Result<ManuallyDrop<MrSet>> {
+pub(super) unsafe fn borrow_set(set: *const ibal_mr) -> Result<ManuallyDrop<MrChain>> {
     // SAFETY: All that ibal gives to C starts with a tag.
     if unsafe { tag_of(set) } != Some(kinds::MR_TAG) {
         return Err(not_a(c"set of MRs that is out"));
@@ -87,28 +84,11 @@ pub(super) unsafe fn borrow_set(set: *const ibal_mr) -> Result<ManuallyDrop<MrSe
 ///
 /// As for [`borrow_set`]; on success the caller no longer has the set.
 #[inline]
-pub(super) unsafe fn take_set(set: *const ibal_mr) -> Result<MrSet> {
+pub(super) unsafe fn take_set(set: *const ibal_mr) -> Result<MrChain> {
     // SAFETY: By this function's contract.
     let set = ManuallyDrop::into_inner(unsafe { borrow_set(set) }?);
     set.iter().for_each(|mr| mr.0.item().tag.set(0));
     Ok(set)
-}
-
-/// # Invariants
-///
-/// Any thread may call the function with the context, until the waiter is released.
-struct Handler(unsafe extern "C" fn(*mut c_void, *mut ibal_mr), *mut c_void);
-
-// SAFETY: By the invariant.
-unsafe impl Send for Handler {}
-// SAFETY: By the invariant.
-unsafe impl Sync for Handler {}
-
-impl Available for Handler {
-    fn available(&self, mrs: Result<MrSet>) {
-        // SAFETY: By the invariant.
-        unsafe { self.0(self.1, export_set(mrs)) };
-    }
 }
 
 fn configure<'a>(
@@ -166,12 +146,12 @@ unsafe extern "C" fn ibal_fast_reg_pool_query(
     errno(|| {
         // SAFETY: The caller passes a handle.
         let pool = unsafe { borrow::<FastRegInner, _>(pool) }?;
-        let (commons, stats) = (pool.commons(), pool.stats());
+        let (shared, stats) = (pool.shared(), pool.stats());
         let found = ibal_fast_reg_info {
             max_pages: pool.max_pages(),
-            page_size: commons.page_size,
+            page_size: shared.page_size,
             slots_per_mr: FastRegPool::SLOTS_PER_MR,
-            sg_gaps: commons.gaps,
+            sg_gaps: shared.gaps,
             allocated: stats.allocated as u32,
             out: stats.out as u32,
         };
@@ -210,7 +190,7 @@ unsafe extern "C" fn ibal_mr_get(pool: *mut ibal_fast_reg_pool, pages: u32) -> *
 unsafe fn get_any(pool: *mut ibal_fast_reg_pool, pages: u32) -> *mut ibal_mr {
     // SAFETY: By this function's contract.
     let pool = unsafe { borrow::<FastRegInner, _>(pool) };
-    export_set(pool.and_then(|pool| pool.get(pages)).map(MrSet::from))
+    export_set(pool.and_then(|pool| pool.get(pages)).map(MrChain::from))
 }
 
 #[no_mangle]
@@ -257,9 +237,10 @@ unsafe extern "C" fn ibal_mr_waiter_create(
     export(|| {
         // SAFETY: The caller passes a handle.
         let pool = unsafe { borrow::<FastRegInner, _>(pool) }?;
-        // INVARIANT: The header asks this of the callback.
-        let handler = Arc::new(Handler(available.ok_or(EINVAL)?, context), GFP_KERNEL)?;
-        MrWaiterInner::create(&pool, handler)
+        let (available, context) = (available.ok_or(EINVAL)?, ReadOnce::new(context));
+        // SAFETY: The header lets any thread make this call until the waiter is released.
+        let handler = move |mrs| unsafe { available(context.get(), export_set(mrs)) };
+        MrWaiterInner::create(&pool, Arc::new(handler, GFP_KERNEL)?)
     })
 }
 
@@ -292,7 +273,7 @@ unsafe extern "C" fn ibal_mr_put(set: *mut ibal_mr) -> c_int {
 ///
 /// As for [`take_set`].
 #[inline]
-unsafe fn take_single_idle(set: *mut ibal_mr) -> Option<Lease> {
+unsafe fn take_single_idle(set: *mut ibal_mr) -> Option<Mr> {
     // SAFETY: By this function's contract.
     unsafe { tag_of(set) }.filter(|tag| *tag == kinds::MR_TAG)?;
     // SAFETY: By this function's contract.

@@ -11,9 +11,9 @@ use crate::{
     mr::{
         fmr::{
             builder::FmrBuilder,
-            pool::{api::FmrPool, builder::FmrPoolBuilder, FmrPoolInner},
-            setup::Request,
-            FmrInner, Grant,
+            pool::{builder::FmrPoolBuilder, FmrPool, FmrPoolInner},
+            request::MapRequest,
+            FmrInner, RawFmrLease,
         },
         reg_qp::Supplied,
     },
@@ -86,11 +86,11 @@ pub(super) unsafe fn list<'a, T>(first: *const T, count: u32) -> Result<&'a [T]>
 
 #[inline]
 fn export_mapping(
-    Grant {
+    RawFmrLease {
         mapping,
         slot,
         serial,
-    }: Grant,
+    }: RawFmrLease,
 ) -> ibal_fmr_mapping {
     ibal_fmr_mapping {
         iova: mapping.address,
@@ -120,11 +120,11 @@ unsafe fn map_callback(
     mapping: *mut ibal_fmr_mapping,
     done: Done,
     context: *mut c_void,
-) -> Result<impl FnOnce(Result<Grant>) + Send> {
+) -> Result<impl FnOnce(Result<RawFmrLease>) + Send> {
     let place = ReadOnce::new(NonNull::new(mapping).ok_or(EINVAL)?.as_ptr());
     // SAFETY: The caller allows the call.
     let done = unsafe { callback(done, context) }?;
-    Ok(move |grant: Result<Grant>| {
+    Ok(move |grant: Result<RawFmrLease>| {
         // SAFETY: The place is valid until `done` is called.
         done(grant.map(|grant| unsafe { place.get().write(export_mapping(grant)) }));
     })
@@ -158,9 +158,9 @@ unsafe extern "C" fn ibal_fmr_map(
         // SAFETY: The caller passes a handle.
         let fmr = unsafe { borrow::<FmrInner, _>(fmr) }?;
         // SAFETY: The caller passes that many pages, and keeps them until the key is dead.
-        let made = fmr.map(unsafe { Request::raw(list(pages, count)?, iova) })?;
+        let made = fmr.map(unsafe { MapRequest::raw(list(pages, count)?, iova) })?;
         // SAFETY: The caller passes a place for the answer.
-        unsafe { place.write(export_mapping(Grant::unpooled(made))) };
+        unsafe { place.write(export_mapping(RawFmrLease::unpooled(made))) };
         Ok(())
     })
 }
@@ -179,7 +179,7 @@ unsafe extern "C" fn ibal_fmr_map_async(
         // SAFETY: The caller passes a handle.
         let fmr = unsafe { borrow::<FmrInner, _>(fmr) }?;
         // SAFETY: The caller passes that many pages, and keeps them until the key is dead.
-        let request = unsafe { Request::raw(list(pages, count)?, iova) };
+        let request = unsafe { MapRequest::raw(list(pages, count)?, iova) };
         // SAFETY: The caller keeps `mapping` for `done`, which any thread may call.
         let done = unsafe { map_callback(mapping, done, context) }?;
         fmr.arc().map_async(request, done)
@@ -257,7 +257,7 @@ unsafe extern "C" fn ibal_fmr_pool_map(
         // SAFETY: The caller passes a handle.
         let pool = unsafe { borrow::<FmrPoolInner, _>(pool) }?;
         // SAFETY: The caller passes that many pages, and keeps them until the key is dead.
-        let request = unsafe { Request::raw(list(pages, count)?, iova) };
+        let request = unsafe { MapRequest::raw(list(pages, count)?, iova) };
         let grant = pool.arc().map(request)?;
         // SAFETY: The caller passes a place for the answer.
         unsafe { place.write(export_mapping(grant)) };
@@ -279,7 +279,7 @@ unsafe extern "C" fn ibal_fmr_pool_map_async(
         // SAFETY: The caller passes a handle.
         let pool = unsafe { borrow::<FmrPoolInner, _>(pool) }?;
         // SAFETY: The caller passes that many pages, and keeps them until the key is dead.
-        let request = unsafe { Request::raw(list(pages, count)?, iova) };
+        let request = unsafe { MapRequest::raw(list(pages, count)?, iova) };
         // SAFETY: The caller keeps `mapping` for `done`, which any thread may call.
         let done = unsafe { map_callback(mapping, done, context) }?;
         pool.arc().map_async(request, done)

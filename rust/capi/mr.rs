@@ -9,17 +9,17 @@ use super::{
 use crate::{
     bindings::{self, ibal_mr, ibal_mr_map_attr, ibal_wr},
     mr::{
+        access::Permissions,
         cursor::Cursor,
         fast_reg::{
-            options::{Plan, Rights},
-            set::Demand,
+            options::{Demand, MapParams},
             FastRegInner,
         },
     },
     object::Resource,
     sys::{callback::Callback, log::log_err},
     verbs::{
-        mr::{Protected, Source, UserMemory},
+        mr::{Protected, Source, UserMemory, REMOTE_WRITE},
         queue::QueueInner,
         wr::{BadWrs, UlpWrChain, WorkCompletion},
     },
@@ -131,8 +131,10 @@ unsafe extern "C" fn ibal_mr_map(set: *mut ibal_mr, attr: *const ibal_mr_map_att
         let (mut set, attr) = unsafe { (borrow_set(set)?, attr.as_ref().ok_or(EINVAL)?) };
         let has = |flag| attr.flags & flag != 0;
         let sink_needs_key = has(bindings::IBAL_MR_READ_SINK) && set.is_on_iwarp();
-        let plan = Plan {
-            rights: Rights::checked(attr.access, sink_needs_key)?,
+        let params = MapParams {
+            permissions: Permissions::checked(
+                attr.access | (u32::from(sink_needs_key) * REMOTE_WRITE),
+            )?,
             prefix: has(bindings::IBAL_MR_PREFIX),
             address: has(bindings::IBAL_MR_ADDRESS).then_some(attr.address),
         };
@@ -141,8 +143,10 @@ unsafe extern "C" fn ibal_mr_map(set: *mut ibal_mr, attr: *const ibal_mr_map_att
         match unsafe { given(attr) }? {
             // SAFETY: The header has the caller keep the memory, and keep off it, until the MRs
             // are idle.
-            Given::Kernel(source) => unsafe { set.cover(Cursor::new(source, offset, len)?, plan) },
-            Given::User(memory) => set.cover_user(memory, offset, len, plan),
+            Given::Kernel(source) => unsafe {
+                set.cover(Cursor::new(source, offset, len)?, params)
+            },
+            Given::User(memory) => set.cover_user(memory, offset, len, params),
         }
     };
     map().map_or_else(|error: Error| error.to_errno() as isize, |len| len as isize)
@@ -163,10 +167,10 @@ unsafe extern "C" fn ibal_mr_map_integrity(
         if data.0.is_null() || data.1 == 0 || (protection.0.is_null() && protection.1 != 0) {
             return Err(EINVAL);
         }
-        let rights = Rights::checked(attr.access, false)?;
+        let permissions = Permissions::checked(attr.access)?;
         let mr = set.only_mut()?;
         // SAFETY: The header has the caller keep the lists mapped until the MR is idle.
-        unsafe { mr.map_integrity(&Protected::new(data, protection, *checks), rights) }
+        unsafe { mr.map_integrity(&Protected::new(data, protection, *checks), permissions) }
     })
 }
 

@@ -9,7 +9,8 @@ use super::{
 use crate::{
     bindings::{self, ibal_client, ibal_domain, ibal_extent, ibal_region, ibal_region_attr},
     mr::{
-        lasting::terms::{DmaOrdering, Extent, Permissions},
+        access::Permissions,
+        extent::{DmaOrdering, Extent},
         region::{builder::RegionBuilder, lkeys, Region, RegionInner},
     },
     object::Resource,

@@ -3,21 +3,21 @@
 //! The registration cache.
 //!
 //! An entry is a range's pins, DMA mapping and MR. One without remote rights serves every owner at
-//! once. One with them serves one owner at a time, each with a fresh key: see `ledger::keys`.
+//! once. One with them serves one owner at a time, each with a fresh key: see `state::keys`.
 //!
-//! Lock order: `reaping`, a tree node's spinlock, and then `ledger`. MMU notifiers and the shrinker
-//! take only `ledger`, under which nothing is allocated, registered or deregistered.
+//! Lock order: `reaping`, a tree node's spinlock, and then `state`. MMU notifiers and the shrinker
+//! take only `state`, under which nothing is allocated, registered or deregistered.
 
 pub(crate) mod builder;
+mod entry;
 mod holds;
-mod index;
 pub(crate) mod lease;
-mod ledger;
-mod lists;
 mod miss;
 pub(crate) mod owner;
+mod query;
 mod reap;
 mod revoke;
+pub(crate) mod state;
 
 use super::reg_qp::RegQp;
 use crate::{
@@ -26,17 +26,20 @@ use crate::{
         address_space::MmId, flags_lock::FlagsLock, pin_caches, read_once::ReadOnce,
         shrinker::Shrinker, work::DelayedWork,
     },
-    verbs::{domain::DomainInner, kinds},
+    verbs::{
+        domain::{Domain, DomainInner},
+        kinds,
+    },
 };
-use index::Query;
+use builder::CacheBuilder;
 use kernel::{
     fmt,
     prelude::*,
     sync::{Arc, CondVar, Mutex, SpinLockIrq},
     uaccess::UserPtr,
 };
-use ledger::{Ledger, Limits};
-use revoke::DeregJobs;
+use query::LeaseKey;
+use state::{CacheLimits, CacheState};
 
 /// Bytes of the calling process or of the kernel, for a [`Cache`].
 #[derive(Clone, Copy)]
@@ -68,13 +71,13 @@ impl CacheRange {
     }
 
     #[inline]
-    fn query(self, flags: u32) -> Result<Query> {
+    fn query(self, flags: u32) -> Result<LeaseKey> {
         let space = match self.user {
             true => MmId::current()?,
             false => MmId::KERNEL,
         };
         let (start, len) = (self.start, self.len);
-        Ok(Query {
+        Ok(LeaseKey {
             space,
             start,
             len,
@@ -94,13 +97,16 @@ struct Tools {
 pub(crate) struct CacheInner {
     node: Arc<Node>,
     domain: Arc<DomainInner>,
-    limits: Limits,
+    limits: CacheLimits,
     reaper: DelayedWork,
-    dereg_jobs: DeregJobs,
+    /// Deregisters fast-registration MRs for callers that cannot sleep. Writeback may wait for it.
+    dereg_work: DelayedWork,
+    /// The same for user MRs, whose driver unpins the pages too, and so waits for page locks.
+    user_dereg_work: DelayedWork,
     /// Some key could not be killed.
     leaked: ReadOnce<bool>,
     #[pin]
-    ledger: FlagsLock<Ledger>,
+    state: FlagsLock<CacheState>,
     /// Signalled when a revocation ends, or needs its MR destroyed.
     #[pin]
     key_changed: CondVar,
@@ -127,7 +133,8 @@ impl Resource for CacheInner {
         drop(shrinker);
         drop(queue);
         self.reaper.stop();
-        self.dereg_jobs.stop();
+        self.dereg_work.stop();
+        self.user_dereg_work.stop();
         // The owners are released, so every entry is idle or doomed.
         self.evict(usize::MAX);
         pin_caches::remove(self.node.id());
@@ -145,7 +152,7 @@ impl Resource for CacheInner {
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
-        let counters = self.ledger.lock().counters();
+        let counters = self.state.lock().counters();
         counters
             .into_iter()
             .for_each(|(name, value)| report(name, value));
@@ -162,6 +169,11 @@ pub struct Cache(pub(crate) Handle<CacheInner>);
 impl_destroy!(Cache);
 
 impl Cache {
+    /// Starts on a cache in `domain`, for up to 1,024 entries and 256 MiB.
+    pub fn builder(domain: &Domain) -> CacheBuilder<'_> {
+        CacheBuilder::new(domain.0.arc())
+    }
+
     /// Removes every entry that overlaps `range`, and returns how many those were. Sleeps.
     ///
     /// On return, no removed entry has a working key unless it is still leased. That also

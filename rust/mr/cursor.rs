@@ -4,9 +4,9 @@
 
 use crate::{
     sys::log::log_err,
-    verbs::mr::{PhysRange, Pins, Source, SourceIter},
+    verbs::mr::{IoPins, PhysRange, Source, SourceIter},
 };
-use kernel::{prelude::*, sync::Arc};
+use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
 
 /// The most bytes in one MR, which is the most that one work request can move.
 pub(crate) const MAX_LEN: u32 = 1 << 31;
@@ -72,7 +72,7 @@ impl<'a> Cursor<'a> {
 
     /// What a mapping has to keep, if this is user memory.
     #[inline]
-    pub(crate) fn pins(&self) -> Option<&Arc<Pins>> {
+    pub(crate) fn pins(&self) -> Option<&Arc<IoPins>> {
         self.walk.pins()
     }
 
@@ -91,6 +91,18 @@ impl<'a> Cursor<'a> {
         self.current.address = self.current.address.wrapping_add(len as u64);
         self.current.len = self.current.len.wrapping_sub(len);
         self.left = self.left.wrapping_sub(len);
+    }
+
+    /// Takes the next bytes that are contiguous and within one of the CPU's pages.
+    pub(crate) fn next_in_page(&mut self) -> Option<PhysRange> {
+        if self.left == 0 {
+            return None;
+        }
+        let mut part = self.peek().ok()?;
+        let in_page = PAGE_SIZE - part.address as usize % PAGE_SIZE;
+        part.len = part.len.min(self.left).min(in_page);
+        self.advance(part.len);
+        Some(part)
     }
 
     /// Takes as much as one MR of `shape` can cover, up to `limit` bytes, and gives `emit` at most

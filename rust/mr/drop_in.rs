@@ -10,6 +10,7 @@
 //! A list that is freed without its destroy leaves its pools under the address. They are hidden
 //! from a list of another PD, and are never ended for it: their own PD may be gone.
 
+use super::reg::dereg_or_leak;
 use crate::{
     object::{Kind, Node, NodeBuilder, Owner, Resource},
     pool::{EntryGuard, FreeList, Pool, PoolLimits, PoolOps},
@@ -110,9 +111,8 @@ impl PoolOps for BareStock {
             return self.orphans.set(self.orphans.get() + 1);
         }
         // SAFETY: The MR was given back, which no work request of its holder outlasts.
-        if let Err(error) = unsafe { mr.raw.destroy() } {
-            log_err!(error, "an MR cannot be destroyed");
-        }
+        // It is not used again. Its memory is the ULP's, so there is none to leak.
+        let _ = unsafe { dereg_or_leak(&mr.raw, || false) };
     }
 }
 

@@ -3,248 +3,44 @@
 //! Fast-registration pools.
 //!
 //! An MR records the queue that it is bound to, but no queue lists its MRs: I/O touches only the
-//! MR's own [`state`] word, and the rare teardown searches the pool instead.
+//! MR's own [`state`](mr::state) word, and the rare teardown searches the pool instead.
 //!
-//! Lock order: the engine's `upkeep`, `Commons::destroying`, `Commons::salvage`.
+//! Lock order: the engine's `upkeep`, `PoolShared::destroying`, `PoolShared::salvage`.
 
-mod backing;
-mod bound;
 pub(crate) mod builder;
+pub(crate) mod chain;
 pub(crate) mod exposed;
-mod history;
-mod integrity;
-pub(crate) mod lease;
-pub(crate) mod mapped;
+mod inner;
+pub(crate) mod mr;
 pub(crate) mod options;
-mod revoke;
+pub(crate) mod outcome;
 pub(crate) mod set;
-mod state;
-pub(crate) mod stock;
-pub(crate) mod transfer;
-mod user;
 pub(crate) mod waiter;
 
+pub(crate) use inner::FastRegInner;
+
 use crate::{
-    mr::cursor::Shape,
-    object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
-    pool::{FreeList, Pool, PoolStats},
-    verbs::{kinds, observer::QueueObserver},
+    object::{impl_destroy, Handle},
+    sys::completion::msecs,
+    verbs::{
+        domain::Domain,
+        mr::{Memory, UserMemory},
+        queue::{Queue, Refused},
+    },
 };
-use kernel::{fmt, prelude::*, sync::Arc};
-use lease::Lease;
-use stock::{Class, Commons, MrStock};
-
-/// The free lists, one for each size class. A reserve has its own one, on its pool's engine.
-struct Shelves {
-    engine: Arc<Pool<MrStock>>,
-    largest: Arc<FreeList<MrStock>>,
-    /// Largest first.
-    smaller: KVec<Arc<FreeList<MrStock>>>,
-    /// The pages of the first of those, or 0.
-    largest_small: u32,
-}
-
-#[pin_data]
-pub(crate) struct FastRegInner {
-    node: Arc<Node>,
-    shelves: Shelves,
-}
-
-impl FastRegInner {
-    pub(crate) fn commons(&self) -> &Commons {
-        &self.shelves.largest.class().commons
-    }
-
-    /// The smallest class that holds `pages`; 0 stands for the largest.
-    #[inline]
-    fn shelf_for(&self, pages: u32) -> Result<&Arc<FreeList<MrStock>>> {
-        let Shelves {
-            largest, smaller, ..
-        } = &self.shelves;
-        if pages == 0 {
-            return Ok(largest);
-        }
-        let holds = |free_list: &&Arc<FreeList<MrStock>>| pages <= free_list.class().shape.pages;
-        let found = smaller.iter().rev().find(holds);
-        found.or_else(|| Some(largest).filter(holds)).ok_or(E2BIG)
-    }
-
-    /// The usual get: an MR of the largest class, from this CPU's cache.
-    #[inline]
-    pub(crate) fn get_cached(&self, pages: u32) -> Option<Lease> {
-        let Shelves {
-            largest,
-            largest_small,
-            ..
-        } = &self.shelves;
-        let wanted =
-            pages.wrapping_sub(1) >= *largest_small && pages <= largest.class().shape.pages;
-        wanted.then(|| largest.get_fast())?.map(Lease)
-    }
-
-    #[inline]
-    pub(crate) fn get(&self, pages: u32) -> Result<Lease> {
-        match self.get_cached(pages) {
-            Some(mr) => Ok(mr),
-            None => self.get_any(pages),
-        }
-    }
-
-    #[cold]
-    fn get_any(&self, pages: u32) -> Result<Lease> {
-        self.shelf_for(pages)?.get().map(Lease)
-    }
-
-    pub(crate) fn stats(&self) -> PoolStats {
-        self.reserve().map_or_else(
-            || self.shelves.engine.stats(),
-            |free_list| free_list.stats(),
-        )
-    }
-
-    pub(crate) fn max_pages(&self) -> u32 {
-        self.largest_shape().pages
-    }
-
-    pub(crate) fn largest_shape(&self) -> Shape {
-        self.shelves.largest.class().shape
-    }
-
-    /// The one shelf, if this is a reserve.
-    fn reserve(&self) -> Option<&Arc<FreeList<MrStock>>> {
-        Some(&self.shelves.largest).filter(|free_list| free_list.class().reserve.is_some())
-    }
-
-    pub(crate) fn create_reserve(&self, count: u32) -> Result<Handle<Self>> {
-        if count == 0 || self.reserve().is_some() {
-            return Err(EINVAL);
-        }
-        let Shelves {
-            engine, largest, ..
-        } = &self.shelves;
-        let shelves = |node| {
-            let class = Class {
-                commons: largest.class().commons.clone(),
-                shape: self.largest_shape(),
-                reserve: Some(node),
-            };
-            Ok::<_, Error>(Shelves {
-                engine: engine.clone(),
-                largest: engine.add_free_list(class, count as usize, Some(largest))?,
-                smaller: KVec::new(),
-                largest_small: 0,
-            })
-        };
-        let init = |node: Arc<Node>| {
-            try_pin_init!(Self {
-                node,
-                // Last, since only `release` can undo it.
-                shelves: shelves(node.clone())?,
-            })
-        };
-        NodeBuilder::under(&self.node).create(init, |_| Ok(()))
-    }
-}
-
-impl QueueObserver for FastRegInner {
-    fn queue_closed(&self) {
-        self.shelves.engine.interrupt();
-    }
-
-    fn queue_stopped(&self) {
-        self.commons().resume_revocations();
-    }
-
-    unsafe fn queue_released(&self, queue: u64) {
-        // SAFETY: The contracts are the same.
-        unsafe { revoke::destroy_bound_to(&self.shelves.engine, queue) };
-    }
-}
-
-impl Resource for FastRegInner {
-    fn kind() -> Kind {
-        kinds::FAST_REG_POOL
-    }
-
-    fn node(&self) -> &Arc<Node> {
-        &self.node
-    }
-
-    fn last_put(&self) -> bool {
-        self.reserve().map_or_else(
-            || self.shelves.engine.close_when_idle(),
-            |free_list| free_list.close_when_idle(),
-        )
-    }
-
-    fn try_close(&self) -> bool {
-        self.reserve().map_or_else(
-            || self.shelves.engine.try_close(),
-            |free_list| free_list.try_close(),
-        )
-    }
-
-    fn refuse(&self) {
-        self.reserve().map_or_else(
-            || self.shelves.engine.refuse(),
-            |free_list| free_list.refuse(),
-        );
-    }
-
-    fn stop(&self) {
-        let engine = &self.shelves.engine;
-        match self.reserve() {
-            // Searching a large pool for each reserve would make its teardown quadratic.
-            Some(free_list) if free_list.try_close() => {}
-            Some(free_list) => self.seize_all(|class| core::ptr::eq(class, free_list.class())),
-            None => {
-                engine.stop();
-                self.seize_all(|_| true);
-            }
-        }
-    }
-
-    fn stalled(&self) {
-        self.commons().revoke_closed_classes();
-    }
-
-    fn release(&self) {
-        if let Some(free_list) = self.reserve() {
-            return free_list.release();
-        }
-        self.shelves.engine.release();
-        self.commons().domain.observers.remove(self.node.id());
-        self.commons().close_backlog();
-    }
-
-    fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Shelves {
-            engine, smaller, ..
-        } = &self.shelves;
-        let (limits, stats, shape) = (engine.limits(), self.stats(), self.largest_shape());
-        match self.reserve() {
-            Some(_) => f.write_str(" reserve=1")?,
-            None => write!(f, " min={} max={}", limits.min, limits.max)?,
-        }
-        write!(f, " allocated={} out={}", stats.allocated, stats.out)?;
-        write!(f, " page_size={} pages={}", shape.page_size, shape.pages)?;
-        smaller
-            .iter()
-            .try_for_each(|free_list| write!(f, ",{}", free_list.class().shape.pages))
-    }
-
-    fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
-        self.stats().report(report);
-        if self.reserve().is_none() {
-            self.commons().report(report);
-        }
-    }
-}
+use builder::FastRegBuilder;
+use chain::MappedChain;
+use kernel::{
+    prelude::*,
+    time::{Delta, Instant, Monotonic},
+};
+use options::{Demand, MapOptions};
+use set::{Mapped, MrSet};
 
 /// A pool of MRs that any queue of its domain can register with a work request.
 ///
-/// An I/O gets an [`MrSet`](crate::MrSet), maps its memory into that, and gives the
-/// [`Mapped`](crate::Mapped) result to a [`Queue`](crate::Queue). The MRs return to the pool by
+/// An I/O gets an [`MrChain`](crate::MrSet), maps its memory into that, and gives the
+/// [`Mapped`] result to a [`Queue`]. The MRs return to the pool by
 /// themselves, and the memory comes back once no device can reach it.
 ///
 /// When the last handle goes, the pool waits for the MRs that are out. Destroying it revokes them,
@@ -254,7 +50,14 @@ pub struct FastRegPool(pub(crate) Handle<FastRegInner>);
 
 impl_destroy!(FastRegPool);
 
+/// A get fails with `E2BIG` for more pages than the largest class has, `EINVAL` for a count that
+/// the pool can never give, and `ENODEV` once the pool is torn down.
 impl FastRegPool {
+    /// Starts on a pool in `domain`, of 16 to 1,024 MRs with 256 pages each.
+    pub fn builder(domain: &Domain) -> FastRegBuilder<'_> {
+        FastRegBuilder::new(domain.0.arc())
+    }
+
     /// The most send-queue slots that one MR takes in one I/O, its RDMA read or write included.
     pub const SLOTS_PER_MR: u32 = 3;
 
@@ -277,11 +80,113 @@ impl FastRegPool {
 
     /// The size of those pages.
     pub fn page_size(&self) -> u32 {
-        self.0.commons().page_size
+        self.0.shared().page_size
     }
 
     /// Whether one MR can cover fragments with gaps between them.
     pub fn has_sg_gaps(&self) -> bool {
-        self.0.commons().gaps
+        self.0.shared().gaps
+    }
+
+    /// What it takes to map `memory` with `options`, whole. Any context.
+    ///
+    /// Fails with `EINVAL` if the range is empty or ends past the memory.
+    pub fn demand(&self, memory: &impl Memory, options: impl Into<MapOptions>) -> Result<Demand> {
+        Demand::of(options.into().cursor(memory)?, self.0.largest_shape())
+    }
+
+    /// Gets one MR for at least `pages` pages, or with 0 one of the largest class. Any context.
+    ///
+    /// Fails with `EAGAIN` if the pool is empty. It then grows in the background, up to its `max`.
+    /// Also fails with `E2BIG` past [`FastRegPool::max_pages`], and with `ENODEV`.
+    #[inline]
+    pub fn get(&self, pages: u32) -> Result<MrSet> {
+        self.0.get(pages).map(|mr| MrSet(mr.into()))
+    }
+
+    /// Like [`FastRegPool::get`], for all the MRs of `demand` or none.
+    ///
+    /// Fails with `EINVAL` for a count that the pool, or this machine's memory, can never give.
+    pub fn get_many(&self, demand: Demand) -> Result<MrSet> {
+        self.0.get_many(demand).map(MrSet)
+    }
+
+    /// Like [`FastRegPool::get_many`], but sleeps in line until the MRs are there.
+    ///
+    /// Fails with `ETIMEDOUT` after `timeout`, `EINTR` on a fatal signal, `ECONNABORTED` if `queue`
+    /// is torn down meanwhile, and `EINVAL` if that is of another domain.
+    pub fn get_wait(
+        &self,
+        demand: Demand,
+        queue: Option<&Queue>,
+        timeout: Option<Delta>,
+    ) -> Result<MrSet> {
+        let queue = queue.map(|queue| &*queue.0);
+        self.0
+            .get_wait(demand, queue, timeout.map(msecs))
+            .map(MrSet)
+    }
+
+    /// Like [`FastRegPool::demand`], for [`MrSet::map_user`]. It may ask for more than that needs.
+    pub fn demand_user(
+        &self,
+        memory: UserMemory<'_>,
+        options: impl Into<MapOptions>,
+    ) -> Result<Demand> {
+        let options = options.into();
+        self.0.demand_user(memory, options.offset, options.len)
+    }
+
+    /// Gets the MRs that `memory` needs and maps it: [`FastRegPool::demand`],
+    /// [`FastRegPool::get_wait`] and [`MrSet::map`] in one call, with the errors of each. Sleeps.
+    ///
+    /// Where bounce buffers add gaps, it gets more MRs than the demand says.
+    pub fn map_wait<M: Memory>(
+        &self,
+        memory: M,
+        options: impl Into<MapOptions>,
+        queue: Option<&Queue>,
+        timeout: Option<Delta>,
+    ) -> Result<Mapped<M>, Refused<M>> {
+        let options = options.into();
+        // SAFETY: `Mapped` owns the memory, and gives it up only once the MRs have let go.
+        match unsafe { self.cover_wait(&memory, options, queue, timeout) } {
+            Ok(mrs) => Ok(Mapped {
+                mrs,
+                access: options.access,
+                memory,
+            }),
+            Err(error) => Err(Refused::new(error, memory)),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`MrChain::cover`](chain::MrChain::cover).
+    unsafe fn cover_wait(
+        &self,
+        memory: &impl Memory,
+        options: MapOptions,
+        queue: Option<&Queue>,
+        timeout: Option<Delta>,
+    ) -> Result<MappedChain> {
+        let start = Instant::<Monotonic>::now();
+        let (mut demand, mut patience) = (self.demand(memory, options)?, timeout);
+        loop {
+            let mut mrs = self.get_wait(demand, queue, patience)?.0;
+            let (cursor, mut params) = (options.cursor(memory)?, options.params(mrs.is_on_iwarp()));
+            let total = cursor.left();
+            let prefix_will_do = core::mem::replace(&mut params.prefix, true);
+            // SAFETY: The contracts are the same.
+            let covered = unsafe { mrs.cover(cursor, params) }?;
+            let mrs = MappedChain(mrs);
+            if covered == total || prefix_will_do {
+                return Ok(mrs);
+            }
+            // These go back first: two callers that each kept some could wait for ever.
+            drop(mrs);
+            demand.count = demand.count.checked_add(1).ok_or(E2BIG)?;
+            patience = timeout.map(|whole| whole.max(Delta::ZERO) - start.elapsed());
+        }
     }
 }

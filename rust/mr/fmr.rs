@@ -2,33 +2,31 @@
 
 //! FMRs: keys that work as soon as the call returns, on top of fast registration.
 //!
-//! Whoever works on a [`Window`] moves it out of its owner, so no lock guards the hardware.
+//! Whoever works on a [`FmrMr`] moves it out of its owner, so no lock guards the hardware.
 //!
 //! Lock order: a pool's `releasing`, its ledger, and then the lists of its operations. No request
 //! is submitted under those spinlocks, and nothing is taken under the mutex of an [`FmrPages`].
 
-mod async_ops;
 pub(crate) mod builder;
 mod mr;
 pub(crate) mod pages;
 pub(crate) mod pool;
-pub(crate) mod setup;
-mod window;
+pub(crate) mod request;
 
 use crate::{
     object::{impl_destroy, Handle, Kind, Node, Resource},
     sys::{active_ref::ActiveGuard, log::log_err, reclaim::NoIo},
-    verbs::{kinds, wr::Remote},
+    verbs::{domain::Domain, kinds, wr::Remote},
 };
-use async_ops::{AsyncOps, Outcome, WindowOwner};
+use builder::FmrBuilder;
 use kernel::{
     fmt,
     prelude::*,
     sync::{Arc, SpinLockIrq},
 };
+use mr::{AsyncOps, FmrMr, FmrMrOwner, FmrShared, OpResult};
 use pages::FmrPages;
-use setup::{Request, Setup};
-use window::Window;
+use request::MapRequest;
 
 /// What an FMR has registered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,13 +52,13 @@ impl FmrMapping {
 
 /// A mapping, and for a pool which use of which slot it is.
 #[derive(Clone, Copy)]
-pub(crate) struct Grant {
+pub(crate) struct RawFmrLease {
     pub(crate) mapping: FmrMapping,
     pub(crate) slot: u32,
     pub(crate) serial: u64,
 }
 
-impl Grant {
+impl RawFmrLease {
     pub(crate) fn unpooled(mapping: FmrMapping) -> Self {
         Self {
             mapping,
@@ -71,7 +69,7 @@ impl Grant {
 
     /// What the callback of a map is told.
     #[inline]
-    fn of(outcome: &Outcome) -> Result<Self> {
+    fn of(outcome: &OpResult) -> Result<Self> {
         outcome.and_then(|grant| grant.ok_or(EIO))
     }
 }
@@ -79,23 +77,23 @@ impl Grant {
 #[pin_data]
 pub(crate) struct FmrInner {
     node: Arc<Node>,
-    setup: Arc<Setup>,
+    shared: Arc<FmrShared>,
     /// `None` during a map or an unmap, and after the release.
     #[pin]
-    window: SpinLockIrq<Option<KBox<Window>>>,
+    mr: SpinLockIrq<Option<KBox<FmrMr>>>,
 }
 
 /// An FMR's window for the length of a call.
 struct Taken<'a> {
     fmr: &'a FmrInner,
-    window: Option<KBox<Window>>,
+    mr: Option<KBox<FmrMr>>,
     _guard: ActiveGuard<'a>,
 }
 
 impl Drop for Taken<'_> {
     fn drop(&mut self) {
-        if let Some(window) = self.window.take() {
-            *self.fmr.window.lock() = Some(window);
+        if let Some(mr) = self.mr.take() {
+            *self.fmr.mr.lock() = Some(mr);
         }
     }
 }
@@ -103,46 +101,46 @@ impl Drop for Taken<'_> {
 impl FmrInner {
     fn take(&self) -> Result<Taken<'_>> {
         let guard = self.node.enter()?;
-        let window = self.window.lock().take().ok_or(EBUSY)?;
+        let mr = self.mr.lock().take().ok_or(EBUSY)?;
         Ok(Taken {
             fmr: self,
-            window: Some(window),
+            mr: Some(mr),
             _guard: guard,
         })
     }
 
     fn take_mapped(&self) -> Result<Taken<'_>> {
         let taken = self.take().or_else(|error| match error == ENODEV {
-            true => self.setup.check_leaks().and(Err(error)),
+            true => self.shared.check_leaks().and(Err(error)),
             false => Err(error),
         })?;
-        if !taken.window.as_deref().is_some_and(Window::is_mapped) {
+        if !taken.mr.as_deref().is_some_and(FmrMr::is_mapped) {
             return Err(log_err!(EINVAL, "{} is not mapped", &*self.node));
         }
         Ok(taken)
     }
 
-    pub(crate) fn map(&self, request: Request<'_>) -> Result<FmrMapping> {
+    pub(crate) fn map(&self, request: MapRequest<'_>) -> Result<FmrMapping> {
         self.node.may_wait()?;
-        self.take()?.window.as_mut().ok_or(EBUSY)?.map(request)
+        self.take()?.mr.as_mut().ok_or(EBUSY)?.map(request)
     }
 
     pub(crate) fn unmap(&self) -> Result {
         self.node.may_wait()?;
         let taken = &mut [self.take_mapped()?];
-        Window::unmap_all(taken, |taken| taken.window.as_deref_mut())
+        FmrMr::unmap_all(taken, |taken| taken.mr.as_deref_mut())
     }
 
     /// Any context. `done` is called just if this succeeds.
     #[inline]
     pub(crate) fn map_async(
         self: &Arc<Self>,
-        request: Request<'_>,
-        done: impl FnOnce(Result<Grant>) + Send + 'static,
+        request: MapRequest<'_>,
+        done: impl FnOnce(Result<RawFmrLease>) + Send + 'static,
     ) -> Result {
-        let (mut window, guard) = self.prepare(Some(request))?;
-        window.op.set_callback(|outcome| done(Grant::of(outcome)));
-        self.start(window, guard);
+        let (mut mr, guard) = self.prepare(Some(request))?;
+        mr.op.set_callback(|outcome| done(RawFmrLease::of(outcome)));
+        self.start(mr, guard);
         Ok(())
     }
 
@@ -152,31 +150,31 @@ impl FmrInner {
         self: &Arc<Self>,
         done: impl FnOnce(Result) + Send + 'static,
     ) -> Result {
-        let (mut window, guard) = self.prepare(None)?;
-        window.op.set_callback(|outcome| done(outcome.map(drop)));
-        self.start(window, guard);
+        let (mut mr, guard) = self.prepare(None)?;
+        mr.op.set_callback(|outcome| done(outcome.map(drop)));
+        self.start(mr, guard);
         Ok(())
     }
 
     /// Takes the window, with the goal of mapping `request` or else of unmapping.
     #[inline(never)]
-    fn prepare(&self, request: Option<Request<'_>>) -> Result<(KBox<Window>, ActiveGuard<'_>)> {
+    fn prepare(&self, request: Option<MapRequest<'_>>) -> Result<(KBox<FmrMr>, ActiveGuard<'_>)> {
         let mut taken = match request {
             Some(_) => self.take(),
             None => self.take_mapped(),
         }?;
-        let guard = self.setup.ops.enter()?;
-        let window = taken.window.as_mut().ok_or(EBUSY)?;
+        let guard = self.shared.ops.enter()?;
+        let mr = taken.mr.as_mut().ok_or(EBUSY)?;
         match request {
-            Some(request) => window.want_map(request)?,
-            None => window.want_unmap(),
+            Some(request) => mr.want_map(request)?,
+            None => mr.want_unmap(),
         }
-        Ok((taken.window.take().ok_or(EBUSY)?, guard))
+        Ok((taken.mr.take().ok_or(EBUSY)?, guard))
     }
 
     #[inline(never)]
-    fn start(self: &Arc<Self>, window: KBox<Window>, guard: ActiveGuard<'_>) {
-        AsyncOps::start(window, self.clone(), guard);
+    fn start(self: &Arc<Self>, mr: KBox<FmrMr>, guard: ActiveGuard<'_>) {
+        AsyncOps::start(mr, self.clone(), guard);
     }
 
     pub(crate) fn unmap_all<'a>(fmrs: impl Iterator<Item = Result<&'a Self>>) -> Result {
@@ -185,21 +183,21 @@ impl FmrInner {
             let fmr = fmr?;
             fmr.node.may_wait()?;
             let first = batch.first().map_or(fmr, |taken| taken.fmr);
-            if !Arc::ptr_eq(&first.setup.domain, &fmr.setup.domain) {
+            if !Arc::ptr_eq(&first.shared.domain, &fmr.shared.domain) {
                 return Err(log_err!(EINVAL, "a batch of FMRs spans two domains"));
             }
             let _no_io = NoIo::new();
             batch.push(fmr.take_mapped()?, GFP_KERNEL)?;
         }
-        Window::unmap_all(&mut batch, |taken| taken.window.as_deref_mut())
+        FmrMr::unmap_all(&mut batch, |taken| taken.mr.as_deref_mut())
     }
 }
 
-impl WindowOwner for FmrInner {
-    fn put_back(&self, window: KBox<Window>) -> Outcome {
-        let outcome = window.outcome.map(|()| window.mapping());
-        *self.window.lock() = Some(window);
-        Ok(outcome?.map(Grant::unpooled))
+impl FmrMrOwner for FmrInner {
+    fn put_back(&self, mr: KBox<FmrMr>) -> OpResult {
+        let outcome = mr.outcome.map(|()| mr.mapping());
+        *self.mr.lock() = Some(mr);
+        Ok(outcome?.map(RawFmrLease::unpooled))
     }
 }
 
@@ -213,25 +211,24 @@ impl Resource for FmrInner {
     }
 
     fn try_close(&self) -> bool {
-        let window = self.window.lock();
-        window.as_deref().is_some_and(|window| !window.is_mapped())
-            && self.node.active().try_close()
+        let mr = self.mr.lock();
+        mr.as_deref().is_some_and(|mr| !mr.is_mapped()) && self.node.active().try_close()
     }
 
     fn release(&self) {
-        self.setup.queue.run_lent();
-        self.setup.ops.close(|| {
-            let window = self.window.lock().take();
-            drop(window);
+        self.shared.queue.run_lent();
+        self.shared.ops.close(|| {
+            let mr = self.mr.lock().take();
+            drop(mr);
         });
     }
 
     fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.setup.describe(f)
+        self.shared.describe(f)
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
-        self.setup.report(report);
+        self.shared.report(report);
     }
 }
 
@@ -251,6 +248,11 @@ pub struct Fmr(pub(crate) Handle<FmrInner>);
 impl_destroy!(Fmr);
 
 impl Fmr {
+    /// Starts on an FMR in `domain`, for 64 of the CPU's pages and for local reads only.
+    pub fn builder(domain: &Domain) -> FmrBuilder<'_> {
+        FmrBuilder::new(domain.0.arc())
+    }
+
     /// Maps `pages` at `address`, in place of any earlier mapping, whose key dies first.
     ///
     /// Fails with `E2BIG` for too many pages, `EINVAL` for another page size or an address that is
@@ -258,7 +260,7 @@ impl Fmr {
     /// the earlier mapping as it is. After a failure of the device the FMR may be unmapped, but is
     /// still usable.
     pub fn map(&self, pages: &FmrPages, address: u64) -> Result<FmrMapping> {
-        self.0.map(Request::owned(pages, address))
+        self.0.map(MapRequest::owned(pages, address))
     }
 
     /// Like [`Fmr::map`], for the DMA addresses of pages. `EINVAL` if none, or one is misaligned.
@@ -269,7 +271,7 @@ impl Fmr {
     /// with the FMR's rights, until the key is dead.
     pub unsafe fn map_addresses(&self, pages: &[u64], address: u64) -> Result<FmrMapping> {
         // SAFETY: By this function's contract.
-        self.0.map(unsafe { Request::raw(pages, address) })
+        self.0.map(unsafe { MapRequest::raw(pages, address) })
     }
 
     /// Starts [`Fmr::map`]. `done` gets the mapping, whose keys work by then, or the error.
@@ -279,8 +281,10 @@ impl Fmr {
         address: u64,
         done: impl FnOnce(Result<FmrMapping>) + Send + 'static,
     ) -> Result {
-        let done = |grant: Result<Grant>| done(grant.map(|grant| grant.mapping));
-        self.0.arc().map_async(Request::owned(pages, address), done)
+        let done = |grant: Result<RawFmrLease>| done(grant.map(|grant| grant.mapping));
+        self.0
+            .arc()
+            .map_async(MapRequest::owned(pages, address), done)
     }
 
     /// Starts [`Fmr::map_addresses`], and copies `pages`.
@@ -295,8 +299,8 @@ impl Fmr {
         done: impl FnOnce(Result<FmrMapping>) + Send + 'static,
     ) -> Result {
         // SAFETY: The caller keeps the pages until the key is dead.
-        let request = unsafe { Request::raw(pages, address) };
-        let done = |grant: Result<Grant>| done(grant.map(|grant| grant.mapping));
+        let request = unsafe { MapRequest::raw(pages, address) };
+        let done = |grant: Result<RawFmrLease>| done(grant.map(|grant| grant.mapping));
         self.0.arc().map_async(request, done)
     }
 

@@ -8,18 +8,24 @@ pub(crate) mod builder;
 pub(crate) mod lkeys;
 mod shared;
 
-use super::lasting::{
-    backing::Backing,
-    registration::Registration,
-    terms::{Extent, Permissions},
-    transfer::{Access, Registered, Sealed, Transfers},
+use super::{
+    access::Permissions,
+    extent::Extent,
+    reg_qp::RegQp,
+    transfers::{Registered, RegisteredView, SealedView, Transfers},
+    umem::Umem,
+    umem_reg::UmemReg,
 };
 use crate::{
-    mr::reg_qp::RegQp,
     object::{impl_destroy, Handle, Kind, Node, Resource, Unsealed},
     sys::read_once::ReadOnce,
-    verbs::{client::Client, domain::DomainInner, kinds},
+    verbs::{
+        client::Client,
+        domain::{Domain, DomainInner},
+        kinds,
+    },
 };
+use builder::RegionBuilder;
 use kernel::{
     fmt,
     prelude::*,
@@ -40,7 +46,7 @@ pub(crate) unsafe fn init() {
 
 /// What a region has until it is released.
 struct Holdings {
-    registration: Registration,
+    reg: UmemReg,
     membership: Option<Membership>,
     /// Spares the next region a QP of its own.
     _queue: Option<Handle<RegQp>>,
@@ -49,12 +55,12 @@ struct Holdings {
 impl Holdings {
     /// # Safety
     ///
-    /// As for [`Registration::end`].
-    unsafe fn end(self, domain: &DomainInner) -> Result {
+    /// As for [`UmemReg::dereg`].
+    unsafe fn end(mut self, domain: &DomainInner) -> Result {
         // An entry compares page addresses, which mean something only while a member has the pages.
         drop(self.membership);
         // SAFETY: The contracts are the same.
-        unsafe { self.registration.end(domain) }
+        unsafe { self.reg.dereg(domain) }
     }
 }
 
@@ -75,14 +81,12 @@ pub(crate) struct RegionInner {
 
 impl RegionInner {
     /// Lends the pages to `borrow`, which must not keep them beyond its client's life. Sleeps.
-    fn with_backing<T>(&self, borrow: impl FnOnce(&Arc<Backing>) -> Result<T>) -> Result<T> {
+    fn with_umem<T>(&self, borrow: impl FnOnce(&Arc<Umem>) -> Result<T>) -> Result<T> {
         let _guard = self.node.enter()?;
         let holdings = self.holdings.lock();
-        let backing = holdings
-            .as_ref()
-            .and_then(|held| held.registration.backing().cloned());
+        let umem = holdings.as_ref().and_then(|held| held.reg.umem().cloned());
         drop(holdings);
-        borrow(&backing.ok_or(ENODEV)?)
+        borrow(&umem.ok_or(ENODEV)?)
     }
 
     /// Fails with `ENODEV` once the region is going, or `ENOTRECOVERABLE` if its keys outlived it.
@@ -139,6 +143,11 @@ pub struct Region(pub(crate) Handle<RegionInner>);
 impl_destroy!(Region);
 
 impl Region {
+    /// Starts on a strongly ordered region in `domain`.
+    pub fn builder(domain: &Domain, permissions: Permissions) -> RegionBuilder<'_> {
+        RegionBuilder::new(domain.0.arc(), permissions)
+    }
+
     /// The address, size and keys. Any context.
     pub fn extent(&self) -> Extent {
         self.0.extent
@@ -146,14 +155,14 @@ impl Region {
 
     /// Copies bytes out, from `offset` on. Sleeps. Fails with `ERANGE` or `ENODEV`.
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result {
-        self.0.with_backing(|backing| backing.read(offset, into))
+        self.0.with_umem(|umem| umem.read(offset, into))
     }
 
     /// Copies bytes in, from `offset` on. Sleeps.
     ///
     /// Fails with `ERANGE`, `ENODEV`, or `EACCES` for user memory that was pinned only for reading.
     pub fn write(&self, offset: usize, from: &[u8]) -> Result {
-        self.0.with_backing(|backing| backing.write(offset, from))
+        self.0.with_umem(|umem| umem.write(offset, from))
     }
 
     /// The live regions of `client` that have `lkey`, on any device, oldest first. Sleeps.
@@ -168,10 +177,10 @@ impl Region {
 }
 
 #[allow(private_interfaces)]
-impl Sealed for Region {
-    fn access(&self) -> Unsealed<Access<'_>> {
+impl SealedView for Region {
+    fn view(&self) -> Unsealed<RegisteredView<'_>> {
         // INVARIANT: `release` kills the keys only after the transfers have settled.
-        Unsealed(Access {
+        Unsealed(RegisteredView {
             node: &self.0.node,
             domain: &self.0.domain,
             transfers: &self.0.transfers,

@@ -14,13 +14,7 @@ use kernel::{
 type Root = Opaque<bindings::rb_root_cached>;
 
 /// The memory for a tree that [`IntervalTrees::insert`] may have to start.
-pub(crate) struct Seed<K>(RBTreeNodeReservation<K, Root>);
-
-impl<K> Seed<K> {
-    pub(crate) fn new() -> Result<Self> {
-        RBTreeNodeReservation::new(GFP_KERNEL).map(Self)
-    }
-}
+pub(crate) type RootMemory<K> = RBTreeNodeReservation<K, Root>;
 
 /// One tree for each key in use. Nothing but [`IntervalTrees::new`] allocates.
 ///
@@ -32,6 +26,8 @@ pub(crate) struct IntervalTrees<K> {
     nodes: LargeVec<Opaque<bindings::interval_tree_node>>,
     keys: LargeVec<Option<K>>,
     roots: RBTree<K, Root>,
+    /// What the last insertion did not need, which spares the next an allocation.
+    pub(crate) spare: Option<RootMemory<K>>,
 }
 
 // SAFETY: The pointers lead only into `nodes`, which moves with them.
@@ -49,19 +45,30 @@ impl<K: Ord + Copy> IntervalTrees<K> {
             nodes,
             keys: LargeVec::from_elem(None, members, GFP_KERNEL)?,
             roots: RBTree::new(),
+            spare: None,
         })
     }
 
     /// Puts `member`, which covers `first` to `last` inclusive, in the tree of `key` and no other.
-    pub(crate) fn insert(&mut self, member: u32, key: K, first: usize, last: usize, seed: Seed<K>) {
+    pub(crate) fn insert(
+        &mut self,
+        member: u32,
+        key: K,
+        first: usize,
+        last: usize,
+        memory: RootMemory<K>,
+    ) {
         self.remove(member);
         let index = member as usize;
         let (Some(node), Some(linked)) = (self.nodes.get(index), self.keys.get_mut(index)) else {
             return;
         };
         let root = match self.roots.entry(key) {
-            Entry::Occupied(root) => root.into_mut(),
-            Entry::Vacant(place) => place.insert(Opaque::zeroed(), seed.0),
+            Entry::Occupied(root) => {
+                self.spare = Some(memory);
+                root.into_mut()
+            }
+            Entry::Vacant(place) => place.insert(Opaque::zeroed(), memory),
         };
         let node = node.get();
         // SAFETY: The node is in no tree, and all zeroes is an empty root.

@@ -2,9 +2,10 @@
 
 //! Pages that somebody else keeps.
 
+use super::addr_range::AddrRange;
 use crate::bindings;
-use core::ptr::NonNull;
-use kernel::prelude::*;
+use core::{ops::Range, ptr::NonNull};
+use kernel::{page::PAGE_SIZE, prelude::*};
 
 /// A `struct page`. It holds no reference, so its bytes are reached only through `unsafe`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,6 +41,17 @@ impl PagePtr {
         })
     }
 
+    /// The pages of `range`, with `EFAULT` for each that is neither linear nor `vmalloc` memory.
+    pub(crate) fn of_range(range: AddrRange) -> impl Iterator<Item = Result<Self>> {
+        let first = range.whole_pages().start();
+        (0..range.pages()).map(move |index| Self::at_virtual(first + index * PAGE_SIZE))
+    }
+
+    pub(crate) fn is_dirty(self) -> bool {
+        // SAFETY: It is a `struct page`, and only its folio's flags are read.
+        unsafe { bindings::ibal_helper_page_is_dirty(self.0.as_ptr()) }
+    }
+
     fn found(page: *mut bindings::page) -> Result<Self> {
         NonNull::new(page).map(Self).ok_or(EFAULT)
     }
@@ -54,11 +66,28 @@ impl PagePtr {
     /// # Safety
     ///
     /// The page stays allocated during the call.
-    pub(crate) unsafe fn with_bytes(self, visit: impl FnOnce(*mut u8)) {
+    pub(crate) unsafe fn with_mapped(self, visit: impl FnOnce(*mut u8)) {
         // SAFETY: By this function's contract.
         let bytes = unsafe { bindings::kmap_local_page(self.0.as_ptr()) };
         visit(bytes.cast());
         // SAFETY: This is the thread's newest mapping.
         unsafe { bindings::kunmap_local(bytes) };
     }
+}
+
+/// Splits `len` bytes, from `start` bytes into `pages` on, at the ends of pages.
+///
+/// Gives each part's page, its offset in that, and its place among the `len` bytes.
+pub(crate) fn page_parts(
+    pages: &[PagePtr],
+    start: usize,
+    len: usize,
+) -> impl Iterator<Item = (PagePtr, usize, Range<usize>)> + '_ {
+    let (mut skip, mut done) = (start % PAGE_SIZE, 0);
+    let pages = pages.iter().skip(start / PAGE_SIZE);
+    pages.map_while(move |&page| {
+        let (offset, from) = (core::mem::take(&mut skip), done);
+        done += (PAGE_SIZE - offset).min(len - done);
+        (done != from).then_some((page, offset, from..done))
+    })
 }

@@ -74,7 +74,7 @@ fn unpin_idle(range: AddrRange, write: bool, fits: &dyn Fn() -> Result) -> Resul
 
 /// Pins `range` for a moment. Sleeps. Fails like [`UserPages::pin`], but does not look at the limit.
 pub(crate) fn check_pinnable(range: AddrRange, write: bool) -> Result {
-    Pins::take(range, write).map(drop)
+    PinnedPages::long_term(range, write).map(drop)
 }
 
 /// Fails with `E2BIG` if the machine has less memory than `range`.
@@ -119,50 +119,89 @@ pub(crate) fn prepare_for_provider(range: AddrRange, write: bool) -> Result {
     }
 }
 
+/// User pages, pinned. Dropping them sleeps.
+///
 /// # Invariants
 ///
-/// Each of `frames` is pinned once, for writing if `write`.
-struct Pins {
-    frames: LargeVec<PagePtr>,
-    write: bool,
+/// Each of `pages` owns one pin.
+pub(crate) struct PinnedPages {
+    pages: LargeVec<PagePtr>,
+    /// A device may write to the pages, so they are marked dirty when they are unpinned.
+    writable: bool,
 }
 
-impl Pins {
-    fn take(range: AddrRange, write: bool) -> Result<Self> {
+impl PinnedPages {
+    pub(crate) fn with_capacity(count: usize, writable: bool) -> Result<Self> {
+        let pages = LargeVec::with_capacity(count, GFP_KERNEL)?;
+        Ok(Self { pages, writable })
+    }
+
+    /// Pins `range` of the calling process with `FOLL_LONGTERM`. Sleeps.
+    fn long_term(range: AddrRange, write: bool) -> Result<Self> {
         if is_large(range) {
             check_absent(range)?;
         }
         let budget = Budget::new(range.size());
-        let frames = LargeVec::with_capacity(range.pages(), GFP_KERNEL)?;
-        let mut pins = Self { frames, write };
+        let mut pinned = Self::with_capacity(range.pages(), write)?;
         let flags = bindings::FOLL_LONGTERM | if write { bindings::FOLL_WRITE } else { 0 };
-        while pins.frames.len() < range.pages() {
+        match pinned.pin(range, flags, &budget) {
+            Ok(_) => Ok(pinned),
+            Err(error) if error == EFAULT => Err(classify_fault(range, write)),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Adds the pages of `range` of the calling process, with `FOLL_*` flags, and returns them.
+    ///
+    /// Sleeps. Fails with `EFAULT`, also past the capacity or in a kernel thread, `EINTR` or `ENOMEM`.
+    pub(crate) fn pin(
+        &mut self,
+        range: AddrRange,
+        flags: u32,
+        budget: &Budget,
+    ) -> Result<&[PagePtr]> {
+        let first = self.pages.len();
+        if range.pages() > self.pages.capacity() - first || MmId::current().is_err() {
+            return Err(EFAULT);
+        }
+        let mut done = 0;
+        while done < range.pages() {
             budget.check()?;
-            let done = pins.frames.len();
             let start = range.whole_pages().start() + done * PAGE_SIZE;
             let count = (range.pages() - done).min(CHUNK) as c_int;
-            let into = pins.frames.spare_capacity_mut().as_mut_ptr().cast();
-            // SAFETY: There is room for `count` more frames, each of which is a page pointer.
+            let into = self.pages.spare_capacity_mut().as_mut_ptr().cast();
+            // SAFETY: The task has an `mm`. There is room for `count` more page pointers.
             match unsafe { bindings::pin_user_pages_fast(start, count, flags, into) } {
-                // SAFETY: That many were written, and they are pinned.
-                got @ 1.. => unsafe { pins.frames.inc_len(got as usize) },
-                errno if errno == 0 || errno == EFAULT.to_errno() => {
-                    return Err(classify_fault(range, write));
-                }
+                // SAFETY: That many pointers were written.
+                // INVARIANT: Each has a pin.
+                got @ 1.. => unsafe { self.pages.inc_len(got as usize) },
+                0 => return Err(EFAULT),
                 errno => return Err(Error::from_errno(errno)),
             }
+            done = self.pages.len() - first;
             might_sleep();
         }
-        Ok(pins)
+        self.pages.get(first..).ok_or(EFAULT)
+    }
+
+    /// Unpins the pages if none has to be marked dirty, which would sleep. Any context but NMI.
+    pub(crate) fn try_unpin(&mut self) -> bool {
+        if self.writable && !self.pages.iter().all(|page| page.is_dirty()) {
+            return false;
+        }
+        // SAFETY: Each page owns a pin, and is forgotten below.
+        unsafe { bindings::unpin_user_pages(self.pages.as_mut_ptr().cast(), self.pages.len()) };
+        self.pages.clear();
+        true
     }
 }
 
-impl Drop for Pins {
+impl Drop for PinnedPages {
     fn drop(&mut self) {
-        for chunk in self.frames.chunks_mut(CHUNK) {
+        for chunk in self.pages.chunks_mut(CHUNK) {
             let (pages, count) = (chunk.as_mut_ptr().cast(), chunk.len());
-            // SAFETY: By the invariant.
-            unsafe { bindings::unpin_user_pages_dirty_lock(pages, count, self.write) };
+            // SAFETY: Each page owns a pin, and a `PagePtr` is a page pointer.
+            unsafe { bindings::unpin_user_pages_dirty_lock(pages, count, self.writable) };
             might_sleep();
         }
     }
@@ -182,10 +221,10 @@ impl Drop for Charge {
 
 /// The pages that a span of a process had, pinned and charged to it. Dropping them sleeps.
 pub(crate) struct UserPages {
-    pins: Pins,
+    pins: PinnedPages,
     charge: Charge,
     /// While there are any, the charge is not ours.
-    other_payers: Atomic<usize>,
+    driver_charges: Atomic<usize>,
 }
 
 impl UserPages {
@@ -202,18 +241,18 @@ impl UserPages {
         check_allowance(before.saturating_add(pages))
             .or_else(|_| unpin_idle(range, write, &fits))?;
         Ok(Self {
-            pins: Pins::take(range, write)?,
+            pins: PinnedPages::long_term(range, write)?,
             charge,
-            other_payers: Atomic::new(0),
+            driver_charges: Atomic::new(0),
         })
     }
 
-    pub(crate) fn frames(&self) -> &[PagePtr] {
-        &self.pins.frames
+    pub(crate) fn pages(&self) -> &[PagePtr] {
+        &self.pins.pages
     }
 
     pub(crate) fn is_writable(&self) -> bool {
-        self.pins.write
+        self.pins.writable
     }
 
     pub(crate) fn space(&self) -> MmId {
@@ -222,23 +261,23 @@ impl UserPages {
 
     /// Whether `range` of the calling process has these very pages now, with the rights. Sleeps.
     pub(crate) fn are_at(&self, range: AddrRange, write: bool) -> Result<bool> {
-        match Pins::take(range, write) {
-            Ok(now) => Ok(now.frames[..] == self.pins.frames[..]),
+        match PinnedPages::long_term(range, write) {
+            Ok(now) => Ok(now.pages[..] == self.pins.pages[..]),
             Err(error) if error == EFAULT || error == EACCES => Ok(false),
             Err(error) => Err(error),
         }
     }
 
     /// Drops the charge while a provider, which pins the same pages, makes its own.
-    pub(crate) fn payer_joins(&self) {
-        if self.other_payers.fetch_add(1, Full) == 0 {
+    pub(crate) fn driver_charges(&self) {
+        if self.driver_charges.fetch_add(1, Full) == 0 {
             pinned_pages(&self.charge.mm).add(-self.charge.pages, Relaxed);
         }
     }
 
-    /// Undoes one [`UserPages::payer_joins`].
-    pub(crate) fn payer_leaves(&self) {
-        if self.other_payers.fetch_sub(1, Full) == 1 {
+    /// Undoes one [`UserPages::driver_charges`].
+    pub(crate) fn driver_uncharges(&self) {
+        if self.driver_charges.fetch_sub(1, Full) == 1 {
             pinned_pages(&self.charge.mm).add(self.charge.pages, Relaxed);
         }
     }

@@ -111,6 +111,7 @@ type WorkFn = Arc<dyn Fn() + Send + Sync>;
 
 /// Work that runs whenever it is scheduled between `start` and `stop`: never twice at once, unless
 /// it is [`DelayedWork::parallel`].
+#[derive(Clone)]
 pub(crate) struct DelayedWork(Arc<WorkInner>);
 
 /// # Invariants

@@ -14,10 +14,10 @@ pub use dif::{Dif, DifField, Integrity, Mismatch};
 pub(crate) use integrity::{IntegrityStatus, Protected};
 pub(crate) use list::{ListOwner, MrInitAttr, MrList, RawPd};
 pub(crate) use quirks::DriverQuirks;
-pub(crate) use sg_table::{CoherentList, SgTable};
+pub(crate) use sg_table::{CoherentSgTable, SgTable};
+pub(crate) use source::SourceIter;
 pub use source::{Memory, Source};
-pub(crate) use source::{PhysRange, SourceIter};
-pub(crate) use user::Pins;
+pub(crate) use user::IoPins;
 pub use user::UserMemory;
 
 use super::{domain::DomainInner, wr::SendWr};
@@ -38,6 +38,20 @@ pub(crate) const LOCAL_WRITE: u32 = bindings::IB_ACCESS_LOCAL_WRITE;
 pub(crate) const REMOTE_READ: u32 = bindings::IB_ACCESS_REMOTE_READ;
 pub(crate) const REMOTE_WRITE: u32 = bindings::IB_ACCESS_REMOTE_WRITE;
 pub(crate) const RELAXED_ORDERING: u32 = bindings::IB_ACCESS_RELAXED_ORDERING;
+
+/// A run of physical addresses, or of DMA addresses if its source is mapped already.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct PhysRange {
+    pub(crate) address: u64,
+    pub(crate) len: usize,
+}
+
+impl PhysRange {
+    #[inline]
+    pub(crate) fn end(&self) -> u64 {
+        self.address.wrapping_add(self.len as u64)
+    }
+}
 
 /// What a device can do with fast-registration MRs.
 pub(crate) struct MrCaps {

@@ -98,11 +98,6 @@ size_t ibal_helper_iter_iov_len(const struct iov_iter *iter)
 	return iter_iov_len(iter);
 }
 
-bool ibal_helper_has_user_memory(void)
-{
-	return current->mm;
-}
-
 struct page *ibal_helper_phys_to_page(u64 address)
 {
 	return phys_to_page(address);

@@ -3,8 +3,7 @@
 //! The attributes of a cache.
 
 use super::{
-    ledger::{Ledger, Limits},
-    revoke::DeregJobs,
+    state::{CacheLimits, CacheState},
     Cache, CacheInner, Tools,
 };
 use crate::{
@@ -19,10 +18,7 @@ use crate::{
         shrinker::Shrinker,
         work::{DelayedWork, Workqueue},
     },
-    verbs::{
-        domain::{Domain, DomainInner},
-        queue::Queue,
-    },
+    verbs::{domain::DomainInner, queue::Queue},
 };
 use kernel::{
     page::PAGE_SIZE,
@@ -31,7 +27,7 @@ use kernel::{
     sync::{new_condvar, new_mutex, new_spinlock_irq, Arc},
 };
 
-const DEFAULTS: Limits = Limits {
+const DEFAULTS: CacheLimits = CacheLimits {
     entries: 1024,
     bytes: 256 << 20,
     covering: false,
@@ -43,15 +39,8 @@ const MAX_ENTRIES: u32 = 1 << 20;
 #[must_use]
 pub struct CacheBuilder<'a> {
     domain: &'a Arc<DomainInner>,
-    limits: Limits,
+    limits: CacheLimits,
     pub(crate) supplied: Option<Supplied>,
-}
-
-impl Cache {
-    /// Starts on a cache in `domain`, for up to 1,024 entries and 256 MiB.
-    pub fn builder(domain: &Domain) -> CacheBuilder<'_> {
-        CacheBuilder::new(domain.0.arc())
-    }
 }
 
 impl<'a> CacheBuilder<'a> {
@@ -106,15 +95,15 @@ impl<'a> CacheBuilder<'a> {
                 "a cache has 1 to {MAX_ENTRIES} entries, and room for at least one page"
             ));
         }
-        reclaim::check_mem_available(limits.entries as usize * Ledger::SLOT_BYTES)?;
+        reclaim::check_mem_available(limits.entries as usize * CacheState::SLOT_BYTES)?;
         let supplied = self.supplied.map(|queue| RegQp::get(domain, Some(queue)));
         let tools = Tools {
             shrinker: None,
             queue: supplied.transpose()?,
         };
         // Unpinning waits for page locks, which the other lanes must not do.
-        let (ledger, reaper) = (
-            Ledger::new(limits)?,
+        let (state, reaper) = (
+            CacheState::new(limits)?,
             DelayedWork::new(Workqueue::Background)?,
         );
         let init = |node| {
@@ -123,9 +112,10 @@ impl<'a> CacheBuilder<'a> {
                 domain: domain.clone(),
                 limits,
                 reaper,
-                dereg_jobs: DeregJobs::new()?,
+                dereg_work: DelayedWork::new(Workqueue::Teardown)?,
+                user_dereg_work: DelayedWork::new(Workqueue::Background)?,
                 leaked: ReadOnce::new(false),
-                ledger <- FlagsLock::new(ledger, c"ibal::Cache", static_lock_class!()),
+                state <- FlagsLock::new(state, c"ibal::Cache", static_lock_class!()),
                 key_changed <- new_condvar!("ibal::Cache::key_changed"),
                 reaping <- new_mutex!((), "ibal::Cache::reaping"),
                 tools <- new_spinlock_irq!(tools, "ibal::Cache::tools"),
@@ -137,7 +127,12 @@ impl<'a> CacheBuilder<'a> {
                 cache.node.share_pollers(queue.node())?;
             }
             cache.reaper.start(cache, |cache| cache.reap())?;
-            cache.dereg_jobs.start(cache)?;
+            cache
+                .dereg_work
+                .start(cache, |cache| cache.destroy_all_queued(false))?;
+            cache
+                .user_dereg_work
+                .start(cache, |cache| cache.destroy_all_queued(true))?;
             let shrinker = Shrinker::register(c"ibal-cache", cache.clone())?;
             cache.tools.lock().shrinker = Some(shrinker);
             pin_caches::add(cache.node.id(), cache.clone())

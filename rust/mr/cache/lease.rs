@@ -2,14 +2,12 @@
 
 //! Owners and leases, as ULPs in Rust see them.
 
-use super::{
-    owner::{CacheOwnerInner, Grant},
-    Cache, CacheRange,
-};
+use super::{owner::CacheOwnerInner, state::RawLease, Cache, CacheRange};
 use crate::{
-    mr::lasting::{
-        terms::{Extent, Permissions},
-        transfer::{Access, Registered, Sealed},
+    mr::{
+        access::Permissions,
+        extent::Extent,
+        transfers::{Registered, RegisteredView, SealedView},
     },
     object::{impl_destroy, Handle, Unsealed},
     sys::inline_fn::InlineFn,
@@ -53,7 +51,7 @@ impl CacheOwner {
     }
 
     #[inline]
-    fn wrap(&self, grant: Grant, permissions: Permissions) -> CacheLease {
+    fn wrap(&self, grant: RawLease, permissions: Permissions) -> CacheLease {
         let owner = self.0.arc().clone();
         CacheLease {
             owner,
@@ -74,7 +72,7 @@ impl CacheOwner {
 /// Until the owner is released, this is one of the leases that it counts.
 pub struct CacheLease {
     owner: Arc<CacheOwnerInner>,
-    grant: Grant,
+    grant: RawLease,
     permissions: Permissions,
 }
 
@@ -100,7 +98,7 @@ impl CacheLease {
     /// cannot wait it does what a drop does, and fails with `EDEADLK`.
     #[inline]
     pub fn release(self) -> Result {
-        let (owner, Grant { slot, serial, .. }) = self.into_parts();
+        let (owner, RawLease { slot, serial, .. }) = self.into_parts();
         match owner.give_back(slot, serial) {
             true => Ok(()),
             false => owner.revoke(slot, serial),
@@ -119,13 +117,13 @@ impl CacheLease {
 
     #[inline(never)]
     fn release_then(self, done: &mut InlineFn<Result>) {
-        let (owner, Grant { slot, serial, .. }) = self.into_parts();
+        let (owner, RawLease { slot, serial, .. }) = self.into_parts();
         // By the invariant, the owner has the lease or is released.
         let _ = owner.release_async(slot, serial, done);
     }
 
     #[inline]
-    fn into_parts(self) -> (Arc<CacheOwnerInner>, Grant) {
+    fn into_parts(self) -> (Arc<CacheOwnerInner>, RawLease) {
         let this = ManuallyDrop::new(self);
         // SAFETY: `this` is never dropped, so the reference moves out of it.
         (unsafe { core::ptr::read(&this.owner) }, this.grant)
@@ -135,7 +133,7 @@ impl CacheLease {
 impl Drop for CacheLease {
     #[inline]
     fn drop(&mut self) {
-        let Grant { slot, serial, .. } = self.grant;
+        let RawLease { slot, serial, .. } = self.grant;
         if !self.owner.give_back(slot, serial) {
             // A key that cannot be killed is logged and counted, and fails a later flush.
             let _ = self.owner.revoke_async(slot, serial, None);
@@ -144,10 +142,10 @@ impl Drop for CacheLease {
 }
 
 #[allow(private_interfaces)]
-impl Sealed for CacheLease {
-    fn access(&self) -> Unsealed<Access<'_>> {
+impl SealedView for CacheLease {
+    fn view(&self) -> Unsealed<RegisteredView<'_>> {
         // INVARIANT: The owner gives its leases up only after the transfers have settled.
-        Unsealed(Access {
+        Unsealed(RegisteredView {
             node: &self.owner.node,
             domain: &self.owner.cache.domain,
             transfers: &self.owner.transfers,

@@ -3,74 +3,27 @@
 //! Making an entry, and the room for it.
 
 use super::{
-    index::{Request, Seed},
-    ledger::Revocations,
-    revoke::Invalidation,
+    entry::{CacheEntry, Invalidation, SlotRef},
+    query::LeaseRequest,
+    state::Revocations,
     CacheInner,
 };
 use crate::{
     mr::{
-        lasting::{
-            backing::Backing,
-            registration::{Registration, Target, ATTEMPTS},
-            terms::Extent,
-        },
         reg_qp::RegQp,
+        umem::Umem,
+        umem_reg::{RegParams, UmemReg, ATTEMPTS},
     },
     object::Handle,
     sys::{
-        address_space::{check_mapped, IntervalNotifier, IntervalOps, MmId},
+        address_space::{check_mapped, IntervalNotifier, MmId},
+        intervals::RootMemory,
+        page::PagePtr,
         pinning::{check_allowance, check_pinnable},
         reclaim,
     },
 };
 use kernel::{prelude::*, sync::Arc};
-
-/// Tells a slot that its user memory has changed.
-struct Lookout {
-    cache: Arc<CacheInner>,
-    slot: u32,
-}
-
-impl IntervalOps for Lookout {
-    fn changed(&self) {
-        let mut ledger = self.cache.ledger.lock();
-        if ledger.remove(self.slot) {
-            ledger.counts.invalidations += 1;
-            self.cache.wake_reaper(ledger);
-        }
-    }
-}
-
-/// What a slot has outside the cache's lock. It must be given to [`CacheInner::end`].
-pub(super) struct Entry {
-    /// `None` while a thread gives it a fresh key, or destroys its MR.
-    pub(super) registration: Option<Registration>,
-    /// The user pages of a fast registration, for the entries of other owners to share.
-    pub(super) pins: Option<Arc<Backing>>,
-    /// `None` while it is submitted, and if no release invalidates the key.
-    pub(super) invalidation: Option<KBox<Invalidation>>,
-    watch: Option<IntervalNotifier<Lookout>>,
-}
-
-impl Entry {
-    pub(super) fn extent(&self) -> Extent {
-        let registration = self.registration.as_ref();
-        registration.map_or(Extent::EMPTY, |registration| registration.extent)
-    }
-
-    pub(super) fn is_pinned_by_provider(&self) -> bool {
-        let registration = self.registration.as_ref();
-        registration.is_some_and(Registration::is_pinned_by_provider)
-    }
-}
-
-/// A reserved slot with its entry, ready to be published.
-pub(super) struct Made {
-    pub(super) slot: u32,
-    pub(super) entry: Entry,
-    pub(super) seed: Seed,
-}
 
 /// Whether evicting another `batch` of entries could make `error` go away.
 fn is_shortage(error: Error, batch: u32) -> bool {
@@ -81,10 +34,10 @@ fn is_shortage(error: Error, batch: u32) -> bool {
 /// Keeps a bad address from evicting entries. `evicted` counts those that `request` has cost.
 ///
 /// Only a pin finds every bad user address. That is too dear for the one eviction of a usual miss.
-fn check_address(request: &Request, evicted: usize) -> Result {
+fn check_address(request: &LeaseRequest, evicted: usize) -> Result {
     let (range, write) = (request.range, request.permissions.writes());
     match (request.space, evicted) {
-        (MmId::KERNEL, 0) => Backing::kernel_frames(range).try_for_each(|frame| frame.map(drop)),
+        (MmId::KERNEL, 0) => PagePtr::of_range(range).try_for_each(|frame| frame.map(drop)),
         (MmId::KERNEL, _) | (_, 2..) => Ok(()),
         (_, 0) => check_mapped(range, write),
         (_, 1) => check_pinnable(range, write),
@@ -97,21 +50,25 @@ impl CacheInner {
     /// # Safety
     ///
     /// Called inside the cache's gate. The result is published or ended before that is left.
-    pub(super) unsafe fn make(this: &Arc<Self>, request: &Request) -> Result<Made> {
-        this.check(request)?;
+    pub(super) unsafe fn make(
+        this: &Arc<Self>,
+        request: &LeaseRequest,
+    ) -> Result<(u32, CacheEntry)> {
+        // SAFETY: The cache deregisters all its entries when it is released, before the domain is.
+        let params = unsafe { RegParams::new(&this.domain, request.permissions, false) }?;
+        this.check(&params, request)?;
         let (mut batch, mut attempts) = (1u32, 1);
         loop {
-            let (seed, slot) = (Seed::new()?, this.reserve(request)?);
-            // SAFETY: By this function's contract.
-            match unsafe { Self::register(this, slot, request) } {
-                Ok(entry) if attempts < ATTEMPTS && this.ledger.lock().is_spoilt(slot) => {
+            let slot = this.reserve(request)?;
+            match Self::register(this, &params, slot, request) {
+                Ok(entry) if attempts < ATTEMPTS && this.state.lock().is_invalidated(slot) => {
                     attempts += 1;
                     // SAFETY: Nobody has seen the keys.
-                    unsafe { this.end(slot, entry) };
+                    unsafe { this.destroy_entry(slot, entry) };
                 }
-                Ok(entry) => return Ok(Made { slot, entry, seed }),
+                Ok(entry) => return Ok((slot, entry)),
                 Err(error) => {
-                    this.ledger.lock().free(slot);
+                    this.state.lock().free(slot);
                     if !is_shortage(error, batch) || !this.evict(batch as usize) {
                         return Err(error);
                     }
@@ -122,24 +79,24 @@ impl CacheInner {
     }
 
     /// Refuses what no eviction could make room for.
-    fn check(&self, request: &Request) -> Result {
+    fn check(&self, params: &RegParams<'_>, request: &LeaseRequest) -> Result {
         let range = request.range;
         if range.whole_pages().size() > self.limits.bytes {
             return Err(E2BIG);
         }
         if request.space == MmId::KERNEL {
-            let fits = range.pages() <= Target::max_pages(&self.domain)? as usize;
+            let fits = range.pages() <= RegParams::max_pages(&self.domain)? as usize;
             return fits.then_some(()).ok_or(E2BIG);
         }
-        Target::check_user_size(&self.domain, range)?;
+        params.check_user_size(range)?;
         check_allowance(range.pages() as i64)
     }
 
     /// Fails with `ENOSPC` if leases fill the cache.
-    fn reserve(&self, request: &Request) -> Result<u32> {
+    fn reserve(&self, request: &LeaseRequest) -> Result<u32> {
         let mut turn = 0usize;
         loop {
-            if let Some(slot) = self.ledger.lock().reserve(request) {
+            if let Some(slot) = self.state.lock().reserve(request) {
                 return Ok(slot);
             }
             check_address(request, turn)?;
@@ -147,11 +104,11 @@ impl CacheInner {
             // The verdict is one step, in which nobody is ending an entry. Between two steps,
             // others could take the room that an ending has made, and leave idle entries in it.
             let (mut slot, mut revoking) = (None, None);
-            let made_room = self.reap_one(|ledger| {
-                slot = ledger.reserve(request);
-                revoking = ledger.oldest_revocation(Revocations::All, u64::MAX);
+            let made_room = self.reap_one(|state| {
+                slot = state.reserve(request);
+                revoking = state.oldest_revocation(Revocations::All, u64::MAX);
                 if slot.is_none() {
-                    ledger.doom_one();
+                    state.doom_one();
                 }
             });
             if slot.is_some() || (!made_room && revoking.is_none()) {
@@ -163,54 +120,62 @@ impl CacheInner {
         }
     }
 
-    /// # Safety
-    ///
-    /// As for [`CacheInner::make`].
-    unsafe fn register(this: &Arc<Self>, slot: u32, request: &Request) -> Result<Entry> {
-        let overhead = this.ledger.lock().overhead();
+    fn register(
+        this: &Arc<Self>,
+        params: &RegParams<'_>,
+        slot: u32,
+        request: &LeaseRequest,
+    ) -> Result<CacheEntry> {
+        let mut state = this.state.lock();
+        let (overhead, spare) = (state.overhead(), state.ranges.spare.take());
+        drop(state);
         reclaim::check_mem_growth(overhead)?;
-        // SAFETY: The cache ends all its entries when it is released, before the domain is.
-        let target = unsafe { Target::new(&this.domain, request.permissions, false) }?;
-        let (range, revokes) = (request.range, this.limits.revokes(request.permissions));
-        let invalidation = revokes.then(|| Invalidation::new(this, slot)).transpose()?;
-        let (watch, registration) = if request.space == MmId::KERNEL {
-            // SAFETY: A kernel range comes from `CacheRange::kernel`, whose contract covers this.
-            let backing = unsafe { Backing::kernel(range, u32::MAX) }?;
-            (None, target.register(&backing, &mut || this.queue())?)
-        } else {
-            let cache = this.clone();
-            let watch = IntervalNotifier::new(range, Lookout { cache, slot })?;
-            (Some(watch), this.register_user(&target, request)?)
+        let tree_root = Some(spare.map_or_else(|| RootMemory::new(GFP_KERNEL), Ok)?);
+        let slot = || SlotRef {
+            cache: this.clone(),
+            slot,
         };
-        Ok(Entry {
-            pins: registration.backing().filter(|_| watch.is_some()).cloned(),
-            registration: Some(registration),
+        let revokes = this.limits.revokes(request.permissions);
+        let invalidation = revokes.then(|| Invalidation::new(slot())).transpose()?;
+        let (notifier, reg) = if request.space == MmId::KERNEL {
+            // SAFETY: A kernel range comes from `CacheRange::kernel`, whose caller keeps the bytes
+            // allocated and without a reference until the entry is flushed.
+            let umem = unsafe { Umem::kernel(request.range, u32::MAX) }?;
+            (None, params.register(&umem, &mut || this.queue())?)
+        } else {
+            let notifier = IntervalNotifier::new(request.range, slot())?;
+            (Some(notifier), this.register_user(params, request)?)
+        };
+        Ok(CacheEntry {
+            pins: reg.umem().filter(|_| notifier.is_some()).cloned(),
+            reg: Some(reg),
             invalidation,
-            watch,
+            notifier,
+            tree_root,
         })
     }
 
     /// Registers whatever the calling process has now. The caller is watching the range already.
-    fn register_user(&self, target: &Target<'_>, request: &Request) -> Result<Registration> {
+    fn register_user(&self, params: &RegParams<'_>, request: &LeaseRequest) -> Result<UmemReg> {
         let (range, permissions) = (request.range, request.permissions);
         let pin = || {
             // An entry that is still cached has seen no change, and our watch sees any later one.
-            let shared = self.ledger.lock().pins_for(request);
-            shared.map_or_else(|| Backing::user(range, permissions.writes()), Ok)
+            let shared = self.state.lock().pins_for(request);
+            shared.map_or_else(|| Umem::user(range, permissions.writes()), Ok)
         };
-        if !target.provider_pins() {
-            return target.by_queue(&pin()?, &mut || self.queue());
+        if !params.has_user_mrs() {
+            return params.fast_reg(&pin()?, &mut || self.queue());
         }
         // Only a fast registration can lose its key and keep its pages. Without a queue that works,
         // the provider's own MR still serves until the release.
         let has_queue = || !self.domain.adapter.is_iwarp() || self.tools.lock().queue.is_some();
-        if self.limits.revokes(permissions) && target.can_fast_register(range) && has_queue() {
-            match target.by_queue(&pin()?, &mut || self.queue()) {
+        if self.limits.revokes(permissions) && params.can_fast_reg(range) && has_queue() {
+            match params.fast_reg(&pin()?, &mut || self.queue()) {
                 Err(error) if error != ENOMEM && error != ENOTRECOVERABLE => {}
                 outcome => return outcome,
             }
         }
-        target.by_provider(range)
+        params.reg_user_mr(range, None)
     }
 
     pub(super) fn queue(&self) -> Result<Handle<RegQp>> {
@@ -227,17 +192,17 @@ impl CacheInner {
     ///
     /// # Safety
     ///
-    /// As for [`Registration::end`].
-    pub(super) unsafe fn end(&self, slot: u32, entry: Entry) {
-        drop(entry.watch);
+    /// As for [`UmemReg::dereg`].
+    pub(super) unsafe fn destroy_entry(&self, slot: u32, entry: CacheEntry) {
+        drop(entry.notifier);
         // SAFETY: The caller vouches for the work requests.
-        let end = |registration: Registration| unsafe { registration.end(&self.domain) };
-        if entry.registration.map_or(Ok(()), end).is_err() {
+        let dereg = |mut reg: UmemReg| unsafe { reg.dereg(&self.domain) };
+        if entry.reg.map_or(Ok(()), dereg).is_err() {
             self.leaked.set(true);
         }
         drop((entry.pins, entry.invalidation));
-        let mut ledger = self.ledger.lock();
-        ledger.free(slot);
-        ledger.counts.ended += 1;
+        let mut state = self.state.lock();
+        state.free(slot);
+        state.counts.ended += 1;
     }
 }

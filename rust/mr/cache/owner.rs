@@ -4,19 +4,16 @@
 
 mod release;
 
-pub(crate) use super::ledger::Grant;
-
 use super::{
     holds::Holds,
-    index::{Query, Request},
-    ledger::{KeyMemory, Ledger},
-    miss::Made,
+    query::{LeaseKey, LeaseRequest},
+    state::{CacheState, KeyMemory, RawLease},
     CacheInner, CacheRange,
 };
 use crate::{
-    mr::lasting::{
-        registration::{Registration, Target},
-        transfer::Transfers,
+    mr::{
+        transfers::Transfers,
+        umem_reg::{RegParams, UmemReg},
     },
     object::{Handle, Kind, Node, NodeBuilder, Resource},
     sys::{addr_range::AddrRange, address_space::MmId, context, work::DelayedWork},
@@ -33,10 +30,10 @@ use kernel::{
 use release::REVOCABLE;
 
 /// Why an attempt under the lock gave no lease.
-enum Snag {
+enum LookupError {
     Absent,
     /// The owner's table must grow beyond this capacity first.
-    Cramped(usize),
+    TableFull(usize),
     Closed,
 }
 
@@ -45,7 +42,7 @@ pub(crate) struct CacheOwnerInner {
     pub(super) node: Arc<Node>,
     pub(super) cache: Arc<CacheInner>,
     /// `None` once the owner is released.
-    held: LockedBy<Option<Holds>, Ledger>,
+    held: LockedBy<Option<Holds>, CacheState>,
     /// Calls the callbacks of releases.
     pub(super) callback_job: DelayedWork,
     #[pin]
@@ -58,7 +55,7 @@ impl CacheOwnerInner {
             try_pin_init!(Self {
                 node,
                 cache: cache.clone(),
-                held: LockedBy::new(&cache.ledger, Some(Holds::new()?)),
+                held: LockedBy::new(&cache.state, Some(Holds::new()?)),
                 callback_job: DelayedWork::on(cache.node.owner().threads().callbacks())?,
                 transfers <- Transfers::new(),
             })
@@ -71,37 +68,46 @@ impl CacheOwnerInner {
     }
 
     #[inline(always)]
-    fn query(&self, range: CacheRange, flags: u32) -> Result<Query> {
+    fn query(&self, range: CacheRange, flags: u32) -> Result<LeaseKey> {
         let query = range.query(flags)?;
         self.node.is_live().then_some(query).ok_or(ENODEV)
     }
 
     /// Counts one more lease on `slot`, and returns whether that makes a new hold.
     #[inline(always)]
-    fn hold(&self, ledger: &mut Ledger, slot: u32) -> Result<bool, Snag> {
-        let held = self.held.access_mut(ledger).as_mut().ok_or(Snag::Closed)?;
-        held.add(slot).ok_or_else(|| Snag::Cramped(held.capacity()))
+    fn hold(&self, state: &mut CacheState, slot: u32) -> Result<bool, LookupError> {
+        let held = self
+            .held
+            .access_mut(state)
+            .as_mut()
+            .ok_or(LookupError::Closed)?;
+        held.add(slot)
+            .ok_or_else(|| LookupError::TableFull(held.capacity()))
     }
 
     fn share(
         &self,
-        ledger: &mut Ledger,
+        state: &mut CacheState,
         slot: Option<u32>,
         part: AddrRange,
-    ) -> Result<Grant, Snag> {
-        let slot = slot.ok_or(Snag::Absent)?;
-        let first = self.hold(ledger, slot)?;
-        let found = ledger.enter(slot, first).ok_or(Snag::Absent)?;
-        Ok(found.grant(slot, Some(part)))
+    ) -> Result<RawLease, LookupError> {
+        let slot = slot.ok_or(LookupError::Absent)?;
+        let first = self.hold(state, slot)?;
+        let found = state.slots.acquire(slot, first.into());
+        Ok(RawLease::new(
+            slot,
+            found.ok_or(LookupError::Absent)?,
+            Some(part),
+        ))
     }
 
-    fn hit(&self, request: &Request) -> Result<Grant, Snag> {
-        let ledger = &mut *self.cache.ledger.lock();
-        let slot = ledger.find(request, self.node.id(), None);
-        let grant = self.share(ledger, slot, request.range);
-        ledger.counts.hits += u64::from(grant.is_ok());
+    fn hit(&self, request: &LeaseRequest) -> Result<RawLease, LookupError> {
+        let state = &mut *self.cache.state.lock();
+        let slot = state.find(request, self.node.id(), None);
+        let grant = self.share(state, slot, request.range);
+        state.counts.hits += u64::from(grant.is_ok());
         let may_rekey = self.cache.limits.revokes(request.permissions);
-        ledger.counts.misses += u64::from(slot.is_none() && !may_rekey);
+        state.counts.misses += u64::from(slot.is_none() && !may_rekey);
         grant
     }
 
@@ -111,13 +117,13 @@ impl CacheOwnerInner {
         &self,
         range: CacheRange,
         flags: u32,
-        deliver: impl FnOnce(Grant) -> T,
+        deliver: impl FnOnce(RawLease) -> T,
     ) -> Result<T> {
         let query = self.query(range, flags)?;
         if flags & (REMOTE_READ | REMOTE_WRITE) != 0 {
             return self.lease_remote(query.space, query.start, query.len, flags, deliver);
         }
-        self.lease_exact(query, |ledger| ledger.find_local(query), deliver)
+        self.lease_exact(query, |state| state.find_local(query), deliver)
     }
 
     /// Out of line, so that a local lease pays nothing for the owner's check.
@@ -128,15 +134,15 @@ impl CacheOwnerInner {
         start: usize,
         len: usize,
         flags: u32,
-        deliver: impl FnOnce(Grant) -> T,
+        deliver: impl FnOnce(RawLease) -> T,
     ) -> Result<T> {
-        let query = Query {
+        let query = LeaseKey {
             space,
             start,
             len,
             flags,
         };
-        let find = |ledger: &Ledger| ledger.find_lazy(query, self.node.id());
+        let find = |state: &CacheState| state.find_lazy(query, self.node.id());
         self.lease_exact(query, find, deliver)
     }
 
@@ -144,20 +150,20 @@ impl CacheOwnerInner {
     #[inline(always)]
     fn lease_exact<T>(
         &self,
-        query: Query,
-        find: impl FnOnce(&Ledger) -> Option<u32>,
-        deliver: impl FnOnce(Grant) -> T,
+        query: LeaseKey,
+        find: impl FnOnce(&CacheState) -> Option<u32>,
+        deliver: impl FnOnce(RawLease) -> T,
     ) -> Result<T> {
-        let mut ledger = self.cache.ledger.lock();
-        if let Some(slot) = find(&ledger) {
-            let first = self.hold(&mut ledger, slot).ok();
-            if let Some(found) = first.and_then(|first| ledger.enter(slot, first)) {
-                let grant = found.grant(slot, None);
-                ledger.counts.hits = ledger.counts.hits.wrapping_add(1);
+        let mut state = self.cache.state.lock();
+        if let Some(slot) = find(&state) {
+            let first = self.hold(&mut state, slot).ok();
+            if let Some(found) = first.and_then(|first| state.slots.acquire(slot, first.into())) {
+                let grant = RawLease::new(slot, found, None);
+                state.counts.hits = state.counts.hits.wrapping_add(1);
                 return Ok(deliver(grant));
             }
         }
-        drop(ledger);
+        drop(state);
         self.persist(query.space, query.start, query.len, query.flags, deliver)
     }
 
@@ -170,9 +176,9 @@ impl CacheOwnerInner {
         start: usize,
         len: usize,
         flags: u32,
-        deliver: impl FnOnce(Grant) -> T,
+        deliver: impl FnOnce(RawLease) -> T,
     ) -> Result<T> {
-        let request = Request::new(Query {
+        let request = LeaseRequest::new(LeaseKey {
             space,
             start,
             len,
@@ -181,17 +187,17 @@ impl CacheOwnerInner {
         Ok(deliver(self.marked(self.obtain(&request)?, &request)))
     }
 
-    fn marked(&self, mut grant: Grant, request: &Request) -> Grant {
+    fn marked(&self, mut grant: RawLease, request: &LeaseRequest) -> RawLease {
         if self.cache.limits.revokes(request.permissions) {
             grant.serial |= REVOCABLE;
         }
         grant
     }
 
-    fn obtain(&self, request: &Request) -> Result<Grant> {
+    fn obtain(&self, request: &LeaseRequest) -> Result<RawLease> {
         loop {
             let found = match self.hit(request) {
-                Err(Snag::Absent) if self.cache.limits.revokes(request.permissions) => {
+                Err(LookupError::Absent) if self.cache.limits.revokes(request.permissions) => {
                     self.node.may_wait()?;
                     self.rekey(request, KeyMemory::new(GFP_KERNEL)?)
                 }
@@ -199,9 +205,11 @@ impl CacheOwnerInner {
             };
             match found {
                 Ok(grant) => return Ok(grant),
-                Err(Snag::Absent) => return self.node.may_wait().and_then(|()| self.miss(request)),
-                Err(Snag::Cramped(capacity)) => self.grow(capacity)?,
-                Err(Snag::Closed) => return Err(ENODEV),
+                Err(LookupError::Absent) => {
+                    return self.node.may_wait().and_then(|()| self.miss(request))
+                }
+                Err(LookupError::TableFull(capacity)) => self.grow(capacity)?,
+                Err(LookupError::Closed) => return Err(ENODEV),
             }
         }
     }
@@ -209,75 +217,75 @@ impl CacheOwnerInner {
     fn grow(&self, capacity: usize) -> Result {
         context::may_wait()?;
         let mut larger = Holds::spare(capacity)?;
-        let mut ledger = self.cache.ledger.lock();
-        let held = self.held.access_mut(&mut ledger).as_mut();
+        let mut state = self.cache.state.lock();
+        let held = self.held.access_mut(&mut state).as_mut();
         held.ok_or(ENODEV).map(|held| held.grow_into(&mut larger))
     }
 
     /// Gives a cached entry whose last key is dead a fresh one. Sleeps.
     ///
     /// If that fails, the entry goes, and a miss has to find out why.
-    fn rekey(&self, request: &Request, memory: KeyMemory) -> Result<Grant, Snag> {
-        let _guard = self.node.enter().map_err(|_| Snag::Closed)?;
+    fn rekey(&self, request: &LeaseRequest, memory: KeyMemory) -> Result<RawLease, LookupError> {
+        let _guard = self.node.enter().map_err(|_| LookupError::Closed)?;
         let cache = &self.cache;
         cache.run_lent();
-        let mut ledger = cache.ledger.lock();
+        let mut state = cache.state.lock();
         let slot = loop {
-            match ledger.find_invalid(request) {
+            match state.find_invalid(request) {
                 Some(slot) => break slot,
                 // That ends sooner than a second entry could be made.
-                None if ledger.is_invalidating(request) => cache.key_changed.wait(&mut ledger),
+                None if state.is_invalidating(request) => cache.key_changed.wait(&mut state),
                 None => {
-                    ledger.counts.misses += 1;
-                    return Err(Snag::Absent);
+                    state.counts.misses += 1;
+                    return Err(LookupError::Absent);
                 }
             }
         };
-        self.hold(&mut ledger, slot)?;
-        let (mut registration, permissions) = ledger.begin_rekey(slot).ok_or(Snag::Absent)?;
-        drop(ledger);
-        let rekey = |registration: &mut Registration| {
+        self.hold(&mut state, slot)?;
+        let (mut reg, permissions) = state.begin_rekey(slot).ok_or(LookupError::Absent)?;
+        drop(state);
+        let rekey = |reg: &mut UmemReg| {
             // SAFETY: The cache ends all its entries when it is released, before the domain is.
-            let target = unsafe { Target::new(&cache.domain, permissions, false) }?;
+            let params = unsafe { RegParams::new(&cache.domain, permissions, false) }?;
             // SAFETY: The slot was idle, with its last key invalidated, and these are its rights.
-            unsafe { target.rekey(registration, cache.queue()?.arc()) }
+            unsafe { params.rekey(reg, cache.queue()?.arc()) }
         };
-        let rekeyed = rekey(&mut registration);
+        let rekeyed = rekey(&mut reg);
 
-        let mut ledger = cache.ledger.lock();
-        ledger.restore(slot, registration);
+        let mut state = cache.state.lock();
+        state.restore(slot, reg);
         if rekeyed.is_ok() {
-            ledger.counts.hits += 1;
-            let grant = ledger.issue_key(slot, request, self.node.id(), memory);
-            return grant.ok_or(Snag::Absent);
+            state.counts.hits += 1;
+            let grant = state.issue_key(slot, request, self.node.id(), memory);
+            return grant.ok_or(LookupError::Absent);
         }
-        ledger.counts.misses += 1;
-        ledger.queue_destruction(slot);
-        if let Some(held) = self.held.access_mut(&mut ledger) {
+        state.counts.misses += 1;
+        state.queue_destruction(slot);
+        if let Some(held) = self.held.access_mut(&mut state) {
             held.take(slot);
         }
-        ledger.leave(slot);
+        state.slots.release(slot);
         // Nobody was given the key, so a failure concerns only a later flush.
-        let _ = cache.destroy_queued(ledger, slot);
-        Err(Snag::Absent)
+        let _ = cache.destroy_queued(state, slot);
+        Err(LookupError::Absent)
     }
 
-    fn miss(&self, request: &Request) -> Result<Grant> {
+    fn miss(&self, request: &LeaseRequest) -> Result<RawLease> {
         let _guard = self.node.enter()?;
-        let is_remote = request.permissions.remote() != 0;
+        let is_remote = request.permissions.is_remote();
         let memory = is_remote.then(|| KeyMemory::new(GFP_KERNEL)).transpose()?;
         // SAFETY: The cache outlasts its owner's gate, and every path below publishes or ends it.
-        let Made { slot, entry, seed } = unsafe { CacheInner::make(&self.cache, request) }?;
+        let (slot, entry) = unsafe { CacheInner::make(&self.cache, request) }?;
         let error = loop {
-            let mut ledger = self.cache.ledger.lock();
-            let held = self.hold(&mut ledger, slot);
+            let mut state = self.cache.state.lock();
+            let held = self.hold(&mut state, slot);
             if held.is_ok() {
-                let grant = ledger.publish(slot, entry, seed);
-                let issue = |memory| ledger.issue_key(slot, request, self.node.id(), memory);
+                let grant = state.publish(slot, entry);
+                let issue = |memory| state.issue_key(slot, request, self.node.id(), memory);
                 return memory.map_or(grant, issue).ok_or(EINVAL);
             }
-            drop(ledger);
-            let Err(Snag::Cramped(capacity)) = held else {
+            drop(state);
+            let Err(LookupError::TableFull(capacity)) = held else {
                 break ENODEV;
             };
             if let Err(error) = self.grow(capacity) {
@@ -285,26 +293,26 @@ impl CacheOwnerInner {
             }
         };
         // SAFETY: Nobody has seen the keys.
-        unsafe { self.cache.end(slot, entry) };
+        unsafe { self.cache.destroy_entry(slot, entry) };
         Err(error)
     }
 
-    pub(crate) fn find(&self, range: CacheRange, flags: u32) -> Result<Grant> {
-        let request = &Request::new(self.query(range, flags)?)?;
-        let ledger = &mut *self.cache.ledger.lock();
-        let held = self.held.access(ledger).as_ref().ok_or(ENODEV)?;
-        let slot = ledger.find(request, self.node.id(), Some(held));
-        self.share(ledger, slot, request.range)
+    pub(crate) fn find(&self, range: CacheRange, flags: u32) -> Result<RawLease> {
+        let request = &LeaseRequest::new(self.query(range, flags)?)?;
+        let state = &mut *self.cache.state.lock();
+        let held = self.held.access(state).as_ref().ok_or(ENODEV)?;
+        let slot = state.find(request, self.node.id(), Some(held));
+        self.share(state, slot, request.range)
             .map(|grant| self.marked(grant, request))
-            .map_err(|snag| match snag {
-                Snag::Closed => ENODEV,
-                Snag::Absent | Snag::Cramped(_) => ENOENT,
+            .map_err(|error| match error {
+                LookupError::Closed => ENODEV,
+                LookupError::Absent | LookupError::TableFull(_) => ENOENT,
             })
     }
 
     pub(crate) fn is_stale(&self, slot: u32, serial: u64) -> bool {
         let serial = serial & !REVOCABLE;
-        !self.node.is_live() || self.cache.ledger.lock().is_cached(slot, serial) != Some(true)
+        !self.node.is_live() || self.cache.state.lock().is_cached(slot, serial) != Some(true)
     }
 
     fn end_holds(&self) {
@@ -313,14 +321,14 @@ impl CacheOwnerInner {
         let mut place = 0;
         loop {
             might_sleep();
-            let mut ledger = self.cache.ledger.lock();
-            let held = self.held.access_mut(&mut ledger);
+            let mut state = self.cache.state.lock();
+            let held = self.held.access_mut(&mut state);
             let Some(holds) = held.as_mut().filter(|holds| !holds.is_empty()) else {
                 let _emptied = held.take();
-                return self.cache.wake_reaper(ledger);
+                return self.cache.wake_reaper(state);
             };
             match holds.end_at(place) {
-                Some(slot) => _ = ledger.leave(slot),
+                Some(slot) => _ = state.slots.release(slot),
                 None => place = place.wrapping_add(1),
             }
         }
@@ -337,8 +345,8 @@ impl Resource for CacheOwnerInner {
     }
 
     fn try_close(&self) -> bool {
-        let mut ledger = self.cache.ledger.lock();
-        let held = self.held.access_mut(&mut ledger);
+        let mut state = self.cache.state.lock();
+        let held = self.held.access_mut(&mut state);
         if !held.as_ref().is_none_or(Holds::is_empty) || !self.node.active().try_close() {
             return false;
         }

@@ -7,103 +7,22 @@
 //! revocation waits for an eviction. Whoever waits for a destruction that is only queued runs it.
 
 use super::{
-    ledger::{KeyState, Ledger, Revocations},
+    state::{CacheState, KeyState, Revocations},
     CacheInner,
 };
-use crate::{
-    mr::reg_qp::{RegOwner, RegRequest},
-    sys::{
-        flags_lock::FlagsGuard,
-        work::{DelayedWork, Workqueue},
-    },
-    verbs::wr::SendWr,
-};
-use kernel::{prelude::*, sync::Arc, task::might_sleep};
-
-/// An entry's request to invalidate its key. It is made with the entry, and reused for each key.
-pub(super) struct Invalidation {
-    request: RegRequest,
-    cache: Arc<CacheInner>,
-    slot: u32,
-}
-
-impl Invalidation {
-    pub(super) fn new(cache: &Arc<CacheInner>, slot: u32) -> Result<KBox<Self>> {
-        let (request, cache) = (RegRequest::new(), cache.clone());
-        let this = Self {
-            request,
-            cache,
-            slot,
-        };
-        Ok(KBox::new(this, GFP_KERNEL)?)
-    }
-}
-
-impl RegOwner for Invalidation {
-    fn request(&mut self) -> &mut RegRequest {
-        &mut self.request
-    }
-
-    fn done(this: KBox<Self>, outcome: Result) {
-        let (cache, slot) = (this.cache.clone(), this.slot);
-        let mut ledger = cache.ledger.lock();
-        if let Some(entry) = ledger.entry(slot) {
-            entry.invalidation = Some(this);
-        }
-        match outcome {
-            // SAFETY: This is the outcome of the request that `start_invalidation` made.
-            Ok(()) => unsafe { cache.end_invalidation(ledger, slot) },
-            Err(_) => cache.destroy_later(ledger, slot),
-        }
-    }
-}
-
-/// The jobs that destroy MRs for callers that cannot sleep.
-pub(super) struct DeregJobs {
-    /// Writeback may wait for it.
-    fast_reg: DelayedWork,
-    /// The provider unpins the pages in the same verb, and so waits for page locks.
-    user: DelayedWork,
-}
-
-impl DeregJobs {
-    pub(super) fn new() -> Result<Self> {
-        Ok(Self {
-            fast_reg: DelayedWork::new(Workqueue::Teardown)?,
-            user: DelayedWork::new(Workqueue::Background)?,
-        })
-    }
-
-    pub(super) fn start(&self, cache: &Arc<CacheInner>) -> Result {
-        self.fast_reg
-            .start(cache, |cache| cache.destroy_all_queued(false))?;
-        self.user
-            .start(cache, |cache| cache.destroy_all_queued(true))
-    }
-
-    pub(super) fn stop(&self) {
-        self.fast_reg.stop();
-        self.user.stop();
-    }
-
-    fn job(&self, pinned_by_provider: bool) -> &DelayedWork {
-        match pinned_by_provider {
-            true => &self.user,
-            false => &self.fast_reg,
-        }
-    }
-}
+use crate::{sys::flags_lock::FlagsGuard, verbs::wr::SendWr};
+use kernel::{prelude::*, task::might_sleep};
 
 impl CacheInner {
-    fn destroy_all_queued(&self, pinned_by_provider: bool) {
+    pub(super) fn destroy_all_queued(&self, is_user_mr: bool) {
         loop {
             might_sleep();
-            let ledger = self.ledger.lock();
-            let Some(slot) = ledger.oldest_queued(pinned_by_provider) else {
+            let state = self.state.lock();
+            let Some(slot) = state.oldest_queued(is_user_mr) else {
                 return;
             };
             // A failure is logged, counted, and given to the release's callback.
-            let _ = self.destroy_queued(ledger, slot);
+            let _ = self.destroy_queued(state, slot);
         }
     }
 
@@ -116,29 +35,29 @@ impl CacheInner {
             // SAFETY: The key's hold keeps the MR until the revocation is ended below.
             unsafe { queue.arc().run(SendWr::invalidate(rkey), 0) }.is_ok()
         });
-        let mut ledger = self.ledger.lock();
+        let mut state = self.state.lock();
         if invalidated {
             // SAFETY: The request above had the slot's key, and succeeded.
-            unsafe { self.end_invalidation(ledger, slot) };
+            unsafe { self.end_invalidation(state, slot) };
             return Ok(());
         }
-        ledger.queue_destruction(slot);
-        self.destroy_queued(ledger, slot)
+        state.queue_destruction(slot);
+        self.destroy_queued(state, slot)
     }
 
     /// Like [`CacheInner::invalidate`], in any context.
     pub(super) fn start_invalidation(
         &self,
-        mut ledger: FlagsGuard<'_, Ledger>,
+        mut state: FlagsGuard<'_, CacheState>,
         slot: u32,
         rkey: u32,
     ) {
-        let entry = ledger.entry(slot);
+        let entry = state.entry(slot);
         let invalidation = entry.and_then(|entry| entry.invalidation.take());
-        drop(ledger);
+        drop(state);
         let queue = self.tools.lock().queue.clone();
         let (Some(invalidation), Some(queue)) = (invalidation, queue) else {
-            return self.destroy_later(self.ledger.lock(), slot);
+            return self.destroy_later(self.state.lock(), slot);
         };
         let request = SendWr::invalidate(rkey);
         // SAFETY: The key's hold keeps the MR until `Invalidation::done` is called.
@@ -146,77 +65,84 @@ impl CacheInner {
     }
 
     /// Has the MR of a slot that is held destroyed in the background. Any context.
-    pub(super) fn destroy_later(&self, mut ledger: FlagsGuard<'_, Ledger>, slot: u32) {
-        ledger.queue_destruction(slot);
-        let entry = ledger.entry(slot);
-        let pinned_by_provider = entry.is_some_and(|entry| entry.is_pinned_by_provider());
-        drop(ledger);
-        self.dereg_jobs.job(pinned_by_provider).schedule();
+    pub(super) fn destroy_later(&self, mut state: FlagsGuard<'_, CacheState>, slot: u32) {
+        state.queue_destruction(slot);
+        let is_user_mr = state.slots.get(slot).is_some_and(|slot| slot.is_user_mr);
+        drop(state);
+        if is_user_mr {
+            self.user_dereg_work.schedule();
+        } else {
+            self.dereg_work.schedule();
+        }
         self.key_changed.notify_all();
     }
 
     /// Destroys the MR of `slot`, if its key is [`KeyState::Queued`]. Sleeps.
     ///
     /// Fails with `ENOTRECOVERABLE`.
-    pub(super) fn destroy_queued(&self, mut ledger: FlagsGuard<'_, Ledger>, slot: u32) -> Result {
-        let Some(mut registration) = ledger.begin_destruction(slot) else {
+    pub(super) fn destroy_queued(
+        &self,
+        mut state: FlagsGuard<'_, CacheState>,
+        slot: u32,
+    ) -> Result {
+        let Some(mut reg) = state.begin_destruction(slot) else {
             return Ok(());
         };
-        drop(ledger);
+        drop(state);
         // SAFETY: Our own request has ended. The slot has no lease, or its owner is being released
         // and has settled its transfers.
-        let outcome = unsafe { registration.destroy_mr(&self.domain) };
+        let outcome = unsafe { reg.dereg(&self.domain) };
         if outcome.is_err() {
             self.leaked.set(true);
         }
-        let mut ledger = self.ledger.lock();
-        ledger.restore(slot, registration);
-        self.end_revocation(ledger, slot, outcome);
+        let mut state = self.state.lock();
+        state.restore(slot, reg);
+        self.end_revocation(state, slot, outcome);
         outcome
     }
 
     /// # Safety
     ///
     /// The device has completed our own invalidation of the slot's present key.
-    unsafe fn end_invalidation(&self, mut ledger: FlagsGuard<'_, Ledger>, slot: u32) {
-        if let Some(registration) = ledger.entry(slot).and_then(|it| it.registration.as_mut()) {
+    pub(super) unsafe fn end_invalidation(&self, mut state: FlagsGuard<'_, CacheState>, slot: u32) {
+        if let Some(reg) = state.entry(slot).and_then(|it| it.reg.as_mut()) {
             // SAFETY: The slot has had no other key since, because the key held it.
-            unsafe { registration.set_invalidated() };
+            unsafe { reg.set_invalidated() };
         }
-        self.end_revocation(ledger, slot, Ok(()));
+        self.end_revocation(state, slot, Ok(()));
     }
 
-    fn end_revocation(&self, mut ledger: FlagsGuard<'_, Ledger>, slot: u32, outcome: Result) {
-        let owner = ledger.end_revocation(slot, outcome);
-        self.wake_reaper(ledger);
+    fn end_revocation(&self, mut state: FlagsGuard<'_, CacheState>, slot: u32, outcome: Result) {
+        let callback_work = state.end_revocation(slot, outcome);
+        self.wake_reaper(state);
         self.key_changed.notify_all();
-        if let Some(owner) = owner {
-            owner.callback_job.schedule();
+        if let Some(work) = callback_work {
+            work.schedule();
         }
     }
 
     /// Returns once `pending` names no slot. Each that it names has a key that is on its way out.
-    pub(super) fn wait_for_keys(&self, pending: impl Fn(&Ledger) -> Option<u32>) {
+    pub(super) fn wait_for_keys(&self, pending: impl Fn(&CacheState) -> Option<u32>) {
         let mut has_run = None;
         loop {
             might_sleep();
-            let mut ledger = self.ledger.lock();
-            let Some(slot) = pending(&ledger) else {
+            let mut state = self.state.lock();
+            let Some(slot) = pending(&state) else {
                 return;
             };
-            match ledger.key_state(slot) {
+            match state.key_state(slot) {
                 // The caller learns of a failure from `leaked`.
-                Some(KeyState::Queued) => _ = self.destroy_queued(ledger, slot),
+                Some(KeyState::Queued) => _ = self.destroy_queued(state, slot),
                 // The slot is doomed, and its key dies with its entry.
                 Some(KeyState::Lazy | KeyState::Leased) => {
-                    drop(ledger);
+                    drop(state);
                     self.reap();
                 }
                 Some(KeyState::Invalidating) if has_run.replace(slot) != Some(slot) => {
-                    drop(ledger);
+                    drop(state);
                     self.run_lent();
                 }
-                _ => self.key_changed.wait(&mut ledger),
+                _ => self.key_changed.wait(&mut state),
             }
         }
     }
@@ -231,8 +157,8 @@ impl CacheInner {
 
     /// Returns once those of `which` that began before the call have ended. Sleeps.
     pub(super) fn wait_for_revocations(&self, which: Revocations) {
-        let started = self.ledger.lock().revocations_started();
-        self.wait_for_keys(|ledger| ledger.oldest_revocation(which, started));
+        let started = self.state.lock().revocations_started();
+        self.wait_for_keys(|state| state.oldest_revocation(which, started));
     }
 
     /// Kills every remote key of an owner that is being released, leased or not. Sleeps.
@@ -242,15 +168,15 @@ impl CacheInner {
         let mut from = 0;
         loop {
             might_sleep();
-            let mut ledger = self.ledger.lock();
-            let Some((serial, slot)) = ledger.live_key(owner, from) else {
+            let mut state = self.state.lock();
+            let Some((serial, slot)) = state.live_key(owner, from) else {
                 break;
             };
             from = serial.wrapping_add(1);
-            ledger.take_key_away(slot, owner);
+            state.take_key_away(slot, owner);
             // A later release or flush learns of a failure from `leaked`.
-            let _ = self.destroy_queued(ledger, slot);
+            let _ = self.destroy_queued(state, slot);
         }
-        self.wait_for_keys(|ledger| Some(ledger.live_key(owner, 0)?.1));
+        self.wait_for_keys(|state| Some(state.live_key(owner, 0)?.1));
     }
 }

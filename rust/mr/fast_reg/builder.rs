@@ -3,8 +3,9 @@
 //! Making a pool.
 
 use super::{
-    stock::{Class, Commons, Features, MrStock},
-    FastRegInner, FastRegPool, Shelves,
+    inner::{FastRegInner, FreeLists},
+    mr::{Features, MrOps, PoolShared, SizeClass},
+    FastRegPool,
 };
 use crate::{
     mr::cursor::Shape,
@@ -12,7 +13,7 @@ use crate::{
     pool::{Pool, PoolLimits},
     sys::{log::log_err, timeout::TIMEOUTS},
     verbs::{
-        domain::{Domain, DomainInner},
+        domain::DomainInner,
         mr::{is_possible, MrCaps, SgTable},
     },
 };
@@ -42,13 +43,6 @@ pub struct FastRegBuilder<'a> {
     gaps: bool,
     integrity: bool,
     lazy_remote: bool,
-}
-
-impl FastRegPool {
-    /// Starts on a pool in `domain`, of 16 to 1,024 MRs with 256 pages each.
-    pub fn builder(domain: &Domain) -> FastRegBuilder<'_> {
-        FastRegBuilder::new(domain.0.arc())
-    }
 }
 
 impl<'a> FastRegBuilder<'a> {
@@ -153,16 +147,16 @@ impl<'a> FastRegBuilder<'a> {
             try_pin_init!(FastRegInner {
                 node,
                 // Last, since only `release` can undo it.
-                shelves: this.shelves(node.clone(), shape, limits, features)?,
+                free_lists: this.free_lists(node.clone(), shape, limits, features)?,
             })
         };
         let observers = &self.domain.observers;
         NodeBuilder::under(self.domain.node())
             .create(init, |pool| {
-                let commons = &pool.shelves.largest.class().commons;
-                commons.revoker.start(pool, |pool| pool.run_revocations())?;
-                commons.revoked_work.start(pool, |pool| {
-                    pool.node.callback(|| pool.commons().run_callbacks())
+                let shared = &pool.free_lists.largest.class().shared;
+                shared.revoker.start(pool, |pool| pool.run_revocations())?;
+                shared.revoked_work.start(pool, |pool| {
+                    pool.node.callback(|| pool.shared().run_callbacks())
                 })?;
                 observers.add(pool.node.id(), pool.clone())
             })
@@ -221,20 +215,20 @@ impl<'a> FastRegBuilder<'a> {
     }
 
     /// Runs inside the domain's gate.
-    fn shelves(
+    fn free_lists(
         &self,
         node: Arc<Node>,
         shape: Shape,
         limits: PoolLimits,
         features: Features,
-    ) -> Result<Shelves> {
-        let commons = Commons::new(node.id(), self.domain.clone(), shape, features)?;
-        let class = |pages| Class {
-            commons: commons.clone(),
+    ) -> Result<FreeLists> {
+        let shared = PoolShared::new(node.id(), self.domain.clone(), shape, features)?;
+        let class = |pages| SizeClass {
+            shared: shared.clone(),
             shape: Shape { pages, ..shape },
             reserve: None,
         };
-        let engine = Pool::new(MrStock { node }, limits)?;
+        let engine = Pool::new(MrOps { node }, limits)?;
         let engine = ScopeGuard::new_with_data(engine, |engine| engine.release());
         let largest = engine.add_free_list(class(shape.pages), limits.min, None)?;
 
@@ -244,7 +238,7 @@ impl<'a> FastRegBuilder<'a> {
             smaller.push(engine.add_free_list(class(pages), 0, None)?, GFP_KERNEL)?;
             above = pages;
         }
-        Ok(Shelves {
+        Ok(FreeLists {
             engine: engine.dismiss(),
             largest,
             largest_small: smaller

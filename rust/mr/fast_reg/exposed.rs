@@ -3,23 +3,22 @@
 //! Memory that a peer can reach, on ibal's own queues.
 
 use super::{
-    mapped::Mapped,
-    set::MrSet,
-    transfer::{end, mapped_for_another_use, Failed, Outcome},
+    chain::MrChain,
+    outcome::{end, Outcome},
 };
 use crate::{
+    mr::failed::Failed,
     sys::{callback::Callback, context, log::log_err},
     verbs::{
-        buffer::Buffer,
-        queue::{Queue, Received, Refused, SqReservation, WrChain},
-        wr::{Remote, SendWr, WorkCompletion},
+        queue::{Received, Refused, SqReservation, WrChain},
+        wr::WorkCompletion,
     },
 };
 use core::mem::ManuallyDrop;
-use kernel::{dma::DataDirection, prelude::*};
+use kernel::prelude::*;
 
 struct Parts<M> {
-    mrs: MrSet,
+    mrs: MrChain,
     memory: M,
     /// Kept from the start, so that a full queue can never hold up an invalidation.
     room: SqReservation,
@@ -33,75 +32,17 @@ struct Parts<M> {
 /// That is leaked only if an allocation fails while the queue or the pool is being torn down.
 pub struct Exposed<M: Send + 'static>(ManuallyDrop<Parts<M>>);
 
-impl Queue {
-    /// Registers `mapped` for the peer, and sends `message`, with one doorbell and one completion.
-    ///
-    /// `message` carries [`Mapped::remotes`] to the peer, whose answer may come before `done` is
-    /// called. Any context. This takes one send-queue slot, and up to three for each MR, of which
-    /// one stays taken for the invalidation. It is refused, and fails, like [`Queue::read_into`].
-    pub fn send_exposing<M: Send + 'static>(
-        &self,
-        mut mapped: Mapped<M>,
-        message: Buffer,
-        done: impl FnOnce(Result<Exposed<M>, Failed<M>>, Buffer) + Send + 'static,
-    ) -> Result<(), Refused<(Mapped<M>, Buffer)>> {
-        let (queue, mrs) = (self.0.arc(), &mut mapped.mrs.0);
-        let mut prepare = || {
-            if !mapped.access.is_for_peers() {
-                return Err(mapped_for_another_use());
-            }
-            self.check_kind(false)?;
-            let requests = mrs.registration_count().saturating_add(1);
-            let (ticket, room) = queue.reserve_send_and_more(requests, mrs.count() as u32)?;
-            // SAFETY: The closure drops the mapping before the message, and before the queue stops.
-            let mapping = unsafe { self.map(&message, message.size(), DataDirection::ToDevice) }?;
-            mrs.bind(queue)?;
-            Ok((mapping, ticket, room))
-        };
-        let ((mapping, segment), ticket, room) = match prepare() {
-            Ok(prepared) => prepared,
-            Err(error) => return Err(Refused::new(error, (mapped, message))),
-        };
-        let mut chain = WrChain::new();
-        // SAFETY: These are the requests that were reserved, and the closure keeps what they name.
-        let mut push = |request| unsafe { ticket.push(&mut chain, request) };
-        let epoch = ticket.next_epoch();
-        mrs.registrations(&mut push);
-        push(SendWr::send(segment, None));
-
-        let (mrs, memory) = (mapped.mrs.into_bound(), mapped.memory);
-        let complete = move |completion: &WorkCompletion| {
-            drop(mapping);
-            let outcome = match completion.status() {
-                Ok(()) => {
-                    // SAFETY: The send came after the registrations, and has completed.
-                    unsafe { mrs.registered() };
-                    Ok(Exposed(ManuallyDrop::new(Parts {
-                        mrs,
-                        memory,
-                        room,
-                        epoch,
-                    })))
-                }
-                // SAFETY: This is the completion of the chain, and a failure may sleep.
-                Err(_) => Err(unsafe { end(mrs, completion, |_| false) }.failure(memory)),
-            };
-            done(outcome, message);
-        };
-        // SAFETY: The closure owns all that the chain names.
-        unsafe { ticket.post_chain(&mut chain, complete) };
-        Ok(())
-    }
-}
-
-impl<M> Mapped<M> {
-    /// What the peer needs to reach the memory: an address and key, and a length, for each MR.
-    pub fn remotes(&self) -> impl Iterator<Item = (Remote, u32)> + '_ {
-        self.mrs.0.iter().map(|mr| mr.remote())
-    }
-}
-
 impl<M: Send + 'static> Exposed<M> {
+    /// `room` has a slot for each MR, and `epoch` began after they were bound to its queue.
+    pub(crate) fn new(mrs: MrChain, memory: M, room: SqReservation, epoch: u64) -> Self {
+        Self(ManuallyDrop::new(Parts {
+            mrs,
+            memory,
+            room,
+            epoch,
+        }))
+    }
+
     fn into_parts(self) -> Parts<M> {
         // SAFETY: `self` is forgotten, so the parts are taken once.
         unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).0) }
@@ -132,7 +73,7 @@ impl<M: Send + 'static> Exposed<M> {
 
     /// Invalidates the keys that are still valid, with one chain, and gives the memory to `done`.
     ///
-    /// Any context. `done` runs where the closures of the [`Queue`] do, or within this call if no
+    /// Any context. `done` runs where the closures of the [`Queue`](crate::Queue) do, or within this call if no
     /// key is left. It is refused only with `ENODEV`, once the queue or the pool is torn down:
     /// revoke it then.
     pub fn finish(
@@ -175,11 +116,7 @@ impl<M: Send + 'static> Exposed<M> {
     /// Fails with `EIO`, without the memory, if the device refuses. In an interrupt it does what a
     /// drop does, and fails with `EDEADLK`.
     pub fn revoke(self) -> Result<M, Failed<M>> {
-        context::may_wait().map_err(|error| Failed {
-            error,
-            memory: None,
-            mismatch: None,
-        })?;
+        context::may_wait().map_err(|error| Failed::new(error, None))?;
         let Parts { mrs, memory, .. } = self.into_parts();
         Outcome::of_revocation(mrs.revoke()).with(memory)
     }

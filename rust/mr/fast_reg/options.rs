@@ -3,11 +3,13 @@
 //! What a mapping is for, and which bytes it covers.
 
 use crate::{
-    mr::cursor::Cursor,
-    sys::log::log_err,
-    verbs::mr::{Memory, LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE},
+    mr::{
+        access::Permissions,
+        cursor::{Cursor, Shape, MAX_LEN},
+    },
+    verbs::mr::Memory,
 };
-use kernel::{dma::DataDirection, prelude::*};
+use kernel::prelude::*;
 
 /// What mapped memory is for. Its MRs get the rights for that and no others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,74 +28,30 @@ pub enum Access {
 }
 
 impl Access {
-    pub(super) fn is_for_peers(self) -> bool {
-        !matches!(self, Self::WriteFrom | Self::ReadInto)
-    }
-}
-
-/// How an MR is registered and DMA-mapped.
-#[derive(Clone, Copy)]
-pub(crate) struct Rights {
-    /// `ib_access_flags`.
-    pub(super) flags: u32,
-    pub(super) direction: DataDirection,
-}
-
-impl Rights {
     #[inline]
-    fn of(access: Access, iwarp: bool) -> Self {
-        Self::from_flags(match access {
-            Access::WriteFrom => 0,
-            Access::ReadInto if !iwarp => LOCAL_WRITE,
-            Access::ReadInto | Access::PeerWrite => LOCAL_WRITE | REMOTE_WRITE,
-            Access::PeerRead => REMOTE_READ,
-            Access::PeerReadWrite => LOCAL_WRITE | REMOTE_WRITE | REMOTE_READ,
-        })
-    }
-
-    /// The rights for a caller's `ib_access_flags`, with those of an iWARP read's `sink` if asked.
-    #[inline]
-    pub(crate) fn checked(flags: u32, sink: bool) -> Result<Self> {
-        let wanted = if sink { flags | REMOTE_WRITE } else { flags };
-        let unknown = flags & !(LOCAL_WRITE | REMOTE_WRITE | REMOTE_READ) != 0;
-        if unknown || wanted & (LOCAL_WRITE | REMOTE_WRITE) == REMOTE_WRITE {
-            return Err(log_err!(
-                EINVAL,
-                "the rights {flags:#x} are unknown, or have remote write without local write"
-            ));
+    fn permissions(self, iwarp: bool) -> Permissions {
+        match self {
+            Self::WriteFrom => Permissions::LOCAL_READ,
+            Self::ReadInto if !iwarp => Permissions::LOCAL_WRITE,
+            Self::ReadInto | Self::PeerWrite => Permissions::REMOTE_WRITE,
+            Self::PeerRead => Permissions::REMOTE_READ,
+            Self::PeerReadWrite => Permissions::REMOTE_READ | Permissions::REMOTE_WRITE,
         }
-        Ok(Self::from_flags(wanted))
     }
 
-    pub(super) fn lets_device_write(self) -> bool {
-        self.flags & LOCAL_WRITE != 0
-    }
-
-    #[inline]
-    fn from_flags(flags: u32) -> Self {
-        let direction = match (flags & LOCAL_WRITE != 0, flags & REMOTE_READ != 0) {
-            (false, _) => DataDirection::ToDevice,
-            (true, false) => DataDirection::FromDevice,
-            (true, true) => DataDirection::Bidirectional,
-        };
-        Self { flags, direction }
+    pub(crate) fn is_for_peers(self) -> bool {
+        !matches!(self, Self::WriteFrom | Self::ReadInto)
     }
 }
 
 /// How to spread memory over a set of MRs.
 #[derive(Clone, Copy)]
-pub(crate) struct Plan {
-    pub(crate) rights: Rights,
+pub(crate) struct MapParams {
+    pub(crate) permissions: Permissions,
     /// Covering only the front of the memory is no error.
     pub(crate) prefix: bool,
     /// The I/O address of the first byte, if ibal is not to choose it.
     pub(crate) address: Option<u64>,
-}
-
-/// Whether a peer can use a key with these `ib_access_flags`.
-#[inline]
-pub(super) fn is_remote(flags: u32) -> bool {
-    flags & (REMOTE_READ | REMOTE_WRITE) != 0
 }
 
 /// How to map memory. An [`Access`] converts to the options for all of the memory.
@@ -151,9 +109,9 @@ impl MapOptions {
     }
 
     #[inline]
-    pub(super) fn plan(&self, iwarp: bool) -> Plan {
-        Plan {
-            rights: Rights::of(self.access, iwarp),
+    pub(super) fn params(&self, iwarp: bool) -> MapParams {
+        MapParams {
+            permissions: self.access.permissions(iwarp),
             prefix: self.prefix,
             address: self.address,
         }
@@ -162,5 +120,27 @@ impl MapOptions {
     #[inline]
     pub(super) fn cursor<'a>(&self, memory: &'a impl Memory) -> Result<Cursor<'a>> {
         Cursor::new(memory.source(), self.offset, self.len)
+    }
+}
+
+/// How many MRs an I/O needs, and how large.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Demand {
+    /// How many MRs.
+    pub count: u32,
+    /// The pages that each must hold; 0 stands for the largest class.
+    pub pages: u32,
+}
+
+impl Demand {
+    /// What it takes to cover all that is left of `cursor` with MRs no larger than `largest`.
+    pub(crate) fn of(mut cursor: Cursor<'_>, largest: Shape) -> Result<Self> {
+        let mut demand = Self { count: 0, pages: 0 };
+        while cursor.left() != 0 {
+            let piece = cursor.take(largest, MAX_LEN, |_| Ok(()))?;
+            demand.count = demand.count.checked_add(1).ok_or(E2BIG)?;
+            demand.pages = demand.pages.max(piece.pages);
+        }
+        Ok(demand)
     }
 }

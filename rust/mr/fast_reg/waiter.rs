@@ -3,9 +3,7 @@
 //! Getting MRs by callback.
 
 use super::{
-    set::{Demand, MrSet},
-    stock::MrStock,
-    FastRegInner, FastRegPool,
+    chain::MrChain, inner::FastRegInner, mr::MrOps, options::Demand, set::MrSet, FastRegPool,
 };
 use crate::{
     object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
@@ -19,35 +17,24 @@ use kernel::{
 };
 
 /// Takes the answer to a request that had to wait.
-pub(crate) trait Available: Send + Sync + 'static {
-    fn available(&self, mrs: Result<MrSet>);
-}
-
-impl<F: Fn(Result<MrSet>) + Send + Sync + 'static> Available for F {
-    fn available(&self, mrs: Result<MrSet>) {
-        self(mrs);
-    }
-}
+type Available = Arc<dyn Fn(Result<MrChain>) + Send + Sync>;
 
 #[pin_data]
 pub(crate) struct MrWaiterInner {
     node: Arc<Node>,
     pool: Arc<FastRegInner>,
     #[pin]
-    handler: SpinLockIrq<Option<Arc<dyn Available>>>,
+    handler: SpinLockIrq<Option<Available>>,
     #[pin]
-    place: Waiter<MrStock>,
+    place: Waiter<MrOps>,
 }
 
 impl MrWaiterInner {
-    pub(crate) fn create(
-        pool: &Handle<FastRegInner>,
-        handler: Arc<dyn Available>,
-    ) -> Result<Handle<Self>> {
+    pub(crate) fn create(pool: &Handle<FastRegInner>, handler: Available) -> Result<Handle<Self>> {
         let init = |node| {
             try_pin_init!(Self {
                 node,
-                place <- Waiter::new(pool.shelves.engine.clone()),
+                place <- Waiter::new(pool.free_lists.engine.clone()),
                 pool: pool.arc().clone(),
                 handler <- new_spinlock_irq!(Some(handler)),
             })
@@ -55,15 +42,15 @@ impl MrWaiterInner {
         NodeBuilder::under(pool.node()).create(init, |_| Ok(()))
     }
 
-    pub(crate) fn get(self: &Arc<Self>, demand: Demand) -> Result<Option<MrSet>> {
+    pub(crate) fn get(self: &Arc<Self>, demand: Demand) -> Result<Option<MrChain>> {
         let _guard = self.node.enter()?;
-        let free_list = self.pool.shelf_for(demand.pages)?;
+        let free_list = self.pool.free_list_for(demand.pages)?;
         // SAFETY: The tree keeps the waiter until `stop` has cancelled or waited out the call.
         let answer = unsafe { Callback::from_c(Self::answer, Arc::as_ptr(self).cast_mut().cast()) };
         // SAFETY: The place is pinned in the waiter's `Arc`.
         let place = unsafe { Pin::new_unchecked(&self.place) };
         let now = place.get_or_call(free_list, demand.count as usize, answer)?;
-        now.map(MrSet::from_batch).transpose()
+        Ok(now.map(MrChain::from_batch))
     }
 
     /// # Safety
@@ -75,13 +62,13 @@ impl MrWaiterInner {
         // There is nothing to collect if `stop` has just withdrawn the request.
         let mrs = this.place.collect().unwrap_or(Err(ENODEV));
         this.node
-            .callback(|| this.tell(mrs.and_then(MrSet::from_batch)));
+            .callback(|| this.tell(mrs.map(MrChain::from_batch)));
     }
 
-    fn tell(&self, mrs: Result<MrSet>) {
+    fn tell(&self, mrs: Result<MrChain>) {
         let handler = self.handler.lock().clone();
         if let Some(handler) = handler {
-            handler.available(mrs);
+            handler(mrs);
         }
     }
 }
@@ -123,6 +110,7 @@ impl MrWaiter {
         pool: &FastRegPool,
         available: impl Fn(Result<MrSet>) + Send + Sync + 'static,
     ) -> Result<Self> {
+        let available = move |mrs: Result<MrChain>| available(mrs.map(MrSet));
         MrWaiterInner::create(&pool.0, Arc::new(available, GFP_KERNEL)?).map(Self)
     }
 
@@ -130,6 +118,6 @@ impl MrWaiter {
     ///
     /// Any context. Fails like [`FastRegPool::get_many`], or with `EBUSY` while a request waits.
     pub fn get(&self, demand: Demand) -> Result<Option<MrSet>> {
-        self.0.arc().get(demand)
+        Ok(self.0.arc().get(demand)?.map(MrSet))
     }
 }

@@ -2,17 +2,20 @@
 
 //! The attributes of an FMR, alone or in a pool.
 
-use super::{async_ops::AsyncOps, setup::Setup, window::Window, Fmr, FmrInner};
+use super::{
+    mr::{AsyncOps, FmrMr, FmrShared},
+    Fmr, FmrInner,
+};
 use crate::{
     mr::{
+        access::Permissions,
         cursor::MAX_LEN,
-        fast_reg::options::Rights,
         reg_qp::{RegQp, Supplied},
     },
     object::{Handle, NodeBuilder, Resource},
     sys::log::log_err,
     verbs::{
-        domain::{Domain, DomainInner},
+        domain::DomainInner,
         mr::{DriverQuirks, MrCaps, LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE},
         queue::Queue,
     },
@@ -36,13 +39,6 @@ pub struct FmrBuilder<'a> {
     max_maps: u32,
     pub(crate) access: u32,
     pub(crate) supplied: Option<Supplied>,
-}
-
-impl Fmr {
-    /// Starts on an FMR in `domain`, for 64 of the CPU's pages and for local reads only.
-    pub fn builder(domain: &Domain) -> FmrBuilder<'_> {
-        FmrBuilder::new(domain.0.arc())
-    }
 }
 
 impl<'a> FmrBuilder<'a> {
@@ -105,47 +101,48 @@ impl<'a> FmrBuilder<'a> {
     /// Fails with `EINVAL` for a setting that makes no sense or is beyond the device, `EOPNOTSUPP`
     /// without fast registration or on iWARP without a queue, `ENOMEM` or `ENODEV`.
     pub fn build(self) -> Result<Fmr> {
-        let (setup, queue) = self.into_setup()?;
-        let setup = &setup;
+        let (shared, queue) = self.into_shared()?;
+        let shared = &shared;
         let init = |node| {
             try_pin_init!(FmrInner {
                 node,
-                setup: setup.clone(),
-                window <- new_spinlock_irq!(None, "ibal::Fmr"),
+                shared: shared.clone(),
+                mr <- new_spinlock_irq!(None, "ibal::Fmr"),
             })
         };
-        let place = NodeBuilder::under(setup.domain.node()).using(queue.node());
+        let place = NodeBuilder::under(shared.domain.node()).using(queue.node());
         let fmr = place.create(init, |fmr| {
-            AsyncOps::open(&fmr.setup, &fmr.node)?;
+            fmr.shared.start_work(&fmr.node)?;
             // SAFETY: `release` drops the window, and comes before the domain's.
-            let window = unsafe { Window::new(&fmr.setup) }?;
-            *fmr.window.lock() = Some(window);
+            let mr = unsafe { FmrMr::new(&fmr.shared) }?;
+            *fmr.mr.lock() = Some(mr);
             Ok(())
         });
         fmr.map(Fmr)
     }
 
     /// The handle keeps the queue until an object has been placed to use it.
-    pub(super) fn into_setup(self) -> Result<(Arc<Setup>, Handle<RegQp>)> {
+    pub(super) fn into_shared(self) -> Result<(Arc<FmrShared>, Handle<RegQp>)> {
         let max_pages = self.check(&MrCaps::of(self.domain)?)?;
+        let permissions = Permissions::checked(self.access)?;
         // rxe allocates when it maps pages that are larger than the CPU's.
         let map_sleeps =
             DriverQuirks::of(self.domain)?.map_sleeps || self.page_size as usize > PAGE_SIZE;
         let queue = RegQp::get(self.domain, self.supplied)?;
-        let setup = Setup {
+        let shared = FmrShared {
             domain: self.domain.clone(),
             queue: queue.arc().clone(),
             max_pages,
             page_size: self.page_size,
             map_sleeps,
-            access: self.access,
+            permissions,
             max_maps: self.max_maps,
             maps: Atomic::new(0),
             replaced: Atomic::new(0),
             leaked: Atomic::new(0),
             ops: AsyncOps::new(self.domain.node().owner())?,
         };
-        Ok((Arc::new(setup, GFP_KERNEL)?, queue))
+        Ok((Arc::new(shared, GFP_KERNEL)?, queue))
     }
 
     /// Returns the pages in an MR.
@@ -168,6 +165,6 @@ impl<'a> FmrBuilder<'a> {
                 "an FMR maps 1 to {MAX_MAPS} times, not {maps}"
             ));
         }
-        Rights::checked(self.access, false).map(|_| pages)
+        Ok(pages)
     }
 }

@@ -3,14 +3,17 @@
 //! Pages that any number of keys may lead to, and that outlast them all.
 
 use crate::{
+    mr::{reg::DmaMapped, umem::Umem},
     sys::{
+        addr_range::AddrRange,
         log::log_err,
-        memory::{copy_shared, leak_on_purpose, LargeVec},
+        memory::{leak_on_purpose, LargeVec},
+        page::PagePtr,
         reclaim,
     },
     verbs::{adapter::Adapter, buffer::Buffer, dma::Dma},
 };
-use core::ops::Range;
+
 use kernel::{
     page::PAGE_SIZE,
     prelude::*,
@@ -33,7 +36,9 @@ struct Mapped {
 #[pin_data]
 struct Shared {
     /// No reference to their bytes is ever made.
-    pages: LargeVec<Buffer>,
+    pages: Arc<LargeVec<Buffer>>,
+    /// The same bytes, to copy through.
+    umem: Arc<Umem>,
     page_size: u32,
     #[pin]
     mapped: Mutex<Mapped>,
@@ -70,6 +75,14 @@ impl FmrPages {
             // The allocator aligns a power of two to its size.
             pages.push_within_capacity(Buffer::new(size)?)?;
         }
+        let pages = Arc::new(pages, GFP_KERNEL)?;
+        let address = |at: usize| Some(pages.get(at / size)?.start().addr() + at % size);
+        let mut each = (0..count * size)
+            .step_by(PAGE_SIZE)
+            .map(|at| PagePtr::at_virtual(address(at).ok_or(ERANGE)?));
+        let range = AddrRange::new(0, count * size)?;
+        // SAFETY: The `Umem` keeps the buffers, and nothing ever makes a reference to their bytes.
+        let umem = unsafe { Umem::from_pages(range, u32::MAX, &mut each, Some(pages.clone())) }?;
         let mapped = Mapped {
             adapter: None,
             addresses: LargeVec::with_capacity(count, GFP_KERNEL)?,
@@ -78,6 +91,7 @@ impl FmrPages {
         };
         let shared = pin_init!(Shared {
             pages,
+            umem,
             page_size,
             mapped <- new_mutex!(mapped, "ibal::FmrPages"),
         });
@@ -91,57 +105,44 @@ impl FmrPages {
 
     /// Copies bytes out, from `offset` on. Fails with `ERANGE` past the end.
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result {
-        self.access(offset, into.len(), false, |bytes, part| {
-            if let Some(into) = into.get_mut(part) {
-                // SAFETY: As many bytes are valid at `bytes`, and no slice covers those.
-                unsafe { copy_shared(into.as_mut_ptr(), bytes, into.len()) };
-            }
-        })
+        let mapped = self.0.mapped.lock();
+        self.sync(&mapped, offset, into.len(), Dma::sync_for_cpu)?;
+        self.0.umem.read(offset, into)
     }
 
     /// Copies bytes in, from `offset` on. Fails with `ERANGE` past the end.
     pub fn write(&self, offset: usize, from: &[u8]) -> Result {
-        self.access(offset, from.len(), true, |bytes, part| {
-            if let Some(from) = from.get(part) {
-                // SAFETY: As many bytes are valid at `bytes`, and no slice covers those.
-                unsafe { copy_shared(bytes, from.as_ptr(), from.len()) };
-            }
-        })
+        let mapped = self.0.mapped.lock();
+        self.sync(&mapped, offset, from.len(), Dma::sync_for_cpu)?;
+        self.0.umem.write(offset, from)?;
+        self.sync(&mapped, offset, from.len(), Dma::sync_for_device)
     }
 
-    /// Gives `copy` each page's share of a range, and which part of the range that is.
-    fn access(
+    /// Calls one of the two DMA syncs on a range, if the pages are mapped.
+    fn sync(
         &self,
+        mapped: &Mapped,
         offset: usize,
         len: usize,
-        writes: bool,
-        mut copy: impl FnMut(*mut u8, Range<usize>),
+        sync: unsafe fn(Dma, u64, u32),
     ) -> Result {
-        if offset.checked_add(len).is_none_or(|end| end > self.size()) {
-            return Err(ERANGE);
-        }
-        let mapped = self.0.mapped.lock();
+        let end = offset
+            .checked_add(len)
+            .filter(|&end| end <= self.size())
+            .ok_or(ERANGE)?;
         if mapped.forfeited {
             return Err(ENOTRECOVERABLE);
         }
-        let (size, mut done) = (self.0.page_size as usize, 0);
-        while done < len {
-            let at = offset + done;
-            let (index, skip) = (at >> size.trailing_zeros(), at & (size - 1));
-            let step = (size - skip).min(len - done);
-            let page = self.0.pages.get(index).ok_or(ERANGE)?;
-            let device = mapped.adapter.as_deref().zip(mapped.addresses.get(index));
-            let device = device.map(|(adapter, page)| (Dma::of(adapter), page + skip as u64));
-            if let Some((dma, address)) = device {
-                // SAFETY: By the invariant the range is mapped, and it has no references.
-                unsafe { dma.sync_for_cpu(address, step as u32) };
-            }
-            copy(page.start().wrapping_add(skip), done..done + step);
-            if let Some((dma, address)) = device.filter(|_| writes) {
-                // SAFETY: By the invariant the range is mapped.
-                unsafe { dma.sync_for_device(address, step as u32) };
-            }
-            done += step;
+        let Some(adapter) = &mapped.adapter else {
+            return Ok(());
+        };
+        let (size, mut at) = (self.0.page_size as usize, offset);
+        while at < end {
+            let page = mapped.addresses.get(at / size).ok_or(ERANGE)?;
+            let step = (size - at % size).min(end - at);
+            // SAFETY: The page is mapped on `adapter`, and its bytes have no references.
+            unsafe { sync(Dma::of(adapter), page + (at % size) as u64, step as u32) };
+            at += step;
         }
         Ok(())
     }
@@ -215,9 +216,10 @@ impl Loan {
     pub(super) fn with_addresses(&self, visit: impl FnOnce(&[u64]) -> Result) -> Result {
         visit(&self.0 .0.mapped.lock().addresses)
     }
+}
 
-    /// Leaves the pages to a key that cannot be killed.
-    pub(super) fn forfeit(self) {
+impl DmaMapped for Loan {
+    fn leak(self) {
         self.0 .0.mapped.lock().forfeited = true;
         leak_on_purpose(self.0 .0.clone());
         core::mem::forget(self);

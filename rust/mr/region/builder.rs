@@ -5,17 +5,17 @@
 use super::{lkeys, shared::Sharing, Holdings, Region, RegionInner};
 use crate::{
     mr::{
-        fast_reg::transfer::Failed,
-        lasting::{
-            backing::Backing, keeper::Keeper, registration::Target, terms::Permissions,
-            transfer::Transfers,
-        },
+        access::Permissions,
+        failed::Failed,
         reg_qp::{RegQp, Supplied},
+        transfers::Transfers,
+        umem::{OwnedMemory, Umem},
+        umem_reg::RegParams,
     },
     object::{NodeBuilder, Resource},
     sys::{addr_range::AddrRange, log::log_err, read_once::ReadOnce},
     verbs::{
-        domain::{Domain, DomainInner},
+        domain::DomainInner,
         mr::{Memory, Source},
         queue::Queue,
     },
@@ -38,13 +38,6 @@ pub struct RegionBuilder<'a> {
     pub(crate) relaxed: bool,
     pub(crate) sharing: Option<Sharing<'a>>,
     pub(crate) supplied: Option<Supplied>,
-}
-
-impl Region {
-    /// Starts on a strongly ordered region in `domain`.
-    pub fn builder(domain: &Domain, permissions: Permissions) -> RegionBuilder<'_> {
-        RegionBuilder::new(domain.0.arc(), permissions)
-    }
 }
 
 impl<'a> RegionBuilder<'a> {
@@ -94,43 +87,27 @@ impl<'a> RegionBuilder<'a> {
     /// The memory is dropped, in a context that may sleep, once no key leads to it. Fails with
     /// `EINVAL` if it has a gap within a page.
     pub fn kernel<M: Memory>(self, memory: M) -> Result<Region, Failed<M>> {
-        let keeper = match Keeper::new(memory) {
-            Ok(keeper) => keeper,
-            Err(memory) => {
-                let (error, memory) = (ENOMEM, Some(memory));
-                return Err(Failed {
-                    error,
-                    memory,
-                    mismatch: None,
-                });
-            }
-        };
-        let backing = Target::max_pages(self.domain).and_then(|pages| keeper.backing(pages));
-        let made = backing.and_then(|backing| self.register(&backing));
-        made.map_err(|error| {
-            let memory = keeper.reclaim();
-            Failed {
-                error,
-                memory,
-                mismatch: None,
-            }
-        })
+        let owned = OwnedMemory::new(memory).map_err(|memory| Failed::new(ENOMEM, Some(memory)))?;
+        RegParams::max_pages(self.domain)
+            .and_then(|pages| owned.umem(pages))
+            .and_then(|umem| self.register(&umem))
+            .map_err(|error| Failed::new(error, owned.into_inner()))
     }
 
     /// Registers `len` bytes of `source` from `skip` on.
     ///
     /// # Safety
     ///
-    /// As for [`Backing::of_source`], until this region and all that are made from it are released.
+    /// As for [`Umem::from_source`], until this region and all that are made from it are released.
     pub(crate) unsafe fn source(
         self,
         source: Source<'_>,
         skip: usize,
         len: usize,
     ) -> Result<Region> {
-        let max_pages = Target::max_pages(self.domain)?;
+        let max_pages = RegParams::max_pages(self.domain)?;
         // SAFETY: By this function's contract.
-        self.register(&unsafe { Backing::of_source(source, skip, len, max_pages, None) }?)
+        self.register(&unsafe { Umem::from_source(source, skip, len, max_pages, None) }?)
     }
 
     /// Registers linear or `vmalloc` memory.
@@ -139,9 +116,12 @@ impl<'a> RegionBuilder<'a> {
     ///
     /// As for [`RegionBuilder::source`].
     pub(crate) unsafe fn virtual_range(self, start: usize, len: usize) -> Result<Region> {
-        let (range, max_pages) = (AddrRange::new(start, len)?, Target::max_pages(self.domain)?);
+        let (range, max_pages) = (
+            AddrRange::new(start, len)?,
+            RegParams::max_pages(self.domain)?,
+        );
         // SAFETY: By this function's contract.
-        self.register(&unsafe { Backing::kernel(range, max_pages) }?)
+        self.register(&unsafe { Umem::kernel(range, max_pages) }?)
     }
 
     /// Pins memory of the calling process, and charges it to the locked-memory limit.
@@ -152,9 +132,10 @@ impl<'a> RegionBuilder<'a> {
     /// and so can any signal during a process's first registration.
     pub fn user(self, start: UserPtr, len: usize) -> Result<Region> {
         let range = AddrRange::new(start.as_const_ptr().addr(), len)?;
-        Target::check_user_size(self.domain, range)?;
+        // SAFETY: Nothing is registered with it.
+        unsafe { RegParams::new(self.domain, self.permissions, false) }?.check_user_size(range)?;
         let write = self.permissions.writes();
-        self.register(&Backing::user(range, write)?)
+        self.register(&Umem::user(range, write)?)
     }
 
     /// Registers the very pages of `original`, which is of the same client (`EXDEV`). The new region
@@ -168,13 +149,13 @@ impl<'a> RegionBuilder<'a> {
         if !Arc::ptr_eq(original.0.node.owner(), self.domain.node().owner()) {
             return Err(log_err!(EXDEV, "the region is of another client"));
         }
-        original.0.with_backing(|backing| self.register(backing))
+        original.0.with_umem(|umem| self.register(umem))
     }
 
-    fn register(mut self, backing: &Arc<Backing>) -> Result<Region> {
+    fn register(mut self, umem: &Arc<Umem>) -> Result<Region> {
         let (domain, permissions) = (self.domain, self.permissions);
         let _guard = domain.node().enter()?;
-        let join = |sharing: Sharing<'_>| sharing.join(&domain.parent, backing, permissions);
+        let join = |sharing: Sharing<'_>| sharing.join(&domain.parent, umem, permissions);
         let membership = self.sharing.map(join).transpose()?;
 
         let (shares_queue, mut kept) = (self.supplied.is_none(), None);
@@ -184,24 +165,24 @@ impl<'a> RegionBuilder<'a> {
             Ok(queue)
         };
         // SAFETY: The registration ends below, inside the gate, or with a child of the domain.
-        let target = unsafe { Target::new(domain, permissions, self.relaxed) }?;
-        let registration = target.register(backing, &mut queue)?;
+        let params = unsafe { RegParams::new(domain, permissions, self.relaxed) }?;
+        let reg = params.register(umem, &mut queue)?;
 
-        let extent = registration.extent;
+        let extent = reg.extent;
         let init = |node| {
             try_pin_init!(RegionInner {
                 node,
                 domain: domain.clone(),
                 extent,
                 permissions,
-                user: backing.user_pages().is_some(),
+                user: umem.user_pages().is_some(),
                 leaked: ReadOnce::new(false),
                 holdings <- new_spinlock_irq!(None, "ibal::Region"),
                 transfers <- Transfers::new(),
             })
         };
         let mut holdings = Some(Holdings {
-            registration,
+            reg,
             membership,
             _queue: kept,
         });

@@ -3,7 +3,7 @@
 //! Memory that regions share under a cookie.
 
 use crate::{
-    mr::lasting::{backing::Backing, terms::Permissions},
+    mr::{access::Permissions, umem::Umem},
     object::Node,
     sys::{addr_range::AddrRange, log::log_err, memory::LargeVec, page::PagePtr},
 };
@@ -38,7 +38,7 @@ fn with_entries<T>(visit: impl FnOnce(&mut RBTree<Name, Shared>) -> T) -> T {
 
 /// A cookie's entry. It holds no pages: each member has its own hold on the same ones.
 struct Shared {
-    frames: LargeVec<PagePtr>,
+    pages: LargeVec<PagePtr>,
     /// The bytes, counted from the start of the first page.
     bytes: AddrRange,
     allowed: Permissions,
@@ -68,21 +68,21 @@ impl Sharing<'_> {
         Ok((device.id(), self.cookie.len(), bytes))
     }
 
-    /// The caller keeps `backing` for as long as the result.
+    /// The caller keeps `umem` for as long as the result.
     ///
     /// Fails with `ENOENT` if there is no entry to join, `EEXIST` if it has other memory, or
     /// `EACCES` if it does not allow `wanted`.
     pub(super) fn join(
         &self,
         device: &Node,
-        backing: &Backing,
+        umem: &Umem,
         wanted: Permissions,
     ) -> Result<Membership> {
         let name = self.name(device)?;
-        let bytes = AddrRange::new(backing.range().offset(), backing.range().size())?;
-        let mut frames = LargeVec::new();
+        let bytes = AddrRange::new(umem.range().offset(), umem.range().size())?;
+        let mut pages = LargeVec::new();
         if self.allowed.is_some() {
-            frames.extend_from_slice(backing.frames(), GFP_KERNEL)?;
+            pages.extend_from_slice(umem.pages(), GFP_KERNEL)?;
         }
         let place = RBTreeNodeReservation::new(GFP_KERNEL)?;
         with_entries(|entries| {
@@ -92,7 +92,7 @@ impl Sharing<'_> {
                     let (allowed, members) = (self.allowed.ok_or(ENOENT)?, 1);
                     entry.insert(
                         Shared {
-                            frames,
+                            pages,
                             bytes,
                             allowed,
                             members,
@@ -102,7 +102,7 @@ impl Sharing<'_> {
                     return Ok(Membership(name));
                 }
             };
-            if shared.bytes != bytes || shared.frames[..] != *backing.frames() {
+            if shared.bytes != bytes || shared.pages[..] != *umem.pages() {
                 return Err(EEXIST);
             }
             shared

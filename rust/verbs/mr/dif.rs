@@ -173,7 +173,7 @@ pub struct Mismatch {
 }
 
 impl Mismatch {
-    pub(crate) fn of(status: &super::IntegrityStatus) -> Option<Self> {
+    pub(crate) fn of(status: &bindings::ib_mr_status) -> Option<Self> {
         let found = &status.sig_err;
         (status.fail_status & bindings::IB_MR_CHECK_SIG_STATUS != 0).then_some(Self {
             field: match found.err_type {

@@ -4,7 +4,7 @@
 
 mod coherent;
 
-pub(crate) use coherent::CoherentList;
+pub(crate) use coherent::CoherentSgTable;
 
 use super::PhysRange;
 use crate::{

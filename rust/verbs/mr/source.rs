@@ -2,27 +2,13 @@
 
 //! The kinds of memory that an MR can cover, each read as a series of fragments.
 
-use super::{Pins, UserMemory};
+use super::{user::IterCopy, IoPins, PhysRange, UserMemory};
 use crate::{bindings, sys::log::log_err, verbs::buffer::Buffer};
 use kernel::{
     page::{Page, PAGE_SIZE},
     prelude::*,
     sync::Arc,
 };
-
-/// A run of physical addresses, or of DMA addresses if its source is mapped already.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct PhysRange {
-    pub(crate) address: u64,
-    pub(crate) len: usize,
-}
-
-impl PhysRange {
-    #[inline]
-    pub(crate) fn end(&self) -> u64 {
-        self.address.wrapping_add(self.len as u64)
-    }
-}
 
 /// Memory that can move into an MR, and come back once no device can reach it.
 ///
@@ -135,7 +121,7 @@ impl<'a> Source<'a> {
         Ok(Self::new(Rest::Iter(iter), len))
     }
 
-    pub(crate) fn pinned(pins: &'a Arc<Pins>) -> Self {
+    pub(crate) fn pinned(pins: &'a Arc<IoPins>) -> Self {
         Self::measured(Rest::Pinned { pins, next: 0 })
     }
 
@@ -160,27 +146,6 @@ impl<'a> Source<'a> {
     }
 }
 
-/// A position of its own in the memory of somebody else's `iov_iter`.
-pub(super) struct IterCopy(pub(super) bindings::iov_iter);
-
-impl IterCopy {
-    pub(super) fn of(iter: &bindings::iov_iter) -> Self {
-        // SAFETY: An `iov_iter` owns nothing, and C copies it by assignment too.
-        Self(unsafe { core::ptr::read(iter) })
-    }
-
-    fn len(&self) -> usize {
-        // SAFETY: It only reads a field.
-        unsafe { bindings::ibal_helper_iov_iter_count(&self.0) }
-    }
-}
-
-impl Clone for IterCopy {
-    fn clone(&self) -> Self {
-        Self::of(&self.0)
-    }
-}
-
 #[derive(Clone)]
 enum Rest {
     Scattered {
@@ -195,7 +160,7 @@ enum Rest {
     Iter(IterCopy),
     Outline(IterCopy),
     Pinned {
-        pins: *const Arc<Pins>,
+        pins: *const Arc<IoPins>,
         next: usize,
     },
     Linear {
@@ -226,7 +191,7 @@ impl SourceIter<'_> {
 
     /// What keeps the fragments in place, if they are user memory.
     #[inline]
-    pub(crate) fn pins(&self) -> Option<&Arc<Pins>> {
+    pub(crate) fn pins(&self) -> Option<&Arc<IoPins>> {
         match self.0 {
             // SAFETY: By the invariant.
             Rest::Pinned { pins, .. } => Some(unsafe { &*pins }),
@@ -278,22 +243,12 @@ unsafe fn read_iter(iter: &mut bindings::iov_iter) -> Option<PhysRange> {
 ///
 /// `iter` is valid, and of user memory.
 unsafe fn outline_next(iter: &mut IterCopy) -> Option<PhysRange> {
-    let left = Some(iter.len()).filter(|left| *left != 0)?;
-    // SAFETY: By this function's contract. Advancing by 0 steps over empty segments.
-    let (start, len) = unsafe {
-        bindings::iov_iter_advance(&mut iter.0, 0);
-        (
-            bindings::ibal_helper_iter_iov_addr(&iter.0),
-            bindings::ibal_helper_iter_iov_len(&iter.0),
-        )
-    };
-    let offset = start % PAGE_SIZE;
-    let len = len.min(left).min(PAGE_SIZE - offset);
-    // SAFETY: By this function's contract.
-    unsafe { bindings::iov_iter_advance(&mut iter.0, len) };
+    let left = iter.len();
+    // SAFETY: The iterator is valid, and over user memory.
+    let (start, len) = unsafe { iter.next_user_segment(|start| PAGE_SIZE - start % PAGE_SIZE) }?;
     // `left` differs for each fragment, so that no two seem to meet.
-    let address = ((left as u64) << u32::BITS) | offset as u64;
-    (len != 0).then_some(PhysRange { address, len })
+    let address = ((left as u64) << u32::BITS) | (start % PAGE_SIZE) as u64;
+    Some(PhysRange { address, len })
 }
 
 impl Iterator for SourceIter<'_> {
@@ -326,7 +281,7 @@ impl Iterator for SourceIter<'_> {
             Rest::Outline(iter) => unsafe { outline_next(iter) },
             Rest::Pinned { pins, next } => {
                 // SAFETY: By the invariant.
-                let fragment = *unsafe { &**pins }.fragments().get(*next)?;
+                let fragment = *unsafe { &**pins }.ranges.get(*next)?;
                 *next += 1;
                 Some(fragment)
             }

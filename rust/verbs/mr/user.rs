@@ -1,23 +1,67 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The memory of a user's `iov_iter`, and pins on its pages.
+//! User memory in an `iov_iter`, and pins on its pages for the length of one I/O.
 
-use super::{source::IterCopy, PhysRange};
+use super::PhysRange;
 use crate::{
     bindings,
-    sys::{log::log_err, memory::LargeVec, reclaim::Budget, work},
+    sys::{
+        addr_range::AddrRange, log::log_err, memory::LargeVec, page::page_parts,
+        pinning::PinnedPages, reclaim::Budget, work,
+    },
 };
-use core::ptr::null_mut;
 use kernel::{
     iov::{IovIterDest, IovIterSource},
-    page::PAGE_SIZE,
     prelude::*,
     sync::Arc,
     workqueue::{impl_has_work, new_work, Work, WorkItem},
 };
 
-/// How many pages one call pins.
-const PINS_PER_CALL: usize = 32;
+/// A position of its own in the memory of somebody else's `iov_iter`.
+pub(super) struct IterCopy(pub(super) bindings::iov_iter);
+
+impl IterCopy {
+    pub(super) fn of(iter: &bindings::iov_iter) -> Self {
+        // SAFETY: An `iov_iter` owns nothing, and C copies it by assignment too.
+        Self(unsafe { core::ptr::read(iter) })
+    }
+
+    pub(super) fn len(&self) -> usize {
+        // SAFETY: The helper only reads a field of the iterator.
+        unsafe { bindings::ibal_helper_iov_iter_count(&self.0) }
+    }
+
+    /// Takes the rest of the current segment, up to `limit(address)` bytes: its address and length.
+    ///
+    /// # Safety
+    ///
+    /// The iterator is over user memory, and the vector behind it is valid.
+    pub(super) unsafe fn next_user_segment(
+        &mut self,
+        limit: impl FnOnce(usize) -> usize,
+    ) -> Option<(usize, usize)> {
+        let left = Some(self.len()).filter(|left| *left != 0)?;
+        // SAFETY: The iterator is valid and not used up, so it has a segment once advancing by 0
+        // has stepped over the empty ones.
+        let (address, len) = unsafe {
+            bindings::iov_iter_advance(&mut self.0, 0);
+            (
+                bindings::ibal_helper_iter_iov_addr(&self.0),
+                bindings::ibal_helper_iter_iov_len(&self.0),
+            )
+        };
+        let len = len.min(left).min(limit(address));
+        // SAFETY: The iterator is valid, and has at least `len` bytes left.
+        unsafe { bindings::iov_iter_advance(&mut self.0, len) };
+        (len != 0).then_some((address, len))
+    }
+}
+
+impl Clone for IterCopy {
+    fn clone(&self) -> Self {
+        Self::of(&self.0)
+    }
+}
 
 /// What is left of an iterator over the current process's memory. The iterator is not advanced.
 ///
@@ -62,7 +106,7 @@ impl<'a> UserMemory<'a> {
     /// Pins `len` bytes from `offset` on, for a device to read or also to `write`. Sleeps.
     ///
     /// Fails with `EFAULT` or `ENOMEM`, or with `EINVAL` for writing to a source.
-    pub(crate) fn pin(self, offset: usize, len: usize, write: bool) -> Result<Arc<Pins>> {
+    pub(crate) fn pin(self, offset: usize, len: usize, write: bool) -> Result<Arc<IoPins>> {
         // Only a destination is pinned for writing, which breaks sharing and checks the mapping.
         if write && self.0.data_source {
             return Err(log_err!(
@@ -70,142 +114,65 @@ impl<'a> UserMemory<'a> {
                 "a device may not write to user memory that is a source"
             ));
         }
-        // SAFETY: It has no preconditions.
-        if !unsafe { bindings::ibal_helper_has_user_memory() } {
-            return Err(EFAULT);
-        }
+        let flags = (u32::from(!self.0.data_source) * bindings::FOLL_WRITE)
+            | (u32::from(self.0.nofault) * bindings::FOLL_NOFAULT);
         let mut iter = self.iter();
-        // SAFETY: By the invariant. These calls keep within the iterator's end.
+        // SAFETY: The iterator is valid, and these calls keep within its end.
         let count = unsafe {
             bindings::iov_iter_advance(&mut iter.0, offset);
             bindings::ibal_helper_iov_iter_truncate(&mut iter.0, len);
             bindings::iov_iter_npages(&iter.0, c_int::MAX)
-        };
-        let mut pages = Pages::with_capacity(count.try_into()?, write)?;
-        let (mut left, budget) = (len, Budget::new(len));
-        while left != 0 {
-            budget.check()?;
-            // SAFETY: By the invariant, and the task has user memory.
-            let pinned = unsafe { pages.as_mut().pin_next(&mut iter) }?;
-            left = left.saturating_sub(pinned);
         }
-        Ok(Arc::new(Pins(Some(pages)), GFP_KERNEL)?)
+        .try_into()?;
+        let mut pages = PinnedPages::with_capacity(count, write)?;
+        let mut ranges = LargeVec::with_capacity(count, GFP_KERNEL)?;
+        let budget = Budget::new(len);
+        // SAFETY: The iterator is valid, and over user memory.
+        while let Some((start, len)) = unsafe { iter.next_user_segment(|_| usize::MAX) } {
+            let range = AddrRange::new(start, len).map_err(|_| EFAULT)?;
+            let pinned = pages.pin(range, flags, &budget)?;
+            for (page, offset, part) in page_parts(pinned, range.offset(), len) {
+                let (address, len) = (page.physical() + offset as u64, part.len());
+                ranges.push_within_capacity(PhysRange { address, len })?;
+            }
+        }
+        let unpin = pin_init!(UnpinWork { pages, work <- new_work!("ibal::Pins") });
+        let unpin = Some(KBox::pin_init(unpin, GFP_KERNEL)?);
+        Ok(Arc::new(IoPins { ranges, unpin }, GFP_KERNEL)?)
     }
 }
 
-/// Dropping it unpins the pages, in any context, without marking them dirty.
-///
-/// # Invariants
-///
-/// Each fragment lies within one page, and owns a pin on it.
-#[pin_data(PinnedDrop)]
-struct Pages {
-    fragments: LargeVec<PhysRange>,
-    writable: bool,
+/// Drops pages where it may sleep.
+#[pin_data]
+struct UnpinWork {
+    pages: PinnedPages,
     #[pin]
     work: Work<Self>,
 }
 
-impl Pages {
-    fn with_capacity(count: usize, writable: bool) -> Result<Pin<KBox<Self>>> {
-        let pages = try_pin_init!(Self {
-            fragments: LargeVec::with_capacity(count, GFP_KERNEL)?,
-            writable,
-            work <- new_work!("ibal::Pins"),
-        });
-        KBox::pin_init(pages, GFP_KERNEL)
-    }
-
-    /// Pins at least one more byte from the front of `iter`, and returns how many.
-    ///
-    /// # Safety
-    ///
-    /// `iter` is valid and over user memory, which the current task has.
-    unsafe fn pin_next(self: Pin<&mut Self>, iter: &mut IterCopy) -> Result<usize> {
-        let fragments = self.project().fragments;
-        let room = (fragments.capacity() - fragments.len()).min(PINS_PER_CALL);
-        if room == 0 {
-            return Err(EFAULT);
-        }
-        let (mut pages, mut offset) = ([null_mut(); PINS_PER_CALL], 0);
-        let (mut list, most) = (pages.as_mut_ptr(), room as c_uint);
-        // SAFETY: By this function's contract, and `list` has room for `most` pages.
-        let pinned = unsafe {
-            bindings::iov_iter_extract_pages(&mut iter.0, &mut list, !0, most, 0, &mut offset)
-        };
-        let pinned = match pinned {
-            ..0 => return Err(Error::from_errno(pinned as c_int)),
-            0 => return Err(EFAULT),
-            1.. => pinned.unsigned_abs(),
-        };
-        let mut left = pinned;
-        for page in pages {
-            let len = left.min(PAGE_SIZE - offset);
-            if len == 0 {
-                break;
-            }
-            // SAFETY: The page was just pinned.
-            let address = unsafe { bindings::ibal_helper_page_to_phys(page) } + offset as u64;
-            // INVARIANT: The fragment takes over the pin. There is room for all `most` of them.
-            fragments.push_within_capacity(PhysRange { address, len })?;
-            (left, offset) = (left - len, 0);
-        }
-        Ok(pinned)
-    }
-
-    fn page(fragment: &PhysRange) -> *mut bindings::page {
-        // SAFETY: It only computes an address.
-        unsafe { bindings::ibal_helper_phys_to_page(fragment.address) }
-    }
-
-    /// Whether unpinning the pages as they are could lose what a device wrote.
-    fn need_dirtying(&self) -> bool {
-        // SAFETY: By the invariant, the page is pinned.
-        let is_dirty = |at| unsafe { bindings::ibal_helper_page_is_dirty(Self::page(at)) };
-        self.writable && !self.fragments.iter().all(is_dirty)
-    }
-}
-
 impl_has_work! {
-    impl HasWork<Self> for Pages { self.work }
+    impl HasWork<Self> for UnpinWork { self.work }
 }
 
-impl WorkItem for Pages {
+impl WorkItem for UnpinWork {
     type Pointer = Pin<KBox<Self>>;
 
-    fn run(mut this: Pin<KBox<Self>>) {
-        while let Some(fragment) = this.as_mut().project().fragments.pop() {
-            // SAFETY: The fragment owned a pin, and a work item may sleep.
-            unsafe { bindings::unpin_user_pages_dirty_lock(&mut Self::page(&fragment), 1, true) };
-        }
-    }
-}
-
-#[pinned_drop]
-impl PinnedDrop for Pages {
-    fn drop(self: Pin<&mut Self>) {
-        for fragment in self.fragments.iter() {
-            // SAFETY: By the invariant, the fragment owns a pin.
-            unsafe { bindings::unpin_user_page(Self::page(fragment)) };
-        }
-    }
+    fn run(_this: Pin<KBox<Self>>) {}
 }
 
 /// User pages that stay in place while this exists. It may be dropped in any context but NMI.
-pub(crate) struct Pins(Option<Pin<KBox<Pages>>>);
-
-impl Pins {
+pub(crate) struct IoPins {
     /// In the order of the iterator.
-    pub(super) fn fragments(&self) -> &[PhysRange] {
-        self.0.as_ref().map_or(&[], |pages| &pages.fragments)
-    }
+    pub(super) ranges: LargeVec<PhysRange>,
+    unpin: Option<Pin<KBox<UnpinWork>>>,
 }
 
-impl Drop for Pins {
+impl Drop for IoPins {
     fn drop(&mut self) {
-        // Dirtying a page takes its lock.
-        if let Some(pages) = self.0.take().filter(|pages| pages.need_dirtying()) {
-            work::background().enqueue(pages);
+        let must_sleep =
+            |unpin: &mut Pin<KBox<UnpinWork>>| !unpin.as_mut().project().pages.try_unpin();
+        if let Some(unpin) = self.unpin.take_if(must_sleep) {
+            work::background().enqueue(unpin);
         }
     }
 }

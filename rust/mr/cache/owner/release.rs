@@ -4,7 +4,7 @@
 
 use super::CacheOwnerInner;
 use crate::{
-    mr::cache::ledger::{Ledger, Revocation},
+    mr::cache::state::{CacheState, Revocation},
     sys::inline_fn::InlineFn,
 };
 use kernel::{prelude::*, sync::Arc, task::might_sleep};
@@ -17,28 +17,33 @@ impl CacheOwnerInner {
     /// Ends a lease that is local or lazy. Returns `false`, and does nothing, for anything else.
     #[inline(always)]
     pub(crate) fn give_back(&self, slot: u32, serial: u64) -> bool {
-        let mut ledger = self.cache.ledger.lock();
-        let Some(ended) = self.take_lease(&mut ledger, slot, serial) else {
+        let mut state = self.cache.state.lock();
+        let Some(ended) = self.take_lease(&mut state, slot, serial) else {
             return false;
         };
-        if ended && ledger.leave(slot) {
-            self.cache.wake_reaper(ledger);
+        if ended && state.slots.release(slot) {
+            self.cache.wake_reaper(state);
         }
         true
     }
 
     /// Takes a lease off the count, and returns whether that ends a hold.
     #[inline(always)]
-    fn take_lease(&self, ledger: &mut Ledger, slot: u32, serial: u64) -> Option<bool> {
-        ledger.is_cached(slot, serial)?;
-        self.held.access_mut(ledger).as_mut()?.take(slot)
+    fn take_lease(&self, state: &mut CacheState, slot: u32, serial: u64) -> Option<bool> {
+        state.is_cached(slot, serial)?;
+        self.held.access_mut(state).as_mut()?.take(slot)
     }
 
     /// Ends a lease that [`CacheOwnerInner::give_back`] did not, and tells what is left to do.
-    fn end_lease(&self, ledger: &mut Ledger, slot: u32, serial: u64) -> Result<Option<Revocation>> {
-        let ended = self.take_lease(ledger, slot, serial & !REVOCABLE);
+    fn end_lease(
+        &self,
+        state: &mut CacheState,
+        slot: u32,
+        serial: u64,
+    ) -> Result<Option<Revocation>> {
+        let ended = self.take_lease(state, slot, serial & !REVOCABLE);
         let revocation = match ended {
-            Some(true) => ledger.leave_key(slot),
+            Some(true) => state.leave_key(slot),
             _ => None,
         };
         match revocation {
@@ -63,23 +68,23 @@ impl CacheOwnerInner {
             return started.map_err(|error| if error == EINPROGRESS { EDEADLK } else { error });
         }
         let cache = &self.cache;
-        let mut ledger = cache.ledger.lock();
-        match self.end_lease(&mut ledger, slot, serial) {
+        let mut state = cache.state.lock();
+        match self.end_lease(&mut state, slot, serial) {
             Ok(Some(Revocation::Invalidate { rkey })) => {
-                drop(ledger);
+                drop(state);
                 cache.invalidate(slot, rkey)
             }
-            Ok(Some(Revocation::Destroy)) => cache.destroy_queued(ledger, slot),
+            Ok(Some(Revocation::Destroy)) => cache.destroy_queued(state, slot),
             Ok(Some(Revocation::UnderWay)) => {
-                drop(ledger);
+                drop(state);
                 let serial = serial & !REVOCABLE;
-                cache.wait_for_keys(|ledger| {
-                    (ledger.live_key(self.node.id(), serial)? == (serial, slot)).then_some(slot)
+                cache.wait_for_keys(|state| {
+                    (state.live_key(self.node.id(), serial)? == (serial, slot)).then_some(slot)
                 });
                 cache.check_leaks()
             }
             outcome => {
-                cache.wake_reaper(ledger);
+                cache.wake_reaper(state);
                 outcome.map(drop)
             }
         }
@@ -116,18 +121,19 @@ impl CacheOwnerInner {
         done: Option<&mut InlineFn<Result>>,
     ) -> Result {
         let cache = &self.cache;
-        let mut ledger = cache.ledger.lock();
-        let ended = self.end_lease(&mut ledger, slot, serial);
+        let mut state = cache.state.lock();
+        let ended = self.end_lease(&mut state, slot, serial);
         let Ok(Some(revocation)) = ended else {
-            cache.wake_reaper(ledger);
+            cache.wake_reaper(state);
             return ended.map(drop);
         };
         if let Some(done) = done {
-            ledger.call_when_dead(self, serial & !REVOCABLE, done);
+            let id = (self.node.id(), serial & !REVOCABLE);
+            state.call_when_dead(id, &self.callback_job, done);
         }
         match revocation {
-            Revocation::Invalidate { rkey } => cache.start_invalidation(ledger, slot, rkey),
-            Revocation::Destroy => cache.destroy_later(ledger, slot),
+            Revocation::Invalidate { rkey } => cache.start_invalidation(state, slot, rkey),
+            Revocation::Destroy => cache.destroy_later(state, slot),
             Revocation::UnderWay => {}
         }
         Err(EINPROGRESS)
@@ -137,7 +143,7 @@ impl CacheOwnerInner {
     pub(super) fn run_callbacks(&self) {
         loop {
             might_sleep();
-            let Some(node) = self.cache.ledger.lock().take_dead_key(self.node.id()) else {
+            let Some(node) = self.cache.state.lock().take_dead_key(self.node.id()) else {
                 return;
             };
             let (_, mut key) = node.to_key_value();

@@ -2,22 +2,16 @@
 
 //! Making an FMR pool.
 
-use super::{api::FmrPool, FmrPoolInner, Ledger, Sizing};
+use super::{
+    inner::{FmrPoolInner, OnFlush, Sizing},
+    FmrPool,
+};
 use crate::{
-    mr::fmr::{async_ops::AsyncOps, builder::FmrBuilder, window::Window},
-    object::{NodeBuilder, Resource},
-    sys::{
-        log::log_err,
-        reclaim::{self, Budget},
-        shrinker::Shrinker,
-        work::{DelayedWork, Workqueue},
-    },
+    mr::fmr::builder::FmrBuilder,
+    sys::log::log_err,
     verbs::mr::{REMOTE_READ, REMOTE_WRITE},
 };
-use kernel::{
-    prelude::*,
-    sync::{atomic::Atomic, new_condvar, new_mutex, new_spinlock_irq, Arc},
-};
+use kernel::{prelude::*, sync::Arc};
 
 const DEFAULT_SIZE: u32 = 256;
 const MAX_SIZE: u32 = 1 << 16;
@@ -34,13 +28,12 @@ pub struct FmrPoolBuilder<'a> {
     watermark: Option<u32>,
     max_age_msecs: Option<u32>,
     cache: bool,
-    on_flush: Option<Result<Arc<dyn Fn() + Send + Sync>>>,
+    on_flush: Option<Result<OnFlush>>,
 }
 
-impl FmrPool {
-    /// Starts on a pool of up to 256 FMRs like `fmr`, whose remote keys die with their leases.
-    pub fn builder(fmr: FmrBuilder<'_>) -> FmrPoolBuilder<'_> {
-        FmrPoolBuilder {
+impl<'a> FmrPoolBuilder<'a> {
+    pub(super) fn new(fmr: FmrBuilder<'a>) -> Self {
+        Self {
             fmr,
             size: DEFAULT_SIZE,
             min: None,
@@ -50,9 +43,7 @@ impl FmrPool {
             on_flush: None,
         }
     }
-}
 
-impl FmrPoolBuilder<'_> {
     /// The most FMRs that the pool has, up to 65,536.
     pub fn size(self, size: u32) -> Self {
         Self { size, ..self }
@@ -95,7 +86,7 @@ impl FmrPoolBuilder<'_> {
     /// One call may stand for several batches. It may sleep, and use the pool.
     pub fn on_flush(self, flushed: impl Fn() + Send + Sync + 'static) -> Self {
         let on_flush = Some(match Arc::new(flushed, GFP_KERNEL) {
-            Ok(callback) => Ok(callback as Arc<dyn Fn() + Send + Sync>),
+            Ok(callback) => Ok(callback as OnFlush),
             Err(error) => Err(error.into()),
         });
         Self { on_flush, ..self }
@@ -104,43 +95,7 @@ impl FmrPoolBuilder<'_> {
     /// Makes the pool and its `min` FMRs. Sleeps. Fails like [`FmrBuilder::build`].
     pub fn build(self) -> Result<FmrPool> {
         let sizing = self.sizing()?;
-        let on_flush = self.on_flush.transpose()?;
-        let (setup, queue) = self.fmr.into_setup()?;
-        reclaim::check_mem_available(setup.bytes(sizing.min as usize))?;
-        let ledger = Ledger::new(sizing.size, sizing.watermark, sizing.cache)?;
-        let setup = &setup;
-        let init = |node| {
-            try_pin_init!(FmrPoolInner {
-                node,
-                setup: setup.clone(),
-                sizing,
-                ledger <- new_spinlock_irq!(ledger, "ibal::FmrPool::ledger"),
-                batch_ended <- new_condvar!(),
-                releasing <- new_mutex!((), "ibal::FmrPool::releasing"),
-                shrinker <- new_mutex!(None, "ibal::FmrPool::shrinker"),
-                unwanted: Atomic::new(0),
-                flushes: Atomic::new(0),
-                flusher: DelayedWork::new(Workqueue::Upkeep)?,
-                herald: DelayedWork::on(setup.domain.node().owner().threads().callbacks())?,
-            })
-        };
-        let place = NodeBuilder::under(setup.domain.node()).using(queue.node());
-        let pool = place.create(init, |pool| {
-            pool.fill()?;
-            AsyncOps::open(&pool.setup, &pool.node)?;
-            pool.flusher
-                .start(pool, FmrPoolInner::flush_in_background)?;
-            if let Some(callback) = on_flush {
-                pool.herald
-                    .start(&(pool.node.clone(), callback), |(node, flushed)| {
-                        node.callback(&**flushed)
-                    })?;
-            }
-            let shrinker = Shrinker::register(c"ibal-fmr", pool.clone())?;
-            *pool.shrinker.lock() = Some(shrinker);
-            Ok(())
-        });
-        pool.map(FmrPool)
+        FmrPoolInner::create(self.fmr, sizing, self.on_flush.transpose()?).map(FmrPool)
     }
 
     fn sizing(&self) -> Result<Sizing> {
@@ -170,20 +125,5 @@ impl FmrPoolBuilder<'_> {
             cache: self.cache,
             lazy: asked || self.fmr.access & (REMOTE_READ | REMOTE_WRITE) == 0,
         })
-    }
-}
-
-impl FmrPoolInner {
-    /// Makes the reserve of a new pool.
-    fn fill(&self) -> Result {
-        let budget = Budget::new(self.setup.bytes(self.sizing.min as usize));
-        for _ in 0..self.sizing.min {
-            budget.check()?;
-            // SAFETY: The window joins the ledger, which `release` empties.
-            let window = unsafe { Window::new(&self.setup) }?;
-            let spare = self.ledger.lock().furnish(window);
-            drop(spare);
-        }
-        Ok(())
     }
 }

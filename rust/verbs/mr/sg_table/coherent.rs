@@ -13,9 +13,9 @@ const ATTRS: c_ulong = bindings::DMA_ATTR_REQUIRE_COHERENT as c_ulong;
 /// # Invariants
 ///
 /// The list is empty or mapped with `ATTRS`, and its adapter is not released.
-pub(crate) struct CoherentList(SgTable);
+pub(crate) struct CoherentSgTable(SgTable);
 
-impl CoherentList {
+impl CoherentSgTable {
     /// Maps the fragments of `list`, which is not mapped. Fails with `EOPNOTSUPP`.
     ///
     /// # Safety
@@ -49,7 +49,7 @@ impl CoherentList {
     }
 }
 
-impl Drop for CoherentList {
+impl Drop for CoherentSgTable {
     fn drop(&mut self) {
         let list = &self.0;
         if list.mapped == 0 {

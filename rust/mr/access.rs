@@ -1,0 +1,88 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Access flags. Every MR of every front end gets its rights as a [`Permissions`], which is always
+//! a combination that devices accept.
+
+use crate::{
+    sys::log::log_err,
+    verbs::mr::{LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE},
+};
+use core::ops::BitOr;
+use kernel::{dma::DataDirection, prelude::*};
+
+/// Who may do what with registered memory. Join them with `|`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Permissions(u32);
+
+impl Permissions {
+    /// The device may read it for local work requests, as it always may.
+    pub const LOCAL_READ: Self = Self(0);
+    /// The device may write it for local work requests.
+    pub const LOCAL_WRITE: Self = Self(LOCAL_WRITE);
+    /// Peers may read it.
+    pub const REMOTE_READ: Self = Self(REMOTE_READ);
+    /// Peers may write it. This includes [`Permissions::LOCAL_WRITE`].
+    pub const REMOTE_WRITE: Self = Self(LOCAL_WRITE | REMOTE_WRITE);
+
+    /// Every value, with the smaller ahead of those that contain them.
+    pub(crate) const ALL: [Self; 6] = [
+        Self::LOCAL_READ,
+        Self::LOCAL_WRITE,
+        Self::REMOTE_READ,
+        Self(LOCAL_WRITE | REMOTE_READ),
+        Self::REMOTE_WRITE,
+        Self(LOCAL_WRITE | REMOTE_WRITE | REMOTE_READ),
+    ];
+
+    /// From a caller's `ib_access_flags`. Fails with `EINVAL`.
+    #[inline]
+    pub(crate) fn checked(flags: u32) -> Result<Self> {
+        let unknown = flags & !(LOCAL_WRITE | REMOTE_WRITE | REMOTE_READ) != 0;
+        if unknown || flags & (LOCAL_WRITE | REMOTE_WRITE) == REMOTE_WRITE {
+            let why = "are unknown, or have remote write without local write";
+            return Err(log_err!(EINVAL, "the rights {flags:#x} {}", why));
+        }
+        Ok(Self(flags))
+    }
+
+    /// As `ib_access_flags`.
+    #[inline]
+    pub(crate) fn flags(self) -> u32 {
+        self.0
+    }
+
+    #[inline]
+    pub(crate) fn contains(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+
+    #[inline]
+    pub(crate) fn writes(self) -> bool {
+        self.contains(Self::LOCAL_WRITE)
+    }
+
+    /// Whether a peer can use the key.
+    #[inline]
+    pub(crate) fn is_remote(self) -> bool {
+        self.0 & (REMOTE_READ | REMOTE_WRITE) != 0
+    }
+
+    /// The direction of a DMA mapping that serves one I/O.
+    #[inline]
+    pub(crate) fn dma_direction(self) -> DataDirection {
+        match (self.writes(), self.contains(Self::REMOTE_READ)) {
+            (false, _) => DataDirection::ToDevice,
+            (true, false) => DataDirection::FromDevice,
+            (true, true) => DataDirection::Bidirectional,
+        }
+    }
+}
+
+impl BitOr for Permissions {
+    type Output = Self;
+
+    #[inline]
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}

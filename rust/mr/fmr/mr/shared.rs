@@ -1,0 +1,121 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The attributes of an FMR or a pool, and the mappings that they allow.
+
+use super::{async_ops::AsyncOps, FmrMr};
+use crate::{
+    mr::{
+        access::Permissions,
+        fmr::request::{MapPages, MapRequest},
+        reg_qp::RegQp,
+    },
+    object::Node,
+    sys::log::log_err,
+    verbs::{domain::DomainInner, mr::SgTable},
+};
+use kernel::{
+    fmt,
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc,
+    },
+};
+
+/// What the windows of one FMR or pool share.
+pub(crate) struct FmrShared {
+    pub(crate) domain: Arc<DomainInner>,
+    pub(crate) queue: Arc<RegQp>,
+    pub(crate) max_pages: u32,
+    pub(crate) page_size: u32,
+    /// The driver may sleep when it maps such pages.
+    pub(crate) map_sleeps: bool,
+    pub(crate) permissions: Permissions,
+    pub(crate) max_maps: u32,
+    pub(crate) maps: Atomic<u64>,
+    /// MRs that were spent, or whose state a failure left unknown.
+    pub(crate) replaced: Atomic<u64>,
+    /// Keys that nothing could kill.
+    pub(crate) leaked: Atomic<u64>,
+    pub(crate) ops: Pin<KBox<AsyncOps>>,
+}
+
+impl FmrShared {
+    /// Starts the work items of the asynchronous calls, which run until [`AsyncOps::close`].
+    pub(crate) fn start_work(self: &Arc<Self>, node: &Arc<Node>) -> Result {
+        let (ops, target) = (&self.ops, (self.clone(), node.clone()));
+        ops.step_work.start(self, |this| this.ops.run_deferred())?;
+        ops.callback_work.start(&target, |(this, node)| {
+            node.callback(|| this.ops.run_callback())
+        })
+    }
+
+    /// About what that many windows take.
+    pub(crate) fn bytes(&self, count: usize) -> usize {
+        let pages = self.max_pages as usize;
+        let own = size_of::<FmrMr>() + pages * size_of::<u64>();
+        count.saturating_mul(own.saturating_add(SgTable::bytes_with_mr(pages)))
+    }
+
+    /// Returns the size of the mapping.
+    pub(crate) fn check(&self, request: MapRequest<'_>) -> Result<u64> {
+        let (count, page_size) = match request.pages {
+            MapPages::Raw(addresses) => (addresses.len(), self.page_size),
+            MapPages::Owned(pages) => (pages.count(), pages.page_size()),
+        };
+        if count > self.max_pages as usize {
+            return Err(E2BIG);
+        }
+        if count == 0 || page_size != self.page_size {
+            return Err(log_err!(
+                EINVAL,
+                "an FMR maps at least one page, of its own page size"
+            ));
+        }
+        let size = count as u64 * u64::from(page_size);
+        if request.address.checked_add(size).is_none() {
+            return Err(log_err!(EINVAL, "an FMR's addresses wrap"));
+        }
+        self.check_aligned(&[request.address])?;
+        if let MapPages::Raw(addresses) = request.pages {
+            self.check_aligned(addresses)?;
+        }
+        Ok(size)
+    }
+
+    pub(crate) fn check_aligned(&self, addresses: &[u64]) -> Result {
+        let size = self.page_size;
+        let mask = u64::from(size.wrapping_sub(1));
+        if addresses.iter().any(|address| address & mask != 0) {
+            return Err(log_err!(
+                EINVAL,
+                "an FMR's addresses must be multiples of {size}"
+            ));
+        }
+        Ok(())
+    }
+
+    /// Fails with `ENOTRECOVERABLE` if any key could not be killed, a teardown's included.
+    pub(crate) fn check_leaks(&self) -> Result {
+        match self.leaked.load(Relaxed) {
+            0 => Ok(()),
+            _ => Err(ENOTRECOVERABLE),
+        }
+    }
+
+    pub(crate) fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, " page_size={} pages={}", self.page_size, self.max_pages)?;
+        write!(
+            f,
+            " access={:#x} max_maps={}",
+            self.permissions.flags(),
+            self.max_maps
+        )
+    }
+
+    pub(crate) fn report(&self, report: &mut dyn FnMut(&'static str, u64)) {
+        report("maps", self.maps.load(Relaxed));
+        report("replaced", self.replaced.load(Relaxed));
+        report("leaked", self.leaked.load(Relaxed));
+    }
+}

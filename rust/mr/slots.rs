@@ -1,0 +1,264 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The keyed cache engine, under the registration cache and FMR pools.
+//!
+//! [`Slots`] is a fixed array with a hash table over it, a use count for each slot, and LRU lists.
+//! It allocates nothing once it is made, so its owner can keep it under a spinlock. The owner
+//! supplies the hashes and what a slot holds, and makes and destroys MRs outside its lock.
+//!
+//! ```text
+//!       reserve            publish           remove
+//! Free ---------> Reserved -------> Cached ---------> Removed
+//!   ^              |    ^             |                  |
+//!   +---- free ----+    +--- take ----+------------------+
+//! ```
+//!
+//! A cached or removed slot may have users. Without any, the first is on [`SlotList::Idle`] and the
+//! second on [`SlotList::Unused`]. A lease names its slot by the index and the serial, so one that
+//! is stale or of another cache matches nothing.
+
+mod lists;
+
+pub(crate) use lists::SlotList;
+
+use crate::sys::{hash_table::HashTable, memory::LargeVec, random};
+use core::ops::{Deref, DerefMut};
+use kernel::prelude::*;
+use lists::SlotLists;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum SlotState {
+    Free,
+    /// One thread has it, and is making or destroying its MR.
+    Reserved,
+    Cached,
+    Removed,
+}
+
+/// Dereferences to what the owner keeps in it.
+pub(crate) struct Slot<T> {
+    value: T,
+    state: SlotState,
+    /// Its hash, while it is in the table.
+    hash: Option<u32>,
+    /// 64 bits do not run out, so this and the serial use wrapping arithmetic.
+    users: u64,
+    serial: u64,
+}
+
+impl<T> Slot<T> {
+    #[inline]
+    pub(crate) fn state(&self) -> SlotState {
+        self.state
+    }
+
+    #[inline]
+    pub(crate) fn users(&self) -> u64 {
+        self.users
+    }
+
+    /// Tells this use of the slot from all others. It is below 2^63, and 0 only in a free slot.
+    #[inline]
+    pub(crate) fn serial(&self) -> u64 {
+        self.serial
+    }
+}
+
+impl<T> Deref for Slot<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<T> DerefMut for Slot<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.value
+    }
+}
+
+pub(crate) struct Slots<T> {
+    slots: LargeVec<Slot<T>>,
+    lists: SlotLists,
+    /// Each value is a slot's index plus one.
+    table: HashTable,
+    last_serial: u64,
+}
+
+impl<T> Slots<T> {
+    /// Makes `count` free slots, each with a `value()`.
+    pub(crate) fn new(count: u32, value: impl Fn() -> T) -> Result<Self> {
+        let mut slots = LargeVec::with_capacity(count as usize, GFP_KERNEL)?;
+        for _ in 0..count {
+            slots.push_within_capacity(Slot {
+                value: value(),
+                state: SlotState::Free,
+                hash: None,
+                users: 0,
+                serial: 0,
+            })?;
+        }
+        Ok(Self {
+            slots,
+            lists: SlotLists::new(count)?,
+            // The spare room keeps the probe sequences short.
+            table: HashTable::new((count as usize).saturating_mul(2))?,
+            last_serial: u64::from(random::next_u32()) << 30,
+        })
+    }
+
+    #[inline(always)]
+    pub(crate) fn get(&self, index: u32) -> Option<&Slot<T>> {
+        self.slots.get(index as usize)
+    }
+
+    #[inline(always)]
+    pub(crate) fn get_mut(&mut self, index: u32) -> Option<&mut Slot<T>> {
+        self.slots.get_mut(index as usize)
+    }
+
+    /// How many slots are not free.
+    pub(crate) fn allocated(&self) -> usize {
+        self.slots.len() - self.lists.len(SlotList::Free)
+    }
+
+    #[inline]
+    pub(crate) fn count(&self, list: SlotList) -> usize {
+        self.lists.len(list)
+    }
+
+    /// The slots on `list`, oldest first.
+    pub(crate) fn iter(&self, list: SlotList) -> impl Iterator<Item = u32> + '_ {
+        self.lists.iter(list)
+    }
+
+    pub(crate) fn newest(&self, list: SlotList) -> Option<u32> {
+        self.lists.newest(list)
+    }
+
+    /// A cached slot with `hash` that `wanted` accepts.
+    #[inline(always)]
+    pub(crate) fn find(&self, hash: u32, wanted: impl Fn(u32, &Slot<T>) -> bool) -> Option<u32> {
+        let accepts = |index| self.get(index).is_some_and(|slot| wanted(index, slot));
+        let probe = self.table.find(hash, |value| accepts(value - 1));
+        probe.value.checked_sub(1)
+    }
+
+    /// Adds `users` to a slot that is cached or has users already.
+    #[inline(always)]
+    pub(crate) fn acquire(&mut self, index: u32, users: u64) -> Option<&mut Slot<T>> {
+        let slot = self.slots.get_mut(index as usize)?;
+        if slot.users == 0 {
+            self.lists.remove(SlotList::Idle, index);
+        }
+        slot.users = slot.users.wrapping_add(users);
+        Some(slot)
+    }
+
+    /// Takes one user off a slot that has any. Returns whether that has made it unused.
+    #[inline(always)]
+    pub(crate) fn release(&mut self, index: u32) -> bool {
+        let Some(slot) = self.slots.get_mut(index as usize) else {
+            return false;
+        };
+        slot.users = slot.users.wrapping_sub(1);
+        match (slot.users, slot.state) {
+            (0, SlotState::Cached) => self.lists.push(SlotList::Idle, index),
+            (0, _) => return self.lists.push(SlotList::Unused, index).is_some(),
+            _ => None,
+        };
+        false
+    }
+
+    /// Puts a slot on [`SlotList::Revoking`], which counts as a user, as for [`Slots::acquire`].
+    pub(crate) fn begin_revoking(&mut self, index: u32) {
+        self.acquire(index, 1);
+        self.lists.push(SlotList::Revoking, index);
+    }
+
+    pub(crate) fn end_revoking(&mut self, index: u32) {
+        self.lists.remove(SlotList::Revoking, index);
+        self.release(index);
+    }
+
+    /// Reserves a free slot.
+    pub(crate) fn reserve(&mut self) -> Option<u32> {
+        let index = self.iter(SlotList::Free).next()?;
+        self.lists.remove(SlotList::Free, index);
+        self.get_mut(index)?.state = SlotState::Reserved;
+        Some(index)
+    }
+
+    /// Gives a slot a new serial, which no earlier lease matches.
+    pub(crate) fn renew_serial(&mut self, index: u32) -> Option<&mut Slot<T>> {
+        let slot = self.slots.get_mut(index as usize)?;
+        self.last_serial = self.last_serial.wrapping_add(1);
+        slot.serial = self.last_serial;
+        Some(slot)
+    }
+
+    /// Gives a slot that was reserved its first user, and caches it unless it was removed meanwhile.
+    ///
+    /// Without a `hash`, [`Slots::find`] does not find it.
+    pub(crate) fn publish(&mut self, index: u32, hash: Option<u32>) -> Option<&mut Slot<T>> {
+        let slot = self.slots.get_mut(index as usize)?;
+        slot.users = 1;
+        if slot.state == SlotState::Reserved {
+            slot.state = SlotState::Cached;
+            slot.hash = hash;
+            if let Some(hash) = hash {
+                // The table has room for every slot.
+                self.table.set(self.table.find(hash, |_| false), index + 1);
+            }
+        }
+        self.renew_serial(index)
+    }
+
+    /// Keeps a slot that is not free from being found or published. Returns whether it was cached.
+    pub(crate) fn remove(&mut self, index: u32) -> bool {
+        let Some(slot) = self.slots.get_mut(index as usize) else {
+            return false;
+        };
+        if core::mem::replace(&mut slot.state, SlotState::Removed) != SlotState::Cached {
+            return false;
+        }
+        if let Some(hash) = slot.hash.take() {
+            let probe = self.table.find(hash, |value| value == index + 1);
+            self.table.remove(probe);
+        }
+        if slot.users == 0 {
+            self.lists.remove(SlotList::Idle, index);
+            self.lists.push(SlotList::Unused, index);
+        }
+        true
+    }
+
+    /// Reserves a slot that is idle or unused, or whose only user is the caller.
+    pub(crate) fn take(&mut self, index: u32) -> Option<&mut Slot<T>> {
+        self.remove(index);
+        let slot = self.slots.get_mut(index as usize)?;
+        if core::mem::take(&mut slot.users) == 0 {
+            self.lists.remove(SlotList::Unused, index);
+        }
+        slot.state = SlotState::Reserved;
+        Some(slot)
+    }
+
+    /// Puts a reserved slot on [`SlotList::Unused`].
+    pub(crate) fn put_unused(&mut self, index: u32) {
+        self.remove(index);
+        self.lists.push(SlotList::Unused, index);
+    }
+
+    /// Frees a slot that was reserved.
+    pub(crate) fn free(&mut self, index: u32) {
+        if let Some(slot) = self.slots.get_mut(index as usize) {
+            slot.state = SlotState::Free;
+            slot.serial = 0;
+            self.lists.push(SlotList::Free, index);
+        }
+    }
+}
