@@ -202,6 +202,23 @@ static inline void rig_exit(struct kunit *test)
 #define RIG_SUITE(title, set_up, cases) kunit_test_suites(&(struct kunit_suite){ \
 	.name = title, .init = set_up, .exit = rig_exit, .test_cases = cases })
 
+static inline void rig_unmap_page(void *address)
+{
+	ib_dma_unmap_page(rig.ib_device, *(u64 *)address, PAGE_SIZE, DMA_BIDIRECTIONAL);
+}
+
+/* DMA-maps one of the rig's pages until the case ends. */
+static inline u64 rig_map_page(struct kunit *test, int index)
+{
+	u64 *address = rig_zalloc(test, sizeof(*address));
+
+	*address = ib_dma_map_page(rig.ib_device, rig.pages[index], 0, PAGE_SIZE,
+				   DMA_BIDIRECTIONAL);
+	ASSERT(ib_dma_mapping_error(rig.ib_device, *address), 0);
+	rig_defer(test, rig_unmap_page, address);
+	return *address;
+}
+
 static inline int mock_mrs(void)
 {
 	return atomic_read(&ibal_mock.mrs);

@@ -9,19 +9,13 @@ static struct ibal_fmr_mapping mapping;
 static struct ibal_lease lease;
 static u64 page;
 
-static void unmap_page(void *unused)
-{
-	ib_dma_unmap_page(rig.ib_device, page, PAGE_SIZE, DMA_BIDIRECTIONAL);
-}
-
 static int init(struct kunit *test)
 {
 	rig_open(test, UNDER_TEST);
 	link = rig_link(test);
 	via = (struct ibal_supplied_queue){ link->queue, link_run, link };
-	page = ib_dma_map_page(rig.ib_device, rig.pages[0], 0, PAGE_SIZE, DMA_BIDIRECTIONAL);
-	return ib_dma_mapping_error(rig.ib_device, page) ?:
-	       kunit_add_action_or_reset(test, unmap_page, NULL);
+	page = rig_map_page(test, 0);
+	return 0;
 }
 
 static bool peer_reads(u64 address, u32 rkey)

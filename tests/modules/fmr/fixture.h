@@ -15,20 +15,12 @@
 /* The rig's pages. Each is filled with its number. */
 static u64 dma_pages[RIG_PAGES];
 
-static inline void unmap_page(void *address)
-{
-	ib_dma_unmap_page(rig.ib_device, *(u64 *)address, PAGE_SIZE, DMA_BIDIRECTIONAL);
-}
-
 static inline int set_up(struct kunit *test)
 {
 	rig_open(test, rig_case_device(test, MOCK_IOMMU));
 	for (int i = 0; i < RIG_PAGES; i++) {
 		memset(page_address(rig.pages[i]), i, PAGE_SIZE);
-		dma_pages[i] = ib_dma_map_page(rig.ib_device, rig.pages[i], 0, PAGE_SIZE,
-					       DMA_BIDIRECTIONAL);
-		ASSERT(ib_dma_mapping_error(rig.ib_device, dma_pages[i]), 0);
-		rig_defer(test, unmap_page, &dma_pages[i]);
+		dma_pages[i] = rig_map_page(test, i);
 	}
 	return 0;
 }

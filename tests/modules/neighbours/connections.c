@@ -394,8 +394,7 @@ static void an_fmr_pool_revokes_around_slow_callbacks(struct kunit *test)
 
 	rig_open(test, MOCK_BOUNCE);
 	pool = KEEP(ibal_fmr_pool_create(rig.domain, &attr));
-	page = ib_dma_map_single(rig.ib_device, rig.memory, PAGE_SIZE, DMA_FROM_DEVICE);
-	ASSERT(ib_dma_mapping_error(rig.ib_device, page), 0);
+	page = rig_map_page(test, 0);
 	ASSERT(ibal_fmr_pool_map(pool, &page, 1, 0, &released), 0);
 	ASSERT(ibal_fmr_pool_map(pool, &page, 1, 0, &leased), 0);
 	ASSERT(ibal_fmr_pool_release_async(pool, &released, on_revoked, slow), 0);
@@ -405,7 +404,6 @@ static void an_fmr_pool_revokes_around_slow_callbacks(struct kunit *test)
 	wake_sleepers();
 	expect_ended(test, slow);
 	EXPECT(ibal_fmr_pool_release(pool, &leased), 0);
-	ib_dma_unmap_single(rig.ib_device, page, PAGE_SIZE, DMA_FROM_DEVICE);
 }
 
 static void a_domain_releases_around_a_slow_notice(struct kunit *test)

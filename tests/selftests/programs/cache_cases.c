@@ -1,23 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 /* The registration cache, as processes and a peer see it. */
 
-#include "driver.h"
+#include "cache.h"
 
-enum { CACHE = DOMAINS, OWNER, OTHER, REGION };
+enum { REGION = OTHER + 1 };
 enum { MISS, HIT };
 
-#define lease(n, ...)	call(OP_LEASE, .slot = (n), .parent = OWNER, __VA_ARGS__)
 #define find(n, ...)	call(OP_FIND_LEASE, .slot = (n), .parent = OWNER, __VA_ARGS__)
-#define release(n)	call(OP_RELEASE, .slot = (n), .parent = OWNER, .flags = lazy_flag())
 #define is_stale(n)	call(OP_IS_STALE, .slot = (n), .parent = OWNER)
 #define flush(...)	call(OP_FLUSH, .slot = CACHE, __VA_ARGS__)
-
-static void make_cache(long entries, long pages, __u32 flags)
-{
-	ok(call(OP_CACHE, .slot = CACHE, at(entries, pages * PAGE), .flags = flags | lazy_flag()));
-	ok(call(OP_OWNER, .slot = OWNER, .parent = CACHE));
-	ok(call(OP_OWNER, .slot = OTHER, .parent = CACHE));
-}
 
 static struct test_call touched;
 

@@ -25,6 +25,9 @@
 #define ARRAY_SIZE(a)	(sizeof(a) / sizeof(*(a)))
 #define NOBODY		65534
 
+/* More pages than any of the providers takes in one fast registration. */
+#define LARGE		1024
+
 enum { LOCAL_WRITE = 1, REMOTE_WRITE = 2, READ = 4, WRITE = LOCAL_WRITE | REMOTE_WRITE };
 
 static int session, stats;

@@ -1,31 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 /* The life of a cache's remote keys, as a peer sees it. */
 
-#include "driver.h"
+#include "cache.h"
 
-enum { CACHE = DOMAINS, OWNER, OTHER };
-
-/* More than any of the providers takes in one fast registration. */
-#define LARGE 1024
-
-#define lease_for(owner, n, ...) call(OP_LEASE, .slot = (n), .parent = (owner), __VA_ARGS__)
-#define lease(n, ...)		lease_for(OWNER, n, __VA_ARGS__)
 #define release_by(op, owner, n) call(op, .slot = (n), .parent = (owner))
-#define release(n)		release_by(OP_RELEASE, OWNER, n)
-
-static void make_cache(__u32 flags)
-{
-	ok(call(OP_CACHE, .slot = CACHE, .flags = flags));
-	ok(call(OP_OWNER, .slot = OWNER, .parent = CACHE));
-	ok(call(OP_OWNER, .slot = OTHER, .parent = CACHE));
-}
 
 /* A refusal ends the peer's connection, so each further write comes over a new one. */
 static void released_lease(void)
 {
 	char *page = map(1, 'a');
 
-	make_cache(0);
+	make_cache(0, 0, 0);
 	for (__u32 kind = MEMORY_USER; kind <= MEMORY_VMALLOC; kind++) {
 		char *start = kind == MEMORY_USER ? page : NULL;
 		struct test_extent key;
@@ -55,7 +40,7 @@ static void last_lease_of_owner(void)
 	char *page = map(1, 'a');
 	struct test_extent key;
 
-	make_cache(0);
+	make_cache(0, 0, 0);
 	for (int op = OP_RELEASE; op <= OP_RELEASE_ASYNC; op++) {
 		ok(lease(0, at(page, PAGE), .access = READ));
 		key = got;
@@ -77,7 +62,7 @@ static void owners_have_own_keys(void)
 	char *pages = map(2, 'a');
 	struct test_extent ours, theirs;
 
-	make_cache(FLAG_COVERING);
+	make_cache(0, 0, FLAG_COVERING);
 	ok(lease(0, at(pages, 2 * PAGE), .access = READ));
 	ours = got;
 	ok(lease_for(OTHER, 1, at(pages, 2 * PAGE), .access = READ));
@@ -103,7 +88,7 @@ static void no_more_than_asked(void)
 {
 	char *pages = map(2, 'a');
 
-	make_cache(0);
+	make_cache(0, 0, 0);
 	ok(lease(0, at(pages, 2 * PAGE), .access = READ | WRITE));
 	ok(release(0));
 	ok(lease(0, at(pages, 2 * PAGE), .access = READ));
@@ -119,7 +104,7 @@ static void keys_never_return(void)
 	char *page = map(1, 'a');
 	struct test_extent keys[300];
 
-	make_cache(0);
+	make_cache(0, 0, 0);
 	for (size_t i = 0; i < ARRAY_SIZE(keys); i++) {
 		int owner = i % 2 ? OTHER : OWNER;
 
@@ -143,7 +128,7 @@ static void lazy_keys(void)
 	struct test_extent idle, leased, theirs;
 
 	expect(-EINVAL, call(OP_CACHE, .slot = CACHE, .flags = FLAG_UNKNOWN));
-	make_cache(FLAG_LAZY | FLAG_COVERING);
+	make_cache(0, 0, FLAG_LAZY | FLAG_COVERING);
 	for (__u32 kind = MEMORY_USER; kind <= MEMORY_LINEAR; kind++) {
 		char *start = kind == MEMORY_USER ? pages : NULL;
 
@@ -180,7 +165,7 @@ static void release_meets_teardown(void)
 	char *pages = map(HELD, 'a');
 	struct test_extent keys[HELD];
 
-	make_cache(0);
+	make_cache(0, 0, 0);
 	for (int round = 0; round < 8; round++) {
 		int checked = round / 2 * 2 + 1;
 
@@ -209,7 +194,7 @@ static void peer_invalidates(void)
 	char *page = map(1, 'a');
 	struct test_extent key;
 
-	make_cache(0);
+	make_cache(0, 0, 0);
 	for (int op = OP_RELEASE; op <= OP_RELEASE_ASYNC; op++) {
 		ok(lease(0, at(page, PAGE), .access = READ));
 		key = got;
@@ -232,7 +217,7 @@ static void beyond_fast_registration(void)
 	char *pages = map(LARGE, 'a');
 	struct test_extent key;
 
-	make_cache(0);
+	make_cache(0, 0, 0);
 	for (int op = OP_RELEASE; op <= OP_RELEASE_ASYNC; op++) {
 		ok(lease(0, at(pages, LARGE * PAGE), .access = READ));
 		key = got;
@@ -250,7 +235,7 @@ static void failed_requests(void)
 	char *page = map(1, 'a');
 	struct test_extent key;
 
-	make_cache(0);
+	make_cache(0, 0, 0);
 	for (int op = OP_RELEASE; op <= OP_RELEASE_ASYNC; op++) {
 		ok(lease(0, at(page, PAGE), .access = READ));
 		key = got;
@@ -278,7 +263,7 @@ static void failed_requests(void)
 /* This leaves two pages pinned for good. */
 static void unkillable_key(void)
 {
-	make_cache(0);
+	make_cache(0, 0, 0);
 	for (int op = OP_RELEASE; op <= OP_RELEASE_ASYNC; op++) {
 		char *page = map(1, 'a');
 		struct test_extent key;

@@ -6,9 +6,6 @@
 enum { A = DOMAINS, B, C, MANY };
 enum { STRONG = 1, RELAXED, DEVICE_DEFINED };
 
-/* More than any of the providers takes in one fast registration. */
-#define LARGE 1024
-
 #define region(n, ...)		call(OP_REGION, .slot = (n), __VA_ARGS__)
 #define again(n, from, ...)	region(n, .memory = MEMORY_AGAIN, .start = (from), __VA_ARGS__)
 #define destroy(n)		ok(call(OP_DESTROY, .slot = (n)))
