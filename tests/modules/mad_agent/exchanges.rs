@@ -261,6 +261,22 @@ mod tests {
     }
 
     #[test]
+    fn callbacks_may_flush_ordinary_work() -> Result {
+        let (fx, allowed) = (Fixture::new()?, Mailbox::new()?);
+        let (served, sent) = (allowed.sender(), allowed.sender());
+        let _server = fx.agent().serve(&[GET], move |_, _| {
+            served(flush_ordinary_work());
+            None
+        })?;
+        let client = fx.agent().build()?;
+        client.send(fx.mad(GET, 256)?, &fx.peer, no_retry(), move |_, _| {
+            sent(flush_ordinary_work())
+        })?;
+        assert!(allowed.take()? && allowed.take()?);
+        Ok(())
+    }
+
+    #[test]
     fn bad_input_is_refused() -> Result {
         let fx = Fixture::new()?;
         let class = |class| MadAgent::builder(&fx.device, PORT, &fx.key, class);

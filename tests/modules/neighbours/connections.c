@@ -433,6 +433,53 @@ static void callbacks_may_flush_ordinary_work(struct kunit *test)
 	EXPECT(atomic_read(&sleepers.forbidden), 0);
 }
 
+static void fmr_callbacks_may_flush_ordinary_work(struct kunit *test)
+{
+	struct call *done = new_call(test, flush_ordinary_work);
+	struct call *flushed = new_call(test, flush_ordinary_work);
+	struct ibal_fmr_pool_attr attr = {
+		.fmr = { .max_pages = 1, .access = PEER_MAY_WRITE },
+		.size = 1, .flushed = on_released, .context = flushed,
+	};
+	struct ibal_fmr_mapping *mapping = rig_zalloc(test, sizeof(*mapping));
+	struct ibal_fmr_pool *pool;
+	struct ibal_fmr *fmr;
+	u64 page;
+
+	rig_open(test, MOCK_BOUNCE);
+	page = rig_map_page(test, 0);
+	fmr = KEEP(ibal_fmr_create(rig.domain, &attr.fmr));
+	ASSERT(ibal_fmr_map_async(fmr, &page, 1, 0, mapping, on_revoked, done), 0);
+	expect_ended(test, done);
+	ASSERT(ibal_fmr_unmap_async(fmr, on_revoked, done), 0);
+	expect_ended(test, done);
+
+	pool = KEEP(ibal_fmr_pool_create(rig.domain, &attr));
+	ASSERT(ibal_fmr_pool_map_async(pool, &page, 1, 0, mapping, on_revoked, done), 0);
+	expect_ended(test, done);
+	ASSERT(ibal_fmr_pool_release_async(pool, mapping, on_revoked, done), 0);
+	expect_ended(test, done);
+	expect_ended(test, flushed);
+	EXPECT(atomic_read(&sleepers.forbidden), 0);
+}
+
+static void a_lease_s_callback_may_flush_ordinary_work(struct kunit *test)
+{
+	struct call *done = new_call(test, flush_ordinary_work);
+	struct ibal_cache_owner *owner;
+	struct ibal_cache *cache;
+	struct ibal_lease lease;
+
+	rig_open(test, MOCK_IOMMU);
+	cache = KEEP(ibal_cache_create(rig.domain, NULL));
+	owner = KEEP(ibal_cache_owner_create(cache));
+	ASSERT(ibal_lease_get(owner, IBAL_SPACE_KERNEL, (unsigned long)rig.memory, PAGE_SIZE,
+			      PEER_MAY_READ, &lease), 0);
+	ASSERT(ibal_lease_release_async(owner, &lease, on_revoked, done), 0);
+	expect_ended(test, done);
+	EXPECT(atomic_read(&sleepers.forbidden), 0);
+}
+
 static void tear_down(struct kunit *test)
 {
 	wake_sleepers();
@@ -451,6 +498,8 @@ static struct kunit_case cases[] = {
 	KUNIT_CASE(an_fmr_pool_revokes_around_slow_callbacks),
 	KUNIT_CASE(a_domain_releases_around_a_slow_notice),
 	KUNIT_CASE(callbacks_may_flush_ordinary_work),
+	KUNIT_CASE(fmr_callbacks_may_flush_ordinary_work),
+	KUNIT_CASE(a_lease_s_callback_may_flush_ordinary_work),
 	KUNIT_CASE_SLOW(a_crowd_of_sleepers_delays_nothing),
 	KUNIT_CASE_SLOW(there_is_no_ceiling),
 	{}
