@@ -180,6 +180,39 @@ static void a_device_goes_around_a_slow_remove(struct kunit *test)
 	remove_around(test, REMOVE);
 }
 
+static void on_revoked(void *unused, int error)
+{
+	WARN_ON(error);
+	rig_called(NULL);
+}
+
+/* The rig is a further client, with a connection on a device that stays. */
+static void a_stuck_removal_delays_no_revocation_or_teardown(struct kunit *test)
+{
+	struct ibal_mr_desc key;
+	struct ibal_mr *set;
+	struct link *link;
+
+	open_all(test, STOP);
+	flush_work(&hotplug);
+	connect(test, slow);
+	link = set_up_link(test, NULL);
+	set = map_set(test, PAGE_SIZE, PEER_MAY_WRITE);
+	key = describe(test, set);
+	ASSERT(register_set(test, link, set), IB_WC_SUCCESS);
+	start(unplug);
+	WAIT_ASLEEP(1);
+
+	ASSERT(ibal_mr_revoke_async(set, on_revoked, NULL), 0);
+	WAIT_FOR(&rig.called);
+	EXPECT(link->stops, 1);
+	expect_refused(test, IB_WR_RDMA_WRITE, key);
+	ASSERT(ibal_when_released(rig.domain, rig_called, NULL), 0);
+	EXPECT(ibal_destroy_async(rig.domain), 0);
+	WAIT_FOR(&rig.called);
+	KUNIT_EXPECT_TRUE(test, work_busy(&hotplug));
+}
+
 static void a_device_comes_around_a_slow_add(struct kunit *test)
 {
 	rig_shorten(test, &ibal_timeouts.add);
@@ -229,12 +262,13 @@ static void tear_down(struct kunit *test)
 		ibal_client_close(ulps[i].client);
 	KUNIT_EXPECT_GT(test, atomic_read(&sleepers.flushed), 0);
 	EXPECT(atomic_read(&sleepers.forbidden), 0);
-	EXPECT(mock_mrs(), 0);
+	rig_exit(test);
 }
 
 static struct kunit_case cases[] = {
 	KUNIT_CASE(a_device_goes_around_a_slow_stop),
 	KUNIT_CASE(a_device_goes_around_a_slow_remove),
+	KUNIT_CASE(a_stuck_removal_delays_no_revocation_or_teardown),
 	KUNIT_CASE(a_device_comes_around_a_slow_add),
 	KUNIT_CASE(events_go_around_a_slow_client),
 	{}
