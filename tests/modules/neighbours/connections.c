@@ -362,6 +362,35 @@ static void a_pool_revokes_around_slow_stops(struct kunit *test)
 		EXPECT(ibal_mr_put(sets[i]), 0);
 }
 
+/* The SGE may be on any lent queue. The quick one comes after a slow one in either order. */
+static void a_pool_key_stops_queues_around_slow_stops(struct kunit *test)
+{
+	struct ibal_mad_pool *pool;
+	struct ibal_pool_key *key;
+	struct call *released;
+	struct ibal_mad *mad;
+	struct link *link;
+	struct ib_sge sge;
+
+	rig_open(test, MOCK_BOUNCE);
+	link_with(test, fall_asleep);
+	link = rig_link(test);
+	link_with(test, fall_asleep);
+	pool = KEEP(ibal_mad_pool_create(rig.client, NULL));
+	key = KEEP(ibal_pool_key_create(pool, rig.domain));
+	mad = ibal_mad_get_wait(key, TIME_LIMIT_MS);
+	ASSERT(ibal_mad_send_sge(mad, &sge), 0);
+	released = watch(test, key, NULL);
+
+	EXPECT(ibal_destroy_async(key), 0);
+	WAIT_ASLEEP(2);
+	WAIT_UNTIL(READ_ONCE(link->stops) == 1);
+	KUNIT_EXPECT_FALSE(test, completion_done(&released->ended));
+	wake_sleepers();
+	expect_ended(test, released);
+	ibal_mad_put(mad);
+}
+
 static void a_pool_revokes_around_a_slow_waiter(struct kunit *test)
 {
 	struct link *link = set_up_link(test, NULL);
@@ -494,6 +523,7 @@ static struct kunit_case cases[] = {
 	KUNIT_CASE(a_slow_waiter_delays_no_other),
 	KUNIT_CASE(a_domain_stops_and_revokes_around_a_slow_stop),
 	KUNIT_CASE(a_pool_revokes_around_slow_stops),
+	KUNIT_CASE(a_pool_key_stops_queues_around_slow_stops),
 	KUNIT_CASE(a_pool_revokes_around_a_slow_waiter),
 	KUNIT_CASE(an_fmr_pool_revokes_around_slow_callbacks),
 	KUNIT_CASE(a_domain_releases_around_a_slow_notice),

@@ -280,6 +280,26 @@ fn stuck_transfer(fx: &Fixture<'_>) -> Result {
     Ok(())
 }
 
+/// The older queue is stopped first, and that waits for a closure which sleeps.
+fn slow_queue_delays_no_other(rig: &Rig) -> Result {
+    let (slow, quick) = (Fixture::new(rig)?, Fixture::new(rig)?);
+    let region = slow
+        .builder(Permissions::LOCAL_READ)
+        .kernel(Buffer::new(1)?)?;
+    let (wake, woken) = Pending::<()>::new()?;
+    slow.queue
+        .send(Buffer::new(1)?, |_, _| _ = woken.wait(None))?;
+    let held = slow.stuck_write(region.clone())?;
+    let written = quick.stuck_write(region.clone())?;
+    let _grace = Timeout::Grace.shorten(1);
+    region.destroy_async();
+    ensure!(written.wait(limit())? == Err(ECANCELED));
+    wake.keep(());
+    ensure!(held.wait(limit())? == Err(ECANCELED));
+    region.destroy();
+    Ok(())
+}
+
 fn run() -> Result {
     let device = match module_parameters::siw.value() {
         true => env().siw_device(),
@@ -295,6 +315,7 @@ fn run() -> Result {
     if !fx.iwarp {
         transfer_holds_owner(&fx)?;
         stuck_transfer(&fx)?;
+        slow_queue_delays_no_other(&rig)?;
     }
     drop(fx);
     rig.client.close();
