@@ -129,6 +129,32 @@ static void a_release_that_cannot_wait_still_kills_a_lease_s_key(struct kunit *t
 	expect_release(test, owner);
 }
 
+static int offset;
+
+static int lease_byte(void *owner)
+{
+	return ibal_lease_get(owner, IBAL_SPACE_KERNEL, (unsigned long)rig.memory + offset, 1, 0,
+			      &lease);
+}
+
+/* Each of the interrupt's leases is a hit, which allocates only when the owner's table is full. */
+static void an_interrupt_cannot_wait_for_room_for_a_lease(struct kunit *test)
+{
+	struct ibal_cache *cache = KEEP(ibal_cache_create(rig.domain, NULL));
+	struct ibal_cache_owner *first = KEEP(ibal_cache_owner_create(cache));
+	struct ibal_cache_owner *second = KEEP(ibal_cache_owner_create(cache));
+	int error;
+
+	for (offset = 0; offset < 100; offset++) {
+		ASSERT(lease_byte(first), 0);
+		error = from_interrupt(test, lease_byte, second);
+		if (error)
+			break;
+	}
+	EXPECT(error, -EDEADLK);
+	EXPECT(lease_byte(second), 0);
+}
+
 /* A CQ may be freed after its queue's release, and its address be another's. */
 static void a_released_queue_s_handler_may_wait_again(struct kunit *test)
 {
@@ -189,6 +215,7 @@ static struct kunit_case cases[] = {
 	KUNIT_CASE(a_supplied_queue_s_handler_cannot_wait_for_an_fmr),
 	KUNIT_CASE(a_release_that_cannot_wait_still_kills_an_fmr_s_key),
 	KUNIT_CASE(a_release_that_cannot_wait_still_kills_a_lease_s_key),
+	KUNIT_CASE(an_interrupt_cannot_wait_for_room_for_a_lease),
 	KUNIT_CASE(a_released_queue_s_handler_may_wait_again),
 	KUNIT_CASE(any_other_handler_may_wait_for_a_key),
 	KUNIT_CASE(done_cannot_wait_for_its_object),

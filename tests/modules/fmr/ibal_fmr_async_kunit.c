@@ -207,6 +207,25 @@ static void a_driver_that_maps_nothing_fails_the_mapping(struct kunit *test)
 	EXPECT(ibal_mock_open_keys(NULL, 0), 0);
 }
 
+static void forget_driver_id(void *device)
+{
+	((struct ib_device *)device)->ops.driver_id = RDMA_DRIVER_UNKNOWN;
+}
+
+/* The mock warns of a map in atomic context. The second map follows an invalidation. */
+static void a_driver_whose_map_sleeps_is_not_called_in_an_interrupt(struct kunit *test)
+{
+	struct call *call;
+
+	rig_defer(test, forget_driver_id, rig.ib_device);
+	rig.ib_device->ops.driver_id = RDMA_DRIVER_HNS;
+	call = new_call(test, make_fmr(test), NULL);
+	for (int i = 0; i < 2; i++) {
+		ASSERT(in_interrupt_until_done(test, start_map, call), 0);
+		EXPECT_ALIVE(call->mapping);
+	}
+}
+
 static void invalidate_elsewhere(struct kunit *test, const struct ibal_fmr_mapping *mapping)
 {
 	struct ib_send_wr wr = { .opcode = IB_WR_LOCAL_INV, .ex.invalidate_rkey = mapping->rkey };
@@ -355,6 +374,35 @@ static void a_sleeping_run_or_callback_holds_up_nobody_else(struct kunit *test)
 	EXPECT_DEAD(in_run->mapping);
 }
 
+static void map_again(void *context)
+{
+	struct call *call = context;
+
+	if (call->started == -EAGAIN)
+		start_map(call);
+}
+
+static void flushed_tells_when_a_refused_map_can_succeed(struct kunit *test)
+{
+	struct link *link = rig_link(test);
+	struct call *refused = new_call(test, NULL, NULL), *first;
+
+	refused->pool = POOL(.fmr.via = { link->queue, run_when_let_go, link }, .size = 1,
+			     .flushed = map_again, .context = refused);
+	/* The registration passes, and the invalidation is held. */
+	init_completion(&held);
+	complete(&held);
+	first = mapped(test, refused->pool);
+	rig_in_hardirq(test, start_unmap, first);
+	rig_in_hardirq(test, start_map, refused);
+	EXPECT(refused->started, -EAGAIN);
+	complete_all(&held);
+	EXPECT(result_of(test, first), 0);
+	WAIT_FOR(&refused->done);
+	EXPECT(refused->result, 0);
+	EXPECT_ALIVE(refused->mapping);
+}
+
 /* As a ULP does that ends its I/O when its queue is stopped. */
 static void release_on_stop(void *context)
 {
@@ -415,12 +463,14 @@ static struct kunit_case cases[] = {
 	KUNIT_CASE(a_release_needs_neither_memory_nor_a_working_qp),
 	ON_EACH_BUT_SIW(an_fmr_maps_and_unmaps_from_an_interrupt),
 	KUNIT_CASE(a_driver_that_maps_nothing_fails_the_mapping),
+	KUNIT_CASE(a_driver_whose_map_sleeps_is_not_called_in_an_interrupt),
 	ON_EACH_BUT_SIW(somebody_else_may_invalidate_a_key),
 	ON_EACH_BUT_SIW(a_pool_grows_and_reuses_from_an_interrupt),
 	KUNIT_CASE(a_bad_request_fails_alone),
 	KUNIT_CASE(a_lost_request_holds_up_no_other_and_ends_with_the_domain),
 	KUNIT_CASE(lost_requests_time_out),
 	KUNIT_CASE(a_sleeping_run_or_callback_holds_up_nobody_else),
+	KUNIT_CASE(flushed_tells_when_a_refused_map_can_succeed),
 	KUNIT_CASE(a_release_works_during_and_after_a_teardown),
 	KUNIT_CASE(a_key_that_outlives_its_teardown_is_reported),
 	{}

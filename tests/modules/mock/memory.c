@@ -135,6 +135,8 @@ static int set_fragments(struct ib_mr *mr, struct scatterlist *sg, int count)
 
 static int map_mr_sg(struct ib_mr *mr, struct scatterlist *sg, int count, unsigned int *offset)
 {
+	/* A test may set the driver's ID. hns allocates here with GFP_KERNEL. */
+	might_sleep_if(mr->device->ops.driver_id == RDMA_DRIVER_HNS);
 	if (!(mr->page_size & mr->device->attrs.page_size_cap))
 		return -EINVAL;
 	if (mock_fails(&ibal_mock.fail_map_mr))

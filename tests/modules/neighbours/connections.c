@@ -177,6 +177,34 @@ static void a_slow_waiter_delays_no_other(struct kunit *test)
 	expect_ended(test, slow);
 }
 
+static void count_and_wake(void *asleep)
+{
+	*(int *)asleep = atomic_read(&sleepers.asleep);
+	wake_sleepers();
+}
+
+/* The second request gets its ENODEV from the destroy, but not while the first callback runs. */
+static void a_waiter_s_last_callback_overlaps_no_other(struct kunit *test)
+{
+	struct ibal_fast_reg_pool *pool = set_up(test, NULL);
+	struct ibal_mr *one = ibal_mr_get(pool, 0);
+	struct ibal_mr *rest = ibal_mr_get_many(pool, 0, POOL_MRS - 1);
+	struct call *slow = new_call(test, fall_asleep);
+	struct ibal_mr_waiter *waiter = ask(test, pool, slow);
+	struct work_struct *waker;
+	int asleep;
+
+	EXPECT(ibal_mr_put(one), 0);
+	WAIT_ASLEEP(1);
+	ASSERT(ibal_mr_get_or_call(waiter, 0, 2), NULL);
+	waker = rig_when_asleep(test, count_and_wake, &asleep);
+	EXPECT(ibal_destroy(waiter), 0);
+	flush_work(waker);
+	EXPECT(asleep, 1);
+	EXPECT(slow->result, -ENODEV);
+	EXPECT(ibal_mr_put(rest), 0);
+}
+
 /* What a connection needs of ibal's threads: growth, a waiter's answer, revocation and teardown. */
 static void expect_service(struct kunit *test, struct ibal_fast_reg_pool *growing,
 			   struct link *link, struct ibal_mr *set)
@@ -521,6 +549,7 @@ static struct kunit_case cases[] = {
 	KUNIT_CASE(a_slow_stop_delays_no_other_revocation),
 	KUNIT_CASE(a_slow_done_delays_no_other_revocation),
 	KUNIT_CASE(a_slow_waiter_delays_no_other),
+	KUNIT_CASE(a_waiter_s_last_callback_overlaps_no_other),
 	KUNIT_CASE(a_domain_stops_and_revokes_around_a_slow_stop),
 	KUNIT_CASE(a_pool_revokes_around_slow_stops),
 	KUNIT_CASE(a_pool_key_stops_queues_around_slow_stops),
