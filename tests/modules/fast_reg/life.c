@@ -39,9 +39,7 @@ static void a_peer_has_exactly_the_rights_given_until_the_invalidation(struct ku
 	memset(rig.peer, 0x77, RIG_BYTES);
 	ASSERT(register_set(test, link, set), IB_WC_SUCCESS);
 	EXPECT(peer_access(test, link, IB_WR_RDMA_WRITE, desc, 0), IB_WC_SUCCESS);
-	/* siw lets a peer read through any valid key. */
-	if (rig.on != SIW)
-		expect_refused(test, IB_WR_RDMA_READ, desc);
+	expect_refused(test, IB_WR_RDMA_READ, desc);
 	EXPECT(ibal_mr_put(set), -EBUSY);
 	EXPECT(ibal_mr_complete(set, NULL), -EINVAL);
 	EXPECT(invalidate_set(test, link, set), 0);
