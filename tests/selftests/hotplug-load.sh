@@ -19,7 +19,7 @@ for _ in 1 2 3 4 5; do
 		wait_until logged "ended on $LINK with -19, settled=true" &&
 		rounds=$((rounds + 1))
 done
-check_equal "T1: each deletion under load ends, and later calls fail cleanly" 5 $rounds
+check_equal "each deletion under load ends, and later calls fail cleanly" 5 $rounds
 kernel_log_mark
 link_add
 wait_until logged "busy on $LINK"

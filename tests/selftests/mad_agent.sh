@@ -100,11 +100,11 @@ mapfile -t endless < <(yes 2000000 | head -n 1000)
 spawn mad_peer "$LINK" "$ip6" ask "${endless[@]}" 2>/dev/null
 check "transfers are under way" wait_until at_least pool_key out 4
 # Their timer is pending, and the debug kernel reports a pending timer that is freed.
-check "T3: the agent goes while segments arrive" tell destroy_server 256
-check "T3: every element is back" is pool_key out 0
+check "the agent goes while segments arrive" tell destroy_server 256
+check "every element is back" is pool_key out 0
 check "the pool keeps them" at_least mad_pool allocated 4
 check "until memory is short" wait_until shrunk
-check "T3: the methods are free again" restart
+check "the methods are free again" restart
 
 rest_needs_own_link
 restart hold_lookups=1

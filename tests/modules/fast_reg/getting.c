@@ -116,7 +116,7 @@ static void request_often(struct work_struct *work)
 	}
 }
 
-static void f9_requests_for_several_mrs_all_finish(struct kunit *test)
+static void competing_requests_for_several_mrs_all_finish(struct kunit *test)
 {
 	struct requester *requesters = rig_zalloc(test, 6 * sizeof(*requesters));
 
@@ -152,7 +152,7 @@ static void a_wait_ends_with_its_time_or_its_queue(struct kunit *test)
 }
 
 /* Under fs_reclaim_acquire(), lockdep treats the gets and puts as it would in reclaim. */
-static void f10_a_reserve_makes_progress_when_nothing_can_be_allocated(struct kunit *test)
+static void a_reserve_makes_progress_when_nothing_can_be_allocated(struct kunit *test)
 {
 	struct ibal_fast_reg_attr attr = { .min = 1, .max = 8, .max_pages = MR_PAGES };
 	struct ibal_fast_reg_pool *pool = set_up(test, &attr);
@@ -202,9 +202,9 @@ static struct kunit_case cases[] = {
 	KUNIT_CASE(the_default_page_size_is_one_that_the_device_has),
 	KUNIT_CASE(a_list_keeps_no_dma_flags_from_its_last_use),
 	KUNIT_CASE(a_waiter_is_answered_exactly_once),
-	KUNIT_CASE(f9_requests_for_several_mrs_all_finish),
+	KUNIT_CASE(competing_requests_for_several_mrs_all_finish),
 	KUNIT_CASE(a_wait_ends_with_its_time_or_its_queue),
-	KUNIT_CASE(f10_a_reserve_makes_progress_when_nothing_can_be_allocated),
+	KUNIT_CASE(a_reserve_makes_progress_when_nothing_can_be_allocated),
 	KUNIT_CASE(the_steady_state_takes_no_lock),
 	{}
 };

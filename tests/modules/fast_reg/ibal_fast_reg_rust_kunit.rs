@@ -182,7 +182,7 @@ mod tests {
     }
 
     #[test]
-    fn f7_only_a_fresh_invalidation_of_its_own_key_counts() -> Result {
+    fn only_a_fresh_invalidation_of_its_own_key_counts() -> Result {
         on_each_device(|fx| {
             let link = fx.link()?;
             let (mut a, of_a) = fx.expose(&link, pattern(64, 1)?, Access::PeerRead)?;
@@ -217,7 +217,7 @@ mod tests {
     }
 
     #[test]
-    fn f8_revoking_or_dropping_kills_the_key_and_spares_the_queue() -> Result {
+    fn revoking_or_dropping_kills_the_key_and_spares_the_queue() -> Result {
         on_each_device(|fx| {
             let link = fx.link()?;
             let (exposed, first) = fx.expose(&link, pattern(64, 1)?, Access::PeerRead)?;
@@ -239,7 +239,7 @@ mod tests {
     }
 
     #[test]
-    fn f6_a_full_queue_pushes_back_and_never_holds_up_an_invalidation() -> Result {
+    fn a_full_queue_pushes_back_and_never_holds_up_an_invalidation() -> Result {
         on_each_device(|fx| {
             let link = fx.link()?;
             let mut open = KVec::new();

@@ -92,7 +92,7 @@ static void so_is_a_remote_key_in_a_pool_that_opts_in(struct kunit *test)
 	lazily(test, IBAL_FAST_REG_UNSAFE_LAZY_REMOTE, PEER_MAY_READ);
 }
 
-static void f1_flushed_invalidations_complete_once_and_nothing_is_reused(struct kunit *test)
+static void flushed_invalidations_complete_once_and_nothing_is_reused(struct kunit *test)
 {
 	struct link *link = set_up_link(test, NULL);
 	struct ibal_mr *set = map_set(test, TWO_MRS, PEER_MAY_WRITE);
@@ -108,7 +108,7 @@ static void f1_flushed_invalidations_complete_once_and_nothing_is_reused(struct 
 	expect_whole_pool_works(test, rig_link(test));
 }
 
-static void f2_the_mrs_of_a_dead_queue_are_replaced(struct kunit *test)
+static void the_mrs_of_a_dead_queue_are_replaced(struct kunit *test)
 {
 	struct link *link = set_up_link(test, NULL), *other = rig_link(test);
 	struct ibal_mr *valid = map_set(test, 64, PEER_MAY_READ | PEER_MAY_WRITE);
@@ -131,7 +131,7 @@ static void f2_the_mrs_of_a_dead_queue_are_replaced(struct kunit *test)
 	expect_whole_pool_works(test, other);
 }
 
-static void f3_unposted_mappings_never_confuse_the_keys(struct kunit *test)
+static void unposted_mappings_never_confuse_the_keys(struct kunit *test)
 {
 	struct ibal_fast_reg_attr one = { .min = 1, .max = 1 };
 	struct link *link = set_up_link(test, &one);
@@ -148,7 +148,7 @@ static void f3_unposted_mappings_never_confuse_the_keys(struct kunit *test)
 	}
 }
 
-static void f7_a_peer_that_invalidates_the_wrong_key_cleans_nothing(struct kunit *test)
+static void a_peer_that_invalidates_the_wrong_key_cleans_nothing(struct kunit *test)
 {
 	struct link *link = set_up_link(test, NULL), *other = rig_link(test);
 	struct ibal_mr *a = map_set(test, 64, PEER_MAY_READ), *b = map_set(test, 64, PEER_MAY_READ);
@@ -226,7 +226,7 @@ static void on_revoked(void *context, int err)
 	complete(&outcome->done);
 }
 
-static void f8_a_late_write_misses_revoked_memory(struct kunit *test)
+static void a_late_write_misses_revoked_memory(struct kunit *test)
 {
 	struct link *link = set_up_link(test, NULL), *other = rig_link(test);
 
@@ -250,7 +250,7 @@ static void f8_a_late_write_misses_revoked_memory(struct kunit *test)
 	expect_whole_pool_works(test, other);
 }
 
-static void f11_a_key_from_256_registrations_ago_is_refused(struct kunit *test)
+static void a_key_from_256_registrations_ago_is_refused(struct kunit *test)
 {
 	struct ibal_fast_reg_attr one = { .min = 1, .max = 1 };
 	struct link *link = set_up_link(test, &one);
@@ -379,15 +379,15 @@ static struct kunit_case cases[] = {
 	KUNIT_CASE(a_set_costs_one_doorbell_and_completion_each_way),
 	ON_EACH_DEVICE(a_local_key_is_invalidated_by_the_next_registration),
 	KUNIT_CASE(so_is_a_remote_key_in_a_pool_that_opts_in),
-	ON_EACH_DEVICE(f1_flushed_invalidations_complete_once_and_nothing_is_reused),
-	ON_EACH_DEVICE(f2_the_mrs_of_a_dead_queue_are_replaced),
-	ON_EACH_DEVICE(f3_unposted_mappings_never_confuse_the_keys),
-	ON_EACH_DEVICE(f7_a_peer_that_invalidates_the_wrong_key_cleans_nothing),
+	ON_EACH_DEVICE(flushed_invalidations_complete_once_and_nothing_is_reused),
+	ON_EACH_DEVICE(the_mrs_of_a_dead_queue_are_replaced),
+	ON_EACH_DEVICE(unposted_mappings_never_confuse_the_keys),
+	ON_EACH_DEVICE(a_peer_that_invalidates_the_wrong_key_cleans_nothing),
 	KUNIT_CASE(a_set_that_is_partly_invalidated_cannot_be_mapped),
 	KUNIT_CASE(an_unposted_invalidation_leaves_a_set_revocable_alone),
 	KUNIT_CASE(an_invalidation_waits_for_reads_into_its_set),
-	ON_EACH_DEVICE(f8_a_late_write_misses_revoked_memory),
-	ON_EACH_DEVICE(f11_a_key_from_256_registrations_ago_is_refused),
+	ON_EACH_DEVICE(a_late_write_misses_revoked_memory),
+	ON_EACH_DEVICE(a_key_from_256_registrations_ago_is_refused),
 	KUNIT_CASE(a_post_that_fails_halfway_settles_each_mr),
 	ON_EACH_DEVICE(destroying_the_pool_stops_only_the_queues_that_use_it),
 	KUNIT_CASE(memory_stays_mapped_under_a_key_that_cannot_be_killed),

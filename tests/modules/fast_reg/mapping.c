@@ -77,8 +77,8 @@ static void model(struct layout *layout, const struct ibal_mr_map_attr *attr,
 	}
 }
 
-/* On the IOMMU, entries are merged, and DMA debugging checks the count of each unmap (F12). */
-static void f5_f12_random_lists_match_a_byte_exact_model(struct kunit *test)
+/* On the IOMMU, entries are merged, and DMA debugging checks the count of each unmap. */
+static void random_lists_with_gaps_and_merges_match_a_byte_exact_model(struct kunit *test)
 {
 	struct ibal_fast_reg_attr one_for_each_page = {
 		.min = RIG_PAGES, .max = RIG_PAGES, .max_pages = MR_PAGES,
@@ -128,7 +128,7 @@ static void f5_f12_random_lists_match_a_byte_exact_model(struct kunit *test)
 	KUNIT_EXPECT_GT(test, splits, 10);
 }
 
-static void f5_a_gap_is_refused_or_ends_a_prefix(struct kunit *test)
+static void a_gap_inside_a_page_is_refused_or_ends_a_prefix(struct kunit *test)
 {
 	struct ibal_fast_reg_pool *pool = set_up(test, NULL);
 	struct ibal_mr *set = ibal_mr_get(pool, 0);
@@ -165,7 +165,7 @@ static void the_caller_may_pick_the_address(struct kunit *test)
 	EXPECT(ibal_mr_put(set), 0);
 }
 
-static void f4_failed_mappings_cost_no_mr(struct kunit *test)
+static void failed_mappings_cost_no_mr(struct kunit *test)
 {
 	struct ibal_fast_reg_pool *pool = set_up(test, NULL);
 	struct ibal_mr_map_attr good = { .pages = rig.pages, .count = RIG_PAGES }, bad[8];
@@ -248,10 +248,10 @@ static void calls_in_the_wrong_state_change_nothing(struct kunit *test)
 }
 
 static struct kunit_case cases[] = {
-	ON_EACH_DEVICE(f5_f12_random_lists_match_a_byte_exact_model),
-	ON_EACH_DEVICE(f5_a_gap_is_refused_or_ends_a_prefix),
+	ON_EACH_DEVICE(random_lists_with_gaps_and_merges_match_a_byte_exact_model),
+	ON_EACH_DEVICE(a_gap_inside_a_page_is_refused_or_ends_a_prefix),
 	ON_EACH_DEVICE(the_caller_may_pick_the_address),
-	KUNIT_CASE(f4_failed_mappings_cost_no_mr),
+	KUNIT_CASE(failed_mappings_cost_no_mr),
 	KUNIT_CASE(a_mapping_that_the_device_skips_is_an_error),
 	KUNIT_CASE(calls_in_the_wrong_state_change_nothing),
 	{}

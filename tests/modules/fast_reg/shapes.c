@@ -41,7 +41,7 @@ static void one_large_page_covers_many_small_ones(struct kunit *test)
 	EXPECT(ibal_mr_put(set), 0);
 }
 
-static void f5_with_sg_gaps_one_mr_covers_ragged_fragments(struct kunit *test)
+static void with_sg_gaps_one_mr_covers_ragged_fragments(struct kunit *test)
 {
 	struct ibal_fast_reg_attr attr = {
 		.min = 1, .max_pages = 3, .flags = IBAL_FAST_REG_SG_GAPS,
@@ -138,7 +138,7 @@ static void on_iwarp_fmrs_work_through_a_lent_queue(struct kunit *test)
 static struct kunit_case cases[] = {
 	KUNIT_CASE(small_io_gets_a_small_mr),
 	KUNIT_CASE(one_large_page_covers_many_small_ones),
-	KUNIT_CASE(f5_with_sg_gaps_one_mr_covers_ragged_fragments),
+	KUNIT_CASE(with_sg_gaps_one_mr_covers_ragged_fragments),
 	ON_EACH_DEVICE(only_iwarp_opens_the_sink_of_a_read),
 	KUNIT_CASE(on_iwarp_fmrs_work_through_a_lent_queue),
 	{}

@@ -36,7 +36,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn t2_a_queue_outlives_the_handles_of_its_cq_and_domain() -> Result {
+    fn a_queue_outlives_the_handles_of_its_cq_and_domain() -> Result {
         let rig = Rig::new()?;
         let cq = Cq::new(&rig.device, 4, Poll::Workqueue)?;
         let queue = queue_on(&rig, &cq)?;
@@ -49,7 +49,7 @@ mod tests {
     }
 
     #[test]
-    fn t2_operations_in_flight_come_back_when_all_is_dropped_atomically() -> Result {
+    fn operations_in_flight_come_back_when_all_is_dropped_atomically() -> Result {
         let rig = Rig::new()?;
         let (receiver, sender, outcomes) = (rig.loopback()?, rig.loopback()?, Outcomes::new()?);
         receiver.recv(Buffer::new(8)?, into(&outcomes))?;

@@ -491,7 +491,7 @@ static bool lease_each_file_page(void)
 	return counter(invalidations) >= 20 && counter(evictions) >= 20;
 }
 
-/* C4: the notifier runs inside reclaim, while another thread evicts. */
+/* The notifier runs inside reclaim, while another thread evicts. */
 static void reclaim_meets_eviction(void)
 {
 	pthread_t thread;
