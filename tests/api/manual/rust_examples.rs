@@ -4,6 +4,7 @@
 
 #![allow(dead_code, unused_variables)]
 
+use core::net::SocketAddr;
 use ibal::*;
 use kernel::{prelude::*, time::Delta, uaccess::UserPtr};
 
@@ -24,6 +25,11 @@ impl kernel::Module for Examples {
 
 fn tell_peer(_remote: Remote) {}
 fn finish(_outcome: Result) {}
+
+fn readme(module: &'static ThisModule, server: SocketAddr, remote: Remote) -> Result {
+    include!("README-1.rs");
+    Ok(())
+}
 
 fn cache(domain: Domain, queue: Queue, start: UserPtr, len: usize, remote: Remote) -> Result {
     include!("cache-1.rs");
