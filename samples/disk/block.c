@@ -24,7 +24,7 @@ static blk_status_t queue_rq(struct blk_mq_hw_ctx *hctx, const struct blk_mq_que
 	return disk_submit(&disk, data->rq);
 }
 
-/* The target may yet use the request's keys, so the request ends only with the connection. */
+/* The target may still use the request's keys, so fail the connection to end the request. */
 static enum blk_eh_timer_return timed_out(struct request *rq)
 {
 	disk_fail(&disk, -ETIMEDOUT);

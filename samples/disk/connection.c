@@ -9,7 +9,7 @@
 #include <linux/unaligned.h>
 
 #define RESOLVE_MS	5000
-/* For each command: its registrations, itself and its invalidations. One more is the drain's. */
+/* Each command's registrations, send and invalidations, plus one slot for ib_drain_qp(). */
 #define SEND_SLOTS	(DISK_DEPTH * (2 * DISK_MAX_KEYS + 1) + 1)
 #define RECV_SLOTS	(DISK_DEPTH + 1)
 
@@ -139,12 +139,12 @@ static void empty_slot(struct ib_device *device, struct disk_slot *slot)
 	kfree(slot->messages);
 }
 
-/* Frees as much as was made. A device's removal waits for this. */
+/* Also undoes a partial set-up. Device removal waits for this. */
 static void free_hardware(struct disk *disk)
 {
 	if (IS_ERR_OR_NULL(disk->id))
 		return;
-	/* This ends both loans. */
+	/* Afterwards ibal uses neither the QP nor the PD. */
 	if (!IS_ERR_OR_NULL(disk->domain))
 		ibal_destroy(disk->domain);
 	if (disk->id->qp)
@@ -183,8 +183,8 @@ static int establish(struct disk *disk, struct ibal_client *client, struct socka
 	param.responder_resources = min(disk->id->device->attrs.max_qp_rd_atom, DISK_DEPTH);
 	err = rdma_connect(disk->id, &param) ?: cm_wait(disk);
 	/*
-	 * Receives can wait, since the target never speaks first. A refusal would flush them
-	 * before its event comes, and so be reported as an I/O error.
+	 * Post receives last, as the target never sends first. A rejected connection would
+	 * flush them before its CM event arrives, and be reported as an I/O error.
 	 */
 	for (int i = 0; !err && i < DISK_DEPTH; i++)
 		err = fill_slot(disk, &disk->slots[i]);
@@ -199,7 +199,7 @@ int disk_connect(struct disk *disk, struct ibal_client *client, struct sockaddr 
 	init_completion(&disk->cm_step);
 	INIT_WORK(&disk->close_work, close_work);
 
-	/* Nothing is freed under the set-up. A failure meanwhile is acted on after it. */
+	/* Hold off close_work(), so that a failure frees nothing during the set-up. */
 	disable_work(&disk->close_work);
 	err = establish(disk, client, target);
 	if (err)

@@ -39,7 +39,7 @@ struct disk_messages {
 	struct disk_reply reply __aligned(ARCH_DMA_MINALIGN);
 };
 
-/* A command's buffer goes by its tag. A reply lands in any slot. */
+/* A command uses the slot of its tag. A reply can arrive in any slot. */
 struct disk_slot {
 	struct disk_messages *messages;
 	u64 command_dma, reply_dma;
@@ -51,13 +51,13 @@ struct disk {
 	struct gendisk *gendisk;
 	u64 capacity;
 
-	/* Ours. They go when the connection ends. */
+	/* Verbs resources, freed when the connection ends. */
 	struct rdma_cm_id *id;
 	struct ib_pd *pd;
 	struct ib_cq *cq;
 	struct disk_slot slots[DISK_DEPTH];
 
-	/* ibal's. The handles stay valid after that. */
+	/* ibal's handles, which stay valid after that. */
 	struct ibal_domain *domain;
 	struct ibal_queue *queue;
 	struct ibal_fast_reg_pool *pool;

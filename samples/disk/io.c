@@ -2,7 +2,7 @@
 /*
  * One I/O: map, register with the command, invalidate, and give the memory back.
  *
- * Whatever goes wrong once a set of MRs is bound has one answer, disk_fail(). ibal
+ * Once a set of MRs is bound, every error is handled by disk_fail(). ibal
  * then drains the QP and destroys the bound MRs before it calls disk_abort_all().
  * The completion handlers share a CQ, so they never overlap.
  */
@@ -14,7 +14,7 @@ enum { AWAIT_SEND, AWAIT_REPLY };
 
 static void end_io(struct disk_io *io, blk_status_t status)
 {
-	/* If the device kept a key, the pages must never go back to their owner. */
+	/* If an MR could not be deregistered, its pages must never be reused. */
 	if (!WARN_ON_ONCE(ibal_mr_put(io->mrs)))
 		blk_mq_end_request(blk_mq_rq_from_pdu(io), status);
 }
@@ -221,7 +221,7 @@ blk_status_t disk_submit(struct disk *disk, struct request *rq)
 	struct disk_io *io = blk_mq_rq_to_pdu(rq);
 	int err;
 
-	/* While we are inside, the QP exists and disk_abort_all() has not begun. */
+	/* Until ibal_queue_leave(), the QP exists and disk_abort_all() has not begun. */
 	if (ibal_queue_enter(disk->queue))
 		return BLK_STS_IOERR;
 	err = map(disk, rq, io);

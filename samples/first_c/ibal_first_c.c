@@ -26,7 +26,7 @@ struct connection {
 	struct rdma_cm_id *id;
 	struct ib_pd *pd;
 	struct ib_cq *cq;
-	/* The request, and then room for the reply. */
+	/* The request, and then the buffer for the reply. */
 	struct message *messages;
 	u64 messages_dma;
 
@@ -152,7 +152,7 @@ static int connect_qp(struct connection *c)
 	return err ?: rdma_connect(c->id, &param) ?: await_step(c);
 }
 
-/* Posts a chain of the set's, and waits for the reply or for the chain's completion. */
+/* Posts a chain from ibal, and waits for the reply or for the chain's completion. */
 static int post(struct connection *c, struct ib_send_wr *chain)
 {
 	const struct ib_send_wr *bad_wr = chain;
@@ -214,7 +214,7 @@ static int greet(struct connection *c)
 		err = PTR_ERR(c->set);
 	} else {
 		err = expose(c, page);
-		/* After a failure, no completion may come later and find the set gone. */
+		/* After a failure, drain the QP so that no completion uses the revoked set. */
 		if (err)
 			ibal_destroy(c->queue);
 		key_alive = err ? ibal_mr_revoke(c->set) : ibal_mr_put(c->set);
@@ -226,7 +226,7 @@ static int greet(struct connection *c)
 
 static void tear_down(struct connection *c)
 {
-	/* This drains the QP and ends both loans. */
+	/* This drains the QP. Afterwards ibal uses neither the QP nor the PD. */
 	ibal_client_close(c->client);
 	ibal_put(c->queue);
 	ibal_put(c->pool);

@@ -159,7 +159,7 @@ static int exchange(struct ping *ping, unsigned int number)
 	return 0;
 }
 
-/* All that ibal is needed for. */
+/* Sets up the pool and the queue, runs the exchange, and tears them down. */
 static int run(struct ping *ping, struct ibal_client *client, struct ib_pd *pd)
 {
 	struct ibal_device *view = ibal_device_get(client, pd->device);

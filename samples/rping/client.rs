@@ -7,7 +7,7 @@ use core::net::SocketAddr;
 use ibal::{Access, Buffer, Client, CmId, Destroy, FastRegPool, Pending, Queue};
 use kernel::{prelude::*, time::Delta};
 
-/// A dead server shows only while something is being sent to it, so a reply needs a time limit.
+/// A dead server is noticed only when a send times out, so waiting for a reply needs a time-out.
 const PATIENCE: Option<Delta> = Some(Delta::from_secs(20));
 
 pub(crate) struct Order {
@@ -58,8 +58,8 @@ impl Order {
     }
 }
 
-/// Opens `data` to the server until it answers. After an error ibal revokes the key, and only then
-/// frees the memory.
+/// Exposes `data` to the server until it answers. After an error ibal revokes the key, and only
+/// then frees the memory.
 fn lend(queue: &Queue, pool: &FastRegPool, data: Buffer, access: Access) -> Result<Buffer> {
     let data = pool.map_wait(data, access, Some(queue), PATIENCE)?;
     let (remote, len) = data.remotes().next().ok_or(EINVAL)?;
