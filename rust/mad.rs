@@ -11,7 +11,6 @@ pub(crate) mod endpoint;
 mod header;
 pub(crate) mod key;
 pub(crate) mod pool;
-mod record;
 mod rmpp;
 mod storage;
 

@@ -38,7 +38,7 @@ use kernel::{
     prelude::*,
     sync::{new_mutex, Arc, Mutex},
 };
-use outgoing::{Callback, Order, Outgoing, NEVER};
+use outgoing::{Done, Order, Outgoing, NEVER};
 
 /// Records are searched one by one, so there must not be many.
 const MAX_RECORDS: usize = 1024;
@@ -54,6 +54,11 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
+    /// Each open request may have its response in reassembly, whatever else peers send.
+    fn max_rmpp_records(&self) -> usize {
+        self.max_transfers + self.max_sends
+    }
+
     fn checked(mut self) -> Result<Self> {
         let or = |value, default| if value == 0 { default } else { value };
         self.class.version = self.class.version.max(1);
@@ -185,7 +190,7 @@ impl AgentInner {
     /// Tells the ULP one thing. If there is more, `drive` has scheduled the next run.
     fn announce(&self) {
         match self.drive(Engine::take_news) {
-            Ok(Some(News::Completed(send))) => self.complete(send.into_inner()),
+            Ok(Some(News::Completed(send))) => self.complete(KBox::into_inner(send)),
             Ok(Some(News::Request(mad, from))) if self.node.is_live() => {
                 let tid = MadHeader::of(mad.bytes()).map_or(0, MadHeader::transaction_id);
                 if self.serve(mad, &from).is_err() {
@@ -236,7 +241,7 @@ impl AgentInner {
         done: impl FnOnce(Outcome, Mad) + Send + 'static,
     ) -> Result<u64, Refused<Mad>> {
         match KBox::new(Some(done), GFP_KERNEL) {
-            Ok(done) => self.submit(mad, to, retry, purpose, Callback(done)),
+            Ok(done) => self.submit(mad, to, retry, purpose, done),
             Err(error) => Err(Refused::new(error.into(), mad)),
         }
     }
@@ -247,7 +252,7 @@ impl AgentInner {
         to: &MadPeer,
         retry: Retry,
         purpose: Purpose,
-        done: Callback,
+        done: KBox<dyn Done>,
     ) -> Result<u64, Refused<Mad>> {
         let prepare = || -> Result<_> {
             let guards = (self.node.enter()?, self.sending.enter()?);
@@ -323,7 +328,7 @@ impl Resource for AgentInner {
         self.herald.stop();
         let mut engine = self.engine.lock().take();
         for send in engine.iter_mut().flat_map(|engine| engine.close()) {
-            self.complete(send.into_inner());
+            self.complete(KBox::into_inner(send));
         }
         drop(engine);
         let handler = self.handler.lock().take();

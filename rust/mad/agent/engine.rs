@@ -13,12 +13,12 @@ use crate::{
         element::Mad,
         header::MadHeader,
         key::PoolKeyInner,
-        record::{Blank, Record, Records},
         rmpp::{Fault, Packet, Sender, FRAME_BYTES},
     },
     sys::log::log_err,
     verbs::mad::{MadPeer, Registration},
 };
+use core::mem::MaybeUninit;
 use kernel::{
     prelude::*,
     sync::Arc,
@@ -46,14 +46,14 @@ pub(super) struct Counters {
 
 /// A send that can no longer be refused.
 pub(super) struct Admitted {
-    record: Blank<Outgoing>,
+    record: KBox<MaybeUninit<Outgoing>>,
     flow: Flow,
     rmpp: Option<Sender>,
 }
 
 /// Something to tell the ULP.
 pub(super) enum News {
-    Completed(Record<Outgoing>),
+    Completed(KBox<Outgoing>),
     Request(Mad, MadPeer),
 }
 
@@ -67,10 +67,9 @@ pub(super) struct Engine {
     epoch: Instant<Monotonic>,
     last_id: u64,
     pub(super) inbox: KVec<(Mad, MadPeer)>,
-    pub(super) sends: KVec<Record<Outgoing>>,
-    pub(super) transfers: KVec<Record<Incoming>>,
-    send_records: Records<Outgoing>,
-    pub(super) transfer_records: Records<Incoming>,
+    pub(super) sends: KVec<KBox<Outgoing>>,
+    pub(super) transfers: KVec<KBox<Incoming>>,
+
     pub(super) registration: Registration,
 }
 
@@ -80,8 +79,6 @@ impl Engine {
         key: Arc<PoolKeyInner>,
         registration: Registration,
     ) -> Result<KBox<Self>> {
-        // Each request may have a response coming in, whatever else peers send.
-        let transfers = settings.max_transfers + settings.max_sends;
         let engine = Self {
             settings,
             key,
@@ -98,9 +95,8 @@ impl Engine {
                 GFP_KERNEL,
             )?,
             sends: KVec::with_capacity(settings.max_sends, GFP_KERNEL)?,
-            transfers: KVec::with_capacity(transfers, GFP_KERNEL)?,
-            send_records: Records::new(settings.max_sends)?,
-            transfer_records: Records::new(transfers)?,
+            transfers: KVec::with_capacity(settings.max_rmpp_records(), GFP_KERNEL)?,
+
             registration,
         };
         Ok(KBox::new(engine, GFP_KERNEL)?)
@@ -115,7 +111,7 @@ impl Engine {
         let Admitted { record, flow, rmpp } = admitted;
         self.last_id += 1;
         self.counters.sends += 1;
-        let mut send = record.fill(Outgoing::new(self.last_id, flow, order, mad, rmpp));
+        let mut send = record.write(Outgoing::new(self.last_id, flow, order, mad, rmpp));
         send.attempt(self.now());
         if flow.is_response {
             self.keep_response(&send);
@@ -158,12 +154,15 @@ impl Engine {
             remote: order.route.source(),
             is_response,
         };
-        let twin = |send: &Record<Outgoing>| send.awaits_peer() && send.flow == flow;
+        let twin = |send: &KBox<Outgoing>| send.awaits_peer() && send.flow == flow;
         if rmpp.is_some() && self.sends.iter().any(twin) {
             return Err(EALREADY);
         }
+        if self.sends.len() >= self.settings.max_sends {
+            return Err(EAGAIN);
+        }
         Ok(Admitted {
-            record: self.send_records.reserve()?,
+            record: KBox::new_uninit(GFP_KERNEL)?,
             flow,
             rmpp: rmpp.map(|header_bytes| Sender::new(mad, header_bytes)),
         })
@@ -234,7 +233,7 @@ impl Engine {
     }
 
     /// Ends everything, and returns the sends, which are still to be completed.
-    pub(super) fn close(&mut self) -> KVec<Record<Outgoing>> {
+    pub(super) fn close(&mut self) -> KVec<KBox<Outgoing>> {
         self.end_transfers(Some(Fault::NoResources), |_, _| true);
         for send in &mut self.sends {
             send.fail(ENODEV, Fault::Unspecified);
@@ -255,7 +254,7 @@ impl Engine {
         report("overruns", counters.overruns);
         report("abandoned", counters.abandoned);
         report("unanswered", counters.unanswered);
-        report("send_records", self.send_records.out() as u64);
-        report("rmpp_records", self.transfer_records.out() as u64);
+        report("send_records", self.sends.len() as u64);
+        report("rmpp_records", self.transfers.len() as u64);
     }
 }

@@ -11,7 +11,6 @@ use crate::{
     mad::{
         element::Mad,
         header::MadHeader,
-        record::Record,
         rmpp::{self, Fault, Packet, Progress, Receiver, Segment, FRAME_BYTES},
     },
     sys::timeout::TIMEOUTS,
@@ -89,7 +88,7 @@ impl Engine {
         else {
             return self.single(flow, arrival);
         };
-        let same = |transfer: &Incoming, _: &[Record<Outgoing>]| {
+        let same = |transfer: &Incoming, _: &[KBox<Outgoing>]| {
             transfer.flow == flow && transfer.queue == arrival.queue() && transfer.mad.is_some()
         };
         let now = self.now();
@@ -173,7 +172,7 @@ impl Engine {
         let known = if flow.is_response {
             Some(self.request_of(flow)?.route().clone())
         } else {
-            let growing = |t: &&Record<Incoming>| !t.flow.is_response && t.mad.is_some();
+            let growing = |t: &&KBox<Incoming>| !t.flow.is_response && t.mad.is_some();
             let large = |(mad, _): &&(Mad, MadPeer)| mad.bytes().len() > FRAME_BYTES;
             let growing = self.transfers.iter().filter(growing).count();
             if growing + self.inbox.iter().filter(large).count() >= self.settings.max_transfers {
@@ -182,16 +181,16 @@ impl Engine {
             None
         };
         let mad = self.element(arrival)?;
-        let record = self.transfer_records.reserve().or_else(|error| {
+        if self.transfers.len() >= self.settings.max_rmpp_records() {
             let complete = self.transfers.iter().position(|old| old.mad.is_none());
-            drop(self.transfers.remove(complete.ok_or(error)?));
-            self.transfer_records.reserve()
-        })?;
+            drop(self.transfers.remove(complete.ok_or(Dropped::Overrun)?));
+        }
+        let record = KBox::new_uninit(GFP_KERNEL).map_err(Error::from)?;
         let route = match known {
             Some(route) => route,
             None => Route::deferred(&self.registration.wire, &arrival.peer()?)?,
         };
-        let transfer = record.fill(Incoming {
+        let transfer = record.write(Incoming {
             flow,
             queue: arrival.queue(),
             deadline: self.now() + Time::from(TIMEOUTS.reassembly.msecs()),
@@ -218,7 +217,7 @@ impl Engine {
         if !flow.is_response && self.inbox.len() >= INBOX {
             return Err(Dropped::Overrun);
         }
-        let same = |t: &Record<Incoming>| t.flow == flow && t.queue == arrival.queue();
+        let same = |t: &KBox<Incoming>| t.flow == flow && t.queue == arrival.queue();
         let index = match self.transfers.iter().position(same) {
             Some(index) => index,
             None if segment.number == 1 => self.begin(flow, header_bytes, arrival)?,
@@ -298,7 +297,7 @@ impl Engine {
     pub(super) fn end_orphans(&mut self) {
         self.end_transfers(Some(Fault::NoResources), |transfer, sends| {
             let request = transfer.flow.reversed();
-            let wants = |send: &Record<Outgoing>| send.awaits_response() && send.flow == request;
+            let wants = |send: &KBox<Outgoing>| send.awaits_response() && send.flow == request;
             transfer.flow.is_response && transfer.mad.is_some() && !sends.iter().any(wants)
         });
     }
@@ -308,7 +307,7 @@ impl Engine {
     pub(super) fn end_transfers(
         &mut self,
         fault: Option<Fault>,
-        ends: impl Fn(&Incoming, &[Record<Outgoing>]) -> bool,
+        ends: impl Fn(&Incoming, &[KBox<Outgoing>]) -> bool,
     ) -> bool {
         let before = self.transfers.len();
         self.transfers.retain(|transfer| {

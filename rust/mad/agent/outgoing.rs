@@ -39,11 +39,6 @@ impl<F: FnOnce(Outcome, Mad) + Send> Done for Option<F> {
     }
 }
 
-pub(super) struct Callback(pub(super) KBox<dyn Done>);
-
-// SAFETY: A shared reference gives no access: `call` needs an exclusive one.
-unsafe impl Sync for Callback {}
-
 /// One direction of a transaction with one remote port.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Flow {
@@ -74,7 +69,7 @@ pub(super) struct Order {
     pub(super) retry: Retry,
     pub(super) purpose: Purpose,
     pub(super) flow_controlled: bool,
-    pub(super) done: Callback,
+    pub(super) done: KBox<dyn Done>,
 }
 
 impl Order {
@@ -327,6 +322,6 @@ impl Outgoing {
     pub(super) fn complete(mut self) {
         let outcome = self.outcome.unwrap_or(Err(ENODEV));
         self.mad.info_mut().status = outcome.as_ref().map_or_else(|e| e.to_errno(), |_| 0);
-        self.order.done.0.call(outcome, self.mad);
+        self.order.done.call(outcome, self.mad);
     }
 }
