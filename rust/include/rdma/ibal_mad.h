@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* Pools of management datagrams, their keys and their elements. */
+/* Pools of management datagram (MAD) buffers, and their registration with a PD. */
 
 #ifndef _RDMA_IBAL_MAD_H
 #define _RDMA_IBAL_MAD_H
@@ -9,11 +9,14 @@
 /**
  * DOC: Elements
  *
- * A &struct ibal_mad is not a handle: it has one owner, who serialises the calls
- * on it and gives it back with ibal_mad_put(). It holds its key. If the key is
- * destroyed, the element can still be read, written and put.
+ * An element, &struct ibal_mad, is a buffer for one MAD and its GRH. It comes from
+ * a pool through a pool key, and is DMA-mapped for that key's device.
  *
- * The headers in it are those of <rdma/ib_mad.h>: &struct ib_mad_hdr,
+ * An element is not a reference-counted handle. It has one owner, who serialises
+ * the calls on it and returns it with ibal_mad_put(). It holds its key. If the key
+ * is destroyed, the element can still be read, written and put.
+ *
+ * The MAD's headers are those of <rdma/ib_mad.h>: &struct ib_mad_hdr,
  * &struct ib_rmpp_mad and &struct ib_vendor_mad.
  */
 
@@ -26,8 +29,8 @@ struct ibal_mad;
 
 /**
  * struct ibal_mad_pool_attr - the size of a MAD pool, in elements
- * @min: made at once, and left by the shrinker; none by default
- * @max: the most that exist at a time, up to 2^24; by default 4096, or @min if
+ * @min: allocated up front, and kept from the shrinker; 0 by default
+ * @max: the limit on allocated elements, up to 2^24; by default 4096, or @min if
  *	that is greater
  * @grow: added when the pool runs empty; 16 by default
  */
@@ -38,7 +41,7 @@ struct ibal_mad_pool_attr {
 };
 
 /**
- * ibal_mad_pool_create() - make a MAD pool, which is independent of any device
+ * ibal_mad_pool_create() - create a MAD pool, which is independent of any device
  * @client: a handle, borrowed
  * @attr: the attributes, copied; NULL selects every default
  *
@@ -47,14 +50,14 @@ struct ibal_mad_pool_attr {
  *
  * Context: Sleeps.
  * Return: A handle, or the ERR_PTR() of -EINVAL if min is above max or max above
- * 2^24, of -ENODEV, or of -ENOMEM, which comes at once if min or grow would take
- * half of the available memory.
+ * 2^24, of -ENODEV, or of -ENOMEM. It fails with -ENOMEM at once if min or grow
+ * would take half of the available memory.
  */
 struct ibal_mad_pool *ibal_mad_pool_create(struct ibal_client *client,
 					   const struct ibal_mad_pool_attr *attr);
 
 /**
- * ibal_mad_pool_allocated() - count a pool's elements, idle or out
+ * ibal_mad_pool_allocated() - count a pool's elements, free or out
  * @pool: a handle, borrowed
  *
  * Context: Any context.
@@ -67,10 +70,11 @@ int ibal_mad_pool_allocated(struct ibal_mad_pool *pool);
  * @pool: a handle, borrowed
  * @domain: a handle of the same client, borrowed
  *
- * The key holds both, and goes before either. ibal_try_destroy() fails while its
- * elements are out, and ibal_destroy() unmaps those. It stops the queues lent in
- * @domain only if an element is between ibal_mad_send_sge() or ibal_mad_recv_sge()
- * and its ibal_mad_complete() or ibal_mad_put().
+ * The key holds @pool and @domain, and is torn down before either.
+ * ibal_try_destroy() fails while any of its elements are out, and ibal_destroy()
+ * unmaps those. The teardown stops the queues lent in @domain only if an element
+ * is with the device: that is, after ibal_mad_send_sge() or ibal_mad_recv_sge(),
+ * and before ibal_mad_complete() or ibal_mad_put().
  *
  * Context: Sleeps.
  * Return: A handle, or the ERR_PTR() of -ENODEV, -ENOMEM or -EINVAL.
@@ -91,7 +95,7 @@ int ibal_pool_key_outstanding(struct ibal_pool_key *key);
  * @key: a handle, borrowed
  *
  * Context: Any context.
- * Return: An element of 256 bytes, all zero, as are its GRH and its info; or the
+ * Return: An element of 256 bytes, whose MAD, GRH and info are zeroed; or the
  * ERR_PTR() of -EAGAIN if the pool is empty and cannot grow now, -ENOMEM if the
  * element cannot be mapped, -ENODEV or -EINVAL.
  */
@@ -100,7 +104,7 @@ struct ibal_mad *ibal_mad_get(struct ibal_pool_key *key);
 /**
  * ibal_mad_get_wait() - get an element, and wait for one if the pool is empty
  * @key: a handle, borrowed
- * @timeout_ms: the longest wait, or 0 for no limit
+ * @timeout_ms: the timeout, or 0 for none
  *
  * Context: Sleeps. Waiters are served in order.
  * Return: As for ibal_mad_get(), with -ETIMEDOUT, or -EINTR on a fatal signal, in
@@ -109,40 +113,41 @@ struct ibal_mad *ibal_mad_get(struct ibal_pool_key *key);
 struct ibal_mad *ibal_mad_get_wait(struct ibal_pool_key *key, unsigned int timeout_ms);
 
 /**
- * ibal_mad_put() - give back an element, and all that are chained behind it
+ * ibal_mad_put() - return an element, and those chained behind it, to their pools
  * @mad: the first of its chain; NULL and an ERR_PTR() are ignored
  *
- * No work request may still name any of them.
+ * No outstanding work request may refer to any of them.
  *
  * Context: Any context.
  */
 void ibal_mad_put(struct ibal_mad *mad);
 
 /**
- * ibal_mad_data() - find an element's MAD
+ * ibal_mad_data() - get a pointer to an element's MAD
  * @mad: an element
  *
  * Context: Any context.
- * Return: Its bytes, aligned to 8 and valid until a resize or a put; NULL for no
- * element.
+ * Return: Its bytes, aligned to 8 and valid until a resize or a put; NULL if
+ * @mad is not an element.
  */
 void *ibal_mad_data(struct ibal_mad *mad);
 
 /**
- * ibal_mad_grh() - find the GRH of an element's last receive
+ * ibal_mad_grh() - get a pointer to the GRH of an element's last receive
  * @mad: an element
  *
  * Context: Any context.
- * Return: 40 bytes, laid out as a &union rdma_network_hdr; NULL for no element.
+ * Return: 40 bytes, laid out as a &union rdma_network_hdr; NULL if @mad is not an
+ * element.
  */
 const void *ibal_mad_grh(struct ibal_mad *mad);
 
 /**
- * ibal_mad_size() - tell the size of an element's MAD
+ * ibal_mad_size() - get the size of an element's MAD
  * @mad: an element
  *
  * Context: Any context.
- * Return: The size in bytes; 0 for no element.
+ * Return: The size in bytes; 0 if @mad is not an element.
  */
 size_t ibal_mad_size(struct ibal_mad *mad);
 
@@ -151,23 +156,23 @@ size_t ibal_mad_size(struct ibal_mad *mad);
  * @mad: an element
  * @size: from 1 to %IBAL_MAD_MAX_SIZE
  *
- * The bytes that both sizes cover stay, and the others are zero.
+ * Bytes up to the smaller size are kept, and any others are zero.
  *
  * Context: Sleeps if @size is above 256.
- * Return: 0, or with nothing changed -EINVAL, -EMSGSIZE, -ENOMEM, or -EBUSY while
- * the element is with the device.
+ * Return: 0, -EINVAL, -EMSGSIZE, -ENOMEM, or -EBUSY while the element is with the
+ * device. After an error the element is unchanged.
  */
 int ibal_mad_resize(struct ibal_mad *mad, size_t size);
 
 /**
- * struct ibal_mad_info - the addressing and outcome of a send or receive
- * @context: the owner's; ibal never looks at it
- * @status: how the last transfer ended: 0, or a negative errno
+ * struct ibal_mad_info - the addressing and status of a send or receive
+ * @context: for the owner's use; ibal never reads it
+ * @status: the status of the last send or receive: 0, or a negative errno
  * @remote_qpn: the QP to send to, or that sent it
  * @remote_qkey: the Q_Key to send with
  * @remote_lid: the LID to send to, or that sent it
- * @received: the bytes that the last receive took in, without the GRH
- * @pkey_index: the index of the partition key
+ * @received: the length of the last receive in bytes, without the GRH
+ * @pkey_index: the P_Key index
  * @service_level: the service level
  * @path_bits: the low bits of the local LID
  * @has_grh: whether the last receive filled in the GRH
@@ -188,30 +193,31 @@ struct ibal_mad_info {
 };
 
 /**
- * ibal_mad_info_of() - find an element's addressing, status and context
+ * ibal_mad_info_of() - get an element's addressing, status and context
  * @mad: an element
  *
  * Context: Any context.
- * Return: The structure, to read and write until a put; NULL for no element.
+ * Return: The structure, which may be read and written until the put; NULL if @mad
+ * is not an element.
  */
 struct ibal_mad_info *ibal_mad_info_of(struct ibal_mad *mad);
 
 /**
- * ibal_mad_send_sge() - hand an element to the device, to be sent
+ * ibal_mad_send_sge() - give an element to the device for a send
  * @mad: an element, filled in
  * @sge: receives the address, length (256) and lkey of the MAD
  *
- * Post @sge only on a queue that is lent in the key's domain, and leave the bytes
- * alone until ibal_mad_complete().
+ * Post @sge only on a queue that is lent in the key's domain, and do not access the
+ * element's bytes until ibal_mad_complete().
  *
  * Context: Any context.
- * Return: 0, -ENODEV once the key is going, -EMSGSIZE if the element is larger
- * than 256 bytes, or -EINVAL.
+ * Return: 0, -ENODEV once the key's teardown has begun, -EMSGSIZE if the element is
+ * larger than 256 bytes, or -EINVAL.
  */
 int ibal_mad_send_sge(struct ibal_mad *mad, struct ib_sge *sge);
 
 /**
- * ibal_mad_recv_sge() - hand an element to the device, to receive into
+ * ibal_mad_recv_sge() - give an element to the device for a receive
  * @mad: an element
  * @sge: receives the address, length (296) and lkey of the GRH and the MAD
  *
@@ -224,13 +230,13 @@ int ibal_mad_recv_sge(struct ibal_mad *mad, struct ib_sge *sge);
 
 /**
  * ibal_mad_complete() - take an element back from the device
- * @mad: an element whose work request has ended, or was never posted
+ * @mad: an element whose work request has completed, or was never posted
  * @wc: its completion, to be recorded in its &struct ibal_mad_info, or NULL
  *
- * An element that is only going to be put does not need this.
+ * This is not needed before ibal_mad_put().
  *
  * Context: Any context.
- * Return: 0; the errno for a failed @wc, -ECANCELED for a flush; or -EINVAL.
+ * Return: 0; the errno for a failed @wc, which is -ECANCELED for a flush; or -EINVAL.
  */
 int ibal_mad_complete(struct ibal_mad *mad, const struct ib_wc *wc);
 
@@ -240,13 +246,13 @@ int ibal_mad_complete(struct ibal_mad *mad, const struct ib_wc *wc);
  * @next: the first of another chain, of any pool; on success @mad owns it
  *
  * Context: Any context.
- * Return: 0, -EBUSY if either is in another place, -ELOOP if they are of one
- * chain, or -EINVAL.
+ * Return: 0, -EBUSY if @mad is not the last of its chain or @next not the first,
+ * -ELOOP if they are in the same chain, or -EINVAL.
  */
 int ibal_mad_chain(struct ibal_mad *mad, struct ibal_mad *next);
 
 /**
- * ibal_mad_next() - find the element that is chained behind another
+ * ibal_mad_next() - get the element that is chained behind another
  * @mad: an element
  *
  * Context: Any context.
@@ -255,11 +261,11 @@ int ibal_mad_chain(struct ibal_mad *mad, struct ibal_mad *next);
 struct ibal_mad *ibal_mad_next(struct ibal_mad *mad);
 
 /**
- * ibal_mad_unchain() - cut a chain behind an element
+ * ibal_mad_unchain() - split a chain after an element
  * @mad: an element
  *
  * Context: Any context.
- * Return: The rest of the chain, now the caller's to put, or NULL.
+ * Return: The rest of the chain, which the caller then owns, or NULL.
  */
 struct ibal_mad *ibal_mad_unchain(struct ibal_mad *mad);
 

@@ -11,8 +11,8 @@
  *
  * An agent sends and receives the MADs of one management class on QP1 of a port.
  * Its callbacks run one at a time, so one must not wait for another. They may
- * sleep and send. The agent's teardown completes every open send with -ENODEV, and
- * ibal_try_destroy() fails while a send is open.
+ * sleep and send. The agent's teardown completes every outstanding send with
+ * -ENODEV, and ibal_try_destroy() fails while a send is outstanding.
  *
  * The callbacks run in a shared callback thread, or in the teardown.
  */
@@ -20,12 +20,12 @@
 struct ibal_mad_agent;
 
 /**
- * struct ibal_mad_peer - the other end of an exchange of MADs
+ * struct ibal_mad_peer - the remote end of a MAD exchange
  * @gid: its GID, which RoCE requires, or all zero; IPv4 in the mapped form
  * @lid: its LID, on InfiniBand
- * @qpn: its QP; 1 by default
- * @pkey_index: where the partition key is in the local port's table
- * @source_gid_index: where the source address is in the local port's GID table
+ * @qpn: its QP number; 1 by default
+ * @pkey_index: the index in the local port's P_Key table
+ * @source_gid_index: the index of the source address in the local port's GID table
  * @service_level: the service level
  * @path_bits: the low bits of the local LID
  */
@@ -40,20 +40,23 @@ struct ibal_mad_peer {
 };
 
 /**
- * struct ibal_mad_agent_attr - what an agent is made with
- * @port: the port
- * @mgmt_class: the class, from 0x02 to 0x4f
+ * struct ibal_mad_agent_attr - the attributes of an agent
+ * @port: the local port
+ * @mgmt_class: the management class, from 0x02 to 0x4f
  * @class_version: its version; 1 by default
- * @oui: the vendor's identifier, which the classes from 0x30 on need
- * @methods: bit N % 64 of word N / 64 asks for the requests with method N
- * @max_sends: the most open sends, responses included, up to 1024; 64 by default
- * @max_transfers: the most RMPP requests in reassembly, up to 1024; 8 by default
+ * @oui: the vendor's identifier, which the classes from 0x30 to 0x4f need
+ * @methods: bit N % 64 of word N / 64 selects the requests with method N
+ * @max_sends: the limit on outstanding sends, responses included, up to 1024; 64
+ *	by default
+ * @max_transfers: the limit on RMPP requests in reassembly, up to 1024; 8 by
+ *	default
  * @max_size: the largest element that is reassembled; 2 MiB by default
  * @context: passed to @receive
- * @receive: needed with @methods, and only then. It owns the request, and borrows
- *	the peer. It returns NULL, or gives up an element, which may be the request.
- *	That is sent back with the request's transaction ID and, unless it has a
- *	response's method, the one that answers the request.
+ * @receive: the request handler, required with @methods and not allowed without. It
+ *	owns the request, and borrows the peer. It returns NULL, or an element that
+ *	it gives up, which may be the request. That element is sent back with the
+ *	request's transaction ID. Unless it already has a response method, it gets
+ *	the one that answers the request.
  */
 struct ibal_mad_agent_attr {
 	u32 port;
@@ -70,13 +73,13 @@ struct ibal_mad_agent_attr {
 };
 
 /**
- * struct ibal_mad_send_attr - where an element goes, and who hears of the outcome
+ * struct ibal_mad_send_attr - the destination, retries and callback of a send
  * @to: the peer
- * @timeout_ms: the wait for an ACK or a response; 1000 by default. The time that
- *	a request spends queued behind others does not count.
- * @retries: how often to send again; an RMPP transfer's progress renews them
+ * @timeout_ms: how long to wait for an ACK or a response; 1000 by default. The time
+ *	that a request spends queued behind others does not count.
+ * @retries: how many times to resend; reset when an RMPP transfer makes progress
  * @context: passed to @done
- * @done: called exactly once, perhaps before the send returns. It owns the element
+ * @done: called exactly once, possibly before the send returns. It owns the element
  *	that was sent, and the response, which is NULL unless a request succeeded.
  *	The status is 0, -ETIMEDOUT, -ECANCELED, -ECONNABORTED from the peer,
  *	-EPROTO, -EMSGSIZE for a response above the agent's max_size, -ENODEV, or the
@@ -93,16 +96,18 @@ struct ibal_mad_send_attr {
 /**
  * ibal_mad_agent_create() - register an agent
  * @device: a handle, borrowed
- * @key: a handle of the same client, borrowed; received MADs are its elements
+ * @key: a handle of the same client, borrowed; MADs are received into its elements
  * @attr: the class, methods and limits
  *
- * The agent holds @key, and goes before it. Its methods are free again when
- * ibal_destroy() returns, but only some time after its last ibal_put().
+ * The agent holds @key, and is torn down before it. Its methods can be registered
+ * again as soon as ibal_destroy() returns. After the last ibal_put(), they stay
+ * taken until the teardown has run in the background.
  *
  * Context: Sleeps.
  * Return: A handle, or the ERR_PTR() of -EOPNOTSUPP on a port without MADs,
- * -EADDRINUSE if a method is taken, -ENODEV, -EINVAL, or -ENOMEM, which comes at
- * once if max_transfers of max_size would pass half of the machine's memory.
+ * -EADDRINUSE if a method is taken, -ENODEV, -EINVAL, or -ENOMEM. It fails with
+ * -ENOMEM at once if max_transfers times max_size exceeds half of the machine's
+ * memory.
  */
 struct ibal_mad_agent *ibal_mad_agent_create(struct ibal_device *device, struct ibal_pool_key *key,
 					     const struct ibal_mad_agent_attr *attr);
@@ -110,8 +115,8 @@ struct ibal_mad_agent *ibal_mad_agent_create(struct ibal_device *device, struct 
 /**
  * ibal_mad_agent_send() - send an element, and expect no response
  * @agent: a handle, borrowed
- * @mad: an element of any pool, given up unless this fails
- * @attr: the peer, the patience and the callback
+ * @mad: an element of any pool; on success the agent owns it
+ * @attr: the peer, the timeout and retries, and the callback
  *
  * The agent fills in the versions, the class and the OUI. It uses RMPP above 256
  * bytes, or if the RMPP header's active flag is set; then it also picks the
@@ -119,7 +124,7 @@ struct ibal_mad_agent *ibal_mad_agent_create(struct ibal_device *device, struct 
  *
  * Context: Sleeps.
  * Return: The send's ID, which is positive; or -EAGAIN at max_sends, -EMSGSIZE if
- * the class has no RMPP, -EALREADY while the same RMPP response is under way,
+ * the class has no RMPP, -EALREADY while the same RMPP response is being sent,
  * -EBUSY if @mad is with the device, -ENODEV, -ENOMEM, -EINVAL, or the error of
  * resolving the peer.
  */
@@ -127,7 +132,7 @@ s64 ibal_mad_agent_send(struct ibal_mad_agent *agent, struct ibal_mad *mad,
 			const struct ibal_mad_send_attr *attr);
 
 /**
- * ibal_mad_agent_request() - send an element, and complete with its response
+ * ibal_mad_agent_request() - send a request, and complete it with its response
  * @agent: a handle, borrowed
  * @mad: as for ibal_mad_agent_send(); the agent picks its transaction ID
  * @attr: as for ibal_mad_agent_send()
@@ -139,23 +144,23 @@ s64 ibal_mad_agent_request(struct ibal_mad_agent *agent, struct ibal_mad *mad,
 			   const struct ibal_mad_send_attr *attr);
 
 /**
- * ibal_mad_agent_cancel() - have a send complete with -ECANCELED
+ * ibal_mad_agent_cancel() - make a send complete with -ECANCELED
  * @agent: a handle, borrowed
  * @id: the send's ID
  *
  * Context: Sleeps, but does not wait for the callback.
- * Return: 0, -ENOENT if the outcome is settled already, -ENODEV or -EINVAL.
+ * Return: 0, -ENOENT if the send already has its result, -ENODEV or -EINVAL.
  */
 int ibal_mad_agent_cancel(struct ibal_mad_agent *agent, s64 id);
 
 /**
- * ibal_mad_agent_delay() - make a send's present wait longer
+ * ibal_mad_agent_delay() - extend a send's current wait
  * @agent: a handle, borrowed
  * @id: the send's ID
- * @extra_ms: by how much
+ * @extra_ms: the time to add
  *
- * In the SA and CM classes, where ib_mad times requests, the longer wait starts
- * afresh.
+ * In the SA and CM classes, where ib_mad times requests, the extended wait starts
+ * again.
  *
  * Context: Sleeps.
  * Return: As for ibal_mad_agent_cancel().

@@ -10,12 +10,12 @@ struct ibal_address;
 struct ibal_mad_endpoint;
 
 /**
- * ibal_address_create() - make an address handle for the endpoints of a domain
+ * ibal_address_create() - create an address handle for the endpoints of a domain
  * @domain: a handle, borrowed
  * @attr: the destination, copied. On RoCE, ibal resolves its MAC address.
  *
- * An address cannot be destroyed by itself; it goes with its last handle and
- * send, or with the domain.
+ * An address cannot be destroyed directly. It is torn down when its last handle has
+ * been put and its last send has completed, or with the domain.
  *
  * Context: Sleeps.
  * Return: A handle, or the ERR_PTR() of -EINVAL, -ENODEV, -ENOMEM or the device's error.
@@ -27,12 +27,12 @@ struct ibal_address *ibal_address_create(struct ibal_domain *domain,
  * struct ibal_mad_endpoint_attr - the attributes of an endpoint
  * @port: required; the local port
  * @qkey: the Q_Key that senders must use
- * @send_depth: how many sends may be outstanding; default 32
- * @recv_depth: how many elements are kept posted; default 32. A pool's
- *	endpoints post fewer if they would leave it none for sending.
- * @receive: required. It is given each MAD of 256 bytes and base version 1, one
- *	at a time, and must put it in the end. It may sleep. The handle is borrowed.
- *	It runs on a workqueue of the client's.
+ * @send_depth: how many sends may be outstanding; 32 by default
+ * @recv_depth: how many receives are kept posted; 32 by default. A pool's
+ *	endpoints post fewer if they would leave it no element for sending.
+ * @receive: required. It is called for each MAD of 256 bytes and base version 1,
+ *	one at a time. It owns the element, and borrows the endpoint's handle. It
+ *	runs on one of the client's workqueues, and may sleep.
  * @context: passed to @receive
  */
 struct ibal_mad_endpoint_attr {
@@ -49,8 +49,8 @@ struct ibal_mad_endpoint_attr {
  * @key: a handle, borrowed; the endpoint holds the key
  * @attr: the attributes, copied
  *
- * The endpoint keeps its receive queue filled from the pool, and goes on by
- * itself after the pool ran dry. It is torn down if its QP fails.
+ * The endpoint keeps its receive queue filled from the pool, and resumes by
+ * itself after the pool was empty. It is torn down if its QP fails.
  *
  * Context: Sleeps.
  * Return: A handle, or the ERR_PTR() of -EINVAL, -ENODEV, -ENOMEM, or -EOPNOTSUPP on iWARP.
@@ -59,7 +59,7 @@ struct ibal_mad_endpoint *ibal_mad_endpoint_open(struct ibal_pool_key *key,
 						 const struct ibal_mad_endpoint_attr *attr);
 
 /**
- * ibal_mad_endpoint_qpn() - tell the QP number that peers send to
+ * ibal_mad_endpoint_qpn() - get the QP number that peers send to
  * @endpoint: a handle, borrowed
  *
  * Context: Any context.
@@ -68,7 +68,7 @@ struct ibal_mad_endpoint *ibal_mad_endpoint_open(struct ibal_pool_key *key,
 int ibal_mad_endpoint_qpn(struct ibal_mad_endpoint *endpoint);
 
 /**
- * ibal_mad_endpoint_sender() - make the address that leads back to a MAD's sender
+ * ibal_mad_endpoint_sender() - create an address handle for a MAD's sender
  * @endpoint: a handle, borrowed
  * @mad: an element that @endpoint received, borrowed
  *
@@ -82,16 +82,16 @@ struct ibal_address *ibal_mad_endpoint_sender(struct ibal_mad_endpoint *endpoint
  * ibal_mad_endpoint_send() - send an element
  * @endpoint: a handle, borrowed
  * @mad: an element of the endpoint's key, with &ibal_mad_info.remote_qpn and
- *	&ibal_mad_info.remote_qkey set. On success it is the endpoint's.
+ *	&ibal_mad_info.remote_qkey set. On success the endpoint owns it.
  * @address: a handle in the key's domain, borrowed
- * @done: is given @mad back exactly once, with &ibal_mad_info.status set, and
- *	may sleep. With NULL, ibal puts @mad. It runs on a workqueue of the
- *	client's, or in the teardown.
+ * @done: called exactly once, and owns @mad, whose &ibal_mad_info.status is set. It
+ *	runs on one of the client's workqueues or in the teardown, and may sleep.
+ *	If it is NULL, ibal puts @mad.
  *
  * Context: Any context.
- * Return: 0; or, with @mad still the caller's, -EAGAIN while the queue is full,
- * -EMSGSIZE above 256 bytes, -EBUSY if @mad is with the device, -ENODEV, or
- * -EINVAL, which a remote_qpn of 0 gives too.
+ * Return: 0, -EAGAIN while the send queue is full, -EMSGSIZE above 256 bytes,
+ * -EBUSY if @mad is with the device, -ENODEV, or -EINVAL, also for a remote_qpn of
+ * 0. After an error the caller still owns @mad.
  */
 int ibal_mad_endpoint_send(struct ibal_mad_endpoint *endpoint, struct ibal_mad *mad,
 			   struct ibal_address *address, void (*done)(struct ibal_mad *mad));
