@@ -1,20 +1,25 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! MAD pools, pool keys and elements.
+//! The C API of MAD pools, pool keys and elements: `rdma/ibal_mad.h`.
+//!
+//! A `struct ibal_mad *` is a [`Mad`] that [`give_mad`] has leaked. [`borrow_mad`] borrows it for
+//! one call, and [`take_mad`] takes it back. Both check the element's magic word, which catches
+//! most uses after a put, and a put from the middle of a chain.
 
 use super::{borrow, check_prototypes, errno, export, is_pointer, try_borrow};
 use crate::{
     bindings::{self, ibal_mad, ibal_mad_info, ibal_mad_pool, ibal_pool_key},
     mad::{
-        element::{Mad, MadInfo},
+        element::{Mad, MadInfo, SgeKind},
         key::PoolKeyInner,
-        pool::{MadPoolInner, Sizing},
+        pool::{MadPoolAttr, MadPoolInner},
     },
     object::Resource,
     sys::log::log_err,
     verbs::{
         client::ClientInner,
         domain::DomainInner,
+        queue::Refused,
         wr::{Sge, WorkCompletion},
     },
 };
@@ -65,10 +70,25 @@ check_info_layout!(
 );
 static_assert!(bindings::IBAL_MAD_MAX_SIZE as usize == Mad::MAX_SIZE);
 
-/// The mark of an element that C owns.
+/// The magic word of an element that C owns.
 const OWNED: u32 = 0x1ba1_3ad0;
-/// The mark of an element that the one before it in a chain owns.
+/// The magic word of an element that is owned by its predecessor in a chain.
 const CHAINED: u32 = OWNED + 1;
+
+/// The `context` argument of a ULP's MAD callback.
+pub(super) struct MadContext(pub(super) *mut c_void);
+
+// SAFETY: ibal never dereferences the pointer, and any thread may pass it to the callback.
+unsafe impl Send for MadContext {}
+// SAFETY: A shared reference only lets a thread copy the pointer, which any thread may hold.
+unsafe impl Sync for MadContext {}
+
+impl MadContext {
+    /// A closure that used the field would capture only that, and would not be `Send`.
+    pub(super) fn get(&self) -> *mut c_void {
+        self.0
+    }
+}
 
 #[cold]
 fn misused(how: &str) -> Error {
@@ -79,14 +99,15 @@ fn misused(how: &str) -> Error {
 ///
 /// # Safety
 ///
-/// `mad` is null, an error pointer, or an element that nobody else uses during the borrow.
+/// `mad` must be null, an error pointer, or an element that nothing else uses during the borrow.
 #[inline]
-pub(super) unsafe fn element(mad: *const ibal_mad) -> Result<ManuallyDrop<Mad>> {
+pub(super) unsafe fn borrow_mad(mad: *const ibal_mad) -> Result<ManuallyDrop<Mad>> {
     let raw = NonNull::new(mad.cast_mut()).filter(|_| is_pointer(mad));
     let raw = raw.ok_or_else(|| misused("is null"))?;
-    // SAFETY: By this function's contract, and the result is not dropped by itself.
+    // SAFETY: `raw` is an element from `give_mad` that nothing else uses, and `ManuallyDrop` keeps
+    // this alias from putting it.
     let mut mad = ManuallyDrop::new(unsafe { Mad::from_raw(raw.cast()) });
-    match *mad.mark() {
+    match *mad.magic() {
         OWNED | CHAINED => Ok(mad),
         _ => Err(misused("is no longer the caller's")),
     }
@@ -96,44 +117,50 @@ pub(super) unsafe fn element(mad: *const ibal_mad) -> Result<ManuallyDrop<Mad>> 
 ///
 /// # Safety
 ///
-/// As for [`element`]; on success the caller no longer has it.
+/// `mad` must be null, an error pointer, or an element that nothing else uses. On success, the
+/// caller must not use the pointer again.
 #[inline]
-pub(super) unsafe fn take(mad: *mut ibal_mad) -> Result<Mad> {
-    // SAFETY: By this function's contract.
-    let mut mad = unsafe { element(mad) }?;
-    if *mad.mark() != OWNED {
+pub(super) unsafe fn take_mad(mad: *mut ibal_mad) -> Result<Mad> {
+    // SAFETY: `mad` is null, an error pointer, or an element that nothing else uses.
+    let mut mad = unsafe { borrow_mad(mad) }?;
+    if *mad.magic() != OWNED {
         return Err(misused("was taken from the middle of a chain"));
     }
-    *mad.mark() = 0;
+    *mad.magic() = 0;
     Ok(ManuallyDrop::into_inner(mad))
 }
 
-/// Fails with `EBUSY` while a work request of the ULP's may name the element.
+/// Fails with `EBUSY` while the ULP may have the element posted.
 fn check_completed(mad: &Mad) -> Result {
     if mad.is_sge_out() {
-        return Err(log_err!(
-            EBUSY,
-            "a MAD element is with the device until ibal_mad_complete()"
-        ));
+        let why = "a MAD element is with the device until ibal_mad_complete()";
+        return Err(log_err!(EBUSY, "{}", why));
     }
     Ok(())
 }
 
-/// As [`take`], for an element that ibal is to send.
+/// Takes over the caller's element for `send`, and gives it back if `send` refuses it.
 ///
 /// # Safety
 ///
-/// As for [`take`].
-pub(super) unsafe fn take_to_send(mad: *mut ibal_mad) -> Result<Mad> {
-    // SAFETY: Nobody else uses the element, and this borrow ends with the statement.
-    check_completed(&*unsafe { element(mad) }?)?;
-    // SAFETY: The caller gives the element up.
-    unsafe { take(mad) }
+/// The same as for [`take_mad`].
+pub(super) unsafe fn send_mad<T>(
+    mad: *mut ibal_mad,
+    send: impl FnOnce(Mad) -> Result<T, Refused<Mad>>,
+) -> Result<T> {
+    // SAFETY: Nothing else uses the element, and this borrow ends with the statement.
+    check_completed(&*unsafe { borrow_mad(mad) }?)?;
+    // SAFETY: Nothing else uses the element, and the caller gives it up unless this fails.
+    send(unsafe { take_mad(mad) }?).map_err(|refused| {
+        give_mad(refused.memory);
+        refused.error
+    })
 }
 
+/// Gives C the ownership of `mad`.
 #[inline]
-pub(super) fn give(mut mad: Mad) -> *mut ibal_mad {
-    *mad.mark() = OWNED;
+pub(super) fn give_mad(mut mad: Mad) -> *mut ibal_mad {
+    *mad.magic() = OWNED;
     ManuallyDrop::new(mad).as_raw().cast()
 }
 
@@ -143,20 +170,20 @@ unsafe extern "C" fn ibal_mad_pool_create(
     attr: *const bindings::ibal_mad_pool_attr,
 ) -> *mut ibal_mad_pool {
     export(|| {
-        // SAFETY: The caller passes a handle, and null or valid attributes.
+        // SAFETY: The caller holds the handle during the call, and `attr` is null or valid.
         let (client, attr) = unsafe { (borrow::<ClientInner, _>(client)?, attr.as_ref()) };
-        let sizing = attr.map(|attr| Sizing {
+        let attr = attr.map(|attr| MadPoolAttr {
             min: attr.min,
             max: attr.max,
             grow: attr.grow,
         });
-        MadPoolInner::create(client.node(), sizing.unwrap_or_default())
+        MadPoolInner::create(client.node(), attr.unwrap_or_default())
     })
 }
 
 #[no_mangle]
 unsafe extern "C" fn ibal_mad_pool_allocated(pool: *mut ibal_mad_pool) -> c_int {
-    // SAFETY: The caller passes a handle.
+    // SAFETY: The caller holds the handle during the call.
     let pool = unsafe { borrow::<MadPoolInner, _>(pool) };
     pool.map_or_else(Error::to_errno, |pool| pool.allocated() as c_int)
 }
@@ -167,9 +194,9 @@ unsafe extern "C" fn ibal_pool_key_create(
     domain: *mut bindings::ibal_domain,
 ) -> *mut ibal_pool_key {
     export(|| {
-        // SAFETY: The caller passes a handle.
+        // SAFETY: The caller holds the handle during the call.
         let pool = unsafe { borrow::<MadPoolInner, _>(pool) }?;
-        // SAFETY: The caller passes a handle.
+        // SAFETY: The caller holds the handle during the call.
         let domain = unsafe { borrow::<DomainInner, _>(domain) }?;
         PoolKeyInner::register(&pool, &domain)
     })
@@ -177,33 +204,33 @@ unsafe extern "C" fn ibal_pool_key_create(
 
 #[no_mangle]
 unsafe extern "C" fn ibal_pool_key_outstanding(key: *mut ibal_pool_key) -> c_int {
-    // SAFETY: The caller passes a handle.
+    // SAFETY: The caller holds the handle during the call.
     let key = unsafe { borrow::<PoolKeyInner, _>(key) };
     key.map_or_else(Error::to_errno, |key| key.outstanding() as c_int)
 }
 
 #[no_mangle]
 unsafe extern "C" fn ibal_mad_get(key: *mut ibal_pool_key) -> *mut ibal_mad {
-    // SAFETY: The caller passes a handle.
+    // SAFETY: The caller holds the handle during the call.
     match unsafe { try_borrow::<PoolKeyInner, _>(key) }.and_then(|key| key.get_cached()) {
-        Some(mad) => give(mad),
-        // SAFETY: As above.
-        None => unsafe { get_any(key) },
+        Some(mad) => give_mad(mad),
+        // SAFETY: The caller holds the handle during the call.
+        None => unsafe { get_slow(key) },
     }
 }
 
-/// Out of line, so that the usual get needs no stack frame.
+/// Out of line, so that the fast path of a get needs no stack frame.
 ///
 /// # Safety
 ///
-/// As for [`borrow`].
+/// `key` must be null, an error pointer, or a handle that is held during the call.
 #[cold]
 #[inline(never)]
-unsafe fn get_any(key: *mut ibal_pool_key) -> *mut ibal_mad {
-    // SAFETY: By this function's contract.
+unsafe fn get_slow(key: *mut ibal_pool_key) -> *mut ibal_mad {
+    // SAFETY: The caller holds the handle during the call.
     let key = unsafe { borrow::<PoolKeyInner, _>(key) };
     key.and_then(|key| key.get())
-        .map_or_else(Error::to_ptr, give)
+        .map_or_else(Error::to_ptr, give_mad)
 }
 
 #[no_mangle]
@@ -211,11 +238,11 @@ unsafe extern "C" fn ibal_mad_get_wait(
     key: *mut ibal_pool_key,
     timeout_ms: c_uint,
 ) -> *mut ibal_mad {
-    // SAFETY: The caller passes a handle.
+    // SAFETY: The caller holds the handle during the call.
     let key = unsafe { borrow::<PoolKeyInner, _>(key) };
     let timeout = (timeout_ms != 0).then_some(timeout_ms);
     key.and_then(|key| key.get_wait(timeout))
-        .map_or_else(Error::to_ptr, give)
+        .map_or_else(Error::to_ptr, give_mad)
 }
 
 #[no_mangle]
@@ -223,29 +250,32 @@ unsafe extern "C" fn ibal_mad_put(mad: *mut ibal_mad) {
     let Some(raw) = NonNull::new(mad).filter(|_| is_pointer(mad)) else {
         return;
     };
-    // SAFETY: The caller passes an element. It is dropped only if it has the mark.
+    // SAFETY: The caller passes an element that nothing else uses. This alias is dropped only if
+    // the magic word shows that the caller owns it.
     let mut element = ManuallyDrop::new(unsafe { Mad::from_raw(raw.cast()) });
-    if *element.mark() == OWNED && element.is_plain() {
+    if *element.magic() == OWNED && element.is_plain() {
         return drop(ManuallyDrop::into_inner(element));
     }
-    // SAFETY: The caller passes an element, and gives it up.
-    unsafe { put_any(mad) }
+    // SAFETY: The caller gives up the element, and the alias above is not used again.
+    unsafe { put_slow(mad) }
 }
 
+/// Out of line, so that the fast path of a put needs no stack frame.
+///
 /// # Safety
 ///
-/// As for [`take`].
+/// The same as for [`take_mad`].
 #[cold]
 #[inline(never)]
-unsafe fn put_any(mad: *mut ibal_mad) {
-    // SAFETY: By this function's contract.
-    drop(unsafe { take(mad) });
+unsafe fn put_slow(mad: *mut ibal_mad) {
+    // SAFETY: Nothing else uses the element, and the caller gives it up.
+    drop(unsafe { take_mad(mad) });
 }
 
 #[no_mangle]
 unsafe extern "C" fn ibal_mad_data(mad: *mut ibal_mad) -> *mut c_void {
-    // SAFETY: The caller passes an element.
-    let mad = unsafe { element(mad) };
+    // SAFETY: The caller passes an element that nothing else uses during the call.
+    let mad = unsafe { borrow_mad(mad) };
     mad.map_or(ptr::null_mut(), |mut mad| {
         mad.bytes_mut().as_mut_ptr().cast()
     })
@@ -253,21 +283,21 @@ unsafe extern "C" fn ibal_mad_data(mad: *mut ibal_mad) -> *mut c_void {
 
 #[no_mangle]
 unsafe extern "C" fn ibal_mad_grh(mad: *mut ibal_mad) -> *const c_void {
-    // SAFETY: The caller passes an element.
-    unsafe { element(mad) }.map_or(ptr::null(), |mad| mad.grh().as_ptr().cast())
+    // SAFETY: The caller passes an element that nothing else uses during the call.
+    unsafe { borrow_mad(mad) }.map_or(ptr::null(), |mad| mad.grh().as_ptr().cast())
 }
 
 #[no_mangle]
 unsafe extern "C" fn ibal_mad_size(mad: *mut ibal_mad) -> usize {
-    // SAFETY: The caller passes an element.
-    unsafe { element(mad) }.map_or(0, |mad| mad.bytes().len())
+    // SAFETY: The caller passes an element that nothing else uses during the call.
+    unsafe { borrow_mad(mad) }.map_or(0, |mad| mad.bytes().len())
 }
 
 #[no_mangle]
 unsafe extern "C" fn ibal_mad_resize(mad: *mut ibal_mad, size: usize) -> c_int {
     errno(|| {
-        // SAFETY: The caller passes an element.
-        let mut mad = unsafe { element(mad) }?;
+        // SAFETY: The caller passes an element that nothing else uses during the call.
+        let mut mad = unsafe { borrow_mad(mad) }?;
         check_completed(&mad)?;
         mad.resize(size)
     })
@@ -275,8 +305,8 @@ unsafe extern "C" fn ibal_mad_resize(mad: *mut ibal_mad, size: usize) -> c_int {
 
 #[no_mangle]
 unsafe extern "C" fn ibal_mad_info_of(mad: *mut ibal_mad) -> *mut ibal_mad_info {
-    // SAFETY: The caller passes an element.
-    let mad = unsafe { element(mad) };
+    // SAFETY: The caller passes an element that nothing else uses during the call.
+    let mad = unsafe { borrow_mad(mad) };
     mad.map_or(ptr::null_mut(), |mut mad| {
         ptr::from_mut(mad.info_mut()).cast()
     })
@@ -284,25 +314,23 @@ unsafe extern "C" fn ibal_mad_info_of(mad: *mut ibal_mad) -> *mut ibal_mad_info 
 
 /// # Safety
 ///
-/// As for [`element`] and for `segment`; `sge` is null or valid for writes.
+/// `mad` must meet the requirements of [`borrow_mad`] and [`Mad::sge_for_ulp`], and `sge` must be
+/// null or valid for writes.
 #[inline]
-unsafe fn fill_sge(
-    mad: *mut ibal_mad,
-    sge: *mut bindings::ib_sge,
-    segment: unsafe fn(&mut Mad) -> Result<Sge>,
-) -> c_int {
+unsafe fn fill_sge(mad: *mut ibal_mad, sge: *mut bindings::ib_sge, kind: SgeKind) -> c_int {
     errno(|| {
         let sge = NonNull::new(sge).ok_or(EINVAL)?;
-        // SAFETY: By this function's contract.
-        let mut mad = unsafe { element(mad) }?;
-        // SAFETY: The ULP posts it only on a lent queue in the key's domain, and keeps the element.
-        let Sge { address, len, lkey } = mad.sge_for_ulp(|mad| unsafe { segment(mad) })?;
+        // SAFETY: The caller passes an element that nothing else uses during the call.
+        let mut mad = unsafe { borrow_mad(mad) }?;
+        // SAFETY: The ULP posts the SGE only on a lent queue in the key's domain, and leaves the
+        // element alone until the work request has ended.
+        let Sge { address, len, lkey } = unsafe { mad.sge_for_ulp(kind) }?;
         let raw = bindings::ib_sge {
             addr: address,
             length: len,
             lkey,
         };
-        // SAFETY: By this function's contract.
+        // SAFETY: `sge` is not null, so it is valid for writes.
         unsafe { sge.write(raw) };
         Ok(())
     })
@@ -310,22 +338,24 @@ unsafe fn fill_sge(
 
 #[no_mangle]
 unsafe extern "C" fn ibal_mad_send_sge(mad: *mut ibal_mad, sge: *mut bindings::ib_sge) -> c_int {
-    // SAFETY: The header asks the same of the caller.
-    unsafe { fill_sge(mad, sge, Mad::send_segment) }
+    // SAFETY: The caller passes its element and a null or writable `sge`. It posts that only on a
+    // lent queue in the key's domain, and leaves the element alone until the request has ended.
+    unsafe { fill_sge(mad, sge, SgeKind::Send) }
 }
 
 #[no_mangle]
 unsafe extern "C" fn ibal_mad_recv_sge(mad: *mut ibal_mad, sge: *mut bindings::ib_sge) -> c_int {
-    // SAFETY: The header asks the same of the caller.
-    unsafe { fill_sge(mad, sge, Mad::receive_segment) }
+    // SAFETY: The caller passes its element and a null or writable `sge`. It posts that only on a
+    // lent queue in the key's domain, and leaves the element alone until the request has ended.
+    unsafe { fill_sge(mad, sge, SgeKind::Recv) }
 }
 
 #[no_mangle]
 unsafe extern "C" fn ibal_mad_complete(mad: *mut ibal_mad, wc: *const bindings::ib_wc) -> c_int {
     // SAFETY: The caller passes null or a valid work completion.
     let completion = (!wc.is_null()).then(|| unsafe { WorkCompletion::from_raw(wc) });
-    // SAFETY: The caller passes an element.
-    errno(|| unsafe { element(mad) }?.complete(completion))
+    // SAFETY: The caller passes an element that nothing else uses during the call.
+    errno(|| unsafe { borrow_mad(mad) }?.complete(completion))
 }
 
 #[no_mangle]
@@ -334,18 +364,18 @@ unsafe extern "C" fn ibal_mad_chain(mad: *mut ibal_mad, next: *mut ibal_mad) -> 
         if mad == next {
             return Err(EINVAL);
         }
-        // SAFETY: The caller passes two elements, and they differ.
-        let (mut mad, mut next) = unsafe { (element(mad)?, element(next)?) };
-        if mad.next().is_some() || *next.mark() != OWNED {
+        // SAFETY: The caller passes two elements that nothing else uses, and they differ.
+        let (mut mad, mut next) = unsafe { (borrow_mad(mad)?, borrow_mad(next)?) };
+        if mad.next().is_some() || *next.magic() != OWNED {
             return Err(EBUSY);
         }
-        // Only an element with one before it can be further down the chain of `next`.
-        let chained = *mad.mark() == CHAINED;
+        // `mad` can be in the chain of `next` only if it has a predecessor.
+        let chained = *mad.magic() == CHAINED;
         let mut rest = core::iter::successors(next.next(), |element| element.next());
         if chained && rest.any(|element| element.as_raw() == mad.as_raw()) {
             return Err(ELOOP);
         }
-        *next.mark() = CHAINED;
+        *next.magic() = CHAINED;
         *mad.next_mut() = Some(ManuallyDrop::into_inner(next));
         Ok(())
     })
@@ -353,16 +383,16 @@ unsafe extern "C" fn ibal_mad_chain(mad: *mut ibal_mad, next: *mut ibal_mad) -> 
 
 #[no_mangle]
 unsafe extern "C" fn ibal_mad_next(mad: *mut ibal_mad) -> *mut ibal_mad {
-    // SAFETY: The caller passes an element.
-    let mad = unsafe { element(mad) }.ok();
+    // SAFETY: The caller passes an element that nothing else uses during the call.
+    let mad = unsafe { borrow_mad(mad) }.ok();
     mad.and_then(|mad| mad.next().map(Mad::as_raw))
         .map_or(ptr::null_mut(), <*mut c_void>::cast)
 }
 
 #[no_mangle]
 unsafe extern "C" fn ibal_mad_unchain(mad: *mut ibal_mad) -> *mut ibal_mad {
-    // SAFETY: The caller passes an element.
-    let mad = unsafe { element(mad) }.ok();
+    // SAFETY: The caller passes an element that nothing else uses during the call.
+    let mad = unsafe { borrow_mad(mad) }.ok();
     mad.and_then(|mut mad| mad.next_mut().take())
-        .map_or(ptr::null_mut(), give)
+        .map_or(ptr::null_mut(), give_mad)
 }

@@ -1,22 +1,24 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Agents on QP1.
+//! The C API of agents on QP1: `rdma/ibal_mad_agent.h`.
+//!
+//! Each C callback is wrapped in a closure, which gives it the elements that it is to own.
 
 use super::{
     borrow, check_prototypes, errno, export, is_pointer,
-    mad::{give, take, take_to_send},
+    mad::{give_mad, send_mad, take_mad, MadContext},
 };
 use crate::{
     bindings::{self, ibal_mad, ibal_mad_agent, ibal_mad_peer, ibal_mad_send_attr},
     mad::{
-        agent::{AgentInner, Handler, Outcome, Purpose, Retry, Settings},
+        agent::{AgentAttr, AgentInner, RequestHandler, Retry, SendKind, SendResult},
         element::Mad,
         key::PoolKeyInner,
     },
     verbs::{
         address::Path,
         device::DeviceInner,
-        mad::{Class, MadPeer},
+        mad::{MadPeer, MgmtClass},
     },
 };
 use core::{net::Ipv6Addr, ptr::null_mut};
@@ -29,18 +31,6 @@ check_prototypes!(
     ibal_mad_agent_cancel,
     ibal_mad_agent_delay,
 );
-
-/// The word that a C callback is given.
-struct Context(*mut c_void);
-
-// SAFETY: It is only passed to callbacks, which the header lets any thread call.
-unsafe impl Send for Context {}
-
-impl Context {
-    fn get(&self) -> *mut c_void {
-        self.0
-    }
-}
 
 fn peer_to_c(peer: &MadPeer) -> ibal_mad_peer {
     ibal_mad_peer {
@@ -76,14 +66,14 @@ unsafe extern "C" fn ibal_mad_agent_create(
     attr: *const bindings::ibal_mad_agent_attr,
 ) -> *mut ibal_mad_agent {
     export(|| {
-        // SAFETY: The caller passes a handle.
+        // SAFETY: The caller holds the handle during the call.
         let device = unsafe { borrow::<DeviceInner, _>(device) }?;
-        // SAFETY: The caller passes a handle, and null or valid attributes.
+        // SAFETY: The caller holds the handle during the call, and `attr` is null or valid.
         let (key, attr) = unsafe { (borrow::<PoolKeyInner, _>(key)?, attr.as_ref()) };
         let attr = attr.ok_or(EINVAL)?;
-        let settings = Settings {
+        let agent_attr = AgentAttr {
             port: attr.port,
-            class: Class {
+            class: MgmtClass {
                 number: attr.mgmt_class,
                 version: attr.class_version,
                 oui: attr.oui,
@@ -93,50 +83,49 @@ unsafe extern "C" fn ibal_mad_agent_create(
             max_transfers: attr.max_transfers as usize,
             max_size: attr.max_size as usize,
         };
-        let mut handler: Option<Handler> = None;
+        let mut handler: Option<RequestHandler> = None;
         if let Some(receive) = attr.receive {
-            let context = Context(attr.context);
+            let context = MadContext(attr.context);
             let call = move |request: Mad, from: &MadPeer| {
-                // SAFETY: The caller allows such calls until the agent has stopped.
-                let response = unsafe { receive(context.get(), give(request), &peer_to_c(from)) };
+                // SAFETY: The ULP keeps `receive` callable with `context` until the agent has
+                // stopped, and `stop` drops this closure.
+                let response =
+                    unsafe { receive(context.get(), give_mad(request), &peer_to_c(from)) };
                 // SAFETY: The callback gives up the element that it returns.
-                is_pointer(response).then(|| unsafe { take(response) }.ok())?
+                is_pointer(response).then(|| unsafe { take_mad(response) }.ok())?
             };
             handler = Some(KBox::new(call, GFP_KERNEL)?);
         }
-        AgentInner::create(&device, key.arc(), settings, handler)
+        AgentInner::create(&device, key.arc(), agent_attr, handler)
     })
 }
 
 /// # Safety
 ///
-/// As the header says for `ibal_mad_agent_send`.
+/// `agent` must be a handle, `mad` an element that is given up on success, and `attr` null or
+/// valid. `attr.done` must stay callable with `attr.context` until it has been called.
 unsafe fn send(
     agent: *mut ibal_mad_agent,
     mad: *mut ibal_mad,
     attr: *const ibal_mad_send_attr,
-    purpose: Purpose,
+    kind: SendKind,
 ) -> i64 {
     let start = || -> Result<u64> {
-        // SAFETY: The caller passes a handle, and null or valid attributes.
+        // SAFETY: The caller holds the handle during the call, and `attr` is null or valid.
         let (agent, attr) = unsafe { (borrow::<AgentInner, _>(agent)?, attr.as_ref()) };
         let attr = attr.ok_or(EINVAL)?;
-        let to = peer_from_c(&attr.to, agent.port());
+        let to = peer_from_c(&attr.to, agent.attr.port);
         let retry = Retry::new(Delta::from_millis(attr.timeout_ms.into()), attr.retries);
-        let (done, context) = (attr.done, Context(attr.context));
-        let done = move |outcome: Outcome, mad: Mad| {
+        let (done, context) = (attr.done, MadContext(attr.context));
+        let done = move |result: SendResult, mad: Mad| {
             let Some(done) = done else { return };
             let status = mad.info().status;
-            let response = outcome.ok().flatten().map_or(null_mut(), give);
-            // SAFETY: The caller allows this one call.
-            unsafe { done(context.get(), status, give(mad), response) };
+            let response = result.ok().flatten().map_or(null_mut(), give_mad);
+            // SAFETY: The ULP keeps `done` callable with `context` until this one call.
+            unsafe { done(context.get(), status, give_mad(mad), response) };
         };
-        // SAFETY: The caller gives up an element, and gets it back after a refusal.
-        let sent = agent.send(unsafe { take_to_send(mad) }?, &to, retry, purpose, done);
-        sent.map_err(|refused| {
-            give(refused.memory);
-            refused.error
-        })
+        // SAFETY: The caller passes an element that nothing else uses, and gives it up on success.
+        unsafe { send_mad(mad, |mad| agent.send(mad, &to, retry, kind, done)) }
     };
     start().map_or_else(|error| error.to_errno().into(), |id| id as i64)
 }
@@ -147,8 +136,9 @@ unsafe extern "C" fn ibal_mad_agent_send(
     mad: *mut ibal_mad,
     attr: *const ibal_mad_send_attr,
 ) -> i64 {
-    // SAFETY: The contracts are the same.
-    unsafe { send(agent, mad, attr, Purpose::Send) }
+    // SAFETY: The caller holds `agent`, gives up `mad` on success, and passes null or valid
+    // attributes, whose callback stays callable.
+    unsafe { send(agent, mad, attr, SendKind::Send) }
 }
 
 #[no_mangle]
@@ -157,13 +147,14 @@ unsafe extern "C" fn ibal_mad_agent_request(
     mad: *mut ibal_mad,
     attr: *const ibal_mad_send_attr,
 ) -> i64 {
-    // SAFETY: The contracts are the same.
-    unsafe { send(agent, mad, attr, Purpose::Request) }
+    // SAFETY: The caller holds `agent`, gives up `mad` on success, and passes null or valid
+    // attributes, whose callback stays callable.
+    unsafe { send(agent, mad, attr, SendKind::Request) }
 }
 
 #[no_mangle]
 unsafe extern "C" fn ibal_mad_agent_cancel(agent: *mut ibal_mad_agent, id: i64) -> c_int {
-    // SAFETY: The caller passes a handle.
+    // SAFETY: The caller holds the handle during the call.
     errno(|| unsafe { borrow::<AgentInner, _>(agent) }?.cancel(id as u64))
 }
 
@@ -173,6 +164,6 @@ unsafe extern "C" fn ibal_mad_agent_delay(
     id: i64,
     extra_ms: u32,
 ) -> c_int {
-    // SAFETY: The caller passes a handle.
+    // SAFETY: The caller holds the handle during the call.
     errno(|| unsafe { borrow::<AgentInner, _>(agent) }?.delay(id as u64, extra_ms))
 }

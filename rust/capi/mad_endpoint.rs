@@ -1,16 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! MAD endpoints, and the addresses that they send along.
+//! The C API of MAD endpoints and their address handles: `rdma/ibal_mad_endpoint.h`.
+//!
+//! Each C callback is wrapped in a closure, which gives it the element that it is to own.
 
 use super::{
     borrow, check_prototypes, errno, export,
-    mad::{element, give, take_to_send},
+    mad::{borrow_mad, give_mad, send_mad, MadContext},
 };
 use crate::{
     bindings::{self, ibal_address, ibal_mad, ibal_mad_endpoint},
     mad::{
-        element::Mad,
-        endpoint::{EndpointInner, MadEndpoint, Receiver, Settings},
+        endpoint::{EndpointAttr, EndpointInner, MadEndpoint},
         key::PoolKeyInner,
     },
     verbs::{
@@ -29,35 +30,16 @@ check_prototypes!(
     ibal_mad_endpoint_send,
 );
 
-/// # Invariants
+/// Borrows the caller's handle as a [`MadEndpoint`].
 ///
-/// Any thread may call `receive` with `context`, until the endpoint is released.
-struct Callbacks(bindings::ibal_mad_endpoint_attr);
-
-// SAFETY: By the invariant.
-unsafe impl Send for Callbacks {}
-// SAFETY: By the invariant.
-unsafe impl Sync for Callbacks {}
-
-impl Receiver for Callbacks {
-    fn receive(&self, endpoint: &MadEndpoint, mad: Mad) {
-        if let Some(receive) = self.0.receive {
-            let endpoint = endpoint.0.as_raw().cast_mut().cast();
-            // SAFETY: By the invariant. The handle is lent, and the element given.
-            unsafe { receive(self.0.context, endpoint, give(mad)) };
-        }
-    }
-}
-
 /// # Safety
 ///
-/// As for [`borrow`].
+/// `handle` must be null, an error pointer, or a handle that is held during the borrow.
 unsafe fn endpoint(handle: *mut ibal_mad_endpoint) -> Result<ManuallyDrop<MadEndpoint>> {
-    // SAFETY: By this function's contract.
+    // SAFETY: The caller holds `handle` during the borrow, and the result is never dropped.
     let handle = unsafe { borrow::<EndpointInner, _>(handle) }?;
-    Ok(ManuallyDrop::new(MadEndpoint(ManuallyDrop::into_inner(
-        handle,
-    ))))
+    let endpoint = MadEndpoint(ManuallyDrop::into_inner(handle));
+    Ok(ManuallyDrop::new(endpoint))
 }
 
 #[no_mangle]
@@ -66,7 +48,7 @@ unsafe extern "C" fn ibal_address_create(
     attr: *const bindings::rdma_ah_attr,
 ) -> *mut ibal_address {
     export(|| {
-        // SAFETY: The caller passes a handle, and null or valid attributes.
+        // SAFETY: The caller holds the handle during the call, and `attr` is null or valid.
         let (domain, attr) = unsafe { (borrow::<DomainInner, _>(domain)?, attr.as_ref()) };
         // SAFETY: The caller holds the GID entry that the attributes name, if any.
         unsafe { AddressInner::from_raw(domain.arc(), *attr.ok_or(EINVAL)?) }
@@ -79,23 +61,30 @@ unsafe extern "C" fn ibal_mad_endpoint_open(
     attr: *const bindings::ibal_mad_endpoint_attr,
 ) -> *mut ibal_mad_endpoint {
     export(|| {
-        // SAFETY: The caller passes a handle, and null or valid attributes.
+        // SAFETY: The caller holds the handle during the call, and `attr` is null or valid.
         let (key, attr) = unsafe { (borrow::<PoolKeyInner, _>(key)?, attr.as_ref()) };
-        let attr = *attr.filter(|attr| attr.receive.is_some()).ok_or(EINVAL)?;
-        let settings = Settings {
+        let attr = attr.ok_or(EINVAL)?;
+        let receive = attr.receive.ok_or(EINVAL)?;
+        let context = MadContext(attr.context);
+        let handler = move |endpoint: &MadEndpoint, mad| {
+            let endpoint = endpoint.0.as_raw().cast_mut().cast();
+            // SAFETY: The ULP keeps `receive` callable with `context` until the endpoint is
+            // released. It borrows the handle, and owns the element.
+            unsafe { receive(context.get(), endpoint, give_mad(mad)) };
+        };
+        let attr = EndpointAttr {
             port: attr.port,
             qkey: attr.qkey,
             send_depth: attr.send_depth,
             recv_depth: attr.recv_depth,
         };
-        // INVARIANT: The header asks this of the callback.
-        EndpointInner::open(&key, settings, Arc::new(Callbacks(attr), GFP_KERNEL)?)
+        EndpointInner::open(&key, attr, Arc::new(handler, GFP_KERNEL)?)
     })
 }
 
 #[no_mangle]
 unsafe extern "C" fn ibal_mad_endpoint_qpn(handle: *mut ibal_mad_endpoint) -> c_int {
-    // SAFETY: The caller passes a handle.
+    // SAFETY: The caller holds the handle during the call.
     unsafe { endpoint(handle) }.map_or_else(Error::to_errno, |endpoint| endpoint.number() as c_int)
 }
 
@@ -105,8 +94,8 @@ unsafe extern "C" fn ibal_mad_endpoint_sender(
     mad: *mut ibal_mad,
 ) -> *mut ibal_address {
     export(|| {
-        // SAFETY: The caller passes a handle and an element.
-        let (endpoint, mad) = unsafe { (endpoint(handle)?, element(mad)?) };
+        // SAFETY: The caller holds `handle` during the call, and nothing else uses its element.
+        let (endpoint, mad) = unsafe { (endpoint(handle)?, borrow_mad(mad)?) };
         endpoint.sender_of(&mad).map(|address| address.0)
     })
 }
@@ -119,21 +108,17 @@ unsafe extern "C" fn ibal_mad_endpoint_send(
     done: Option<unsafe extern "C" fn(*mut ibal_mad)>,
 ) -> c_int {
     errno(|| {
-        // SAFETY: The caller passes two handles.
+        // SAFETY: The caller holds both handles during the call.
         let (endpoint, address) =
             unsafe { (endpoint(handle)?, borrow::<AddressInner, _>(address)?) };
         let address = ManuallyDrop::new(Address(ManuallyDrop::into_inner(address)));
         let finish = move |_, mad| {
             if let Some(done) = done {
-                // SAFETY: The caller allows this one call, which is given the element.
-                unsafe { done(give(mad)) };
+                // SAFETY: The ULP keeps `done` callable until this one call. It owns the element.
+                unsafe { done(give_mad(mad)) };
             }
         };
-        // SAFETY: The caller gives the element up, and gets it back if the send is refused.
-        let mad = unsafe { take_to_send(mad) }?;
-        endpoint.send(mad, &address, finish).map_err(|refused| {
-            give(refused.memory);
-            refused.error
-        })
+        // SAFETY: The caller passes an element that nothing else uses, and gives it up on success.
+        unsafe { send_mad(mad, |mad| endpoint.send(mad, &address, finish)) }
     })
 }

@@ -1,14 +1,25 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! An element that is out of its pool.
+//! [`Mad`], the owner of one element of a MAD pool.
+//!
+//! An element is a [`MadBuffer`](buffer::MadBuffer), which has the DMA-mapped bytes, and a
+//! [`MadPrivate`], which only the owner can reach. [`Mad::sge`] gives the bytes to the device, and
+//! [`Mad::complete`] takes them back. In between, safe code has no access to the `Mad`.
+//!
+//! A get ends in [`Mad::new`], and a put starts in the drop. Both are hot paths.
 
-use super::storage::{Elements, GRH_BYTES, MAD_BYTES};
+mod buffer;
+
+pub(super) use buffer::{Binding, MadPoolOps};
+
+use super::zero_padded;
 use crate::{
     object::Node,
     pool::EntryGuard,
     sys::memory::LargeVec,
     verbs::{
         arrival::{Arrival, Framing},
+        mad::{GRH_BYTES, MAD_BYTES},
         wr::{Sge, WorkCompletion},
     },
 };
@@ -21,17 +32,17 @@ use kernel::{
     },
 };
 
-/// The addressing and outcome of a send or receive, and a word for the element's owner.
+/// The addressing and status of a send or receive, and a context for the element's owner.
 ///
-/// All of it is zero in a fresh element.
+/// A get zeroes all of it.
 // This is also `struct ibal_mad_info`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MadInfo {
-    /// The owner's; ibal never looks at it.
+    /// For the owner's use; ibal never reads it.
     pub context: usize,
-    /// How the last transfer ended: 0, or a negative errno.
+    /// The status of the last send or receive: 0, or a negative errno.
     pub status: i32,
     /// The QP to send to, or that sent it.
     pub remote_qpn: u32,
@@ -39,9 +50,9 @@ pub struct MadInfo {
     pub remote_qkey: u32,
     /// The LID to send to, or that sent it.
     pub remote_lid: u32,
-    /// The bytes that the last receive took in, without the GRH.
+    /// The length of the last receive in bytes, without the GRH.
     pub received: u16,
-    /// The index of the partition key.
+    /// The P_Key index.
     pub pkey_index: u16,
     /// The service level.
     pub service_level: u8,
@@ -51,19 +62,29 @@ pub struct MadInfo {
     pub has_grh: bool,
 }
 
-/// The part of an element that only its holder reaches.
+/// The SGE that a work request needs. The value is its offset in the buffer.
+#[derive(Clone, Copy)]
+pub(crate) enum SgeKind {
+    /// The 296 bytes of the GRH and the MAD.
+    Recv = 0,
+    /// The 256 bytes of the MAD.
+    Send = GRH_BYTES as isize,
+}
+
+/// The part of an element that only its owner can reach.
 ///
 /// # Invariants
 ///
 /// While the element is out, `large` has `size` bytes if `size` is above `MAD_BYTES`, and is
-/// `None` otherwise. While it is idle, `large` and `next` are `None`, and `mark` is zero.
+/// `None` otherwise. While it is free, `large` and `next` are `None`, and `magic` is zero.
 #[derive(Default)]
-pub(super) struct Private {
+pub(crate) struct MadPrivate {
     info: MadInfo,
     size: u32,
-    mark: u32,
-    /// Of the last receive. It means something only with `info.has_grh`.
+    magic: u32,
+    /// From the last receive. Valid only with `info.has_grh`.
     framing: Framing,
+    /// Holds the MAD if it is too large for the buffer. It is not mapped.
     large: Option<KBox<LargeVec<u8>>>,
     next: Option<Mad>,
 }
@@ -73,39 +94,39 @@ pub(super) struct Private {
 /// It starts as 256 zero bytes. It holds its [`PoolKey`](crate::PoolKey), and stays readable and
 /// writable if that is destroyed. Dropping it, in any context but NMI, returns it and every
 /// element chained behind it.
-// While the buffer is with a device, the element belongs to the transfer, out of safe code's reach.
 #[repr(transparent)]
-pub struct Mad(EntryGuard<Elements>);
+pub struct Mad(EntryGuard<MadPoolOps>);
 
 impl Mad {
     /// The largest size of an element.
     pub const MAX_SIZE: usize = 16 << 20;
 
+    /// Resets an entry that a get has just returned.
     #[inline]
-    pub(super) fn fresh(mut held: EntryGuard<Elements>) -> Self {
-        let (storage, private, _) = held.parts();
+    pub(super) fn new(mut entry: EntryGuard<MadPoolOps>) -> Self {
+        let (buffer, private, _) = entry.parts();
         private.info = MadInfo::default();
         private.size = MAD_BYTES as u32;
-        // SAFETY: We hold the element, and have only just got it.
-        unsafe { storage.wipe() };
-        Self(held)
+        // SAFETY: `entry` owns the element, and no `Mad` exists yet to borrow its bytes from.
+        unsafe { buffer.clear() };
+        Self(entry)
     }
 
     /// The GRH of the last receive. Over IPv4, its last 20 bytes are the IP header.
     #[inline]
     pub fn grh(&self) -> &[u8; GRH_BYTES] {
-        // SAFETY: The buffer starts with it, and changes only through `&mut self`.
-        unsafe { &*self.0.item().buffer().cast() }
+        // SAFETY: The buffer starts with the GRH, and is written only through `&mut self`.
+        unsafe { &*self.0.item().as_ptr().cast() }
     }
 
     pub(super) fn grh_mut(&mut self) -> &mut [u8; GRH_BYTES] {
-        // SAFETY: The buffer starts with it, and the result borrows `self` exclusively.
-        unsafe { &mut *self.0.item().buffer().cast() }
+        // SAFETY: The buffer starts with the GRH, and the result borrows `self` exclusively.
+        unsafe { &mut *self.0.item().as_ptr().cast() }
     }
 
     #[inline]
     fn small_ptr(&self) -> *mut [u8; MAD_BYTES] {
-        self.0.item().buffer().wrapping_byte_add(GRH_BYTES).cast()
+        self.0.item().as_ptr().wrapping_byte_add(GRH_BYTES).cast()
     }
 
     /// The MAD, as long as the element's size.
@@ -115,7 +136,7 @@ impl Mad {
         if let Some(large) = &private.large {
             return large;
         }
-        // SAFETY: It is in the buffer, which changes only through `&mut self`.
+        // SAFETY: The buffer has `MAD_BYTES` there, which are written only through `&mut self`.
         let small = unsafe { &*self.small_ptr() };
         small.get(..private.size as usize).unwrap_or(small)
     }
@@ -129,11 +150,11 @@ impl Mad {
             return large;
         }
         let size = (private.size as usize).min(MAD_BYTES);
-        // SAFETY: It is in the buffer, which the result borrows along with `self`.
+        // SAFETY: The buffer has `MAD_BYTES` at `small`, and the result borrows `self` exclusively.
         unsafe { core::slice::from_raw_parts_mut(small.cast(), size) }
     }
 
-    /// Changes the size. The bytes that both sizes cover stay, and the others are zero.
+    /// Changes the size. Bytes up to the smaller size are kept, and any others are zero.
     ///
     /// Sleeps if `size` is above 256. Fails, with nothing changed, with `EINVAL` for 0, `EMSGSIZE`
     /// above [`Mad::MAX_SIZE`], or `ENOMEM`.
@@ -154,17 +175,14 @@ impl Mad {
             large = Some(KBox::new(bytes, GFP_KERNEL)?);
         } else {
             // A send always takes 256 bytes, so those past the size are zeroed too.
-            let mut small = [0; MAD_BYTES];
-            small
-                .iter_mut()
-                .zip(kept)
-                .for_each(|(to, from)| *to = *from);
-            // SAFETY: It is in the buffer, and `self` is borrowed exclusively.
+            let small = zero_padded(kept);
+            // SAFETY: The buffer has `MAD_BYTES` there, and `self` is borrowed exclusively.
             unsafe { *self.small_ptr() = small };
         }
         let private = self.0.parts().1;
         // INVARIANT: `large` was made to match `size`, which `MAX_SIZE` keeps within 32 bits.
-        (private.large, private.size) = (large, size as u32);
+        private.large = large;
+        private.size = size as u32;
         Ok(())
     }
 
@@ -186,86 +204,71 @@ impl Mad {
         self.0.private().next.as_ref()
     }
 
-    /// The place for an element behind this one, which may be of any pool.
+    /// The link to the next element in the chain, which may be of any pool.
     #[inline]
     pub fn next_mut(&mut self) -> &mut Option<Mad> {
         &mut self.0.parts().1.next
     }
 
-    /// Gives the buffer to the key's device, and returns the 256 bytes of the MAD.
+    /// Gives the buffer to the key's device, and returns the SGE to post.
     ///
-    /// Fails with `ENODEV` once the key is going, or `EMSGSIZE` for a size above 256.
-    ///
-    /// # Safety
-    ///
-    /// The segment is posted only on a queue that stops before the key does, or as
-    /// [`Mad::sge_for_ulp`] allows. Until that request has ended and [`Mad::complete`] was called,
-    /// the bytes are not touched; until it has ended, the element is not dropped.
-    #[inline]
-    pub(crate) unsafe fn send_segment(&mut self) -> Result<Sge> {
-        // SAFETY: The contracts are the same.
-        unsafe { self.segment(GRH_BYTES as u32) }
-    }
-
-    /// As [`Mad::send_segment`], for the 296 bytes of the GRH and the MAD.
+    /// Fails with `ENODEV` once the key's teardown has begun, or `EMSGSIZE` for a size above 256.
     ///
     /// # Safety
     ///
-    /// As for [`Mad::send_segment`].
+    /// The SGE must be posted only on a queue that stops before the key is released. The element
+    /// must not be dropped until that work request has ended, nor its bytes accessed until
+    /// [`Mad::complete`] has been called after that.
     #[inline]
-    pub(crate) unsafe fn receive_segment(&mut self) -> Result<Sge> {
-        // SAFETY: The contracts are the same.
-        unsafe { self.segment(0) }
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Mad::send_segment`].
-    #[inline]
-    unsafe fn segment(&mut self, offset: u32) -> Result<Sge> {
-        let (storage, private, binding) = self.0.parts();
+    pub(super) unsafe fn sge(&mut self, kind: SgeKind) -> Result<Sge> {
+        let (buffer, private, binding) = self.0.parts();
         if private.large.is_some() {
             return Err(EMSGSIZE);
         }
-        // SAFETY: We hold the element, the binding is its shelf's, and the caller keeps off the bytes.
-        unsafe { storage.lend(binding.as_ref().ok_or(ENODEV)?, offset) }
+        // SAFETY: `self` owns the element, and `binding` is that of its free list. The caller does
+        // not access the bytes until `complete`.
+        unsafe { buffer.give_to_device(binding.as_ref().ok_or(ENODEV)?, kind as u32) }
     }
 
-    /// Calls `segment`, whose result may then be posted on any lent queue in the key's domain.
+    /// Like [`Mad::sge`], for an SGE that the ULP posts itself.
     ///
-    /// Until [`Mad::complete`] or the drop, the key's teardown stops those queues.
+    /// Until [`Mad::complete`] or the drop, the key's teardown stops the lent queues of its domain.
+    ///
+    /// # Safety
+    ///
+    /// The SGE must be posted only on such a queue. The element and its bytes must be left alone as
+    /// [`Mad::sge`] requires.
     #[inline]
-    pub(crate) fn sge_for_ulp(
-        &mut self,
-        segment: impl FnOnce(&mut Self) -> Result<Sge>,
-    ) -> Result<Sge> {
+    pub(crate) unsafe fn sge_for_ulp(&mut self, kind: SgeKind) -> Result<Sge> {
         let was_out = self.is_sge_out();
         self.0.item().set_sge_out(true);
         // Pairs with the barrier in `PoolKeyInner::has_sge_out`: either the teardown sees the flag,
-        // or `segment` sees that the key is going.
+        // or `sge` sees that the teardown has begun.
         smp_mb(Full);
-        segment(self).inspect_err(|_| self.0.item().set_sge_out(was_out))
+        // SAFETY: With the flag set, the key stops every lent queue of its domain before it is
+        // released. The caller posts on one of those, and leaves the element alone meanwhile.
+        unsafe { self.sge(kind) }.inspect_err(|_| self.0.item().set_sge_out(was_out))
     }
 
-    /// Whether [`Mad::sge_for_ulp`] has succeeded since the last [`Mad::complete`].
+    /// Returns whether [`Mad::sge_for_ulp`] has succeeded since the last [`Mad::complete`].
     #[inline]
     pub(crate) fn is_sge_out(&self) -> bool {
         self.0.item().is_sge_out()
     }
 
     /// Keeps the buffer mapped until [`Mad::complete`], even if that never comes.
-    pub(super) fn pledge(&mut self) {
-        self.0.item().set_pledged(true);
+    pub(super) fn mark_posted(&mut self) {
+        self.0.item().set_posted(true);
     }
 
     /// Takes the buffer back from the device, and records `completion` if there was one.
     pub(crate) fn complete(&mut self, completion: Option<&WorkCompletion>) -> Result {
-        let (storage, private, binding) = self.0.parts();
-        storage.set_pledged(false);
-        storage.set_sge_out(false);
+        let (buffer, private, binding) = self.0.parts();
+        buffer.set_posted(false);
+        buffer.set_sge_out(false);
         if let Some(binding) = binding {
-            // SAFETY: We hold the element, and the binding is its shelf's.
-            unsafe { storage.reclaim(binding) };
+            // SAFETY: `self` owns the element, and `binding` is that of its free list.
+            unsafe { buffer.take_from_device(binding) };
         }
         let Some(completion) = completion else {
             return Ok(());
@@ -286,9 +289,9 @@ impl Mad {
         status
     }
 
-    /// Where the last receive came from.
+    /// Returns the source of the last receive.
     pub(super) fn arrival(&self) -> Arrival {
-        let Private { info, framing, .. } = self.0.private();
+        let MadPrivate { info, framing, .. } = self.0.private();
         Arrival {
             qpn: info.remote_qpn,
             lid: info.remote_lid,
@@ -300,16 +303,16 @@ impl Mad {
         }
     }
 
-    /// Whether the element was got through the key with this node.
-    pub(super) fn is_of(&mut self, key: &Arc<Node>) -> bool {
+    /// Returns whether the element came from the key whose node is `key`.
+    pub(super) fn belongs_to(&mut self, key: &Arc<Node>) -> bool {
         let binding = self.0.parts().2.as_ref();
         binding.is_some_and(|binding| Arc::ptr_eq(&binding.node, key))
     }
 
-    /// A word in which the C API tracks the element's state. A put clears it.
+    /// The word in which the C API tracks who owns the element. A put clears it.
     #[inline]
-    pub(crate) fn mark(&mut self) -> &mut u32 {
-        &mut self.0.parts().1.mark
+    pub(crate) fn magic(&mut self) -> &mut u32 {
+        &mut self.0.parts().1.magic
     }
 
     #[inline]
@@ -319,15 +322,16 @@ impl Mad {
 
     /// # Safety
     ///
-    /// `raw` is from [`Mad::as_raw`]. The result takes the place of that element, so only one of
-    /// them may be used at a time, and only one dropped.
+    /// `raw` must come from [`Mad::as_raw`]. The result aliases that `Mad`, so only one of the two
+    /// may be used at a time, and only one dropped.
     #[inline]
     pub(crate) unsafe fn from_raw(raw: NonNull<c_void>) -> Self {
-        // SAFETY: By this function's contract.
+        // SAFETY: `as_raw` returns what `EntryGuard::into_raw` does, and the caller uses the result
+        // as the element's only owner.
         Self(unsafe { EntryGuard::from_raw(raw) })
     }
 
-    /// Whether it has neither a large buffer nor a chain to drop.
+    /// Returns whether it has neither a large buffer nor a chain to drop.
     #[inline]
     pub(crate) fn is_plain(&self) -> bool {
         let private = self.0.private();
@@ -336,9 +340,9 @@ impl Mad {
 
     #[cold]
     #[inline(never)]
-    fn shed(private: &mut Private) {
+    fn drop_slow(private: &mut MadPrivate) {
         private.large = None;
-        // One at a time: a chain may be longer than the stack is deep.
+        // Iterate: a recursive drop of a long chain would overflow the stack.
         let mut rest = private.next.take();
         while let Some(mut element) = rest {
             rest = element.next_mut().take();
@@ -350,10 +354,10 @@ impl Drop for Mad {
     #[inline]
     fn drop(&mut self) {
         if !self.is_plain() {
-            Self::shed(self.0.parts().1);
+            Self::drop_slow(self.0.parts().1);
         }
-        let (storage, private, _) = self.0.parts();
-        storage.forget_transfer();
-        private.mark = 0;
+        let (buffer, private, _) = self.0.parts();
+        buffer.clear_io_flags();
+        private.magic = 0;
     }
 }

@@ -1,14 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Zero-copy transport of elements over a UD QP.
+//! MAD endpoints: zero-copy transport of a pool key's elements over a UD QP.
+//!
+//! [`EndpointInner::open`] creates the QP and fills its receive queue. Each receive completion
+//! refills it; if the pool is empty, `waiter` does so once an element is free. While an element is
+//! posted, the work request's completion closure owns it. An endpoint whose QP fails is torn down.
 //!
 //! Lock order: `EndpointInner::receiving`, then the pool's locks.
 
 use super::{
-    element::Mad,
+    element::{Mad, MadPoolOps, SgeKind},
     header::MadHeader,
     key::{PoolKey, PoolKeyInner},
-    storage::{Elements, MAD_BYTES},
 };
 use crate::{
     object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
@@ -18,6 +21,7 @@ use crate::{
         address::{Address, AddressInner, Destination},
         domain::DomainInner,
         kinds,
+        mad::{BASE_VERSION, MAD_BYTES},
         queue::{QueueBuilder, QueueInner, Refused},
         wr::{SendWr, WorkCompletion},
     },
@@ -32,30 +36,22 @@ use kernel::{
 };
 
 const DEFAULT_DEPTH: u32 = 32;
-const BASE_VERSION: u8 = 1;
 
-/// Takes the MADs that an endpoint receives.
-pub(crate) trait Receiver: Send + Sync + 'static {
-    fn receive(&self, endpoint: &MadEndpoint, mad: Mad);
-}
+/// The ULP's handler for the MADs that an endpoint receives.
+pub(crate) type RecvHandler = Arc<dyn Fn(&MadEndpoint, Mad) + Send + Sync>;
 
-impl<F: Fn(&MadEndpoint, Mad) + Send + Sync + 'static> Receiver for F {
-    fn receive(&self, endpoint: &MadEndpoint, mad: Mad) {
-        self(endpoint, mad);
-    }
-}
-
-/// The settings of an endpoint. A depth of 0 means the default.
+/// The attributes of an endpoint. A depth of zero selects the default.
 #[derive(Clone, Copy)]
-pub(crate) struct Settings {
+pub(crate) struct EndpointAttr {
     pub(crate) port: u32,
     pub(crate) qkey: u32,
     pub(crate) send_depth: u32,
     pub(crate) recv_depth: u32,
 }
 
+/// An index into [`COUNTER_NAMES`].
 #[derive(Clone, Copy)]
-enum Count {
+enum EndpointCounter {
     Sent,
     Received,
     Short,
@@ -63,13 +59,13 @@ enum Count {
     RanDry,
 }
 
-const COUNT_NAMES: [&str; 5] = ["sent", "received", "short", "malformed", "ran_dry"];
+const COUNTER_NAMES: [&str; 5] = ["sent", "received", "short", "malformed", "ran_dry"];
 
-struct Receiving {
+struct RecvState {
     /// Cleared when the endpoint has stopped.
-    receiver: Option<Arc<dyn Receiver>>,
-    /// The waiter has a request, whose callback will go on filling the receive queue.
-    starved: bool,
+    handler: Option<RecvHandler>,
+    /// `waiter` is queued on the pool, and its callback will refill the receive queue.
+    waiting: bool,
 }
 
 #[pin_data]
@@ -77,23 +73,23 @@ pub(crate) struct EndpointInner {
     node: Arc<Node>,
     key: Arc<PoolKeyInner>,
     domain: Arc<DomainInner>,
-    /// The tree keeps it until the endpoint's release.
+    /// Destroyed by the endpoint's `release`.
     queue: Arc<QueueInner>,
     port: u32,
-    counts: [Atomic<u64>; COUNT_NAMES.len()],
-    /// The [`ReceiveCharge`]s that exist.
+    counters: [Atomic<u64>; COUNTER_NAMES.len()],
+    /// How many [`ReceiveCharge`]s exist.
     receives: Atomic<usize>,
     #[pin]
-    receiving: Mutex<Receiving>,
+    receiving: Mutex<RecvState>,
     #[pin]
-    waiter: Waiter<Elements>,
+    waiter: Waiter<MadPoolOps>,
 }
 
 /// One receive of an endpoint, counted against its pool's quota.
 struct ReceiveCharge(Arc<EndpointInner>);
 
 impl ReceiveCharge {
-    /// An endpoint always gets its first: only an arrival has it try again.
+    /// An endpoint's first charge always succeeds, since only a completed receive makes it retry.
     fn new(endpoint: &Arc<EndpointInner>) -> Option<Self> {
         let is_first = endpoint.receives.load(Relaxed) == 0;
         endpoint.key.receives.charge(is_first).then(|| {
@@ -117,78 +113,79 @@ impl Drop for ReceiveCharge {
 impl EndpointInner {
     pub(crate) fn open(
         key: &Handle<PoolKeyInner>,
-        settings: Settings,
-        receiver: Arc<dyn Receiver>,
+        attr: EndpointAttr,
+        handler: RecvHandler,
     ) -> Result<Handle<Self>> {
         let or_default = |depth| if depth == 0 { DEFAULT_DEPTH } else { depth };
         let domain = &key.domain()?;
         let queue = &QueueBuilder::new(domain)
-            .send_depth(or_default(settings.send_depth))
-            .recv_depth(or_default(settings.recv_depth))
-            .datagram(settings.port, settings.qkey)?;
-        let receiving = Receiving {
-            receiver: Some(receiver),
-            starved: false,
+            .send_depth(or_default(attr.send_depth))
+            .recv_depth(or_default(attr.recv_depth))
+            .datagram(attr.port, attr.qkey)?;
+        let receiving = RecvState {
+            handler: Some(handler),
+            waiting: false,
         };
         let init = |node| {
             try_pin_init!(Self {
                 node,
-                waiter <- Waiter::new(key.free_list().pool().clone()),
+                waiter <- Waiter::new(key.free_list.pool().clone()),
                 key: key.arc().clone(),
                 domain: domain.clone(),
                 queue: queue.0.arc().clone(),
-                port: settings.port,
-                counts: [const { Atomic::new(0) }; COUNT_NAMES.len()],
+                port: attr.port,
+                counters: [const { Atomic::new(0) }; COUNTER_NAMES.len()],
                 receives: Atomic::new(0),
                 receiving <- new_mutex!(receiving),
             })
         };
-        let place = NodeBuilder::under(domain.node()).using(key.node());
-        place.create(init, |endpoint| {
+        let builder = NodeBuilder::under(domain.node()).using(key.node());
+        builder.create(init, |endpoint| {
             endpoint.queue.node().keep();
             endpoint.node.share_pollers(endpoint.queue.node())?;
-            endpoint.fill()
+            endpoint.post_recvs()
         })
     }
 
-    fn count(&self, count: Count) {
-        self.counts[count as usize].add(1, Relaxed);
+    fn count(&self, count: EndpointCounter) {
+        self.counters[count as usize].add(1, Relaxed);
     }
 
-    /// Posts receives until the queue is full or the pool's quota is used up, or else has this
-    /// called again when the pool has an element.
-    fn fill(self: &Arc<Self>) -> Result {
+    /// Posts receives until the queue is full or the pool's quota is used up.
+    ///
+    /// If the pool runs empty first, `waiter` calls this again when it has an element.
+    fn post_recvs(self: &Arc<Self>) -> Result {
         let _guard = self.node.enter()?;
         let mut receiving = self.receiving.lock();
         loop {
-            let ticket = match self.queue.reserve_recv() {
+            let slot = match self.queue.reserve_recv() {
                 Err(error) if error == EAGAIN => return Ok(()),
-                ticket => ticket?,
+                slot => slot?,
             };
             let Some(charge) = ReceiveCharge::new(self) else {
-                // An element that the pool has granted meanwhile goes back.
-                receiving.starved = receiving.starved && self.waiter.collect().is_none();
+                // Give back an element that the pool has granted to `waiter` meanwhile.
+                receiving.waiting = receiving.waiting && self.waiter.collect().is_none();
                 return Ok(());
             };
             let Some(mut mad) = self.next_element(&mut receiving)? else {
                 return Ok(());
             };
-            // SAFETY: The queue stops before the key, and the closure keeps the element.
-            let segment = unsafe { mad.receive_segment() }?;
-            mad.pledge();
-            let arrived =
-                move |completion: &WorkCompletion| charge.uncharge().arrived(mad, completion);
-            // SAFETY: The closure owns the element, and the key stops this endpoint before it
-            // unmaps anything.
-            unsafe { ticket.post(segment, arrived) };
+            // SAFETY: The key stops this endpoint, and so its QP, before it is released. `done`
+            // owns the element until the receive completes.
+            let sge = unsafe { mad.sge(SgeKind::Recv) }?;
+            mad.mark_posted();
+            let done = move |wc: &WorkCompletion| charge.uncharge().recv_done(mad, wc);
+            // SAFETY: `done` owns the element, so nothing can access or free its buffer. The key
+            // stops this endpoint before it unmaps anything.
+            unsafe { slot.post(sge, done) };
         }
     }
 
-    /// An element for the receive queue, or `None` while the pool is empty.
-    fn next_element(self: &Arc<Self>, receiving: &mut Receiving) -> Result<Option<Mad>> {
-        let got = if receiving.starved {
+    /// Gets an element for the receive queue, or returns `None` while the pool is empty.
+    fn next_element(self: &Arc<Self>, receiving: &mut RecvState) -> Result<Option<Mad>> {
+        let got = if receiving.waiting {
             let answer = self.waiter.collect();
-            receiving.starved = answer.is_none();
+            receiving.waiting = answer.is_none();
             answer.transpose()?
         } else {
             match self.key.get() {
@@ -196,53 +193,56 @@ impl EndpointInner {
                 mad => return mad.map(Some),
             }
             let context = Arc::as_ptr(self).cast_mut().cast();
-            // SAFETY: The tree keeps the endpoint until `stop` has cancelled or waited out the call.
+            // SAFETY: `context` is this endpoint, as `resume` requires. The tree keeps it alive
+            // until `stop` has cancelled the callback or waited for it.
             let resume = unsafe { Callback::from_c(Self::resume, context) };
-            // SAFETY: The waiter is pinned in the endpoint's `Arc`.
+            // SAFETY: `waiter` is a `#[pin]` field, and the endpoint is pinned in its `Arc`.
             let waiter = unsafe { Pin::new_unchecked(&self.waiter) };
-            let got = waiter.get_or_call(self.key.free_list(), 1, resume)?;
+            let got = waiter.get_or_call(&self.key.free_list, 1, resume)?;
             if got.is_none() {
-                receiving.starved = true;
-                self.count(Count::RanDry);
+                receiving.waiting = true;
+                self.count(EndpointCounter::RanDry);
             }
             got
         };
-        Ok(got.and_then(|mut batch| batch.next()).map(Mad::fresh))
+        Ok(got.and_then(|mut batch| batch.next()).map(Mad::new))
     }
 
+    /// The callback of `waiter`.
+    ///
     /// # Safety
     ///
-    /// `context` is an endpoint in its `Arc`.
+    /// `context` must come from `Arc::as_ptr` on an endpoint that stays alive during the call.
     unsafe extern "C" fn resume(context: *mut c_void) {
-        // SAFETY: By this function's contract.
+        // SAFETY: `context` points to an endpoint in an `Arc` that outlives this borrow.
         let this = unsafe { ArcBorrow::from_raw(context.cast::<Self>()) };
         Arc::from(this).refill();
     }
 
-    /// An endpoint that cannot receive any more ends, so that its owner can tell.
+    /// Posts more receives. If that fails, tears the endpoint down, so that its owner can tell.
     fn refill(self: &Arc<Self>) {
-        if self.fill().is_err() {
+        if self.post_recvs().is_err() {
             self.node.destroy_async();
         }
     }
 
-    fn arrived(self: &Arc<Self>, mut mad: Mad, completion: &WorkCompletion) {
-        let outcome = mad.complete(Some(completion));
-        if outcome == Err(ECANCELED) {
+    fn recv_done(self: &Arc<Self>, mut mad: Mad, wc: &WorkCompletion) {
+        let status = mad.complete(Some(wc));
+        if status == Err(ECANCELED) {
             return self.node.destroy_async();
         }
         let version = MadHeader::of(mad.bytes()).map(MadHeader::base_version);
-        if outcome.is_ok() && usize::from(mad.info().received) < MAD_BYTES {
-            self.count(Count::Short);
+        if status.is_ok() && usize::from(mad.info().received) < MAD_BYTES {
+            self.count(EndpointCounter::Short);
             drop(mad);
-        } else if outcome.is_err() || version != Ok(BASE_VERSION) {
-            self.count(Count::Malformed);
+        } else if status.is_err() || version != Ok(BASE_VERSION) {
+            self.count(EndpointCounter::Malformed);
             drop(mad);
         } else {
-            self.count(Count::Received);
-            let receiver = self.receiving.lock().receiver.clone();
-            if let (Some(receiver), Some(handle)) = (receiver, self.node.handle()) {
-                receiver.receive(&MadEndpoint(handle), mad);
+            self.count(EndpointCounter::Received);
+            let handler = self.receiving.lock().handler.clone();
+            if let (Some(handler), Some(handle)) = (handler, self.node.handle()) {
+                handler(&MadEndpoint(handle), mad);
             }
         }
         self.refill();
@@ -262,8 +262,8 @@ impl Resource for EndpointInner {
         self.waiter.cancel();
         self.waiter.flush();
         self.queue.node().stop();
-        let receiver = self.receiving.lock().receiver.take();
-        drop(receiver);
+        let handler = self.receiving.lock().handler.take();
+        drop(handler);
     }
 
     fn release(&self) {
@@ -275,7 +275,7 @@ impl Resource for EndpointInner {
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
-        for (name, count) in COUNT_NAMES.iter().zip(&self.counts) {
+        for (name, count) in COUNTER_NAMES.iter().zip(&self.counters) {
             report(name, count.load(Relaxed));
         }
     }
@@ -283,39 +283,39 @@ impl Resource for EndpointInner {
 
 /// Sends and receives the elements of one [`PoolKey`] on a UD QP of its own, without copying.
 ///
-/// It keeps its receive queue filled from the pool, and goes on by itself after the pool ran dry.
-/// It holds its key, and ends if its QP fails.
+/// It keeps its receive queue filled from the pool, and resumes by itself after the pool was empty.
+/// It holds its key, and is torn down if its QP fails.
 ///
-/// Its callbacks run on a workqueue of the client's, or in the teardown, and may sleep.
+/// Its callbacks run on one of the client's workqueues, or in the teardown, and may sleep.
 #[derive(Clone)]
 pub struct MadEndpoint(pub(crate) Handle<EndpointInner>);
 
 impl_destroy!(MadEndpoint);
 
 impl MadEndpoint {
-    /// Starts on an endpoint on `port` that takes MADs sent with `qkey`, with depths of 32.
+    /// Returns a builder for an endpoint on `port` that receives MADs sent with `qkey`.
     pub fn builder(key: &PoolKey, port: u32, qkey: u32) -> MadEndpointBuilder<'_> {
-        let settings = Settings {
+        let attr = EndpointAttr {
             port,
             qkey,
             send_depth: DEFAULT_DEPTH,
             recv_depth: DEFAULT_DEPTH,
         };
-        MadEndpointBuilder { key, settings }
+        MadEndpointBuilder { key, attr }
     }
 
-    /// The QP number that peers send to.
+    /// Returns the QP number that peers send to.
     pub fn number(&self) -> u32 {
         self.0.queue.number()
     }
 
-    /// The way back to whoever sent `mad`, which this endpoint received. Sleeps.
+    /// Creates an address handle for the sender of `mad`, which this endpoint received. Sleeps.
     pub fn sender_of(&self, mad: &Mad) -> Result<Address> {
         let arrival = mad.arrival();
         AddressInner::back_to(&self.0.domain, self.0.port, &arrival, mad.grh()).map(Address)
     }
 
-    /// Sends `mad` along `address`, to the QP and Q_Key in its [`MadInfo`](crate::MadInfo).
+    /// Sends `mad` through `address`, to the QP and Q_Key in its [`MadInfo`](crate::MadInfo).
     ///
     /// Any context. `done` gets the element back exactly once, and may capture up to 64 bytes.
     /// Refuses with `EINVAL` for an element of another key or without a QP, or an address of
@@ -329,23 +329,20 @@ impl MadEndpoint {
     ) -> Result<(), Refused<Mad>> {
         let this = &self.0;
         let prepared = this.node.enter().and_then(|guard| {
-            if !mad.is_of(this.key.node()) || !Arc::ptr_eq(&address.0.domain, &this.domain) {
-                return Err(log_err!(
-                    EINVAL,
-                    "a MAD is not of its endpoint's key, or its address not in that domain"
-                ));
+            if !mad.belongs_to(this.key.node()) || !Arc::ptr_eq(&address.0.domain, &this.domain) {
+                let why = "a MAD is not of its endpoint's key, or its address not in that domain";
+                return Err(log_err!(EINVAL, "{}", why));
             }
             if !(1..1 << 24).contains(&mad.info().remote_qpn) {
-                return Err(log_err!(
-                    EINVAL,
-                    "a MAD needs a remote_qpn from 1 to 0xffffff"
-                ));
+                let why = "a MAD needs a remote_qpn from 1 to 0xffffff";
+                return Err(log_err!(EINVAL, "{}", why));
             }
-            let ticket = this.queue.reserve_send(1)?;
-            // SAFETY: The queue stops before the key, and the closure below keeps the element.
-            Ok((unsafe { mad.send_segment() }?, ticket, guard))
+            let slot = this.queue.reserve_send(1)?;
+            // SAFETY: The element is of our key, which stops this endpoint's QP before it is
+            // released. `complete` below owns the element until the send completes.
+            Ok((unsafe { mad.sge(SgeKind::Send) }?, slot, guard))
         });
-        let (segment, ticket, _guard) = match prepared {
+        let (sge, slot, _guard) = match prepared {
             Ok(prepared) => prepared,
             Err(error) => return Err(Refused::new(error, mad)),
         };
@@ -354,41 +351,44 @@ impl MadEndpoint {
             queue: mad.info().remote_qpn,
             qkey: mad.info().remote_qkey,
         };
-        mad.pledge();
+        mad.mark_posted();
         let (address, node) = (address.clone(), this.node.clone());
-        let complete = move |completion: &WorkCompletion| {
+        let complete = move |wc: &WorkCompletion| {
             drop(address);
-            let outcome = mad.complete(Some(completion));
+            let status = mad.complete(Some(wc));
             // A UD QP goes on receiving after a failed send, but flushes every later one.
-            if outcome.is_err() {
+            if status.is_err() {
                 node.destroy_async();
             }
-            done(outcome, mad);
+            done(status, mad);
         };
-        this.count(Count::Sent);
-        // SAFETY: The queue is for datagrams, and the closure holds the element and the address.
-        unsafe { ticket.post(&mut [SendWr::datagram(segment, &to)], complete) };
+        this.count(EndpointCounter::Sent);
+        // SAFETY: One request was reserved, and the QP is UD. `complete` owns the element and holds
+        // the address handle until the send completes.
+        unsafe { slot.post(&mut [SendWr::datagram(sge, &to)], complete) };
         Ok(())
     }
 }
 
-/// The settings for a new [`MadEndpoint`].
+/// The attributes of a new [`MadEndpoint`].
 #[must_use]
 pub struct MadEndpointBuilder<'a> {
     key: &'a PoolKey,
-    settings: Settings,
+    attr: EndpointAttr,
 }
 
 impl MadEndpointBuilder<'_> {
-    /// How many sends may be outstanding.
+    /// How many sends may be outstanding. 32 by default.
     pub fn send_depth(mut self, depth: u32) -> Self {
-        self.settings.send_depth = depth;
+        self.attr.send_depth = depth;
         self
     }
 
-    /// How many elements are kept posted, as far as that leaves the pool one for sending.
+    /// How many receives are kept posted. 32 by default.
+    ///
+    /// A pool's endpoints post fewer if they would leave it no element for sending.
     pub fn recv_depth(mut self, depth: u32) -> Self {
-        self.settings.recv_depth = depth;
+        self.attr.recv_depth = depth;
         self
     }
 
@@ -401,7 +401,7 @@ impl MadEndpointBuilder<'_> {
         self,
         receive: impl Fn(&MadEndpoint, Mad) + Send + Sync + 'static,
     ) -> Result<MadEndpoint> {
-        let receiver = Arc::new(receive, GFP_KERNEL)?;
-        EndpointInner::open(&self.key.0, self.settings, receiver).map(MadEndpoint)
+        let handler = Arc::new(receive, GFP_KERNEL)?;
+        EndpointInner::open(&self.key.0, self.attr, handler).map(MadEndpoint)
     }
 }

@@ -1,8 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Typed views of the headers at the start of a MAD. Their fields are big-endian on the wire.
+//! Typed views of the headers at the start of a MAD.
+//!
+//! `of` and `of_mut` borrow a view from the bytes of a MAD. The fields are big-endian on the wire,
+//! and the accessors convert them.
 
+use crate::verbs::mad::METHOD_RESP;
 use kernel::prelude::*;
+
+const CLASS_BM: u8 = 0x05;
+
+const METHOD_GET: u8 = 0x01;
+const METHOD_SET: u8 = 0x02;
+const METHOD_TRAP: u8 = 0x05;
+const METHOD_TRAP_REPRESS: u8 = 0x07;
 
 /// Defines a view of `$len` bytes at `$offset`, with a getter and a setter for each field.
 macro_rules! view {
@@ -17,19 +28,19 @@ macro_rules! view {
         pub struct $view([u8; $len]);
 
         impl $view {
-            /// The header in `mad`, which is a whole MAD. Fails with `EMSGSIZE` if it is too short.
+            /// Borrows the header from a whole MAD. Fails with `EMSGSIZE` if `mad` is too short.
             #[inline]
             pub fn of(mad: &[u8]) -> Result<&Self> {
                 let bytes = mad.get($offset..).and_then(<[u8]>::first_chunk::<$len>);
-                // SAFETY: The view is a transparent wrapper of such an array.
+                // SAFETY: `Self` is `repr(transparent)` over the array that `bytes` borrows.
                 Ok(unsafe { &*core::ptr::from_ref(bytes.ok_or(EMSGSIZE)?).cast() })
             }
 
-            /// As [`Self::of`], for writing.
+            /// Like [`Self::of`], for writing.
             #[inline]
             pub fn of_mut(mad: &mut [u8]) -> Result<&mut Self> {
                 let bytes = mad.get_mut($offset..).and_then(<[u8]>::first_chunk_mut::<$len>);
-                // SAFETY: The view is a transparent wrapper of such an array.
+                // SAFETY: `Self` is `repr(transparent)` over the array that `bytes` borrows.
                 Ok(unsafe { &mut *core::ptr::from_mut(bytes.ok_or(EMSGSIZE)?).cast() })
             }
 
@@ -74,7 +85,8 @@ view! {
         "packet type" packet_type, set_packet_type: u8 = 1;
         "status" status, set_status: u8 = 3;
         "segment number" segment, set_segment: u32 = 4;
-        "payload length, or in an ACK the window's end" length_or_window, set_length_or_window: u32 = 8;
+        "payload length, or in an ACK the last segment of the window"
+            length_or_window, set_length_or_window: u32 = 8;
     }
 }
 
@@ -85,6 +97,24 @@ view! {
 
 const FLAG_BITS: u32 = 3;
 const FLAG_MASK: u8 = (1 << FLAG_BITS) - 1;
+
+impl MadHeader {
+    /// Returns whether the MAD is a response, by the rules of `ib_response_mad()`.
+    pub(super) fn is_response(&self) -> bool {
+        self.method() & METHOD_RESP != 0
+            || self.method() == METHOD_TRAP_REPRESS
+            || (self.class() == CLASS_BM && self.attribute_modifier() & 1 != 0)
+    }
+
+    /// Returns the method that answers this request.
+    pub(super) fn response_method(&self) -> u8 {
+        match self.method() {
+            METHOD_SET => METHOD_GET | METHOD_RESP,
+            METHOD_TRAP => METHOD_TRAP_REPRESS,
+            method => method | METHOD_RESP,
+        }
+    }
+}
 
 impl RmppHeader {
     /// Returns the three flags: 1 for active, 2 for first and 4 for last.

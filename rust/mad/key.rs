@@ -1,11 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Pool keys: a MAD pool's registration with a domain.
+//! Pool keys: a MAD pool's registration with a PD.
+//!
+//! [`PoolKeyInner::register`] gives the key its own free list in the pool, with elements mapped for
+//! the PD's device. The key's lkey is the PD's local DMA lkey. That cannot be revoked, so every
+//! queue on which an element may be posted is stopped before the element is unmapped.
 
 use super::{
-    element::Mad,
-    pool::{MadPool, MadPoolInner, ReceiveQuota, Sizing},
-    storage::{Binding, Elements},
+    element::{Binding, Mad, MadPoolOps},
+    pool::{MadPool, MadPoolAttr, MadPoolInner, ReceiveQuota},
 };
 use crate::{
     object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
@@ -29,7 +32,7 @@ use kernel::{
 
 pub(crate) struct PoolKeyInner {
     node: Arc<Node>,
-    free_list: Arc<FreeList<Elements>>,
+    pub(super) free_list: Arc<FreeList<MadPoolOps>>,
     domain: Arc<Node>,
     lkey: u32,
     pub(super) receives: Arc<ReceiveQuota>,
@@ -38,10 +41,8 @@ pub(crate) struct PoolKeyInner {
 impl PoolKeyInner {
     pub(crate) fn register(pool: &MadPoolInner, domain: &DomainInner) -> Result<Handle<Self>> {
         if !Arc::ptr_eq(pool.node().owner(), domain.node().owner()) {
-            return Err(log_err!(
-                EINVAL,
-                "the pool and the domain belong to different clients"
-            ));
+            let why = "the pool and the domain belong to different clients";
+            return Err(log_err!(EINVAL, "{}", why));
         }
         let global = match &domain.origin {
             Origin::Alias(shared) => Some(Self::global(shared)?),
@@ -50,11 +51,11 @@ impl PoolKeyInner {
         Self::create(pool, domain, global.as_deref())
     }
 
-    /// The adapter's one key on its `shared` domain, which lasts while somebody holds it.
+    /// Returns the adapter's one key on its `shared` domain, creating it if nobody holds it.
     fn global(shared: &DomainInner) -> Result<Handle<Self>> {
         let adapter = &shared.adapter;
         let pool = adapter.shared(adapter.node(), || {
-            MadPoolInner::create(adapter.node(), Sizing::default())
+            MadPoolInner::create(adapter.node(), MadPoolAttr::default())
         })?;
         adapter.shared(shared.node(), || Self::create(&pool, shared, None))
     }
@@ -66,50 +67,46 @@ impl PoolKeyInner {
     ) -> Result<Handle<Self>> {
         let lkey = global.map_or(domain.dma_lkey(), |global| global.lkey);
         let add_free_list = |node| {
-            // SAFETY: `release` releases the shelf, and a key is released before its adapter.
+            // SAFETY: The binding is used only for this key's free list. `release` releases that,
+            // and a key is released before its adapter.
             let binding = unsafe { Binding::new(node, domain.dma(), lkey) }?;
             pool.elements.add_free_list(Some(binding), 0, None)
         };
-        // The shelf is made last and in place, so that nothing can fail without releasing it.
-        let init = |own: Arc<Node>| {
+        // Add the free list last and in place, so that any later failure runs `release`.
+        let init = |key: Arc<Node>| {
             try_init!(Self {
-                node: own.clone(),
+                node: key.clone(),
                 domain: domain.node().clone(),
                 lkey,
                 receives: pool.receives.clone(),
-                free_list: add_free_list(own)?,
+                free_list: add_free_list(key)?,
             })
         };
-        let place = NodeBuilder::under(domain.node()).using(pool.node());
-        let place = global
-            .map(Self::node)
-            .into_iter()
-            .fold(place, NodeBuilder::using);
-        place.create(init, |_| Ok(()))
+        let mut builder = NodeBuilder::under(domain.node()).using(pool.node());
+        if let Some(global) = global {
+            builder = builder.using(global.node());
+        }
+        builder.create(init, |_| Ok(()))
     }
 
     #[inline]
     pub(crate) fn get(&self) -> Result<Mad> {
-        self.free_list.get().map(Mad::fresh)
+        self.free_list.get().map(Mad::new)
     }
 
-    /// The usual get, from this CPU's cache.
+    /// The fast path of a get: takes an element from this CPU's cache.
     #[inline]
     pub(crate) fn get_cached(&self) -> Option<Mad> {
-        self.free_list.get_fast().map(Mad::fresh)
+        self.free_list.get_fast().map(Mad::new)
     }
 
     pub(crate) fn get_wait(&self, timeout_msecs: Option<u32>) -> Result<Mad> {
         let mut one = self.free_list.get_wait(1, timeout_msecs, || Ok(()))?;
-        one.next().map(Mad::fresh).ok_or(EAGAIN)
+        one.next().map(Mad::new).ok_or(EAGAIN)
     }
 
     pub(crate) fn outstanding(&self) -> usize {
         self.free_list.stats().out
-    }
-
-    pub(super) fn free_list(&self) -> &Arc<FreeList<Elements>> {
-        &self.free_list
     }
 
     pub(super) fn domain(&self) -> Result<Arc<DomainInner>> {
@@ -173,11 +170,11 @@ impl Resource for PoolKeyInner {
     }
 }
 
-/// A [`MadPool`]'s registration with a [`Domain`], through which its elements are got.
+/// A [`MadPool`]'s registration with a [`Domain`], which hands out its elements.
 ///
-/// The key holds both, and goes before either. Its elements hold it in turn. If it is destroyed
-/// while some are out, they are unmapped, and their holders can still read them and drop them. Its
-/// endpoints and agents go with it, and no [`Queue`](crate::Queue) notices.
+/// The key holds the pool and the domain, and is torn down before either. Its elements hold the
+/// key. If it is destroyed while some are out, they are unmapped, but can still be read and
+/// dropped. Its endpoints and agents are destroyed with it; no [`Queue`](crate::Queue) is stopped.
 #[derive(Clone)]
 pub struct PoolKey(pub(crate) Handle<PoolKeyInner>);
 
@@ -208,7 +205,7 @@ impl PoolKey {
         self.0.get_wait(timeout.map(msecs))
     }
 
-    /// How many of the key's elements are out; none once it is destroyed. Any context.
+    /// Returns how many of the key's elements are out; none once it is destroyed. Any context.
     pub fn outstanding(&self) -> usize {
         self.0.outstanding()
     }

@@ -1,8 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! MAD pools.
+//! MAD pools: the object in the tree that owns a [`Pool`] of elements, and its Rust API.
+//!
+//! A pool belongs to a client, not to a device. Elements are taken only through its keys, each of
+//! which adds a free list. The pool's own free list has the elements that are not mapped yet.
 
-use super::storage::Elements;
+use super::element::MadPoolOps;
 use crate::{
     object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
     pool::{Pool, PoolLimits},
@@ -20,15 +23,15 @@ use kernel::{
 const DEFAULT_MAX: usize = 4096;
 const DEFAULT_GROW: usize = 16;
 
-/// The size of a pool, with zero for a default.
+/// The size of a pool, in elements. Zero selects a default.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Sizing {
+pub(crate) struct MadPoolAttr {
     pub(crate) min: u32,
     pub(crate) max: u32,
     pub(crate) grow: u32,
 }
 
-impl Sizing {
+impl MadPoolAttr {
     fn limits(self) -> PoolLimits {
         let or = |value: u32, default| if value == 0 { default } else { value as usize };
         let min = self.min as usize;
@@ -43,7 +46,7 @@ impl Sizing {
     }
 }
 
-/// Counts the receives that a pool's endpoints have posted, so that they leave an element to send.
+/// Counts the receives that a pool's endpoints have posted, so that one element is left to send.
 pub(super) struct ReceiveQuota {
     posted: Atomic<usize>,
     limit: usize,
@@ -67,23 +70,23 @@ impl ReceiveQuota {
 pub(crate) struct MadPoolInner {
     node: Arc<Node>,
     pub(super) receives: Arc<ReceiveQuota>,
-    pub(super) elements: Arc<Pool<Elements>>,
+    pub(super) elements: Arc<Pool<MadPoolOps>>,
 }
 
 impl MadPoolInner {
-    /// Makes a pool under a client, or ibal's own under an adapter.
-    pub(crate) fn create(parent: &Arc<Node>, sizing: Sizing) -> Result<Handle<Self>> {
-        let limits = sizing.limits();
+    /// Creates a pool under a client, or ibal's own under an adapter.
+    pub(crate) fn create(parent: &Arc<Node>, attr: MadPoolAttr) -> Result<Handle<Self>> {
+        let limits = attr.limits();
         let quota = ReceiveQuota {
             posted: Atomic::new(0),
             limit: limits.max.saturating_sub(1),
         };
-        // The engine is made last and in place, so that nothing can fail without releasing it.
+        // Create the `Pool` last and in place, so that any later failure runs `release`.
         let init = |node| {
             try_init!(Self {
                 node,
                 receives: Arc::new(quota, GFP_KERNEL)?,
-                elements: Pool::new(Elements, limits)?,
+                elements: Pool::new(MadPoolOps, limits)?,
             })
         };
         NodeBuilder::under(parent).create(init, |pool| {
@@ -133,66 +136,66 @@ impl Resource for MadPoolInner {
 
 /// A bounded supply of [`Mad`](crate::Mad)s, independent of any device.
 ///
-/// Elements are got through a [`PoolKey`](crate::PoolKey). Destroying the pool destroys its keys.
+/// Get elements through a [`PoolKey`](crate::PoolKey). Destroying the pool destroys its keys.
 #[derive(Clone)]
 pub struct MadPool(pub(crate) Handle<MadPoolInner>);
 
 impl_destroy!(MadPool);
 
 impl MadPool {
-    /// Starts to describe a pool of `client`.
+    /// Returns a builder for a pool of `client`.
     pub fn builder(client: &Client) -> MadPoolBuilder<'_> {
         MadPoolBuilder::new(client.0.node())
     }
 
-    /// The same for the client that sees `device`, for use in
+    /// Like [`MadPool::builder`], for the client of `device`. Use it in
     /// [`ClientOps::add`](crate::ClientOps::add), which can run before there is a [`Client`].
     pub fn builder_for(device: &Device) -> MadPoolBuilder<'_> {
         MadPoolBuilder::new(device.0.client.node())
     }
 
-    /// How many elements exist, idle or out. Any context.
+    /// Returns how many elements exist, free or out. Any context.
     pub fn allocated(&self) -> usize {
         self.0.allocated()
     }
 }
 
-/// The size of a [`MadPool`] that is yet to be made. Zero selects a default.
+/// The size of a new [`MadPool`]. Zero selects a default.
 #[must_use]
 pub struct MadPoolBuilder<'a> {
     client: &'a Arc<Node>,
-    sizing: Sizing,
+    attr: MadPoolAttr,
 }
 
 impl<'a> MadPoolBuilder<'a> {
     fn new(client: &'a Arc<Node>) -> Self {
-        let sizing = Sizing::default();
-        Self { client, sizing }
+        let attr = MadPoolAttr::default();
+        Self { client, attr }
     }
 
-    /// The elements that are made at once, and that the shrinker leaves. None by default.
+    /// How many elements are allocated up front, and kept from the shrinker. 0 by default.
     pub fn min(mut self, min: u32) -> Self {
-        self.sizing.min = min;
+        self.attr.min = min;
         self
     }
 
-    /// The most elements that exist at a time, up to 2^24. By default 4096, or `min` if greater.
+    /// The limit on allocated elements, up to 2^24. By default 4096, or `min` if greater.
     pub fn max(mut self, max: u32) -> Self {
-        self.sizing.max = max;
+        self.attr.max = max;
         self
     }
 
     /// How many elements are added when the pool runs empty. 16 by default.
     pub fn grow(mut self, grow: u32) -> Self {
-        self.sizing.grow = grow;
+        self.attr.grow = grow;
         self
     }
 
-    /// Makes the pool. Sleeps.
+    /// Creates the pool. Sleeps.
     ///
     /// Fails with `EINVAL` if `min` is above `max` or `max` above 2^24, with `ENODEV`, or with
-    /// `ENOMEM`, which comes at once if `min` or `grow` would take half of the available memory.
+    /// `ENOMEM`, at once if `min` or `grow` would take half of the available memory.
     pub fn build(self) -> Result<MadPool> {
-        MadPoolInner::create(self.client, self.sizing).map(MadPool)
+        MadPoolInner::create(self.client, self.attr).map(MadPool)
     }
 }

@@ -1,16 +1,23 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Single MADs on QP1, through `ib_mad`, with its retries and its RMPP left off.
+//! A wrapper around `ib_mad`, to send and receive single MADs on QP1.
+//!
+//! [`MadRegistration::new`] registers an agent, MADs are posted through a [`MadAh`], and
+//! [`MadHandlers`] gets the completions. `ib_mad`'s own retries and RMPP are not used.
+//!
+//! Each send buffer holds its `MadAh`, and each `MadAh` holds an active reference to its agent. So
+//! an agent is unregistered only after all its buffers and address handles are freed.
 
-mod arrival;
-mod lookup;
-mod packet;
-mod route;
+mod ah;
+mod class;
+mod peer;
+mod recv;
 
-pub use arrival::MadPeer;
-pub(crate) use arrival::{Arrival, Source};
-pub(crate) use packet::Listening;
-pub(crate) use route::Route;
+pub(crate) use ah::{MadAh, PendingRequest};
+pub(crate) use class::MgmtClass;
+pub use peer::MadPeer;
+pub(crate) use peer::PortAddr;
+pub(crate) use recv::RecvWc;
 
 use super::{adapter::Adapter, IbPtr};
 use crate::{
@@ -22,90 +29,78 @@ use kernel::{
     prelude::*,
     sync::{atomic::Atomic, new_mutex, Arc, Mutex},
 };
-use lookup::Lookup;
+
+pub(crate) const GRH_BYTES: usize = 40;
+pub(crate) const MAD_BYTES: usize = 256;
+pub(crate) const BASE_VERSION: u8 = 1;
+/// The bit of a method that marks a response.
+pub(crate) const METHOD_RESP: u8 = 0x80;
 
 /// One MAD as it is on the wire.
-pub(crate) type Frame = [u8; 256];
+pub(crate) type MadBytes = [u8; MAD_BYTES];
 
-/// Hears from `ib_mad`. Both calls may sleep, but hold up the port's other agents.
-pub(crate) trait Sink: Send + Sync {
-    fn received(&self, arrival: &Arrival<'_>);
+/// An agent's completion handlers. Both may sleep, but that delays the port's other agents.
+pub(crate) trait MadHandlers: Send + Sync {
+    fn recv_done(&self, wc: &RecvWc<'_>);
 
-    /// `ib_mad` has finished with a frame that was posted with `cookie`.
-    fn sent(&self, cookie: u64, status: Result);
+    /// Called once for each MAD that was posted with `send_id`.
+    fn send_done(&self, send_id: u64, status: Result);
 }
 
-/// The MADs that an agent deals in.
-#[derive(Clone, Copy)]
-pub(crate) struct Class {
-    pub(crate) number: u8,
-    pub(crate) version: u8,
-    pub(crate) oui: u32,
-    /// A bit for each method whose requests come to the agent.
-    pub(crate) methods: u128,
-}
-
-impl Class {
-    fn to_raw(self) -> bindings::ib_mad_reg_req {
-        let [_, oui @ ..] = self.oui.to_be_bytes();
-        let mut raw = bindings::ib_mad_reg_req {
-            mgmt_class: self.number,
-            mgmt_class_version: self.version,
-            oui,
-            ..pin_init::zeroed()
-        };
-        let mut methods = self.methods;
-        for word in &mut raw.method_mask {
-            *word = methods as c_ulong;
-            methods >>= c_ulong::BITS;
-        }
-        raw
-    }
-}
-
-/// An `ib_mad` agent.
+/// A `struct ib_mad_agent`.
 ///
 /// # Invariants
 ///
-/// `agent` is registered, and `adapter` not released, until `users` has drained.
+/// `raw` is registered, and `adapter` is not released, until `users` has drained.
 #[pin_data]
-pub(crate) struct Wire {
-    agent: IbPtr<bindings::ib_mad_agent>,
+pub(crate) struct RawMadAgent {
+    raw: IbPtr<bindings::ib_mad_agent>,
     adapter: Arc<Adapter>,
     port: u32,
-    roce: bool,
-    sink: Arc<dyn Sink>,
-    /// Each [`Route`] is inside.
+    is_roce: bool,
+    handlers: Arc<dyn MadHandlers>,
+    /// Each [`MadAh`] holds an active reference.
     #[pin]
     users: ActiveRef,
-    /// Frames from [`Route::notify`] that have not completed.
-    notices: Atomic<u32>,
+    /// How many MADs from [`MadAh::post_untracked`] have not completed.
+    untracked: Atomic<u32>,
     #[pin]
-    lookups: Mutex<KVVec<Lookup>>,
+    lookups: Mutex<KVVec<ah::AhLookup>>,
 }
 
-/// Keeps a [`Wire`] registered. Dropping it sleeps until the routes are gone and the sink is quiet.
-pub(crate) struct Registration {
-    pub(crate) wire: Arc<Wire>,
-    /// The top half of the transaction IDs whose responses come to this agent.
-    pub(crate) tid_prefix: u32,
+impl RawMadAgent {
+    /// Returns what [`RecvWc::src_addr`] gives for MADs from `peer`.
+    pub(crate) fn addr_of(&self, peer: &MadPeer) -> PortAddr {
+        PortAddr::new(self.is_roce, peer.path.gid, peer.path.lid)
+    }
 }
 
-impl Registration {
-    /// `class` has been checked, so that `EINVAL` from `ib_mad` can only mean a method in use.
+/// Keeps a [`RawMadAgent`] registered.
+///
+/// Dropping it sleeps until every [`MadAh`] is gone and no handler is running.
+pub(crate) struct MadRegistration {
+    pub(crate) agent: Arc<RawMadAgent>,
+    /// The upper half of the transaction IDs whose responses `ib_mad` routes to this agent.
+    pub(crate) hi_tid: u32,
+}
+
+impl MadRegistration {
+    /// Registers an agent on QP1 of `port`. Sleeps.
+    ///
+    /// Call [`MgmtClass::check`] first: `EINVAL` from `ib_mad` is taken to mean a method in use.
     ///
     /// # Safety
     ///
-    /// The result is dropped before `adapter` is released, which has not happened yet.
+    /// `adapter` must not be released until the result has been dropped.
     pub(crate) unsafe fn new(
         adapter: &Arc<Adapter>,
         port: u32,
-        class: Class,
-        sink: Arc<dyn Sink>,
+        class: MgmtClass,
+        handlers: Arc<dyn MadHandlers>,
     ) -> Result<Self> {
         adapter.check_port(port)?;
         let device = adapter.as_raw();
-        // SAFETY: The device is valid, and has that port.
+        // SAFETY: `device` is valid as the adapter is not released, and `port` was just checked.
         if !unsafe { bindings::ibal_helper_rdma_cap_ib_mad(device, port) } {
             let name = adapter.name();
             return Err(log_err!(
@@ -115,51 +110,52 @@ impl Registration {
                 name
             ));
         }
-        let roce = adapter.is_roce(port);
-        let wire = pin_init!(Wire {
-            agent: IbPtr::new(),
+        let is_roce = adapter.is_roce(port);
+        let agent = pin_init!(RawMadAgent {
+            raw: IbPtr::new(),
             adapter: adapter.clone(),
             port,
-            roce,
-            sink,
+            is_roce,
+            handlers,
             users <- ActiveRef::new(),
-            notices: Atomic::new(0),
+            untracked: Atomic::new(0),
             lookups <- new_mutex!(KVVec::new(), "ibal::MadAgent::lookups"),
         });
-        let wire = Arc::pin_init(wire, GFP_KERNEL)?;
-        let mut raw = class.to_raw();
-        let request = match class.methods {
+        let agent = Arc::pin_init(agent, GFP_KERNEL)?;
+        let mut reg_req = class.to_raw();
+        let reg_req = match class.methods {
             0 => null_mut(),
-            _ => &raw mut raw,
+            _ => &raw mut reg_req,
         };
         // With RMPP version 0, as with `IB_MAD_USER_RMPP`, segments reach the handler one by one.
-        // SAFETY: The device and the request are valid, and `wire` outlives the registration.
-        let agent = unsafe {
+        // SAFETY: `device` is valid, and `reg_req` is null or points to a local. The context is a
+        // `RawMadAgent`, as the handlers expect, and `Self` holds it until it is unregistered.
+        let raw = unsafe {
             bindings::ib_register_mad_agent(
                 device,
                 port,
                 bindings::IB_QPT_GSI,
-                request,
+                reg_req,
                 0,
-                Some(packet::sent),
-                Some(arrival::received),
-                Arc::as_ptr(&wire).cast_mut().cast(),
+                Some(ah::send_handler),
+                Some(recv::recv_handler),
+                Arc::as_ptr(&agent).cast_mut().cast(),
                 0,
             )
         };
         let in_use = |error| if error == EINVAL { EADDRINUSE } else { error };
-        wire.agent.set(agent).map_err(in_use)?;
-        // SAFETY: The agent is registered.
-        let tid_prefix = unsafe { (*agent).hi_tid };
-        Ok(Self { wire, tid_prefix })
+        agent.raw.set(raw).map_err(in_use)?;
+        // SAFETY: `set` succeeded, so `raw` points to a registered agent.
+        let hi_tid = unsafe { (*raw).hi_tid };
+        Ok(Self { agent, hi_tid })
     }
 }
 
-impl Drop for Registration {
+impl Drop for MadRegistration {
     fn drop(&mut self) {
-        self.wire.cancel_lookups();
-        self.wire.users.drain();
-        // SAFETY: The agent is registered, and with the routes all its buffers are gone.
-        unsafe { bindings::ib_unregister_mad_agent(self.wire.agent.get()) };
+        self.agent.cancel_lookups();
+        self.agent.users.drain();
+        // SAFETY: Only this drop unregisters the agent. No `MadAh` is left, so no send buffer is.
+        unsafe { bindings::ib_unregister_mad_agent(self.agent.raw.get()) };
     }
 }

@@ -1,22 +1,25 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! An agent's state, and the part of the protocol that sends and timers drive. It calls no ULP.
+//! An agent's protocol state, and how sends and timeouts change it. `recv` has the receive path.
+//!
+//! Everything here runs under the agent's mutex, may sleep, and never calls the ULP. What the ULP
+//! must be told waits until [`AgentEngine::take_event`] collects it.
+
+mod recv;
 
 use super::{
-    class::is_response,
-    incoming::Incoming,
-    outgoing::{Flow, Order, Outgoing, Time, NEVER},
-    Settings,
+    send::{Millis, SendParams, SendRecord, Transaction, NEVER},
+    AgentAttr,
 };
 use crate::{
     mad::{
         element::Mad,
-        header::MadHeader,
+        header::{MadHeader, VendorHeader},
         key::PoolKeyInner,
-        rmpp::{Fault, Packet, Sender, FRAME_BYTES},
+        rmpp::{RmppPacket, RmppSender, RmppStatus},
     },
     sys::log::log_err,
-    verbs::mad::{MadPeer, Registration},
+    verbs::mad::{MadPeer, MadRegistration, BASE_VERSION, MAD_BYTES},
 };
 use core::mem::MaybeUninit;
 use kernel::{
@@ -24,120 +27,106 @@ use kernel::{
     sync::Arc,
     time::{Instant, Monotonic},
 };
+use recv::{RmppRecord, DROP_REASONS};
 
-/// The requests that may wait for the handler.
-pub(super) const INBOX: usize = 256;
+/// How many received requests may wait for the handler.
+const MAX_REQUESTS: usize = 256;
 
 /// What `ibal/stats` shows.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Counters {
-    pub(super) sends: u64,
-    pub(super) retries: u64,
-    pub(super) timeouts: u64,
-    pub(super) received: u64,
-    pub(super) short: u64,
-    pub(super) malformed: u64,
-    pub(super) unsolicited: u64,
-    pub(super) oversized: u64,
-    pub(super) overruns: u64,
-    pub(super) abandoned: u64,
-    pub(super) unanswered: u64,
+#[derive(Default)]
+struct AgentCounters {
+    sends: u64,
+    retries: u64,
+    timeouts: u64,
+    received: u64,
+    dropped: [u64; DROP_REASONS.len()],
+    abandoned: u64,
+    unanswered: u64,
 }
 
-/// A send that can no longer be refused.
-pub(super) struct Admitted {
-    record: KBox<MaybeUninit<Outgoing>>,
-    flow: Flow,
-    rmpp: Option<Sender>,
+/// A send that has passed every check, so that starting it cannot fail.
+pub(super) struct PreparedSend {
+    record: KBox<MaybeUninit<SendRecord>>,
+    txn: Transaction,
+    rmpp: Option<RmppSender>,
 }
 
-/// Something to tell the ULP.
-pub(super) enum News {
-    Completed(KBox<Outgoing>),
+/// A reason to call the ULP.
+pub(super) enum AgentEvent {
+    SendDone(KBox<SendRecord>),
     Request(Mad, MadPeer),
 }
 
-/// The fields drop in this order, which sleeps. The vectors never grow beyond their first capacity.
-pub(super) struct Engine {
-    pub(super) settings: Settings,
-    pub(super) key: Arc<PoolKeyInner>,
-    pub(super) counters: Counters,
-    /// When the agent's timer is due.
-    pub(super) alarm: Time,
+/// The protocol state of one agent. Dropping it sleeps.
+///
+/// Each vector is allocated for its limit, and never grows.
+pub(super) struct AgentEngine {
+    attr: AgentAttr,
+    key: Arc<PoolKeyInner>,
+    counters: AgentCounters,
+    /// When the agent's `timeout_work` is due.
+    pub(super) next_timeout: Millis,
     epoch: Instant<Monotonic>,
     last_id: u64,
-    pub(super) inbox: KVec<(Mad, MadPeer)>,
-    pub(super) sends: KVec<KBox<Outgoing>>,
-    pub(super) transfers: KVec<KBox<Incoming>>,
-
-    pub(super) registration: Registration,
+    /// Received requests that wait for the handler, oldest first.
+    requests: KVec<(Mad, MadPeer)>,
+    sends: KVec<KBox<SendRecord>>,
+    transfers: KVec<KBox<RmppRecord>>,
+    /// Must be last: its drop waits for the address handles in the records above.
+    pub(super) registration: MadRegistration,
 }
 
-impl Engine {
+impl AgentEngine {
     pub(super) fn new(
-        settings: Settings,
+        attr: AgentAttr,
         key: Arc<PoolKeyInner>,
-        registration: Registration,
+        registration: MadRegistration,
     ) -> Result<KBox<Self>> {
+        let is_server = attr.class.methods != 0;
         let engine = Self {
-            settings,
+            attr,
             key,
-            counters: Counters::default(),
-            alarm: NEVER,
+            counters: AgentCounters::default(),
+            next_timeout: NEVER,
             epoch: Instant::now(),
             last_id: 0,
-            inbox: KVec::with_capacity(
-                if settings.class.methods == 0 {
-                    0
-                } else {
-                    INBOX
-                },
-                GFP_KERNEL,
-            )?,
-            sends: KVec::with_capacity(settings.max_sends, GFP_KERNEL)?,
-            transfers: KVec::with_capacity(settings.max_rmpp_records(), GFP_KERNEL)?,
-
+            requests: KVec::with_capacity(if is_server { MAX_REQUESTS } else { 0 }, GFP_KERNEL)?,
+            sends: KVec::with_capacity(attr.max_sends, GFP_KERNEL)?,
+            transfers: KVec::with_capacity(attr.max_rmpp_records(), GFP_KERNEL)?,
             registration,
         };
         Ok(KBox::new(engine, GFP_KERNEL)?)
     }
 
-    pub(super) fn now(&self) -> Time {
+    pub(super) fn now(&self) -> Millis {
         self.epoch.elapsed().as_millis()
     }
 
-    /// Starts the send that was just admitted, and returns its ID.
-    pub(super) fn send(&mut self, admitted: Admitted, mad: Mad, order: Order) -> u64 {
-        let Admitted { record, flow, rmpp } = admitted;
-        self.last_id += 1;
-        self.counters.sends += 1;
-        let mut send = record.write(Outgoing::new(self.last_id, flow, order, mad, rmpp));
-        send.attempt(self.now());
-        if flow.is_response {
-            self.keep_response(&send);
-        }
-        // There is a place for each record.
-        let _ = self.sends.push_within_capacity(send);
-        self.last_id
-    }
-
-    /// Checks a send, and fills in its headers.
-    pub(super) fn admit(&self, mad: &mut [u8], order: &Order) -> Result<Admitted> {
+    /// Checks a send, fills in its headers, and allocates its record.
+    pub(super) fn prepare_send(&self, mad: &mut [u8], params: &SendParams) -> Result<PreparedSend> {
         let refuse = |error, why: &str| Err(log_err!(error, "{}", why));
-        let class = &self.settings.class;
-        class.stamp(mad)?;
-        let large = mad.len() > FRAME_BYTES;
-        let rmpp = class.rmpp_header_bytes();
-        let rmpp = rmpp.filter(|_| large || Packet::parse(mad).is_some());
-        let header = MadHeader::of_mut(mad)?;
-        let is_response = is_response(header);
-        if large && rmpp.is_none() {
+        let class = &self.attr.class;
+        let data_offset = class.rmpp_data_offset();
+        if mad.len() < data_offset.unwrap_or(size_of::<MadHeader>()) {
+            return refuse(EINVAL, "a MAD is shorter than its headers");
+        }
+        if class.has_oui() {
+            VendorHeader::of_mut(mad)?.set_oui(class.oui);
+        }
+        let is_large = mad.len() > MAD_BYTES;
+        let rmpp = data_offset.filter(|_| is_large || RmppPacket::parse(mad).is_some());
+        let header = MadHeader::of_mut(mad)?
+            .set_base_version(BASE_VERSION)
+            .set_class(class.number)
+            .set_class_version(class.version);
+        let is_response = header.is_response();
+        if is_large && rmpp.is_none() {
             return refuse(EMSGSIZE, "a MAD above 256 bytes needs a class with RMPP");
         }
-        if order.wants_response() && is_response {
+        if params.is_request() && is_response {
             return refuse(EINVAL, "a request has the method of a response");
         }
-        if order.wants_response() && !order.route.can_listen() {
+        if params.is_request() && !params.ah.can_match_responses() {
             let why = "ib_mad drops responses over IPv4: a request needs an IPv6 GID";
             return refuse(EAFNOSUPPORT, why);
         }
@@ -145,98 +134,102 @@ impl Engine {
             let why = "an RMPP response needs its agent to serve its method, which the ACKs have";
             return refuse(EINVAL, why);
         }
-        if !is_response && (order.wants_response() || rmpp.is_some()) {
-            let prefix = u64::from(self.registration.tid_prefix);
-            header.set_transaction_id((prefix << 32) | u64::from(self.last_id as u32));
+        if !is_response && (params.is_request() || rmpp.is_some()) {
+            let hi_tid = u64::from(self.registration.hi_tid);
+            header.set_transaction_id((hi_tid << 32) | u64::from(self.last_id as u32));
         }
-        let flow = Flow {
+        let txn = Transaction {
             tid: header.transaction_id(),
-            remote: order.route.source(),
+            remote: self.registration.agent.addr_of(&params.ah.peer),
             is_response,
         };
-        let twin = |send: &KBox<Outgoing>| send.awaits_peer() && send.flow == flow;
-        if rmpp.is_some() && self.sends.iter().any(twin) {
+        let is_duplicate = |send: &KBox<SendRecord>| send.awaits_peer() && send.txn == txn;
+        if rmpp.is_some() && self.sends.iter().any(is_duplicate) {
             return Err(EALREADY);
         }
-        if self.sends.len() >= self.settings.max_sends {
+        if self.sends.len() >= self.attr.max_sends {
             return Err(EAGAIN);
         }
-        Ok(Admitted {
+        Ok(PreparedSend {
             record: KBox::new_uninit(GFP_KERNEL)?,
-            flow,
-            rmpp: rmpp.map(|header_bytes| Sender::new(mad, header_bytes)),
+            txn,
+            rmpp: rmpp.map(|data_offset| RmppSender::new(mad, data_offset)),
         })
     }
 
-    pub(super) fn by_id(&mut self, id: u64) -> Option<&mut Outgoing> {
-        let send = self.sends.iter_mut().find(|send| send.id == id);
-        send.map(|send| &mut **send)
+    /// Starts a send that was prepared under the same hold of the mutex, and returns its ID.
+    pub(super) fn start_send(&mut self, send: PreparedSend, mad: Mad, params: SendParams) -> u64 {
+        let PreparedSend { record, txn, rmpp } = send;
+        self.last_id += 1;
+        self.counters.sends += 1;
+        let mut send = record.write(SendRecord::new(self.last_id, txn, params, mad, rmpp));
+        send.start_attempt(self.now());
+        if txn.is_response {
+            self.save_response(&send);
+        }
+        // `prepare_send` has checked that there is room.
+        let _ = self.sends.push_within_capacity(send);
+        self.last_id
     }
 
-    pub(super) fn cancel(&mut self, id: u64) -> Result {
-        let send = self.by_id(id).filter(|send| send.is_open()).ok_or(ENOENT)?;
-        send.fail(ECANCELED, Fault::Unspecified);
-        Ok(())
+    pub(super) fn find_send(&mut self, id: u64) -> Option<&mut SendRecord> {
+        Some(self.sends.iter_mut().find(|send| send.id == id)?)
     }
 
-    pub(super) fn delay(&mut self, id: u64, msecs: u32) -> Result {
-        let send = self.by_id(id).filter(|send| send.is_open()).ok_or(ENOENT)?;
-        send.delay(msecs);
-        Ok(())
-    }
-
-    /// One frame of the send `id` has completed.
-    pub(super) fn sent(&mut self, id: u64, status: Result) {
+    /// Handles the completion of one packet of the send `id`.
+    pub(super) fn send_done(&mut self, id: u64, status: Result) {
         let now = self.now();
-        let Some(send) = self.by_id(id) else { return };
-        send.sent(status, now);
-        // At once, since `ib_mad` drops the response until the retry is posted.
+        let Some(send) = self.find_send(id) else {
+            return;
+        };
+        send.packet_done(status, now);
+        // Retry at once: `ib_mad` drops the response until the request is posted again.
         if send.deadline < now {
             self.expire();
         }
     }
 
-    /// Acts on the deadlines that have passed.
+    /// Retries or fails the sends, and drops the transfers, whose deadlines have passed.
     pub(super) fn expire(&mut self) {
         let now = self.now();
         for send in self.sends.iter_mut().filter(|send| send.deadline < now) {
-            match send.expire(now) {
-                true => self.counters.retries += 1,
-                false => self.counters.timeouts += 1,
+            if send.retry(now) {
+                self.counters.retries += 1;
+            } else {
+                self.counters.timeouts += 1;
             }
         }
-        self.end_transfers(Some(Fault::TookTooLong), |transfer, _| {
-            transfer.deadline < now
-        });
+        self.drop_transfers(Some(RmppStatus::TookTooLong), |it, _| it.deadline < now);
     }
 
-    pub(super) fn next_deadline(&self) -> Time {
+    pub(super) fn next_deadline(&self) -> Millis {
         let sends = self.sends.iter().map(|send| send.deadline);
         let transfers = self.transfers.iter().map(|transfer| transfer.deadline);
         Iterator::chain(sends, transfers).min().unwrap_or(NEVER)
     }
 
-    pub(super) fn has_news(&self) -> bool {
-        !self.inbox.is_empty() || self.sends.iter().any(|send| send.is_complete())
+    pub(super) fn has_event(&self) -> bool {
+        !self.requests.is_empty() || self.sends.iter().any(|send| send.is_complete())
     }
 
-    /// Completions come first, since they free the records that answers need.
-    pub(super) fn take_news(&mut self) -> Option<News> {
+    /// Takes the next event. Completed sends come first, to make room for replies.
+    pub(super) fn take_event(&mut self) -> Option<AgentEvent> {
         let Some(index) = self.sends.iter().position(|send| send.is_complete()) else {
-            return (self.inbox.remove(0).ok()).map(|(mad, from)| News::Request(mad, from));
+            let (mad, from) = self.requests.remove(0).ok()?;
+            return Some(AgentEvent::Request(mad, from));
         };
         let send = self.sends.remove(index).ok()?;
         if send.is_failed_reply() {
-            self.unanswered(send.flow.tid, &send.route().peer);
+            self.reply_failed(send.txn.tid, &send.params.ah.peer);
         }
-        Some(News::Completed(send))
+        Some(AgentEvent::SendDone(send))
     }
 
-    /// Ends everything, and returns the sends, which are still to be completed.
-    pub(super) fn close(&mut self) -> KVec<KBox<Outgoing>> {
-        self.end_transfers(Some(Fault::NoResources), |_, _| true);
+    /// Ends every transfer and send, and returns the sends for the caller to complete.
+    pub(super) fn abort_all(&mut self) -> KVec<KBox<SendRecord>> {
+        self.drop_transfers(Some(RmppStatus::NoResources), |_, _| true);
         for send in &mut self.sends {
-            send.fail(ENODEV, Fault::Unspecified);
+            send.abort(ENODEV, RmppStatus::Unspecified);
         }
         core::mem::take(&mut self.sends)
     }
@@ -247,11 +240,9 @@ impl Engine {
         report("retries", counters.retries);
         report("timeouts", counters.timeouts);
         report("received", counters.received);
-        report("short", counters.short);
-        report("malformed", counters.malformed);
-        report("unsolicited", counters.unsolicited);
-        report("oversized", counters.oversized);
-        report("overruns", counters.overruns);
+        for (name, count) in DROP_REASONS.iter().zip(counters.dropped) {
+            report(name, count);
+        }
         report("abandoned", counters.abandoned);
         report("unanswered", counters.unanswered);
         report("send_records", self.sends.len() as u64);

@@ -1,41 +1,41 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The sending end of a transfer.
+//! The sending end of an RMPP transfer.
 
-use super::{copy, Fault, Headers, DATA, FIRST, LAST};
-use crate::verbs::mad::Frame;
+use super::{HeaderTemplate, RmppStatus, DATA, FIRST, LAST};
+use crate::{mad::copy_prefix, verbs::mad::MadBytes};
 
-/// What an ACK covers.
+/// Which segments an ACK has acknowledged.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Acked {
+pub(crate) enum AckResult {
     NothingNew,
     NewSegments,
-    /// More segments of a transfer that was complete once, and has been started again.
+    /// More segments of a transfer that had completed, and was restarted.
     RepeatedSegments,
 }
 
 /// # Invariants
 ///
-/// `acked` and `sent` are at most `total`, which is at least 1.
-/// An element's largest size keeps all counts and lengths within 32 bits.
-pub(crate) struct Sender {
-    pub(crate) headers: Headers,
+/// `acked` and `sent` are at most `total`, which is at least 1. `Mad::MAX_SIZE` keeps all counts
+/// and lengths within 32 bits.
+pub(crate) struct RmppSender {
+    pub(crate) headers: HeaderTemplate,
     total: u32,
     sent: u32,
     acked: u32,
     /// The last segment that the receiver has room for.
     window: u32,
-    /// The transfer was complete once, and has been started again.
+    /// The transfer had completed, and was restarted by [`RmppSender::rewind`].
     restarted: bool,
 }
 
-impl Sender {
-    pub(crate) fn new(mad: &[u8], header_bytes: usize) -> Self {
-        let headers = Headers::of(mad, header_bytes);
-        let data = mad.len().saturating_sub(headers.len);
+impl RmppSender {
+    pub(crate) fn new(mad: &[u8], data_offset: usize) -> Self {
+        let headers = HeaderTemplate::new(mad, data_offset);
+        let data_len = mad.len().saturating_sub(headers.len);
         Self {
             headers,
-            total: data.div_ceil(headers.room()).max(1) as u32,
+            total: data_len.div_ceil(headers.data_len()).max(1) as u32,
             sent: 0,
             acked: 0,
             window: 1,
@@ -43,52 +43,55 @@ impl Sender {
         }
     }
 
-    /// The next segment of `mad` that the window allows, and whether it is the first and the last.
-    pub(crate) fn next(&mut self, mad: &[u8]) -> Option<(Frame, bool, bool)> {
+    /// Returns the next segment of `mad` within the window, whether it is the first, and whether it
+    /// is the last.
+    pub(crate) fn next_segment(&mut self, mad: &[u8]) -> Option<(MadBytes, bool, bool)> {
         if self.sent >= self.total.min(self.window) {
             return None;
         }
         let headers = &self.headers;
-        let start = headers.len + self.sent as usize * headers.room();
+        let start = headers.len + self.sent as usize * headers.data_len();
         let rest = mad.get(start..).unwrap_or(&[]);
+        // The first and the last segment each state the payload from themselves to the end.
+        let left = rest.len() + (self.total - self.sent) as usize * headers.class_header_len();
         self.sent += 1;
         let (first, last) = (self.sent == 1, self.sent == self.total);
-        // The first and the last segment each state the payload from themselves to the end.
-        let segments_left = (self.total - self.sent + 1) as usize;
-        let length = match first || last {
-            true => rest.len() + segments_left * headers.overhead(),
-            false => 0,
-        };
+        let payload_len = if first || last { left as u32 } else { 0 };
         let flags = if first { FIRST } else { 0 } | if last { LAST } else { 0 };
-        let mut frame = headers.frame(DATA, flags, 0, self.sent, length as u32);
-        copy(frame.get_mut(headers.len..)?, rest);
-        Some((frame, first, last))
+        let mut packet = headers.packet(DATA, flags, 0, self.sent, payload_len);
+        copy_prefix(packet.get_mut(headers.len..)?, rest);
+        Some((packet, first, last))
     }
 
-    pub(crate) fn ack(&mut self, number: u32, window: u32) -> Result<Acked, Fault> {
-        // A receiver that still has the transfer answers a restart with its last segment.
+    pub(crate) fn process_ack(
+        &mut self,
+        number: u32,
+        window: u32,
+    ) -> Result<AckResult, RmppStatus> {
+        // A receiver that still has the transfer answers a restart by acknowledging all of it.
         if number > self.total || (number > self.window && !self.restarted) {
-            return Err(Fault::SegmentTooBig);
+            return Err(RmppStatus::SegmentTooBig);
         }
-        let acked = match (number > self.acked, self.restarted) {
-            (false, _) => Acked::NothingNew,
-            (true, false) => Acked::NewSegments,
-            (true, true) => Acked::RepeatedSegments,
+        let result = match (number > self.acked, self.restarted) {
+            (false, _) => AckResult::NothingNew,
+            (true, false) => AckResult::NewSegments,
+            (true, true) => AckResult::RepeatedSegments,
         };
         self.acked = self.acked.max(number);
         self.sent = self.sent.max(number);
         self.window = self.window.max(window);
-        Ok(acked)
+        Ok(result)
     }
 
-    /// Goes back to the first segment without an ACK.
+    /// Goes back to the first unacknowledged segment.
     ///
-    /// If all have had one, the transfer starts again: the receiver may have forgotten it, and
-    /// takes a new one only from its first segment.
+    /// If all were acknowledged, the transfer restarts: the receiver may have forgotten it, and
+    /// accepts a new transfer only from its first segment.
     pub(crate) fn rewind(&mut self) {
         self.restarted |= self.is_done();
         if self.restarted {
-            (self.acked, self.window) = (0, 1);
+            self.acked = 0;
+            self.window = 1;
         }
         self.sent = self.acked;
     }
