@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Raw bindings: the kernel crate's, and those that bindgen made for ibal on top.
+//! Raw bindings: those of the kernel crate, and those that bindgen generates for ibal from
+//! `bindings/headers.h`. Only `sys`, `verbs` and `capi` may use them.
 
 #![allow(
     clippy::all,
@@ -22,7 +23,7 @@ pub use kernel::bindings::*;
 use kernel::ffi;
 use pin_init::{MaybeZeroable, Zeroable};
 
-// SAFETY: A bitfield unit is its storage and nothing else.
+// SAFETY: A bitfield unit has one field, of type `Storage`, for which all zeroes is valid.
 unsafe impl<Storage: Zeroable> Zeroable for __BindgenBitfieldUnit<Storage> {}
 
 include!(env!("IBAL_BINDINGS"));

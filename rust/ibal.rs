@@ -3,8 +3,9 @@
 //! The RDMA access layer for in-kernel upper-layer protocols (ULPs).
 //!
 //! A ULP opens a [`Client`], which gives it a [`Device`] for each RDMA adapter. On a device it
-//! makes a [`Domain`], and in that its [`Queue`]s and memory pools. All of these are [`Object`]s in
-//! one tree, which ibal tears down in order when the ULP lets go of them or the device is removed.
+//! creates a [`Domain`], and in the domain its [`Queue`]s and memory pools. All of these are
+//! [`Object`]s in one tree. ibal tears them down, children first, when the ULP drops its handles or
+//! the device is removed.
 
 mod bindings;
 mod capi;
@@ -31,7 +32,7 @@ module! {
     license: "GPL",
 }
 
-/// The fields drop in this order.
+/// The module's global state. The fields are dropped in declaration order.
 #[pin_data]
 struct Ibal {
     _debugfs: Directory<object::Node>,
@@ -43,16 +44,16 @@ struct Ibal {
 
 impl kernel::InPlaceModule for Ibal {
     fn init(_module: &'static ThisModule) -> impl PinInit<Self, Error> {
-        // SAFETY: This is the only call, and comes before any ULP can be loaded.
+        // SAFETY: Module init runs once, and finishes before any ULP can be loaded.
         unsafe { mr::region::init() };
-        // SAFETY: This is the only call, and comes before any cache can be made.
+        // SAFETY: Module init runs once, and finishes before any ULP can create a cache.
         unsafe { sys::pin_caches::init() };
         try_pin_init!(Self {
-            // SAFETY: This is the only call. The field is made first and dropped last.
+            // SAFETY: Module init runs once. The field is initialised first and dropped last.
             _workqueues: unsafe { sys::work::Workqueues::new() }?,
             // SAFETY: ULPs are unloaded before the module that they depend on.
             _mr_pools: unsafe { mr::drop_in::Table::new() },
-            // SAFETY: This is the only call, and comes before any ULP can be loaded.
+            // SAFETY: Module init runs once, and finishes before any ULP can open a client.
             hotplug <- unsafe { verbs::Hotplug::register() },
             _debugfs: Directory::new(c"ibal", hotplug.root()?).with::<object::Objects>().with::<object::Stats>(),
         })

@@ -1,6 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Safe wrappers around the RDMA core, each an object in the tree.
+//! Safe wrappers around the RDMA core.
+//!
+//! - [`hotplug`] registers the `ib_client`, and creates an [`adapter`] for each `ib_device`.
+//! - [`client`] is a ULP's registration, with one [`device`] for each adapter.
+//! - [`domain`], [`cq`], [`queue`] and [`address`] wrap the PD, CQ, QP and AH.
+//! - [`cm`] and [`listener`] wrap `rdma_cm`.
+//! - [`wr`], [`dma`], [`mr`] and [`mad`] are the building blocks of the layers above.
+//!
+//! Most wrappers are objects in the tree (see [`crate::object`]). The `ib_*` pointer of such an
+//! object is valid while an active reference ([`Node::enter`](crate::object::Node::enter)) is held
+//! on it or on an object below it, and while an object below it is being stopped or released.
 
 pub(crate) mod adapter;
 pub(crate) mod address;
@@ -9,45 +19,47 @@ pub(crate) mod buffer;
 pub(crate) mod client;
 pub(crate) mod cm;
 pub(crate) mod cq;
-pub(crate) mod device;
 pub(crate) mod dma;
 pub(crate) mod domain;
 mod hotplug;
 pub(crate) mod inflight;
 pub(crate) mod kinds;
-mod label;
 pub(crate) mod listener;
 pub(crate) mod mad;
 pub(crate) mod mr;
 pub(crate) mod observer;
 pub(crate) mod queue;
+mod restrack;
+mod root;
 pub(crate) mod wr;
+mod wr_tracker;
 
-pub(crate) use hotplug::{root, Hotplug};
+pub(crate) use {client::device, hotplug::Hotplug, root::root};
 
 /// What the crate exports from here.
 pub(crate) mod public {
-    pub use super::address::{Address, Destination, Path};
-    pub use super::buffer::Buffer;
-    pub use super::client::{Client, ClientOps};
-    pub use super::cm::CmId;
-    pub use super::cq::{Cq, Poll};
-    pub use super::device::{Device, Event};
-    pub use super::domain::Domain;
-    pub use super::listener::Listener;
-    pub use super::mad::MadPeer;
-    pub use super::mr::{Dif, DifField, Integrity, Memory, Mismatch, Source, UserMemory};
-    pub use super::queue::{Queue, QueueBuilder, Received, Refused};
-    pub use super::wr::Remote;
+    pub use crate::verbs::adapter::Event;
+    pub use crate::verbs::address::{Address, Destination, Path};
+    pub use crate::verbs::buffer::Buffer;
+    pub use crate::verbs::client::{device::Device, Client, ClientOps};
+    pub use crate::verbs::cm::CmId;
+    pub use crate::verbs::cq::{Cq, Poll};
+    pub use crate::verbs::domain::Domain;
+    pub use crate::verbs::listener::Listener;
+    pub use crate::verbs::mad::MadPeer;
+    pub use crate::verbs::mr::{Dif, DifField, Integrity, Memory, Mismatch, Source, UserMemory};
+    pub use crate::verbs::queue::{Queue, QueueBuilder, Received, Refused};
+    pub use crate::verbs::wr::Remote;
 }
 
 use crate::sys::read_once::ReadOnce;
 use core::ptr::null_mut;
 use kernel::{error::from_err_ptr, prelude::*};
 
-/// A pointer to an object of the RDMA core, set when that has been made.
+/// A pointer to an object of the RDMA core, which is set once that object has been created.
 ///
-/// It is never cleared: the gate of the tree object that it sits in says whether it is valid.
+/// It is never cleared, and dangles after the teardown of the tree object that contains it. Hold an
+/// active reference on that object to use it.
 pub(crate) struct IbPtr<T>(ReadOnce<*mut T>);
 
 impl<T> IbPtr<T> {
@@ -55,16 +67,17 @@ impl<T> IbPtr<T> {
         Self(ReadOnce::new(null_mut()))
     }
 
-    /// Stores what a verb returned, unless that is an error pointer. Linking the object into the
-    /// tree, which comes after, publishes it.
-    pub(crate) fn set(&self, made: *mut T) -> Result {
-        self.0.set(from_err_ptr(made)?);
+    /// Stores the result of a verb, or fails if it is an error pointer or null.
+    ///
+    /// No barrier is needed: the object is published later, when it is linked into the tree.
+    pub(crate) fn set(&self, ptr: *mut T) -> Result {
+        self.0.set(from_err_ptr(ptr)?);
         self.made().map(drop).ok_or(EINVAL)
     }
 
     /// The pointer, or `None` if creation failed before it was set.
     pub(crate) fn made(&self) -> Option<*mut T> {
-        Some(self.get()).filter(|made| !made.is_null())
+        Some(self.get()).filter(|ptr| !ptr.is_null())
     }
 
     /// The pointer. It is null only in an object whose creation failed, which has no handle.

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Clients and devices.
+//! The C calls for clients and devices, which `ibal_core.h` declares.
 
 use super::{borrow, check_prototypes, export, is_pointer};
 use crate::{
@@ -8,8 +8,9 @@ use crate::{
     object::Resource,
     sys::module::ModuleId,
     verbs::{
+        adapter::Event,
         client::{ClientInner, ClientOps},
-        device::{Device, Event},
+        device::Device,
     },
 };
 use core::mem::ManuallyDrop;
@@ -17,36 +18,41 @@ use kernel::{prelude::*, sync::Arc};
 
 check_prototypes!(ibal_client_open_for, ibal_client_close, ibal_device_get);
 
+/// The [`ClientOps`] of a C ULP.
+///
 /// # Invariants
 ///
 /// Any thread may call the callbacks with `context`, until the client is closed.
-struct Callbacks(bindings::ibal_client_attr);
+struct CClientOps(bindings::ibal_client_attr);
 
-// SAFETY: By the invariant.
-unsafe impl Send for Callbacks {}
-// SAFETY: By the invariant.
-unsafe impl Sync for Callbacks {}
+// SAFETY: `context` is only passed to the callbacks, which any thread may call. `name` is not used
+// after the open.
+unsafe impl Send for CClientOps {}
+// SAFETY: The attributes never change, and the ULP allows its callbacks to run concurrently.
+unsafe impl Sync for CClientOps {}
 
-fn lend(device: &Device) -> (*mut bindings::ibal_device, *mut bindings::ib_device) {
+fn to_c(device: &Device) -> (*mut bindings::ibal_device, *mut bindings::ib_device) {
     (
         device.0.as_raw().cast_mut().cast(),
         device.0.adapter.as_raw(),
     )
 }
 
-impl ClientOps for Callbacks {
+impl ClientOps for CClientOps {
     fn add(&self, device: &Device) {
         if let Some(add) = self.0.add {
-            let (handle, raw) = lend(device);
-            // SAFETY: By the invariant. The device's teardown waits for this call.
+            let (handle, raw) = to_c(device);
+            // SAFETY: The ULP allows the call until its client is closed. That waits for this call,
+            // as does the device's teardown, so the device stays valid.
             unsafe { add(self.0.context, handle, raw) };
         }
     }
 
     fn remove(&self, device: &Device) {
         if let Some(remove) = self.0.remove {
-            let (handle, raw) = lend(device);
-            // SAFETY: By the invariant. The device's teardown waits for this call.
+            let (handle, raw) = to_c(device);
+            // SAFETY: The ULP allows the call until its client is closed. That waits for this call,
+            // as does the device's teardown, so the device stays valid.
             unsafe { remove(self.0.context, handle, raw) };
         }
     }
@@ -58,9 +64,10 @@ impl ClientOps for Callbacks {
             Event::PortChanged(port) => (bindings::IBAL_EVENT_PORT_CHANGED, port),
             Event::Fatal => (bindings::IBAL_EVENT_FATAL, 0),
         };
-        if let Some(report) = self.0.event {
-            // SAFETY: By the invariant. The device's teardown waits for this call.
-            unsafe { report(self.0.context, lend(device).0, event, port) };
+        if let Some(callback) = self.0.event {
+            // SAFETY: The ULP allows the call until its client is closed. That waits for this call,
+            // as does the device's teardown, so the device stays valid.
+            unsafe { callback(self.0.context, to_c(device).0, event, port) };
         }
     }
 }
@@ -71,14 +78,14 @@ unsafe extern "C" fn ibal_client_open_for(
     attr: *const bindings::ibal_client_attr,
 ) -> *mut bindings::ibal_client {
     export(|| {
-        // SAFETY: The caller passes null or valid attributes.
+        // SAFETY: `attr` is null, or valid during the call.
         let attr = *unsafe { attr.as_ref() }
             .filter(|attr| !attr.name.is_null())
             .ok_or(EINVAL)?;
-        // SAFETY: The name is a C string, valid for the call.
+        // SAFETY: `name` is not null, so it is a C string that is valid during the call.
         let name = unsafe { CStr::from_char_ptr(attr.name) };
-        // INVARIANT: The header asks this of the callbacks.
-        let ops = Arc::new(Callbacks(attr), GFP_KERNEL)?;
+        // INVARIANT: `ibal_client_attr` requires callbacks that any thread may call.
+        let ops = Arc::new(CClientOps(attr), GFP_KERNEL)?;
         ClientInner::open(ModuleId::of(module), name, ops)
     })
 }
@@ -88,9 +95,9 @@ unsafe extern "C" fn ibal_client_close(client: *mut bindings::ibal_client) {
     if !is_pointer(client) {
         return;
     }
-    // SAFETY: The caller passes a handle, and gives it up.
+    // SAFETY: The caller owns the handle `client`, and gives it up.
     if let Ok(client) = unsafe { borrow::<ClientInner, _>(client) } {
-        // A deadlock is logged, and the closing then goes on in the background.
+        // On `EDEADLK`, which is logged, the close continues in the background.
         let _ = ManuallyDrop::into_inner(client).node().destroy_checked();
     }
 }
@@ -101,7 +108,7 @@ unsafe extern "C" fn ibal_device_get(
     device: *mut bindings::ib_device,
 ) -> *mut bindings::ibal_device {
     export(|| {
-        // SAFETY: The caller passes a handle.
+        // SAFETY: The caller holds `client` during the call.
         let client = unsafe { borrow::<ClientInner, _>(client) }?;
         if !is_pointer(device) {
             return Err(EINVAL);

@@ -1,16 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Domains, and the queues that are lent within them.
+//! The C calls for domains and lent queues, which `ibal_core.h` declares.
 
 use super::{borrow, check_prototypes, errno, export, is_pointer};
 use crate::{
     bindings,
     object::Resource,
-    verbs::{
-        device::DeviceInner,
-        domain::DomainInner,
-        queue::{QueueInner, UlpQp},
-    },
+    verbs::{device::DeviceInner, domain::DomainInner, queue::QueueInner},
 };
 use kernel::prelude::*;
 
@@ -27,7 +23,7 @@ check_prototypes!(
 unsafe extern "C" fn ibal_domain_create(
     device: *mut bindings::ibal_device,
 ) -> *mut bindings::ibal_domain {
-    // SAFETY: The caller passes a handle.
+    // SAFETY: The caller holds `device` during the call.
     export(|| DomainInner::own(&*unsafe { borrow::<DeviceInner, _>(device) }?))
 }
 
@@ -35,7 +31,7 @@ unsafe extern "C" fn ibal_domain_create(
 unsafe extern "C" fn ibal_domain_shared(
     device: *mut bindings::ibal_device,
 ) -> *mut bindings::ibal_domain {
-    // SAFETY: The caller passes a handle.
+    // SAFETY: The caller holds `device` during the call.
     export(|| DomainInner::alias(&*unsafe { borrow::<DeviceInner, _>(device) }?))
 }
 
@@ -45,12 +41,13 @@ unsafe extern "C" fn ibal_domain_lend(
     pd: *mut bindings::ib_pd,
 ) -> *mut bindings::ibal_domain {
     export(|| {
-        // SAFETY: The caller passes a handle.
+        // SAFETY: The caller holds `device` during the call.
         let device = unsafe { borrow::<DeviceInner, _>(device) }?;
         if !is_pointer(pd) {
             return Err(EINVAL);
         }
-        // SAFETY: The caller keeps the PD until the loan has ended.
+        // SAFETY: `pd` is not null or an error pointer, and the ULP keeps it valid until the domain
+        // is released.
         unsafe { DomainInner::lent(&device, pd) }
     })
 }
@@ -61,22 +58,22 @@ unsafe extern "C" fn ibal_queue_lend(
     attr: *const bindings::ibal_queue_attr,
 ) -> *mut bindings::ibal_queue {
     export(|| {
-        // SAFETY: The caller passes a handle, and null or valid attributes.
+        // SAFETY: The caller holds `domain` during the call, and `attr` is null or valid.
         let (domain, attr) = unsafe { (borrow::<DomainInner, _>(domain)?, attr.as_ref()) };
         let attr = attr.filter(|attr| is_pointer(attr.qp)).ok_or(EINVAL)?;
         if attr.flags & !bindings::IBAL_QUEUE_IN_ORDER != 0 {
             return Err(EINVAL);
         }
-        let in_order = attr.flags & bindings::IBAL_QUEUE_IN_ORDER != 0;
-        // SAFETY: The header asks the same of the caller.
-        unsafe { UlpQp::create(domain.arc(), attr.qp, attr.stop, attr.context, in_order) }
+        // SAFETY: `attr.qp` is not null or an error pointer. `ibal_queue_attr` requires the ULP to
+        // keep it valid, to provide a `stop` or allow `ib_drain_qp`, and to honour `flags`.
+        unsafe { QueueInner::lend(domain.arc(), attr) }
     })
 }
 
 #[no_mangle]
 unsafe extern "C" fn ibal_queue_enter(queue: *mut bindings::ibal_queue) -> c_int {
     errno(|| {
-        // SAFETY: The caller passes a handle.
+        // SAFETY: The caller holds `queue` during the call.
         let queue = unsafe { borrow::<QueueInner, _>(queue) }?;
         queue.node().enter()?.detach();
         queue.node().set_entered(true);
@@ -86,10 +83,10 @@ unsafe extern "C" fn ibal_queue_enter(queue: *mut bindings::ibal_queue) -> c_int
 
 #[no_mangle]
 unsafe extern "C" fn ibal_queue_leave(queue: *mut bindings::ibal_queue) {
-    // SAFETY: The caller passes a handle.
+    // SAFETY: The caller holds `queue` during the call.
     if let Ok(queue) = unsafe { borrow::<QueueInner, _>(queue) } {
         queue.node().set_entered(false);
-        // SAFETY: The caller pairs this with a successful `ibal_queue_enter`.
+        // SAFETY: The caller's matching `ibal_queue_enter` detached one active reference.
         drop(unsafe { queue.node().active().reattach() });
     }
 }

@@ -1,19 +1,21 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! ibal's own object for an `ib_device`, and what all clients share on it.
+//! The tree object for an `ib_device`.
+//!
+//! There is one [`Adapter`] for each device, whatever the number of clients. It answers port
+//! queries, receives asynchronous events, and is the parent of the objects that clients share.
 
-use super::{
-    device::{DeviceInner, Event},
-    kinds, IbPtr,
-};
+use super::{kinds, IbPtr};
 use crate::{
     bindings,
     object::{Handle, Kind, Node, NodeBuilder, Resource},
-    sys::{log::Escaped, read_once::ReadOnce},
+    sys::log::Escaped,
 };
 use core::ops::RangeInclusive;
 use kernel::{
-    container_of, fmt,
+    container_of,
+    error::{from_err_ptr, to_result},
+    fmt,
     prelude::*,
     sync::{
         atomic::{Atomic, Relaxed},
@@ -22,7 +24,21 @@ use kernel::{
     types::Opaque,
 };
 
-/// A copy of a device's name, which prints as one word whatever the administrator chose.
+/// Something that happened to a device. The number is the port's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// The port can carry traffic.
+    PortUp(u32),
+    /// The port cannot carry traffic.
+    PortDown(u32),
+    /// The port's addresses, partition keys or subnet manager changed.
+    PortChanged(u32),
+    /// The device has failed as a whole.
+    Fatal,
+}
+
+/// A copy of a device's name. It is escaped when printed, since the administrator can choose it.
 #[derive(Clone, Copy)]
 pub(crate) struct DeviceName([u8; 64]);
 
@@ -34,76 +50,81 @@ impl fmt::Display for DeviceName {
 
 /// # Invariants
 ///
-/// `device` is a registered `ib_device` until the adapter is released, and so for as long as the
-/// gate of any object below it is held, or that object is being stopped or released.
+/// `device` is a registered `ib_device` until the adapter is released. So it is valid while an
+/// active reference is held on the adapter or on an object below it, and while such an object is
+/// being stopped or released.
 #[pin_data]
 pub(crate) struct Adapter {
     node: Arc<Node>,
     device: IbPtr<bindings::ib_device>,
     ports: RangeInclusive<u32>,
     iwarp: bool,
-    /// Set under the root's mutex, after which no client is paired with the adapter.
-    pub(super) leaving: ReadOnce<bool>,
-    /// QPs that the device would not destroy, and the operations that it kept with them.
+    /// Called with `node` for each asynchronous event. May sleep.
+    on_event: fn(&Node, Event),
+    /// Set under the root's mutex when removal starts. New clients then skip the adapter.
+    pub(super) removing: Atomic<bool>,
+    /// The QPs that the device failed to destroy, and the operations that were leaked with them.
     leaked_queues: Atomic<u64>,
     leaked_operations: Atomic<u64>,
     #[pin]
     name: SpinLockIrq<DeviceName>,
     #[pin]
-    events: Opaque<bindings::ib_event_handler>,
+    event_handler: Opaque<bindings::ib_event_handler>,
+    /// Serialises [`Adapter::shared`].
     #[pin]
-    sharing: Mutex<()>,
+    shared_lock: Mutex<()>,
 }
 
-// SAFETY: `events` belongs to the RDMA core, which locks it, and is not tied to a thread.
+// SAFETY: Any thread may unregister `event_handler`, and the other fields are `Send`.
 unsafe impl Send for Adapter {}
-// SAFETY: As for `Send`.
+// SAFETY: Only the RDMA core accesses `event_handler`, under its own lock. The other fields are
+// `Sync`.
 unsafe impl Sync for Adapter {}
 
 impl Adapter {
     /// # Safety
     ///
-    /// `device` stays registered until the adapter is released.
+    /// `device` must stay registered until the adapter is released.
     pub(super) unsafe fn create(
         root: &Arc<Node>,
         device: *mut bindings::ib_device,
+        on_event: fn(&Node, Event),
     ) -> Result<Handle<Self>> {
-        // SAFETY: `device` is valid.
+        // SAFETY: `device` is registered.
         let ports = unsafe {
             bindings::ibal_helper_rdma_start_port(device)
                 ..=bindings::ibal_helper_rdma_end_port(device)
         };
-        // SAFETY: `device` is valid, and has that port.
+        // SAFETY: `device` is registered, and the port is its first.
         let iwarp = unsafe { bindings::ibal_helper_rdma_protocol_iwarp(device, *ports.start()) };
-        let events = bindings::ib_event_handler {
+        let event_handler = bindings::ib_event_handler {
             device,
-            handler: Some(Self::dispatch),
+            handler: Some(Self::handle_event),
             ..pin_init::zeroed()
         };
         let init = |node| {
             try_pin_init!(Self {
                 node,
                 device: IbPtr::new(),
-                ports,
-                iwarp,
-                leaving: ReadOnce::new(false),
+                ports, iwarp, on_event,
+                removing: Atomic::new(false),
                 leaked_queues: Atomic::new(0),
                 leaked_operations: Atomic::new(0),
                 name <- new_spinlock_irq!(DeviceName([0; 64])),
-                events: Opaque::new(events),
-                sharing <- new_mutex!(()),
+                event_handler: Opaque::new(event_handler),
+                shared_lock <- new_mutex!(()),
             })
         };
         NodeBuilder::under(root).create(init, |adapter| {
             adapter.device.set(device)?;
             adapter.refresh_name();
             // SAFETY: The handler is pinned and names a valid device. `stop` unregisters it.
-            unsafe { bindings::ib_register_event_handler(adapter.events.get()) };
+            unsafe { bindings::ib_register_event_handler(adapter.event_handler.get()) };
             Ok(())
         })
     }
 
-    /// Valid as the type's invariant says.
+    /// The `ib_device`, which is valid until the adapter is released.
     #[inline]
     pub(crate) fn as_raw(&self) -> *mut bindings::ib_device {
         self.device.get()
@@ -126,7 +147,45 @@ impl Adapter {
     }
 
     pub(crate) fn check_port(&self, port: u32) -> Result {
-        self.ports.contains(&port).then_some(()).ok_or(EINVAL)
+        if !self.ports.contains(&port) {
+            return Err(EINVAL);
+        }
+        Ok(())
+    }
+
+    /// Sleeps.
+    pub(crate) fn query_port(&self, port: u32) -> Result<bindings::ib_port_attr> {
+        let _guard = self.node().enter()?;
+        let mut attr = pin_init::zeroed();
+        // SAFETY: The device is valid while the active reference is held. The core checks `port`.
+        to_result(unsafe { bindings::ib_query_port(self.as_raw(), port, &mut attr) })?;
+        Ok(attr)
+    }
+
+    /// Calls `read` with an entry of a port's GID table, which is valid for that call.
+    pub(super) fn with_gid_entry<T>(
+        &self,
+        port: u32,
+        index: u8,
+        read: impl FnOnce(*const bindings::ib_gid_attr) -> Result<T>,
+    ) -> Result<T> {
+        let _guard = self.node().enter()?;
+        // SAFETY: The device is valid while the active reference is held. The core checks `port`
+        // and `index`.
+        let entry = unsafe { bindings::rdma_get_gid_attr(self.as_raw(), port, index.into()) };
+        let value = read(from_err_ptr(entry.cast_mut())?);
+        // SAFETY: `entry` is the reference that `rdma_get_gid_attr` returned, and is not used
+        // again.
+        unsafe { bindings::rdma_put_gid_attr(entry) };
+        value
+    }
+
+    pub(super) fn is_roce(&self, port: u32) -> bool {
+        let valid = self.check_port(port).and_then(|()| self.node().enter());
+        // SAFETY: The device is valid while the active reference is held, and `port` was checked.
+        valid.is_ok_and(|_guard| unsafe {
+            bindings::ibal_helper_rdma_protocol_roce(self.as_raw(), port)
+        })
     }
 
     pub(super) fn count_leaked_queue(&self, operations: u64) {
@@ -136,34 +195,40 @@ impl Adapter {
 
     pub(super) fn refresh_name(&self) {
         if let Ok(_guard) = self.node.enter() {
-            // SAFETY: The device is valid inside the gate, and the core renames it only before
-            // the calls that lead here.
+            // SAFETY: The device is valid while the active reference is held. This runs in the
+            // `add` and `rename` callbacks, during which the core does not change the name.
             *self.name.lock() = DeviceName(unsafe { (*self.as_raw()).name });
         }
     }
 
-    /// The one `T` of ibal's own that is directly below `above`; `create` makes it if there is
-    /// none. It lasts while somebody holds it. `create` must not call this again.
+    /// Returns the `T` directly below `parent` that belongs to ibal rather than to a client, or
+    /// calls `create` if there is none. The object lives for as long as somebody holds it.
+    ///
+    /// `create` runs under a mutex, and must not call this function.
     pub(crate) fn shared<T: Resource>(
         &self,
-        above: &Node,
+        parent: &Node,
         create: impl FnOnce() -> Result<Handle<T>>,
     ) -> Result<Handle<T>> {
-        let _one_at_a_time = self.sharing.lock();
-        let ours = |found: &Handle<T>| Arc::ptr_eq(found.node().owner(), self.node.owner());
-        above.live_dependents().find(ours).map_or_else(create, Ok)
+        let _guard = self.shared_lock.lock();
+        let is_ibal = |found: &Handle<T>| Arc::ptr_eq(found.node().owner(), self.node.owner());
+        parent
+            .live_dependents()
+            .find(is_ibal)
+            .map_or_else(create, Ok)
     }
 
     /// # Safety
     ///
-    /// `handler` is the registered `events` of an `Adapter`, and `event` is valid.
-    unsafe extern "C" fn dispatch(
+    /// `handler` must be the registered `event_handler` of an `Adapter`, and `event` must be valid.
+    unsafe extern "C" fn handle_event(
         handler: *mut bindings::ib_event_handler,
         event: *mut bindings::ib_event,
     ) {
-        // SAFETY: By this function's contract; unregistering waits for this call.
-        let adapter = unsafe { &*container_of!(Opaque::cast_from(handler), Self, events) };
-        // SAFETY: `event` is valid.
+        // SAFETY: `handler` is embedded in an adapter, whose `stop` waits for this call when it
+        // unregisters the handler.
+        let adapter = unsafe { &*container_of!(Opaque::cast_from(handler), Self, event_handler) };
+        // SAFETY: The core keeps `event` valid during the call.
         let kind = unsafe { (*event).event };
         // SAFETY: `event` is valid, and this is called only for port events, which set the field.
         let port = || unsafe { (*event).element.port_num };
@@ -178,9 +243,7 @@ impl Adapter {
             | bindings::IB_EVENT_GID_CHANGE => Event::PortChanged(port()),
             _ => return,
         };
-        for device in adapter.node.live_dependents::<DeviceInner>() {
-            device.report(event);
-        }
+        (adapter.on_event)(&adapter.node, event);
     }
 }
 
@@ -196,7 +259,7 @@ impl Resource for Adapter {
     fn stop(&self) {
         if self.device.made().is_some() {
             // SAFETY: `create` registered the handler when it set `device`.
-            unsafe { bindings::ib_unregister_event_handler(self.events.get()) };
+            unsafe { bindings::ib_unregister_event_handler(self.event_handler.get()) };
         }
     }
 

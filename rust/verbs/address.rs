@@ -1,15 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Paths through the fabric, and address handles for datagrams.
+//! Paths, and the address handles (AHs) that datagram queues send to.
+//!
+//! A [`Path`] is plain data. An [`Address`] is a tree object in a domain. Each send holds its
+//! address until it completes, so an AH is never destroyed under a work request.
 
 use super::{
     adapter::Adapter,
     arrival::Arrival,
     device::Device,
     domain::{Domain, DomainInner},
-    kinds,
-    wr::{SendWr, Sge},
-    IbPtr,
+    kinds, IbPtr,
 };
 use crate::{
     bindings,
@@ -17,21 +18,17 @@ use crate::{
     sys::log::log_err,
 };
 use core::{net::Ipv6Addr, ptr::null_mut};
-use kernel::{
-    error::{from_err_ptr, to_result},
-    prelude::*,
-    sync::Arc,
-};
+use kernel::{error::to_result, prelude::*, sync::Arc};
 
 const HOP_LIMIT: u8 = 64;
 
-/// The way from a local port to another port.
+/// A path from a local port to a destination port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Path {
     /// The local port.
     pub port: u32,
-    /// Where the source address is in the local port's GID table.
+    /// The index of the source address in the local port's GID table.
     pub source_gid_index: u8,
     /// The destination's GID, which RoCE requires. An IPv4 address is given in its mapped form.
     pub gid: Option<Ipv6Addr>,
@@ -42,7 +39,7 @@ pub struct Path {
 }
 
 impl Path {
-    /// A path from `port` whose other fields are still to be set.
+    /// A path from `port`, with all other fields zero or `None`.
     pub const fn from_port(port: u32) -> Self {
         Self {
             port,
@@ -61,7 +58,7 @@ impl Path {
         Self::loopback_on(&device.0.adapter, port)
     }
 
-    pub(crate) fn loopback_on(adapter: &Adapter, port: u32) -> Result<Self> {
+    fn loopback_on(adapter: &Adapter, port: u32) -> Result<Self> {
         let _guard = adapter.node().enter()?;
         let attr = adapter.query_port(port)?;
         let mut path = Self::from_port(port);
@@ -75,15 +72,18 @@ impl Path {
         if !adapter.is_roce(port) {
             return Ok(path);
         }
-        // The link-local default GID is in the table even if the interface has no such address.
+        // Prefer other GIDs to the link-local default, which is in the table even if the interface
+        // has no such address.
         let rank = |gid: &Ipv6Addr| match gid.to_ipv4_mapped() {
             _ if gid.is_unicast_link_local() => 0,
             Some(_) => 1,
             None => 2,
         };
+        // SAFETY: `with_gid_entry` passes a valid entry, and any 16 bytes are a valid GID.
+        let read_gid = |entry: *const bindings::ib_gid_attr| Ok(unsafe { (*entry).gid.raw }.into());
         let (index, gid) = (0..=u8::MAX)
             .take(attr.gid_tbl_len.try_into()?)
-            .filter_map(|index| Some((index, adapter.gid(port, index).ok()?)))
+            .filter_map(|index| Some((index, adapter.with_gid_entry(port, index, read_gid).ok()?)))
             .max_by_key(|(_, gid)| rank(gid))
             .ok_or(EADDRNOTAVAIL)?;
         path.source_gid_index = index;
@@ -91,16 +91,36 @@ impl Path {
         Ok(path)
     }
 
+    /// The address vector of a loopback QP on `port`.
+    ///
+    /// It includes the MAC address, which `ib_modify_qp` does not resolve for a kernel caller.
+    pub(super) fn loopback_attr(adapter: &Adapter, port: u32) -> Result<bindings::rdma_ah_attr> {
+        let path = Self::loopback_on(adapter, port)?;
+        let mut attr = path.to_raw(adapter)?;
+        if adapter.is_roce(port) {
+            let mut dmac = [0; 6];
+            adapter.with_gid_entry(port, path.source_gid_index, |entry| {
+                // SAFETY: `with_gid_entry` passes a valid entry, the VLAN pointer may be null, and
+                // `dmac` has `ETH_ALEN` bytes.
+                to_result(unsafe {
+                    bindings::rdma_read_gid_l2_fields(entry, null_mut(), dmac.as_mut_ptr())
+                })
+            })?;
+            attr.__bindgen_anon_1.roce = bindings::roce_ah_attr { dmac };
+        }
+        Ok(attr)
+    }
+
     pub(super) fn to_raw(self, adapter: &Adapter) -> Result<bindings::rdma_ah_attr> {
         let _guard = adapter.node().enter()?;
         adapter.check_port(self.port)?;
         let mut attr: bindings::rdma_ah_attr = pin_init::zeroed();
-        // SAFETY: The device is valid inside the gate, and has that port.
+        // SAFETY: The device is valid while the active reference is held, and the port was checked.
         let kind = unsafe { bindings::ibal_helper_rdma_ah_find_type(adapter.as_raw(), self.port) };
         attr.type_ = kind;
         attr.port_num = self.port;
         attr.sl = self.service_level;
-        // SAFETY: `attr` is valid, and has its type.
+        // SAFETY: `attr` is initialised, and its `type_` is set.
         unsafe { bindings::ibal_helper_rdma_ah_set_dlid(&mut attr, self.lid) };
         if let Some(gid) = self.gid {
             attr.ah_flags = bindings::IB_AH_GRH as u8;
@@ -112,113 +132,55 @@ impl Path {
     }
 }
 
-impl Adapter {
-    /// Sleeps.
-    pub(crate) fn query_port(&self, port: u32) -> Result<bindings::ib_port_attr> {
-        let _guard = self.node().enter()?;
-        let mut attr = pin_init::zeroed();
-        // SAFETY: The device is valid inside the gate, and the core checks the port.
-        to_result(unsafe { bindings::ib_query_port(self.as_raw(), port, &mut attr) })?;
-        Ok(attr)
-    }
-
-    /// Calls `read` with an entry of a port's GID table, which is valid for that call.
-    pub(super) fn with_gid_entry<T>(
-        &self,
-        port: u32,
-        index: u8,
-        read: impl FnOnce(*const bindings::ib_gid_attr) -> Result<T>,
-    ) -> Result<T> {
-        let _guard = self.node().enter()?;
-        // SAFETY: The device is valid inside the gate, and the core checks the port and index.
-        let entry = unsafe { bindings::rdma_get_gid_attr(self.as_raw(), port, index.into()) };
-        let value = read(from_err_ptr(entry.cast_mut())?);
-        // SAFETY: This pairs with the get above.
-        unsafe { bindings::rdma_put_gid_attr(entry) };
-        value
-    }
-
-    pub(crate) fn gid(&self, port: u32, index: u8) -> Result<Ipv6Addr> {
-        // SAFETY: The entry is valid, and any bytes are a GID.
-        self.with_gid_entry(port, index, |entry| Ok(unsafe { (*entry).gid.raw }.into()))
-    }
-
-    /// The address of `port` itself, for a QP. `ib_modify_qp` resolves no MAC for a kernel caller.
-    pub(super) fn loopback_address(&self, port: u32) -> Result<bindings::rdma_ah_attr> {
-        let path = Path::loopback_on(self, port)?;
-        let mut attr = path.to_raw(self)?;
-        if self.is_roce(port) {
-            let mut dmac = [0; 6];
-            self.with_gid_entry(port, path.source_gid_index, |entry| {
-                // SAFETY: The entry is valid, the VLAN is optional, and `dmac` holds a MAC address.
-                to_result(unsafe {
-                    bindings::rdma_read_gid_l2_fields(entry, null_mut(), dmac.as_mut_ptr())
-                })
-            })?;
-            attr.__bindgen_anon_1.roce = bindings::roce_ah_attr { dmac };
-        }
-        Ok(attr)
-    }
-
-    pub(super) fn is_roce(&self, port: u32) -> bool {
-        let valid = self.check_port(port).and_then(|()| self.node().enter());
-        // SAFETY: The device is valid inside the gate, and has that port.
-        valid.is_ok_and(|_guard| unsafe {
-            bindings::ibal_helper_rdma_protocol_roce(self.as_raw(), port)
-        })
-    }
-}
-
 pub(crate) struct AddressInner {
     node: Arc<Node>,
     pub(crate) domain: Arc<DomainInner>,
-    ah: IbPtr<bindings::ib_ah>,
+    pub(super) ah: IbPtr<bindings::ib_ah>,
 }
 
 impl AddressInner {
     pub(crate) fn create(domain: &Arc<DomainInner>, path: &Path) -> Result<Handle<Self>> {
-        // SAFETY: The attributes name no GID entry.
+        // SAFETY: `to_raw` leaves the GID entry null.
         unsafe { Self::from_raw(domain, path.to_raw(&domain.adapter)?) }
     }
 
     /// # Safety
     ///
-    /// The GID entry in `attr` is null, or held for the call.
+    /// `attr.grh.sgid_attr` must be null, or a GID entry that is valid during the call.
     pub(crate) unsafe fn from_raw(
         domain: &Arc<DomainInner>,
         mut attr: bindings::rdma_ah_attr,
     ) -> Result<Handle<Self>> {
-        // Of the two verbs, only this one finds a RoCE destination's MAC address. Without udata it
-        // makes a kernel handle.
-        // SAFETY: `make` gives a valid PD, and `attr` is valid.
-        Self::make(domain, |pd| unsafe {
-            bindings::rdma_create_user_ah(pd, &mut attr, null_mut())
-        })
+        // Unlike `rdma_create_ah`, this resolves a RoCE destination's MAC address. Without udata it
+        // creates a kernel AH.
+        // SAFETY: `create_with` passes a valid PD, and the GID entry in `attr` is null or valid.
+        let verb = |pd| unsafe { bindings::rdma_create_user_ah(pd, &mut attr, null_mut()) };
+        Self::create_with(domain, verb)
     }
 
-    /// The way back to the sender of a datagram that came in on `port`.
+    /// Creates an AH for replying to a datagram that was received on `port`.
     pub(crate) fn back_to(
         domain: &Arc<DomainInner>,
         port: u32,
         arrival: &Arrival,
         grh: &[u8; size_of::<bindings::ib_grh>()],
     ) -> Result<Handle<Self>> {
-        // The core takes this for granted on RoCE.
+        // On RoCE the core assumes that there is a GRH.
         if !arrival.has_grh && domain.adapter.is_roce(port) {
             return Err(EINVAL);
         }
         let wc = arrival.to_raw();
-        // SAFETY: The sizes are equal, and any bytes are a GRH.
+        // SAFETY: The array has the size of an `ib_grh`, for which any bytes are valid.
         let grh = unsafe { grh.as_ptr().cast::<bindings::ib_grh>().read_unaligned() };
         domain.adapter.check_port(port)?;
-        // SAFETY: `make` gives a valid PD, whose device has that port. The rest is borrowed.
-        Self::make(domain, |pd| unsafe {
-            bindings::ib_create_ah_from_wc(pd, &wc, &grh, port)
-        })
+        // SAFETY: `create_with` passes a valid PD, `port` was checked, and `wc` and `grh` outlive
+        // the call.
+        let verb = |pd| unsafe { bindings::ib_create_ah_from_wc(pd, &wc, &grh, port) };
+        Self::create_with(domain, verb)
     }
 
-    /// `verb` is called inside the domain's gate, and returns a new handle or an error pointer.
-    fn make(
+    /// Calls `verb` with an active reference on the domain. It returns an AH or an error pointer.
+    fn create_with(
         domain: &Arc<DomainInner>,
         verb: impl FnOnce(*mut bindings::ib_pd) -> *mut bindings::ib_ah,
     ) -> Result<Handle<Self>> {
@@ -245,8 +207,8 @@ impl Resource for AddressInner {
     fn release(&self) {
         let Some(ah) = self.ah.made() else { return };
         let flags = bindings::RDMA_DESTROY_AH_SLEEPABLE;
-        // SAFETY: The handle is ours. A send holds it until it completes, or the domain goes and
-        // has stopped its queues.
+        // SAFETY: The object owns `ah`, and no work request uses it: each send holds the object
+        // until it completes, and a domain's teardown stops its queues before this step.
         let destroyed = unsafe { bindings::rdma_destroy_ah_user(ah, flags, null_mut()) };
         if let Err(error) = to_result(destroyed) {
             log_err!(error, "{} leaks its address handle", &*self.node);
@@ -254,14 +216,14 @@ impl Resource for AddressInner {
     }
 }
 
-/// An address handle: a [`Path`] that datagram queues in one domain can send along.
+/// An address handle: a [`Path`] that the datagram queues of one domain can send to.
 #[derive(Clone)]
 pub struct Address(pub(crate) Handle<AddressInner>);
 
 impl_object!(Address);
 
 impl Address {
-    /// Sleeps; on RoCE, while it resolves the destination.
+    /// Creates an address handle. Sleeps; on RoCE that includes resolving the destination's MAC.
     pub fn new(domain: &Domain, path: &Path) -> Result<Self> {
         AddressInner::create(domain.0.arc(), path).map(Self)
     }
@@ -270,21 +232,10 @@ impl Address {
 /// The receiver of a datagram.
 #[derive(Clone, Copy)]
 pub struct Destination<'a> {
-    /// The way to the receiver's port.
+    /// The address of the receiver's port.
     pub address: &'a Address,
-    /// The number of the receiving queue.
+    /// The receiver's QP number.
     pub queue: u32,
-    /// The key that the receiving queue expects.
+    /// The receiver's Q_Key.
     pub qkey: u32,
-}
-
-impl SendWr {
-    /// The request is valid while `to.address` is held and its domain is not released.
-    pub(crate) fn datagram(from: Sge, to: &Destination<'_>) -> Self {
-        let mut this = Self::send(from, None);
-        this.wr.ud.ah = to.address.0.ah.get();
-        this.wr.ud.remote_qpn = to.queue;
-        this.wr.ud.remote_qkey = to.qkey;
-        this
-    }
 }

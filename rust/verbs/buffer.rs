@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Memory that can move into an operation, and come back with its completion.
+//! Owned memory for I/O.
+//!
+//! A [`Buffer`] moves into an operation and is returned with its completion, so safe code never has
+//! a reference to bytes that a device is using.
 
 use crate::sys::{
     memory::{kvfree_atomic, MIN_VMALLOC},
@@ -19,14 +22,14 @@ use kernel::{
     prelude::*,
 };
 
-/// Bytes that a device can be given. They start as zeros.
+/// A zero-initialised buffer for I/O.
 ///
-/// A buffer belongs to no device: it is DMA-mapped only while an operation has it. It may be
+/// A buffer is not tied to a device: it is DMA-mapped only while an operation owns it. It may be
 /// dropped in any context but NMI.
 ///
 /// # Invariants
 ///
-/// `start` owns `capacity` initialised bytes, from `Kmalloc` if `contiguous` and else from
+/// `start` owns `capacity` initialised bytes, from `Kmalloc` if `contiguous` and otherwise from
 /// `Vmalloc`. The allocation has at least `MIN_VMALLOC` bytes, and `len <= capacity`.
 pub struct Buffer {
     start: NonNull<u8>,
@@ -35,25 +38,25 @@ pub struct Buffer {
     contiguous: bool,
 }
 
-// SAFETY: A buffer owns plain bytes.
+// SAFETY: The buffer owns its allocation, which any thread may use and free.
 unsafe impl Send for Buffer {}
-// SAFETY: `&Buffer` only reads them.
+// SAFETY: `&Buffer` gives only read access to the bytes.
 unsafe impl Sync for Buffer {}
 
 impl Buffer {
-    /// The limit of [`Buffer::new`].
+    /// The largest length for [`Buffer::new`].
     pub const MAX_CONTIGUOUS: usize = 1 << 20;
-    /// The limit of [`Buffer::paged`].
+    /// The largest length for [`Buffer::paged`].
     pub const MAX_PAGED: usize = 1 << 30;
 
-    /// Allocates contiguous bytes, which every operation takes. Sleeps.
+    /// Allocates physically contiguous memory, which every operation accepts. Sleeps.
     ///
     /// Fails with `EINVAL` for 0, `E2BIG` past the limit, or `ENOMEM`.
     pub fn new(len: usize) -> Result<Self> {
         Self::allocate(len, true)
     }
 
-    /// Allocates scattered pages, which a device reaches only through an MR. Sleeps.
+    /// Allocates virtually contiguous pages, which a device can access only through an MR. Sleeps.
     ///
     /// Fails with `EINVAL` for 0, `E2BIG` past the limit, or `ENOMEM`.
     pub fn paged(len: usize) -> Result<Self> {
@@ -81,12 +84,12 @@ impl Buffer {
         })
     }
 
-    /// The length that the buffer was made with.
+    /// The length that the buffer was allocated with.
     pub fn capacity(&self) -> usize {
         self.capacity as usize
     }
 
-    /// Sets how many bytes the slice shows and an operation moves, without changing any.
+    /// Sets the length of the slice, which is also what an operation transfers. No byte changes.
     ///
     /// Fails with `EMSGSIZE` past the capacity.
     pub fn set_len(&mut self, len: usize) -> Result {
@@ -101,12 +104,13 @@ impl Buffer {
         self.contiguous
     }
 
-    /// The first byte, without making a reference to memory that a device may be using.
+    /// The address of the first byte. Unlike `as_ptr`, it creates no reference to the bytes, which
+    /// a device may be using.
     pub(crate) fn start(&self) -> *mut u8 {
         self.start.as_ptr()
     }
 
-    /// The length, likewise without a reference to the bytes.
+    /// The length. Unlike `len`, it creates no reference to the bytes.
     pub(crate) fn size(&self) -> u32 {
         self.len
     }
@@ -127,21 +131,21 @@ impl Deref for Buffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: By the invariant.
+        // SAFETY: `start` owns at least `len` initialised bytes, and `self` is borrowed.
         unsafe { core::slice::from_raw_parts(self.start(), self.len as usize) }
     }
 }
 
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: By the invariant, and `self` is borrowed exclusively.
+        // SAFETY: `start` owns at least `len` initialised bytes, and `self` is borrowed mutably.
         unsafe { core::slice::from_raw_parts_mut(self.start(), self.len as usize) }
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        // SAFETY: By the invariant, the buffer owns an allocation from one of those allocators.
+        // SAFETY: `start` owns a `Kmalloc` or `Vmalloc` allocation of at least `MIN_VMALLOC` bytes.
         unsafe { kvfree_atomic(self.start) }
     }
 }

@@ -1,37 +1,46 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! A ULP's registration with ibal.
+//!
+//! [`Client::open`] creates a [`Device`] for each adapter, and calls [`ClientOps::add`] for it.
+//! Closing the client calls [`ClientOps::remove`], and then tears down everything below it. The
+//! `ClientOps` is dropped before the close returns.
+
+pub(crate) mod device;
 
 use super::{
-    device::{Device, DeviceInner, Event},
-    hotplug, kinds,
+    adapter::{Adapter, Event},
+    kinds,
+    root::ROOT,
 };
 use crate::{
     bindings,
     object::{Handle, Kind, Node, NodeBuilder, Object, Owner, Resource, Unsealed},
     sys::module::ModuleId,
 };
+use device::{Device, DeviceInner};
 use kernel::{
     prelude::*,
-    sync::{new_spinlock_irq, Arc, SpinLockIrq},
+    sync::{atomic::Relaxed, new_spinlock_irq, Arc, SpinLockIrq},
 };
 
-/// What a [`Client`] is told.
+/// The callbacks of a [`Client`].
 ///
-/// The callbacks may sleep, and may make and destroy objects.
+/// They may sleep, and may create and destroy objects.
 ///
 /// `add` runs in the task that opens the client, and `remove` in the task that closes it or removes
-/// the device. Either may run in a shared thread of ibal's instead, as `event` always does. Calls
+/// the device. Either may run in one of ibal's shared threads instead; `event` always does. Calls
 /// for different devices may overlap.
 pub trait ClientOps: Send + Sync + 'static {
-    /// A device is there: it has just arrived, or the client is just being opened.
+    /// Called when a device is added, and for each existing device when the client is opened.
     fn add(&self, _device: &Device) {}
 
-    /// A device that `add` announced is being removed, or the client closed. Its objects still
-    /// work, and whatever remains of them is torn down when this returns.
+    /// Called for a device that was passed to `add`, when it is removed or the client is closed.
+    ///
+    /// The device's objects still work. Those that remain are torn down when this returns.
     fn remove(&self, _device: &Device) {}
 
-    /// Something happened to a device. This may overlap the device's `add`, but never its `remove`.
+    /// Reports an asynchronous event. It may overlap the device's `add`, but never its `remove`.
     fn event(&self, _device: &Device, _event: Event) {}
 }
 
@@ -52,19 +61,29 @@ impl ClientInner {
         ops: Arc<dyn ClientOps>,
     ) -> Result<Handle<Self>> {
         let owner = Owner::new(name, Some(module))?;
-        // After a failure this reference is the last, so that the ULP's destructor runs under no lock.
+        // On failure this is the last reference, so that the ULP's destructor runs with no lock
+        // held.
         let _ops = ops.clone();
         let init = |node| try_pin_init!(Self { node, ops <- new_spinlock_irq!(Some(ops)) });
-        hotplug::add_client(|root| {
-            NodeBuilder::under(root)
-                .owned_by(owner)
-                .create(init, |_| Ok(()))
-        })
+        let guard = ROOT.lock();
+        let root = guard.as_ref().ok_or(ENODEV)?;
+        let builder = NodeBuilder::under(root).owned_by(owner);
+        let client = builder.create(init, |_| Ok(()))?;
+        let created = root
+            .live_dependents::<Adapter>()
+            .filter(|adapter| !adapter.removing.load(Relaxed))
+            .try_for_each(|adapter| DeviceInner::create(&client, &adapter));
+        drop(guard);
+        created.inspect_err(|_| client.node.destroy())?;
+        for device in client.node.dependents_of::<DeviceInner>() {
+            device.add();
+        }
+        Ok(client)
     }
 
-    /// The result must be dropped before the device that it is called for has stopped, so that
-    /// the ULP's destructor cannot run after the close.
-    pub(super) fn ops(&self) -> Option<Arc<dyn ClientOps>> {
+    /// Drop the result before the device that it is used for has stopped. Otherwise the ULP's
+    /// destructor could run after the client is closed.
+    fn ops(&self) -> Option<Arc<dyn ClientOps>> {
         self.ops.lock().clone()
     }
 
@@ -86,7 +105,7 @@ impl Resource for ClientInner {
     }
 
     fn pre_remove(&self) {
-        DeviceInner::withdraw_all(&self.node);
+        DeviceInner::remove_all(&self.node);
     }
 
     fn release(&self) {
@@ -95,10 +114,10 @@ impl Resource for ClientInner {
     }
 }
 
-/// A ULP's registration with ibal, and the top of all that it makes.
+/// A ULP's registration with ibal, and the ancestor of all the objects that the ULP creates.
 ///
-/// Dropping a client closes it in the background. Its module's unloading waits for that, and
-/// closes a client that was leaked.
+/// Dropping a client closes it in the background. Unloading the ULP's module waits for that, and
+/// also closes any client that was leaked.
 pub struct Client(pub(crate) Handle<ClientInner>);
 
 impl Client {
@@ -112,22 +131,22 @@ impl Client {
         ClientInner::open(ModuleId::of(module.as_ptr()), name, ops).map(Self)
     }
 
-    /// The devices that are there now, in no promised order.
+    /// The client's current devices, in no particular order.
     pub fn devices(&self) -> impl Iterator<Item = Device> + '_ {
         self.0.node.live_dependents().map(Device)
     }
 
-    /// The live object that this client gave `id` with [`Object::id`]. Any context.
+    /// Looks up one of the client's live objects by the ID from [`Object::id`]. Any context.
     ///
     /// Fails with `ENOENT` if the ID is stale, is another client's, or is not that of a `T`.
     pub fn find<T: Object>(&self, id: u64) -> Result<T> {
         T::find(Unsealed(self.0.node.owner()), id)
     }
 
-    /// Releases all that the client made. No callback runs after this returns.
+    /// Tears down all of the client's objects. No callback runs after this returns.
     ///
-    /// Sleeps, and waits for callbacks. From one of those it logs the mistake, and does what a drop
-    /// does.
+    /// Sleeps, and waits for callbacks. If called from one of them, it logs a warning and closes
+    /// the client in the background, as a drop does.
     pub fn close(self) {
         let _ = self.0.node.destroy_checked();
     }

@@ -2,12 +2,16 @@
 
 //! Connections, through `rdma_cm`.
 //!
-//! No ULP code runs in the connection manager's callbacks, and none of them asks the manager to
-//! destroy an ID: only the tree does that.
+//! A [`CmId`] comes from [`CmId::resolve`] on the active side, and from a listener on the passive
+//! side. It gets one queue, which then calls [`CmIdInner::connect`] or [`CmIdInner::accept`]. An
+//! error or a disconnect tears the ID down, and the queue with it.
+//!
+//! The CM event handler never runs ULP code. It returns an error only to reject a connection
+//! request, so an ID that ibal owns is destroyed only by ibal.
 
 mod raw;
 
-pub(super) use raw::{RawId, Request, SocketAddress};
+pub(super) use raw::{AcceptQueue, RawCmId, SockAddr, BACKLOG};
 
 use super::{
     address::Path,
@@ -20,36 +24,38 @@ use crate::{
     object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
     sys::{
         completion::{Completion, Timeout},
-        read_once::ReadOnce,
         timeout::TIMEOUTS,
     },
 };
-use core::net::SocketAddr;
+use core::{
+    net::SocketAddr,
+    ptr::{null, null_mut},
+};
 use kernel::{
     error::to_result,
     fmt,
     prelude::*,
     sync::{
-        atomic::{Acquire, Atomic, Release},
+        atomic::{Acquire, Atomic, Relaxed, Release},
         new_spinlock_irq, Arc, SpinLockIrq,
     },
 };
 
-/// One below the most, which rxe takes as "for ever", and so never reports a dead peer.
+/// One below the maximum: rxe treats 7 as infinite, and would never report a dead peer.
 const RETRIES: u8 = 6;
-/// For ever: a peer that has no receive posted is alive.
+/// Infinite: a peer that has no receive posted is still alive.
 const RNR_RETRIES: u8 = 7;
 
-/// What the peer said when it asked for, or agreed to, the connection.
+/// A copy of the peer's `rdma_conn_param`, from its connection request or its reply.
 #[derive(Clone, Copy)]
-pub(super) struct Greeting {
+struct ConnParam {
     data: [u8; u8::MAX as usize],
     len: u8,
     responder_resources: u8,
     initiator_depth: u8,
 }
 
-impl Greeting {
+impl ConnParam {
     const NONE: Self = Self {
         data: [0; u8::MAX as usize],
         len: 0,
@@ -58,81 +64,87 @@ impl Greeting {
     };
 }
 
-struct Progress {
-    /// The first thing that went wrong, which ends the connection.
-    failure: Option<Error>,
-    greeting: Greeting,
-    /// The object to tear down then. Resolving comes before there is one.
+struct CmState {
+    /// The first error, which ends the connection.
+    error: Option<Error>,
+    param: ConnParam,
+    /// The object that an error tears down. There is none yet during address and route resolution.
     node: Option<Arc<Node>>,
 }
 
-/// What the connection manager has reported on one ID. A failure sets every latch.
+/// What `rdma_cm_id::context` points to: the events reported so far. An error wakes all waiters.
 #[pin_data]
-pub(super) struct Events {
+pub(super) struct CmContext {
     #[pin]
-    progress: SpinLockIrq<Progress>,
+    state: SpinLockIrq<CmState>,
     #[pin]
-    address: Completion,
+    addr_resolved: Completion,
     #[pin]
-    route: Completion,
+    route_resolved: Completion,
     #[pin]
     established: Completion,
+    /// Set for a listening ID.
+    accept_queue: Option<Arc<AcceptQueue>>,
 }
 
-impl Events {
-    pub(super) fn new(greeting: Greeting) -> Result<Arc<Self>> {
-        let events = pin_init!(Self {
-            progress <- new_spinlock_irq!(Progress { failure: None, greeting, node: None }),
-            address <- Completion::new(),
-            route <- Completion::new(),
+impl CmContext {
+    fn new(param: ConnParam, accept_queue: Option<Arc<AcceptQueue>>) -> Result<Arc<Self>> {
+        let context = pin_init!(Self {
+            state <- new_spinlock_irq!(CmState { error: None, param, node: None }),
+            addr_resolved <- Completion::new(),
+            route_resolved <- Completion::new(),
             established <- Completion::new(),
+            accept_queue,
         });
-        Arc::pin_init(events, GFP_KERNEL)
+        Arc::pin_init(context, GFP_KERNEL)
     }
 
-    fn record(&self, error: Error) {
-        self.progress.lock().failure.get_or_insert(error);
-        [&self.address, &self.route, &self.established].map(Completion::complete_all);
+    fn set_error(&self, error: Error) {
+        self.state.lock().error.get_or_insert(error);
+        self.addr_resolved.complete_all();
+        self.route_resolved.complete_all();
+        self.established.complete_all();
     }
 
     fn fail(&self, error: Error) {
-        self.record(error);
-        let node = self.progress.lock().node.clone();
+        self.set_error(error);
+        let node = self.state.lock().node.clone();
         if let Some(node) = node {
             node.destroy_async();
         }
     }
 
-    /// Has a failure tear `node` down, or returns the one that came already.
-    pub(super) fn watch(&self, node: &Arc<Node>) -> Result {
-        let mut progress = self.progress.lock();
-        progress.node = Some(node.clone());
-        progress.failure.map_or(Ok(()), Err)
+    /// Sets the object that an error tears down. Fails if there has been an error already.
+    pub(super) fn set_node(&self, node: &Arc<Node>) -> Result {
+        let mut state = self.state.lock();
+        state.node = Some(node.clone());
+        state.error.map_or(Ok(()), Err)
     }
 
     fn wait(&self, completion: &Completion) -> Result {
         completion
             .wait_killable(&mut Timeout::new(Some(TIMEOUTS.cm_event.msecs())))
             .inspect_err(|error| self.fail(*error))?;
-        self.progress.lock().failure.map_or(Ok(()), Err)
+        self.state.lock().error.map_or(Ok(()), Err)
     }
 }
 
 pub(crate) struct CmIdInner {
     node: Arc<Node>,
     device: Arc<DeviceInner>,
-    id: RawId,
+    id: RawCmId,
     passive: bool,
     peer: Option<SocketAddr>,
-    has_queue: Atomic<bool>,
-    /// The ULP has been given the queue, whose end is then the ID's too.
-    pub(super) spent: ReadOnce<bool>,
-    answered: ReadOnce<bool>,
+    has_qp: Atomic<bool>,
+    /// The ID's queue was created successfully, so destroying its QP tears down the ID too.
+    pub(super) committed: Atomic<bool>,
+    /// Protected by the ID's handler lock.
+    accepted: Atomic<bool>,
 }
 
 impl CmIdInner {
-    /// Puts `id`, which is bound to a device, into the tree.
-    pub(super) fn adopt(client: &ClientInner, id: RawId, passive: bool) -> Result<Handle<Self>> {
+    /// Creates the tree object for `id`, which must be bound to a device.
+    pub(super) fn create(client: &ClientInner, id: RawCmId, passive: bool) -> Result<Handle<Self>> {
         let device = client.device_for(id.device())?;
         let init = |node| {
             Ok(Self {
@@ -141,114 +153,113 @@ impl CmIdInner {
                 peer: id.peer(),
                 id,
                 passive,
-                has_queue: Atomic::new(false),
-                spent: ReadOnce::new(false),
-                answered: ReadOnce::new(false),
+                has_qp: Atomic::new(false),
+                committed: Atomic::new(false),
+                accepted: Atomic::new(false),
             })
         };
-        NodeBuilder::under(device.node()).create(init, |this| this.id.events().watch(&this.node))
+        NodeBuilder::under(device.node()).create(init, |this| this.id.context.set_node(&this.node))
     }
 
-    /// Valid until the object is released.
-    fn as_raw(&self) -> *mut bindings::rdma_cm_id {
-        self.id.as_raw()
-    }
-
-    /// Makes the ID's one QP, for [`CmIdInner::destroy_qp`] to destroy before the release.
+    /// Creates the ID's only QP. Call [`CmIdInner::destroy_qp`] before the ID is released.
     ///
     /// # Safety
     ///
-    /// Called inside the ID's gate, with a valid `pd` and valid CQs in `attr` that outlive the QP.
+    /// The caller must hold an active reference on the ID. `pd` and the CQs in `attr` must be
+    /// valid, and outlive the QP.
     pub(super) unsafe fn create_qp(
         &self,
         pd: *mut bindings::ib_pd,
         attr: &mut bindings::ib_qp_init_attr,
     ) -> Result<*mut bindings::ib_qp> {
-        if self.has_queue.xchg(true, Acquire) {
+        if self.has_qp.xchg(true, Acquire) {
             return Err(EISCONN);
         }
-        // SAFETY: By this function's contract; the ID has no QP yet.
-        to_result(unsafe { bindings::rdma_create_qp(self.as_raw(), pd, attr) })
-            .inspect_err(|_| self.has_queue.store(false, Release))?;
+        // SAFETY: The ID is valid while the caller's active reference is held, and has no QP. `pd`
+        // and the CQs outlive the QP.
+        to_result(unsafe { bindings::rdma_create_qp(self.id.as_raw(), pd, attr) })
+            .inspect_err(|_| self.has_qp.store(false, Release))?;
         // SAFETY: The ID is valid, and only this thread has set its QP.
-        Ok(unsafe { (*self.as_raw()).qp })
+        Ok(unsafe { (*self.id.as_raw()).qp })
     }
 
-    /// The result points into `data`.
-    fn parameters(&self, data: &[u8]) -> Result<bindings::rdma_conn_param> {
+    /// The parameters for a connect or an accept. The result points into `data`.
+    fn conn_param(&self, data: &[u8]) -> Result<bindings::rdma_conn_param> {
         let _guard = self.node.enter()?;
-        // SAFETY: The device is valid inside the gate.
+        // SAFETY: The device is valid while the active reference is held.
         let attrs = unsafe { &(*self.device.adapter.as_raw()).attrs };
-        let greeting = self.id.events().progress.lock().greeting;
-        let within =
-            |asked: u8, limit: u32| u8::try_from(limit).map_or(asked, |limit| limit.min(asked));
+        let param = self.id.context.state.lock().param;
+        let within = |asked: u8, limit: u32| asked.min(limit.try_into().unwrap_or(u8::MAX));
         Ok(bindings::rdma_conn_param {
-            private_data: if data.is_empty() {
-                core::ptr::null()
-            } else {
-                data.as_ptr().cast()
-            },
+            private_data: data.first().map_or(null(), |_| data.as_ptr().cast()),
             private_data_len: data.len().try_into().map_err(|_| EMSGSIZE)?,
-            responder_resources: within(greeting.responder_resources, attrs.max_qp_rd_atom),
-            initiator_depth: within(greeting.initiator_depth, attrs.max_qp_init_rd_atom),
+            responder_resources: within(param.responder_resources, attrs.max_qp_rd_atom),
+            initiator_depth: within(param.initiator_depth, attrs.max_qp_init_rd_atom),
             retry_count: RETRIES,
             rnr_retry_count: RNR_RETRIES,
             ..pin_init::zeroed()
         })
     }
 
-    /// Called inside the gate of the ID's queue. Calls `accepting` just before the peer is told.
-    pub(super) fn accept(&self, data: &[u8], accepting: impl FnOnce()) -> Result {
-        let mut parameters = self.parameters(data)?;
+    /// Accepts the request, and calls `before_accept` just before the reply is sent.
+    ///
+    /// The caller holds an active reference on the ID's queue.
+    pub(super) fn accept(&self, data: &[u8], before_accept: impl FnOnce()) -> Result {
+        let mut conn_param = self.conn_param(data)?;
         let _guard = self.node.enter()?;
         let _lock = self.id.lock_handler();
-        if !self.passive || self.answered.get() {
+        if !self.passive || self.accepted.xchg(true, Relaxed) {
             return Err(EINVAL);
         }
-        self.answered.set(true);
-        accepting();
-        // SAFETY: The ID is valid inside the gate, its handler is locked, and `data` is borrowed.
-        to_result(unsafe { bindings::rdma_accept(self.as_raw(), &mut parameters) })
-            .inspect_err(|error| self.id.events().fail(*error))
+        before_accept();
+        // SAFETY: The ID is valid while the active reference is held, its handler is locked, and
+        // `data` outlives the call.
+        to_result(unsafe { bindings::rdma_accept(self.id.as_raw(), &mut conn_param) })
+            .inspect_err(|error| self.id.context.fail(*error))
     }
 
-    /// Called inside the gate of the ID's queue, whose refusal calls [`CmIdInner::abort_connect`].
+    /// Connects, and waits until the connection is established.
+    ///
+    /// The caller holds an active reference on the ID's queue, whose teardown therefore has to end
+    /// the wait with [`CmIdInner::abort_connect`].
     pub(super) fn connect(&self, data: &[u8]) -> Result {
-        let mut parameters = self.parameters(data)?;
+        let mut conn_param = self.conn_param(data)?;
         let guard = self.node.enter()?;
-        // SAFETY: The ID is valid inside the gate, and `data` is borrowed. The call checks that
-        // the ID is resolved and not connecting already.
-        to_result(unsafe { bindings::rdma_connect(self.as_raw(), &mut parameters) })?;
+        // SAFETY: The ID is valid while the active reference is held, and `data` outlives the call.
+        // `rdma_connect` checks that the route is resolved and the ID is not connecting already.
+        to_result(unsafe { bindings::rdma_connect(self.id.as_raw(), &mut conn_param) })?;
         drop(guard);
-        let events = self.id.events();
-        events.wait(&events.established)
+        self.id.context.wait(&self.id.context.established)
     }
 
     /// Wakes whoever waits in [`CmIdInner::connect`]. Any context.
     pub(super) fn abort_connect(&self) {
-        if self.spent.get() {
-            self.id.events().record(ENODEV);
+        if self.committed.load(Relaxed) {
+            self.id.context.set_error(ENODEV);
         }
     }
 
-    /// Destroys the QP that [`CmIdInner::create_qp`] made, and with it ends the connection. The
-    /// QP of a queue that could not be finished leaves the ID free for another.
+    /// Destroys the QP from [`CmIdInner::create_qp`], and ends the connection. If the queue's
+    /// creation failed instead, the ID can be given another queue.
     ///
     /// # Safety
     ///
-    /// The ID is not released, `qp` is its QP, and the gate of that queue has drained.
+    /// The ID must not be released, `qp` must be its QP, and the active references on that queue
+    /// must have drained.
     pub(super) unsafe fn destroy_qp(&self, qp: *mut bindings::ib_qp) -> Result {
-        // `rdma_destroy_qp` would hide a failure, after which the device keeps the QP's memory.
+        // `rdma_destroy_qp` would not report a failure, after which the device may still access the
+        // memory of the QP's work requests.
         let handler = self.id.lock_handler();
-        // SAFETY: The ID is valid. The manager uses its QP only under that lock, and in the calls
-        // that are made inside the queue's gate.
-        unsafe { (*self.as_raw()).qp = core::ptr::null_mut() };
+        // SAFETY: The ID is not released. The CM uses `qp` only under the handler lock, and in
+        // calls that are made with an active reference on the queue.
+        unsafe { (*self.id.as_raw()).qp = null_mut() };
         drop(handler);
-        // SAFETY: The QP is now ours alone, and is not used again.
-        let destroyed = unsafe { bindings::ib_destroy_qp_user(qp, core::ptr::null_mut()) };
-        match self.spent.get() {
-            true => self.node.destroy_async(),
-            false => self.has_queue.store(false, Release),
+        // SAFETY: Neither the CM nor the drained queue uses `qp` again.
+        let destroyed = unsafe { bindings::ib_destroy_qp_user(qp, null_mut()) };
+        if self.committed.load(Relaxed) {
+            self.node.destroy_async();
+        } else {
+            self.has_qp.store(false, Release);
         }
         to_result(destroyed)
     }
@@ -264,7 +275,8 @@ impl Resource for CmIdInner {
     }
 
     fn release(&self) {
-        // SAFETY: The gate has drained, and the queue has destroyed its QP.
+        // SAFETY: The ID's queue has destroyed its QP. Every other call on `id` is made with an
+        // active reference, and those have drained.
         unsafe { self.id.destroy() };
     }
 
@@ -275,51 +287,49 @@ impl Resource for CmIdInner {
 
 /// One end of a connection: a request from a [`Listener`](crate::Listener), or a resolved address.
 ///
-/// [`QueueBuilder::connected`](crate::QueueBuilder::connected) gives it its one queue. A request
-/// that goes without being accepted is rejected.
+/// [`QueueBuilder::connected`](crate::QueueBuilder::connected) creates its only queue. A request
+/// that is torn down without being accepted is rejected.
 #[derive(Clone)]
 pub struct CmId(pub(crate) Handle<CmIdInner>);
 
 impl_destroy!(CmId);
 
 impl CmId {
-    /// Finds the device and the route that lead to `peer`. Sleeps, killably.
+    /// Resolves the address of `peer`, and the route to it. Sleeps, killably.
     ///
     /// Fails with `EHOSTUNREACH` or another errno of the network stack, or `ENODEV`.
     pub fn resolve(client: &Client, peer: SocketAddr) -> Result<Self> {
-        let id = RawId::new(None)?;
-        let (raw, events) = (id.as_raw(), id.events());
-        let mut peer = SocketAddress::from(peer);
-        let (source, timeout) = (core::ptr::null_mut(), TIMEOUTS.resolve.msecs() as c_ulong);
-        // SAFETY: The ID is valid, and so is the address.
+        let id = RawCmId::new(None)?;
+        let (raw, context) = (id.as_raw(), &id.context);
+        let mut peer = SockAddr::from(peer);
+        let (source, timeout) = (null_mut(), TIMEOUTS.resolve.msecs() as c_ulong);
+        // SAFETY: `id` owns `raw`, `peer` is a valid socket address, and the source may be null.
         to_result(unsafe { bindings::rdma_resolve_addr(raw, source, peer.as_raw(), timeout) })?;
-        events.wait(&events.address)?;
-        // SAFETY: The ID is valid.
+        context.wait(&context.addr_resolved)?;
+        // SAFETY: `id` owns `raw`.
         to_result(unsafe { bindings::rdma_resolve_route(raw, timeout) })?;
-        events.wait(&events.route)?;
-        CmIdInner::adopt(&client.0, id, false).map(Self)
+        context.wait(&context.route_resolved)?;
+        CmIdInner::create(&client.0, id, false).map(Self)
     }
 
-    /// The device to make the connection's domain on. Fails with `ENODEV` once that is gone.
+    /// The device to create the connection's domain on. Fails with `ENODEV` once it is gone.
     pub fn device(&self) -> Result<Device> {
         self.0.device.node().handle().map(Device).ok_or(ENODEV)
     }
 
-    /// The way to the peer's port, for datagrams and MADs. Fails with `EOPNOTSUPP` on iWARP.
+    /// The path to the peer's port, for datagrams and MADs. Fails with `EOPNOTSUPP` on iWARP.
     pub fn path(&self) -> Result<Path> {
         let _guard = self.0.node.enter()?;
         self.0.id.path().ok_or(EOPNOTSUPP)
     }
 
-    /// Copies what the peer sent with its request or its answer, and returns the length copied.
+    /// Copies the private data of the peer's request or reply, and returns the length copied.
     ///
     /// InfiniBand and RoCE pad that data with zeros.
     pub fn peer_data(&self, into: &mut [u8]) -> usize {
-        let greeting = self.0.id.events().progress.lock().greeting;
-        let data = greeting.data.iter().take(greeting.len.into());
-        into.iter_mut()
-            .zip(data)
-            .map(|(to, from)| *to = *from)
-            .count()
+        let param = self.0.id.context.state.lock().param;
+        let len = into.len().min(param.len.into());
+        into[..len].copy_from_slice(&param.data[..len]);
+        len
     }
 }

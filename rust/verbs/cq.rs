@@ -1,8 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! Completion queues.
+//!
+//! The RDMA core polls each CQ, and calls the `ib_cqe` handler of each completion. A queue reserves
+//! entries for its whole depth when it is created, so a CQ cannot overflow.
 
-use super::{adapter::Adapter, device::Device, kinds, label::Label, queue::Ring, IbPtr};
+use super::{
+    adapter::Adapter, device::Device, kinds, restrack::KernName, wr_tracker::WrTracker, IbPtr,
+};
 use crate::{
     bindings,
     object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
@@ -14,26 +19,27 @@ use kernel::{
     sync::{new_spinlock_irq, rcu, Arc, SpinLockIrq},
 };
 
-/// A guess at what a provider keeps for each entry.
+/// An estimate of a provider's memory for each CQ entry.
 const ENTRY_BYTES: usize = 128;
 
 /// Where completion callbacks run. Those of one CQ never overlap.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Poll {
-    /// On a workqueue of the client's, which also runs when memory is short. A callback may sleep
-    /// and flush ordinary work, which delays only this CQ's other callbacks.
+    /// On the client's `WQ_MEM_RECLAIM` workqueue. A callback may sleep and flush ordinary work,
+    /// which delays only this CQ's other callbacks.
     #[default]
     Workqueue,
     /// In a softirq. A callback must not sleep.
     Softirq,
 }
 
-struct Room {
-    /// Entries that no queue has claimed. Claiming them all beforehand rules out an overflow.
-    free: u32,
-    /// Rings whose QP was destroyed undrained, and that late completions may still point into.
-    parked: Option<Arc<Ring>>,
+struct CqState {
+    /// The entries that no queue has reserved.
+    avail: u32,
+    /// A list of the trackers whose QP was destroyed undrained. Late completions may still point
+    /// into them.
+    undrained: Option<Arc<WrTracker>>,
 }
 
 #[pin_data]
@@ -42,10 +48,10 @@ pub(crate) struct CqInner {
     pub(super) cq: IbPtr<bindings::ib_cq>,
     pub(super) entries: u32,
     poll: Poll,
-    /// Where the CQ is polled, with [`Poll::Workqueue`].
-    slot: Option<WorkSlot>,
+    /// The workqueue that polls the CQ, with [`Poll::Workqueue`].
+    work_slot: Option<WorkSlot>,
     #[pin]
-    room: SpinLockIrq<Room>,
+    state: SpinLockIrq<CqState>,
 }
 
 impl CqInner {
@@ -57,7 +63,7 @@ impl CqInner {
         poll: Poll,
     ) -> Result<Handle<Self>> {
         let slots = parent.owner().threads().completions();
-        let (context, slot) = match poll {
+        let (context, work_slot) = match poll {
             Poll::Workqueue => (bindings::IB_POLL_UNBOUND_WORKQUEUE, Some(slots.reserve()?)),
             Poll::Softirq => (bindings::IB_POLL_SOFTIRQ, None),
         };
@@ -67,13 +73,13 @@ impl CqInner {
                 cq: IbPtr::new(),
                 entries,
                 poll,
-                slot,
-                room <- new_spinlock_irq!(Room { free: *entries, parked: None }),
+                work_slot,
+                state <- new_spinlock_irq!(CqState { avail: *entries, undrained: None }),
             })
         };
         NodeBuilder::under(parent).create(init, |this| {
             let device = adapter.as_raw();
-            // SAFETY: The device is valid inside `parent`'s gate.
+            // SAFETY: The device is valid, since `create` holds an active reference on `parent`.
             let limit = unsafe { (*device).attrs.max_cqe };
             if !(1..=limit).contains(&entries) {
                 return Err(log_err!(
@@ -82,57 +88,58 @@ impl CqInner {
                 ));
             }
             reclaim::check_mem_available((entries as usize).saturating_mul(ENTRY_BYTES))?;
-            let (private, name) = (core::ptr::null_mut(), Label::get());
-            let entries = entries.try_into()?;
-            // SAFETY: The device is valid, and the name outlasts the CQ.
-            this.cq.set(unsafe {
-                bindings::__ib_alloc_cq_any(device, private, entries, context, name)
-            })?;
-            // On the core's workqueue, sleeping callbacks would hold up every ULP of the machine.
-            if let Some(slot) = &this.slot {
-                // SAFETY: The CQ is valid, and without a QP nothing queues its work. The workqueue
-                // outlives every object.
-                unsafe { (*this.cq.get()).comp_wq = slot.workqueue() };
+            let (private, name) = (core::ptr::null_mut(), KernName::get());
+            let cqe = entries.try_into()?;
+            // SAFETY: The device is valid as long as `parent` is active, and the name outlives the
+            // CQ.
+            let cq = unsafe { bindings::__ib_alloc_cq_any(device, private, cqe, context, name) };
+            this.cq.set(cq)?;
+            // On the core's shared workqueue, a sleeping callback would delay every other ULP.
+            if let Some(work_slot) = &this.work_slot {
+                // SAFETY: `cq` was just allocated, and has no QP, so nothing queues its work. The
+                // workqueue outlives the CQ.
+                unsafe { (*cq).comp_wq = work_slot.workqueue() };
             }
             Ok(())
         })
     }
 
-    pub(super) fn claim(&self, entries: u32) -> Result {
-        let mut room = self.room.lock();
-        room.free = room.free.checked_sub(entries).ok_or(ENOSPC)?;
+    pub(super) fn reserve(&self, entries: u32) -> Result {
+        let mut state = self.state.lock();
+        state.avail = state.avail.checked_sub(entries).ok_or(ENOSPC)?;
         Ok(())
     }
 
-    pub(super) fn unclaim(&self, entries: u32) {
-        self.room.lock().free += entries;
+    pub(super) fn unreserve(&self, entries: u32) {
+        self.state.lock().avail += entries;
     }
 
-    /// Keeps `ring` allocated until the CQ is freed.
-    pub(super) fn park(&self, ring: Arc<Ring>) {
-        let mut room = self.room.lock();
-        *ring.next_parked.lock() = room.parked.take();
-        room.parked = Some(ring);
+    /// Keeps `tracker` allocated until the CQ is freed.
+    pub(super) fn defer_free(&self, tracker: Arc<WrTracker>) {
+        let mut state = self.state.lock();
+        *tracker.next_undrained.lock() = state.undrained.take();
+        state.undrained = Some(tracker);
     }
 
-    /// Afterwards no completion of `cq` is handled, even if a leaked QP keeps it allocated.
+    /// Frees `cq`, or leaks it if a leaked QP still uses it. Either way, no completion is handled
+    /// afterwards.
     ///
     /// # Safety
     ///
-    /// `cq` is this object's, and is not used again.
+    /// `cq` must be this object's CQ, and must not be used again.
     unsafe fn free(&self, cq: *mut bindings::ib_cq) {
-        // SAFETY: The CQ is valid.
+        // SAFETY: `cq` is this object's CQ, which has not been freed.
         if unsafe { bindings::ibal_helper_cq_users(cq) } == 0 {
             if self.poll == Poll::Softirq {
-                // The core's handler arms the CQ after it has given up the polling, which is all
-                // that `ib_free_cq` waits for. A grace period outlasts every softirq.
-                // SAFETY: The CQ is valid, and is polled in a softirq.
+                // `ib_free_cq` waits only for `irq_poll_complete`, but the core's handler rearms
+                // the CQ after that. An RCU grace period waits for the whole softirq.
+                // SAFETY: `cq` is valid, and is polled in a softirq.
                 unsafe { bindings::ibal_helper_disable_cq_softirq(cq) };
                 rcu::synchronize_rcu();
                 // SAFETY: The polling was just disabled.
                 unsafe { bindings::ibal_helper_enable_cq_softirq(cq) };
             }
-            // SAFETY: By this function's contract, and no QP uses the CQ.
+            // SAFETY: No QP uses `cq`, and the caller does not use it again.
             return unsafe { bindings::ib_free_cq(cq) };
         }
         match self.poll {
@@ -141,7 +148,7 @@ impl CqInner {
             // SAFETY: The CQ is valid, and is polled in a softirq.
             Poll::Softirq => unsafe { bindings::ibal_helper_disable_cq_softirq(cq) },
         }
-        Label::keep_for_good();
+        KernName::leak();
         log_err!(EBUSY, "{} leaks its CQ", &*self.node);
     }
 }
@@ -157,13 +164,14 @@ impl Resource for CqInner {
 
     fn release(&self) {
         if let Some(cq) = self.cq.made() {
-            // SAFETY: The CQ is ours, and the queues that used it are released.
+            // SAFETY: `cq` is this object's CQ, `release` runs once, and the CQ's queues are
+            // released.
             unsafe { self.free(cq) };
         }
-        // One at a time, so that a long chain does not drop recursively.
-        let mut parked = self.room.lock().parked.take();
-        while let Some(ring) = parked {
-            parked = ring.next_parked.lock().take();
+        // Unlink one at a time, so that a long list is not dropped recursively.
+        let mut undrained = self.state.lock().undrained.take();
+        while let Some(tracker) = undrained {
+            undrained = tracker.next_undrained.lock().take();
         }
     }
 
@@ -172,14 +180,15 @@ impl Resource for CqInner {
     }
 }
 
-/// A completion queue, for queues that are to share one.
+/// A completion queue that several queues can share.
 #[derive(Clone)]
 pub struct Cq(pub(crate) Handle<CqInner>);
 
 impl_destroy!(Cq);
 
 impl Cq {
-    /// Sleeps. Each queue on the CQ claims its send and receive depths out of `entries`.
+    /// Creates a CQ. Sleeps. Each queue on it reserves its send and receive depths out of
+    /// `entries`.
     ///
     /// Fails with `EINVAL` if `entries` is 0 or past the device's limit, `ENOMEM` or `ENODEV`.
     pub fn new(device: &Device, entries: u32, poll: Poll) -> Result<Self> {

@@ -1,20 +1,22 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! DMA mappings for an adapter.
-
-mod lasting;
+//! Streaming DMA mappings of contiguous kernel memory.
+//!
+//! [`Dma::map`] maps a range for one transfer, and returns a guard that unmaps it.
+//! [`Dma::map_lasting`] creates a persistent, bidirectional mapping, which the caller synchronises
+//! around each transfer and unmaps itself.
 
 use super::adapter::Adapter;
 use crate::bindings;
 use kernel::{dma::DataDirection, prelude::*};
 
-/// An adapter's DMA device. It does not keep the adapter, so using it is `unsafe`.
+/// An adapter's `ib_device`, for DMA mapping. It holds no reference, so its methods are `unsafe`.
 #[derive(Clone, Copy)]
 pub(crate) struct Dma(*mut bindings::ib_device);
 
-// SAFETY: The DMA API may be called from any thread.
+// SAFETY: The pointer is used only for the DMA API, which any thread may call.
 unsafe impl Send for Dma {}
-// SAFETY: As for `Send`.
+// SAFETY: The pointer never changes, and DMA API calls on one device may run concurrently.
 unsafe impl Sync for Dma {}
 
 /// One contiguous range, mapped until this is dropped.
@@ -22,7 +24,7 @@ unsafe impl Sync for Dma {}
 /// # Invariants
 ///
 /// The fields describe a mapping from `ib_dma_map_single`, whose adapter is not released.
-pub(crate) struct Mapping {
+pub(crate) struct DmaMapping {
     dma: Dma,
     address: u64,
     len: u32,
@@ -35,56 +37,119 @@ impl Dma {
         Self(adapter.as_raw())
     }
 
-    /// Any context. Fails with `ENOMEM`.
+    /// Maps `len` bytes at `start`. Any context. Fails with `ENOMEM`.
     ///
     /// # Safety
     ///
-    /// The adapter is not released, and the range at `start` stays allocated in the kernel's
-    /// linear map, until the result is dropped.
+    /// Until the result is dropped, the adapter must not be released, and the range must stay
+    /// allocated in the kernel's linear map.
     #[inline]
     pub(crate) unsafe fn map(
         self,
         start: *mut u8,
         len: u32,
         direction: DataDirection,
-    ) -> Result<Mapping> {
-        // SAFETY: By this function's contract.
-        let address = unsafe {
-            bindings::ibal_helper_ib_dma_map_single(
-                self.0,
-                start.cast(),
-                len as usize,
-                direction as c_int,
-            )
-        };
-        // SAFETY: The device is valid.
+    ) -> Result<DmaMapping> {
+        let (size, dir) = (len as usize, direction as c_int);
+        // SAFETY: The adapter is not released, and the range is allocated in the linear map.
+        let address =
+            unsafe { bindings::ibal_helper_ib_dma_map_single(self.0, start.cast(), size, dir) };
+        // SAFETY: The adapter is not released.
         if unsafe { bindings::ibal_helper_ib_dma_mapping_error(self.0, address) } != 0 {
             return Err(ENOMEM);
         }
         // INVARIANT: The mapping was just made.
-        Ok(Mapping {
+        Ok(DmaMapping {
             dma: self,
             address,
             len,
             direction,
         })
     }
+
+    /// The `struct device` that does the DMA, or `None` if the provider uses virtual addresses.
+    ///
+    /// # Safety
+    ///
+    /// The adapter must not be released.
+    unsafe fn device(self) -> Option<*mut bindings::device> {
+        // SAFETY: The `ib_device` is valid, since the adapter is not released.
+        Some(unsafe { (*self.0).dma_device }).filter(|device| !device.is_null())
+    }
+
+    /// Creates a persistent mapping. Returns its address, and whether it needs the `sync_*` calls.
+    ///
+    /// # Safety
+    ///
+    /// Until [`Dma::unmap_lasting`], the adapter must not be released, and the range must stay
+    /// allocated in the kernel's linear map.
+    pub(crate) unsafe fn map_lasting(self, start: *mut u8, len: u32) -> Result<(u64, bool)> {
+        // SAFETY: The guard is never dropped, and the caller keeps the adapter and the range until
+        // it unmaps.
+        let mapping = unsafe { self.map(start, len, DataDirection::Bidirectional) }?;
+        let address = core::mem::ManuallyDrop::new(mapping).address();
+        // SAFETY: The adapter is not released, and the address is mapped for its device.
+        let needs_sync = unsafe {
+            self.device()
+                .is_some_and(|device| bindings::ibal_helper_dma_need_sync(device, address))
+        };
+        Ok((address, needs_sync))
+    }
+
+    /// Makes the CPU's writes visible to the device.
+    ///
+    /// # Safety
+    ///
+    /// The range must be within a live mapping from [`Dma::map_lasting`] on this adapter.
+    pub(crate) unsafe fn sync_for_device(self, address: u64, len: u32) {
+        let (len, dir) = (len as usize, DataDirection::Bidirectional as c_int);
+        // SAFETY: The range is mapped bidirectionally, so the adapter is not released.
+        unsafe { bindings::ibal_helper_ib_dma_sync_single_for_device(self.0, address, len, dir) }
+    }
+
+    /// Makes the device's writes visible to the CPU.
+    ///
+    /// # Safety
+    ///
+    /// The range must be within a live mapping from [`Dma::map_lasting`] on this adapter, and no
+    /// reference to its bytes may exist.
+    pub(crate) unsafe fn sync_for_cpu(self, address: u64, len: u32) {
+        let (len, dir) = (len as usize, DataDirection::Bidirectional as c_int);
+        // SAFETY: The range is mapped bidirectionally, so the adapter is not released. No reference
+        // sees the bytes change.
+        unsafe { bindings::ibal_helper_ib_dma_sync_single_for_cpu(self.0, address, len, dir) }
+    }
+
+    /// Unmaps without a sync for the CPU, so that a stale bounce buffer cannot overwrite the bytes.
+    ///
+    /// # Safety
+    ///
+    /// The range must be a live mapping from [`Dma::map_lasting`] on this adapter, and the device
+    /// must have finished with it.
+    pub(crate) unsafe fn unmap_lasting(self, address: u64, len: u32) {
+        // SAFETY: The adapter is not released while it has a mapping.
+        let Some(device) = (unsafe { self.device() }) else {
+            return;
+        };
+        let (len, dir) = (len as usize, DataDirection::Bidirectional as c_int);
+        let attrs = bindings::DMA_ATTR_SKIP_CPU_SYNC as c_ulong;
+        // SAFETY: The range is a bidirectional mapping for `device`, which has finished with it.
+        unsafe { bindings::ibal_helper_dma_unmap_single_attrs(device, address, len, dir, attrs) }
+    }
 }
 
-impl Mapping {
+impl DmaMapping {
     #[inline]
     pub(crate) fn address(&self) -> u64 {
         self.address
     }
 }
 
-impl Drop for Mapping {
+impl Drop for DmaMapping {
     #[inline]
     fn drop(&mut self) {
-        let (len, direction) = (self.len as usize, self.direction as c_int);
-        // SAFETY: By the invariant.
-        unsafe {
-            bindings::ibal_helper_ib_dma_unmap_single(self.dma.0, self.address, len, direction)
-        }
+        let (len, dir) = (self.len as usize, self.direction as c_int);
+        // SAFETY: The fields are those that `map` used, and the adapter is not released.
+        unsafe { bindings::ibal_helper_ib_dma_unmap_single(self.dma.0, self.address, len, dir) }
     }
 }

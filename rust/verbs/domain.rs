@@ -1,14 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! Protection domains.
+//!
+//! A domain allocates a PD ([`DomainInner::own`]), borrows one from the ULP
+//! ([`DomainInner::lent`]), or is an alias of the one that all clients share on an adapter
+//! ([`DomainInner::alias`]). Queues and memory are its children, so they are released before the PD
+//! is freed or returned.
 
 use super::{
     adapter::Adapter,
     device::{Device, DeviceInner},
     dma::Dma,
     kinds,
-    label::Label,
     observer::QueueObservers,
+    restrack::KernName,
     IbPtr,
 };
 use crate::{
@@ -30,7 +35,7 @@ use kernel::{
 pub(crate) enum Origin {
     Own,
     Lent,
-    /// The adapter's shared domain, which the alias holds through the tree.
+    /// An alias of the adapter's shared domain, which is released after all its aliases.
     Alias(Arc<DomainInner>),
 }
 
@@ -40,14 +45,15 @@ pub(crate) enum Origin {
 pub(crate) struct DomainInner {
     node: Arc<Node>,
     pub(crate) adapter: Arc<Adapter>,
-    /// The device that the domain is under, or the adapter for the shared one.
+    /// The domain's device, or the adapter for the shared domain.
     pub(crate) parent: Arc<Node>,
     pub(crate) origin: Origin,
     pub(crate) observers: QueueObservers,
+    /// Set by [`Domain::forbid_relaxed_ordering`].
     pub(crate) forbids_relaxed: ReadOnce<bool>,
-    /// The ID of the private queue that all may share, which may have gone.
+    /// The ID of the domain's shared registration QP. It may be stale.
     pub(crate) private_queue: Atomic<u64>,
-    /// Keys of regions that nothing could kill.
+    /// The number of region keys that could be neither invalidated nor deregistered.
     pub(crate) leaked: Atomic<u64>,
     pd: IbPtr<bindings::ib_pd>,
     lkey: ReadOnce<u32>,
@@ -56,13 +62,11 @@ pub(crate) struct DomainInner {
 impl DomainInner {
     /// Allocates a PD under `parent`, which is `adapter` or one of its devices.
     fn allocate(parent: &Arc<Node>, adapter: &Arc<Adapter>) -> Result<Handle<Self>> {
-        // SAFETY: The closure runs inside `parent`'s gate, where the device is valid. The name
-        // outlasts the PD, which `release` frees.
-        unsafe {
-            Self::create(parent, adapter, Origin::Own, || {
-                bindings::__ib_alloc_pd(adapter.as_raw(), 0, Label::get())
-            })
-        }
+        // SAFETY: `create` calls this with an active reference on `parent`, so the device is valid.
+        // The name outlives the PD.
+        let alloc = || unsafe { bindings::__ib_alloc_pd(adapter.as_raw(), 0, KernName::get()) };
+        // SAFETY: The new PD is on `adapter`, and only `release` frees it.
+        unsafe { Self::create(parent, adapter, Origin::Own, alloc) }
     }
 
     pub(crate) fn own(device: &DeviceInner) -> Result<Handle<Self>> {
@@ -73,33 +77,34 @@ impl DomainInner {
         let adapter = &device.adapter;
         let shared = adapter.shared(adapter.node(), || Self::allocate(adapter.node(), adapter))?;
         let origin = Origin::Alias(shared.arc().clone());
-        // SAFETY: The alias is released before the shared domain, which it uses.
+        // SAFETY: The alias uses the shared domain, so it is released before that frees the PD.
         unsafe { Self::create(device.node(), adapter, origin, || shared.as_raw_pd()) }
     }
 
     /// # Safety
     ///
-    /// `pd` is a valid PD, and stays so until the domain is released.
+    /// `pd` must be a valid PD until the domain is released.
     pub(crate) unsafe fn lent(
         device: &DeviceInner,
         pd: *mut bindings::ib_pd,
     ) -> Result<Handle<Self>> {
-        // SAFETY: `pd` is valid.
+        // SAFETY: The caller keeps `pd` valid.
         if !device.adapter.is(unsafe { (*pd).device }) {
             return Err(log_err!(EINVAL, "the lent PD is on another device"));
         }
-        // SAFETY: By this function's contract, and the check above.
+        // SAFETY: `pd` is on this adapter, and the caller keeps it valid until the release.
         unsafe { Self::create(device.node(), &device.adapter, Origin::Lent, || pd) }
     }
 
     /// # Safety
     ///
-    /// `make_pd` returns an error pointer, or a PD on `adapter` that lasts until the release.
+    /// `get_pd` must return an error pointer, or a PD on `adapter` that is valid until the domain
+    /// is released.
     unsafe fn create(
         parent: &Arc<Node>,
         adapter: &Arc<Adapter>,
         origin: Origin,
-        make_pd: impl FnOnce() -> *mut bindings::ib_pd,
+        get_pd: impl FnOnce() -> *mut bindings::ib_pd,
     ) -> Result<Handle<Self>> {
         let shared = match &origin {
             Origin::Alias(shared) => Some(shared.node.clone()),
@@ -119,25 +124,26 @@ impl DomainInner {
                 lkey: ReadOnce::new(0),
             })
         };
-        let place = shared
+        let builder = shared
             .iter()
             .fold(NodeBuilder::under(parent), NodeBuilder::using);
-        place.create(init, |domain| {
-            domain.pd.set(make_pd())?;
-            // SAFETY: The PD is valid.
+        builder.create(init, |domain| {
+            domain.pd.set(get_pd())?;
+            // SAFETY: `get_pd` returned a valid PD, since `set` rejects error pointers.
             let lkey = unsafe { (*domain.pd.get()).local_dma_lkey };
             domain.lkey.set(lkey);
             Ok(())
         })
     }
 
-    /// Valid inside the domain's gate, and for an object below it until that is released.
+    /// The PD. It is valid while an active reference is held on the domain, and for an object below
+    /// the domain until that object is released.
     #[inline]
     pub(crate) fn as_raw_pd(&self) -> *mut bindings::ib_pd {
         self.pd.get()
     }
 
-    /// The whole-memory, local-only key for addresses from [`DomainInner::dma`].
+    /// The PD's `local_dma_lkey`, for addresses that were mapped with [`DomainInner::dma`].
     #[inline]
     pub(crate) fn dma_lkey(&self) -> u32 {
         self.lkey.get()
@@ -162,15 +168,15 @@ impl Resource for DomainInner {
         let (Origin::Own, Some(pd)) = (&self.origin, self.pd.made()) else {
             return;
         };
-        // The core would free the PD under a QP or MR that the device would not give up.
-        // SAFETY: The PD is valid.
+        // The core would free the PD even under a QP or an MR that the device failed to destroy.
+        // SAFETY: The domain allocated `pd`, and has not freed it.
         let freed = match unsafe { bindings::ibal_helper_pd_users(pd) } {
-            // SAFETY: The PD is ours, and nothing is left in it.
+            // SAFETY: The domain owns `pd`, which has no users and is not used again.
             0 => to_result(unsafe { bindings::ib_dealloc_pd_user(pd, core::ptr::null_mut()) }),
             _ => Err(EBUSY),
         };
         if let Err(error) = freed {
-            Label::keep_for_good();
+            KernName::leak();
             log_err!(error, "{} leaks its PD", &*self.node);
         }
     }
@@ -184,34 +190,34 @@ impl Resource for DomainInner {
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
-        match self.leaked.load(Relaxed) {
-            0 => {}
-            leaked => report("leaked", leaked),
+        let leaked = self.leaked.load(Relaxed);
+        if leaked != 0 {
+            report("leaked", leaked);
         }
     }
 }
 
-/// A protection domain: the queues and memory keys in it work only with each other.
+/// A protection domain. Its queues can use only the memory keys of the same PD.
 #[derive(Clone)]
 pub struct Domain(pub(crate) Handle<DomainInner>);
 
 impl_destroy!(Domain);
 
 impl Domain {
-    /// Allocates a PD of its own. Sleeps.
+    /// Creates a domain with a new PD. Sleeps.
     pub fn new(device: &Device) -> Result<Self> {
         DomainInner::own(&device.0).map(Self)
     }
 
-    /// Makes an alias of the one PD that all of ibal's clients may share on `device`. Sleeps.
+    /// Creates an alias of the PD that all of ibal's clients may share on `device`. Sleeps.
     ///
     /// Any peer of any queue in that PD can use any remote key in it.
     pub fn shared(device: &Device) -> Result<Self> {
         DomainInner::alias(&device.0).map(Self)
     }
 
-    /// Makes all later regions and cache entries strongly ordered, whatever they ask for. Where the
-    /// device cannot promise that, they fail with `EOPNOTSUPP`. Any context.
+    /// Makes all later regions and cache entries strongly ordered, even if they ask for relaxed
+    /// ordering. If the device cannot guarantee that, they fail with `EOPNOTSUPP`. Any context.
     pub fn forbid_relaxed_ordering(&self) {
         self.0.forbids_relaxed.set(true);
     }

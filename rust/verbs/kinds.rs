@@ -1,11 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The types of object. They are listed in one place because each needs a tag of its own.
+//! The [`Kind`] of every object type. They are listed in one place because tags must be unique.
+//!
+//! A C handle points to its tag, which is how the C API checks the type of a handle.
 
 use crate::{bindings, object::Kind};
 use kernel::prelude::*;
 
-/// Makes it unlikely that a stray pointer passes for a handle.
+/// Mixed into each tag, so that a stray pointer is unlikely to look like a handle.
 const MAGIC: u32 = 0x1ba1_0000;
 /// Types that C never sees are numbered from here.
 const INTERNAL: u32 = 0x100;
@@ -53,7 +55,8 @@ pub(crate) const REGION: Kind = kind(bindings::IBAL_TYPE_REGION, c"region");
 pub(crate) const CACHE: Kind = kind(bindings::IBAL_TYPE_CACHE, c"cache");
 pub(crate) const CACHE_OWNER: Kind = kind(bindings::IBAL_TYPE_CACHE_OWNER, c"cache_owner");
 
-/// Not objects, but C holds them: the first MR of a set, and any other.
+/// The tags of the MRs that C holds, which are not tree objects: the first MR of a set, and the
+/// rest.
 pub(crate) const MR_TAG: u32 = tag(INTERNAL + 16);
 pub(crate) const MR_MEMBER_TAG: u32 = tag(INTERNAL + 17);
 

@@ -1,18 +1,24 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! Work requests and work completions, as plain values.
+//!
+//! [`SendWr`] builds a send-queue work request (WR), and [`SendWr::link`] chains several for one
+//! doorbell. [`WorkCompletion`] wraps an `ib_wc`. A WR holds no reference to the memory, keys or AH
+//! that it names, so posting one is `unsafe`.
 
-mod lent;
-mod runner;
+mod ulp;
 
-pub(crate) use lent::{BadWrs, ExpectedWc, UlpWrChain};
-pub(crate) use runner::UlpPoster;
+pub(crate) use ulp::{BadWrs, ExpectedWc, UlpPoster, UlpWrChain};
 
+use super::{
+    address::Destination,
+    arrival::{Arrival, Framing},
+};
 use crate::{bindings, sys::log::log_err};
 use core::ptr::null_mut;
 use kernel::prelude::*;
 
-/// Memory of the peer's, by the address and key that the peer gave out.
+/// The peer's memory, by the address and rkey that the peer advertised.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Remote {
     /// The I/O address of the first byte.
@@ -21,7 +27,7 @@ pub struct Remote {
     pub rkey: u32,
 }
 
-/// Local memory, as a work request names it.
+/// A scatter/gather element (SGE): local memory, as a work request names it.
 #[derive(Clone, Copy)]
 pub(crate) struct Sge {
     pub(crate) address: u64,
@@ -49,7 +55,11 @@ pub(super) union AnyWr {
     pub(super) reg: bindings::ib_reg_wr,
 }
 
-/// A request for a send queue, with at most one segment, that is not yet linked to any other.
+/// A send-queue work request with at most one SGE.
+///
+/// # Invariants
+///
+/// All bytes of `wr` are initialised, whichever member was written.
 #[repr(C)]
 pub(crate) struct SendWr {
     pub(super) wr: AnyWr,
@@ -58,13 +68,13 @@ pub(crate) struct SendWr {
 
 impl SendWr {
     #[inline]
-    pub(super) fn new(opcode: bindings::ib_wr_opcode, segment: Option<Sge>) -> Self {
-        // SAFETY: All fields are integers and raw pointers.
+    pub(super) fn new(opcode: bindings::ib_wr_opcode, sge: Option<Sge>) -> Self {
+        // SAFETY: All fields are integers or raw pointers, for which zero is valid.
         let mut this: Self = unsafe { core::mem::zeroed() };
         this.wr.plain.opcode = opcode;
         // Some devices read a length of 0 as 2 GiB.
-        if let Some(segment) = segment.filter(|segment| segment.len != 0) {
-            this.sge = segment.to_raw();
+        if let Some(sge) = sge.filter(|sge| sge.len != 0) {
+            this.sge = sge.to_raw();
             this.wr.plain.num_sge = 1;
         }
         this
@@ -81,20 +91,29 @@ impl SendWr {
         this
     }
 
+    /// A UD send. It is valid while `to.address` is held and its domain is not released.
+    pub(crate) fn datagram(from: Sge, to: &Destination<'_>) -> Self {
+        let mut this = Self::send(from, None);
+        this.wr.ud.ah = to.address.0.ah.get();
+        this.wr.ud.remote_qpn = to.queue;
+        this.wr.ud.remote_qkey = to.qkey;
+        this
+    }
+
     #[inline]
     pub(crate) fn read(into: Sge, from: Remote) -> Self {
-        Self::new(bindings::IB_WR_RDMA_READ, Some(into)).at(from)
+        Self::new(bindings::IB_WR_RDMA_READ, Some(into)).with_remote(from)
     }
 
     /// A read that invalidates the key of `into` when it is done. Only iWARP has it.
     #[inline]
     pub(crate) fn read_and_invalidate(into: Sge, from: Remote) -> Self {
-        let mut this = Self::new(bindings::IB_WR_RDMA_READ_WITH_INV, Some(into)).at(from);
+        let mut this = Self::new(bindings::IB_WR_RDMA_READ_WITH_INV, Some(into)).with_remote(from);
         this.wr.plain.ex.invalidate_rkey = into.lkey;
         this
     }
 
-    /// Invalidates a key of our own.
+    /// A local invalidation of `rkey`.
     #[inline]
     pub(crate) fn invalidate(rkey: u32) -> Self {
         let mut this = Self::new(bindings::IB_WR_LOCAL_INV, None);
@@ -102,7 +121,7 @@ impl SendWr {
         this
     }
 
-    /// Has the request wait for the RDMA reads before it, if `fence` is set.
+    /// If `fence` is set, makes the request wait for the RDMA reads that were posted before it.
     #[inline]
     pub(crate) fn fenced(mut self, fence: bool) -> Self {
         // SAFETY: Every member starts with `plain`, and all bytes are initialised.
@@ -113,11 +132,11 @@ impl SendWr {
 
     #[inline]
     pub(crate) fn write(from: Sge, into: Remote) -> Self {
-        Self::new(bindings::IB_WR_RDMA_WRITE, Some(from)).at(into)
+        Self::new(bindings::IB_WR_RDMA_WRITE, Some(from)).with_remote(into)
     }
 
     #[inline]
-    fn at(mut self, remote: Remote) -> Self {
+    fn with_remote(mut self, remote: Remote) -> Self {
         self.wr.rdma.remote_addr = remote.address;
         self.wr.rdma.rkey = remote.rkey;
         self
@@ -147,36 +166,32 @@ impl SendWr {
     }
 }
 
-/// An unsignalled request completes only if it fails, and then so does the last of its chain.
+/// The `wr_cqe` of unsignalled requests. One completes only if it fails, and then the last request
+/// of its chain fails too, so there is nothing to do but log.
 static UNSIGNALLED: bindings::ib_cqe = bindings::ib_cqe {
     done: Some(log_failure),
 };
 
 /// # Safety
 ///
-/// `wc` is a valid work completion.
+/// `wc` must be a valid work completion during the call.
 unsafe extern "C" fn log_failure(_cq: *mut bindings::ib_cq, wc: *mut bindings::ib_wc) {
-    // SAFETY: By this function's contract.
+    // SAFETY: `wc` is valid during this call, and the reference does not outlive it.
     let _ = unsafe { WorkCompletion::from_raw(wc) }.status();
 }
 
-/// How a work request ended.
+/// A work completion.
 #[repr(transparent)]
 pub(crate) struct WorkCompletion(pub(super) bindings::ib_wc);
 
 impl WorkCompletion {
     /// # Safety
     ///
-    /// `wc` is valid, and does not change, for `'a`.
+    /// `wc` must be valid, and must not change, for `'a`.
     #[inline]
     pub(crate) unsafe fn from_raw<'a>(wc: *const bindings::ib_wc) -> &'a Self {
-        // SAFETY: By this function's contract; the type is transparent.
+        // SAFETY: `wc` is valid and unchanged for `'a`, and `Self` is a transparent `ib_wc`.
         unsafe { &*wc.cast() }
-    }
-
-    /// Stands in for a completion that the device never gave.
-    pub(super) fn flushed() -> Self {
-        Self::with_status(bindings::IB_WC_WR_FLUSH_ERR)
     }
 
     pub(super) fn with_status(status: bindings::ib_wc_status) -> Self {
@@ -186,7 +201,7 @@ impl WorkCompletion {
         })
     }
 
-    /// A failure other than a flush is logged, since few statuses have an errno of their own.
+    /// The status as an errno. Failures other than flushes are logged, since most map to `EIO`.
     #[inline]
     pub(crate) fn status(&self) -> Result {
         match self.0.status {
@@ -209,7 +224,7 @@ impl WorkCompletion {
         log_err!(error, "a work request failed: {}", why)
     }
 
-    /// The bytes that a successful receive took in.
+    /// The length of the message, for a successful receive.
     #[inline]
     pub(crate) fn byte_len(&self) -> u32 {
         self.0.byte_len
@@ -222,5 +237,35 @@ impl WorkCompletion {
         // SAFETY: Both members of the union are plain 32-bit integers, in memory that
         // the core has initialised.
         present.then_some(unsafe { self.0.ex.invalidate_rkey })
+    }
+
+    /// Whether this successful completion is that of the ULP's local invalidation.
+    #[inline]
+    pub(crate) fn is_invalidation(&self, expected: &ExpectedWc) -> bool {
+        // SAFETY: Any bits are a valid raw pointer, and this one is not dereferenced.
+        let cqe = unsafe { self.0.__bindgen_anon_1.wr_cqe }.addr();
+        self.0.opcode == bindings::IB_WC_LOCAL_INV
+            && self.0.qp.addr() == expected.qp
+            && (expected.cqe == 0 || cqe == expected.cqe)
+    }
+
+    /// The source of a datagram, or `None` unless this is a successful receive.
+    pub(crate) fn arrival(&self) -> Option<Arrival> {
+        let wc = &self.0;
+        let received =
+            wc.status == bindings::IB_WC_SUCCESS && wc.opcode & bindings::IB_WC_RECV != 0;
+        let has = |flag: bindings::ib_wc_flags| wc.wc_flags & flag as c_int != 0;
+        received.then_some(Arrival {
+            qpn: wc.src_qp,
+            lid: wc.slid,
+            pkey_index: wc.pkey_index,
+            service_level: wc.sl,
+            path_bits: wc.dlid_path_bits,
+            has_grh: has(bindings::IB_WC_GRH),
+            framing: Framing {
+                vlan: has(bindings::IB_WC_WITH_VLAN).then_some(wc.vlan_id),
+                network: has(bindings::IB_WC_WITH_NETWORK_HDR_TYPE).then_some(wc.network_hdr_type),
+            },
+        })
     }
 }

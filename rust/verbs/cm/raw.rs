@@ -1,51 +1,75 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! An `rdma_cm_id` with its callback, before and apart from its place in the tree.
+//! An owned `rdma_cm_id`, and its event handler.
+//!
+//! A [`RawCmId`] is not a tree object: an ID has no device, and so no parent, until its address is
+//! resolved. The handler records events in the ID's [`CmContext`], and puts the connection requests
+//! of a listening ID on its [`AcceptQueue`].
 
-use super::{Events, Greeting};
+use super::{CmContext, ConnParam};
 use crate::{
     bindings,
-    sys::read_once::ReadOnce,
-    verbs::{address::Path, label::Label},
+    sys::{
+        log::log_err,
+        read_once::ReadOnce,
+        work::{DelayedWork, Workqueue},
+    },
+    verbs::{address::Path, restrack::KernName},
 };
 use core::{
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     ptr::null_mut,
 };
 use kernel::{
-    error::{from_err_ptr, from_result},
+    error::from_err_ptr,
     prelude::*,
-    sync::Arc,
+    sync::{new_mutex, Arc, Mutex},
     types::ScopeGuard,
 };
 
-/// Takes the connection requests of a listening ID.
-pub(crate) trait Request: Send + Sync {
-    /// Called under the manager's locks, so it must not destroy the ID. If it wants the request,
-    /// it takes it with `take`; otherwise the request is rejected.
-    fn offer(&self, take: &mut dyn FnMut() -> Result<RawId>) -> Result;
+/// The most connection requests that may wait for a listener's handler. Further ones are rejected.
+pub(crate) const BACKLOG: usize = 128;
+
+/// Passes connection requests from the CM event handler to a work item, so that the ULP's handler
+/// runs without the CM's locks.
+#[pin_data]
+pub(crate) struct AcceptQueue {
+    /// Oldest first. It has a capacity of [`BACKLOG`], and never grows.
+    #[pin]
+    requests: Mutex<KVec<RawCmId>>,
+    /// Scheduled for each new request.
+    pub(crate) work: DelayedWork,
 }
 
-/// What an ID's `context` points to.
-struct Context {
-    events: Arc<Events>,
-    listener: Option<Arc<dyn Request>>,
+impl AcceptQueue {
+    pub(crate) fn new() -> Result<Arc<Self>> {
+        let requests = KVec::with_capacity(BACKLOG, GFP_KERNEL)?;
+        let queue = try_pin_init!(Self {
+            requests <- new_mutex!(requests),
+            work: DelayedWork::new(Workqueue::Callbacks)?,
+        });
+        Arc::pin_init(queue, GFP_KERNEL)
+    }
+
+    pub(crate) fn pop(&self) -> Option<RawCmId> {
+        self.requests.lock().remove(0).ok()
+    }
 }
 
-/// Owns an `rdma_cm_id`. Dropping it sleeps, unless [`RawId::destroy`] came first.
+/// Owns an `rdma_cm_id`. Dropping it sleeps, unless [`RawCmId::destroy`] was called first.
 ///
 /// # Invariants
 ///
-/// `id` is null, or a valid ID whose `context` is `context`.
-pub(crate) struct RawId {
+/// `id` is null, or a valid ID whose `context` points to `self.context`.
+pub(crate) struct RawCmId {
     id: ReadOnce<*mut bindings::rdma_cm_id>,
-    context: Arc<Context>,
+    pub(in crate::verbs) context: Arc<CmContext>,
 }
 
-impl RawId {
-    pub(crate) fn new(listener: Option<Arc<dyn Request>>) -> Result<Self> {
-        let events = Events::new(Greeting::NONE)?;
-        let context = Arc::new(Context { events, listener }, GFP_KERNEL)?;
+impl RawCmId {
+    /// Creates an ID. One that is to listen needs an `accept_queue`.
+    pub(crate) fn new(accept_queue: Option<Arc<AcceptQueue>>) -> Result<Self> {
+        let context = CmContext::new(ConnParam::NONE, accept_queue)?;
         // SAFETY: `init_net` is static, and the name and `context` outlive the ID.
         let id = from_err_ptr(unsafe {
             bindings::__rdma_create_kernel_id(
@@ -54,7 +78,7 @@ impl RawId {
                 Arc::as_ptr(&context).cast_mut().cast(),
                 bindings::RDMA_PS_TCP,
                 bindings::IB_QPT_RC,
-                Label::get(),
+                KernName::get(),
             )
         })?;
         let id = ReadOnce::new(id);
@@ -65,170 +89,167 @@ impl RawId {
         self.id.get()
     }
 
-    pub(in crate::verbs) fn events(&self) -> &Events {
-        &self.context.events
-    }
-
-    /// Never a reference, since the manager changes the ID at any time.
+    /// The ID, unless it is destroyed. The CM changes it concurrently, so make no reference to it.
     fn get(&self) -> Option<*mut bindings::rdma_cm_id> {
         Some(self.as_raw()).filter(|id| !id.is_null())
     }
 
-    /// Called once the ID has a route, and before it is destroyed.
+    /// The ID's device. Call this only after the route is resolved.
     pub(super) fn device(&self) -> *mut bindings::ib_device {
-        // SAFETY: The ID is valid, and the field is settled.
+        // SAFETY: A non-null `id` is valid, and its device does not change once it has a route.
         self.get().map_or(null_mut(), |id| unsafe { (*id).device })
     }
 
-    /// Called like [`RawId::device`].
+    /// The peer's address. Call this only after the route is resolved.
     pub(super) fn peer(&self) -> Option<SocketAddr> {
-        // SAFETY: The ID is valid.
+        // SAFETY: `get` returns only a valid ID.
         let storage = unsafe { &raw const (*self.get()?).route.addr.dst_addr };
-        // SAFETY: A `sockaddr_storage` is large and aligned enough, and any bytes are valid.
-        unsafe { storage.cast::<SocketAddress>().read() }.decode()
+        // SAFETY: A `sockaddr_storage` has the size and alignment for a `SockAddr`, for which any
+        // bytes are valid.
+        unsafe { storage.cast::<SockAddr>().read() }.decode()
     }
 
     /// `None` on iWARP, which has no path records.
     pub(super) fn path(&self) -> Option<Path> {
         let id = self.get()?;
-        // SAFETY: The ID is valid, and these fields are settled once it has a route.
-        let (port, raw, source) = unsafe {
-            let route = &raw const (*id).route;
-            (
-                (*id).port_num,
-                (*route).path_rec,
-                (*route).addr.dev_addr.sgid_attr,
-            )
-        };
-        // SAFETY: Each is null, or is held by the ID until it is destroyed.
-        let (record, source) = unsafe { (raw.as_ref()?, source.as_ref()?) };
+        // SAFETY: `id` is valid, and these fields do not change once it has a route.
+        let (port, raw) = unsafe { ((*id).port_num, (*id).route.path_rec) };
+        // SAFETY: `id` is valid, and holds its path record until it is destroyed.
+        let record = unsafe { raw.as_ref() }?;
+        // SAFETY: `id` is valid, and holds its source GID entry until it is destroyed.
+        let source = unsafe { (*id).route.addr.dev_addr.sgid_attr.as_ref() }?;
         Some(Path {
             port,
             source_gid_index: source.index.try_into().ok()?,
-            // SAFETY: Any bytes are a GID.
+            // SAFETY: Any 16 bytes are a valid GID.
             gid: Some(unsafe { record.dgid.raw }.into()),
-            // SAFETY: The record is valid, and is only read.
+            // SAFETY: `raw` is the ID's path record, which the helper only reads.
             lid: unsafe { bindings::ibal_helper_path_dlid(raw) },
             service_level: record.sl,
         })
     }
 
-    /// Holds off the ID's callback until the result is dropped. The ID must not be destroyed.
+    /// Blocks the ID's event handler until the result is dropped. The ID must not be destroyed.
     pub(super) fn lock_handler(&self) -> impl Sized + '_ {
-        // SAFETY: The ID is valid.
+        // SAFETY: The ID is not destroyed, so it is valid.
         unsafe { bindings::rdma_lock_handler(self.as_raw()) };
         // SAFETY: The ID is still valid, and this task holds the lock.
         ScopeGuard::new(|| unsafe { bindings::rdma_unlock_handler(self.as_raw()) })
     }
 
-    /// Disconnects or rejects, and waits for the ID's callback.
+    /// Destroys the ID, which disconnects or rejects, and waits for its event handler.
     ///
     /// # Safety
     ///
-    /// The ID has no QP, and from now on only `events` and `drop` are called.
+    /// The ID must have no QP. No other method may be running, or be called later, except this one.
     pub(crate) unsafe fn destroy(&self) {
         if let Some(id) = self.get() {
             self.id.set(null_mut());
-            // SAFETY: By the invariant and this function's contract.
+            // SAFETY: `id` is valid and has no QP, and nothing else is using it.
             unsafe { bindings::rdma_destroy_id(id) };
         }
     }
 
     /// # Safety
     ///
-    /// The connection manager calls this for an ID of ours, or for a request to one that listens.
+    /// Must be called only by the CM, for an ID from [`RawCmId::new`] or a connection request to
+    /// one.
     unsafe extern "C" fn handle_event(
         id: *mut bindings::rdma_cm_id,
         event: *mut bindings::rdma_cm_event,
     ) -> c_int {
-        // SAFETY: Both are valid for the call. A request comes with its listener's context, and
-        // destroying an ID waits for the calls that use its context.
-        let (context, event) = unsafe { (&*(*id).context.cast::<Context>(), &*event) };
-        let events = &context.events;
+        // SAFETY: The CM keeps `id` and `event` valid during the call. A new request inherits its
+        // listener's context, and `rdma_destroy_id` waits for the handlers that use an ID's
+        // context.
+        let (context, event) = unsafe { (&*(*id).context.cast::<CmContext>(), &*event) };
         match event.event {
             bindings::RDMA_CM_EVENT_CONNECT_REQUEST => {
-                // SAFETY: `id` is the request's new ID, and `event` is valid.
-                return from_result(|| unsafe { Self::offer(context, id, event) }.map(|()| 0));
+                let queue = context.accept_queue.as_ref().ok_or(EINVAL);
+                // SAFETY: This is the handler of a connection request, and `id` is its new ID.
+                let queued = queue.and_then(|queue| unsafe { Self::enqueue(queue, id, event) });
+                return queued.map_or_else(Error::to_errno, |()| 0);
             }
-            bindings::RDMA_CM_EVENT_ADDR_RESOLVED => events.address.complete_all(),
-            bindings::RDMA_CM_EVENT_ROUTE_RESOLVED => events.route.complete_all(),
+            bindings::RDMA_CM_EVENT_ADDR_RESOLVED => context.addr_resolved.complete_all(),
+            bindings::RDMA_CM_EVENT_ROUTE_RESOLVED => context.route_resolved.complete_all(),
             bindings::RDMA_CM_EVENT_ESTABLISHED => {
-                // SAFETY: `event` is a valid connection event.
-                let greeting = unsafe { greeting_in(event) };
-                if greeting.len != 0 {
-                    events.progress.lock().greeting = greeting;
+                // SAFETY: `event` is `RDMA_CM_EVENT_ESTABLISHED`, and its handler is running.
+                let param = unsafe { conn_param_of(event) };
+                if param.len != 0 {
+                    context.state.lock().param = param;
                 }
-                events.established.complete_all();
+                context.established.complete_all();
             }
             bindings::RDMA_CM_EVENT_ADDR_ERROR
             | bindings::RDMA_CM_EVENT_ROUTE_ERROR
-            | bindings::RDMA_CM_EVENT_UNREACHABLE => events.fail(EHOSTUNREACH),
-            bindings::RDMA_CM_EVENT_REJECTED => events.fail(ECONNREFUSED),
-            bindings::RDMA_CM_EVENT_CONNECT_ERROR => events.fail(ECONNABORTED),
-            bindings::RDMA_CM_EVENT_DISCONNECTED => events.fail(ECONNRESET),
-            bindings::RDMA_CM_EVENT_DEVICE_REMOVAL => events.fail(ENODEV),
+            | bindings::RDMA_CM_EVENT_UNREACHABLE => context.fail(EHOSTUNREACH),
+            bindings::RDMA_CM_EVENT_REJECTED => context.fail(ECONNREFUSED),
+            bindings::RDMA_CM_EVENT_CONNECT_ERROR => context.fail(ECONNABORTED),
+            bindings::RDMA_CM_EVENT_DISCONNECTED => context.fail(ECONNRESET),
+            bindings::RDMA_CM_EVENT_DEVICE_REMOVAL => context.fail(ENODEV),
             _ => {}
         }
         0
     }
 
-    /// On an error the manager keeps `id`, and destroys it.
+    /// Takes ownership of `id`, and appends it to `queue`. On failure the CM rejects the request
+    /// and destroys `id`.
     ///
     /// # Safety
     ///
-    /// Called from the callback for `event`, which asks for a connection on the new `id`.
-    unsafe fn offer(
-        listening: &Context,
+    /// Must be called from the handler of `event`, which is a connection request on the new `id`.
+    unsafe fn enqueue(
+        queue: &AcceptQueue,
         id: *mut bindings::rdma_cm_id,
         event: &bindings::rdma_cm_event,
     ) -> Result {
-        let mut unclaimed = Some(id);
-        let outcome = listening.listener.as_ref().ok_or(EINVAL)?.offer(&mut || {
-            // SAFETY: `event` is a valid connection event.
-            let events = Events::new(unsafe { greeting_in(event) })?;
-            let listener = None;
-            let context = Arc::new(Context { events, listener }, GFP_KERNEL)?;
-            let id = unclaimed.take().ok_or(EINVAL)?;
-            // SAFETY: The callback may change its ID's context, and no other runs meanwhile.
-            unsafe { (*id).context = Arc::as_ptr(&context).cast_mut().cast() };
-            // INVARIANT: The context was just set, and returning 0 makes the ID ours.
-            let id = ReadOnce::new(id);
-            Ok(Self { id, context })
-        });
-        unclaimed.map_or(Ok(()), |_| outcome.and(Err(ECONNREFUSED)))
+        let mut requests = queue.requests.lock();
+        if requests.len() >= BACKLOG {
+            return Err(log_err!(EBUSY, "a listener's backlog is full"));
+        }
+        // SAFETY: `event` is a connection request, and its handler is running.
+        let context = CmContext::new(unsafe { conn_param_of(event) }, None)?;
+        // SAFETY: A handler may change its ID's context, and no other handler of `id` is running.
+        unsafe { (*id).context = Arc::as_ptr(&context).cast_mut().cast() };
+        // INVARIANT: The context was just set, and the handler's success passes ownership of `id`.
+        let id = ReadOnce::new(id);
+        // This cannot fail: the capacity is `BACKLOG`.
+        let _ = requests.push_within_capacity(Self { id, context });
+        queue.work.schedule();
+        Ok(())
     }
 }
 
-impl Drop for RawId {
+impl Drop for RawCmId {
     fn drop(&mut self) {
-        // SAFETY: An ID with a QP is in the tree, whose release has destroyed it already.
+        // SAFETY: Only an ID in the tree can have a QP, and its `release` has destroyed it already.
+        // `self` is borrowed mutably, and is not used again.
         unsafe { self.destroy() };
     }
 }
 
 /// # Safety
 ///
-/// `event` is a connection request or an establishment, during its callback.
-unsafe fn greeting_in(event: &bindings::rdma_cm_event) -> Greeting {
+/// `event` must be a connection request or `RDMA_CM_EVENT_ESTABLISHED`, whose handler is running.
+unsafe fn conn_param_of(event: &bindings::rdma_cm_event) -> ConnParam {
     // SAFETY: These events carry the `conn` member.
     let conn = unsafe { &event.param.conn };
-    let mut greeting = Greeting {
+    let mut param = ConnParam {
         responder_resources: conn.responder_resources,
         initiator_depth: conn.initiator_depth,
-        ..Greeting::NONE
+        ..ConnParam::NONE
     };
     if !conn.private_data.is_null() {
-        greeting.len = conn.private_data_len;
-        let (from, to) = (conn.private_data.cast(), greeting.data.as_mut_ptr());
+        param.len = conn.private_data_len;
+        let (from, to) = (conn.private_data.cast(), param.data.as_mut_ptr());
         // SAFETY: The event has that many bytes, and `data` holds any 8-bit length.
-        unsafe { to.copy_from_nonoverlapping(from, greeting.len.into()) };
+        unsafe { to.copy_from_nonoverlapping(from, param.len.into()) };
     }
-    greeting
+    param
 }
 
-/// A `sockaddr_in` or `sockaddr_in6`, with the fields in network order where C has them so.
+/// A `sockaddr_in` or a `sockaddr_in6`. The port and the addresses are in network byte order.
 #[repr(C)]
-pub(crate) struct SocketAddress {
+pub(crate) struct SockAddr {
     family: u16,
     port: [u8; 2],
     /// The IPv4 address, or IPv6's flow label.
@@ -237,7 +258,7 @@ pub(crate) struct SocketAddress {
     scope: u32,
 }
 
-impl SocketAddress {
+impl SockAddr {
     pub(crate) fn as_raw(&mut self) -> *mut bindings::sockaddr {
         core::ptr::from_mut(self).cast()
     }
@@ -252,7 +273,7 @@ impl SocketAddress {
     }
 }
 
-impl From<SocketAddr> for SocketAddress {
+impl From<SocketAddr> for SockAddr {
     fn from(address: SocketAddr) -> Self {
         let (family, v4, v6, scope) = match address {
             SocketAddr::V4(v4) => (bindings::AF_INET, v4.ip().octets(), [0; 16], 0),

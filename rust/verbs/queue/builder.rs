@@ -1,37 +1,50 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Making a QP of ibal's own, and bringing it up.
+//! Creating a queue whose QP ibal owns.
+//!
+//! A connected queue leaves its state transitions to `rdma_cm`. Loopback and datagram queues are
+//! moved to RTS here.
 
-use super::{own::Transport, IbalQp, QpOwner, Queue, QueueInner, Ring};
+use super::{ibal_qp::Transport, inner::QpOwner, IbalQp, Queue, QueueInner};
 use crate::{
     bindings,
-    object::{Handle, Node, NodeBuilder, Resource},
+    object::{Node, NodeBuilder, Resource},
     sys::{log::log_err, read_once::ReadOnce, reclaim, timeout::TIMEOUTS},
     verbs::{
+        address::Path,
         cm::CmId,
         cq::{Cq, CqInner, Poll},
-        domain::{Domain, DomainInner},
-        label::Label,
+        domain::DomainInner,
         mr::MrCaps,
+        wr_tracker::WrTracker,
     },
 };
-use kernel::{error::to_result, prelude::*, sync::Arc};
+use kernel::{
+    error::to_result,
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc,
+    },
+};
 
 const DEFAULT_DEPTH: u32 = 64;
 const RETRIES: u8 = 7;
-/// A guess at what a provider keeps for each request of a QP, after rounding the depth up.
+/// An estimate of a provider's memory for each work request, including its rounding of the depth.
 const ENTRY_BYTES: usize = 512;
 
-/// As a QP takes it: 4.096 us times 2 to this power.
+/// The local ACK timeout in the encoding of `ib_qp_attr::timeout`: 4.096 us * 2^n.
 fn ack_timeout() -> u8 {
     let units = u64::from(TIMEOUTS.ack.msecs()) * 1_000_000 / 4096;
     units.clamp(2, 1 << 31).ilog2() as u8
 }
 
-/// The settings for a new [`Queue`]. The three calls that make one sleep.
+/// The settings for a new [`Queue`].
 ///
-/// They fail with `EINVAL` for a depth that the device cannot give or a part from another device,
-/// with `ENOMEM`, and with `ENOSPC` if the CQ has too few entries left.
+/// [`connected`](Self::connected), [`loopback`](Self::loopback) and [`datagram`](Self::datagram)
+/// create the queue, and sleep. They fail with `EINVAL` for a depth that the device does not
+/// support or a CQ or ID of another device, with `ENOMEM`, and with `ENOSPC` if the CQ has too few
+/// entries left.
 #[must_use]
 pub struct QueueBuilder<'a> {
     domain: &'a Arc<DomainInner>,
@@ -39,39 +52,6 @@ pub struct QueueBuilder<'a> {
     send_depth: u32,
     recv_depth: u32,
     integrity: bool,
-}
-
-impl Queue {
-    /// Starts on a queue in `domain`, with depths of 64 and a workqueue-polled CQ of its own.
-    pub fn builder(domain: &Domain) -> QueueBuilder<'_> {
-        QueueBuilder::new(domain.0.arc())
-    }
-
-    /// Accepts the request that the queue was made for. Post receives first. Sleeps.
-    ///
-    /// `data` goes to the peer. Fails with `EINVAL` if the queue was not made for a request.
-    pub fn accept(&self, data: &[u8]) -> Result {
-        let (own, _guard) = (self.0.ibal_qp()?, self.0.node.enter()?);
-        let Transport::Connected(cm) = &own.transport else {
-            return Err(EINVAL);
-        };
-        // The peer's first message can complete, and be answered, before the accept returns.
-        cm.accept(data, || own.can_send.set(true))
-    }
-
-    /// Connects to the address that the queue's [`CmId`] resolved. Sleeps, killably, for the answer.
-    ///
-    /// `data` goes to the peer. Fails with `ECONNREFUSED`, `EHOSTUNREACH` or `ETIMEDOUT`, after
-    /// which the queue is dead, or with `EINVAL` if the ID is not a resolved one.
-    pub fn connect(&self, data: &[u8]) -> Result {
-        let (own, _guard) = (self.0.ibal_qp()?, self.0.node.enter()?);
-        let Transport::Connected(cm) = &own.transport else {
-            return Err(EINVAL);
-        };
-        cm.connect(data)?;
-        own.can_send.set(true);
-        Ok(())
-    }
 }
 
 impl<'a> QueueBuilder<'a> {
@@ -95,9 +75,9 @@ impl<'a> QueueBuilder<'a> {
         Self { recv_depth, ..self }
     }
 
-    /// Lets a reliable queue register integrity MRs, or fails with `EOPNOTSUPP`.
+    /// Lets a reliable queue register integrity MRs. Creation fails with `EOPNOTSUPP` if it cannot.
     ///
-    /// Its send queue then takes more memory, and claims three CQ entries for each slot.
+    /// The send queue then takes more memory, and reserves three CQ entries for each work request.
     pub fn integrity(self, integrity: bool) -> Self {
         Self { integrity, ..self }
     }
@@ -110,18 +90,20 @@ impl<'a> QueueBuilder<'a> {
         }
     }
 
-    /// Makes a reliable queue for `id`, ready for [`Queue::accept`] or [`Queue::connect`].
+    /// Creates an RC queue for `id`, ready for [`Queue::accept`] or [`Queue::connect`].
     ///
     /// The queue is torn down when the connection ends, and tearing it down disconnects.
     pub fn connected(self, id: &CmId) -> Result<Queue> {
         self.build(Transport::Connected(id.0.arc().clone()), 0, |_| Ok(()))
-            .inspect(|_| id.0.spent.set(true))
+            .inspect(|_| id.0.committed.store(true, Relaxed))
     }
 
-    /// Makes a reliable queue that is connected to itself on `port`. Fails with `EOPNOTSUPP` on iWARP.
+    /// Creates an RC queue that is connected to itself on `port`.
+    ///
+    /// Fails with `EOPNOTSUPP` on iWARP.
     pub fn loopback(self, port: u32) -> Result<Queue> {
         let adapter = &self.domain.adapter;
-        let ah_attr = adapter.loopback_address(port)?;
+        let ah_attr = Path::loopback_attr(adapter, port)?;
         let path_mtu = adapter.query_port(port)?.active_mtu;
         self.build(Transport::Loopback, port, |queue| {
             let access = bindings::IB_ACCESS_REMOTE_READ | bindings::IB_ACCESS_REMOTE_WRITE;
@@ -130,7 +112,7 @@ impl<'a> QueueBuilder<'a> {
                 qp_access_flags: access as c_int,
                 ah_attr,
                 path_mtu,
-                dest_qp_num: queue.number.get(),
+                dest_qp_num: queue.number(),
                 max_rd_atomic: 1,
                 max_dest_rd_atomic: 1,
                 min_rnr_timer: 1,
@@ -140,19 +122,18 @@ impl<'a> QueueBuilder<'a> {
                 ..pin_init::zeroed()
             };
             use bindings::*;
-            let to_receive = IB_QP_AV
+            let rtr = IB_QP_AV
                 | IB_QP_PATH_MTU
                 | IB_QP_DEST_QPN
                 | IB_QP_RQ_PSN
                 | IB_QP_MAX_DEST_RD_ATOMIC
                 | IB_QP_MIN_RNR_TIMER;
-            let to_send =
-                IB_QP_TIMEOUT | IB_QP_RETRY_CNT | IB_QP_RNR_RETRY | IB_QP_MAX_QP_RD_ATOMIC;
-            queue.bring_up(attr, [IB_QP_ACCESS_FLAGS, to_receive, to_send])
+            let rts = IB_QP_TIMEOUT | IB_QP_RETRY_CNT | IB_QP_RNR_RETRY | IB_QP_MAX_QP_RD_ATOMIC;
+            modify_to_rts(queue, attr, [IB_QP_ACCESS_FLAGS, rtr, rts])
         })
     }
 
-    /// Makes a datagram queue on `port` that takes messages with `qkey`.
+    /// Creates a UD queue on `port` that receives messages with `qkey`.
     ///
     /// Fails with `EOPNOTSUPP` on iWARP.
     pub fn datagram(self, port: u32, qkey: u32) -> Result<Queue> {
@@ -166,31 +147,30 @@ impl<'a> QueueBuilder<'a> {
                 qkey,
                 ..pin_init::zeroed()
             };
-            queue.bring_up(attr, [bindings::IB_QP_QKEY, 0, 0])
+            modify_to_rts(queue, attr, [bindings::IB_QP_QKEY, 0, 0])
         })
     }
 
     fn check_depths(&self) -> Result {
         let _guard = self.domain.node().enter()?;
-        // SAFETY: The device is valid inside the domain's gate.
+        // SAFETY: The device is valid while the active reference on the domain is held.
         let limit = unsafe { (*self.domain.adapter.as_raw()).attrs.max_qp_wr };
-        match [self.send_depth, self.recv_depth]
-            .iter()
-            .find(|depth| !(1..=limit).contains(depth))
-        {
-            Some(depth) => Err(log_err!(
-                EINVAL,
-                "a queue's depth is 1 to {limit}, not {depth}"
-            )),
-            None => Ok(()),
+        for depth in [self.send_depth, self.recv_depth] {
+            if !(1..=limit).contains(&depth) {
+                return Err(log_err!(
+                    EINVAL,
+                    "a queue's depth is 1 to {limit}, not {depth}"
+                ));
+            }
         }
+        Ok(())
     }
 
     fn build(
         &self,
         transport: Transport,
         port: u32,
-        bring_up: impl FnOnce(&QueueInner) -> Result,
+        start: impl FnOnce(&QueueInner) -> Result,
     ) -> Result<Queue> {
         self.check_depths()?;
         let domain = self.domain;
@@ -198,22 +178,19 @@ impl<'a> QueueBuilder<'a> {
         if self.integrity && (datagram || MrCaps::of(domain)?.integrity_pages == 0) {
             return Err(log_err!(EOPNOTSUPP, "the queue cannot have integrity MRs"));
         }
-        // mlx5 makes up to four requests of such a registration, and a flush completes each.
-        let sends = self
-            .send_depth
-            .saturating_mul(if self.integrity { 3 } else { 1 });
+        // mlx5 turns an integrity registration into up to four WQEs, and a flush completes each.
+        let cqes_per_wr = if self.integrity { 3 } else { 1 };
+        let sends = self.send_depth.saturating_mul(cqes_per_wr);
         let entries = sends.checked_add(self.recv_depth).ok_or(EINVAL)?;
-        let cq: Handle<CqInner> = match self.cq {
+        let cq = match self.cq {
             Some(cq) => cq.0.clone(),
             None => CqInner::create(&domain.parent, &domain.adapter, entries, Poll::Workqueue)?,
         };
-        let cm = match &transport {
-            Transport::Connected(cm) => Some(cm.clone()),
-            _ => None,
-        };
-        // Another client's closing must not take this queue, nor its callbacks outlive this one.
-        let ours = |node: &Node| node.is_child_of(&domain.parent);
-        if !ours(cq.node()) || !cm.iter().all(|cm| ours(cm.node())) {
+        let cm = transport.cm_id().cloned();
+        // With another client's CQ or ID, closing that client would tear this queue down, and this
+        // client's callbacks could run after it is closed.
+        let on_device = |node: &Node| node.is_child_of(&domain.parent);
+        if !on_device(cq.node()) || cm.as_ref().is_some_and(|cm| !on_device(cm.node())) {
             return Err(log_err!(
                 EINVAL,
                 "a queue's CQ and CM ID must be on its domain's device"
@@ -223,89 +200,53 @@ impl<'a> QueueBuilder<'a> {
             return Err(ENOSPC);
         }
         reclaim::check_mem_available((entries as usize).saturating_mul(ENTRY_BYTES))?;
-        let own = |node| {
-            Ok::<_, Error>(IbalQp {
+        let mut builder = NodeBuilder::under(domain.node()).using(cq.node());
+        if let Some(cm) = &cm {
+            builder = builder.using(cm.node());
+        }
+        let init = |node: Arc<Node>| {
+            let own = IbalQp {
                 transport,
                 cq: cq.arc().clone(),
-                ring: Ring::new(node, self.send_depth, self.recv_depth)?,
+                tracker: WrTracker::new(node.clone(), self.send_depth, self.recv_depth)?,
                 integrity: self.integrity,
-                claimed: ReadOnce::new(0),
+                cq_entries: Atomic::new(0),
                 can_send: ReadOnce::new(false),
-                lost_post: ReadOnce::new(false),
-            })
+                post_failed: ReadOnce::new(false),
+            };
+            Ok(QueueInner::new(node, domain, QpOwner::Ibal(own)))
         };
-        let place = NodeBuilder::under(domain.node()).using(cq.node());
-        let place = cm
-            .iter()
-            .map(|cm| cm.node())
-            .fold(place, NodeBuilder::using);
-        let init = |node: Arc<Node>| {
-            own(node.clone()).and_then(|own| QueueInner::new(node, domain, QpOwner::Ibal(own)))
-        };
-        let queue = place.create(init, |queue| {
+        let queue = builder.create(init, |queue| {
             let own = queue.ibal_qp()?;
-            own.cq.claim(entries)?;
-            own.claimed.set(entries);
-            queue.create_qp(own, port)?;
-            bring_up(queue)
-        });
-        queue.map(Queue)
+            cq.reserve(entries)?;
+            own.cq_entries.store(entries, Relaxed);
+            queue.set_cqs([cq.cq.get(); 2])?;
+            // SAFETY: `create` holds active references on the domain, the CQ and the CM ID, and the
+            // tree releases them after the queue. The new QP is in the domain's PD, and is valid
+            // until `IbalQp::stop` destroys it.
+            unsafe { queue.set_qp(own.create_qp(domain.as_raw_pd(), port)?) }?;
+            start(queue)
+        })?;
+        Ok(Queue(queue))
     }
 }
 
-impl QueueInner {
-    /// Runs inside the gates of the domain, the CQ and the CM ID.
-    fn create_qp(&self, own: &IbalQp, port: u32) -> Result {
-        let (max_send_wr, max_recv_wr) = own.ring.depths();
-        let mut attr = bindings::ib_qp_init_attr {
-            send_cq: own.cq.cq.get(),
-            recv_cq: own.cq.cq.get(),
-            cap: bindings::ib_qp_cap {
-                max_send_wr,
-                max_recv_wr,
-                max_send_sge: 1,
-                max_recv_sge: 1,
-                ..pin_init::zeroed()
-            },
-            sq_sig_type: bindings::IB_SIGNAL_REQ_WR,
-            qp_type: if own.is_datagram() {
-                bindings::IB_QPT_UD
-            } else {
-                bindings::IB_QPT_RC
-            },
-            port_num: port,
-            create_flags: u32::from(own.integrity) * bindings::IB_QP_CREATE_INTEGRITY_EN as u32,
-            ..pin_init::zeroed()
-        };
-        self.set_cqs([attr.send_cq, attr.recv_cq])?;
-        let pd = self.domain.as_raw_pd();
-        let qp = match &own.transport {
-            // SAFETY: The PD and the CQ are valid inside their gates, and outlive the queue.
-            Transport::Connected(cm) => unsafe { cm.create_qp(pd, &mut attr) }?,
-            // SAFETY: As above, and the name outlasts the QP.
-            _ => unsafe { bindings::ib_create_qp_kernel(pd, &mut attr, Label::get()) },
-        };
-        // SAFETY: The QP was just made in the domain's PD, and `IbalQp::stop` destroys it.
-        unsafe { self.set_qp(qp) }
+/// Moves a queue that is being created through INIT and RTR to RTS.
+///
+/// `masks` selects the attributes for each transition, beyond those that every QP type needs.
+fn modify_to_rts(queue: &QueueInner, attr: bindings::ib_qp_attr, masks: [u32; 3]) -> Result {
+    let [init, rtr, rts] = masks;
+    let init = init | bindings::IB_QP_PKEY_INDEX | bindings::IB_QP_PORT;
+    for (qp_state, mask) in [
+        (bindings::IB_QPS_INIT, init),
+        (bindings::IB_QPS_RTR, rtr),
+        (bindings::IB_QPS_RTS, rts | bindings::IB_QP_SQ_PSN),
+    ] {
+        let mut attr = bindings::ib_qp_attr { qp_state, ..attr };
+        let mask = (mask | bindings::IB_QP_STATE) as c_int;
+        // SAFETY: The QP is set, and `create` holds an active reference on the queue.
+        to_result(unsafe { bindings::ib_modify_qp(queue.qp.get(), &mut attr, mask) })?;
     }
-
-    /// Moves a new QP through INIT and RTR to RTS, setting at each step what its mask adds.
-    fn bring_up(&self, attr: bindings::ib_qp_attr, [init, rtr, rts]: [u32; 3]) -> Result {
-        let steps = [
-            (
-                bindings::IB_QPS_INIT,
-                init | bindings::IB_QP_PKEY_INDEX | bindings::IB_QP_PORT,
-            ),
-            (bindings::IB_QPS_RTR, rtr),
-            (bindings::IB_QPS_RTS, rts | bindings::IB_QP_SQ_PSN),
-        ];
-        for (qp_state, mask) in steps {
-            let mut attr = bindings::ib_qp_attr { qp_state, ..attr };
-            let mask = (mask | bindings::IB_QP_STATE) as c_int;
-            // SAFETY: The QP is valid while the queue is being made, and so is `attr`.
-            to_result(unsafe { bindings::ib_modify_qp(self.qp.get(), &mut attr, mask) })?;
-        }
-        self.ibal_qp()?.can_send.set(true);
-        Ok(())
-    }
+    queue.ibal_qp()?.can_send.set(true);
+    Ok(())
 }

@@ -1,19 +1,20 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! How old the messages that a queue has yet to report can be.
+//! A lower bound on the age of the messages that a queue has yet to report.
 //!
-//! A receive completion says which key the peer invalidated, but not when, and it can wait in its
-//! CQ for any time. [`RecvOrder`] keeps a lower bound on that moment, as a [`Timestamp`]. It rises
-//! by what earlier completions showed: a QP executes messages in order, and so completes them.
+//! A receive completion says which rkey the peer invalidated, but not when, and it can wait in its
+//! CQ for any length of time. Since rkeys repeat, it may be about an earlier registration.
+//! [`RecvOrder`] keeps a [`Timestamp`] after which all unreported messages were executed. Earlier
+//! completions raise that bound, because a QP executes and completes messages in order.
 
 use kernel::sync::atomic::{Acquire, Atomic, Full, Relaxed, Release};
 
-/// A reading of a logical clock, which every reading advances. The default precedes them all.
+/// A value of a global logical clock, which each read advances. The default precedes all others.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Timestamp(u64);
 
 impl Timestamp {
-    /// Any context. It writes a shared cache line, so it is not for every I/O.
+    /// Reads the clock. Any context. This writes a shared cache line, so do not call it per I/O.
     pub(crate) fn now() -> Self {
         static CLOCK: Atomic<u64> = Atomic::new(1);
         Self(CLOCK.fetch_add(1, Full))
@@ -22,7 +23,7 @@ impl Timestamp {
 
 /// What is known of the order in which a queue's completions are reported.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Reports {
+pub(crate) enum CompletionOrder {
     Unordered,
     /// Receives are reported in the order in which they completed.
     ReceivesInOrder,
@@ -32,64 +33,66 @@ pub(crate) enum Reports {
 
 /// # Invariants
 ///
-/// - A message that is reported from now on was executed after `horizon`.
-/// - It completed after `drained`.
+/// Every message that is reported from now on was executed after `executed_after`, and completed
+/// after `completed_after`.
 pub(crate) struct RecvOrder {
-    reports: Reports,
-    /// When the queue was made or lent.
+    order: CompletionOrder,
+    /// When the queue was created or lent.
     pub(crate) created: Timestamp,
-    horizon: Atomic<u64>,
-    drained: Atomic<u64>,
+    executed_after: Atomic<u64>,
+    completed_after: Atomic<u64>,
 }
 
 impl RecvOrder {
-    /// For a QP that is yet to be made, on a CQ of ibal's.
-    pub(super) fn of_own_qp() -> Self {
-        let this = Self::of_lent_qp(Reports::AllInOrder);
-        this.horizon.store(this.created.0, Relaxed);
+    /// For a QP that is about to be created on one of ibal's CQs, and so has received nothing.
+    pub(super) fn for_ibal_qp() -> Self {
+        let this = Self::for_ulp_qp(CompletionOrder::AllInOrder);
+        this.executed_after.store(this.created.0, Relaxed);
         this
     }
 
     /// For a QP that may have received messages already.
-    pub(super) fn of_lent_qp(reports: Reports) -> Self {
+    pub(super) fn for_ulp_qp(order: CompletionOrder) -> Self {
         Self {
-            reports,
+            order,
             created: Timestamp::now(),
-            horizon: Atomic::new(0),
-            drained: Atomic::new(0),
+            executed_after: Atomic::new(0),
+            completed_after: Atomic::new(0),
         }
     }
 
+    /// Every message that is reported from now on was executed after this time.
     #[inline]
     pub(crate) fn horizon(&self) -> Timestamp {
-        Timestamp(self.horizon.load(Acquire))
+        Timestamp(self.executed_after.load(Acquire))
     }
 
-    /// This is no horizon yet: a device may have executed one message long before it completed.
+    /// Every message that is reported from now on completed after this time. That does not bound
+    /// when it was executed, which a device may do long before it completes it.
     pub(crate) fn drained(&self) -> Timestamp {
-        Timestamp(self.drained.load(Acquire))
+        Timestamp(self.completed_after.load(Acquire))
     }
 
     /// # Safety
     ///
-    /// A receive has been reported that completed after `time`.
+    /// A receive that completed after `time` must have been reported.
     pub(crate) unsafe fn receive_completed_after(&self, time: Timestamp) {
-        if self.reports != Reports::Unordered {
-            raise(&self.horizon, time);
+        if self.order != CompletionOrder::Unordered {
+            raise(&self.executed_after, time);
         }
     }
 
     /// Whether [`RecvOrder::send_completed_after`] has any effect.
     pub(crate) fn follows_sends(&self) -> bool {
-        self.reports == Reports::AllInOrder
+        self.order == CompletionOrder::AllInOrder
     }
 
     /// # Safety
     ///
-    /// The completion of a send-queue request that was posted after `time` has been handled.
+    /// The completion of a send-queue request that was posted after `time` must have been handled.
     pub(crate) unsafe fn send_completed_after(&self, time: Timestamp) {
         if self.follows_sends() {
-            raise(&self.drained, time);
+            raise(&self.completed_after, time);
         }
     }
 }

@@ -1,0 +1,199 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Work requests that ibal builds, and that a C ULP posts on its own QP.
+//!
+//! - [`UlpWrChain`] writes them to the ULP's array.
+//! - [`BadWrs`] inspects the rest of a chain after `ib_post_send` failed.
+//! - [`ExpectedWc`] recognises the completion of an invalidation.
+//! - [`UlpPoster`] is a callback that posts a chain and waits for it.
+
+use super::{SendWr, UNSIGNALLED};
+use crate::{
+    bindings,
+    sys::{log::log_err, read_once::ReadOnce},
+    verbs::mr::RawMr,
+};
+use core::{marker::PhantomData, mem::MaybeUninit, ptr::null_mut};
+use kernel::prelude::*;
+
+/// A chain of registrations and invalidations that is being written to a ULP's array.
+///
+/// # Invariants
+///
+/// The first `len` elements of `wrs` are initialised.
+pub(crate) struct UlpWrChain<'a> {
+    wrs: &'a mut [MaybeUninit<bindings::ib_reg_wr>],
+    len: usize,
+}
+
+static_assert!(size_of::<bindings::ibal_wr>() == size_of::<bindings::ib_reg_wr>());
+
+impl UlpWrChain<'_> {
+    /// Fails with `EINVAL` if `wrs` is null, and `ENOSPC` if `needed` requests do not fit.
+    ///
+    /// # Safety
+    ///
+    /// `wrs` must be null, or point to `capacity` elements that nothing else accesses while the
+    /// result exists.
+    #[inline]
+    pub(crate) unsafe fn new(
+        wrs: *mut bindings::ibal_wr,
+        capacity: u32,
+        needed: u32,
+    ) -> Result<Self> {
+        if wrs.is_null() {
+            return Err(EINVAL);
+        }
+        if capacity < needed {
+            return Err(log_err!(
+                ENOSPC,
+                "{needed} work requests do not fit in {capacity}"
+            ));
+        }
+        // SAFETY: `wrs` has at least `needed` elements, to which the result has exclusive access.
+        // `ibal_wr` has the size and alignment of `ib_reg_wr`.
+        let wrs = unsafe { core::slice::from_raw_parts_mut(wrs.cast(), needed as usize) };
+        Ok(Self { wrs, len: 0 })
+    }
+
+    /// Appends an unsignalled copy of `request`, which must have no SGE.
+    #[inline]
+    pub(crate) fn push(&mut self, request: &SendWr) {
+        let Some(slot) = self.wrs.get_mut(self.len) else {
+            return;
+        };
+        let next = slot.as_mut_ptr().wrapping_add(1).cast();
+        // SAFETY: All bytes of a `SendWr` are initialised, and any bytes are a valid `ib_reg_wr`.
+        let wr = &mut slot.write(unsafe { request.wr.reg }).wr;
+        wr.next = next;
+        wr.__bindgen_anon_1.wr_cqe = (&raw const UNSIGNALLED).cast_mut();
+        // INVARIANT: The element was just written.
+        self.len += 1;
+    }
+
+    #[inline]
+    fn finish(self, set_last: impl FnOnce(&mut bindings::ib_send_wr)) -> u32 {
+        if let Some(last) = self.wrs.get_mut(self.len.wrapping_sub(1)) {
+            // SAFETY: The element at `len - 1` is initialised.
+            set_last(&mut unsafe { last.assume_init_mut() }.wr);
+        }
+        self.len as u32
+    }
+
+    /// Links the last request to `next`, and returns how many there are.
+    #[inline]
+    pub(crate) fn continue_with(self, next: *mut bindings::ib_send_wr) -> u32 {
+        self.finish(|last| last.next = next)
+    }
+
+    /// Ends the chain with a signalled request that completes to `cqe`, and returns its length.
+    #[inline]
+    pub(crate) fn signal(self, cqe: *mut bindings::ib_cqe) -> u32 {
+        self.finish(|last| {
+            last.next = null_mut();
+            last.send_flags |= bindings::IB_SEND_SIGNALED as c_int;
+            last.__bindgen_anon_1.wr_cqe = cqe;
+        })
+    }
+}
+
+/// Identifies the completion of a ULP's invalidations. The addresses are only compared.
+#[derive(Default)]
+pub(crate) struct ExpectedWc {
+    /// The address of the QP.
+    pub(crate) qp: usize,
+    /// The address of the `ib_cqe`, or 0 if the ULP sets a `wr_id` of its own.
+    pub(crate) cqe: usize,
+}
+
+/// The unposted rest of a chain, from the `bad_wr` of `ib_post_send`.
+///
+/// This is a raw pointer because a `&ib_send_wr` would not cover the enclosing `ib_reg_wr`.
+///
+/// # Invariants
+///
+/// The pointer starts a valid chain, in which each request is embedded in the structure that its
+/// opcode implies.
+#[derive(Clone, Copy)]
+pub(crate) struct BadWrs<'a>(*const bindings::ib_send_wr, PhantomData<&'a ()>);
+
+impl BadWrs<'_> {
+    /// # Safety
+    ///
+    /// `bad_wr` must be null, or start a chain that is valid while the result exists, in which each
+    /// request is embedded in the structure that its opcode implies.
+    pub(crate) unsafe fn new(bad_wr: *const bindings::ib_send_wr) -> Result<Self> {
+        if bad_wr.is_null() {
+            return Err(EINVAL);
+        }
+        Ok(Self(bad_wr, PhantomData))
+    }
+
+    /// The requests that have one of `opcodes`.
+    fn requests(self, opcodes: &[u32]) -> impl Iterator<Item = *const bindings::ib_send_wr> + '_ {
+        core::iter::successors(Some(self.0), |&wr| {
+            // SAFETY: `wr` is a request of the chain, which is valid while `self` exists.
+            Some(unsafe { (*wr).next }.cast_const()).filter(|next| !next.is_null())
+        })
+        // SAFETY: `wr` is a request of the chain, which is valid while `self` exists.
+        .filter(|&wr| opcodes.contains(&unsafe { (*wr).opcode }))
+    }
+
+    /// Whether one of the requests is a local invalidation of `key`.
+    pub(crate) fn invalidates(self, key: u32) -> bool {
+        self.requests(&[bindings::IB_WR_LOCAL_INV])
+            // SAFETY: `wr` is a valid `IB_WR_LOCAL_INV`, which sets this member of `ex`.
+            .any(|wr| unsafe { (*wr).ex.invalidate_rkey } == key)
+    }
+
+    /// Whether one of the requests registers `mr`.
+    pub(crate) fn registers(self, mr: &RawMr) -> bool {
+        self.requests(&[bindings::IB_WR_REG_MR, bindings::IB_WR_REG_MR_INTEGRITY])
+            // SAFETY: A request with one of these opcodes is embedded in a valid `ib_reg_wr`.
+            .any(|wr| mr.is(unsafe { (*wr.cast::<bindings::ib_reg_wr>()).mr }))
+    }
+}
+
+type RunChain = unsafe extern "C" fn(
+    *mut c_void,
+    *mut bindings::ib_send_wr,
+    *mut bindings::ib_send_wr,
+) -> c_int;
+
+/// A C ULP's callback that posts work requests on its lent QP, and waits for them.
+pub(crate) struct UlpPoster {
+    run: RunChain,
+    context: ReadOnce<*mut c_void>,
+}
+
+impl UlpPoster {
+    /// # Safety
+    ///
+    /// Any thread that holds an active reference on the lent queue must be able to call
+    /// `run(context, first, last)`. That call must return only when none of those requests can
+    /// still run, and return 0 only if all succeeded.
+    pub(crate) unsafe fn new(run: RunChain, context: *mut c_void) -> Self {
+        let context = ReadOnce::new(context);
+        Self { run, context }
+    }
+
+    /// # Safety
+    ///
+    /// The caller must hold an active reference on the lent queue, and everything that `chain`
+    /// names must be valid during the call.
+    pub(crate) unsafe fn run(&self, chain: &mut [SendWr]) -> Result {
+        let first = SendWr::link(chain, None);
+        let mut last = first;
+        // SAFETY: `last` is null, or a request of `chain`, which `link` has just linked.
+        while let Some(next) = unsafe { last.as_ref() }.map(|request| request.next) {
+            if next.is_null() {
+                // SAFETY: The caller holds an active reference on the queue, and `first` to `last`
+                // is a valid chain that is borrowed until the callback returns.
+                let errno = unsafe { (self.run)(self.context.get(), first, last) };
+                return if errno == 0 { Ok(()) } else { Err(EIO) };
+            }
+            last = next;
+        }
+        Ok(())
+    }
+}
