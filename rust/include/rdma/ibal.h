@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* ibal, the RDMA access layer for in-kernel protocols: the whole C API. */
+/* ibal, the RDMA access layer for in-kernel protocols: includes the whole C API. */
 
 #ifndef _RDMA_IBAL_H
 #define _RDMA_IBAL_H

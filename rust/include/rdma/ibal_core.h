@@ -11,28 +11,31 @@
 /**
  * DOC: Handles
  *
- * A call that makes or finds an object returns a handle or an ERR_PTR(). The
- * caller owns that handle and gives it up with ibal_put(). When an object has no
- * handle left and no other object needs it, it is torn down in the background.
+ * A call that creates or finds an object returns a handle or an ERR_PTR(). A
+ * handle is a counted reference: the caller owns it, and drops it with
+ * ibal_put(). When an object has no handle left and no other object depends on
+ * it, it is torn down in the background. A parameter that is described as
+ * "borrowed" stays the caller's, who must hold it during the call.
  *
- * An object is also torn down by ibal_destroy(), and with the object above it,
- * its client or its device. Its handles stay valid: calls on them return
- * -ENODEV, and giving things back still works.
+ * An object is also torn down by ibal_destroy(), and with its parent, its
+ * client or its device. Its handles stay valid: calls on them return -ENODEV,
+ * but calls that return resources to it still work.
  *
- * NULL, an ERR_PTR() or a handle of the wrong type gives -EINVAL. In an
- * attribute structure, zero means the default. "Any context" excludes NMI.
+ * Passing NULL, an ERR_PTR() or a handle of the wrong type fails with -EINVAL. In
+ * an attribute structure, zero selects the default. "Any context" excludes NMI.
  */
 
 /**
  * DOC: Callback context
  *
- * Each callback says where it runs. A "callback thread" is a kernel thread of
- * ibal's. "Teardown" is the task that destroys the object or removes its device,
- * or else a thread of ibal's.
+ * The description of each callback says where it runs. A "callback thread" is one
+ * of ibal's kernel threads. A callback that runs "in the teardown" runs in the task
+ * that destroys the object or removes its device, or in one of ibal's threads.
  *
- * In those threads and on ibal's workqueues a callback may sleep, allocate and
- * flush ordinary work, which delays no other connection or client. A client's own
- * threads and workqueue also run when there is no memory; the shared ones may not.
+ * In those threads and on ibal's workqueues a callback may sleep, allocate memory
+ * and flush ordinary work without delaying another connection or client. A client's
+ * own threads and workqueue make progress under memory pressure. The threads that
+ * all clients share do not guarantee that.
  */
 
 struct ibal_client;
@@ -83,43 +86,43 @@ enum ibal_type {
  * @object: a handle, owned or borrowed
  *
  * Context: Any context.
- * Return: @object, now to be put once more, or ERR_PTR(-EINVAL).
+ * Return: @object, which needs one more ibal_put(), or ERR_PTR(-EINVAL).
  */
 void *ibal_get(void *object);
 
 /**
- * ibal_put() - give a handle up
+ * ibal_put() - drop a handle
  * @object: the handle; NULL and an ERR_PTR() are ignored
  *
- * An object that nothing needs any more is torn down in the background.
- * ibal_destroy() waits for that.
+ * If this was the last handle and no other object depends on the object, it is
+ * torn down in the background. To wait for the teardown, call ibal_destroy() first.
  *
  * Context: Any context.
  */
 void ibal_put(void *object);
 
 /**
- * ibal_is_live() - tell whether an object still takes new work
+ * ibal_is_live() - check whether an object still accepts new work
  * @object: a handle, borrowed
  *
  * Context: Any context.
- * Return: false once teardown has begun, and for anything that is no handle.
+ * Return: false once teardown has begun or if @object is not a handle, else true.
  */
 bool ibal_is_live(const void *object);
 
 /**
- * ibal_destroy() - tear an object down, and wait for that
+ * ibal_destroy() - tear an object down synchronously
  * @object: a handle, borrowed: the caller still has to put it
  *
- * Also tears down all that is below the object or uses it, and stops the queues
- * that use its memory. Any number of teardowns may race.
+ * Also tears down its descendants and the objects that use it, and stops the
+ * queues that use its memory. Any number of teardowns may run concurrently.
  *
- * Context: Sleeps, and waits for the callbacks of all that goes and for the CQs of
- * the QPs that stop. So not under a lock that those take, nor between
- * ibal_queue_enter() and ibal_queue_leave().
+ * Context: Sleeps. It waits for the callbacks of every object that is torn down,
+ * and for the CQ handlers of every QP that is stopped. Do not call it under a lock
+ * that those take, or between ibal_queue_enter() and ibal_queue_leave().
  * Return: 0 once the hardware is released; -EDEADLK if it would wait for the
- * caller, and then the teardown goes on in the background; -EINVAL; or -EPERM for a
- * device or an address.
+ * caller, in which case the teardown continues in the background; -EINVAL; or
+ * -EPERM for a device or an address.
  */
 int ibal_destroy(void *object);
 
@@ -127,8 +130,9 @@ int ibal_destroy(void *object);
  * ibal_try_destroy() - tear an object down unless it is in use
  * @object: a handle, borrowed
  *
- * An object is in use while another is below it or uses it, while a pool has
- * entries out, and while somebody has entered a queue.
+ * An object is in use while it has children or another object uses it. A pool is
+ * also in use while entries are taken from it, and a queue between
+ * ibal_queue_enter() and ibal_queue_leave().
  *
  * Context: As for ibal_destroy().
  * Return: As for ibal_destroy(), or -EBUSY. After any error nothing has changed.
@@ -136,31 +140,32 @@ int ibal_destroy(void *object);
 int ibal_try_destroy(void *object);
 
 /**
- * ibal_destroy_async() - start ibal_destroy(), without waiting
+ * ibal_destroy_async() - start tearing an object down, without waiting
  * @object: a handle, borrowed
  *
- * The object refuses new work at once. ibal_when_released() reports the end.
+ * The object refuses new work at once, and is then torn down as by ibal_destroy().
+ * Use ibal_when_released() to learn when that has finished.
  *
- * Context: Any context, the object's own callbacks included.
+ * Context: Any context, including the object's own callbacks.
  * Return: 0, -EINVAL, or -EPERM for a device or an address.
  */
 int ibal_destroy_async(void *object);
 
 /**
- * ibal_when_released() - be told when an object's hardware is released
+ * ibal_when_released() - set a callback for the release of an object's hardware
  * @object: a handle, borrowed
- * @done: called once, whatever ends the object. It runs in the teardown, may
- *	sleep, and returns before the object above is released.
+ * @done: called once, whatever causes the teardown. It runs in the teardown and
+ *	may sleep. The object's parent is not released until it has returned.
  * @context: passed to @done
  *
  * Context: Any context.
  * Return: 0 if @done will be called; otherwise -ENODEV if the hardware is
- * released already, -EALREADY if the object has such a callback, or -EINVAL.
+ * released already, -EALREADY if a callback is set already, or -EINVAL.
  */
 int ibal_when_released(void *object, void (*done)(void *context), void *context);
 
 /**
- * ibal_id() - give an object an ID that ibal_find() knows
+ * ibal_id() - get an object's ID, for ibal_find()
  * @object: a handle, borrowed
  * @id: receives the ID, the same on every call
  *
@@ -180,12 +185,12 @@ int ibal_id(void *object, u64 *id);
  *
  * Context: Any context.
  * Return: A new handle; ERR_PTR(-ENOENT) if @id is stale, is another client's or
- * is not of @type; or ERR_PTR(-EINVAL) if @client is no client.
+ * is not of @type; or ERR_PTR(-EINVAL) if @client is not a client.
  */
 void *ibal_find(struct ibal_client *client, enum ibal_type type, u64 id);
 
 /**
- * enum ibal_event - something that happened to a device
+ * enum ibal_event - an asynchronous event on a device
  * @IBAL_EVENT_PORT_UP: the port can carry traffic
  * @IBAL_EVENT_PORT_DOWN: the port cannot carry traffic
  * @IBAL_EVENT_PORT_CHANGED: its addresses, partition keys or subnet manager changed
@@ -204,14 +209,16 @@ enum ibal_event {
  * struct ibal_client_attr - the attributes of a client
  * @name: required; up to 63 letters, digits, '_', '-', '.' and ':'
  * @context: passed to the callbacks
- * @add: a device has arrived, or was there when the client was opened
- * @remove: a device that @add announced is being removed, or the client closed.
- *	Its objects still work, and what remains is torn down after the return.
- * @event: something happened to a device. It may overlap @add, but not @remove.
+ * @add: called when a device is added, and for each existing device when the
+ *	client is opened
+ * @remove: called for a device that was passed to @add, when it is removed or the
+ *	client is closed. The device's objects still work. Those that remain are
+ *	torn down when this returns.
+ * @event: reports an asynchronous event. It may overlap @add, but not @remove.
  *
- * The callbacks are optional. They may sleep, and make and destroy objects. The
- * handle that they get is borrowed; keep it with ibal_get(). The &struct ib_device
- * is valid until @remove returns.
+ * The callbacks are optional. They may sleep, and create and destroy objects. The
+ * device handle is borrowed; call ibal_get() to keep it. The &struct ib_device is
+ * valid until @remove returns.
  *
  * @add runs in the task that opens the client, and @remove in the task that closes
  * it or removes the device. Either may run in a shared callback thread instead, as
@@ -227,7 +234,7 @@ struct ibal_client_attr {
 
 /**
  * ibal_client_open_for() - ibal_client_open() on behalf of a module
- * @module: holds the code of all callbacks given to the client and its objects
+ * @module: the module that contains every callback of the client and its objects
  * @attr: the attributes, copied
  *
  * Context: Sleeps.
@@ -241,7 +248,7 @@ struct ibal_client *ibal_client_open_for(struct module *module,
  * @attr: the attributes, copied
  *
  * Calls &ibal_client_attr.add for each device before it returns. A client that is
- * still open when its module has run its exit function is closed then.
+ * still open after its module's exit function has returned is closed automatically.
  *
  * Context: Sleeps.
  * Return: A handle, or the ERR_PTR() of -EINVAL, -ENAMETOOLONG or -ENOMEM.
@@ -249,19 +256,19 @@ struct ibal_client *ibal_client_open_for(struct module *module,
 #define ibal_client_open(attr) ibal_client_open_for(THIS_MODULE, attr)
 
 /**
- * ibal_client_close() - release all that a client made, and put its handle
- * @client: the handle, given up; NULL and an ERR_PTR() are ignored
+ * ibal_client_close() - tear down a client's objects, and put its handle
+ * @client: the handle, which this call consumes; NULL and an ERR_PTR() are ignored
  *
  * No callback runs after this returns. Handles to the client's objects must
  * still be put.
  *
- * Context: As for ibal_destroy(). Where that gives -EDEADLK, the closing goes on
- * in the background.
+ * Context: As for ibal_destroy(). Where that would return -EDEADLK, the client is
+ * closed in the background.
  */
 void ibal_client_close(struct ibal_client *client);
 
 /**
- * ibal_device_get() - find a client's view of a device
+ * ibal_device_get() - get a client's handle for an &struct ib_device
  * @client: a handle, borrowed
  * @ib_device: from &rdma_cm_id.device, or from the ULP's own &struct ib_client
  *
@@ -272,7 +279,7 @@ void ibal_client_close(struct ibal_client *client);
 struct ibal_device *ibal_device_get(struct ibal_client *client, struct ib_device *ib_device);
 
 /**
- * ibal_domain_create() - make a domain with a PD of its own
+ * ibal_domain_create() - create a domain with a new PD
  * @device: a handle, borrowed
  *
  * Context: Sleeps.
@@ -281,7 +288,7 @@ struct ibal_device *ibal_device_get(struct ibal_client *client, struct ib_device
 struct ibal_domain *ibal_domain_create(struct ibal_device *device);
 
 /**
- * ibal_domain_shared() - make an alias of the PD that all clients share on a device
+ * ibal_domain_shared() - create an alias of the PD that all clients share on a device
  * @device: a handle, borrowed
  *
  * Any peer of any queue in that PD can use any remote key in it.
@@ -292,13 +299,13 @@ struct ibal_domain *ibal_domain_create(struct ibal_device *device);
 struct ibal_domain *ibal_domain_shared(struct ibal_device *device);
 
 /**
- * ibal_domain_lend() - make a domain on the ULP's own PD
+ * ibal_domain_lend() - create a domain on the ULP's own PD
  * @device: a handle, borrowed
- * @pd: a PD on that device; it stays the ULP's
+ * @pd: a PD on that device, which the ULP still owns
  *
- * The loan has ended when ibal_destroy() on the domain, or the closing of its
- * client, has returned. The ULP may then free @pd at once, whatever handles
- * remain. Merely putting the handle does not wait for that.
+ * ibal uses @pd until ibal_destroy() on the domain, or ibal_client_close(), has
+ * returned. The ULP may then free @pd, even if handles remain. ibal_put() is not
+ * enough, because it does not wait for the teardown.
  *
  * Context: Sleeps.
  * Return: A handle, or the ERR_PTR() of -ENODEV, -ENOMEM or -EINVAL.
@@ -307,11 +314,11 @@ struct ibal_domain *ibal_domain_lend(struct ibal_device *device, struct ib_pd *p
 
 /**
  * enum ibal_queue_flags - the options of a lent queue
- * @IBAL_QUEUE_IN_ORDER: the completions of each of the QP's CQs are handled one
- *	at a time, and ibal_mr_remote_invalidated() is called only from the
- *	handler of the receive that it reports. ibal can then tell a remote
- *	invalidation from a stale one after an MR's key has come round, and
- *	spares the local invalidation.
+ * @IBAL_QUEUE_IN_ORDER: the ULP promises to handle the completions of each of the
+ *	QP's CQs one at a time, and to call ibal_mr_remote_invalidated() only
+ *	from the handler of the receive that it reports. ibal can then tell a
+ *	current remote invalidation from a stale one even after an MR's key has
+ *	wrapped around, and skips the local invalidation.
  */
 enum ibal_queue_flags {
 	IBAL_QUEUE_IN_ORDER = 1 << 0,
@@ -319,16 +326,18 @@ enum ibal_queue_flags {
 
 /**
  * struct ibal_queue_attr - the attributes of a lent queue
- * @qp: required; a QP in the domain's lent PD. It stays the ULP's, and ibal never
- *	posts to it or polls it.
+ * @qp: required; a QP in the domain's lent PD. The ULP still owns it, and
+ *	ibal never posts to it or polls it.
  * @stop: called exactly once, when the queue is torn down or a forced destroy
- *	needs it stopped. When it returns, nothing is queued on @qp and nothing
- *	will be posted to it. It runs in the teardown, or in the caller of
- *	ibal_mr_revoke(). It may sleep, and overlap the stop of other queues.
+ *	needs it stopped. When it returns, @qp must have no outstanding work
+ *	requests, and the ULP must not post to it again. It runs in the
+ *	teardown, or in the caller of ibal_mr_revoke(). It may sleep, and may
+ *	run concurrently with the @stop of other queues.
  *
- *	NULL selects ib_drain_qp(). The QP must then be RC and its CQs from
- *	ib_alloc_cq(), all need a spare slot each way, and every post must be
- *	between ibal_queue_enter() and ibal_queue_leave().
+ *	NULL selects ib_drain_qp(). The QP must then be RC, and its CQs must come
+ *	from ib_alloc_cq(). The QP and the CQs must have room for one more send
+ *	and one more receive. Every post must be between ibal_queue_enter() and
+ *	ibal_queue_leave().
  * @context: passed to @stop
  * @flags: &enum ibal_queue_flags
  */
@@ -340,16 +349,16 @@ struct ibal_queue_attr {
 };
 
 /**
- * ibal_queue_lend() - tell ibal of a QP on which the ULP will use ibal's memory
+ * ibal_queue_lend() - register a QP on which the ULP will use ibal's memory
  * @domain: a handle from ibal_domain_lend(), borrowed
  * @attr: the attributes, copied
  *
- * The loan has ended when ibal_destroy() on the queue or on an object above it
- * has returned. The ULP may then destroy the QP at once, whatever handles remain.
+ * ibal uses the QP until ibal_destroy() on the queue, or on one of its ancestors,
+ * has returned. The ULP may then destroy the QP, even if handles remain.
  *
  * Context: Sleeps.
- * Return: A handle, or the ERR_PTR() of -ENODEV, -ENOMEM or -EINVAL; the QP is
- * then left running.
+ * Return: A handle, or the ERR_PTR() of -ENODEV, -ENOMEM or -EINVAL. On failure
+ * the QP is left running.
  */
 struct ibal_queue *ibal_queue_lend(struct ibal_domain *domain, const struct ibal_queue_attr *attr);
 
@@ -358,7 +367,7 @@ struct ibal_queue *ibal_queue_lend(struct ibal_domain *domain, const struct ibal
  * @queue: a handle, borrowed until ibal_queue_leave()
  *
  * Context: Any context. Calls may nest, and the caller may sleep before leaving.
- * Return: 0, -EINVAL, or -ENODEV if the queue is stopping: then do not post.
+ * Return: 0, -EINVAL, or -ENODEV if the queue is stopping. Post only after 0.
  */
 int ibal_queue_enter(struct ibal_queue *queue);
 
