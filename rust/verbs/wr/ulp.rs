@@ -11,7 +11,6 @@ use super::{SendWr, UNSIGNALLED};
 use crate::{
     bindings,
     sys::{log::log_err, read_once::ReadOnce},
-    verbs::mr::RawMr,
 };
 use core::{marker::PhantomData, mem::MaybeUninit, ptr::null_mut};
 use kernel::prelude::*;
@@ -147,10 +146,10 @@ impl BadWrs<'_> {
     }
 
     /// Whether one of the requests registers `mr`.
-    pub(crate) fn registers(self, mr: &RawMr) -> bool {
+    pub(crate) fn registers(self, mr: *mut bindings::ib_mr) -> bool {
         self.requests(&[bindings::IB_WR_REG_MR, bindings::IB_WR_REG_MR_INTEGRITY])
             // SAFETY: A request with one of these opcodes is embedded in a valid `ib_reg_wr`.
-            .any(|wr| mr.is(unsafe { (*wr.cast::<bindings::ib_reg_wr>()).mr }))
+            .any(|wr| unsafe { (*wr.cast::<bindings::ib_reg_wr>()).mr } == mr)
     }
 }
 
