@@ -29,7 +29,8 @@ pub(crate) use free_list::FreeList;
 pub(crate) use queue::Waiter;
 
 use crate::sys::{
-    client_threads::ClientThreads, shrinker::Shrinker, threads::ThreadPool, work::DelayedWork,
+    shrinker::Shrinker,
+    work::{threads::ThreadPool, ClientThreads, DelayedWork},
 };
 use kernel::{
     alloc::Flags,

@@ -1,12 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! General building blocks that the kernel crate lacks.
+//! Wrappers for kernel facilities that the kernel crate lacks, or has in too slow a form.
+//!
+//! Nothing here knows about RDMA or the object tree. [`read_once`], [`atomic_ptr`], [`cpu`] and
+//! [`flags_lock`] duplicate parts of the kernel crate to avoid calls into C. They are for hot paths
+//! only.
 
 pub(crate) mod active_ref;
 pub(crate) mod address_map;
 pub(crate) mod address_space;
 pub(crate) mod callback;
-pub(crate) mod client_threads;
 pub(crate) mod completion;
 pub(crate) mod context;
 pub(crate) mod cpu;
@@ -29,9 +32,9 @@ pub(crate) mod promise;
 pub(crate) mod random;
 pub(crate) mod reclaim;
 pub(crate) mod shrinker;
-pub(crate) mod threads;
 pub(crate) mod timeout;
 pub(crate) mod trace;
 pub(crate) mod watchdog;
 pub(crate) mod work;
-pub(crate) mod work_slots;
+
+pub(crate) use work::{threads, work_slots};

@@ -1,30 +1,48 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Making an object, and linking it into the tree.
+//! Creating an object: [`NodeBuilder`] collects its dependencies, and links it to them.
+//!
+//! The creator holds an active reference to each dependency throughout. So a teardown of one of
+//! them either finds the new object linked, or waits until its creation has failed and is undone.
 
-use super::{node::Phase, Handle, Kind, Node, Owner, Resource};
-use crate::sys::active_ref::ActiveGuard;
+use super::{Handle, Kind, Node, NodePhase, NodeState, Owner, Resource};
+use crate::sys::{
+    active_ref::{ActiveGuard, ActiveRef},
+    module::ModulePin,
+    read_once::ReadOnce,
+    work::threads::ThreadWorkLink,
+};
 use core::any::TypeId;
-use kernel::{prelude::*, rbtree::RBTreeNode, sync::Arc};
+use kernel::{
+    prelude::*,
+    rbtree::RBTreeNode,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        new_condvar, new_spinlock_irq, Arc, SetOnce,
+    },
+};
 
-/// Bounds every recursion over the tree, and so the stack that it takes.
+/// Bounds every recursion over the tree, and so its stack usage.
 const MAX_DEPTH: u8 = 8;
-const MAX_ABOVE: usize = 5;
+const MAX_DEPENDENCIES: usize = 5;
 
-/// Where a new object goes.
+static LAST_ID: Atomic<u64> = Atomic::new(0);
+
+/// The owner and the dependencies of an object that is yet to be created.
 pub(crate) struct NodeBuilder<'a> {
     owner: Arc<Owner>,
-    above: [Option<&'a Arc<Node>>; MAX_ABOVE],
-    crowded: bool,
+    dependencies: [Option<&'a Arc<Node>>; MAX_DEPENDENCIES],
+    /// There were too many dependencies, so [`NodeBuilder::create`] fails.
+    overflow: bool,
 }
 
 impl<'a> NodeBuilder<'a> {
-    /// The top of a new tree.
+    /// The root of a new tree.
     pub(crate) fn root(owner: Arc<Owner>) -> Self {
         Self {
             owner,
-            above: [None; MAX_ABOVE],
-            crowded: false,
+            dependencies: [None; MAX_DEPENDENCIES],
+            overflow: false,
         }
     }
 
@@ -37,21 +55,21 @@ impl<'a> NodeBuilder<'a> {
         Self { owner, ..self }
     }
 
-    /// The object also holds `other`, and goes before it, as with its parent.
+    /// Adds a dependency on `other`, which is then torn down after the object, like its parent.
     pub(crate) fn using(mut self, other: &'a Arc<Node>) -> Self {
-        let mut slots = self.above.iter_mut();
+        let mut slots = self.dependencies.iter_mut();
         match slots.find(|slot| slot.is_none_or(|node| Arc::ptr_eq(node, other))) {
             Some(slot) => *slot = Some(other),
-            None => self.crowded = true,
+            None => self.overflow = true,
         }
         self
     }
 
-    /// Allocates the object with `init`, makes its hardware with `start`, and links it.
+    /// Initialises the resource with `init`, allocates its hardware with `start`, and links it.
     ///
-    /// Both run inside the gates of the object and of those above it. If anything fails after
-    /// `init`, the object is stopped and released before this returns. Fails with `ENODEV` if an
-    /// object above is going away.
+    /// `start` also runs with an active reference to the new object. If anything fails after
+    /// `init`, the object is stopped and released before this returns. Fails with `ENODEV` if a
+    /// dependency is being torn down, and with `EMLINK` if there are too many or they are too deep.
     pub(crate) fn create<T: Resource, I: PinInit<T, Error>>(
         self,
         init: impl FnOnce(Arc<Node>) -> I,
@@ -59,64 +77,90 @@ impl<'a> NodeBuilder<'a> {
     ) -> Result<Handle<T>> {
         let _guards = self.enter()?;
         let node = self.new_node(T::kind(), TypeId::of::<T>())?;
-        let resource = Arc::pin_init(init(node.clone()), GFP_KERNEL).inspect_err(|_| {
-            node.above.iter().for_each(|above| above.drop_hold());
-        })?;
-        node.adopt(resource.clone());
-        let handle = Handle::adopt(resource);
+        let resource = Arc::pin_init(init(node.clone()), GFP_KERNEL)
+            .inspect_err(|_| node.dependencies.iter().for_each(Node::put))?;
+        node.set_resource(resource.clone());
+        let handle = Handle::new(resource);
         let started = node.enter().and_then(|_guard| {
-            if let Some(above) = node.above.iter().find(|above| above.is_polled()) {
-                node.share_pollers(above)?;
+            if let Some(polled) = node.dependencies.iter().find(|node| node.is_polled()) {
+                node.share_pollers(polled)?;
             }
             start(handle.arc())?;
-            node.link()
+            link(&node)
         });
         started.inspect_err(|_| node.destroy())?;
         Ok(handle)
     }
 
-    fn enter(&self) -> Result<[Option<ActiveGuard<'a>>; MAX_ABOVE]> {
-        let mut guards = [const { None }; MAX_ABOVE];
-        for (guard, node) in guards.iter_mut().zip(self.above.into_iter().flatten()) {
+    fn nodes(&self) -> impl Iterator<Item = &'a Arc<Node>> {
+        self.dependencies.into_iter().flatten()
+    }
+
+    fn enter(&self) -> Result<[Option<ActiveGuard<'a>>; MAX_DEPENDENCIES]> {
+        let mut guards = [const { None }; MAX_DEPENDENCIES];
+        for (guard, node) in guards.iter_mut().zip(self.nodes()) {
             *guard = Some(node.enter()?);
         }
         Ok(guards)
     }
 
-    /// Makes the node, with a hold on each node above.
+    /// Allocates a live node that has one reference, and takes its references to its dependencies.
     fn new_node(self, kind: Kind, type_id: TypeId) -> Result<Arc<Node>> {
-        let wanted = self.above.into_iter().flatten();
-        let depth = wanted.clone().map(|node| node.depth + 1).max().unwrap_or(0);
-        if self.crowded || depth > MAX_DEPTH {
+        let depth = self.nodes().map(|node| node.depth + 1).max().unwrap_or(0);
+        if self.overflow || depth > MAX_DEPTH {
             return Err(EMLINK);
         }
-        let mut above = KVec::with_capacity(wanted.clone().count(), GFP_KERNEL)?;
-        for node in wanted {
-            above.push(node.clone(), GFP_KERNEL)?;
+        let mut dependencies = KVec::with_capacity(self.nodes().count(), GFP_KERNEL)?;
+        for node in self.nodes() {
+            dependencies.push(node.clone(), GFP_KERNEL)?;
         }
-        let node = Node::new(kind, type_id, self.owner, above, depth)?;
-        let held = node.above.iter().take_while(|node| node.try_hold()).count();
-        if held < node.above.len() {
-            node.above
-                .iter()
-                .take(held)
-                .for_each(|node| node.drop_hold());
-            return Err(ENODEV);
+        let state = NodeState {
+            module_pin: self.owner.module().map(|_| ModulePin::new()),
+            ..NodeState::default()
+        };
+        let node = pin_init!(Node {
+            tag: kind.tag,
+            live: ReadOnce::new(true),
+            resource_ptr: ReadOnce::new(core::ptr::null_mut()),
+            dyn_resource_ptr: SetOnce::new(),
+            depth,
+            // A 64-bit counter does not wrap in practice.
+            id: LAST_ID.fetch_add(1, Relaxed).wrapping_add(1),
+            name: kind.name,
+            type_id,
+            owner: self.owner,
+            dependencies,
+            refs: Atomic::new(1),
+            active <- ActiveRef::new(),
+            pollers: [ReadOnce::new(0), ReadOnce::new(0)],
+            polled_queue: Atomic::new(0),
+            entered_by: ReadOnce::new(0),
+            state <- new_spinlock_irq!(state, "ibal::Node"),
+            step_done <- new_condvar!(),
+            teardown_link: ThreadWorkLink::new(),
+            stop_requested: Atomic::new(false),
+            independent: kind.independent,
+        });
+        let node = Arc::pin_init(node, GFP_KERNEL)?;
+        for (index, dependency) in node.dependencies.iter().enumerate() {
+            if !dependency.try_get() {
+                node.dependencies.iter().take(index).for_each(Node::put);
+                return Err(ENODEV);
+            }
         }
         Ok(node)
     }
 }
 
-impl Node {
-    fn link(self: &Arc<Self>) -> Result {
-        for above in &self.above {
-            let link = RBTreeNode::new(self.id, self.clone(), GFP_KERNEL)?;
-            let mut state = above.state.lock();
-            if state.phase != Phase::Live {
-                return Err(ENODEV);
-            }
-            state.below.insert(link);
+/// Adds `node` to the dependents of each of its dependencies.
+fn link(node: &Arc<Node>) -> Result {
+    for dependency in &node.dependencies {
+        let link = RBTreeNode::new(node.id, node.clone(), GFP_KERNEL)?;
+        let mut state = dependency.state.lock();
+        if state.phase != NodePhase::Live {
+            return Err(ENODEV);
         }
-        Ok(())
+        state.dependents.insert(link);
     }
+    Ok(())
 }

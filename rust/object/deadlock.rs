@@ -1,167 +1,160 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Deadlock detection: a call that would wait for its own caller gets `EDEADLK`.
+//! Deadlock detection: a call that would wait for its own caller fails with `EDEADLK`.
 //!
-//! Each client has a wait-for graph. A task adds a [`Frame`] to it while it runs a callback or a
-//! step of a teardown, and while it waits for an object. Whoever waits for an object waits for the
-//! callbacks and steps at or below it, whichever task runs those. So a cycle is also found if it
-//! leads through other tasks.
+//! Each client has a [`WaitGraph`]. A task adds a [`TaskRecord`] to it while it runs a callback
+//! ([`Node::callback`]) or a teardown step, and while it waits for an object
+//! ([`Node::destroy_checked`], [`Node::stop_checked`]). Waiting for an object means waiting for
+//! every callback and step in its subtree, so a cycle is found even if it runs through other tasks.
 //!
-//! Completion handlers are hot, and a C ULP's are not called by ibal at all. They add no frame, and
-//! are known by the work item that polls their CQ.
+//! Two kinds of caller have no record:
+//!
+//! - Completion handlers, which are on the hot path, and for a C ULP are not called by ibal at all.
+//!   They are recognised by their *poller*, the work item that polls the CQ: see
+//!   [`Node::set_pollers`].
+//! - A C ULP that holds an active reference between two calls: see [`Node::set_entered`].
 //!
 //! The graph's mutex is taken before a node's lock, and nothing is allocated under it.
 
-use super::{node::Phase, Node};
+use super::{Node, NodePhase};
 use crate::sys::{context, log::log_err, read_once::ReadOnce};
 use core::{cell::Cell, iter::successors, ptr::NonNull};
 use kernel::{
     prelude::*,
     rbtree::{RBTree, RBTreeNodeReservation},
-    sync::{
-        atomic::{Atomic, Relaxed},
-        new_condvar, new_mutex, Arc, CondVar, Mutex,
-    },
+    sync::{atomic::Relaxed, new_condvar, new_mutex, Arc, CondVar, Mutex},
 };
 
+/// The direction of an edge between a task and an object.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Role {
     /// The object's teardown waits for the task.
     Callback,
-    /// The task waits for the object, and all below it.
+    /// The task waits for the object's subtree.
     Wait,
     /// Both: the task stops or releases the object.
     Step,
 }
 
-/// What one task is doing with one object. It lives on that task's stack.
-struct Frame {
+/// One edge of the graph. It lives on the task's stack, in [`Node::with_role`].
+pub(super) struct TaskRecord {
     role: Role,
     node: NonNull<Node>,
     task: usize,
-    /// The work item that the task runs, or 0.
+    /// The work item that the task is running, or 0.
     work: usize,
-    older: Cell<Option<NonNull<Frame>>>,
-    /// During a search: the frame cannot end before the searching task goes on.
+    older: Cell<Option<NonNull<TaskRecord>>>,
+    /// Scratch for [`WaitGraphState::has_cycle`]: the record waits, transitively, for the caller.
     blocked: Cell<bool>,
 }
 
-/// The work item that polls a CQ, the ID of a queue on it, and that of the queue or of a user of it.
+impl TaskRecord {
+    fn node(&self) -> &Node {
+        // SAFETY: `Node::with_role` borrows the node for longer than the record exists.
+        unsafe { self.node.as_ref() }
+    }
+
+    fn waits_for(&self, node: &Node) -> bool {
+        self.role != Role::Callback && node.is_in_subtree_of(self.node())
+    }
+}
+
+/// A poller, the ID of a queue on its CQ, and the ID of that queue or of an object that uses it.
 type PolledKey = (usize, u64, u64);
 
 /// # Invariants
 ///
-/// The frames that `newest` leads to, and their nodes, are valid. Their cells are used only under
-/// the lock around this.
-struct Frames {
-    newest: Cell<Option<NonNull<Frame>>>,
-    /// The objects that depend on a CQ.
+/// The records on the list at `newest`, and their nodes, are valid. Their cells are accessed only
+/// under the graph's mutex.
+#[derive(Default)]
+struct WaitGraphState {
+    newest: Cell<Option<NonNull<TaskRecord>>>,
+    /// The objects whose teardown waits for a poller.
     polled: RBTree<PolledKey, Arc<Node>>,
 }
 
-// SAFETY: By the invariant, the lock hands the frames from one task to the next.
-unsafe impl Send for Frames {}
+// SAFETY: The records are accessed only under the graph's mutex, and their nodes are `Sync`.
+unsafe impl Send for WaitGraphState {}
 
+/// The wait-for graph of one client.
 #[pin_data]
 pub(super) struct WaitGraph {
     #[pin]
-    frames: Mutex<Frames>,
+    state: Mutex<WaitGraphState>,
+    /// Signalled when a record is added or removed.
     #[pin]
     changed: CondVar,
 }
 
-/// What a node knows of the callers that have no frame.
-pub(super) struct Unframed {
-    /// The work items that poll the CQs which it depends on, until it is released; or 0.
-    pollers: [ReadOnce<usize>; 2],
-    /// The ID of the queue whose CQs those are.
-    queue: Atomic<u64>,
-    /// The task that entered the gate last, unless somebody has left since; or 0.
-    entered_by: ReadOnce<usize>,
-}
-
 impl WaitGraph {
     pub(super) fn new() -> impl PinInit<Self> {
-        let frames = Frames {
-            newest: Cell::new(None),
-            polled: RBTree::new(),
-        };
         pin_init!(Self {
-            frames <- new_mutex!(frames, "ibal::WaitGraph"),
+            state <- new_mutex!(WaitGraphState::default(), "ibal::WaitGraph"),
             changed <- new_condvar!(),
         })
     }
 }
 
-impl Unframed {
-    pub(super) const fn new() -> Self {
-        Self {
-            pollers: [ReadOnce::new(0), ReadOnce::new(0)],
-            queue: Atomic::new(0),
-            entered_by: ReadOnce::new(0),
-        }
-    }
-}
-
-impl Frames {
-    /// `first` is a link of this list.
-    fn starting_at(&self, first: Option<NonNull<Frame>>) -> impl Iterator<Item = &Frame> {
-        // SAFETY: By the invariant, and `&self` shows that the lock is held.
-        let follow = |link: Option<NonNull<Frame>>| link.map(|frame| unsafe { frame.as_ref() });
-        successors(follow(first), move |frame| follow(frame.older.get()))
+impl WaitGraphState {
+    /// The records from `first`, which is on the list, to the oldest.
+    fn iter_from(&self, first: Option<NonNull<TaskRecord>>) -> impl Iterator<Item = &TaskRecord> {
+        // SAFETY: A record on the list is valid until it is removed under the mutex, which is held
+        // while `self` is borrowed.
+        let follow = |link: Option<NonNull<TaskRecord>>| link.map(|ptr| unsafe { ptr.as_ref() });
+        successors(follow(first), move |record| follow(record.older.get()))
     }
 
-    fn all(&self) -> impl Iterator<Item = &Frame> {
-        self.starting_at(self.newest.get())
+    fn iter(&self) -> impl Iterator<Item = &TaskRecord> {
+        self.iter_from(self.newest.get())
     }
 
-    /// `frame`, and those that it is nested in.
-    fn stack_of<'a>(&'a self, frame: &'a Frame) -> impl Iterator<Item = &'a Frame> {
-        self.starting_at(Some(frame.into()))
-            .filter(|outer| outer.task == frame.task)
+    /// `record`, and the records of the same task that it is nested in.
+    fn stack_of<'a>(&'a self, record: &'a TaskRecord) -> impl Iterator<Item = &'a TaskRecord> {
+        self.iter_from(Some(record.into()))
+            .filter(|outer| outer.task == record.task)
     }
 
-    fn remove(&self, frame: &Frame) {
-        let newer = self
-            .all()
-            .find(|newer| newer.older.get() == Some(frame.into()));
-        newer
-            .map_or(&self.newest, |newer| &newer.older)
-            .set(frame.older.get());
+    fn remove(&self, record: &TaskRecord) {
+        let mut links = self.iter().map(|newer| &newer.older);
+        let link = links.find(|link| link.get() == Some(record.into()));
+        link.unwrap_or(&self.newest).set(record.older.get());
     }
 
-    fn key_from(&self, least: PolledKey) -> Option<PolledKey> {
-        Some(*self.polled.cursor_lower_bound(&least)?.current().0)
+    fn lower_bound(&self, key: PolledKey) -> Option<PolledKey> {
+        Some(*self.polled.cursor_lower_bound(&key)?.current().0)
     }
 
-    /// Whether `test` holds for an object that cannot be torn down before `frame` ends.
-    fn holds(&self, frame: &Frame, test: &dyn Fn(&Node) -> bool) -> bool {
-        let next = |&(work, queue, id): &PolledKey| self.key_from((work, queue, id + 1));
-        (frame.role != Role::Wait && test(frame.node()))
-            || successors(self.key_from((frame.work, 0, 0)), next)
-                .take_while(|key| key.0 == frame.work)
-                .any(|key| self.polled.get(&key).is_some_and(|node| test(node)))
+    /// Whether `record` blocks the teardown of an object that `matches`: by its role, or because
+    /// its task is a poller.
+    fn blocks(&self, record: &TaskRecord, matches: &dyn Fn(&Node) -> bool) -> bool {
+        let next = |&(work, queue, id): &PolledKey| self.lower_bound((work, queue, id + 1));
+        (record.role != Role::Wait && matches(record.node()))
+            || successors(self.lower_bound((record.work, 0, 0)), next)
+                .take_while(|key| key.0 == record.work)
+                .any(|key| self.polled.get(&key).is_some_and(|node| matches(node)))
     }
 
-    /// The same, for `frame` or one that it is nested in.
-    fn holds_around(&self, frame: &Frame, test: &dyn Fn(&Node) -> bool) -> bool {
-        self.stack_of(frame).any(|frame| self.holds(frame, test))
+    /// Like [`Self::blocks`], for `record` or any record that it is nested in.
+    fn stack_blocks(&self, record: &TaskRecord, matches: &dyn Fn(&Node) -> bool) -> bool {
+        self.stack_of(record).any(|rec| self.blocks(rec, matches))
     }
 
-    /// Whether `wait`, the caller's innermost frame, would never end.
-    fn is_in_cycle(&self, wait: &Frame) -> bool {
-        self.all().for_each(|frame| frame.blocked.set(false));
-        let blocked = || self.all().filter(|frame| frame.blocked.get());
+    /// Whether `wait`, the caller's innermost record, is part of a cycle.
+    ///
+    /// Marks the caller's records as blocked, and then those of each task that waits for a blocked
+    /// record, until `wait` is found to wait for one too or there are no more.
+    fn has_cycle(&self, wait: &TaskRecord) -> bool {
+        self.iter().for_each(|rec| rec.blocked.set(false));
+        let blocked = || self.iter().filter(|rec| rec.blocked.get());
         let mut found = Some(wait);
-        while let Some(frame) = found {
-            self.stack_of(frame)
-                .for_each(|frame| frame.blocked.set(true));
-            if blocked().any(|held| self.holds(held, &|node| wait.waits_for(node))) {
+        while let Some(record) = found {
+            self.stack_of(record).for_each(|rec| rec.blocked.set(true));
+            if blocked().any(|blocker| self.blocks(blocker, &|node| wait.waits_for(node))) {
                 return true;
             }
-            found = blocked().find_map(|held| {
-                self.all().find(|frame| {
-                    !frame.blocked.get() && self.holds(held, &|node| frame.waits_for(node))
+            found = blocked().find_map(|blocker| {
+                self.iter().find(|rec| {
+                    !rec.blocked.get() && self.blocks(blocker, &|node| rec.waits_for(node))
                 })
             });
         }
@@ -169,22 +162,11 @@ impl Frames {
     }
 }
 
-impl Frame {
-    fn node(&self) -> &Node {
-        // SAFETY: `Node::framed` borrows the node for longer than the frame exists.
-        unsafe { self.node.as_ref() }
-    }
-
-    fn waits_for(&self, node: &Node) -> bool {
-        self.role != Role::Callback && node.is_at_or_below(self.node())
-    }
-}
-
 impl Node {
-    /// Runs `body` with a frame in the client's graph. Sleeps.
-    fn framed<T>(&self, role: Role, body: impl FnOnce(&Frame) -> T) -> T {
-        let graph = &self.owner.waits;
-        let frame = Frame {
+    /// Runs `body` with a record of the current task in the client's graph. Sleeps.
+    pub(super) fn with_role<T>(&self, role: Role, body: impl FnOnce(&TaskRecord) -> T) -> T {
+        let graph = &self.owner.wait_graph;
+        let record = TaskRecord {
             role,
             node: self.into(),
             task: context::task(),
@@ -192,82 +174,70 @@ impl Node {
             older: Cell::new(None),
             blocked: Cell::new(false),
         };
-        // INVARIANT: The frame stays in place until it is removed below; nothing unwinds.
-        let frames = graph.frames.lock();
-        frame
-            .older
-            .set(frames.newest.replace(Some((&frame).into())));
-        drop(frames);
+        let state = graph.state.lock();
+        record.older.set(state.newest.get());
+        // INVARIANT: The record stays in place until it is removed below; nothing unwinds.
+        state.newest.set(Some((&record).into()));
+        drop(state);
         graph.changed.notify_all();
-        let outcome = body(&frame);
-        graph.frames.lock().remove(&frame);
+        let result = body(&record);
+        graph.state.lock().remove(&record);
         graph.changed.notify_all();
-        outcome
+        result
     }
 
-    /// Runs `body`, which does to the object what `role` says. Sleeps.
-    pub(super) fn in_role<T>(&self, role: Role, body: impl FnOnce() -> T) -> T {
-        self.framed(role, |_| body())
-    }
-
-    /// Runs `body`, which calls a ULP, and which the object's teardown waits for. Sleeps.
+    /// Runs `body`, a ULP callback that the object's teardown waits for. Sleeps.
     pub(crate) fn callback<T>(&self, body: impl FnOnce() -> T) -> T {
-        self.in_role(Role::Callback, body)
+        self.with_role(Role::Callback, |_| body())
     }
 
-    /// Runs `body`, which waits for callbacks or completions at or below the object. Sleeps.
+    /// Runs `body`, which waits for callbacks or completions in the object's subtree. Sleeps.
     ///
-    /// Fails with `EDEADLK` instead if those wait for the caller, or if that is an interrupt.
-    pub(crate) fn wait_for<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.checked_wait(|_, _| body())
-    }
-
-    /// `body` also learns whether the caller keeps a queue from stopping.
-    fn checked_wait<T>(&self, body: impl FnOnce(&Frame, bool) -> Result<T>) -> Result<T> {
+    /// Fails with `EDEADLK` instead if those wait for the caller, or in an interrupt. `body` is
+    /// told whether the caller blocks the teardown of any object that depends on a CQ.
+    pub(super) fn wait_checked(&self, body: impl FnOnce(&TaskRecord, bool) -> Result) -> Result {
         context::may_wait()?;
-        self.framed(Role::Wait, |wait| {
-            let frames = self.owner.waits.frames.lock();
-            let holds_any = frames.holds_around(wait, &|_| true);
-            if holds_any && frames.is_in_cycle(wait) {
+        self.with_role(Role::Wait, |wait| {
+            let state = self.owner.wait_graph.state.lock();
+            if state.stack_blocks(wait, &|_| true) && state.has_cycle(wait) {
                 return Err(self.deadlock());
             }
-            let holds_queue = frames.holds_around(wait, &Node::is_polled);
-            drop(frames);
-            body(wait, holds_queue)
+            let blocks_queue = state.stack_blocks(wait, &Node::is_polled);
+            drop(state);
+            body(wait, blocks_queue)
         })
     }
 
-    /// [`Node::destroy`] for a ULP. After `EDEADLK` the teardown goes on in the background.
+    /// [`Node::destroy`] on behalf of a ULP. After `EDEADLK` the teardown continues asynchronously.
     pub(crate) fn destroy_checked(self: &Arc<Self>) -> Result {
-        let destroy = |wait: &Frame, holds_queue: bool| {
+        let result = self.wait_checked(|wait, blocks_queue| {
             self.check_not_entered()?;
-            if !holds_queue {
+            if !blocks_queue {
                 self.destroy();
                 return Ok(());
             }
-            // A teardown also stops the queues that use its memory, and finds those only on its
-            // way. So another task runs it, and this one can still give up.
+            // A teardown also stops the queues that use its memory, which are not known in advance.
+            // So run it on another thread, and give up if a cycle appears.
             self.destroy_async();
-            let graph = &self.owner.waits;
-            let mut frames = graph.frames.lock();
-            while self.state.lock().phase != Phase::Dead {
-                if frames.is_in_cycle(wait) {
+            let graph = &self.owner.wait_graph;
+            let mut state = graph.state.lock();
+            while self.state.lock().phase != NodePhase::Dead {
+                if state.has_cycle(wait) {
                     return Err(self.deadlock());
                 }
-                graph.changed.wait(&mut frames);
+                graph.changed.wait(&mut state);
             }
             Ok(())
-        };
-        self.checked_wait(destroy)
-            .inspect_err(|_| self.destroy_async())
+        });
+        result.inspect_err(|_| self.destroy_async())
     }
 
-    /// [`Node::stop`] for a ULP. After `EDEADLK` nothing has changed.
+    /// [`Node::stop`] on behalf of a ULP. After `EDEADLK` nothing has changed.
     pub(crate) fn stop_checked(&self) -> Result {
         if self.has_stopped() {
             return Ok(());
         }
-        self.wait_for(|| {
+        self.wait_checked(|_, _| {
             self.check_not_entered()?;
             self.stop();
             Ok(())
@@ -283,95 +253,93 @@ impl Node {
         )
     }
 
-    fn is_at_or_below(&self, other: &Node) -> bool {
-        self.id == other.id || self.above.iter().any(|above| above.is_at_or_below(other))
+    fn is_in_subtree_of(&self, root: &Node) -> bool {
+        let mut dependencies = self.dependencies.iter();
+        self.id == root.id || dependencies.any(|node| node.is_in_subtree_of(root))
     }
 
     /// Fails with `EDEADLK` in an interrupt, or in a handler of a CQ that the object depends on.
     pub(crate) fn may_wait(&self) -> Result {
         context::may_wait()?;
         let is_caller = |&work: &usize| work != 0 && work == context::work();
-        match self.pollers().iter().any(is_caller) {
-            true => Err(self.deadlock()),
-            false => Ok(()),
+        if self.pollers().iter().any(is_caller) {
+            return Err(self.deadlock());
         }
+        Ok(())
     }
 
-    /// Names the work items that poll a new queue's CQs; 0 is none. Sleeps.
+    /// Records the work items that poll a new queue's CQs; 0 stands for none. Sleeps.
     pub(crate) fn set_pollers(self: &Arc<Self>, works: [usize; 2]) -> Result {
-        self.unframed.queue.store(self.id, Relaxed);
-        self.add_pollers(|| works)
+        self.add_pollers(self.id, || works)
     }
 
-    /// Has a new object depend on the CQs that `other` does, until their queue is released. Sleeps.
+    /// Makes a new object depend on the same CQs as `other`, until their queue is released. Sleeps.
     pub(crate) fn share_pollers(self: &Arc<Self>, other: &Node) -> Result {
-        let queue = other.unframed.queue.load(Relaxed);
-        self.unframed.queue.store(queue, Relaxed);
-        self.add_pollers(|| other.pollers())
+        self.add_pollers(other.polled_queue.load(Relaxed), || other.pollers())
     }
 
-    /// `works` is asked under the lock, which orders this against [`Node::clear_pollers`].
-    fn add_pollers(self: &Arc<Self>, works: impl Fn() -> [usize; 2]) -> Result {
+    /// `works` is called under the mutex, which orders it against [`Node::clear_pollers`].
+    fn add_pollers(self: &Arc<Self>, queue: u64, works: impl Fn() -> [usize; 2]) -> Result {
+        self.polled_queue.store(queue, Relaxed);
         let reserve = || RBTreeNodeReservation::new(GFP_KERNEL);
         let entries = [reserve()?, reserve()?];
-        let queue = self.unframed.queue.load(Relaxed);
-        let mut frames = self.owner.waits.frames.lock();
-        for ((poller, work), entry) in self.unframed.pollers.iter().zip(works()).zip(entries) {
+        let mut state = self.owner.wait_graph.state.lock();
+        for ((poller, work), entry) in self.pollers.iter().zip(works()).zip(entries) {
             poller.set(work);
             if work != 0 {
                 let key = (work, queue, self.id);
-                frames.polled.insert(entry.into_node(key, self.clone()));
+                state.polled.insert(entry.into_node(key, self.clone()));
             }
         }
         Ok(())
     }
 
-    /// Called once the object is released. After a queue's release its CQs may be freed, and their
-    /// addresses used again, so the objects that share its pollers lose them too.
+    /// Called when the object is released. A released queue's CQs may be freed and their addresses
+    /// reused, so for a queue this also clears the objects that share its pollers.
     pub(super) fn clear_pollers(&self) {
         if !self.is_polled() {
             return;
         }
-        let queue = self.unframed.queue.load(Relaxed);
-        let mut frames = self.owner.waits.frames.lock();
+        let queue = self.polled_queue.load(Relaxed);
+        let mut state = self.owner.wait_graph.state.lock();
         for work in self.pollers() {
-            // Those that share them are younger than the queue.
-            while let Some(key) = frames.key_from((work, queue, self.id)) {
+            // The objects that share a queue's pollers have higher IDs than the queue.
+            while let Some(key) = state.lower_bound((work, queue, self.id)) {
                 if (key.0, key.1) != (work, queue) || (queue != self.id && key.2 != self.id) {
                     break;
                 }
-                if let Some(node) = frames.polled.remove(&key) {
-                    node.unframed.pollers.iter().for_each(|work| work.set(0));
+                if let Some(node) = state.polled.remove(&key) {
+                    node.pollers.iter().for_each(|poller| poller.set(0));
                 }
             }
         }
     }
 
     fn pollers(&self) -> [usize; 2] {
-        self.unframed.pollers.each_ref().map(ReadOnce::get)
+        self.pollers.each_ref().map(ReadOnce::get)
     }
 
-    /// Whether the object depends on a CQ.
+    /// Whether the object depends on a CQ that a work item polls.
     pub(crate) fn is_polled(&self) -> bool {
-        self.unframed.pollers.iter().any(|work| work.get() != 0)
+        self.pollers.iter().any(|poller| poller.get() != 0)
     }
 
-    /// Notes that the caller stays inside the gate when it returns to a ULP, or has left it.
+    /// Records that the current task returns to a ULP with an active reference, or has dropped it.
     #[inline]
-    pub(crate) fn set_entered(&self, inside: bool) {
-        let task = if inside { context::task() } else { 0 };
-        self.unframed.entered_by.set(task);
+    pub(crate) fn set_entered(&self, entered: bool) {
+        let task = if entered { context::task() } else { 0 };
+        self.entered_by.set(task);
     }
 
+    /// Fails with `EDEADLK` if `entered_by` of an object in the subtree is the current task.
     fn check_not_entered(&self) -> Result {
-        match self.is_entered_by(context::task()) {
-            true => Err(self.deadlock()),
-            false => Ok(()),
+        if self.is_entered_by(context::task()) {
+            return Err(self.deadlock());
         }
+        Ok(())
     }
 
     fn is_entered_by(&self, task: usize) -> bool {
-        self.unframed.entered_by.get() == task
-            || self.dependents().any(|node| node.is_entered_by(task))
+        self.entered_by.get() == task || self.dependents().any(|node| node.is_entered_by(task))
     }
 }

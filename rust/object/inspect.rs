@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The tree as text: for debugfs, and for the log when a teardown is stuck.
+//! The tree as text: the debugfs files [`Objects`] and [`Stats`], and [`log_stuck`] for the log.
 
-use super::{node::Phase, Node};
-use crate::sys::debugfs::{Item, Report};
+use super::{Node, NodePhase};
+use crate::sys::debugfs::{SeqItem, SeqShow};
 use core::iter::successors;
 use kernel::{
     fmt,
@@ -12,34 +12,29 @@ use kernel::{
 };
 
 /// Keeps a stuck teardown of a large tree from flooding the log.
-const MAX_CULPRITS: usize = 16;
+const MAX_BLOCKERS: usize = 16;
 
 impl fmt::Display for Node {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_fmt(fmt!(
-            "{} id={} owner={}",
-            self.name,
-            self.id,
-            self.owner.name()
-        ))
+        let owner = self.owner.name();
+        f.write_fmt(fmt!("{} id={} owner={}", self.name, self.id, owner))
     }
 }
 
-/// One line for each object, indented by its level.
+/// `ibal/objects`: one line for each object, indented by its level.
 pub(crate) struct Objects;
 
-impl Report<Node> for Objects {
+impl SeqShow<Node> for Objects {
     const NAME: &'static CStr = c"objects";
 
-    fn write(node: &Node, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let level = successors(node.parent(), |node| node.parent())
-            .skip(1)
-            .count();
+    fn show(node: &Node, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // The root is not listed, so its children are at level 0.
+        let ancestors = successors(node.parent(), |node| node.parent());
         let phase = node.state.lock().phase.name();
-        let holds = node.holds.load(Relaxed);
-        write!(f, "{:1$}", "", level * 2)?;
-        f.write_fmt(fmt!("{} state={} refs={}", node, phase, holds))?;
-        for (index, used) in node.above.iter().skip(1).enumerate() {
+        let refs = node.refs.load(Relaxed);
+        write!(f, "{:1$}", "", ancestors.skip(1).count() * 2)?;
+        f.write_fmt(fmt!("{} state={} refs={}", node, phase, refs))?;
+        for (index, used) in node.dependencies.iter().skip(1).enumerate() {
             write!(f, "{}{}", if index == 0 { " uses=" } else { "," }, used.id)?;
         }
         if let Some(resource) = node.resource() {
@@ -49,13 +44,14 @@ impl Report<Node> for Objects {
     }
 }
 
-/// One line for each object that has counters.
+/// `ibal/stats`: one line for each object that has counters.
 pub(crate) struct Stats;
 
-impl Report<Node> for Stats {
+impl SeqShow<Node> for Stats {
     const NAME: &'static CStr = c"stats";
 
-    fn write(node: &Node, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn show(node: &Node, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // `None` until the first counter starts the line.
         let mut line = None;
         if let Some(resource) = node.resource() {
             resource.counters(&mut |name, value| {
@@ -67,56 +63,46 @@ impl Report<Node> for Stats {
     }
 }
 
-/// Each object comes before its children, and those oldest first.
-impl Item for Node {
+/// A pre-order walk, with the children of each object oldest first.
+impl SeqItem for Node {
     fn next(&self) -> Option<Arc<Self>> {
-        self.child_after(0).or_else(|| {
+        next_child(self, 0).or_else(|| {
             successors(Some(self), |node| node.parent())
-                .find_map(|node| node.parent()?.child_after(node.id))
+                .find_map(|node| next_child(node.parent()?, node.id))
         })
     }
 }
 
-impl Node {
-    fn parent(&self) -> Option<&Node> {
-        self.above.first().map(|node| &**node)
-    }
+/// The oldest child of `parent` whose ID is above `id`.
+fn next_child(parent: &Node, id: u64) -> Option<Arc<Node>> {
+    let next_dependent = |id: u64| {
+        let state = parent.state.lock();
+        let cursor = state.dependents.cursor_lower_bound(&(id + 1))?;
+        Some(cursor.current().1.clone())
+    };
+    successors(next_dependent(id), |node| next_dependent(node.id))
+        .find(|node| node.is_child_of(parent))
+}
 
-    fn child_after(&self, id: u64) -> Option<Arc<Node>> {
-        successors(self.oldest_from(id + 1), |node| {
-            self.oldest_from(node.id + 1)
-        })
-        .find(|node| node.is_child_of(self))
-    }
+/// Logs that the teardown of `node` is stuck, and the objects in its subtree that block it.
+pub(super) fn log_stuck(node: &Node) {
+    pr_warn!("teardown of {} is stuck, and goes on waiting\n", node);
+    log_blockers(node, &mut KVec::new());
+}
 
-    fn oldest_from(&self, id: u64) -> Option<Arc<Node>> {
-        let state = self.state.lock();
-        Some(state.below.cursor_lower_bound(&id)?.current().1.clone())
+fn log_blockers(node: &Node, logged: &mut KVec<u64>) {
+    if logged.len() >= MAX_BLOCKERS || logged.contains(&node.id) {
+        return;
     }
-
-    pub(super) fn report_stuck(&self) {
-        pr_warn!("teardown of {} is stuck, and goes on waiting\n", self);
-        let mut named = KVec::new();
-        self.name_culprits(&mut named);
+    let phase = node.state.lock().phase;
+    let callers = node.active.users();
+    if callers != 0 || matches!(phase, NodePhase::Stopping | NodePhase::Releasing) {
+        let state = phase.name();
+        pr_warn!("held up by {} state={} callers={}\n", node, state, callers);
+        // If this fails, an object with several dependencies may be logged twice.
+        let _ = logged.push(node.id, GFP_NOWAIT);
     }
-
-    fn name_culprits(&self, named: &mut KVec<u64>) {
-        if named.len() >= MAX_CULPRITS || named.contains(&self.id) {
-            return;
-        }
-        let (phase, callers) = (self.state.lock().phase, self.active.users());
-        if callers != 0 || matches!(phase, Phase::Stopping | Phase::Releasing) {
-            pr_warn!(
-                "held up by {} state={} callers={}\n",
-                self,
-                phase.name(),
-                callers
-            );
-            // Without memory, an object may be named twice.
-            let _ = named.push(self.id, GFP_NOWAIT);
-        }
-        for node in self.dependents() {
-            node.name_culprits(named);
-        }
+    for dependent in node.dependents() {
+        log_blockers(&dependent, logged);
     }
 }

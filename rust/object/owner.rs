@@ -1,16 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Who a subtree belongs to, and the IDs that it has handed out.
+//! [`Owner`]: the ULP that a set of objects belongs to, and the state that they share.
+//!
+//! It has the ULP's name, its threads, its wait-for graph, and the table in which [`Owner::find`]
+//! looks up the IDs from [`Node::publish`].
 
 use super::{deadlock::WaitGraph, Handle, Node, Resource};
 use crate::sys::{
-    client_threads::ClientThreads,
     log::{log_err, Escaped},
     module::ModuleId,
+    work::ClientThreads,
 };
 use kernel::{
     prelude::*,
-    rbtree::{RBTree, RBTreeNode},
+    rbtree::RBTree,
     str::CString,
     sync::{new_spinlock_irq, Arc, SpinLockIrq},
 };
@@ -24,14 +27,15 @@ pub(crate) struct Owner {
     module: Option<ModuleId>,
     threads: ClientThreads,
     #[pin]
-    pub(super) waits: WaitGraph,
+    pub(super) wait_graph: WaitGraph,
+    /// The published objects, until they are released. An entry is not a count in `Node::refs`.
     #[pin]
-    published: SpinLockIrq<RBTree<u64, Arc<Node>>>,
+    pub(super) ids: SpinLockIrq<RBTree<u64, Arc<Node>>>,
 }
 
 impl Owner {
-    /// Handles to the objects of an owner with a `module` keep ibal loaded. Only such an owner
-    /// has callbacks, and so threads of its own.
+    /// Creates the owner for a ULP's `module`, or with `None` for ibal itself. Only a ULP gets its
+    /// own threads, and only its handles keep ibal loaded.
     ///
     /// The name appears in logs, debugfs and traces, so it must be one plain word.
     pub(crate) fn new(name: &CStr, module: Option<ModuleId>) -> Result<Arc<Self>> {
@@ -56,8 +60,8 @@ impl Owner {
             name,
             module,
             threads,
-            waits <- WaitGraph::new(),
-            published <- new_spinlock_irq!(RBTree::new(), "ibal::ids"),
+            wait_graph <- WaitGraph::new(),
+            ids <- new_spinlock_irq!(RBTree::new(), "ibal::ids"),
         });
         Arc::pin_init(owner, GFP_KERNEL)
     }
@@ -81,23 +85,7 @@ impl Owner {
 
     /// The live object of any type that this owner published as `id`, or `ENOENT`.
     pub(crate) fn published(&self, id: u64) -> Result<Arc<Node>> {
-        let node = self.published.lock().get(&id).cloned();
+        let node = self.ids.lock().get(&id).cloned();
         node.filter(|node| node.is_live()).ok_or(ENOENT)
-    }
-
-    pub(super) fn withdraw(&self, id: u64) {
-        let entry = self.published.lock().remove_node(&id);
-        drop(entry);
-    }
-}
-
-impl Node {
-    /// Lets [`Owner::find`] find the object, and returns its ID. The ID does not hold it.
-    pub(crate) fn publish(self: &Arc<Self>) -> Result<u64> {
-        let entry = RBTreeNode::new(self.id, self.clone(), GFP_KERNEL)?;
-        // Inside the gate, the entry cannot come after its withdrawal.
-        let _guard = self.enter()?;
-        let _earlier = self.owner.published.lock().insert(entry);
-        Ok(self.id)
     }
 }

@@ -1,12 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The life cycle as ULPs in Rust see it.
+//! The life cycle in the public Rust API: the [`Object`] and [`Destroy`] traits.
+//!
+//! A public type wraps a `Handle`, and implements them with `impl_object!` or `impl_destroy!`.
 
 use super::{Node, Owner};
 use crate::sys::callback::Callback;
 use kernel::{prelude::*, sync::Arc};
 
-/// Carries a private value through [`Sealed`], whose methods other crates can name.
+/// Wraps a private value in the signatures of [`Sealed`], so that other crates cannot use it.
 pub struct Unsealed<T>(pub(crate) T);
 
 /// Keeps other crates from implementing [`Object`].
@@ -23,17 +25,17 @@ pub trait Sealed: Sized {
 /// A handle to an object in ibal's tree.
 ///
 /// A handle may be dropped in any context but NMI. When an object has no handle left, and no
-/// other object needs it, it is torn down in the background. It also goes with the object above
-/// it, its client or its device. Its handles then stay valid, and calls on them give `ENODEV`.
+/// other object uses it, it is torn down asynchronously. It is also torn down with its parent, its
+/// client or its device. Its handles then stay valid, and calls on them fail with `ENODEV`.
 pub trait Object: Sealed {
-    /// Whether the object still takes new work. Any context.
+    /// Whether the object still accepts new work. Any context.
     fn is_live(&self) -> bool {
         self.unseal().0.is_live()
     }
 
-    /// Gives the object an ID that [`Client::find`](crate::Client::find) knows. Sleeps.
+    /// Returns an ID by which [`Client::find`](crate::Client::find) can look the object up. Sleeps.
     ///
-    /// The ID is never zero, never names another object, and does not keep this one alive. Every
+    /// The ID is never zero, is never reused, and does not keep the object alive. Every
     /// call returns the same ID.
     fn id(&self) -> Result<u64> {
         self.unseal().0.publish()
@@ -41,10 +43,11 @@ pub trait Object: Sealed {
 
     /// Has `done` called once the object's hardware is released, whatever the cause. Any context.
     ///
-    /// `done` runs in the task that tears the object down, which may be a thread of ibal's.
+    /// `done` runs in the task that tears the object down, which may be one of ibal's threads. It
+    /// may sleep.
     ///
-    /// It may sleep. Fails with `ENODEV` if the hardware is released already, `EALREADY` if the
-    /// object has such a callback, or `ENOMEM`.
+    /// Fails with `ENODEV` if the hardware is released already, `EALREADY` if the object has such a
+    /// callback, or `ENOMEM`.
     fn when_released(&self, done: impl FnOnce() + Send + 'static) -> Result {
         self.unseal().0.when_released(Callback::new(done)?)
     }
@@ -52,11 +55,13 @@ pub trait Object: Sealed {
 
 /// An object that can be torn down while handles to it remain.
 ///
-/// The sleeping forms wait for the callbacks of all that goes, and for the CQs of the queues that
-/// stop. Where that would be a wait for the caller itself, they log the mistake and do not wait.
+/// The sleeping forms wait for the callbacks of every object that is torn down, and for the
+/// completion handlers of every queue that is stopped. If that would mean waiting for the caller
+/// itself, they log a warning and do not wait.
 pub trait Destroy: Object {
-    /// Tears down the object and all that is below it or uses it, and stops the queues that use
-    /// its memory. Sleeps until the hardware is released, or else goes on in the background.
+    /// Tears down the object, its children and the objects that use it, and stops the queues that
+    /// use its memory. Sleeps until the hardware is released; if that would deadlock, returns and
+    /// lets the teardown continue asynchronously.
     fn destroy(&self) {
         let _ = self.unseal().0.destroy_checked();
     }

@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Counts the users of a resource, so that its owner can shut them out and wait for them.
+//! Active references, as in kernfs: a count of users that the owner can close and then drain.
+//!
+//! A user calls [`ActiveRef::enter`], and may use the resource until it drops the guard. The owner
+//! calls [`ActiveRef::drain`] before it takes the resource away.
 
 use super::completion::Completion;
 use kernel::{
@@ -11,32 +14,33 @@ use kernel::{
 const CLOSED: usize = 1;
 const USER: usize = 2;
 
-/// A gate that closes once, for good. Only the waits sleep.
+/// A count of active references. Closing it is permanent. Only draining sleeps.
 ///
 /// # Invariants
 ///
-/// The count never rises once `CLOSED` is set, so exactly one caller sees it reach zero and sets
-/// `empty`. That is the last access to the gate by any user.
+/// The count never rises once `CLOSED` is set, so exactly one caller sees it reach zero and
+/// completes `drained`. No user accesses the `ActiveRef` after that.
 #[pin_data]
 pub(crate) struct ActiveRef {
+    /// The count, in units of `USER`, and the `CLOSED` bit.
     state: Atomic<usize>,
     #[pin]
-    empty: Completion,
+    drained: Completion,
 }
 
-/// Proof that a [`ActiveRef`] has not drained. Its holder may sleep.
+/// An active reference, which keeps its [`ActiveRef`] from draining. Its holder may sleep.
 #[must_use]
 pub(crate) struct ActiveGuard<'a>(&'a ActiveRef);
 
 impl ActiveRef {
     pub(crate) fn new() -> impl PinInit<Self> {
-        pin_init!(Self { state: Atomic::new(0), empty <- Completion::new() })
+        pin_init!(Self { state: Atomic::new(0), drained <- Completion::new() })
     }
 
-    /// Fails with `ENODEV` once the gate is closed.
+    /// Takes an active reference. Fails with `ENODEV` once closed.
     #[inline]
     pub(crate) fn enter(&self) -> Result<ActiveGuard<'_>> {
-        // Guessing an empty gate saves a load in the usual case.
+        // Guessing a count of zero saves a load in the usual case.
         let mut state = 0;
         while state & CLOSED == 0 {
             let next = state.checked_add(USER).ok_or(EOVERFLOW)?;
@@ -48,32 +52,33 @@ impl ActiveRef {
         Err(ENODEV)
     }
 
-    /// Takes back a pass that [`ActiveGuard::detach`] let go.
+    /// Recreates a guard that [`ActiveGuard::detach`] consumed.
     ///
     /// # Safety
     ///
-    /// Each call must pair with its own earlier `detach` on this gate.
+    /// Each call must pair with its own earlier `detach` of a guard of `self`.
     #[inline]
     pub(crate) unsafe fn reattach(&self) -> ActiveGuard<'_> {
         ActiveGuard(self)
     }
 
+    /// Makes [`ActiveRef::enter`] fail from here on.
     pub(crate) fn close(&self) {
         let mut state = 0;
         while state & CLOSED == 0 {
             match self.state.cmpxchg(state, state | CLOSED, Full) {
-                Ok(0) => return self.empty.complete_all(),
+                Ok(0) => return self.drained.complete_all(),
                 Ok(_) => return,
                 Err(actual) => state = actual,
             }
         }
     }
 
-    /// Closes the gate only if nobody is inside, and returns whether it is closed and empty.
+    /// Closes only if there is no active reference. Returns whether it is closed and drained.
     pub(crate) fn try_close(&self) -> bool {
         match self.state.cmpxchg(0, CLOSED, Full) {
             Ok(_) => {
-                self.empty.complete_all();
+                self.drained.complete_all();
                 true
             }
             Err(state) => state == CLOSED,
@@ -84,21 +89,21 @@ impl ActiveRef {
         self.state.load(Relaxed) / USER
     }
 
-    /// Closes the gate, and waits until everybody has left.
+    /// Closes, and waits until all active references are dropped.
     pub(crate) fn drain(&self) {
         self.close();
-        self.empty.wait();
+        self.drained.wait();
     }
 
     /// Like [`ActiveRef::drain`], but returns `false` if that takes longer than `msecs`.
     pub(crate) fn drain_for(&self, msecs: u32) -> bool {
         self.close();
-        self.empty.wait_timeout(msecs)
+        self.drained.wait_timeout(msecs)
     }
 }
 
 impl ActiveGuard<'_> {
-    /// Stays inside the gate beyond this scope, until [`ActiveRef::reattach`].
+    /// Keeps the active reference without a guard, until [`ActiveRef::reattach`].
     #[inline]
     pub(crate) fn detach(self) {
         core::mem::forget(self);
@@ -109,7 +114,7 @@ impl Drop for ActiveGuard<'_> {
     #[inline]
     fn drop(&mut self) {
         if self.0.state.fetch_sub(USER, Full) == USER | CLOSED {
-            self.0.empty.complete_all();
+            self.0.drained.complete_all();
         }
     }
 }

@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A map from addresses to objects, whose lookups take no lock and write nothing.
+//! [`AddressMap`]: a hash table from addresses to objects, with lockless, read-only lookups.
 //!
-//! Keys sit in the table itself and no part of the table moves, so only the objects need RCU. A key
-//! whose bucket is full goes to the next level, which is four times as large.
+//! Keys are stored in the table itself, which is never rehashed, so only the objects need RCU. A
+//! key whose bucket is full goes to the next level, which is four times as large.
 
 use super::atomic_ptr::AtomicPtr;
 use core::{
@@ -21,14 +21,14 @@ const LEVELS: usize = 8;
 /// The first level is one page.
 const FIRST_BITS: usize = 6;
 
-/// Null in both words when vacant. The key is set first and cleared last.
-struct Pair {
+/// Both words are null in an empty slot. The key is set first and cleared last.
+struct AddressMapSlot {
     key: AtomicPtr,
     value: AtomicPtr,
 }
 
 /// One cache line.
-type Bucket = [Pair; 4];
+type Bucket = [AddressMapSlot; 4];
 
 const fn bits(level: usize) -> usize {
     FIRST_BITS + 2 * level
@@ -38,13 +38,13 @@ fn layout(level: usize) -> Result<Layout> {
     Layout::array::<Bucket>(1 << bits(level)).map_err(|_| ENOMEM)
 }
 
-/// Waits for the lookups that are under way, in microseconds rather than milliseconds. Sleeps.
+/// Waits for lookups in progress, with an expedited RCU grace period. Sleeps.
 pub(crate) fn synchronize_expedited() {
     // SAFETY: The function has no preconditions.
     unsafe { crate::bindings::synchronize_rcu_expedited() }
 }
 
-/// A key may have several objects.
+/// A multimap: one key may have several objects.
 ///
 /// # Invariants
 ///
@@ -66,25 +66,25 @@ impl<T> AddressMap<T> {
     #[inline]
     fn bucket(&self, level: usize, key: NonNull<c_void>) -> Option<&Bucket> {
         // 2^64 over the golden ratio, which spreads evenly spaced addresses well.
-        const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
+        const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
         let buckets = NonNull::new(self.levels.get(level)?.read())?.cast::<Bucket>();
-        let index = (key.addr().get() as u64).wrapping_mul(SPREAD) >> (64 - bits(level));
+        let index = (key.addr().get() as u64).wrapping_mul(GOLDEN_RATIO) >> (64 - bits(level));
         // SAFETY: The index has as many bits as the level, which lasts until `free`.
         Some(unsafe { buckets.add(index as usize).as_ref() })
     }
 
-    /// The first answer that `ask` gives for a pair with `key`.
+    /// Calls `f` on the slots with `key` until it returns `Some`.
     #[inline]
     fn search<'a, R>(
         &'a self,
         key: NonNull<c_void>,
-        mut ask: impl FnMut(&'a Pair) -> Option<R>,
+        mut f: impl FnMut(&'a AddressMapSlot) -> Option<R>,
     ) -> Option<R> {
         for level in 0..LEVELS {
-            for pair in self.bucket(level, key)? {
-                if pair.key.read() == key.as_ptr() {
-                    if let Some(answer) = ask(pair) {
-                        return Some(answer);
+            for slot in self.bucket(level, key)? {
+                if slot.key.read() == key.as_ptr() {
+                    if let Some(found) = f(slot) {
+                        return Some(found);
                     }
                 }
             }
@@ -92,66 +92,70 @@ impl<T> AddressMap<T> {
         None
     }
 
-    /// The first answer that `ask` gives for an object under `key`. Any context.
+    /// Calls `f` on the objects with `key` until it returns `Some`. Any context.
     ///
-    /// A pair can change keys meanwhile, so `ask` may also be shown an object of another key.
+    /// A slot can be reused concurrently, so `f` may also see an object of another key.
     ///
     /// # Safety
     ///
-    /// Called in an RCU read section. Whoever removes an object keeps it for a grace period.
+    /// The caller is in an RCU read-side critical section, and removed objects are freed only after
+    /// a grace period.
     #[inline]
     pub(crate) unsafe fn find_map<R>(
         &self,
         key: NonNull<c_void>,
-        mut ask: impl FnMut(&T) -> Option<R>,
+        mut f: impl FnMut(&T) -> Option<R>,
     ) -> Option<R> {
-        self.search(key, |pair| {
-            // SAFETY: The pair had a reference to the object within this read section.
-            ask(unsafe { pair.value.read().cast::<T>().as_ref() }?)
+        self.search(key, |slot| {
+            // SAFETY: The slot owned the object within this RCU read-side critical section.
+            f(unsafe { slot.value.read().cast::<T>().as_ref() }?)
         })
     }
 
-    /// Sleeps.
+    /// Sleeps; fails with `ENOMEM`, or `ENOSPC` if the key's bucket is full at every level.
     pub(crate) fn insert(&self, key: NonNull<c_void>, value: Arc<T>) -> Result {
-        let claim = |pair: &&Pair| pair.key.cmpxchg(null_mut(), key.as_ptr()).is_some();
         for level in 0..LEVELS {
-            self.provide(level)?;
-            if let Some(pair) = self.bucket(level, key).into_iter().flatten().find(claim) {
-                // INVARIANT: The value owns the reference.
-                pair.value.xchg(Arc::into_raw(value).cast_mut().cast());
-                return Ok(());
+            self.alloc_level(level)?;
+            for slot in self.bucket(level, key).ok_or(ENOSPC)? {
+                if slot.key.cmpxchg(null_mut(), key.as_ptr()).is_some() {
+                    // INVARIANT: The value owns the reference.
+                    slot.value.xchg(Arc::into_raw(value).cast_mut().cast());
+                    return Ok(());
+                }
             }
         }
         Err(ENOSPC)
     }
 
-    /// Takes out an object that [`AddressMap::find_map`] would show, and that is `wanted`.
+    /// Removes the first object that [`AddressMap::find_map`] would see and that `matches`.
     ///
     /// # Safety
     ///
-    /// As for [`AddressMap::find_map`].
+    /// The requirements of [`AddressMap::find_map`] apply.
     pub(crate) unsafe fn remove_if(
         &self,
         key: NonNull<c_void>,
-        wanted: impl Fn(&T) -> bool,
+        matches: impl Fn(&T) -> bool,
     ) -> Option<Arc<T>> {
-        self.search(key, |pair| {
-            let value = NonNull::new(pair.value.read())?;
-            // SAFETY: The pair had a reference to the object within this read section.
-            wanted(unsafe { value.cast().as_ref() }).then_some(())?;
-            pair.value.cmpxchg(value.as_ptr(), null_mut())?;
-            pair.key.xchg(null_mut());
+        self.search(key, |slot| {
+            let value = NonNull::new(slot.value.read())?;
+            // SAFETY: The slot owned the object within this RCU read-side critical section.
+            if !matches(unsafe { value.cast().as_ref() }) {
+                return None;
+            }
+            slot.value.cmpxchg(value.as_ptr(), null_mut())?;
+            slot.key.xchg(null_mut());
             // SAFETY: The value owned this reference, and the exchange made it ours.
             Some(unsafe { Arc::from_raw(value.as_ptr().cast_const().cast()) })
         })
     }
 
-    fn provide(&self, level: usize) -> Result {
+    fn alloc_level(&self, level: usize) -> Result {
         let slot = self.levels.get(level).ok_or(ENOSPC)?;
         if slot.read().is_null() {
             let layout = layout(level)?;
             let buckets = KVmalloc::alloc(layout, GFP_KERNEL | __GFP_ZERO, NumaNode::NO_NODE)?;
-            // INVARIANT: Zeroes are vacant pairs.
+            // INVARIANT: Zeroed buckets are empty.
             if slot.cmpxchg(null_mut(), buckets.as_ptr().cast()).is_none() {
                 // SAFETY: Another thread was first, so the allocation is still ours.
                 unsafe { KVmalloc::free(buckets.cast(), layout) };
@@ -160,17 +164,16 @@ impl<T> AddressMap<T> {
         Ok(())
     }
 
-    /// Frees the table, and forgets any objects in it. Sleeps.
+    /// Frees the table, and leaks any objects in it. Sleeps.
     ///
     /// # Safety
     ///
-    /// No other call runs meanwhile.
+    /// No other call on the map runs concurrently.
     pub(crate) unsafe fn free(&self) {
         for (level, slot) in self.levels.iter().enumerate() {
-            if let (Some(buckets), Ok(layout)) =
-                (NonNull::new(slot.xchg(null_mut())), layout(level))
-            {
-                // SAFETY: The level owned this allocation, and nobody is looking at it.
+            let buckets = NonNull::new(slot.xchg(null_mut()));
+            if let (Some(buckets), Ok(layout)) = (buckets, layout(level)) {
+                // SAFETY: The level owned this allocation, and no lookup is in progress.
                 unsafe { KVmalloc::free(buckets.cast(), layout) };
             }
         }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! An atomic pointer through which ownership changes hands.
+//! [`AtomicPtr`]: an atomic pointer for lockless hot paths, such as the pools' magazines.
 
 use kernel::{
     prelude::*,
@@ -10,11 +10,6 @@ use kernel::{
 /// An atomic pointer whose hot operations are inlined, which those of [`Atomic`] are not.
 #[repr(transparent)]
 pub(crate) struct AtomicPtr(Atomic<*mut c_void>);
-
-// SAFETY: It is only an address, and all accesses to it are atomic.
-unsafe impl Send for AtomicPtr {}
-// SAFETY: As above.
-unsafe impl Sync for AtomicPtr {}
 
 impl AtomicPtr {
     pub(crate) const fn new(value: *mut c_void) -> Self {
@@ -37,19 +32,19 @@ impl AtomicPtr {
         unsafe { self.0.as_ptr().write_volatile(new) }
     }
 
-    /// Stores `new` if the slot holds `expected`, and then returns what it held. Success is fully
-    /// ordered.
+    /// Stores `new` if the value is `expected`, and returns the old value on success. Success is
+    /// fully ordered.
     #[cfg(any(not(CONFIG_X86_64), CONFIG_KCSAN))]
     #[inline]
     pub(crate) fn cmpxchg(&self, expected: *mut c_void, new: *mut c_void) -> Option<*mut c_void> {
         self.0.cmpxchg(expected, new, Full).ok()
     }
 
-    /// The same, as the instruction itself. Calling out to C for it costs three times as much.
+    /// `cmpxchg()` as inline assembly. Calling into C for it costs three times as much.
     #[cfg(all(CONFIG_X86_64, not(CONFIG_KCSAN)))]
     #[inline]
     pub(crate) fn cmpxchg(&self, expected: *mut c_void, new: *mut c_void) -> Option<*mut c_void> {
-        let held: *mut c_void;
+        let old: *mut c_void;
         // SAFETY: The slot is a valid, aligned word. This is the kernel's own `cmpxchg()` on this
         // architecture: a full barrier, and one for the compiler too.
         unsafe {
@@ -57,14 +52,14 @@ impl AtomicPtr {
                 "lock cmpxchg qword ptr [{slot}], {new}",
                 slot = in(reg) self.0.as_ptr(),
                 new = in(reg) new,
-                inout("rax") expected => held,
+                inout("rax") expected => old,
                 options(nostack),
             );
         }
-        (held == expected).then_some(held)
+        (old == expected).then_some(old)
     }
 
-    /// Stores `new` and returns what the slot held, fully ordered.
+    /// Stores `new` and returns the old value, fully ordered.
     pub(crate) fn xchg(&self, new: *mut c_void) -> *mut c_void {
         self.0.xchg(new, Full)
     }

@@ -1,29 +1,30 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A one-shot callback into a ULP, from either language.
+//! [`Callback`]: a one-shot callback into a ULP, as a Rust closure or a C function and context.
 
 use core::mem::MaybeUninit;
 use kernel::prelude::*;
 
 /// A function to call at most once. Dropping it uncalled releases what it captured.
-pub(crate) struct Callback(Target);
+pub(crate) struct Callback(CallbackFn);
 
-enum Target {
+enum CallbackFn {
     C(unsafe extern "C" fn(*mut c_void), *mut c_void),
     CWithStatus(unsafe extern "C" fn(*mut c_void, c_int), *mut c_void),
-    Rust(KBox<dyn Once>),
+    Rust(KBox<dyn CallOnce>),
 }
 
-// SAFETY: `from_c` requires, and `new` has the bound, that any thread may make the call.
+// SAFETY: A Rust closure is `Send`, and the C constructors require that any thread may call.
 unsafe impl Send for Callback {}
 // SAFETY: There are no methods on `&self`.
 unsafe impl Sync for Callback {}
 
-trait Once: Send {
+/// `FnOnce` in a form that can be called through a `KBox<dyn _>`.
+trait CallOnce: Send {
     fn call(&mut self, status: Result);
 }
 
-impl<F: FnOnce(Result) + Send> Once for Option<F> {
+impl<F: FnOnce(Result) + Send> CallOnce for Option<F> {
     fn call(&mut self, status: Result) {
         if let Some(function) = self.take() {
             function(status);
@@ -39,22 +40,23 @@ impl Callback {
         }))
     }
 
-    /// For a caller that must know of a failed allocation before it makes the closure.
+    /// Uses preallocated `storage`, for a caller that cannot fail once it has built the closure.
     pub(crate) fn in_place<F: FnOnce(Result) + Send + 'static>(
-        place: KBox<MaybeUninit<Option<F>>>,
+        storage: KBox<MaybeUninit<Option<F>>>,
         function: F,
     ) -> Self {
-        Self(Target::Rust(place.write(Some(function))))
+        Self(CallbackFn::Rust(storage.write(Some(function))))
     }
 
     /// # Safety
     ///
-    /// As for [`Callback::from_c`], with 0 or a negative errno as the second argument.
+    /// While the callback exists, any thread may call `function(context, status)` once, where
+    /// `status` is 0 or a negative errno.
     pub(crate) unsafe fn from_c_with_status(
         function: unsafe extern "C" fn(*mut c_void, c_int),
         context: *mut c_void,
     ) -> Self {
-        Self(Target::CWithStatus(function, context))
+        Self(CallbackFn::CWithStatus(function, context))
     }
 
     /// # Safety
@@ -64,7 +66,7 @@ impl Callback {
         function: unsafe extern "C" fn(*mut c_void),
         context: *mut c_void,
     ) -> Self {
-        Self(Target::C(function, context))
+        Self(CallbackFn::C(function, context))
     }
 
     pub(crate) fn call(self) {
@@ -75,11 +77,12 @@ impl Callback {
     pub(crate) fn call_with(self, status: Result) {
         let errno = status.map_or_else(Error::to_errno, |()| 0);
         match self.0 {
-            // SAFETY: The caller of `from_c` allowed this one call.
-            Target::C(function, context) => unsafe { function(context) },
-            // SAFETY: As did the caller of `from_c_with_status`.
-            Target::CWithStatus(function, context) => unsafe { function(context, errno) },
-            Target::Rust(mut function) => function.call(status),
+            // SAFETY: `from_c` allows one call on any thread, and this consumes the callback.
+            CallbackFn::C(function, context) => unsafe { function(context) },
+            // SAFETY: `from_c_with_status` allows one call on any thread, and this consumes the
+            // callback. `errno` is 0 or negative.
+            CallbackFn::CWithStatus(function, context) => unsafe { function(context, errno) },
+            CallbackFn::Rust(mut function) => function.call(status),
         }
     }
 }

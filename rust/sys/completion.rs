@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `struct completion`, with the timed and killable waits that the kernel crate's lacks.
+//! `struct completion`, with the timed and killable waits that the kernel crate's wrapper lacks.
 
 use kernel::{
     bindings,
@@ -11,7 +11,7 @@ use kernel::{
 
 const MAX_SCHEDULE_TIMEOUT: Jiffies = c_long::MAX as Jiffies;
 
-/// A time-out in whole milliseconds, rounded up.
+/// Converts a time-out to whole milliseconds, rounded up.
 pub(crate) fn msecs(delta: Delta) -> u32 {
     delta.as_millis_ceil().clamp(0, u32::MAX.into()) as u32
 }
@@ -26,6 +26,8 @@ impl Timeout {
     }
 }
 
+/// A `struct completion`.
+///
 /// # Invariants
 ///
 /// `inner` is initialised.
@@ -48,13 +50,13 @@ impl Completion {
         })
     }
 
-    /// Ends one wait, present or future. Any context.
+    /// Wakes one waiter, present or future. Any context.
     pub(crate) fn complete(&self) {
         // SAFETY: The completion is initialised.
         unsafe { bindings::complete(self.inner.get()) };
     }
 
-    /// Ends all waits, present and future. Any context.
+    /// Wakes all waiters, present and future. Any context.
     pub(crate) fn complete_all(&self) {
         // SAFETY: The completion is initialised.
         unsafe { bindings::complete_all(self.inner.get()) };
@@ -65,7 +67,7 @@ impl Completion {
         unsafe { bindings::wait_for_completion(self.inner.get()) };
     }
 
-    /// Returns whether the completion came within `msecs`.
+    /// Returns whether it was completed within `msecs`.
     pub(crate) fn wait_timeout(&self, msecs: u32) -> bool {
         let jiffies = msecs_to_jiffies(msecs);
         // SAFETY: The completion is initialised.

@@ -1,17 +1,20 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Who is running. The addresses only tell tasks and work items apart.
+//! The caller's execution context, for deadlock detection.
+//!
+//! [`task`] and [`work`] return addresses as identifiers, which are compared but not dereferenced.
 
 use super::{cpu, log::log_err};
 use crate::bindings;
 use kernel::{prelude::*, task::might_sleep};
 
+/// Identifies the current task.
 #[inline]
 pub(crate) fn task() -> usize {
     cpu::current_task().addr()
 }
 
-/// The work item that the caller runs, or 0.
+/// Identifies the work item that the current task is running; 0 if there is none.
 pub(crate) fn work() -> usize {
     // SAFETY: It only reads the current task's state.
     unsafe { bindings::current_work() }.addr()

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The current CPU and its task, for hot paths.
+//! The current CPU and task, for hot paths.
+//!
+//! On x86-64 each is a single load. A call into C would also make the caller save its registers.
 
 /// `raw_smp_processor_id()`. The caller may be on another CPU by the time it uses the result.
 #[cfg(not(all(CONFIG_X86_64, CONFIG_SMP)))]
@@ -9,7 +11,7 @@ pub(crate) fn current_hint() -> usize {
     kernel::cpu::CpuId::current().as_u32() as usize
 }
 
-/// The same, as its one instruction: a call out to C also makes the caller save its registers.
+/// `raw_smp_processor_id()`. The caller may be on another CPU by the time it uses the result.
 #[cfg(all(CONFIG_X86_64, CONFIG_SMP))]
 #[inline]
 pub(crate) fn current_hint() -> usize {
@@ -34,7 +36,7 @@ pub(crate) fn current_task() -> *mut crate::bindings::task_struct {
     kernel::task::Task::current_raw()
 }
 
-/// The same, as its one instruction.
+/// `current`, which stays valid while the caller runs.
 #[cfg(all(CONFIG_X86_64, CONFIG_SMP))]
 #[inline]
 pub(crate) fn current_task() -> *mut crate::bindings::task_struct {

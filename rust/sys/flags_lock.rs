@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `spin_lock_irqsave()`, which is shorter than a `SpinLockIrq` since it counts no nesting.
+//! [`FlagsLock`], a `spin_lock_irqsave()` lock for hot paths.
+//!
+//! It takes fewer instructions than the kernel crate's `SpinLockIrq`, which counts its nesting.
 
 use crate::bindings;
 use kernel::{
@@ -8,15 +10,17 @@ use kernel::{
     sync::lock::{spinlock::SpinLockBackend, Backend, Guard, Lock},
 };
 
-// Here a spinlock is a raw one, and the helpers would only jump to these.
+// In this configuration `spinlock_t` is a raw spinlock, so the C helpers can be skipped.
 #[cfg(all(CONFIG_X86_64, CONFIG_SMP, not(CONFIG_PREEMPT_RT)))]
-use bindings::{_raw_spin_lock_irqsave as take, _raw_spin_unlock_irqrestore as give};
+use bindings::{_raw_spin_lock_irqsave as acquire, _raw_spin_unlock_irqrestore as release};
 #[cfg(not(all(CONFIG_X86_64, CONFIG_SMP, not(CONFIG_PREEMPT_RT))))]
-use bindings::{ibal_helper_spin_lock_irqsave as take, ibal_helper_spin_unlock_irqrestore as give};
+use bindings::{
+    ibal_helper_spin_lock_irqsave as acquire, ibal_helper_spin_unlock_irqrestore as release,
+};
 
 /// A spinlock whose guard restores the interrupt state that it found.
 ///
-/// So its guards must nest strictly with those of other locks that hold interrupts off.
+/// Its guards must therefore nest strictly with those of other locks that disable interrupts.
 pub(crate) type FlagsLock<T> = Lock<T, FlagsBackend>;
 pub(crate) type FlagsGuard<'a, T> = Guard<'a, T, FlagsBackend>;
 
@@ -32,17 +36,18 @@ unsafe impl Backend for FlagsBackend {
         name: *const c_char,
         key: *mut bindings::lock_class_key,
     ) {
-        // SAFETY: The contracts and the states are the same.
+        // SAFETY: `lock` is a `spinlock_t` that is valid for writes, and `name` and `key` stay
+        // valid indefinitely, as `Backend::init` requires.
         unsafe { SpinLockBackend::init(lock, name, key) }
     }
 
     #[inline]
     unsafe fn lock(lock: *mut Self::State) -> c_ulong {
         // SAFETY: The caller passes an initialised lock.
-        unsafe { take(lock.cast()) }
+        unsafe { acquire(lock.cast()) }
     }
 
-    /// Nothing needs this, and failing is always allowed.
+    /// Always fails, which a trylock may. ibal does not use it.
     unsafe fn try_lock(_lock: *mut Self::State) -> Option<c_ulong> {
         None
     }
@@ -50,13 +55,13 @@ unsafe impl Backend for FlagsBackend {
     #[inline]
     unsafe fn unlock(lock: *mut Self::State, flags: &c_ulong) {
         // SAFETY: The caller holds the lock, and `flags` came from taking it.
-        unsafe { give(lock.cast(), *flags) }
+        unsafe { release(lock.cast(), *flags) }
     }
 
     #[inline]
     unsafe fn assert_is_held(lock: *mut Self::State) {
         if cfg!(CONFIG_LOCKDEP) {
-            // SAFETY: The contracts and the states are the same.
+            // SAFETY: `lock` is a `spinlock_t` that `SpinLockBackend::init` initialised.
             unsafe { SpinLockBackend::assert_is_held(lock) }
         }
     }

@@ -1,67 +1,68 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A place for a closure that needs no allocation.
+//! [`InlineFn`]: storage for a completion closure, so that posting does not allocate.
 
 use core::mem::MaybeUninit;
 use kernel::prelude::*;
 
-type Storage = MaybeUninit<[u64; 24]>;
-type Call<A> = unsafe fn(*const Storage, &A, &dyn Fn());
+type FnBuf = MaybeUninit<[u64; 24]>;
+type Trampoline<A> = unsafe fn(*const FnBuf, &A, &dyn Fn());
 
-/// Holds one `FnOnce(&A)` of up to 192 bytes. A closure that is never taken is leaked.
+/// Holds one `FnOnce(&A)` of up to 192 bytes. A closure that is never run is leaked.
 ///
 /// # Invariants
 ///
-/// If `call` is set, `storage` holds the closure that it was instantiated for.
+/// If `call` is set, `buf` holds the closure that it was instantiated for.
 pub(crate) struct InlineFn<A> {
-    call: Option<Call<A>>,
-    storage: Storage,
+    call: Option<Trampoline<A>>,
+    buf: FnBuf,
 }
 
 impl<A> InlineFn<A> {
     pub(crate) const fn empty() -> Self {
         Self {
             call: None,
-            storage: MaybeUninit::uninit(),
+            buf: MaybeUninit::uninit(),
         }
     }
 
+    /// Stores `function`. One that is too large fails to compile.
     #[inline]
     pub(crate) fn put<F: FnOnce(&A) + Send + 'static>(&mut self, function: F) {
         /// # Safety
         ///
-        /// `storage` holds an `F`, which this call takes.
-        unsafe fn call<A, F: FnOnce(&A)>(storage: *const Storage, arg: &A, vacated: &dyn Fn()) {
-            // SAFETY: By this function's contract.
-            let function = unsafe { storage.cast::<F>().read() };
-            vacated();
+        /// `buf` holds an `F`, which the caller gives up.
+        unsafe fn call<A, F: FnOnce(&A)>(buf: *const FnBuf, arg: &A, release: &dyn Fn()) {
+            // SAFETY: `buf` holds an `F`, and nothing reads it again.
+            let function = unsafe { buf.cast::<F>().read() };
+            release();
             function(arg);
         }
 
         const {
             assert!(
-                size_of::<F>() <= size_of::<Storage>() && align_of::<F>() <= align_of::<Storage>(),
+                size_of::<F>() <= size_of::<FnBuf>() && align_of::<F>() <= align_of::<FnBuf>(),
                 "this completion closure captures too much; put its state in an Arc or a KBox"
             )
         };
         // SAFETY: The size and alignment fit, as asserted above.
-        unsafe { self.storage.as_mut_ptr().cast::<F>().write(function) };
+        unsafe { self.buf.as_mut_ptr().cast::<F>().write(function) };
         // INVARIANT: The closure was just stored.
         self.call = Some(call::<A, F>);
     }
 
-    /// Moves the closure out, calls `vacated`, and then calls the closure.
+    /// Moves the closure out, calls `release` to let the storage be reused, then calls the closure.
     ///
     /// # Safety
     ///
-    /// The caller has exclusive access to `this` until `vacated` is called.
+    /// The caller has exclusive access to `this` until `release` is called.
     #[inline]
-    pub(crate) unsafe fn run(this: *mut Self, arg: &A, vacated: &dyn Fn()) {
+    pub(crate) unsafe fn run(this: *mut Self, arg: &A, release: &dyn Fn()) {
         // SAFETY: The caller has exclusive access.
         match unsafe { (*this).call.take() } {
-            // SAFETY: By the invariant; `take` made this the only call.
-            Some(call) => unsafe { call(&raw const (*this).storage, arg, vacated) },
-            None => vacated(),
+            // SAFETY: `call` was set, so `buf` holds its closure. `take` made this the only call.
+            Some(call) => unsafe { call(&raw const (*this).buf, arg, release) },
+            None => release(),
         }
     }
 }

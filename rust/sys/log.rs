@@ -1,15 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Rate-limited log lines, and text from outside made safe to print.
+//! Logging: `log_err!` for rate-limited warnings, and [`Escaped`] for untrusted text.
 
 use crate::bindings;
 use kernel::{fmt, prelude::*};
 
-/// Logs a rate-limited warning, and evaluates to `$error`. For errnos that do not name their cause.
+/// Logs a rate-limited warning, and evaluates to `$error`. Use it if the errno alone is ambiguous.
 macro_rules! log_err {
-($error:expr, $($why:tt)+) => {
-$crate::sys::log::warn_ratelimited($error, kernel::prelude::fmt!($($why)+))
-};
+    ($error:expr, $($why:tt)+) => {
+        $crate::sys::log::warn_ratelimited($error, kernel::prelude::fmt!($($why)+))
+    };
 }
 pub(crate) use log_err;
 
@@ -27,12 +27,13 @@ pub(crate) struct Escaped<'a>(pub(crate) &'a [u8]);
 
 impl fmt::Display for Escaped<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.iter().try_for_each(|&byte| {
+        for &byte in self.0 {
             if byte.is_ascii_graphic() && !b"\\=".contains(&byte) {
-                write!(f, "{}", char::from(byte))
+                write!(f, "{}", char::from(byte))?;
             } else {
-                write!(f, "\\x{byte:02x}")
+                write!(f, "\\x{byte:02x}")?;
             }
-        })
+        }
+        Ok(())
     }
 }

@@ -1,7 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Raw memory: large allocations that may be freed in any context but NMI, which `vfree` may not
-//! be, and memory that a device can still reach.
+//! Large allocations that can be freed in atomic context, and memory that a device can access.
+//!
+//! [`LargeVec`] and [`kvfree_atomic`] free in any context but NMI, whereas `vfree()` may sleep.
+//! [`copy_shared`] copies to or from memory under DMA, and [`leak_on_purpose`] is for memory whose
+//! DMA could not be stopped.
 
 use super::reclaim;
 use crate::bindings;
@@ -16,15 +19,17 @@ use kernel::{
     types::ForeignOwnable,
 };
 
-/// A deferred `vfree` keeps its list link in the memory itself.
+/// The smallest vmalloc area that can be freed atomically: it has to store a list link.
 pub(crate) const MIN_VMALLOC: usize = size_of::<*const ()>();
 
+/// Frees `start` without sleeping.
+///
 /// # Safety
 ///
 /// `start` is a non-empty allocation from `Kmalloc` or `KVmalloc`, or one of at least
-/// [`MIN_VMALLOC`] bytes from `Vmalloc`, and is given up.
+/// [`MIN_VMALLOC`] bytes from `Vmalloc`, and is not used afterwards.
 pub(crate) unsafe fn kvfree_atomic(start: NonNull<u8>) {
-    // SAFETY: By this function's contract.
+    // SAFETY: `start` is an unused kmalloc allocation, or a vmalloc area with room for the link.
     unsafe { bindings::kvfree_atomic(start.as_ptr().cast()) }
 }
 
@@ -34,13 +39,14 @@ pub(crate) fn leak_on_purpose<T: 'static>(value: Arc<T>) {
     unsafe { bindings::ibal_helper_kmemleak_not_leak(value.into_foreign()) }
 }
 
-/// `KVmalloc`, with a `free` that does not sleep. It refuses what [`reclaim::check_mem_available`] does.
+/// `KVmalloc` with a `free` that does not sleep. Sizes must pass [`reclaim::check_mem_available`].
 pub(crate) struct KVmallocAtomicFree;
 
-/// A vector of any size that may be dropped anywhere.
+/// A vector of any size that may be dropped in any context but NMI.
 pub(crate) type LargeVec<T> = Vec<T, KVmallocAtomicFree>;
 
-// SAFETY: `KVmalloc` does the allocating, and `kvfree_atomic` frees whatever that returns.
+// SAFETY: `KVmalloc` or `Kmalloc` allocates, and both `KVmalloc::realloc` and `kvfree_atomic`
+// accept memory from either.
 unsafe impl Allocator for KVmallocAtomicFree {
     const MIN_ALIGN: usize = KVmalloc::MIN_ALIGN;
 
@@ -58,24 +64,24 @@ unsafe impl Allocator for KVmallocAtomicFree {
             // SAFETY: There is no old allocation. `KVmalloc` also handles those of `Kmalloc`.
             return unsafe { Kmalloc::realloc(None, layout, old_layout, flags, nid) };
         }
-        // SAFETY: The contracts are the same, and `ptr` came from `KVmalloc`.
+        // SAFETY: `ptr` is `None`, or an allocation with `old_layout` from one of these two calls.
         unsafe { KVmalloc::realloc(ptr, layout, old_layout, flags, nid) }
     }
 
     unsafe fn free(ptr: NonNull<u8>, layout: Layout) {
         if layout.size() != 0 {
-            // SAFETY: The allocation is non-empty and from `KVmalloc`, and the caller gives it up.
+            // SAFETY: The allocation is non-empty and from `realloc`, and is not used afterwards.
             unsafe { kvfree_atomic(ptr) }
         }
     }
 }
 
-/// Copies bytes that a device may be using.
+/// Copies bytes that a device may access concurrently.
 ///
 /// # Safety
 ///
 /// Both ranges are allocated, they do not overlap, and no reference to `to` is in use.
 pub(crate) unsafe fn copy_shared(to: *mut u8, from: *const u8, len: usize) {
-    // SAFETY: By this function's contract.
+    // SAFETY: Both ranges are valid for `len` bytes and disjoint, and no reference aliases `to`.
     unsafe { bindings::ibal_helper_copy_shared_bytes(to.cast(), from.cast(), len) }
 }

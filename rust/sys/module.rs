@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Pinning this module, and hearing of other modules' unloading.
+//! Module lifetime: [`ModulePin`] keeps ibal loaded, and [`UnloadNotifier`] reports other unloads.
 
 use crate::bindings;
 use kernel::{error::to_result, prelude::*, types::Opaque};
 
-/// Keeps ibal loaded.
+/// A reference to ibal's own module.
 pub(crate) struct ModulePin(());
 
 impl ModulePin {
@@ -24,7 +24,7 @@ impl Drop for ModulePin {
     }
 }
 
-/// Names a module without holding it.
+/// Identifies a module without holding a reference to it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct ModuleId(usize);
 
@@ -34,7 +34,8 @@ impl ModuleId {
     }
 }
 
-/// Calls a function when a module has run its exit, or failed its init, and its code is still there.
+/// Calls a function at `MODULE_STATE_GOING`: a module has run its exit function or failed its init,
+/// and its code is still mapped.
 #[repr(C)]
 #[pin_data(PinnedDrop)]
 pub(crate) struct UnloadNotifier {

@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One value on its way from a callback to a task that sleeps for it.
+//! A one-shot channel from a callback to a sleeping task.
+//!
+//! [`Pending::new`] creates both ends. The callback calls [`Promise::keep`], and the task
+//! [`Pending::wait`]. Dropping the promise wakes the task, with or without a value.
 
 use super::{
     completion::{msecs, Completion, Timeout},
@@ -13,24 +16,24 @@ use kernel::{
 };
 
 #[pin_data]
-struct Shared<T> {
+struct PromiseInner<T> {
     #[pin]
     value: SpinLockIrq<Option<T>>,
     #[pin]
-    settled: Completion,
+    done: Completion,
 }
 
-/// Generic code is compiled into each ULP, which would give the one class a name in each of them.
-/// lockdep rejects that.
+/// Not generic and not inlined: otherwise each ULP would have its own copy of the class's name, and
+/// lockdep rejects one key with several name pointers.
 #[inline(never)]
 fn lock_class() -> (&'static CStr, Pin<&'static LockClassKey>) {
     (c"ibal::Pending", kernel::static_lock_class!())
 }
 
-/// The end of a [`Pending`] that moves into a callback. It may be dropped in any context but NMI.
-pub struct Promise<T>(Arc<Shared<T>>);
+/// The sending end of a [`Pending`], for a callback. It may be dropped in any context but NMI.
+pub struct Promise<T>(Arc<PromiseInner<T>>);
 
-/// A value that a callback is yet to give, for code that would rather sleep than be called back.
+/// A value that a callback will supply, for code that prefers to sleep until then.
 ///
 /// ```ignore
 /// let (promise, arrival) = Pending::new()?;
@@ -38,10 +41,10 @@ pub struct Promise<T>(Arc<Shared<T>>);
 /// let message = arrival.wait(None)??;
 /// ```
 #[must_use]
-pub struct Pending<T>(Arc<Shared<T>>);
+pub struct Pending<T>(Arc<PromiseInner<T>>);
 
 impl<T: Unpin> Promise<T> {
-    /// Hands `value` over, or drops it if nobody waits any more. Any context.
+    /// Sends `value`, or drops it if the [`Pending`] is gone. Any context.
     pub fn keep(self, value: T) {
         *self.0.value.lock() = Some(value);
     }
@@ -49,30 +52,30 @@ impl<T: Unpin> Promise<T> {
 
 impl<T> Drop for Promise<T> {
     fn drop(&mut self) {
-        self.0.settled.complete();
+        self.0.done.complete();
     }
 }
 
 impl<T: Unpin> Pending<T> {
-    /// Makes both ends. Sleeps.
+    /// Creates both ends. Sleeps.
     pub fn new() -> Result<(Promise<T>, Self)> {
         let (name, class) = lock_class();
-        let shared = pin_init!(Shared {
+        let inner = pin_init!(PromiseInner {
             value <- SpinLockIrq::new(None, name, class),
-            settled <- Completion::new(),
+            done <- Completion::new(),
         });
-        let shared = Arc::pin_init(shared, GFP_KERNEL)?;
-        Ok((Promise(shared.clone()), Self(shared)))
+        let inner = Arc::pin_init(inner, GFP_KERNEL)?;
+        Ok((Promise(inner.clone()), Self(inner)))
     }
 
-    /// Sleeps for the value. Giving up does not end the operation, which keeps its memory.
+    /// Waits for the value. A failed wait does not cancel the operation, which keeps its memory.
     ///
-    /// Fails with `ETIMEDOUT`, `EINTR` on a fatal signal, or `ECANCELED` if the promise was dropped.
-    /// A callback must not wait for another of the same CQ or agent, since those never overlap.
+    /// Fails with `ETIMEDOUT`, `EINTR` on a fatal signal, or `ECANCELED` if the promise was
+    /// dropped. A callback must not wait for another of the same CQ or agent: they run in sequence.
     pub fn wait(self, timeout: Option<Delta>) -> Result<T> {
         context::may_wait()?;
         let mut timeout = Timeout::new(timeout.map(msecs));
-        self.0.settled.wait_killable(&mut timeout)?;
+        self.0.done.wait_killable(&mut timeout)?;
         self.0.value.lock().take().ok_or(ECANCELED)
     }
 }

@@ -1,10 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `READ_ONCE` and `WRITE_ONCE`, inlined.
+//! `READ_ONCE()` and `WRITE_ONCE()`, inlined.
+//!
+//! The kernel crate's `Atomic` calls into C even for a relaxed load. Use [`ReadOnce`] instead of it
+//! only on hot paths, and for raw pointers.
 
 use kernel::types::Opaque;
 
-/// A type that fits one machine word, and that a single access reads or writes whole.
+/// A type of at most one machine word, whose loads and stores do not tear.
 pub(crate) trait Word: Copy {}
 
 impl Word for bool {}
@@ -13,13 +16,11 @@ impl Word for u32 {}
 impl Word for usize {}
 impl<T> Word for *mut T {}
 
-/// A shared value that orders nothing.
-///
-/// The kernel crate's `Atomic` calls into C even for a relaxed load, which a hot path cannot afford.
+/// A shared value whose accesses are atomic but unordered.
 #[repr(transparent)]
 pub(crate) struct ReadOnce<T>(Opaque<T>);
 
-// SAFETY: A `Word` is plain data, and the cell never follows a pointer.
+// SAFETY: A `Word` is plain data, and the cell never dereferences a pointer.
 unsafe impl<T: Word> Send for ReadOnce<T> {}
 // SAFETY: In the kernel's memory model, volatile accesses to an aligned word may race.
 unsafe impl<T: Word> Sync for ReadOnce<T> {}

@@ -1,11 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Allocating without harm to memory reclaim.
+//! Keeping allocations from deadlocking reclaim or invoking the OOM killer.
+//!
+//! [`NoIo`] is a `memalloc_noio_save()` scope. The checks fail a request that would take more than
+//! half of the available memory: [`check_mem_available`] if its size is known in advance, and
+//! [`check_mem_growth`] or [`Budget`] if it allocates piecemeal.
 
 use crate::bindings;
 use kernel::{page::PAGE_SIZE, prelude::*, types::NotThreadSafe};
 
-/// While it lives, this thread's allocations start no I/O, which might wait for this very thread.
+/// While this exists, the task's allocations start no I/O, which might depend on the task itself.
 #[must_use]
 pub(crate) struct NoIo(c_uint, NotThreadSafe);
 
@@ -19,15 +23,15 @@ impl NoIo {
 
 impl Drop for NoIo {
     fn drop(&mut self) {
-        // SAFETY: The flags were saved on this thread.
+        // SAFETY: `new` saved the flags, on this task since `NoIo` is not `Send`.
         unsafe { bindings::ibal_helper_memalloc_noio_restore(self.0) };
     }
 }
 
-/// So little is left to the allocator, since reclaim itself may depend on it.
+/// Requests up to this size always pass the checks, since reclaim itself may depend on them.
 const SMALL: usize = 1 << 20;
 
-/// The bytes that can be had without swapping. Any context.
+/// The bytes that can be allocated without swapping. Any context.
 fn available() -> usize {
     // SAFETY: It only reads counters.
     let pages = unsafe { kernel::bindings::si_mem_available() };
@@ -39,40 +43,43 @@ pub(crate) fn total_pages() -> usize {
     unsafe { bindings::ibal_helper_totalram_pages() }
 }
 
-/// Whether [`check_mem_available`] could grant `bytes` on this machine, if nothing else used memory.
+/// Whether `bytes` would pass [`check_mem_available`] if all of RAM were available.
 pub(crate) fn fits_in_ram(bytes: usize) -> bool {
     bytes / PAGE_SIZE <= total_pages() / 2
 }
 
-/// Fails with `ENOMEM` for more than half of the available memory, which keeps the OOM killer far.
+/// Fails with `ENOMEM` if `bytes` is more than half of the available memory.
 pub(crate) fn check_mem_available(bytes: usize) -> Result {
-    (bytes <= SMALL || bytes <= available() / 2)
-        .then_some(())
-        .ok_or(ENOMEM)
+    if bytes > SMALL && bytes > available() / 2 {
+        return Err(ENOMEM);
+    }
+    Ok(())
 }
 
-/// Fails with `ENOMEM` once something that grows in steps has `taken` more than it leaves, and so
-/// at the same half as [`check_mem_available`]. An estimate that is too low still leaves some. Any context.
+/// Fails with `ENOMEM` once a growing object has `taken` more bytes than remain available, which is
+/// the same half as in [`check_mem_available`]. If `taken` is an underestimate, some memory still
+/// remains. Any context.
 pub(crate) fn check_mem_growth(taken: usize) -> Result {
-    (taken <= SMALL || taken <= available())
-        .then_some(())
-        .ok_or(ENOMEM)
+    if taken > SMALL && taken > available() {
+        return Err(ENOMEM);
+    }
+    Ok(())
 }
 
-/// Watches the memory during a long call whose real cost is not known beforehand.
+/// Tracks the available memory during a long call whose real cost is not known in advance.
 pub(crate) struct Budget {
-    /// What was available at the start; 0 for a call that is too small to watch.
+    /// The bytes available at the start, or 0 if the call is too small to track.
     before: usize,
 }
 
 impl Budget {
-    /// For a call that may take about `bytes`.
+    /// Starts tracking a call that is expected to allocate about `bytes`.
     pub(crate) fn new(bytes: usize) -> Self {
         let before = if bytes > SMALL { available() } else { 0 };
         Self { before }
     }
 
-    /// Fails with `ENOMEM` once half of the memory has gone.
+    /// Fails with `ENOMEM` once the available memory has halved.
     pub(crate) fn check(&self) -> Result {
         match self.before {
             0 => Ok(()),

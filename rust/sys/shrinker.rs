@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Memory shrinkers.
+//! Memory shrinkers: implement [`Shrink`], and keep the result of [`Shrinker::register`].
 
 use core::ptr::NonNull;
 use kernel::{bindings, prelude::*, sync::Arc};
@@ -11,10 +11,10 @@ const STOP: c_ulong = c_ulong::MAX;
 /// A cache that can give memory back. Both calls run inside reclaim, so they must neither
 /// allocate nor wait for anything that does.
 pub(crate) trait Shrink: Send + Sync + 'static {
-    /// Roughly how many objects could go.
+    /// Estimates how many objects could be freed.
     fn count(&self) -> usize;
 
-    /// Lets up to `count` objects go, and returns how many.
+    /// Frees up to `count` objects, or queues them to be freed, and returns how many.
     fn scan(&self, count: usize) -> usize;
 }
 
@@ -37,14 +37,14 @@ impl<T: Shrink> Shrinker<T> {
         let raw = unsafe { bindings::shrinker_alloc(0, c"%s".as_char_ptr(), name.as_char_ptr()) };
         let raw = NonNull::new(raw).ok_or(ENOMEM)?;
         let shrinker = raw.as_ptr();
-        // SAFETY: The shrinker is ours alone until it is registered, and then complete.
+        // SAFETY: Nothing else can reach the shrinker until the last line registers it.
         unsafe {
             (*shrinker).count_objects = Some(Self::count);
             (*shrinker).scan_objects = Some(Self::scan);
             (*shrinker).private_data = Arc::as_ptr(&target).cast_mut().cast();
             bindings::shrinker_register(shrinker);
         }
-        // INVARIANT: Set up just above.
+        // INVARIANT: The shrinker was just registered with `target` as its private data.
         Ok(Self {
             raw,
             _target: target,
@@ -58,7 +58,7 @@ impl<T: Shrink> Shrinker<T> {
         shrinker: *mut bindings::shrinker,
         _control: *mut bindings::shrink_control,
     ) -> c_ulong {
-        // SAFETY: By the type's invariant.
+        // SAFETY: `private_data` points to the target, which outlives the registration.
         unsafe { &*(*shrinker).private_data.cast::<T>() }.count()
     }
 
@@ -69,9 +69,9 @@ impl<T: Shrink> Shrinker<T> {
         shrinker: *mut bindings::shrinker,
         control: *mut bindings::shrink_control,
     ) -> c_ulong {
-        // SAFETY: By the type's invariant.
+        // SAFETY: `private_data` points to the target, which outlives the registration.
         let target = unsafe { &*(*shrinker).private_data.cast::<T>() };
-        // SAFETY: By this function's contract.
+        // SAFETY: `control` is valid for the duration of the call.
         match target.scan(unsafe { (*control).nr_to_scan }) {
             0 => STOP,
             count => count,
@@ -81,7 +81,7 @@ impl<T: Shrink> Shrinker<T> {
 
 impl<T: Shrink> Drop for Shrinker<T> {
     fn drop(&mut self) {
-        // SAFETY: It is registered, and the target outlives this call, which ends all others.
+        // SAFETY: `raw` is registered. This waits for callbacks before the target is dropped.
         unsafe { bindings::shrinker_free(self.raw.as_ptr()) };
     }
 }

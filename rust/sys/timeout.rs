@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! ibal's own time-outs.
+//! ibal's internal time-outs, in [`TIMEOUTS`].
 //!
-//! They are variables so that a test can decide whether one passes, whatever the machine's load.
+//! They are variables so that a test can make one expire, or not, whatever the machine's load.
 //! The symbol is not part of the API; `tests/modules/common/env.h` mirrors its layout.
 
 use kernel::sync::atomic::{Atomic, Relaxed};
@@ -22,13 +22,13 @@ impl Tunable {
 
 #[repr(C)]
 pub(crate) struct Timeouts {
-    /// Until a teardown logs what holds it up.
+    /// Until a teardown logs the objects that block it.
     pub(crate) stuck: Tunable,
-    /// Until other threads go on with a teardown that makes no progress.
+    /// Until a teardown that makes no progress continues in parallel on other threads.
     pub(crate) stall: Tunable,
-    /// For a client's `add`, after which a device's registration goes on without it.
+    /// For a client's `add`, after which the device's registration stops waiting for it.
     pub(crate) add: Tunable,
-    /// For a device to flush a QP, which is then destroyed to the same effect.
+    /// For a device to flush a QP, after which the QP is destroyed instead.
     pub(crate) flush: Tunable,
     /// For `rdma_cm` to resolve an address, and again for the route.
     pub(crate) resolve: Tunable,
@@ -37,16 +37,16 @@ pub(crate) struct Timeouts {
     /// How long an RMPP transfer may stall, and how long a complete one still answers repeated
     /// segments. `ib_mad` as a sender repeats after 2 s.
     pub(crate) reassembly: Tunable,
-    /// How long a forced teardown lets transfers go on before it stops their queues.
+    /// How long a forced teardown waits for transfers before it stops their queues.
     pub(crate) grace: Tunable,
-    /// For a chain of registrations to find room in the send queue, and again to complete.
+    /// For a chain of registrations to get send-queue slots, and again to complete.
     pub(crate) registration: Tunable,
-    /// Until a fast-registration pool frees MRs that nobody has used. Read when a pool is made.
+    /// Until a fast-registration pool frees unused MRs. Read when a pool is created.
     pub(crate) idle: Tunable,
-    /// Until an agent stops sending an RMPP response again that is not acknowledged.
+    /// Until an agent stops resending an unacknowledged RMPP response.
     pub(crate) response: Tunable,
-    /// Until a loopback QP resends. It loses nothing, and a read that is resent only because the
-    /// machine is slow can arrive after its key is gone, which fails the QP.
+    /// The ACK time-out of a loopback QP. It is long because loopback loses no packets, and a read
+    /// that is retransmitted on a slow machine can arrive after its key is gone, failing the QP.
     pub(crate) ack: Tunable,
 }
 

@@ -1,16 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Tracepoints. The kernel crate's `declare_trace!` reaches only the kernel's own.
+//! ibal's tracepoints, through C helpers: `declare_trace!` covers only the kernel's own.
 
 use crate::bindings;
 use kernel::prelude::*;
 
+/// Traces a change in an object's state.
 pub(crate) fn object(id: u64, kind: &CStr, owner: &CStr, state: &CStr) {
     let [kind, owner, state] = [kind, owner, state].map(CStr::as_char_ptr);
     // SAFETY: The strings are valid for the call, and the event copies them.
     unsafe { bindings::ibal_helper_trace_object(id, kind, owner, state) }
 }
 
+/// Traces a change in an MR's state.
 #[inline]
 pub(crate) fn mr(pool: u64, rkey: u32, state: &CStr) {
     // SAFETY: The string is valid for the call, and the event copies it.

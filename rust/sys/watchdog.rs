@@ -1,91 +1,84 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Noticing, from another thread, that a call takes long.
+//! Watchdogs for sleeping calls: another thread is told when a call is slow or stops progressing.
 //!
-//! What a watchdog calls runs in [`Workqueue::Teardown`], and keeps that lane's rules.
+//! [`with_watchdog`] limits the whole call, and [`watch_progress`] the time between its steps. The
+//! handler runs on [`Workqueue::Teardown`], so it must not wait for a ULP. It has returned by the
+//! time that either function does.
 
-use super::{read_once::ReadOnce, work::Workqueue};
+use super::work::Workqueue;
 use crate::bindings;
-use kernel::{time::msecs_to_jiffies, types::Opaque};
-
-/// Counts the steps of a call that is watched.
-pub(crate) struct Progress(ReadOnce<usize>);
-
-impl Progress {
-    pub(crate) const fn new() -> Self {
-        Self(ReadOnce::new(0))
-    }
-
-    pub(crate) fn step(&self) {
-        self.0.set(self.0.get().wrapping_add(1));
-    }
-}
+use kernel::{
+    sync::atomic::{Atomic, Relaxed},
+    time::msecs_to_jiffies,
+    types::Opaque,
+};
 
 #[repr(C)]
 struct Watchdog<'a> {
     work: Opaque<bindings::delayed_work>,
     msecs: u32,
-    progress: Progress,
-    /// The progress at the last look.
-    seen: ReadOnce<usize>,
-    stalled: &'a (dyn Fn() + Sync),
+    /// The call has made progress since the last check.
+    touched: Atomic<bool>,
+    handler: &'a (dyn Fn() + Sync),
 }
 
 impl Watchdog<'_> {
     /// # Safety
     ///
-    /// The work is initialised, and is cancelled before the watchdog moves.
+    /// `work` is initialised, and is cancelled before the watchdog is moved or dropped.
     unsafe fn arm(&self) {
-        let (queue, delay) = (Workqueue::Teardown.as_raw(), msecs_to_jiffies(self.msecs));
+        let delay = msecs_to_jiffies(self.msecs);
         let work = core::ptr::from_ref(self).cast_mut().cast();
-        // SAFETY: `work` is the first field, and the caller vouches for it.
-        unsafe { bindings::ibal_helper_queue_delayed_work(queue, work, delay) };
+        // SAFETY: `work` is the first field. It is initialised, and stays in place while queued.
+        unsafe {
+            bindings::ibal_helper_queue_delayed_work(Workqueue::Teardown.as_raw(), work, delay)
+        };
     }
 
     /// # Safety
     ///
-    /// `work` starts a live `Watchdog`.
-    unsafe extern "C" fn look(work: *mut bindings::work_struct) {
+    /// `work` was queued by [`Watchdog::arm`].
+    unsafe extern "C" fn check(work: *mut bindings::work_struct) {
         // SAFETY: `work` is the first field of a watchdog, which outlives its work.
         let this = unsafe { &*work.cast::<Watchdog<'_>>() };
-        let steps = this.progress.0.get();
-        if steps == this.seen.get() {
-            return (this.stalled)();
+        if !this.touched.xchg(false, Relaxed) {
+            return (this.handler)();
         }
-        this.seen.set(steps);
-        // SAFETY: The cancellation that waits for this call also covers what it queues.
+        // SAFETY: The work is initialised, and `cancel_delayed_work_sync()` also cancels work that
+        // requeues itself.
         unsafe { this.arm() };
     }
 }
 
-/// Runs `body`. If that makes no step for `msecs`, another thread calls `stalled`, once.
+/// Runs `body`, passing it a function that touches the watchdog. If `msecs` pass without a touch,
+/// another thread calls `handler`, once.
 pub(crate) fn watch_progress(
     msecs: u32,
-    stalled: &(dyn Fn() + Sync),
-    body: impl FnOnce(&Progress),
+    handler: &(dyn Fn() + Sync),
+    body: impl FnOnce(&dyn Fn()),
 ) {
     let watchdog = Watchdog {
         work: Opaque::uninit(),
         msecs,
-        progress: Progress::new(),
-        seen: ReadOnce::new(0),
-        stalled,
+        touched: Atomic::new(false),
+        handler,
     };
     let work = watchdog.work.get();
     // SAFETY: `watchdog` stays in place until the work is cancelled below; nothing unwinds.
     unsafe {
-        bindings::ibal_helper_init_delayed_work_onstack(work, Some(Watchdog::look));
+        bindings::ibal_helper_init_delayed_work_onstack(work, Some(Watchdog::check));
         watchdog.arm();
     }
-    body(&watchdog.progress);
-    // SAFETY: The work was initialised above.
+    body(&|| watchdog.touched.store(true, Relaxed));
+    // SAFETY: The work was initialised above, and is idle once it is cancelled.
     unsafe {
         bindings::cancel_delayed_work_sync(work);
         bindings::ibal_helper_destroy_delayed_work_on_stack(work);
     }
 }
 
-/// Runs `body`. If it has not returned after `msecs`, another thread calls `overdue`, once.
-pub(crate) fn with_watchdog(msecs: u32, overdue: &(dyn Fn() + Sync), body: impl FnOnce()) {
-    watch_progress(msecs, overdue, |_| body());
+/// Runs `body`. If it has not returned after `msecs`, another thread calls `handler`, once.
+pub(crate) fn with_watchdog(msecs: u32, handler: &(dyn Fn() + Sync), body: impl FnOnce()) {
+    watch_progress(msecs, handler, |_| body());
 }

@@ -1,14 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Where ibal's background work runs, and work that can be cancelled.
+//! ibal's workqueues and kernel threads, and delayed work that runs on either.
 //!
-//! No workqueue runs a ULP's code or waits for it, so no ULP can use up a queue's `max_active` or
-//! its rescuer. Such work goes to a [`ThreadPool`].
+//! [`Workqueues`] creates and destroys all of them, [`Workqueue`] selects one, and [`DelayedWork`]
+//! is the work item.
+//!
+//! ibal's workqueues never run or wait for ULP code, so that no ULP can exhaust their `max_active`
+//! or occupy their rescuers. Such work runs on a [`ThreadPool`] from [`ClientThreads`].
 
-use super::{
-    client_threads::{self, ClientThreads},
-    threads::{Task, TaskLink, ThreadPool},
-};
+mod client_threads;
+pub(crate) mod threads;
+pub(crate) mod work_slots;
+
+pub(crate) use client_threads::ClientThreads;
+
 use crate::bindings;
 use core::ptr::null_mut;
 use kernel::{
@@ -22,41 +27,62 @@ use kernel::{
     types::Opaque,
     workqueue::Queue,
 };
+use threads::{ThreadPool, ThreadWork, ThreadWorkLink};
 
-/// Where work runs. Work in one lane may wait for work in another, so the first two each have a
-/// rescuer.
+/// Where a work item runs.
+///
+/// `Teardown` and `Upkeep` are on the reclaim path. The first may wait for the second, so they are
+/// separate `WQ_MEM_RECLAIM` workqueues, each with its own rescuer.
 #[derive(Clone, Copy)]
 pub(crate) enum Workqueue {
-    /// Revocations and time-outs. Never waits for a ULP, so it stops no queue and destroys no
-    /// object but with the asynchronous forms.
+    /// Revocations and time-outs. This work must not wait for a ULP, so it stops queues and
+    /// destroys objects only asynchronously.
     Teardown,
-    /// Growing, shrinking and replacing what pools hold. Never waits for `Teardown` or a ULP.
+    /// Allocating and freeing pool entries. This work must not wait for `Teardown` or a ULP.
     Upkeep,
-    /// Work that may allocate freely or wait for a page lock, so not on the reclaim path. Never
-    /// waits for a ULP.
+    /// Work that is not on the reclaim path. It may allocate freely and wait for a page lock, but
+    /// must not wait for a ULP.
     Background,
     /// Starting the threads of a [`ThreadPool`].
     Spawn,
-    /// ULP callbacks, on threads that all clients share. A callback that I/O waits for belongs on
-    /// its client's own threads instead: see [`DelayedWork::on`].
+    /// Not a workqueue: the callback threads that all clients share. A callback that I/O depends on
+    /// belongs on its client's own threads instead: see [`DelayedWork::on`].
     Callbacks,
 }
 
+/// Indexed by [`Workqueue`].
 static QUEUES: [Atomic<*mut bindings::workqueue_struct>; 4] =
     [const { Atomic::new(null_mut()) }; 4];
 
-/// Owns the workqueues and the threads. It is the first thing that the module makes, and the last
-/// that it drops.
+/// Allocates an unbound workqueue. A `max_active` of 0 selects the default.
+fn alloc_workqueue(
+    name: &CStr,
+    flags: u32,
+    max_active: c_int,
+) -> Result<*mut bindings::workqueue_struct> {
+    let flags = flags | bindings::wq_flags_WQ_UNBOUND;
+    // SAFETY: `name` is a C string, which the call copies.
+    let raw =
+        unsafe { bindings::ibal_helper_alloc_workqueue(name.as_char_ptr(), flags, max_active) };
+    if raw.is_null() {
+        return Err(ENOMEM);
+    }
+    Ok(raw)
+}
+
+/// Owns the workqueues and the threads. The module creates it first and drops it last.
 pub(crate) struct Workqueues(());
 
 impl Workqueues {
     /// # Safety
     ///
-    /// Only one `Workqueues` exists at a time, and no [`Workqueue`] or [`ClientThreads`] is used outside its
-    /// life. When it is dropped, every object is released and every job stopped.
+    /// - Only one `Workqueues` exists at a time.
+    /// - [`Workqueue`] and [`ClientThreads`] are used only while it exists.
+    /// - Before it is dropped, every object is released and every [`DelayedWork`] stopped.
     pub(crate) unsafe fn new() -> Result<Self> {
         const RECLAIM: u32 = bindings::wq_flags_WQ_MEM_RECLAIM;
-        let lanes = Self(());
+        // On failure, dropping this destroys what has been allocated.
+        let this = Self(());
         let kinds = [
             (c"ibal_teardown", RECLAIM),
             (c"ibal_upkeep", RECLAIM),
@@ -64,28 +90,22 @@ impl Workqueues {
             (c"ibal_spawn", 0),
         ];
         for (slot, (name, flags)) in QUEUES.iter().zip(kinds) {
-            let flags = flags | bindings::wq_flags_WQ_UNBOUND;
-            // SAFETY: `name` is a C string.
-            let queue =
-                unsafe { bindings::ibal_helper_alloc_workqueue(name.as_char_ptr(), flags, 0) };
-            if queue.is_null() {
-                return Err(ENOMEM);
-            }
-            slot.store(queue, Release);
+            slot.store(alloc_workqueue(name, flags, 0)?, Release);
         }
-        client_threads::open_shared()?;
-        Ok(lanes)
+        client_threads::init_shared()?;
+        Ok(this)
     }
 }
 
 impl Drop for Workqueues {
     fn drop(&mut self) {
-        // SAFETY: By the contract of `new`, only the last tasks can still queue others.
-        unsafe { client_threads::close_all() };
+        // SAFETY: Every object is released and every `DelayedWork` stopped, as `new` requires. So
+        // only work that is still on the threads can queue more, to its own or the shared set.
+        unsafe { client_threads::destroy_all() };
         for slot in &QUEUES {
             let queue = slot.load(Acquire);
             if !queue.is_null() {
-                // SAFETY: `new` made the queue, and nothing uses it after this.
+                // SAFETY: `new` allocated the workqueue, and nothing uses it after this drop.
                 unsafe { bindings::destroy_workqueue(queue) };
             }
         }
@@ -93,104 +113,107 @@ impl Drop for Workqueues {
 }
 
 impl Workqueue {
-    /// The lane's workqueue. `Callbacks` needs one only to time its delays.
+    /// `Callbacks` borrows the workqueue of `Teardown`, only to time its delays.
     pub(super) fn as_raw(self) -> *mut bindings::workqueue_struct {
-        let slot = QUEUES.get(self as usize);
-        slot.unwrap_or(&QUEUES[Self::Teardown as usize])
-            .load(Acquire)
+        let fallback = &QUEUES[Self::Teardown as usize];
+        QUEUES.get(self as usize).unwrap_or(fallback).load(Acquire)
     }
 }
 
 /// The workqueue of [`Workqueue::Background`].
 pub(crate) fn background() -> &'static Queue {
-    // SAFETY: Lanes are used only while `Workqueues` keeps their queues.
+    // SAFETY: The workqueue is valid while `Workqueues` exists, which outlasts all of its users.
     unsafe { Queue::from_raw(Workqueue::Background.as_raw()) }
 }
 
 type WorkFn = Arc<dyn Fn() + Send + Sync>;
 
-/// Work that runs whenever it is scheduled between `start` and `stop`: never twice at once, unless
-/// it is [`DelayedWork::parallel`].
+/// A `delayed_work` that can run on a workqueue or on a [`ThreadPool`].
+///
+/// Scheduling has an effect only between [`start`](Self::start) and [`stop`](Self::stop). The work
+/// function is not reentered, unless the work was created with [`parallel`](Self::parallel).
 #[derive(Clone)]
 pub(crate) struct DelayedWork(Arc<WorkInner>);
 
 /// # Invariants
 ///
-/// `work` is enabled, pending or running only while `state.running` is set, which keeps it
-/// allocated.
+/// `work` is initialised. It is enabled, pending or running only while `state.started` is set,
+/// which keeps this allocated.
 #[pin_data]
 struct WorkInner {
-    /// With `threads`, it only hands the job to those after a delay.
+    /// With `threads`, this only times the delay, and then queues the work on them.
     #[pin]
     work: Opaque<bindings::delayed_work>,
-    lane: Workqueue,
+    wq: Workqueue,
     threads: Option<&'static ThreadPool>,
     parallel: bool,
-    link: TaskLink,
+    link: ThreadWorkLink,
     #[pin]
     state: SpinLockIrq<WorkState>,
-    /// Signalled when `state.runs` falls to zero.
+    /// Signalled when `state.nr_running` falls to zero.
     #[pin]
     idle: CondVar,
 }
 
 #[derive(Default)]
 struct WorkState {
-    running: Option<(Arc<WorkInner>, WorkFn)>,
+    /// A reference to the work itself, and its function. Set from `start` to `stop`.
+    started: Option<(Arc<WorkInner>, WorkFn)>,
     stopped: bool,
-    /// The threads that are in the target.
-    runs: usize,
-    /// The job was scheduled during a run, and follows it.
-    again: bool,
+    /// The pool threads that are running the function.
+    nr_running: usize,
+    /// The work was scheduled while it ran, and is queued again when that run ends.
+    requeue: bool,
 }
 
-// SAFETY: Any thread may use a work item.
+// SAFETY: A `delayed_work` is not tied to a thread, and the other fields are `Send`.
 unsafe impl Send for WorkInner {}
-// SAFETY: The workqueue code serialises access to `work`.
+// SAFETY: The workqueue code serialises access to `work`, and the other fields are `Sync`.
 unsafe impl Sync for WorkInner {}
 
 impl DelayedWork {
-    pub(crate) fn new(lane: Workqueue) -> Result<Self> {
-        match lane {
+    pub(crate) fn new(wq: Workqueue) -> Result<Self> {
+        match wq {
             Workqueue::Callbacks => Self::on(ClientThreads::shared().callbacks()),
-            _ => Self::make(lane, None, false),
+            _ => Self::alloc(wq, None, false),
         }
     }
 
-    /// A job that calls a ULP, on `threads`.
+    /// Creates work that runs on `threads`, and so may call a ULP.
     pub(crate) fn on(threads: &'static ThreadPool) -> Result<Self> {
-        Self::make(Workqueue::Callbacks, Some(threads), false)
+        Self::alloc(Workqueue::Callbacks, Some(threads), false)
     }
 
-    /// Like [`DelayedWork::on`], but scheduling it during a run starts another run beside that one.
+    /// Like [`DelayedWork::on`], but scheduling the work while it runs starts a concurrent run.
     ///
-    /// It suits a list of callbacks: take one, schedule the job if there are more, and call it.
+    /// This suits a list of callbacks: remove one, schedule the work if more remain, then call it.
     pub(crate) fn parallel(threads: &'static ThreadPool) -> Result<Self> {
-        Self::make(Workqueue::Callbacks, Some(threads), true)
+        Self::alloc(Workqueue::Callbacks, Some(threads), true)
     }
 
-    fn make(lane: Workqueue, threads: Option<&'static ThreadPool>, parallel: bool) -> Result<Self> {
+    fn alloc(wq: Workqueue, threads: Option<&'static ThreadPool>, parallel: bool) -> Result<Self> {
         let inner = pin_init!(WorkInner {
             // INVARIANT: The work starts disabled.
             work <- Opaque::ffi_init(|slot| {
                 // SAFETY: `slot` is valid for writes, and pinned.
-                unsafe { bindings::ibal_helper_init_delayed_work(slot, Some(Self::run)) };
+                unsafe { bindings::ibal_helper_init_delayed_work(slot, Some(WorkInner::work_fn)) };
                 // SAFETY: The work was just initialised.
                 unsafe { bindings::disable_delayed_work(slot) };
             }),
-            lane,
+            wq,
             threads,
             parallel,
-            link: TaskLink::new(),
+            link: ThreadWorkLink::new(),
             state <- new_spinlock_irq!(WorkState::default(), "ibal::Job"),
             idle <- new_condvar!(),
         });
         Ok(Self(Arc::pin_init(inner, GFP_KERNEL)?))
     }
 
-    /// Makes `run(target)` the work function, and holds `target` until [`DelayedWork::stop`]. Sleeps.
+    /// Enables the work with `run(target)` as its function. Keeps a clone of `target` until
+    /// [`DelayedWork::stop`]. Sleeps; fails with `ENOMEM`.
     ///
-    /// A second start, or one after the stop, does nothing. Fails with `ENOMEM`.
+    /// Does nothing if the work has been started or stopped before.
     pub(crate) fn start<T: Clone + Send + Sync + 'static>(
         &self,
         target: &T,
@@ -201,108 +224,111 @@ impl DelayedWork {
         Ok(())
     }
 
-    fn enable(&self, target: WorkFn) {
+    fn enable(&self, func: WorkFn) {
         let mut state = self.0.state.lock();
-        if state.running.is_none() && !state.stopped {
-            state.running = Some((self.0.clone(), target));
-            // SAFETY: The work is initialised, and `running` now keeps it allocated.
+        if state.started.is_none() && !state.stopped {
+            state.started = Some((self.0.clone(), func));
+            // SAFETY: The work is initialised, and `started` keeps it allocated while enabled.
             unsafe { bindings::enable_delayed_work(self.0.work.get()) };
         }
     }
 
-    /// Runs the job soon, even if it was scheduled for later. Any context.
+    /// Queues the work at once, even if it is pending with a delay. Any context.
     pub(crate) fn schedule(&self) {
         let work = self.0.work.get();
         if self.0.threads.is_some() {
             // SAFETY: The work is initialised.
             unsafe { bindings::cancel_delayed_work(work) };
-            return self.0.hand_to_threads(&mut self.0.state.lock());
+            return self.0.queue_on_threads(&mut self.0.state.lock());
         }
         // SAFETY: The work is initialised; while it is disabled, this does nothing.
-        unsafe { bindings::ibal_helper_mod_delayed_work(self.0.lane.as_raw(), work, 0) };
+        unsafe { bindings::ibal_helper_mod_delayed_work(self.0.wq.as_raw(), work, 0) };
     }
 
-    /// Runs the job after `msecs`, unless it is scheduled already. Any context.
+    /// Queues the work after `msecs`, unless it is pending already. Any context.
     pub(crate) fn schedule_in(&self, msecs: u32) {
-        let (queue, delay) = (self.0.lane.as_raw(), msecs_to_jiffies(msecs));
+        let delay = msecs_to_jiffies(msecs);
+        let work = self.0.work.get();
         // SAFETY: The work is initialised; while it is disabled, this does nothing.
-        unsafe { bindings::ibal_helper_queue_delayed_work(queue, self.0.work.get(), delay) };
+        unsafe { bindings::ibal_helper_queue_delayed_work(self.0.wq.as_raw(), work, delay) };
     }
 
-    /// Cancels the job for good, waits out its runs, and drops the target. Not from the job itself.
+    /// Disables the work permanently, waits until it is not running, and drops its target.
+    ///
+    /// Must not be called from the work function.
     pub(crate) fn stop(&self) {
         // SAFETY: The work is initialised.
         unsafe { bindings::disable_delayed_work_sync(self.0.work.get()) };
         let mut state = self.0.state.lock();
         state.stopped = true;
-        // INVARIANT: The work is idle, and disabled for good.
-        let running = state.running.take();
-        while state.runs != 0 {
+        // INVARIANT: `work` is idle and disabled, and `stopped` keeps it so.
+        let started = state.started.take();
+        while state.nr_running != 0 {
             self.0.idle.wait(&mut state);
         }
         drop(state);
-        drop(running);
-    }
-
-    /// # Safety
-    ///
-    /// `work` is that of a `WorkInner`, run by its workqueue.
-    unsafe extern "C" fn run(work: *mut bindings::work_struct) {
-        // SAFETY: `work` is embedded so, and by the invariant the `WorkInner` is allocated.
-        let inner = unsafe {
-            let delayed = container_of!(work, bindings::delayed_work, work);
-            &*container_of!(Opaque::cast_from(delayed), WorkInner, work)
-        };
-        let mut state = inner.state.lock();
-        if inner.threads.is_some() {
-            return inner.hand_to_threads(&mut state);
-        }
-        let target = state.running.as_ref().map(|(_, run)| run.clone());
-        drop(state);
-        if let Some(target) = target {
-            target();
-        }
+        drop(started);
     }
 }
 
 impl WorkInner {
-    /// Returns whether a run may start now. If not, one follows the run that is under way.
-    fn may_run(&self, state: &mut WorkState) -> bool {
-        state.again = state.runs != 0 && !self.parallel;
-        !state.again
+    /// # Safety
+    ///
+    /// `work` is embedded in `WorkInner::work`, and a workqueue is running it.
+    unsafe extern "C" fn work_fn(work: *mut bindings::work_struct) {
+        // SAFETY: `work` is embedded in a `WorkInner`, which `started` keeps allocated while the
+        // work runs.
+        let this = unsafe {
+            let delayed = container_of!(work, bindings::delayed_work, work);
+            &*container_of!(Opaque::cast_from(delayed), Self, work)
+        };
+        let mut state = this.state.lock();
+        if this.threads.is_some() {
+            this.queue_on_threads(&mut state);
+        } else if let Some((_, func)) = &state.started {
+            let func = func.clone();
+            drop(state);
+            func();
+        }
     }
 
-    fn hand_to_threads(&self, state: &mut WorkState) {
-        if let (true, Some(threads), Some((this, _))) =
-            (self.may_run(state), self.threads, &state.running)
-        {
-            threads.queue(this.clone());
+    /// Returns whether a run may start now. If not, the current run requeues the work when it ends.
+    fn may_run(&self, state: &mut WorkState) -> bool {
+        state.requeue = state.nr_running != 0 && !self.parallel;
+        !state.requeue
+    }
+
+    fn queue_on_threads(&self, state: &mut WorkState) {
+        if self.may_run(state) {
+            if let (Some(threads), Some((this, _))) = (self.threads, &state.started) {
+                threads.queue(this.clone());
+            }
         }
     }
 }
 
-impl Task for WorkInner {
-    fn link(&self) -> &TaskLink {
+impl ThreadWork for WorkInner {
+    fn link(&self) -> &ThreadWorkLink {
         &self.link
     }
 
     fn run(self: Arc<Self>) {
         let mut state = self.state.lock();
-        let target = match (self.may_run(&mut state), &state.running) {
-            (true, Some((_, target))) => target.clone(),
+        let func = match (self.may_run(&mut state), &state.started) {
+            (true, Some((_, func))) => func.clone(),
             _ => return,
         };
-        state.runs += 1;
+        state.nr_running += 1;
         drop(state);
-        target();
-        // The target may own a ULP's closure, whose destructor must not outlast `stop`.
-        drop(target);
+        func();
+        // The function may own a ULP's closure, whose destructor must run before `stop` returns.
+        drop(func);
         let mut state = self.state.lock();
-        state.runs -= 1;
-        if state.again {
-            self.hand_to_threads(&mut state);
+        state.nr_running -= 1;
+        if state.requeue {
+            self.queue_on_threads(&mut state);
         }
-        if state.runs == 0 {
+        if state.nr_running == 0 {
             self.idle.notify_all();
         }
     }

@@ -11,7 +11,6 @@ mod copy {
     pub(crate) mod sys {
         pub(crate) mod atomic_ptr;
         pub(crate) mod callback;
-        pub(crate) mod client_threads;
         pub(crate) mod completion;
         pub(crate) mod context;
         pub(crate) mod cpu;
@@ -20,9 +19,7 @@ mod copy {
         pub(crate) mod read_once;
         pub(crate) mod reclaim;
         pub(crate) mod shrinker;
-        pub(crate) mod threads;
         pub(crate) mod work;
-        pub(crate) mod work_slots;
     }
 }
 mod fixture;

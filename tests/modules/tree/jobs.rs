@@ -1,13 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Jobs on ibal's own threads, and slots on workqueues.
+//! Delayed work on ibal's own threads, and slots on workqueues.
 
 use crate::{
     rig::*,
-    sys::{
-        client_threads::ClientThreads,
-        work::{DelayedWork, Workqueue},
-    },
+    sys::work::{ClientThreads, DelayedWork, Workqueue},
 };
 
 /// Each run lasts until it is let go.
@@ -26,10 +23,10 @@ impl Runs {
     }
 }
 
-fn started(job: Result<DelayedWork>) -> Result<(DelayedWork, Arc<Runs>)> {
-    let (job, runs) = (job?, Arc::new(Runs::default(), GFP_KERNEL)?);
-    job.start(&runs, |runs| runs.run())?;
-    Ok((job, runs))
+fn started(work: Result<DelayedWork>) -> Result<(DelayedWork, Arc<Runs>)> {
+    let (work, runs) = (work?, Arc::new(Runs::default(), GFP_KERNEL)?);
+    work.start(&runs, |runs| runs.run())?;
+    Ok((work, runs))
 }
 
 #[kunit_tests(ibal_jobs)]
@@ -38,12 +35,12 @@ mod tests {
 
     #[test]
     fn a_job_runs_again_only_after_its_run() -> Result {
-        let (job, runs) = started(DelayedWork::new(Workqueue::Callbacks))?;
-        job.schedule_in(NEVER_MS);
-        job.schedule();
+        let (work, runs) = started(DelayedWork::new(Workqueue::Callbacks))?;
+        work.schedule_in(NEVER_MS);
+        work.schedule();
         assert!(eventually(|| runs.begun.get() == 1));
-        job.schedule();
-        // Tasks start in order, so a second run would have begun by the end of this one.
+        work.schedule();
+        // Work items start in order, so a second run would have begun by the end of this one.
         let (later, later_runs) = started(DelayedWork::new(Workqueue::Callbacks))?;
         later_runs.let_go.set(1);
         later.schedule_in(1);
@@ -51,22 +48,22 @@ mod tests {
         assert_eq!(runs.begun.get(), 1);
         runs.let_go.set(2);
         assert!(eventually(|| runs.ended.get() == 2));
-        job.stop();
+        work.stop();
         later.stop();
         Ok(())
     }
 
     #[test]
     fn a_stop_waits_for_all_parallel_runs() -> Result {
-        let (job, runs) = started(DelayedWork::parallel(ClientThreads::shared().callbacks()))?;
+        let (work, runs) = started(DelayedWork::parallel(ClientThreads::shared().callbacks()))?;
         for count in 1..=3 {
-            job.schedule();
+            work.schedule();
             assert!(eventually(|| runs.begun.get() == count));
         }
         let seen = runs.clone();
         let stopped = spawn(move || {
-            job.stop();
-            job.schedule();
+            work.stop();
+            work.schedule();
             seen.ended.get()
         })?;
         for count in 1..=3 {

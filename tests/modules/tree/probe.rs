@@ -18,11 +18,11 @@ pub(crate) struct Record {
     pub(crate) released: Counter,
     pub(crate) told: Counter,
     pub(crate) freed: Counter,
-    /// Steps that happened twice, or a stop with somebody inside the gate.
+    /// Steps that happened twice, or a stop while there is an active reference.
     pub(crate) faults: Counter,
     /// Set by a test: the probe says that it is in use.
     pub(crate) busy: Counter,
-    pub(crate) above: KVec<Arc<Record>>,
+    pub(crate) dependencies: KVec<Arc<Record>>,
 }
 
 impl Record {
@@ -36,19 +36,20 @@ impl Record {
         self.released.get() != 0
     }
 
-    /// Whether the probe's whole life kept the design's order, in itself and against those above.
+    /// Whether the probe's whole life kept the teardown order, in itself and against its
+    /// dependencies.
     pub(crate) fn is_orderly(&self) -> bool {
         let steps = [&self.refused, &self.stopped, &self.released, &self.freed].map(Counter::get);
         let told = self.told.get();
-        let before = |above: &Arc<Record>| {
-            self.stopped.get() < above.stopped.get()
-                && self.released.get().max(told) < above.released.get()
+        let before = |other: &Arc<Record>| {
+            self.stopped.get() < other.stopped.get()
+                && self.released.get().max(told) < other.released.get()
         };
         steps[0] != 0
             && steps.is_sorted()
             && (told == 0 || (steps[2]..steps[3]).contains(&told))
             && self.faults.get() == 0
-            && self.above.iter().all(before)
+            && self.dependencies.iter().all(before)
     }
 }
 
@@ -62,26 +63,26 @@ impl Probe {
         Self::under(&[])
     }
 
-    /// A child of `above[0]` that uses the others.
-    pub(crate) fn under(above: &[&Handle<Self>]) -> Result<Handle<Self>> {
-        Self::create(above, |_| Ok(()))
+    /// A child of `dependencies[0]` that uses the others.
+    pub(crate) fn under(dependencies: &[&Handle<Self>]) -> Result<Handle<Self>> {
+        Self::create(dependencies, |_| Ok(()))
     }
 
     pub(crate) fn create(
-        above: &[&Handle<Self>],
+        dependencies: &[&Handle<Self>],
         start: impl FnOnce(&Arc<Self>) -> Result,
     ) -> Result<Handle<Self>> {
         let mut record = Record::default();
-        let mut place = match above.first() {
+        let mut builder = match dependencies.first() {
             Some(parent) => NodeBuilder::under(parent.node()),
             None => NodeBuilder::root(Owner::new(c"probe", None)?),
         };
-        for other in above {
-            record.above.push(other.record.clone(), GFP_KERNEL)?;
-            place = place.using(other.node());
+        for other in dependencies {
+            record.dependencies.push(other.record.clone(), GFP_KERNEL)?;
+            builder = builder.using(other.node());
         }
         let record = Arc::new(record, GFP_KERNEL)?;
-        place.create(|node| Ok(Self { node, record }), start)
+        builder.create(|node| Ok(Self { node, record }), start)
     }
 
     /// Asks to be told of the release.

@@ -9,15 +9,15 @@ use crate::{
 };
 use kernel::sync::{new_mutex, Mutex};
 
-/// Appends, in the order of their teardown, `top` and all that goes with it: what is below comes
-/// first, newest first. `above[n]` lists what object `n` is a child of, or uses.
-fn model_order(above: &[[usize; 2]], top: usize, order: &mut KVec<usize>) -> Result {
+/// Appends, in the order of their teardown, `top` and its subtree: dependents come first, newest
+/// first. `dependencies[n]` lists what object `n` is a child of, or uses.
+fn model_order(dependencies: &[[usize; 2]], top: usize, order: &mut KVec<usize>) -> Result {
     if !order.contains(&top) {
-        for below in (top + 1..above.len())
+        for dependent in (top + 1..dependencies.len())
             .rev()
-            .filter(|&n| above[n].contains(&top))
+            .filter(|&n| dependencies[n].contains(&top))
         {
-            model_order(above, below, order)?;
+            model_order(dependencies, dependent, order)?;
         }
         order.push(top, GFP_KERNEL)?;
     }
@@ -26,20 +26,20 @@ fn model_order(above: &[[usize; 2]], top: usize, order: &mut KVec<usize>) -> Res
 
 fn one_teardown_follows_the_model(seed: u64) -> Result<bool> {
     let mut random = Random(seed);
-    let (mut probes, mut above) = (KVec::new(), KVec::new());
+    let (mut probes, mut dependencies) = (KVec::new(), KVec::new());
     probes.push(Probe::root()?, GFP_KERNEL)?;
-    above.push([usize::MAX; 2], GFP_KERNEL)?;
+    dependencies.push([usize::MAX; 2], GFP_KERNEL)?;
     while probes.len() < 40 {
         let picks = [random.below(probes.len()), random.below(probes.len())];
         match Probe::under(&picks.map(|pick| &probes[pick])) {
             Err(error) if error == EMLINK => continue,
             probe => probes.push(probe?, GFP_KERNEL)?,
         }
-        above.push(picks, GFP_KERNEL)?;
+        dependencies.push(picks, GFP_KERNEL)?;
     }
     let top = random.below(6);
     let mut order = KVec::new();
-    model_order(&above, top, &mut order)?;
+    model_order(&dependencies, top, &mut order)?;
     probes[top].node().destroy();
 
     let times = |step: fn(&Record) -> &Counter| {
@@ -78,8 +78,8 @@ impl Arena {
         self.slots.lock()[slot].clone()
     }
 
-    fn create(&self, slot: usize, above: &[&Handle<Probe>]) {
-        let made = Probe::create(above, |probe| {
+    fn create(&self, slot: usize, dependencies: &[&Handle<Probe>]) {
+        let made = Probe::create(dependencies, |probe| {
             self.records.post(probe.record.clone());
             probe.listen()
         });
