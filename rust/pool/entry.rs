@@ -1,11 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Entries, and the ways to own them.
+//! Pool entries, and the types that own them.
+//!
+//! A [`PoolEntry`] has exactly one owner at a time, represented by its [`OwnedEntry`]. That is in a
+//! magazine or an [`EntryStack`] while the entry is free, and in an [`EntryGuard`] or an
+//! [`EntryBatch`] while it is out.
 
 use super::{FreeList, PoolOps};
 use core::{
     cell::UnsafeCell,
-    mem::{offset_of, ManuallyDrop},
+    mem::{self, offset_of, ManuallyDrop},
     ptr::NonNull,
 };
 use kernel::{
@@ -15,129 +19,128 @@ use kernel::{
     sync::Arc,
 };
 
-/// What the engine adds to an entry's item and private part, if neither is aligned beyond a word.
+/// The size of an entry without its item and private part, if those are at most word-aligned.
 pub(crate) const ENTRY_OVERHEAD: usize = size_of::<ListLinks>() + 4 * size_of::<usize>();
 
-/// The size of an entry's one allocation. The item comes last in it.
+/// The size of an entry's allocation. The item is at its end.
 pub(crate) const fn entry_bytes<S: PoolOps>() -> usize {
-    Arc::<Entry<S>>::DATA_OFFSET + size_of::<Entry<S>>()
+    Arc::<PoolEntry<S>>::DATA_OFFSET + size_of::<PoolEntry<S>>()
 }
 
-/// One pooled thing. Its shelf's roster has one reference to it, and its [`OwnedEntry`] another.
+/// An entry. Its free list's `all_entries` has one reference to it, and its [`OwnedEntry`] another.
 #[pin_data]
 #[repr(C)]
-pub(super) struct Entry<S: PoolOps> {
+pub(super) struct PoolEntry<S: PoolOps> {
     #[pin]
     links: ListLinks,
-    owned: UnsafeCell<Owned<S>>,
+    data: UnsafeCell<EntryData<S>>,
     #[pin]
     pub(super) item: S::Item,
 }
 
-struct Owned<S: PoolOps> {
+/// The part of an entry that only its [`OwnedEntry`] accesses.
+struct EntryData<S: PoolOps> {
     free_list: Arc<FreeList<S>>,
     next: Option<OwnedEntry<S>>,
     private: S::Private,
-    /// For [`Turns`](super::turn::Turns).
-    mark: usize,
+    /// The generation in which a get stole the entry from a waiter, or 0: see `state::fairness`.
+    steal_gen: usize,
 }
 
 // SAFETY: Every part is `Send`, by the bounds of `PoolOps`.
-unsafe impl<S: PoolOps> Send for Entry<S> {}
-// SAFETY: `owned` is reached only through the entry's one token, under the borrow rules, and every
-// part is `Send` and `Sync`.
-unsafe impl<S: PoolOps> Sync for Entry<S> {}
+unsafe impl<S: PoolOps> Send for PoolEntry<S> {}
+// SAFETY: `data` is accessed only by borrowing the entry's single `OwnedEntry`, and every part
+// is `Send` and `Sync`.
+unsafe impl<S: PoolOps> Sync for PoolEntry<S> {}
 
 impl_list_arc_safe! {
-    impl{S: PoolOps} ListArcSafe<0> for Entry<S> { untracked; }
+    impl{S: PoolOps} ListArcSafe<0> for PoolEntry<S> { untracked; }
 }
 impl_list_item! {
-    impl{S: PoolOps} ListItem<0> for Entry<S> { using ListLinks { self.links }; }
+    impl{S: PoolOps} ListItem<0> for PoolEntry<S> { using ListLinks { self.links }; }
 }
 
 /// The ownership of an entry. Dropping it does not put the entry back.
 ///
 /// # Invariants
 ///
-/// An entry has at most one token, which owns a reference to it. It points to the item, as the
-/// handles of C do, so that no get or put has to convert it.
+/// An entry has at most one `OwnedEntry`, which owns a reference from `Arc::into_raw`. It points to
+/// the entry's `item`, as a C handle does, so that no get or put has to adjust the pointer.
 pub(super) struct OwnedEntry<S: PoolOps>(NonNull<S::Item>);
 
-// SAFETY: It stands for an `Arc` of an entry, which is `Send` and `Sync`.
+// SAFETY: It is an `Arc<PoolEntry<S>>` with exclusive access to `data`, and both are `Send`.
 unsafe impl<S: PoolOps> Send for OwnedEntry<S> {}
-// SAFETY: As for `Send`.
+// SAFETY: `&self` gives only shared access to the entry and to `data`, and both are `Sync`.
 unsafe impl<S: PoolOps> Sync for OwnedEntry<S> {}
 
 impl<S: PoolOps> Drop for OwnedEntry<S> {
     fn drop(&mut self) {
-        // SAFETY: By the invariant, the token owns a reference from `Arc::into_raw`.
+        // SAFETY: `self` owns a reference from `Arc::into_raw`.
         drop(unsafe { Arc::from_raw(self.entry_ptr()) });
     }
 }
 
 impl<S: PoolOps> OwnedEntry<S> {
-    /// Makes an entry for `free_list`, and returns it with the reference for the roster.
-    pub(super) fn make(
+    /// Allocates an entry for `free_list`, and returns it with the reference for `all_entries`.
+    pub(super) fn alloc(
         free_list: &Arc<FreeList<S>>,
         flags: Flags,
-    ) -> Result<(Self, ListArc<Entry<S>>)> {
-        let listed = ListArc::pin_init::<Error>(
-            try_pin_init!(Entry::<S> {
-                links <- ListLinks::new(),
-                owned: UnsafeCell::new(Owned {
-                    free_list: free_list.clone(),
-                    next: None,
-                    private: S::Private::default(),
-                    mark: 0,
-                }),
-                item <- free_list.pool().ops.alloc(free_list.class(), flags),
+    ) -> Result<(Self, ListArc<PoolEntry<S>>)> {
+        let init = try_pin_init!(PoolEntry::<S> {
+            links <- ListLinks::new(),
+            data: UnsafeCell::new(EntryData {
+                free_list: free_list.clone(),
+                next: None,
+                private: S::Private::default(),
+                steal_gen: 0,
             }),
-            flags,
-        )?;
-        let entry = Arc::into_raw(listed.clone_arc());
+            item <- free_list.pool().ops.alloc(free_list.class(), flags),
+        });
+        let list_arc = ListArc::pin_init::<Error>(init, flags)?;
+        let entry = Arc::into_raw(list_arc.clone_arc());
         // SAFETY: The entry is allocated, so the pointer to its field is not null.
         let item = unsafe { NonNull::new_unchecked((&raw const (*entry).item).cast_mut()) };
         // INVARIANT: The entry is new.
-        Ok((Self(item), listed))
+        Ok((Self(item), list_arc))
     }
 
     #[inline]
-    fn entry_ptr(&self) -> *const Entry<S> {
-        // SAFETY: By the invariant, the item is that field of an entry.
-        unsafe { self.0.byte_sub(offset_of!(Entry<S>, item)) }
+    fn entry_ptr(&self) -> *const PoolEntry<S> {
+        // SAFETY: `self.0` points to the `item` of an entry, so this stays in its allocation.
+        unsafe { self.0.byte_sub(offset_of!(PoolEntry<S>, item)) }
             .as_ptr()
             .cast()
     }
 
     #[inline]
-    pub(super) fn entry(&self) -> &Entry<S> {
-        // SAFETY: By the invariant, the token keeps the entry.
+    pub(super) fn entry(&self) -> &PoolEntry<S> {
+        // SAFETY: `self` owns a reference to the entry.
         unsafe { &*self.entry_ptr() }
     }
 
     #[inline]
-    fn owned(&self) -> &Owned<S> {
-        // SAFETY: Only this token reaches `owned`, and it is borrowed.
-        unsafe { &*self.entry().owned.get() }
+    fn data(&self) -> &EntryData<S> {
+        // SAFETY: Only `self` accesses `data`, and it is borrowed.
+        unsafe { &*self.entry().data.get() }
     }
 
     #[inline]
-    fn split(&mut self) -> (&S::Item, &mut Owned<S>) {
+    fn split(&mut self) -> (&S::Item, &mut EntryData<S>) {
         let entry = self.entry();
-        // SAFETY: Only this token reaches `owned`, and it is borrowed exclusively.
-        (&entry.item, unsafe { &mut *entry.owned.get() })
+        // SAFETY: Only `self` accesses `data`, and it is borrowed exclusively.
+        (&entry.item, unsafe { &mut *entry.data.get() })
     }
 
     #[inline]
     pub(super) fn free_list(&self) -> &Arc<FreeList<S>> {
-        &self.owned().free_list
+        &self.data().free_list
     }
 
-    pub(super) fn mark(&mut self) -> &mut usize {
-        &mut self.split().1.mark
+    pub(super) fn steal_gen(&mut self) -> &mut usize {
+        &mut self.split().1.steal_gen
     }
 
-    pub(super) fn set_shelf(&mut self, free_list: Arc<FreeList<S>>) {
+    pub(super) fn set_free_list(&mut self, free_list: Arc<FreeList<S>>) {
         self.split().1.free_list = free_list;
     }
 
@@ -151,19 +154,19 @@ impl<S: PoolOps> OwnedEntry<S> {
     /// `raw` came from [`OwnedEntry::into_raw`] for the same `S`, and the caller owns it.
     #[inline]
     pub(super) unsafe fn from_raw(raw: *mut c_void) -> Self {
-        // SAFETY: `raw` was a token, so it is not null.
-        // INVARIANT: The token that became `raw` is gone.
+        // SAFETY: `raw` is from `into_raw`, so it is not null.
+        // INVARIANT: `into_raw` consumed the previous `OwnedEntry`.
         Self(unsafe { NonNull::new_unchecked(raw.cast()) })
     }
 }
 
-/// Tokens, linked through their entries.
-pub(super) struct Stack<S: PoolOps> {
+/// An intrusive LIFO list of entries.
+pub(super) struct EntryStack<S: PoolOps> {
     top: Option<OwnedEntry<S>>,
     len: usize,
 }
 
-impl<S: PoolOps> Stack<S> {
+impl<S: PoolOps> EntryStack<S> {
     pub(super) const fn new() -> Self {
         Self { top: None, len: 0 }
     }
@@ -173,28 +176,25 @@ impl<S: PoolOps> Stack<S> {
     }
 
     #[inline]
-    pub(super) fn push(&mut self, mut token: OwnedEntry<S>) {
-        // A token outside a stack has no successor, so there is nothing to drop.
-        core::mem::forget(core::mem::replace(
-            &mut token.split().1.next,
-            self.top.take(),
-        ));
-        self.top = Some(token);
+    pub(super) fn push(&mut self, mut entry: OwnedEntry<S>) {
+        // Outside a stack `next` is `None`, so skip the drop that an assignment would generate.
+        mem::forget(mem::replace(&mut entry.split().1.next, self.top.take()));
+        self.top = Some(entry);
         self.len += 1;
     }
 
     #[inline]
     pub(super) fn pop(&mut self) -> Option<OwnedEntry<S>> {
-        let mut token = self.top.take()?;
-        self.top = token.split().1.next.take();
+        let mut entry = self.top.take()?;
+        self.top = entry.split().1.next.take();
         self.len -= 1;
-        Some(token)
+        Some(entry)
     }
 }
 
-impl<S: PoolOps> Drop for Stack<S> {
+impl<S: PoolOps> Drop for EntryStack<S> {
     fn drop(&mut self) {
-        // The default would recurse once for each entry.
+        // The default drop would recurse once for each entry.
         while self.pop().is_some() {}
     }
 }
@@ -205,12 +205,12 @@ pub(crate) struct EntryGuard<S: PoolOps>(ManuallyDrop<OwnedEntry<S>>);
 
 impl<S: PoolOps> EntryGuard<S> {
     #[inline]
-    pub(super) fn new(token: OwnedEntry<S>) -> Self {
-        Self(ManuallyDrop::new(token))
+    pub(super) fn new(entry: OwnedEntry<S>) -> Self {
+        Self(ManuallyDrop::new(entry))
     }
 
     #[inline]
-    fn into_token(self) -> OwnedEntry<S> {
+    fn into_owned(self) -> OwnedEntry<S> {
         // SAFETY: `self` is neither used nor dropped afterwards.
         unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).0) }
     }
@@ -223,28 +223,28 @@ impl<S: PoolOps> EntryGuard<S> {
     /// The private part, as its last holder left it.
     #[inline]
     pub(crate) fn private(&self) -> &S::Private {
-        &self.0.owned().private
+        &self.0.data().private
     }
 
-    /// The item, the private part and the shelf's label at once.
+    /// The item, the private part and the free list's class at once.
     #[inline]
     pub(crate) fn parts(&mut self) -> (&S::Item, &mut S::Private, &S::Class) {
-        let (item, owned) = self.0.split();
-        (item, &mut owned.private, owned.free_list.class())
+        let (item, data) = self.0.split();
+        (item, &mut data.private, data.free_list.class())
     }
 
-    /// The shelf that it returns to. After [`super::Compatibility::AsIs`] that is not the one asked.
+    /// The free list that the entry is put on. For a borrowed entry, it is not the one of the get.
     #[inline]
     pub(crate) fn free_list(&self) -> &Arc<FreeList<S>> {
         self.0.free_list()
     }
 
-    /// Has the entry retired and replaced in the background. Any context.
+    /// Has the entry destroyed and replaced in the background. Any context.
     pub(crate) fn discard(self) {
-        FreeList::discard(self.into_token());
+        FreeList::discard(self.into_owned());
     }
 
-    /// Gives up ownership for a pointer to the item, which is the same for all of an entry's life.
+    /// Converts the guard to a pointer to the item, which never moves.
     #[inline]
     pub(crate) fn into_raw(self) -> NonNull<c_void> {
         ManuallyDrop::new(self).0 .0.cast()
@@ -261,7 +261,7 @@ impl<S: PoolOps> EntryGuard<S> {
     /// `raw` came from [`EntryGuard::into_raw`] for the same `S`, and the caller owns it.
     #[inline]
     pub(crate) unsafe fn from_raw(raw: NonNull<c_void>) -> Self {
-        // SAFETY: By this function's contract.
+        // SAFETY: `raw` is from `into_raw`, which gave up the `OwnedEntry` with that pointer.
         Self::new(unsafe { OwnedEntry::from_raw(raw.as_ptr()) })
     }
 }
@@ -275,7 +275,7 @@ impl<S: PoolOps> Drop for EntryGuard<S> {
 }
 
 /// Entries that are out. Dropping it puts back those that were not taken from it.
-pub(crate) struct EntryBatch<S: PoolOps>(pub(super) Stack<S>);
+pub(crate) struct EntryBatch<S: PoolOps>(pub(super) EntryStack<S>);
 
 impl<S: PoolOps> Iterator for EntryBatch<S> {
     type Item = EntryGuard<S>;

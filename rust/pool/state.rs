@@ -1,300 +1,359 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What a pool's lock guards: where every entry is.
+//! The state under a pool's spinlock: [`PoolState`], with a [`FreeListState`] for each free list.
+//!
+//! This file keeps the accounts. [`get`] decides which entries a get or a waiter receives, and
+//! [`fairness`] how gets that cannot wait share them with the waiters.
+//!
+//! An entry is counted in exactly one of `nr_entries` and `nr_in_transit`, except that while its
+//! list is being released it may be in both.
+
+mod fairness;
+mod get;
 
 use super::{
-    entry::{Entry, OwnedEntry, Stack},
-    queue::Queue,
-    turn::Turns,
-    FreeList, PoolOps, PoolStats,
+    entry::{EntryStack, OwnedEntry, PoolEntry},
+    waiter::WaitQueue,
+    Compatibility, FreeList, Pool, PoolOps, PoolStats,
 };
 use crate::sys::memory::LargeVec;
+use fairness::Fairness;
 use kernel::{
     list::{List, ListArc},
     prelude::*,
     sync::Arc,
 };
 
-/// The shelf on which a pool's `min` is made, and which inherits from released shelves.
-pub(super) const HOME: usize = 0;
+/// The index of the list that has the pool's `min` entries, and takes over those of released lists.
+pub(super) const FIRST_LIST: usize = 0;
 
-/// How far a pool or a shelf has come towards its end.
+/// Whether a pool or a free list accepts gets.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Phase {
+pub(super) enum PoolPhase {
     Open,
-    /// Closed, and the stock is to be told when the last entry is back.
-    Abandoned,
+    /// Closed, and [`PoolOps::drained`] is to be called after the last put.
+    Draining,
     Closed,
 }
 
-/// The locked half of a shelf.
+/// Why [`PoolState::take`] failed.
+enum TakeError {
+    /// This many more free entries are needed.
+    Short(usize),
+    Failed(Error),
+}
+
+/// The part of a [`FreeList`] that the pool's spinlock protects.
 ///
 /// # Invariants
 ///
-/// `all_entries` lists the `owned` entries that name `free_list` and are not doomed.
+/// `all_entries` has the `len` entries that belong to `free_list` and are not in `to_destroy`.
 pub(super) struct FreeListState<S: PoolOps> {
     pub(super) free_list: Arc<FreeList<S>>,
-    pub(super) phase: Phase,
-    pub(super) depot: Stack<S>,
-    pub(super) all_entries: List<Entry<S>>,
-    pub(super) owned: usize,
-    /// Entries that neither shrinking nor another shelf's need takes away.
-    pub(super) floor: usize,
-    /// The bin that grows when this one is short.
+    pub(super) phase: PoolPhase,
+    /// The free entries that are not in a magazine.
+    pub(super) depot: EntryStack<S>,
+    /// Both the free entries and those that are out.
+    pub(super) all_entries: List<PoolEntry<S>>,
+    pub(super) len: usize,
+    /// Neither shrinking nor eviction takes `len` below this.
+    pub(super) min: usize,
+    /// The index of the list that grows when this one runs out.
     pub(super) grows_on: usize,
-    /// Entries still to be made.
-    pub(super) wanted: usize,
-    /// Idle entries still to be destroyed.
-    pub(super) unwanted: usize,
-    /// While sealed, the untroubled operations left until it is unsealed.
-    pub(super) sealed: Option<usize>,
-    /// Its idle entries are kept for a waiter.
-    pub(super) claimed: bool,
-    /// A waiter on this shelf was passed over, so those behind it are too.
-    pub(super) blocked: bool,
-    /// The least that the depot has held since the last sweep.
+    /// How many entries `resize_work` is still to allocate.
+    pub(super) nr_to_alloc: usize,
+    /// How many free entries `resize_work` is still to destroy.
+    pub(super) nr_to_free: usize,
+    /// While the magazines are disabled, the number of locked operations until they are enabled.
+    pub(super) disabled_for: Option<usize>,
+    /// The free entries are reserved for a waiter.
+    reserved: bool,
+    /// A waiter on this list could not be served, so later waiters on it are skipped.
+    blocked: bool,
+    /// The depot's smallest size since the last idle scan.
     pub(super) low_water: usize,
-    pub(super) gets_at_sweep: u64,
-    /// Only the counters are kept up, and without the magazines' gets.
-    pub(super) counts: PoolStats,
+    /// The value of [`FreeListState::gets`] at the last idle scan.
+    pub(super) gets_at_scan: u64,
+    /// Only `gets`, `misses` and `discards` are used. The magazines count their own gets.
+    pub(super) counters: PoolStats,
 }
 
 impl<S: PoolOps> FreeListState<S> {
-    pub(super) fn new(free_list: Arc<FreeList<S>>, floor: usize, grows_on: usize) -> Self {
+    pub(super) fn new(free_list: Arc<FreeList<S>>, min: usize, grows_on: usize) -> Self {
         Self {
             free_list,
-            phase: Phase::Open,
-            depot: Stack::new(),
+            phase: PoolPhase::Open,
+            depot: EntryStack::new(),
             all_entries: List::new(),
-            owned: 0,
-            floor,
+            len: 0,
+            min,
             grows_on,
-            wanted: 0,
-            unwanted: 0,
-            sealed: None,
-            claimed: false,
+            nr_to_alloc: 0,
+            nr_to_free: 0,
+            disabled_for: None,
+            reserved: false,
             blocked: false,
             low_water: 0,
-            gets_at_sweep: 0,
-            counts: PoolStats::default(),
+            gets_at_scan: 0,
+            counters: PoolStats::default(),
         }
     }
 
-    /// Brings all idle entries to the depot, and keeps them coming there for a while.
-    pub(super) fn seal(&mut self) {
+    pub(super) fn is_for(&self, free_list: &FreeList<S>) -> bool {
+        core::ptr::eq(&*self.free_list, free_list)
+    }
+
+    fn can_supply(&self, to: &FreeList<S>) -> bool {
+        self.free_list.compatibility(to) != Compatibility::No
+    }
+
+    /// Moves all free entries to the depot. The magazines stay disabled for one locked operation
+    /// for each of their slots, which amortises the cost of visiting them all.
+    fn disable_magazines(&mut self) {
         let magazines = &self.free_list.magazines;
-        if self.sealed.replace(magazines.slot_count()).is_none() {
-            magazines.seal(&mut self.depot);
+        if self.disabled_for.replace(magazines.slot_count()).is_none() {
+            magazines.disable(&mut self.depot);
         }
     }
 
-    /// Whether no entry is out, for certain.
-    pub(super) fn is_whole(&mut self) -> bool {
-        self.seal();
-        self.depot.len() == self.owned
+    /// Whether no entry is out. Disables the magazines, for an exact answer.
+    pub(super) fn is_idle(&mut self) -> bool {
+        self.disable_magazines();
+        self.depot.len() == self.len
     }
 
-    pub(super) fn above_floor(&self) -> usize {
-        self.owned.saturating_sub(self.floor)
+    /// The number of entries above the list's minimum.
+    pub(super) fn excess(&self) -> usize {
+        self.len.saturating_sub(self.min)
     }
 
+    /// Takes an entry from the depot.
     pub(super) fn pop(&mut self) -> Option<OwnedEntry<S>> {
-        let token = self.depot.pop();
+        let entry = self.depot.pop();
         self.low_water = self.low_water.min(self.depot.len());
-        token
+        entry
     }
 
-    pub(super) fn add(&mut self, listed: ListArc<Entry<S>>) {
-        self.all_entries.push_back(listed);
-        self.owned += 1;
-    }
-
-    /// Takes the entry of `token` off the roster, if it is of this shelf. The caller then dooms
-    /// it or enrols it elsewhere.
-    pub(super) fn remove(&mut self, token: &OwnedEntry<S>) -> Option<ListArc<Entry<S>>> {
-        if !Arc::ptr_eq(token.free_list(), &self.free_list) {
+    /// Takes a free entry, from the magazines if need be, unless the list is at its minimum.
+    pub(super) fn pop_excess(&mut self) -> Option<OwnedEntry<S>> {
+        if self.excess() == 0 {
             return None;
         }
-        // SAFETY: The entry names this shelf, so it is on this roster or, if doomed, on none.
-        let listed = unsafe { self.all_entries.remove(token.entry()) }?;
-        self.owned -= 1;
-        Some(listed)
+        if self.depot.len() == 0 {
+            self.disable_magazines();
+        }
+        self.pop()
+    }
+
+    pub(super) fn add(&mut self, list_arc: ListArc<PoolEntry<S>>) {
+        self.all_entries.push_back(list_arc);
+        self.len += 1;
+    }
+
+    /// Removes `entry` from `all_entries`, if it belongs to this list. The caller then queues it
+    /// for destruction, or adds it to another list.
+    fn remove(&mut self, entry: &OwnedEntry<S>) -> Option<ListArc<PoolEntry<S>>> {
+        if !self.is_for(entry.free_list()) {
+            return None;
+        }
+        // SAFETY: The entry belongs to this free list, so it is on this `all_entries` or on none.
+        let list_arc = unsafe { self.all_entries.remove(entry.entry()) }?;
+        self.len -= 1;
+        Some(list_arc)
+    }
+
+    /// Moves the first of `all_entries` to the end, and returns it. A walk by rotation can drop the
+    /// lock between steps, since it has no cursor that a removal could invalidate.
+    pub(super) fn rotate(&mut self) -> Option<Arc<PoolEntry<S>>> {
+        let list_arc = self.all_entries.pop_front()?;
+        let entry = list_arc.clone_arc();
+        self.all_entries.push_back(list_arc);
+        Some(entry)
     }
 
     pub(super) fn gets(&self) -> u64 {
-        self.counts
-            .gets
-            .wrapping_add(self.free_list.magazines.gets())
+        let lockless = self.free_list.magazines.gets();
+        self.counters.gets.wrapping_add(lockless)
     }
 
     pub(super) fn stats(&self) -> PoolStats {
-        let idle = self.depot.len() + self.free_list.magazines.count();
+        let free = self.depot.len() + self.free_list.magazines.count();
         PoolStats {
-            allocated: self.owned,
-            out: self.owned.saturating_sub(idle),
+            allocated: self.len,
+            out: self.len.saturating_sub(free),
             gets: self.gets(),
-            ..self.counts
+            ..self.counters
         }
     }
 }
 
-/// The locked half of a pool. `live + in_transit` is what `max` bounds.
+/// The part of a pool that its spinlock protects. `max` bounds `nr_entries + nr_in_transit`.
 pub(super) struct PoolState<S: PoolOps> {
-    pub(super) phase: Phase,
-    /// Indexed by [`FreeList::index`]. A released shelf leaves a gap for a later one.
-    pub(super) bins: LargeVec<Option<FreeListState<S>>>,
-    /// Entries that are idle or out, those of released shelves included.
-    pub(super) live: usize,
-    /// Entries being made or retired.
-    pub(super) in_transit: usize,
-    /// Those of `in_transit` that are being made.
-    pub(super) making: usize,
-    /// Entries to be retired.
-    pub(super) doomed: Stack<S>,
-    pub(super) queue: Queue<S>,
-    pub(super) turns: Turns<S>,
-    /// The sweeper is scheduled.
-    pub(super) sweeping: bool,
-    /// The counters of released shelves.
-    pub(super) past: PoolStats,
+    pub(super) phase: PoolPhase,
+    /// Indexed by [`FreeList::index`]. The index of a released list is reused.
+    pub(super) lists: LargeVec<Option<FreeListState<S>>>,
+    /// Entries that are free or out, including those that are still out from released lists.
+    pub(super) nr_entries: usize,
+    /// Entries that are being allocated or destroyed, including `to_destroy`.
+    pub(super) nr_in_transit: usize,
+    /// Those of `nr_in_transit` that are being allocated.
+    pub(super) nr_allocating: usize,
+    pub(super) to_destroy: EntryStack<S>,
+    pub(super) waiters: WaitQueue<S>,
+    fairness: Fairness<S>,
+    pub(super) idle_scan_armed: bool,
+    /// The summed counters of released lists.
+    pub(super) released_stats: PoolStats,
 }
 
-// Nothing is pinned in place: entries and waiters do not point back at their lists.
+// Nothing relies on the address: entries and waiters do not point back at their list heads.
 impl<S: PoolOps> Unpin for PoolState<S> {}
 
 impl<S: PoolOps> PoolState<S> {
     pub(super) fn new() -> Self {
         Self {
-            phase: Phase::Open,
-            bins: LargeVec::new(),
-            live: 0,
-            in_transit: 0,
-            making: 0,
-            doomed: Stack::new(),
-            queue: Queue::new(),
-            turns: Turns::new(),
-            sweeping: false,
-            past: PoolStats::default(),
+            phase: PoolPhase::Open,
+            lists: LargeVec::new(),
+            nr_entries: 0,
+            nr_in_transit: 0,
+            nr_allocating: 0,
+            to_destroy: EntryStack::new(),
+            waiters: WaitQueue::new(),
+            fairness: Fairness::new(),
+            idle_scan_armed: false,
+            released_stats: PoolStats::default(),
         }
     }
 
+    /// The state of the list at `index`.
     pub(super) fn at(&mut self, index: usize) -> Option<&mut FreeListState<S>> {
-        self.bins.get_mut(index)?.as_mut()
+        self.lists.get_mut(index)?.as_mut()
     }
 
-    /// The bin of `free_list`, unless that was released.
-    pub(super) fn bin(&mut self, free_list: &FreeList<S>) -> Option<&mut FreeListState<S>> {
-        self.at(free_list.index)
-            .filter(|bin| core::ptr::eq(&*bin.free_list, free_list))
+    /// The state of `free_list`, unless that is released.
+    pub(super) fn of(&mut self, free_list: &FreeList<S>) -> Option<&mut FreeListState<S>> {
+        let list = self.at(free_list.index)?;
+        list.is_for(free_list).then_some(list)
     }
 
-    /// The bin of `free_list`, if it still serves gets.
-    pub(super) fn open_bin(&mut self, free_list: &FreeList<S>) -> Result<&mut FreeListState<S>> {
-        self.bin(free_list)
-            .filter(|bin| bin.phase == Phase::Open)
-            .ok_or(ENODEV)
+    /// The state of `free_list`, or `ENODEV` if that is closed.
+    pub(super) fn open(&mut self, free_list: &FreeList<S>) -> Result<&mut FreeListState<S>> {
+        let list = self.of(free_list).filter(|l| l.phase == PoolPhase::Open);
+        list.ok_or(ENODEV)
     }
 
-    pub(super) fn bins(&mut self) -> impl Iterator<Item = &mut FreeListState<S>> {
-        self.bins.iter_mut().flatten()
+    /// The state of each list.
+    pub(super) fn iter(&mut self) -> impl Iterator<Item = &mut FreeListState<S>> {
+        self.lists.iter_mut().flatten()
     }
 
-    /// Whether no entry is out, for certain.
-    pub(super) fn is_whole(&mut self) -> bool {
-        let mut idle = 0;
-        for bin in self.bins() {
-            bin.seal();
-            idle += bin.depot.len();
+    pub(super) fn sum_of_mins(&mut self) -> usize {
+        self.iter().map(|list| list.min).sum()
+    }
+
+    /// Whether no entry is out. Disables all magazines, for an exact answer.
+    pub(super) fn is_idle(&mut self) -> bool {
+        let mut free = 0;
+        for list in self.iter() {
+            list.disable_magazines();
+            free += list.depot.len();
         }
-        idle == self.live
+        free == self.nr_entries
     }
 
-    /// Queues an entry of a shelf that has not been released for retirement.
-    pub(super) fn mark_for_free(&mut self, mut token: OwnedEntry<S>) {
-        self.turns.returned(&mut token);
-        if let Some(bin) = self.bin(token.free_list()) {
-            bin.remove(&token);
+    /// Queues `entry` for `resize_work` to destroy. Its list must not be released.
+    pub(super) fn mark_for_free(&mut self, mut entry: OwnedEntry<S>) {
+        self.fairness.entry_returned(&mut entry);
+        if let Some(list) = self.of(entry.free_list()) {
+            list.remove(&entry);
         }
-        self.live -= 1;
-        self.in_transit += 1;
-        self.doomed.push(token);
+        self.nr_entries -= 1;
+        self.nr_in_transit += 1;
+        self.to_destroy.push(entry);
     }
 
-    /// Returns an entry to its depot, or hands it back if its shelf was released.
-    pub(super) fn put_free(&mut self, mut token: OwnedEntry<S>) -> Option<OwnedEntry<S>> {
-        self.turns.returned(&mut token);
-        match self.bin(token.free_list()) {
-            Some(bin) => {
-                bin.depot.push(token);
-                None
-            }
-            None => {
-                self.live -= 1;
-                Some(token)
-            }
+    /// Puts `entry` in its depot. If its list is released, returns it for the caller to drop.
+    pub(super) fn put_free(&mut self, mut entry: OwnedEntry<S>) -> Option<OwnedEntry<S>> {
+        self.fairness.entry_returned(&mut entry);
+        let Some(list) = self.of(entry.free_list()) else {
+            self.nr_entries -= 1;
+            return Some(entry);
+        };
+        list.depot.push(entry);
+        None
+    }
+
+    fn put_all_free(&mut self, mut entries: EntryStack<S>) {
+        while let Some(entry) = entries.pop() {
+            self.put_free(entry);
         }
     }
 
-    /// Moves an entry from its depot to the shelf `to`, or dooms it if it cannot be converted.
+    /// Moves `entry`, just taken from its depot, to the list `to`. If [`PoolOps::convert`] fails,
+    /// the entry is queued for destruction.
     pub(super) fn convert(
         &mut self,
-        mut token: OwnedEntry<S>,
+        mut entry: OwnedEntry<S>,
         to: &Arc<FreeList<S>>,
     ) -> Result<OwnedEntry<S>> {
-        let pool = to.pool();
-        let (item, from) = (&token.entry().item, token.free_list());
-        if let Err(error) = pool.ops.convert(item, from.class(), to.class()) {
-            self.mark_for_free(token);
-            pool.resize_work.schedule();
+        let (item, from) = (&entry.entry().item, entry.free_list());
+        if let Err(error) = to.pool.ops.convert(item, &from.class, &to.class) {
+            self.mark_for_free(entry);
+            to.pool.resize_work.schedule();
             return Err(error);
         }
-        let listed = self.bin(from).and_then(|bin| bin.remove(&token));
-        if let (Some(listed), Some(bin)) = (listed, self.bin(to)) {
-            // INVARIANT: The entry changes roster and shelf together.
-            bin.add(listed);
-            token.set_shelf(to.clone());
+        let list_arc = self.of(from).and_then(|list| list.remove(&entry));
+        if let (Some(list_arc), Some(list)) = (list_arc, self.of(to)) {
+            // INVARIANT: The entry changes `all_entries` and `free_list` together.
+            list.add(list_arc);
+            entry.set_free_list(to.clone());
         }
-        Ok(token)
+        Ok(entry)
     }
 
-    /// Ends a locked get or put: gives the next ones their lock-free path back, if it is time.
-    pub(super) fn relax(&mut self, free_list: &FreeList<S>, after_put: bool) {
-        if self.queue.has_waiting() {
+    /// Ends a locked get or put: enables the magazines if that is due, and rebalances this CPU's so
+    /// that the next operations are lockless.
+    pub(super) fn rebalance(&mut self, free_list: &FreeList<S>, after_put: bool) {
+        if self.waiters.has_waiting() {
             return;
         }
-        let Ok(bin) = self.open_bin(free_list) else {
+        let Ok(list) = self.open(free_list) else {
             return;
         };
-        if let Some(left) = bin.sealed {
-            bin.sealed = left.checked_sub(1);
-            if bin.sealed.is_some() {
+        if let Some(left) = list.disabled_for {
+            list.disabled_for = left.checked_sub(1);
+            if list.disabled_for.is_some() {
                 return;
             }
-            free_list.magazines.unseal();
+            free_list.magazines.enable();
         }
-        free_list.magazines.level(&mut bin.depot, after_put);
-        bin.low_water = bin.low_water.min(bin.depot.len());
+        free_list.magazines.rebalance(&mut list.depot, after_put);
+        list.low_water = list.low_water.min(list.depot.len());
+    }
+
+    /// Moves the pool to `phase`, closes its open lists, and fails the waiters.
+    pub(super) fn close(&mut self, phase: PoolPhase) {
+        self.phase = phase;
+        for list in self.iter() {
+            list.disable_magazines();
+            if list.phase == PoolPhase::Open {
+                list.phase = PoolPhase::Closed;
+            }
+        }
+        self.serve_waiters();
     }
 
     pub(super) fn stats(&mut self) -> PoolStats {
         let mut sum = PoolStats {
-            allocated: self.live,
-            out: self.live,
-            ..self.past
+            allocated: self.nr_entries,
+            out: self.nr_entries,
+            ..self.released_stats
         };
-        for bin in self.bins() {
-            let stats = bin.stats();
+        for list in self.iter() {
+            let stats = list.stats();
             sum.out = sum.out.saturating_sub(stats.allocated - stats.out);
             sum.add_counters(&stats);
         }
         sum
-    }
-}
-
-impl PoolStats {
-    pub(super) fn add_counters(&mut self, other: &Self) {
-        self.gets = self.gets.wrapping_add(other.gets);
-        self.misses += other.misses;
-        self.discards += other.discards;
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A stock that counts what happens to its items, and helpers to drive a pool of it.
+//! A `PoolOps` that counts what happens to its items, and helpers to drive a pool with it.
 
 use crate::{
     pool::{Compatibility, EntryBatch, EntryGuard, FreeList, Pool, PoolLimits, PoolOps, Waiter},
@@ -11,15 +11,15 @@ use kernel::alloc::Flags;
 
 #[derive(Default)]
 pub(crate) struct Tally {
-    pub(crate) made: Counter,
-    pub(crate) retired: Counter,
+    pub(crate) allocated: Counter,
+    pub(crate) destroyed: Counter,
     pub(crate) freed: Counter,
-    pub(crate) refitted: Counter,
+    pub(crate) converted: Counter,
     pub(crate) drained: Counter,
     pub(crate) called: Counter,
-    /// Broken promises: too many items, one retired twice or never, one held twice.
+    /// Violations: too many items, one destroyed twice or never, or one with two holders.
     pub(crate) faults: Counter,
-    /// While it is not zero, making and refitting fail.
+    /// While it is not zero, allocating and converting fail.
     pub(crate) failing: Counter,
     existing: Counter,
 }
@@ -36,14 +36,14 @@ pub(crate) enum Kind {
 
 pub(crate) struct Item {
     tally: Arc<Tally>,
-    pub(crate) retired: Counter,
+    pub(crate) destroyed: Counter,
     pub(crate) holders: Counter,
 }
 
 impl Drop for Item {
     fn drop(&mut self) {
         self.tally.freed.bump();
-        if self.retired.get() != 1 {
+        if self.destroyed.get() != 1 {
             self.tally.faults.bump();
         }
     }
@@ -60,13 +60,13 @@ impl<const ATOMIC: bool> Counted<ATOMIC> {
         if tally.failing.get() != 0 {
             return Err(ENOMEM);
         }
-        tally.made.bump();
+        tally.allocated.bump();
         if tally.existing.bump() > self.max {
             tally.faults.bump();
         }
         Ok(Item {
             tally,
-            retired: Counter::default(),
+            destroyed: Counter::default(),
             holders: Counter::default(),
         })
     }
@@ -79,15 +79,15 @@ impl<const ATOMIC: bool> PoolOps for Counted<ATOMIC> {
 
     const ALLOCS_ATOMICALLY: bool = ATOMIC;
 
-    fn alloc(&self, _label: &Kind, _flags: Flags) -> impl PinInit<Item, Error> {
+    fn alloc(&self, _class: &Kind, _flags: Flags) -> impl PinInit<Item, Error> {
         pin_init::pin_init_scope(|| Ok(self.item()))
     }
 
-    fn destroy(&self, item: &Item, _label: &Kind) {
+    fn destroy(&self, item: &Item, _class: &Kind) {
         kernel::task::might_sleep();
-        item.retired.bump();
+        item.destroyed.bump();
         self.tally.existing.lower();
-        self.tally.retired.bump();
+        self.tally.destroyed.bump();
     }
 
     fn compatibility(&self, from: &Kind, to: &Kind) -> Compatibility {
@@ -103,11 +103,11 @@ impl<const ATOMIC: bool> PoolOps for Counted<ATOMIC> {
         if self.tally.failing.get() != 0 {
             return Err(EIO);
         }
-        self.tally.refitted.bump();
+        self.tally.converted.bump();
         Ok(())
     }
 
-    fn drained(&self, _shelf: Option<&Kind>) {
+    fn drained(&self, _class: Option<&Kind>) {
         self.tally.drained.bump();
     }
 }
@@ -147,9 +147,9 @@ impl<const ATOMIC: bool> Fixture<ATOMIC> {
     pub(crate) fn free_list(
         &self,
         class: Kind,
-        floor: usize,
+        min: usize,
     ) -> Result<Arc<FreeList<Counted<ATOMIC>>>> {
-        self.pool.add_free_list(class, floor, None)
+        self.pool.add_free_list(class, min, None)
     }
 
     pub(crate) fn waiter(&self) -> Result<Pin<KBox<Waiter<Counted<ATOMIC>>>>> {
@@ -164,13 +164,13 @@ impl<const ATOMIC: bool> Fixture<ATOMIC> {
         })
     }
 
-    /// Releases the pool, and returns whether every item was retired once and freed.
+    /// Releases the pool, and returns whether every item was destroyed once and freed.
     pub(crate) fn ends_clean(&self) -> bool {
         self.pool.release();
         let tally = &self.tally;
         tally.faults.get() == 0
-            && tally.retired.get() == tally.made.get()
-            && tally.freed.get() == tally.made.get()
+            && tally.destroyed.get() == tally.allocated.get()
+            && tally.freed.get() == tally.allocated.get()
     }
 }
 
@@ -187,7 +187,7 @@ pub(crate) fn wait_for<S: PoolOps>(
     free_list.get_wait(count, Some(limit_ms()), || Ok(()))
 }
 
-/// Gets until the shelf refuses.
+/// Gets until the free list gives `EAGAIN`.
 pub(crate) fn exhaust<S: PoolOps>(free_list: &Arc<FreeList<S>>) -> Result<KVVec<EntryGuard<S>>> {
     let mut all = KVVec::new();
     loop {

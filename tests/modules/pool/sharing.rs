@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Shelves that help each other, waiters, and races.
+//! Free lists that share entries, waiters, and races.
 
 use crate::{
     fixture::{exhaust, limits, wait_for, Counted, Kind::*, Quick, Slow, Tally},
@@ -30,7 +30,7 @@ fn churn<const ATOMIC: bool>(
             let item = held.item();
             let shared = item.holders.bump() != 1;
             kernel::task::might_sleep();
-            if shared || item.holders.set(0) != 1 || item.retired.get() != 0 {
+            if shared || item.holders.set(0) != 1 || item.destroyed.get() != 0 {
                 tally.faults.bump();
             }
             match dice.below(100) {
@@ -44,12 +44,12 @@ fn churn<const ATOMIC: bool>(
 }
 
 fn race<const ATOMIC: bool, const N: usize>(
-    shelves: [Arc<FreeList<Counted<ATOMIC>>>; N],
+    free_lists: [Arc<FreeList<Counted<ATOMIC>>>; N],
     tally: &Arc<Tally>,
 ) -> Result {
     let tally = tally.clone();
     in_parallel(4, move |thread| {
-        churn(&shelves[thread % N], &tally, thread as u64 + 1)
+        churn(&free_lists[thread % N], &tally, thread as u64 + 1)
     })
 }
 
@@ -58,31 +58,31 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_refitted_entry_stays() -> Result {
+    fn a_converted_entry_stays() -> Result {
         let fx = Quick::new(limits(4, 4, 1))?;
-        let (home, key) = (fx.free_list(Key(0), 0)?, fx.free_list(Key(1), 0)?);
+        let (first, key) = (fx.free_list(Key(0), 0)?, fx.free_list(Key(1), 0)?);
         for _ in 0..100 {
             assert_eq!(*key.get()?.free_list().class(), Key(1));
         }
-        assert_eq!(fx.tally.refitted.get(), 1);
+        assert_eq!(fx.tally.converted.get(), 1);
 
         let mut held = exhaust(&key)?;
-        assert_eq!((key.stats().out, home.stats().allocated), (4, 0));
+        assert_eq!((key.stats().out, first.stats().allocated), (4, 0));
         held.truncate(1);
         assert!(!key.close_when_idle());
         key.release();
-        assert_eq!((home.stats().allocated, fx.tally.retired.get()), (3, 1));
-        assert_eq!(home.get_many(4).err(), Some(EAGAIN));
+        assert_eq!((first.stats().allocated, fx.tally.destroyed.get()), (3, 1));
+        assert_eq!(first.get_many(4).err(), Some(EAGAIN));
         drop(held);
-        assert_eq!(wait_for(&home, 4)?.len(), 4);
+        assert_eq!(wait_for(&first, 4)?.len(), 4);
         assert!(fx.ends_clean());
         Ok(())
     }
 
     #[test]
-    fn a_failed_refit_costs_no_capacity() -> Result {
+    fn a_failed_conversion_costs_no_capacity() -> Result {
         let fx = Quick::new(limits(2, 2, 1))?;
-        let (_home, key) = (fx.free_list(Key(0), 0)?, fx.free_list(Key(1), 0)?);
+        let (_first, key) = (fx.free_list(Key(0), 0)?, fx.free_list(Key(1), 0)?);
         drop(key.get()?);
         fx.tally.failing.set(1);
         assert_eq!(key.get_many(2).err(), Some(EIO));

@@ -38,7 +38,7 @@ mod tests {
     fn grows_in_steps_up_to_max() -> Result {
         let fx = Slow::new(limits(3, 12, 4))?;
         let free_list = fx.free_list(Class(0), 0)?;
-        assert_eq!(fx.tally.made.get(), 3);
+        assert_eq!(fx.tally.allocated.get(), 3);
         let mut held = KVec::new();
         held.push(free_list.get_many(3)?, GFP_KERNEL)?;
         for (count, total) in [(4, 7), (4, 11), (1, 12)] {
@@ -51,7 +51,7 @@ mod tests {
         assert_eq!((stats.out, stats.gets, stats.misses), (12, 12, 4));
         drop(held);
         assert_eq!(fx.pool.stats().out, 0);
-        assert_eq!(fx.tally.made.get(), 12);
+        assert_eq!(fx.tally.allocated.get(), 12);
         assert!(fx.ends_clean());
         Ok(())
     }
@@ -116,9 +116,9 @@ mod tests {
         let free_list = fx.free_list(Class(0), 0)?;
         free_list.get()?.discard();
         fx.pool.reap();
-        assert_eq!(fx.tally.retired.get(), 1);
-        assert!(wait_for(&free_list, 2)?.all(|held| held.item().retired.get() == 0));
-        assert_eq!((fx.tally.made.get(), fx.pool.stats().discards), (3, 1));
+        assert_eq!(fx.tally.destroyed.get(), 1);
+        assert!(wait_for(&free_list, 2)?.all(|held| held.item().destroyed.get() == 0));
+        assert_eq!((fx.tally.allocated.get(), fx.pool.stats().discards), (3, 1));
         assert!(fx.ends_clean());
         Ok(())
     }
@@ -153,8 +153,8 @@ mod tests {
         });
         assert_eq!(visited, 8);
         drop((free_list, fx));
-        assert_eq!((tally.retired.get(), tally.freed.get()), (8, 6));
-        assert_eq!(put.item().retired.get(), 1);
+        assert_eq!((tally.destroyed.get(), tally.freed.get()), (8, 6));
+        assert_eq!(put.item().destroyed.get(), 1);
 
         let interrupts_off = kernel::interrupt::local_interrupt_disable();
         drop(put);

@@ -8,13 +8,9 @@ use crate::{
     rig::*,
 };
 
-type PoolOps = Counted<false>;
+type Ops = Counted<false>;
 
-fn join(
-    fx: &Slow,
-    free_list: &Arc<FreeList<PoolOps>>,
-    count: usize,
-) -> Result<Pin<KBox<Waiter<PoolOps>>>> {
+fn join(fx: &Slow, free_list: &Arc<FreeList<Ops>>, count: usize) -> Result<Pin<KBox<Waiter<Ops>>>> {
     let waiter = fx.waiter()?;
     let now = waiter
         .as_ref()
@@ -26,14 +22,14 @@ fn join(
 /// Waiters for one entry each, who hold all of a pool, and of whom two are always in line.
 struct Line<'a> {
     fx: &'a Slow,
-    free_list: &'a Arc<FreeList<PoolOps>>,
-    held: KVec<EntryBatch<PoolOps>>,
-    waiting: KVec<Pin<KBox<Waiter<PoolOps>>>>,
+    free_list: &'a Arc<FreeList<Ops>>,
+    held: KVec<EntryBatch<Ops>>,
+    waiting: KVec<Pin<KBox<Waiter<Ops>>>>,
     served: usize,
 }
 
 impl<'a> Line<'a> {
-    fn new(fx: &'a Slow, free_list: &'a Arc<FreeList<PoolOps>>) -> Result<Self> {
+    fn new(fx: &'a Slow, free_list: &'a Arc<FreeList<Ops>>) -> Result<Self> {
         let mut line = Self {
             fx,
             free_list,
@@ -79,7 +75,7 @@ mod tests {
         let out = free_list.get()?;
         let waiter = join(&fx, &free_list, 32)?;
         assert_eq!(free_list.get().err(), Some(EAGAIN));
-        // Their uses overlap, so the pool is never whole.
+        // Their uses overlap, so some entry is always out.
         let mut last = free_list.get_many(3)?;
         for _ in 0..100 {
             last = free_list.get_many(3)?;
@@ -140,7 +136,7 @@ mod tests {
     }
 
     #[test]
-    fn entries_that_are_set_aside_do_not_keep_a_shelf() -> Result {
+    fn entries_that_are_set_aside_do_not_keep_a_free_list() -> Result {
         let fx = Slow::new(limits(1, 1, 1))?;
         let free_list = fx.free_list(Class(0), 0)?;
         let out = free_list.get()?;
@@ -148,12 +144,12 @@ mod tests {
         assert_eq!(free_list.get().err(), Some(EAGAIN));
         drop(out);
         drop(first.collect());
-        // On a slow machine the turn has ended, and the second waiter has the entry.
-        let whole = free_list.close_when_idle();
+        // On a slow machine the handoff has expired, and the second waiter has the entry.
+        let idle = free_list.close_when_idle();
         let answer = second.collect().ok_or(ENOENT)?;
-        assert_eq!(whole, answer.is_err());
+        assert_eq!(idle, answer.is_err());
         drop(answer);
-        assert_eq!(fx.tally.drained.get(), usize::from(!whole));
+        assert_eq!(fx.tally.drained.get(), usize::from(!idle));
         assert!(fx.ends_clean());
         Ok(())
     }

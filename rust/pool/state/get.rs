@@ -1,0 +1,267 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The slow path of a get, and serving the waiters.
+//!
+//! [`PoolState::try_get`] takes entries from the list's own depot, then from compatible lists. If
+//! there are too few, it asks for the pool to grow, and at `max` evicts incompatible entries.
+//!
+//! [`PoolState::serve_waiters`] does the same for the waiters, in FIFO order. A waiter that cannot
+//! be served yet *reserves* the lists that could supply it, and no later get or waiter takes from
+//! those. Other lists are unaffected. See [`fairness`](super::fairness) for the exceptions.
+
+use super::{
+    Compatibility, EntryStack, FreeList, FreeListState, PoolOps, PoolState, TakeError, FIRST_LIST,
+};
+use crate::sys::reclaim;
+use kernel::{prelude::*, sync::Arc};
+
+impl<S: PoolOps> PoolState<S> {
+    /// Takes `count` entries for a new get. Returns `None` if it has to wait or retry.
+    pub(crate) fn try_get(
+        &mut self,
+        free_list: &Arc<FreeList<S>>,
+        count: usize,
+    ) -> Result<Option<EntryStack<S>>> {
+        match self.take(free_list, count) {
+            Ok(taken) => {
+                self.rebalance(free_list, false);
+                Ok(Some(taken))
+            }
+            Err(TakeError::Failed(error)) => Err(error),
+            Err(TakeError::Short(short)) => {
+                self.check_count(free_list, count)?;
+                self.open(free_list)?.counters.misses += 1;
+                self.replenish(free_list, short);
+                Ok(None)
+            }
+        }
+    }
+
+    /// The indices of all lists, starting with that of `free_list`.
+    fn search_order(&self, free_list: &FreeList<S>) -> impl Iterator<Item = usize> {
+        let own = free_list.index;
+        let others = (0..self.lists.len()).filter(move |&index| index != own);
+        Iterator::chain(core::iter::once(own), others)
+    }
+
+    /// Fails with `EINVAL` if `free_list` could never supply `count` entries at once.
+    fn check_count(&mut self, free_list: &FreeList<S>, count: usize) -> Result {
+        self.open(free_list)?;
+        let incompatible = self.iter().filter(|list| !list.can_supply(free_list));
+        let unusable: usize = incompatible.map(|list| list.min).sum();
+        let limits = &free_list.pool.limits;
+        let fits = count <= self.nr_entries || reclaim::fits_in_ram(limits.bytes::<S>(count));
+        if count == 0 || count > limits.max.saturating_sub(unusable) || !fits {
+            return Err(EINVAL);
+        }
+        Ok(())
+    }
+
+    /// Empties magazines until the depots have `count` entries that `free_list` may take. Returns
+    /// how many are still missing.
+    fn gather(&mut self, free_list: &FreeList<S>, count: usize) -> usize {
+        let mut short = count;
+        for index in self.search_order(free_list) {
+            let Some(list) = self.at(index) else { continue };
+            if list.reserved || !list.can_supply(free_list) {
+                continue;
+            }
+            if list.depot.len() < short {
+                list.disable_magazines();
+            }
+            short = short.saturating_sub(list.depot.len());
+            if short == 0 {
+                break;
+            }
+        }
+        short
+    }
+
+    /// Takes `count` entries for `free_list` from lists that are not reserved, or none.
+    pub(super) fn take(
+        &mut self,
+        free_list: &Arc<FreeList<S>>,
+        count: usize,
+    ) -> Result<EntryStack<S>, TakeError> {
+        self.open(free_list).map_err(TakeError::Failed)?;
+        let short = self.gather(free_list, count);
+        if short > 0 {
+            return Err(TakeError::Short(short));
+        }
+        let mut taken = EntryStack::new();
+        for index in self.search_order(free_list) {
+            if let Err(error) = self.take_from(index, free_list, count, &mut taken) {
+                self.put_all_free(taken);
+                return Err(TakeError::Failed(error));
+            }
+            if taken.len() == count {
+                break;
+            }
+        }
+        if let Some(list) = self.of(free_list) {
+            list.counters.gets = list.counters.gets.wrapping_add(count as u64);
+        }
+        Ok(taken)
+    }
+
+    /// Adds entries for `free_list` from the depot at `index`, until `taken` has `count`.
+    fn take_from(
+        &mut self,
+        index: usize,
+        free_list: &Arc<FreeList<S>>,
+        count: usize,
+        taken: &mut EntryStack<S>,
+    ) -> Result {
+        let how = match self.at(index) {
+            Some(list) if !list.reserved && list.depot.len() > 0 => {
+                list.free_list.compatibility(free_list)
+            }
+            _ => Compatibility::No,
+        };
+        if how == Compatibility::No {
+            return Ok(());
+        }
+        while taken.len() < count {
+            let Some(mut entry) = self.at(index).and_then(FreeListState::pop) else {
+                break;
+            };
+            if how == Compatibility::Convert {
+                entry = self.convert(entry, free_list)?;
+            }
+            taken.push(entry);
+        }
+
+        // Using another list's entries always takes the lock. So grow after borrowing an entry, or
+        // after converting the last free one of any list but the first.
+        let own = free_list.index;
+        let grows_on = self.of(free_list).map_or(own, |list| list.grows_on);
+        let emptied = index != FIRST_LIST && self.at(index).is_some_and(|l| l.depot.len() == 0);
+        if index != own && index != grows_on && (how == Compatibility::AsIs || emptied) {
+            self.request_growth(free_list, 1);
+        }
+        Ok(())
+    }
+
+    /// Has `short` entries allocated for `free_list`, rounded up to a multiple of `grow`, unless
+    /// the pool is at `max`.
+    fn request_growth(&mut self, free_list: &FreeList<S>, short: usize) {
+        let limits = &free_list.pool.limits;
+        if self.nr_entries >= limits.max {
+            return;
+        }
+        let grows_on = self.of(free_list).map(|list| list.grows_on);
+        let Some(list) = grows_on.and_then(|index| self.at(index)) else {
+            return;
+        };
+        list.nr_to_free = 0;
+        if list.nr_to_alloc < short {
+            let more = short - list.nr_to_alloc;
+            list.nr_to_alloc += more.checked_next_multiple_of(limits.grow).unwrap_or(more);
+            free_list.pool.resize_work.schedule();
+        }
+    }
+
+    /// Evicts free entries of other lists until `count` new ones fit under `max`, and returns
+    /// whether they do. Entries that `free_list` could use are evicted only with
+    /// `evict_compatible`.
+    pub(crate) fn evict_for(
+        &mut self,
+        free_list: &FreeList<S>,
+        count: usize,
+        evict_compatible: bool,
+    ) -> bool {
+        let pool = &free_list.pool;
+        for index in self.search_order(free_list).skip(1) {
+            while self.nr_entries + count > pool.limits.max {
+                let Some(list) = self.at(index) else { break };
+                if list.reserved || (!evict_compatible && list.can_supply(free_list)) {
+                    break;
+                }
+                let Some(entry) = list.pop_excess() else {
+                    break;
+                };
+                self.mark_for_free(entry);
+                pool.resize_work.schedule();
+            }
+        }
+        self.nr_entries + count <= pool.limits.max
+    }
+
+    /// Starts evicting and allocating, to supply the `short` entries that `free_list` lacks.
+    /// Returns whether all of them fit under `max`.
+    fn replenish(&mut self, free_list: &FreeList<S>, short: usize) -> bool {
+        let fits = self.evict_for(free_list, short, false);
+        self.request_growth(free_list, short);
+        fits
+    }
+
+    /// Completes the waiters that can be served or have failed, and recomputes the reservations of
+    /// the rest. Call it after every change to the wait queue, and any that could help a waiter.
+    pub(crate) fn serve_waiters(&mut self) {
+        if !self.waiters.take_needs_service() {
+            return;
+        }
+        // Every put must take the lock, so that it sees the waiters.
+        self.iter().for_each(FreeListState::disable_magazines);
+        self.clear_reservations();
+        self.fairness.first_short = 0;
+        self.serve_handoff();
+        let mut nr_blocked = 0;
+        let mut cursor = self.waiters.first();
+        while let Some(waiter) = cursor {
+            // SAFETY: `waiter` was on the waiting list when its pointer was read, and since then
+            // the lock has been held and only its predecessor removed.
+            let (free_list, count, next) = unsafe { self.waiters.peek(waiter) };
+            cursor = next;
+            if self.of(&free_list).is_some_and(|list| list.blocked) {
+                continue;
+            }
+            let result = match self.take(&free_list, count) {
+                Ok(taken) => Ok(taken),
+                Err(TakeError::Failed(error)) => Err(error),
+                // The minimum of a list that was added meanwhile can make `count` unreachable.
+                Err(TakeError::Short(short)) => match self.check_count(&free_list, count) {
+                    Err(error) => Err(error),
+                    Ok(()) => {
+                        if self.waiters.first() == Some(waiter) {
+                            self.fairness.first_short = short;
+                        }
+                        self.reserve_for(&free_list, short);
+                        nr_blocked += 1;
+                        if nr_blocked == self.iter().count() {
+                            break;
+                        }
+                        continue;
+                    }
+                },
+            };
+            // SAFETY: `waiter` is still on the waiting list, which has not changed since the peek.
+            unsafe { self.waiters.complete(waiter, result) };
+            // Serving a waiter that was not the first does not count as progress.
+            if nr_blocked == 0 && self.waiters.has_waiting() {
+                self.fairness.first_waiter_served();
+                self.serve_handoff();
+            }
+        }
+        if !self.waiters.has_waiting() {
+            self.end_contention();
+        }
+    }
+
+    pub(super) fn clear_reservations(&mut self) {
+        for list in self.iter() {
+            list.reserved = false;
+            list.blocked = false;
+        }
+    }
+
+    /// Reserves the lists that can help a waiter on `free_list`, which lacks `short` entries: the
+    /// compatible ones, and if the pool is full also those whose entries can be evicted.
+    pub(super) fn reserve_for(&mut self, free_list: &FreeList<S>, short: usize) {
+        let must_evict = !self.replenish(free_list, short);
+        for list in self.iter() {
+            list.reserved |= list.can_supply(free_list) || (must_evict && list.excess() > 0);
+            list.blocked |= list.free_list.index == free_list.index;
+        }
+    }
+}

@@ -1,0 +1,378 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Waiting for entries: [`Waiter`], and the pool's [`WaitQueue`] of them.
+//!
+//! A waiter either sleeps ([`FreeList::get_wait`]) or has a callback ([`Waiter::get_or_call`]). The
+//! pool stores the entries in the waiter before it wakes it, so no other get can take them first.
+//!
+//! The queue is intrusive, so that waiting does not allocate. It does not use the kernel crate's
+//! `List`, which cannot hold an item that lives on a stack.
+
+use super::{entry::EntryStack, EntryBatch, FreeList, Pool, PoolOps};
+use crate::sys::{callback::Callback, completion::Completion};
+use core::{cell::UnsafeCell, ptr::NonNull};
+use kernel::{
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc,
+    },
+};
+
+/// Waits for entries of one pool, for one request at a time. Dropping it cancels the request.
+///
+/// # Invariants
+///
+/// A waiter is on the `waiting` list of its pool while it has a request without a result, on the
+/// `callbacks` list while it has one with both a result and a callback, and on no list otherwise.
+#[pin_data(PinnedDrop)]
+pub(crate) struct Waiter<S: PoolOps> {
+    pool: Arc<Pool<S>>,
+    /// Protected by the pool's spinlock.
+    node: UnsafeCell<WaiterNode<S>>,
+    /// Set, under the pool's spinlock, while this waiter's callback runs. It is allocated
+    /// separately because the waiter may be dropped meanwhile. A sleeping waiter has none.
+    in_callback: Option<Arc<Atomic<bool>>>,
+    #[pin]
+    pub(super) wakeup: Completion,
+}
+
+// SAFETY: `node` holds `Send` values, and links that are followed only under the pool's spinlock.
+unsafe impl<S: PoolOps> Send for Waiter<S> {}
+// SAFETY: `node` is accessed only under the pool's spinlock, and the other fields are `Sync`.
+unsafe impl<S: PoolOps> Sync for Waiter<S> {}
+
+type WaiterPtr<S> = NonNull<Waiter<S>>;
+
+struct WaiterNode<S: PoolOps> {
+    prev: Option<WaiterPtr<S>>,
+    next: Option<WaiterPtr<S>>,
+    request: Option<WaitRequest<S>>,
+}
+
+struct WaitRequest<S: PoolOps> {
+    free_list: Arc<FreeList<S>>,
+    count: usize,
+    callback: Option<Callback>,
+    result: Option<Result<EntryStack<S>>>,
+}
+
+impl<S: PoolOps> WaitRequest<S> {
+    /// Must not be called under the pool's spinlock, since it drops the callback.
+    fn into_result(self) -> Option<Result<EntryBatch<S>>> {
+        Some(self.result?.map(EntryBatch))
+    }
+}
+
+/// # Safety
+///
+/// During `'a`, `waiter` is valid, its pool's spinlock is held, and no other reference to its node
+/// is used.
+unsafe fn node<'a, S: PoolOps>(waiter: WaiterPtr<S>) -> &'a mut WaiterNode<S> {
+    // SAFETY: `waiter` is valid, and the spinlock excludes other threads from its node.
+    unsafe { &mut *UnsafeCell::raw_get(&raw const (*waiter.as_ptr()).node) }
+}
+
+impl<S: PoolOps> Waiter<S> {
+    /// Creates a waiter for [`Waiter::get_or_call`]. Sleeps.
+    pub(crate) fn new(pool: Arc<Pool<S>>) -> impl PinInit<Self, Error> {
+        try_pin_init!(Self {
+            pool,
+            in_callback: Some(Arc::new(Atomic::new(false), GFP_KERNEL)?),
+            node: UnsafeCell::new(WaiterNode { prev: None, next: None, request: None }),
+            wakeup <- Completion::new(),
+        })
+    }
+
+    /// Creates a waiter that only sleeps. Does not allocate.
+    pub(super) fn sleeping(pool: Arc<Pool<S>>) -> impl PinInit<Self> {
+        pin_init!(Self {
+            pool,
+            in_callback: None,
+            node: UnsafeCell::new(WaiterNode { prev: None, next: None, request: None }),
+            wakeup <- Completion::new(),
+        })
+    }
+
+    /// Gets `count` entries from `free_list`, or queues a request and returns `None`. Any context.
+    ///
+    /// In that case `callback` runs once, on a callback thread, when [`Waiter::collect`] has the
+    /// entries or an error. It must not stop the pool. In any other case it is dropped.
+    ///
+    /// Fails with `EBUSY` if the previous request was neither collected nor cancelled.
+    pub(crate) fn get_or_call(
+        self: Pin<&Self>,
+        free_list: &Arc<FreeList<S>>,
+        count: usize,
+        callback: Callback,
+    ) -> Result<Option<EntryBatch<S>>> {
+        self.get_or_enqueue(free_list, count, Some(callback))
+    }
+
+    pub(super) fn get_or_enqueue(
+        self: Pin<&Self>,
+        free_list: &Arc<FreeList<S>>,
+        count: usize,
+        callback: Option<Callback>,
+    ) -> Result<Option<EntryBatch<S>>> {
+        if count == 0 || !Arc::ptr_eq(&self.pool, &free_list.pool) {
+            return Err(EINVAL);
+        }
+        let this = NonNull::from(self.get_ref());
+        let mut state = self.pool.state.lock();
+        // SAFETY: The pool's spinlock is held, and the reference ends with the condition.
+        if unsafe { node(this) }.request.is_some() {
+            return Err(EBUSY);
+        }
+        if let Some(taken) = state.try_get(free_list, count)? {
+            return Ok(Some(EntryBatch(taken)));
+        }
+        // SAFETY: The pool's spinlock is held, and the reference ends with the statement.
+        unsafe { node(this) }.request = Some(WaitRequest {
+            free_list: free_list.clone(),
+            count,
+            callback,
+            result: None,
+        });
+        // SAFETY: The waiter had no request, so it is on no list. It is pinned, and its destructor
+        // removes it.
+        unsafe { state.waiters.waiting.push(this) };
+        state.serve_waiters();
+        Ok(None)
+    }
+
+    /// Takes the request's result, if it has one yet. A callback that has not started never runs.
+    pub(crate) fn collect(&self) -> Option<Result<EntryBatch<S>>> {
+        let mut state = self.pool.state.lock();
+        // SAFETY: The pool's spinlock is held, and the reference ends with the statement.
+        unsafe { node(self.into()) }
+            .request
+            .as_ref()?
+            .result
+            .as_ref()?;
+        // SAFETY: `state` is that of this waiter's pool.
+        let request = unsafe { state.waiters.remove(self) };
+        drop(state);
+        request?.into_result()
+    }
+
+    /// Cancels the request, and puts back any entries that it has received. Any context.
+    ///
+    /// Returns whether that kept a callback from running. If not, one may still be running: see
+    /// [`Waiter::flush`].
+    pub(crate) fn cancel(&self) -> bool {
+        let mut state = self.pool.state.lock();
+        // SAFETY: `state` is that of this waiter's pool.
+        let Some(request) = (unsafe { state.waiters.remove(self) }) else {
+            return false;
+        };
+        state.serve_waiters();
+        drop(state);
+        let prevented = request.callback.is_some();
+        drop(request.into_result());
+        prevented
+    }
+
+    /// Waits until this waiter's callback is not running. Must not be called from the callback.
+    pub(crate) fn flush(&self) {
+        let mut state = self.pool.state.lock();
+        while self.in_callback.as_ref().is_some_and(|f| f.load(Relaxed)) {
+            self.pool.callback_done.wait(&mut state);
+        }
+    }
+}
+
+#[pinned_drop]
+impl<S: PoolOps> PinnedDrop for Waiter<S> {
+    fn drop(self: Pin<&mut Self>) {
+        self.cancel();
+    }
+}
+
+/// A doubly linked FIFO list of waiters.
+///
+/// # Invariants
+///
+/// The list is under a pool's spinlock, and its waiters are that pool's. They are pinned, and valid
+/// while they are linked, since a waiter's destructor takes the lock and unlinks it.
+struct WaiterList<S: PoolOps> {
+    first: Option<WaiterPtr<S>>,
+    last: Option<WaiterPtr<S>>,
+}
+
+impl<S: PoolOps> WaiterList<S> {
+    const EMPTY: Self = Self {
+        first: None,
+        last: None,
+    };
+
+    /// # Safety
+    ///
+    /// `waiter` is a valid, pinned waiter of this pool, and is on no list.
+    unsafe fn push(&mut self, waiter: WaiterPtr<S>) {
+        let prev = self.last.replace(waiter);
+        // SAFETY: `waiter` is valid, and `&mut self` shows that its pool's spinlock is held.
+        let new = unsafe { node(waiter) };
+        new.prev = prev;
+        new.next = None;
+        match prev {
+            // SAFETY: `prev` is on this list, and so is valid and not `waiter`.
+            Some(prev) => unsafe { node(prev) }.next = Some(waiter),
+            None => self.first = Some(waiter),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `waiter` is on this list.
+    unsafe fn remove(&mut self, waiter: WaiterPtr<S>) {
+        // SAFETY: `waiter` is on this list, and `&mut self` shows that the spinlock is held.
+        let &mut WaiterNode { prev, next, .. } = unsafe { node(waiter) };
+        match prev {
+            // SAFETY: `prev` is on this list too.
+            Some(prev) => unsafe { node(prev) }.next = next,
+            None => self.first = next,
+        }
+        match next {
+            // SAFETY: `next` is on this list too.
+            Some(next) => unsafe { node(next) }.prev = prev,
+            None => self.last = prev,
+        }
+    }
+}
+
+/// The waiters of a pool. It is part of the pool's state, so a borrow shows that the lock is held.
+pub(super) struct WaitQueue<S: PoolOps> {
+    /// The waiters that have no result yet.
+    waiting: WaiterList<S>,
+    /// The waiters that have a result, and whose callback has not started.
+    callbacks: WaiterList<S>,
+    /// A waiter was cancelled, and its reservations have yet to be cleared.
+    stale_reservations: bool,
+}
+
+// SAFETY: It points only to waiters, which are `Sync`.
+unsafe impl<S: PoolOps> Send for WaitQueue<S> {}
+
+impl<S: PoolOps> WaitQueue<S> {
+    pub(super) fn new() -> Self {
+        Self {
+            waiting: WaiterList::EMPTY,
+            callbacks: WaiterList::EMPTY,
+            stale_reservations: false,
+        }
+    }
+
+    pub(super) fn has_waiting(&self) -> bool {
+        self.waiting.first.is_some()
+    }
+
+    pub(super) fn has_callbacks(&self) -> bool {
+        self.callbacks.first.is_some()
+    }
+
+    /// Whether there are waiters to serve or reservations to clear. The caller must then do so.
+    pub(super) fn take_needs_service(&mut self) -> bool {
+        core::mem::take(&mut self.stale_reservations) || self.has_waiting()
+    }
+
+    pub(super) fn first(&self) -> Option<WaiterPtr<S>> {
+        self.waiting.first
+    }
+
+    /// The index of the free list that the first waiter waits on.
+    pub(super) fn first_list_index(&mut self) -> Option<usize> {
+        // SAFETY: The waiter is linked, and so valid while the spinlock is held.
+        let request = unsafe { node(self.waiting.first?) }.request.as_ref()?;
+        Some(request.free_list.index)
+    }
+
+    /// Returns the free list and the count that `waiter` asked for, and the waiter after it.
+    ///
+    /// # Safety
+    ///
+    /// `waiter` is on this queue's `waiting` list.
+    pub(super) unsafe fn peek(
+        &mut self,
+        waiter: WaiterPtr<S>,
+    ) -> (Arc<FreeList<S>>, usize, Option<WaiterPtr<S>>) {
+        // SAFETY: The waiter is linked, and so valid while the spinlock is held.
+        let node = unsafe { node(waiter) };
+        // SAFETY: A linked waiter has a request.
+        let request = unsafe { node.request.as_ref().unwrap_unchecked() };
+        (request.free_list.clone(), request.count, node.next)
+    }
+
+    /// Gives `waiter` its result, and wakes it or schedules its callback.
+    ///
+    /// # Safety
+    ///
+    /// `waiter` is on this queue's `waiting` list.
+    pub(super) unsafe fn complete(&mut self, waiter: WaiterPtr<S>, result: Result<EntryStack<S>>) {
+        // SAFETY: `waiter` is on the `waiting` list.
+        unsafe { self.waiting.remove(waiter) };
+        // SAFETY: The waiter stays valid, since its destructor takes the spinlock, which is held.
+        let (this, node) = unsafe { (waiter.as_ref(), node(waiter)) };
+        let Some(request) = &mut node.request else {
+            return;
+        };
+        request.result = Some(result);
+        if request.callback.is_some() {
+            // SAFETY: The waiter is valid and pinned, and was just unlinked.
+            unsafe { self.callbacks.push(waiter) };
+            this.pool.callback_work.schedule();
+        } else {
+            this.wakeup.complete();
+        }
+    }
+
+    /// Wakes every sleeping waiter, without a result.
+    pub(super) fn wake_all(&mut self) {
+        let mut cursor = self.waiting.first;
+        while let Some(waiter) = cursor {
+            // SAFETY: The waiter is linked, and so valid while the spinlock is held.
+            let (this, node) = unsafe { (waiter.as_ref(), node(waiter)) };
+            this.wakeup.complete();
+            cursor = node.next;
+        }
+    }
+
+    /// Takes the next callback to run, and sets and returns its waiter's `in_callback`. Skips a
+    /// waiter whose previous callback is still running.
+    pub(super) fn pop_callback(&mut self) -> Option<(Callback, Arc<Atomic<bool>>)> {
+        let mut cursor = self.callbacks.first;
+        while let Some(waiter) = cursor {
+            // SAFETY: The waiter is linked, and so valid while the spinlock is held.
+            let (this, node) = unsafe { (waiter.as_ref(), node(waiter)) };
+            cursor = node.next;
+            if let Some(in_callback) = this.in_callback.as_ref().filter(|f| !f.load(Relaxed)) {
+                let callback = node.request.as_mut()?.callback.take()?;
+                // SAFETY: The waiter was reached through the `callbacks` list.
+                unsafe { self.callbacks.remove(waiter) };
+                in_callback.store(true, Relaxed);
+                return Some((callback, in_callback.clone()));
+            }
+        }
+        None
+    }
+
+    /// Unlinks `waiter`, and takes its request, with or without a result.
+    ///
+    /// # Safety
+    ///
+    /// This is the queue of the waiter's pool.
+    unsafe fn remove(&mut self, waiter: &Waiter<S>) -> Option<WaitRequest<S>> {
+        let waiter = NonNull::from(waiter);
+        // SAFETY: `waiter` is borrowed, and `&mut self` shows that its pool's spinlock is held.
+        let request = unsafe { node(waiter) }.request.take()?;
+        if request.result.is_none() {
+            // SAFETY: A waiter whose request has no result is on the `waiting` list.
+            unsafe { self.waiting.remove(waiter) };
+            self.stale_reservations = true;
+        } else if request.callback.is_some() {
+            // SAFETY: With both a result and a callback, the waiter is on the `callbacks` list.
+            unsafe { self.callbacks.remove(waiter) };
+        }
+        Some(request)
+    }
+}
