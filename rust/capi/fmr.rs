@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! FMRs and FMR pools.
+//! The entry points of `<rdma/ibal_fmr.h>`: FMRs and FMR pools.
+//!
+//! [`supplied`] and [`list`] also convert the arguments of regions and caches.
 
 use super::{borrow, check_prototypes, errno, export, OrDefault};
 use crate::{
@@ -13,7 +15,7 @@ use crate::{
             builder::FmrBuilder,
             pool::{builder::FmrPoolBuilder, FmrPool, FmrPoolInner},
             request::MapRequest,
-            FmrInner, RawFmrLease,
+            FmrInner, FmrLeaseId, RawFmrLease,
         },
         reg_qp::Supplied,
     },
@@ -40,8 +42,8 @@ check_prototypes!(
 
 /// # Safety
 ///
-/// `attr` is as its header describes.
-unsafe fn configure<'a>(
+/// `attr.via` meets the requirements of [`supplied`].
+unsafe fn fmr_builder<'a>(
     domain: &'a Arc<DomainInner>,
     attr: &ibal_fmr_attr,
 ) -> Result<FmrBuilder<'a>> {
@@ -50,27 +52,33 @@ unsafe fn configure<'a>(
         .or_default(attr.page_size, FmrBuilder::page_size)
         .or_default(attr.max_maps, FmrBuilder::max_maps);
     builder.access = attr.access;
-    // SAFETY: By this function's contract.
+    // SAFETY: `via.queue` is null or a live handle, and `via.run` behaves as the header requires.
     builder.supplied = unsafe { supplied(&attr.via) }?;
     Ok(builder)
 }
 
+/// Converts a `struct ibal_supplied_queue`. Returns `None` if it names no queue and no callback.
+///
 /// # Safety
 ///
-/// `via` is as its header describes.
+/// `via.queue` is null, an error pointer or a handle that the caller holds during the call. If
+/// `via.run` is set, it meets the requirements of [`UlpPoster::new`] with `via.context`.
 pub(super) unsafe fn supplied(via: &ibal_supplied_queue) -> Result<Option<Supplied>> {
     if via.queue.is_null() && via.run.is_none() {
         return Ok(None);
     }
-    // SAFETY: The caller passes a handle.
+    // SAFETY: If `via.queue` is a handle, the caller holds it during the call.
     let queue = unsafe { borrow::<QueueInner, _>(via.queue) }?.arc().clone();
     let runner = via.run.map(|run| {
-        // SAFETY: The header asks the same of `run`.
+        // SAFETY: Any thread may call `run` while the queue is active. It returns only once the
+        // requests can no longer run, and returns 0 only if all succeeded.
         (unsafe { UlpPoster::new(run, via.context) }, via.max_chain)
     });
     Ok(Some(Supplied { queue, runner }))
 }
 
+/// Converts a C array. Fails with `EINVAL` if it is null but not empty.
+///
 /// # Safety
 ///
 /// `first` is null, or points to `count` values that do not change for `'a`.
@@ -79,56 +87,106 @@ pub(super) unsafe fn list<'a, T>(first: *const T, count: u32) -> Result<&'a [T]>
     match (first.is_null(), count) {
         (_, 0) => Ok(&[]),
         (true, _) => Err(log_err!(EINVAL, "a list is null")),
-        // SAFETY: By this function's contract.
+        // SAFETY: `first` is not null, so it points to `count` values that are constant for `'a`.
         (false, _) => Ok(unsafe { core::slice::from_raw_parts(first, count as usize) }),
     }
 }
 
 #[inline]
-fn export_mapping(
-    RawFmrLease {
-        mapping,
-        slot,
-        serial,
-    }: RawFmrLease,
-) -> ibal_fmr_mapping {
+fn export_mapping(lease: RawFmrLease) -> ibal_fmr_mapping {
     ibal_fmr_mapping {
-        iova: mapping.address,
-        length: mapping.size,
-        lkey: mapping.lkey,
-        rkey: mapping.rkey,
-        serial,
-        slot,
+        iova: lease.mapping.address,
+        length: lease.mapping.size,
+        lkey: lease.mapping.lkey,
+        rkey: lease.mapping.rkey,
+        serial: lease.id.serial,
+        slot: lease.id.slot,
     }
 }
 
-type Done = Option<unsafe extern "C" fn(*mut c_void, c_int)>;
+type FmrDoneFn = Option<unsafe extern "C" fn(*mut c_void, c_int)>;
 
 /// # Safety
 ///
 /// Any thread may call `done(context, errno)` once.
-unsafe fn callback(done: Done, context: *mut c_void) -> Result<impl FnOnce(Result) + Send> {
-    // SAFETY: The caller allows that call.
+unsafe fn callback(done: FmrDoneFn, context: *mut c_void) -> Result<impl FnOnce(Result) + Send> {
+    // SAFETY: Any thread may call `done(context, errno)` once.
     let callback = unsafe { Callback::from_c_with_status(done.ok_or(EINVAL)?, context) };
-    Ok(move |outcome| callback.call_with(outcome))
+    Ok(move |result| callback.call_with(result))
 }
 
+/// Like [`callback`], but fills in `mapping` first if the map has succeeded.
+///
 /// # Safety
 ///
-/// As for [`callback`], and until that call `mapping` is null or a place for the answer.
+/// Any thread may call `done(context, errno)` once. Until then, `mapping` is null or valid for
+/// writes.
 unsafe fn map_callback(
     mapping: *mut ibal_fmr_mapping,
-    done: Done,
+    done: FmrDoneFn,
     context: *mut c_void,
 ) -> Result<impl FnOnce(Result<RawFmrLease>) + Send> {
-    let place = ReadOnce::new(NonNull::new(mapping).ok_or(EINVAL)?.as_ptr());
-    // SAFETY: The caller allows the call.
+    // `ReadOnce` makes the pointer `Send`.
+    let out = ReadOnce::new(NonNull::new(mapping).ok_or(EINVAL)?.as_ptr());
+    // SAFETY: Any thread may call `done(context, errno)` once.
     let done = unsafe { callback(done, context) }?;
-    Ok(move |grant: Result<RawFmrLease>| {
-        // SAFETY: The place is valid until `done` is called.
-        done(grant.map(|grant| unsafe { place.get().write(export_mapping(grant)) }));
+    Ok(move |lease: Result<RawFmrLease>| {
+        // SAFETY: `out` is not null, so it is valid for writes until `done` is called.
+        done(lease.map(|lease| unsafe { out.get().write(export_mapping(lease)) }));
     })
 }
+
+/// Defines the two map functions of an FMR or a pool, which differ only in the handle's type.
+macro_rules! define_map {
+    ($map:ident, $map_async:ident, $handle:ty, $inner:ty) => {
+        #[no_mangle]
+        unsafe extern "C" fn $map(
+            handle: *mut $handle,
+            pages: *const u64,
+            count: u32,
+            iova: u64,
+            mapping: *mut ibal_fmr_mapping,
+        ) -> c_int {
+            errno(|| {
+                let out = NonNull::new(mapping).ok_or(EINVAL)?;
+                // SAFETY: The caller holds `handle` during the call.
+                let object = unsafe { borrow::<$inner, _>(handle) }?;
+                // SAFETY: `pages` is null or has `count` addresses, whose pages the caller keeps
+                // DMA-mapped until the key is revoked.
+                let request = unsafe { MapRequest::raw(list(pages, count)?, iova) };
+                let lease = object.arc().map(request)?;
+                // SAFETY: `out` is not null, so it is valid for writes.
+                unsafe { out.write(export_mapping(lease)) };
+                Ok(())
+            })
+        }
+
+        #[no_mangle]
+        unsafe extern "C" fn $map_async(
+            handle: *mut $handle,
+            pages: *const u64,
+            count: u32,
+            iova: u64,
+            mapping: *mut ibal_fmr_mapping,
+            done: FmrDoneFn,
+            context: *mut c_void,
+        ) -> c_int {
+            errno(|| {
+                // SAFETY: The caller holds `handle` during the call.
+                let object = unsafe { borrow::<$inner, _>(handle) }?;
+                // SAFETY: `pages` is null or has `count` addresses, whose pages the caller keeps
+                // DMA-mapped until the key is revoked.
+                let request = unsafe { MapRequest::raw(list(pages, count)?, iova) };
+                // SAFETY: Any thread may call `done` once. `mapping` is null or valid until then.
+                let done = unsafe { map_callback(mapping, done, context) }?;
+                object.arc().map_async(request, done)
+            })
+        }
+    };
+}
+
+define_map! { ibal_fmr_map, ibal_fmr_map_async, ibal_fmr, FmrInner }
+define_map! { ibal_fmr_pool_map, ibal_fmr_pool_map_async, ibal_fmr_pool, FmrPoolInner }
 
 #[no_mangle]
 unsafe extern "C" fn ibal_fmr_create(
@@ -136,70 +194,30 @@ unsafe extern "C" fn ibal_fmr_create(
     attr: *const ibal_fmr_attr,
 ) -> *mut ibal_fmr {
     export(|| {
-        // SAFETY: The caller passes a handle, and null or valid attributes.
+        // SAFETY: The caller holds `domain` during the call, and `attr` is null or valid.
         let (domain, attr) = unsafe { (borrow::<DomainInner, _>(domain)?, attr.as_ref()) };
         let defaults = pin_init::zeroed();
-        // SAFETY: As above.
-        let builder = unsafe { configure(domain.arc(), attr.unwrap_or(&defaults)) }?;
+        // SAFETY: `via.queue` is null or a handle that the caller holds, and `via.run` is null or
+        // behaves as the header requires.
+        let builder = unsafe { fmr_builder(domain.arc(), attr.unwrap_or(&defaults)) }?;
         Ok(builder.build()?.0)
     })
 }
 
 #[no_mangle]
-unsafe extern "C" fn ibal_fmr_map(
-    fmr: *mut ibal_fmr,
-    pages: *const u64,
-    count: u32,
-    iova: u64,
-    mapping: *mut ibal_fmr_mapping,
-) -> c_int {
-    errno(|| {
-        let place = NonNull::new(mapping).ok_or(EINVAL)?;
-        // SAFETY: The caller passes a handle.
-        let fmr = unsafe { borrow::<FmrInner, _>(fmr) }?;
-        // SAFETY: The caller passes that many pages, and keeps them until the key is dead.
-        let made = fmr.map(unsafe { MapRequest::raw(list(pages, count)?, iova) })?;
-        // SAFETY: The caller passes a place for the answer.
-        unsafe { place.write(export_mapping(RawFmrLease::unpooled(made))) };
-        Ok(())
-    })
-}
-
-#[no_mangle]
-unsafe extern "C" fn ibal_fmr_map_async(
-    fmr: *mut ibal_fmr,
-    pages: *const u64,
-    count: u32,
-    iova: u64,
-    mapping: *mut ibal_fmr_mapping,
-    done: Done,
-    context: *mut c_void,
-) -> c_int {
-    errno(|| {
-        // SAFETY: The caller passes a handle.
-        let fmr = unsafe { borrow::<FmrInner, _>(fmr) }?;
-        // SAFETY: The caller passes that many pages, and keeps them until the key is dead.
-        let request = unsafe { MapRequest::raw(list(pages, count)?, iova) };
-        // SAFETY: The caller keeps `mapping` for `done`, which any thread may call.
-        let done = unsafe { map_callback(mapping, done, context) }?;
-        fmr.arc().map_async(request, done)
-    })
-}
-
-#[no_mangle]
 unsafe extern "C" fn ibal_fmr_unmap(fmr: *mut ibal_fmr) -> c_int {
-    // SAFETY: The caller passes a handle.
+    // SAFETY: The caller holds `fmr` during the call.
     errno(|| unsafe { borrow::<FmrInner, _>(fmr) }?.unmap())
 }
 
 #[no_mangle]
 unsafe extern "C" fn ibal_fmr_unmap_async(
     fmr: *mut ibal_fmr,
-    done: Done,
+    done: FmrDoneFn,
     context: *mut c_void,
 ) -> c_int {
     errno(|| {
-        // SAFETY: The caller passes a handle, and any thread may call `done`.
+        // SAFETY: The caller holds `fmr` during the call, and any thread may call `done` once.
         let (fmr, done) = unsafe { (borrow::<FmrInner, _>(fmr)?, callback(done, context)?) };
         fmr.arc().unmap_async(done)
     })
@@ -208,12 +226,12 @@ unsafe extern "C" fn ibal_fmr_unmap_async(
 #[no_mangle]
 unsafe extern "C" fn ibal_fmr_unmap_all(fmrs: *const *mut ibal_fmr, count: u32) -> c_int {
     errno(|| {
-        // SAFETY: The caller passes that many handles.
+        // SAFETY: `fmrs` is null, or has `count` entries that do not change during the call.
         let fmrs = unsafe { list(fmrs, count) }?;
         FmrInner::unmap_all(fmrs.iter().map(|&fmr| {
-            // SAFETY: Each is a handle.
+            // SAFETY: The caller holds each handle in the list during the call.
             let fmr = Arc::as_ptr(unsafe { borrow::<FmrInner, _>(fmr) }?.arc());
-            // SAFETY: The caller's handle keeps the FMR for the length of the call.
+            // SAFETY: That handle keeps the FMR allocated, and the reference ends with the call.
             Ok(unsafe { &*fmr })
         }))
     })
@@ -225,64 +243,24 @@ unsafe extern "C" fn ibal_fmr_pool_create(
     attr: *const ibal_fmr_pool_attr,
 ) -> *mut ibal_fmr_pool {
     export(|| {
-        // SAFETY: The caller passes a handle, and null or valid attributes.
+        // SAFETY: The caller holds `domain` during the call, and `attr` is null or valid.
         let (domain, attr) = unsafe { (borrow::<DomainInner, _>(domain)?, attr.as_ref()) };
         let defaults = pin_init::zeroed();
         let attr = attr.unwrap_or(&defaults);
-        // SAFETY: As above.
-        let mut builder = FmrPool::builder(unsafe { configure(domain.arc(), &attr.fmr) }?)
+        // SAFETY: `via.queue` is null or a handle that the caller holds, and `via.run` is null or
+        // behaves as the header requires.
+        let mut builder = FmrPool::builder(unsafe { fmr_builder(domain.arc(), &attr.fmr) }?)
             .or_default(attr.size, FmrPoolBuilder::size)
             .or_default(attr.min, FmrPoolBuilder::min)
             .or_default(attr.dirty_watermark, FmrPoolBuilder::dirty_watermark)
             .or_default(attr.max_age_ms, FmrPoolBuilder::max_age_msecs);
         if let Some(flushed) = attr.flushed {
             let context = ReadOnce::new(attr.context);
-            // SAFETY: The caller allows these calls until the pool is torn down.
+            // SAFETY: Any thread may call `flushed(context)` until the pool is torn down, and the
+            // teardown stops the work item that calls it.
             builder = builder.on_flush(move || unsafe { flushed(context.get()) });
         }
         Ok(builder.cache(attr.cache).build()?.0)
-    })
-}
-
-#[no_mangle]
-unsafe extern "C" fn ibal_fmr_pool_map(
-    pool: *mut ibal_fmr_pool,
-    pages: *const u64,
-    count: u32,
-    iova: u64,
-    mapping: *mut ibal_fmr_mapping,
-) -> c_int {
-    errno(|| {
-        let place = NonNull::new(mapping).ok_or(EINVAL)?;
-        // SAFETY: The caller passes a handle.
-        let pool = unsafe { borrow::<FmrPoolInner, _>(pool) }?;
-        // SAFETY: The caller passes that many pages, and keeps them until the key is dead.
-        let request = unsafe { MapRequest::raw(list(pages, count)?, iova) };
-        let grant = pool.arc().map(request)?;
-        // SAFETY: The caller passes a place for the answer.
-        unsafe { place.write(export_mapping(grant)) };
-        Ok(())
-    })
-}
-
-#[no_mangle]
-unsafe extern "C" fn ibal_fmr_pool_map_async(
-    pool: *mut ibal_fmr_pool,
-    pages: *const u64,
-    count: u32,
-    iova: u64,
-    mapping: *mut ibal_fmr_mapping,
-    done: Done,
-    context: *mut c_void,
-) -> c_int {
-    errno(|| {
-        // SAFETY: The caller passes a handle.
-        let pool = unsafe { borrow::<FmrPoolInner, _>(pool) }?;
-        // SAFETY: The caller passes that many pages, and keeps them until the key is dead.
-        let request = unsafe { MapRequest::raw(list(pages, count)?, iova) };
-        // SAFETY: The caller keeps `mapping` for `done`, which any thread may call.
-        let done = unsafe { map_callback(mapping, done, context) }?;
-        pool.arc().map_async(request, done)
     })
 }
 
@@ -292,12 +270,14 @@ unsafe extern "C" fn ibal_fmr_pool_release(
     mapping: *mut ibal_fmr_mapping,
 ) -> c_int {
     errno(|| {
-        // SAFETY: The caller passes a handle, and null or a mapping that nobody else uses.
+        // SAFETY: The caller holds `pool` during the call. `mapping` is null, or is valid and not
+        // used by anything else.
         let (pool, mapping) = unsafe { (borrow::<FmrPoolInner, _>(pool)?, mapping.as_mut()) };
         let mapping = mapping.ok_or(EINVAL)?;
-        let released = pool.arc().release_grant(mapping.slot, mapping.serial);
+        let (slot, serial) = (mapping.slot, mapping.serial);
+        let released = pool.arc().release_sync(FmrLeaseId { slot, serial });
         if released != Err(EINVAL) {
-            // A second release must not end somebody else's use of a shared mapping.
+            // Leases on a cached mapping share a serial, so a second release would end another's.
             mapping.serial = 0;
         }
         released
@@ -308,23 +288,24 @@ unsafe extern "C" fn ibal_fmr_pool_release(
 unsafe extern "C" fn ibal_fmr_pool_release_async(
     pool: *mut ibal_fmr_pool,
     mapping: *mut ibal_fmr_mapping,
-    done: Done,
+    done: FmrDoneFn,
     context: *mut c_void,
 ) -> c_int {
     errno(|| {
-        // SAFETY: The caller passes a handle, and any thread may call `done`.
+        // SAFETY: The caller holds `pool` during the call, and any thread may call `done` once.
         let (pool, done) = unsafe { (borrow::<FmrPoolInner, _>(pool)?, callback(done, context)?) };
         let mapping = NonNull::new(mapping).ok_or(EINVAL)?.as_ptr();
-        // SAFETY: Nobody else uses the mapping. It is marked now, since `done` may free it.
+        // Clear the serial first, since `done` may free the mapping.
+        // SAFETY: `mapping` is not null, so it is valid, and nothing else uses it.
         let (slot, serial) = unsafe { ((*mapping).slot, core::mem::take(&mut (*mapping).serial)) };
-        let started = pool.arc().release_async(slot, serial, done);
-        // SAFETY: After a failure `done` is not called, so the mapping is still there.
+        let started = pool.arc().release_async(FmrLeaseId { slot, serial }, done);
+        // SAFETY: After a failure `done` is not called, so `mapping` is still valid.
         started.inspect_err(|_| unsafe { (*mapping).serial = serial })
     })
 }
 
 #[no_mangle]
 unsafe extern "C" fn ibal_fmr_pool_flush(pool: *mut ibal_fmr_pool) -> c_int {
-    // SAFETY: The caller passes a handle.
+    // SAFETY: The caller holds `pool` during the call.
     errno(|| unsafe { borrow::<FmrPoolInner, _>(pool) }?.arc().flush())
 }

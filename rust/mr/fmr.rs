@@ -1,11 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! FMRs: keys that work as soon as the call returns, on top of fast registration.
+//! FMRs: MRs whose keys are valid as soon as the map call returns.
 //!
-//! Whoever works on a [`FmrMr`] moves it out of its owner, so no lock guards the hardware.
+//! Linux has no FMR verb, so a map posts `IB_WR_REG_MR` on a [`RegQp`](super::reg_qp::RegQp) and
+//! waits for the completion. The entry points are [`Fmr`] and [`FmrPool`](pool::FmrPool). Both map
+//! either [`FmrPages`] or the caller's own DMA addresses.
 //!
-//! Lock order: a pool's `releasing`, its ledger, and then the lists of its operations. No request
-//! is submitted under those spinlocks, and nothing is taken under the mutex of an [`FmrPages`].
+//! The hardware state is in an [`FmrMr`]. An operation moves that out of its FMR or pool and puts
+//! it back at the end, so it has exclusive access without holding a lock.
+//!
+//! Lock order: a pool's `releasing`, its `state`, and then the `lists` of [`AsyncOps`]. No work
+//! request is submitted under those spinlocks. No lock is taken under the mutex of an [`FmrPages`].
 
 pub(crate) mod builder;
 mod mr;
@@ -15,7 +20,7 @@ pub(crate) mod request;
 
 use crate::{
     object::{impl_destroy, Handle, Kind, Node, Resource},
-    sys::{active_ref::ActiveGuard, log::log_err, reclaim::NoIo},
+    sys::{log::log_err, reclaim::NoIo},
     verbs::{domain::Domain, kinds, wr::Remote},
 };
 use builder::FmrBuilder;
@@ -23,18 +28,19 @@ use kernel::{
     fmt,
     prelude::*,
     sync::{Arc, SpinLockIrq},
+    types::ScopeGuard,
 };
-use mr::{AsyncOps, FmrMr, FmrMrOwner, FmrShared, OpResult};
+use mr::{AsyncOps, FmrMr, FmrMrOwner, FmrShared, OpCallback, OpResult};
 use pages::FmrPages;
 use request::MapRequest;
 
-/// What an FMR has registered.
+/// The address range and the keys of an FMR's mapping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct FmrMapping {
     /// The I/O address of the first byte.
     pub address: u64,
-    /// The number of bytes.
+    /// The length in bytes.
     pub size: u64,
     /// The local key.
     pub lkey: u32,
@@ -43,161 +49,148 @@ pub struct FmrMapping {
 }
 
 impl FmrMapping {
-    /// What a peer needs to reach the first byte.
+    /// Returns the address and the rkey to send to a peer.
     pub fn remote(&self) -> Remote {
         let (address, rkey) = (self.address, self.rkey);
         Remote { address, rkey }
     }
 }
 
-/// A mapping, and for a pool which use of which slot it is.
-#[derive(Clone, Copy)]
-pub(crate) struct RawFmrLease {
-    pub(crate) mapping: FmrMapping,
+/// Identifies a lease in its pool. The default, with serial 0, matches no lease.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct FmrLeaseId {
     pub(crate) slot: u32,
     pub(crate) serial: u64,
 }
 
+/// The result of a map. Dropping it releases nothing.
+#[derive(Clone, Copy)]
+pub(crate) struct RawFmrLease {
+    pub(crate) mapping: FmrMapping,
+    pub(crate) id: FmrLeaseId,
+}
+
 impl RawFmrLease {
-    pub(crate) fn unpooled(mapping: FmrMapping) -> Self {
-        Self {
-            mapping,
-            slot: 0,
-            serial: 0,
-        }
+    fn unpooled(mapping: FmrMapping) -> Self {
+        let id = FmrLeaseId::default();
+        Self { mapping, id }
     }
 
-    /// What the callback of a map is told.
+    /// Converts the result of a map, which has a lease if it succeeded.
     #[inline]
-    fn of(outcome: &OpResult) -> Result<Self> {
-        outcome.and_then(|grant| grant.ok_or(EIO))
+    fn from_result(result: &OpResult) -> Result<Self> {
+        result.and_then(|lease| lease.ok_or(EIO))
     }
 }
 
+/// The tree object behind an [`Fmr`].
 #[pin_data]
 pub(crate) struct FmrInner {
     node: Arc<Node>,
     shared: Arc<FmrShared>,
-    /// `None` during a map or an unmap, and after the release.
+    /// `None` during a map or an unmap, and after [`Resource::release`].
     #[pin]
     mr: SpinLockIrq<Option<KBox<FmrMr>>>,
 }
 
-/// An FMR's window for the length of a call.
-struct Taken<'a> {
-    fmr: &'a FmrInner,
-    mr: Option<KBox<FmrMr>>,
-    _guard: ActiveGuard<'a>,
-}
-
-impl Drop for Taken<'_> {
-    fn drop(&mut self) {
-        if let Some(mr) = self.mr.take() {
-            *self.fmr.mr.lock() = Some(mr);
-        }
-    }
-}
-
 impl FmrInner {
-    fn take(&self) -> Result<Taken<'_>> {
-        let guard = self.node.enter()?;
+    /// Takes the MR out, with an active reference, until the result is dropped.
+    fn take(&self) -> Result<ScopeGuard<KBox<FmrMr>, impl FnOnce(KBox<FmrMr>) + '_>> {
+        let active = self.node.enter()?;
         let mr = self.mr.lock().take().ok_or(EBUSY)?;
-        Ok(Taken {
-            fmr: self,
-            mr: Some(mr),
-            _guard: guard,
-        })
+        Ok(ScopeGuard::new_with_data(mr, move |mr| {
+            *self.mr.lock() = Some(mr);
+            drop(active);
+        }))
     }
 
-    fn take_mapped(&self) -> Result<Taken<'_>> {
-        let taken = self.take().or_else(|error| match error == ENODEV {
-            true => self.shared.check_leaks().and(Err(error)),
-            false => Err(error),
-        })?;
-        if !taken.mr.as_deref().is_some_and(FmrMr::is_mapped) {
+    /// [`FmrInner::take`] for an unmap.
+    fn take_mapped(&self) -> Result<ScopeGuard<KBox<FmrMr>, impl FnOnce(KBox<FmrMr>) + '_>> {
+        let mr = match self.take() {
+            // `ENODEV` would tell the caller that the teardown revokes the key.
+            Err(error) if error == ENODEV => self.shared.check_leaks().and(Err(error)),
+            taken => taken,
+        }?;
+        if !mr.is_mapped() {
             return Err(log_err!(EINVAL, "{} is not mapped", &*self.node));
         }
-        Ok(taken)
+        Ok(mr)
     }
 
-    pub(crate) fn map(&self, request: MapRequest<'_>) -> Result<FmrMapping> {
+    pub(crate) fn map(&self, request: MapRequest<'_>) -> Result<RawFmrLease> {
         self.node.may_wait()?;
-        self.take()?.mr.as_mut().ok_or(EBUSY)?.map(request)
+        let mut mr = self.take()?;
+        mr.prepare_map(request)?;
+        mr.run()?;
+        mr.mapping().map(RawFmrLease::unpooled).ok_or(EIO)
     }
 
     pub(crate) fn unmap(&self) -> Result {
         self.node.may_wait()?;
-        let taken = &mut [self.take_mapped()?];
-        FmrMr::unmap_all(taken, |taken| taken.mr.as_deref_mut())
+        FmrMr::unmap_all(&mut [self.take_mapped()?])
     }
 
-    /// Any context. `done` is called just if this succeeds.
+    pub(crate) fn unmap_all<'a>(fmrs: impl Iterator<Item = Result<&'a Self>>) -> Result {
+        let mut mrs = KVVec::new();
+        let mut domain = None;
+        for fmr in fmrs {
+            let fmr = fmr?;
+            fmr.node.may_wait()?;
+            if !Arc::ptr_eq(domain.get_or_insert(&fmr.shared.domain), &fmr.shared.domain) {
+                return Err(log_err!(EINVAL, "a batch of FMRs spans two domains"));
+            }
+            let _no_io = NoIo::new();
+            mrs.push(fmr.take_mapped()?, GFP_KERNEL)?;
+        }
+        FmrMr::unmap_all(&mut mrs)
+    }
+
+    /// Any context. `done` is called if and only if this succeeds.
     #[inline]
     pub(crate) fn map_async(
         self: &Arc<Self>,
         request: MapRequest<'_>,
         done: impl FnOnce(Result<RawFmrLease>) + Send + 'static,
     ) -> Result {
-        let (mut mr, guard) = self.prepare(Some(request))?;
-        mr.op.set_callback(|outcome| done(RawFmrLease::of(outcome)));
-        self.start(mr, guard);
-        Ok(())
+        let done = |result: &OpResult| done(RawFmrLease::from_result(result));
+        self.start_map(request, &mut Some(done))
     }
 
-    /// Any context. `done` is called just if this succeeds.
+    /// Any context. `done` is called if and only if this succeeds.
     #[inline]
     pub(crate) fn unmap_async(
         self: &Arc<Self>,
         done: impl FnOnce(Result) + Send + 'static,
     ) -> Result {
-        let (mut mr, guard) = self.prepare(None)?;
-        mr.op.set_callback(|outcome| done(outcome.map(drop)));
-        self.start(mr, guard);
+        self.start_unmap(&mut Some(|result: &OpResult| done(result.map(drop))))
+    }
+
+    #[inline(never)]
+    fn start_map(self: &Arc<Self>, request: MapRequest<'_>, done: &mut dyn OpCallback) -> Result {
+        let mut mr = self.take()?;
+        let guard = self.shared.ops.enter()?;
+        mr.prepare_map(request)?;
+        done.attach(&mut mr);
+        AsyncOps::start(mr.dismiss(), self.clone(), guard, None);
         Ok(())
     }
 
-    /// Takes the window, with the goal of mapping `request` or else of unmapping.
     #[inline(never)]
-    fn prepare(&self, request: Option<MapRequest<'_>>) -> Result<(KBox<FmrMr>, ActiveGuard<'_>)> {
-        let mut taken = match request {
-            Some(_) => self.take(),
-            None => self.take_mapped(),
-        }?;
+    fn start_unmap(self: &Arc<Self>, done: &mut dyn OpCallback) -> Result {
+        let mut mr = self.take_mapped()?;
         let guard = self.shared.ops.enter()?;
-        let mr = taken.mr.as_mut().ok_or(EBUSY)?;
-        match request {
-            Some(request) => mr.want_map(request)?,
-            None => mr.want_unmap(),
-        }
-        Ok((taken.mr.take().ok_or(EBUSY)?, guard))
-    }
-
-    #[inline(never)]
-    fn start(self: &Arc<Self>, mr: KBox<FmrMr>, guard: ActiveGuard<'_>) {
-        AsyncOps::start(mr, self.clone(), guard);
-    }
-
-    pub(crate) fn unmap_all<'a>(fmrs: impl Iterator<Item = Result<&'a Self>>) -> Result {
-        let mut batch = KVVec::<Taken<'_>>::new();
-        for fmr in fmrs {
-            let fmr = fmr?;
-            fmr.node.may_wait()?;
-            let first = batch.first().map_or(fmr, |taken| taken.fmr);
-            if !Arc::ptr_eq(&first.shared.domain, &fmr.shared.domain) {
-                return Err(log_err!(EINVAL, "a batch of FMRs spans two domains"));
-            }
-            let _no_io = NoIo::new();
-            batch.push(fmr.take_mapped()?, GFP_KERNEL)?;
-        }
-        FmrMr::unmap_all(&mut batch, |taken| taken.mr.as_deref_mut())
+        mr.prepare_unmap();
+        done.attach(&mut mr);
+        AsyncOps::start(mr.dismiss(), self.clone(), guard, None);
+        Ok(())
     }
 }
 
 impl FmrMrOwner for FmrInner {
     fn put_back(&self, mr: KBox<FmrMr>) -> OpResult {
-        let outcome = mr.outcome.map(|()| mr.mapping());
+        let mapping = mr.result.map(|()| mr.mapping());
         *self.mr.lock() = Some(mr);
-        Ok(outcome?.map(RawFmrLease::unpooled))
+        Ok(mapping?.map(RawFmrLease::unpooled))
     }
 }
 
@@ -216,8 +209,8 @@ impl Resource for FmrInner {
     }
 
     fn release(&self) {
-        self.shared.queue.run_lent();
-        self.shared.ops.close(|| {
+        self.shared.close(|| {
+            // Deregistering sleeps, so the lock must be dropped first.
             let mr = self.mr.lock().take();
             drop(mr);
         });
@@ -228,95 +221,108 @@ impl Resource for FmrInner {
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
-        self.shared.report(report);
+        self.shared.counters(report);
     }
 }
 
-/// One MR that maps whole pages at an address of the caller's choice.
+/// An MR that maps whole pages at an I/O address that the caller chooses.
 ///
-/// A map or unmap that overlaps another on the same FMR fails with `EBUSY`. Tearing the FMR down
-/// kills its key. `ENOTRECOVERABLE` means that the device failed both to invalidate a key and to
-/// destroy its MR: the key may live on, and its pages are never freed.
+/// A key is *revoked* once it has been invalidated or its MR has been deregistered. Unmapping,
+/// mapping again and tearing the FMR down each revoke the current key. `ENOTRECOVERABLE` means that
+/// the device failed both to invalidate the key and to deregister the MR: the key may still be
+/// valid, and its [`FmrPages`] are never freed.
 ///
-/// The `_async` forms work in any context but NMI, and the others sleep. If one returns `Ok`, its
-/// `done` is called exactly once, by the end of the FMR's teardown at the latest, and otherwise
-/// never. `done` runs in a callback thread of the client's, or in the teardown. It may sleep, may
-/// use the FMR again, and may capture up to 128 bytes.
+/// An FMR does one map or unmap at a time. A call that overlaps another fails with `EBUSY`.
+///
+/// The `_async` methods work in any context but NMI, and the others sleep. If an `_async` method
+/// returns `Ok`, it calls `done` exactly once, at the latest during the FMR's teardown. Otherwise
+/// it never calls `done`. `done` runs in one of the client's callback threads, or in the teardown.
+/// It may sleep and use the FMR again, and may capture up to 128 bytes.
 #[derive(Clone)]
 pub struct Fmr(pub(crate) Handle<FmrInner>);
 
 impl_destroy!(Fmr);
 
 impl Fmr {
-    /// Starts on an FMR in `domain`, for 64 of the CPU's pages and for local reads only.
+    /// Returns a builder for an FMR in `domain`.
+    ///
+    /// By default, the FMR maps up to 64 pages of `PAGE_SIZE` and allows only local reads.
     pub fn builder(domain: &Domain) -> FmrBuilder<'_> {
         FmrBuilder::new(domain.0.arc())
     }
 
-    /// Maps `pages` at `address`, in place of any earlier mapping, whose key dies first.
+    /// Maps `pages` at `address`. If the FMR is mapped already, its old key is revoked first.
     ///
-    /// Fails with `E2BIG` for too many pages, `EINVAL` for another page size or an address that is
-    /// misaligned or wraps, and `EXDEV` while the pages are mapped on another adapter. These leave
-    /// the earlier mapping as it is. After a failure of the device the FMR may be unmapped, but is
-    /// still usable.
+    /// These errors leave the old mapping as it is:
+    ///
+    /// - `E2BIG`: there are too many pages.
+    /// - `EINVAL`: the page size is not the FMR's, `address` is misaligned, or the range wraps.
+    /// - `EXDEV`: the pages are mapped on another device.
+    ///
+    /// After a device error the FMR may be unmapped, but it is still usable.
     pub fn map(&self, pages: &FmrPages, address: u64) -> Result<FmrMapping> {
-        self.0.map(MapRequest::owned(pages, address))
+        Ok(self.0.map(MapRequest::owned(pages, address))?.mapping)
     }
 
-    /// Like [`Fmr::map`], for the DMA addresses of pages. `EINVAL` if none, or one is misaligned.
+    /// Like [`Fmr::map`], but takes the DMA address of each page.
+    ///
+    /// Also fails with `EINVAL` if `pages` is empty or has a misaligned address.
     ///
     /// # Safety
     ///
-    /// The pages stay DMA-mapped on the FMR's device, and no reference to their bytes conflicts
-    /// with the FMR's rights, until the key is dead.
+    /// Until the key is revoked, the pages must stay DMA-mapped on the FMR's device, and no Rust
+    /// reference to their bytes may conflict with the FMR's access rights.
     pub unsafe fn map_addresses(&self, pages: &[u64], address: u64) -> Result<FmrMapping> {
-        // SAFETY: By this function's contract.
-        self.0.map(unsafe { MapRequest::raw(pages, address) })
+        // SAFETY: The caller keeps the pages DMA-mapped, without a conflicting reference, until the
+        // key is revoked.
+        let request = unsafe { MapRequest::raw(pages, address) };
+        Ok(self.0.map(request)?.mapping)
     }
 
-    /// Starts [`Fmr::map`]. `done` gets the mapping, whose keys work by then, or the error.
+    /// Starts [`Fmr::map`]. `done` gets the mapping, whose keys are valid by then, or the error.
     pub fn map_async(
         &self,
         pages: &FmrPages,
         address: u64,
         done: impl FnOnce(Result<FmrMapping>) + Send + 'static,
     ) -> Result {
-        let done = |grant: Result<RawFmrLease>| done(grant.map(|grant| grant.mapping));
-        self.0
-            .arc()
-            .map_async(MapRequest::owned(pages, address), done)
+        let request = MapRequest::owned(pages, address);
+        let done = |lease: Result<RawFmrLease>| done(lease.map(|lease| lease.mapping));
+        self.0.arc().map_async(request, done)
     }
 
-    /// Starts [`Fmr::map_addresses`], and copies `pages`.
+    /// Starts [`Fmr::map_addresses`]. The list `pages` is copied before this returns.
     ///
     /// # Safety
     ///
-    /// As for [`Fmr::map_addresses`], from this call on.
+    /// The requirements of [`Fmr::map_addresses`] apply from this call on.
     pub unsafe fn map_addresses_async(
         &self,
         pages: &[u64],
         address: u64,
         done: impl FnOnce(Result<FmrMapping>) + Send + 'static,
     ) -> Result {
-        // SAFETY: The caller keeps the pages until the key is dead.
+        // SAFETY: The caller keeps the pages DMA-mapped, without a conflicting reference, until the
+        // key is revoked.
         let request = unsafe { MapRequest::raw(pages, address) };
-        let done = |grant: Result<RawFmrLease>| done(grant.map(|grant| grant.mapping));
+        let done = |lease: Result<RawFmrLease>| done(lease.map(|lease| lease.mapping));
         self.0.arc().map_async(request, done)
     }
 
-    /// Kills the key. Fails with `EINVAL` if nothing is mapped.
+    /// Revokes the key. Fails with `EINVAL` if the FMR is not mapped.
     pub fn unmap(&self) -> Result {
         self.0.unmap()
     }
 
-    /// Starts [`Fmr::unmap`]. `done` gets `Ok` once the key is dead, or `ENOTRECOVERABLE`.
+    /// Starts [`Fmr::unmap`]. `done` gets `Ok` once the key is revoked, or `ENOTRECOVERABLE`.
     pub fn unmap_async(&self, done: impl FnOnce(Result) + Send + 'static) -> Result {
         self.0.arc().unmap_async(done)
     }
 
-    /// Kills the keys of FMRs of one domain with one doorbell.
+    /// Revokes the keys of several FMRs of one domain, with one doorbell.
     ///
-    /// Unmaps none if one is not mapped or of another domain (`EINVAL`), or named twice (`EBUSY`).
+    /// Fails with `EINVAL` if an FMR is not mapped or is in another domain, and with `EBUSY` if one
+    /// is listed twice. No FMR is unmapped then.
     pub fn unmap_all<'a>(fmrs: impl IntoIterator<Item = &'a Self>) -> Result {
         FmrInner::unmap_all(fmrs.into_iter().map(|fmr| Ok(&*fmr.0)))
     }

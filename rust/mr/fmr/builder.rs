@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The attributes of an FMR, alone or in a pool.
+//! [`FmrBuilder`]: checks the attributes of an FMR against the device, and creates the FMR.
+//!
+//! A pool takes the checked attributes with [`FmrBuilder::into_shared`].
 
 use super::{
     mr::{AsyncOps, FmrMr, FmrShared},
@@ -27,10 +29,10 @@ use kernel::{
 };
 
 const DEFAULT_PAGES: u32 = 64;
-/// A key has eight bits that change, so one more mapping could repeat the MR's first key.
+/// Only the low eight bits of a key change, so more mappings could repeat a key of the MR.
 const MAX_MAPS: u32 = 255;
 
-/// The settings for a new [`Fmr`], or for those of an [`FmrPool`](crate::FmrPool).
+/// The settings for a new [`Fmr`], or for the FMRs of an [`FmrPool`](crate::FmrPool).
 #[must_use]
 pub struct FmrBuilder<'a> {
     domain: &'a Arc<DomainInner>,
@@ -53,55 +55,61 @@ impl<'a> FmrBuilder<'a> {
         }
     }
 
-    /// The most pages in one mapping, which can have up to 2 GiB.
+    /// Sets the maximum number of pages in one mapping, within the device's limit and 2 GiB.
+    ///
+    /// The default is 64, or that limit if it is lower.
     pub fn max_pages(self, max_pages: u32) -> Self {
         let max_pages = Some(max_pages);
         Self { max_pages, ..self }
     }
 
-    /// The size of those pages.
+    /// Sets the page size, which the device must support. The default is `PAGE_SIZE`.
     pub fn page_size(self, page_size: u32) -> Self {
         Self { page_size, ..self }
     }
 
-    /// How many mappings an MR serves before it is replaced: 1 to 255, which is the default.
+    /// Sets how many times an MR is mapped before it is replaced, from 1 to the default of 255.
     pub fn max_maps(self, max_maps: u32) -> Self {
         Self { max_maps, ..self }
     }
 
-    /// Lets the device write to the pages.
+    /// Allows local writes to the pages, such as receives and RDMA reads.
     pub fn local_write(mut self) -> Self {
         self.access |= LOCAL_WRITE;
         self
     }
 
-    /// Lets peers read the pages.
+    /// Allows peers to read the pages.
     pub fn remote_read(mut self) -> Self {
         self.access |= REMOTE_READ;
         self
     }
 
-    /// Lets peers write to the pages. It needs [`FmrBuilder::local_write`].
+    /// Allows peers to write to the pages. This requires [`FmrBuilder::local_write`].
     pub fn remote_write(mut self) -> Self {
         self.access |= REMOTE_WRITE;
         self
     }
 
-    /// Registers through a connected `queue` of the same domain, as iWARP requires.
+    /// Posts the work requests on `queue` instead of ibal's loopback QP. iWARP requires this.
     ///
-    /// The queue is not held. Once it has ended, mapping fails and unmapping still works. Calls
-    /// that sleep wait for its completions, so a callback of its CQ gets `EDEADLK` from them.
+    /// The queue must be connected and in the same domain. The FMR does not keep it alive: after
+    /// its teardown, mapping fails and unmapping still works. The methods that sleep wait for the
+    /// queue's completions, so they fail with `EDEADLK` in a callback of its CQ.
     pub fn queue(mut self, queue: &Queue) -> Self {
         self.supplied = Some(Supplied::own(queue));
         self
     }
 
-    /// Makes the FMR. Sleeps.
+    /// Creates the FMR. Sleeps.
     ///
-    /// Fails with `EINVAL` for a setting that makes no sense or is beyond the device, `EOPNOTSUPP`
-    /// without fast registration or on iWARP without a queue, `ENOMEM` or `ENODEV`.
+    /// Fails with:
+    ///
+    /// - `EINVAL` if a setting is invalid or exceeds the device's limits.
+    /// - `EOPNOTSUPP` if the device has no fast registration, or is iWARP and no queue is set.
+    /// - `ENOMEM` or `ENODEV`.
     pub fn build(self) -> Result<Fmr> {
-        let (shared, queue) = self.into_shared()?;
+        let (shared, reg_qp) = self.into_shared()?;
         let shared = &shared;
         let init = |node| {
             try_pin_init!(FmrInner {
@@ -110,28 +118,30 @@ impl<'a> FmrBuilder<'a> {
                 mr <- new_spinlock_irq!(None, "ibal::Fmr"),
             })
         };
-        let place = NodeBuilder::under(shared.domain.node()).using(queue.node());
-        let fmr = place.create(init, |fmr| {
+        let builder = NodeBuilder::under(shared.domain.node()).using(reg_qp.node());
+        let fmr = builder.create(init, |fmr| {
             fmr.shared.start_work(&fmr.node)?;
-            // SAFETY: `release` drops the window, and comes before the domain's.
-            let mr = unsafe { FmrMr::new(&fmr.shared) }?;
+            // SAFETY: The FMR is released before its domain. `Resource::release` waits for its
+            // operation, and then drops `mr`.
+            let mr = unsafe { FmrMr::new(&fmr.shared, true) }?;
             *fmr.mr.lock() = Some(mr);
             Ok(())
         });
         fmr.map(Fmr)
     }
 
-    /// The handle keeps the queue until an object has been placed to use it.
+    /// Checks the attributes, and gets the QP. The caller keeps the handle until its new object
+    /// holds the QP.
     pub(super) fn into_shared(self) -> Result<(Arc<FmrShared>, Handle<RegQp>)> {
         let max_pages = self.check(&MrCaps::of(self.domain)?)?;
         let permissions = Permissions::checked(self.access)?;
         // rxe allocates when it maps pages that are larger than the CPU's.
         let map_sleeps =
             DriverQuirks::of(self.domain)?.map_sleeps || self.page_size as usize > PAGE_SIZE;
-        let queue = RegQp::get(self.domain, self.supplied)?;
+        let reg_qp = RegQp::get(self.domain, self.supplied)?;
         let shared = FmrShared {
             domain: self.domain.clone(),
-            queue: queue.arc().clone(),
+            reg_qp: reg_qp.arc().clone(),
             max_pages,
             page_size: self.page_size,
             map_sleeps,
@@ -142,10 +152,10 @@ impl<'a> FmrBuilder<'a> {
             leaked: Atomic::new(0),
             ops: AsyncOps::new(self.domain.node().owner())?,
         };
-        Ok((Arc::new(shared, GFP_KERNEL)?, queue))
+        Ok((Arc::new(shared, GFP_KERNEL)?, reg_qp))
     }
 
-    /// Returns the pages in an MR.
+    /// Checks the sizes against the device's limits, and returns the number of pages in an MR.
     fn check(&self, device: &MrCaps) -> Result<u32> {
         let (size, maps) = (self.page_size, self.max_maps);
         if !size.is_power_of_two() || device.page_sizes & u64::from(size) == 0 {

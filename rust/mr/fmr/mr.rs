@@ -1,18 +1,27 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One MR, the mapping that it has, and the order in which both change.
+//! The state machine of one FMR, alone or in a pool.
 //!
-//! [`FmrMr::want_map`] and [`FmrMr::want_unmap`] set a goal, and [`FmrMr::step`] works towards
-//! it. [`FmrMr::run`] drives that while the caller sleeps, and `async_ops` from completions.
+//! [`FmrMr::prepare_map`] and [`FmrMr::prepare_unmap`] set up an operation, and [`FmrMr::step`]
+//! advances it one work request at a time. [`FmrMr::run`] calls that in the caller's task, and
+//! [`async_ops`] calls it from completions. A map goes through these steps:
+//!
+//! 1. DMA-map the [`FmrPages`].
+//! 2. Replace the MR if it has used up its keys.
+//! 3. Invalidate the old key if there is one, and then drop its pages.
+//! 4. Register the new key.
+//!
+//! After a failed work request the MR's state is unknown, so it is replaced. That revokes its key,
+//! and so completes an invalidation. A registration is retried if the QP says `ECANCELED`.
 
 mod async_ops;
 mod shared;
 
-pub(super) use async_ops::{AsyncOps, FmrMrOwner, OpResult, OpState};
+pub(super) use async_ops::{AsyncOps, FmrMrOwner, OpCallback, OpResult};
 pub(super) use shared::FmrShared;
 
 use super::{
-    pages::{FmrPages, Loan},
+    pages::{FmrPages, PagesDmaRef},
     request::{MapPages, MapRequest},
     FmrMapping,
 };
@@ -24,102 +33,106 @@ use crate::{
         wr::SendWr,
     },
 };
-use core::mem::{replace, take};
+use async_ops::OpState;
+use core::{mem, ops::DerefMut};
 use kernel::{
-    alloc::{Flags, NumaNode},
+    alloc::NumaNode,
     prelude::*,
     sync::{atomic::Relaxed, Arc},
 };
 
-/// A mapping that is yet to be registered.
-struct NextMapping {
+/// A mapping that is not registered yet.
+struct PendingMap {
     address: u64,
     size: u64,
-    /// `None` for raw addresses, which the window has.
+    /// `None` for raw addresses, which are in [`FmrMr::addresses`] from the start.
     pages: Option<FmrPages>,
-    loan: Option<Loan>,
+    /// Set from when `pages` are DMA-mapped until the registration is posted.
+    dma_ref: Option<PagesDmaRef>,
     retries: u32,
 }
 
-/// What the last work request means for the MR.
+/// The state of the MR's last work request.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum WrState {
-    /// It is valid just if the window is mapped.
-    Settled,
+    /// The key is valid if and only if the FMR has a mapping.
+    Idle,
     Registering,
     Invalidating,
-    /// The key is dead, and the window still has its pages.
+    /// The key is invalid, but its pages are not dropped yet.
     Invalidated,
-    Unknown,
+    /// The work request failed or was flushed, so the key may or may not be valid.
+    Failed,
 }
 
-pub(super) enum Step {
-    /// Run this request, with this count of retries, and call [`FmrMr::completed`].
+/// What the caller of [`FmrMr::step`] does next.
+enum Step {
+    /// Submit this work request with this retry count, and then call [`FmrMr::completed`].
     Post(SendWr, u32),
-    /// Step again where sleeping is allowed.
+    /// Call it again from a context that can sleep.
     Sleep,
-    /// [`FmrMr::outcome`] is final.
+    /// Nothing: [`FmrMr::result`] is final.
     Done,
 }
 
-/// Dropping it sleeps if it has an MR.
+/// The MR of an FMR, its mapping, and the operation in progress.
+///
+/// Dropping it deregisters the MR, and so sleeps, unless it has none.
 ///
 /// # Invariants
 ///
-/// - The domain is not released while the window has an MR, or a goal that it has not reached.
-/// - A work request names `mr` only from a [`Step::Post`] to the next [`FmrMr::completed`].
+/// - The domain is not released while `reg` has an MR or an operation is in progress.
+/// - A work request names the MR only between [`Step::Post`] or [`FmrMr::invalidate`] and the next
+///   [`FmrMr::completed`]. Meanwhile the value is neither stepped, deregistered nor dropped.
 pub(crate) struct FmrMr {
-    pub(super) shared: Arc<FmrShared>,
-    /// It has no MR until that is needed, or if no replacement could be had after a failure.
-    reg: Reg<Loan>,
-    list: Option<SgTable>,
-    /// The pages of `next`, or else of `mapping`.
+    shared: Arc<FmrShared>,
+    /// Has no MR if the FMR was made in atomic context, or if replacing a failed MR ran out of
+    /// memory. The next map then allocates one.
+    reg: Reg<PagesDmaRef>,
+    /// Allocated with the first MR.
+    sg_table: Option<SgTable>,
+    /// The DMA addresses of the pages of `pending_map`, or else of `mapping`.
     addresses: LargeVec<u64>,
-    /// Set while the key may be valid, and until its pages are released.
+    /// Set from when a registration is posted until its key is revoked and its pages are dropped.
     mapping: Option<FmrMapping>,
     state: WrState,
-    unmap: bool,
-    next: Option<NextMapping>,
-    pub(super) outcome: Result,
-    pub(super) request: RegRequest,
+    pending_unmap: bool,
+    pending_map: Option<PendingMap>,
+    /// The result of the last operation.
+    pub(super) result: Result,
+    reg_request: RegRequest,
     pub(super) op: OpState,
 }
 
 impl FmrMr {
-    /// Makes a window with its MR. Sleeps.
+    /// Allocates an unmapped FMR. Unless `can_sleep`, the MR itself is left to the first map.
     ///
     /// # Safety
     ///
-    /// The window is dropped or retired before the domain of `shared` is released.
-    pub(super) unsafe fn new(shared: &Arc<FmrShared>) -> Result<KBox<Self>> {
-        let _no_io = NoIo::new();
-        // SAFETY: The caller keeps the domain for the window.
-        let mut mr = unsafe { Self::without_mr(shared, GFP_KERNEL) }?;
-        mr.renew()?;
-        Ok(mr)
-    }
-
-    /// Makes a window whose first mapping allocates the MR.
-    ///
-    /// # Safety
-    ///
-    /// As for [`FmrMr::new`].
-    pub(super) unsafe fn without_mr(shared: &Arc<FmrShared>, flags: Flags) -> Result<KBox<Self>> {
-        let flags = flags | __GFP_NOWARN;
+    /// Before the domain of `shared` is released, the last operation must end, and the result must
+    /// be dropped or its MR deregistered.
+    pub(super) unsafe fn new(shared: &Arc<FmrShared>, can_sleep: bool) -> Result<KBox<Self>> {
+        let _no_io = can_sleep.then(NoIo::new);
+        let flags = __GFP_NOWARN | if can_sleep { GFP_KERNEL } else { GFP_ATOMIC };
+        // INVARIANT: The caller keeps the domain, and no work request exists yet.
         let mr = Self {
             shared: shared.clone(),
             reg: Reg::new(None),
-            list: None,
+            sg_table: None,
             addresses: LargeVec::with_capacity(shared.max_pages as usize, flags)?,
             mapping: None,
-            state: WrState::Settled,
-            unmap: false,
-            next: None,
-            outcome: Ok(()),
-            request: RegRequest::new(),
+            state: WrState::Idle,
+            pending_unmap: false,
+            pending_map: None,
+            result: Ok(()),
+            reg_request: RegRequest::new(),
             op: OpState::default(),
         };
-        Ok(KBox::new(mr, flags)?)
+        let mut mr = KBox::new(mr, flags)?;
+        if can_sleep {
+            mr.replace_mr()?;
+        }
+        Ok(mr)
     }
 
     pub(super) fn has_mr(&self) -> bool {
@@ -135,158 +148,153 @@ impl FmrMr {
         self.mapping
     }
 
-    /// Whether the present mapping is the one that `request` asks for.
+    /// Whether the current mapping has the pages and the I/O address of `request`.
     #[inline(always)]
-    pub(super) fn serves(&self, request: MapRequest<'_>) -> bool {
-        self.mapping
-            .is_some_and(|mapping| mapping.address == request.address)
+    pub(super) fn matches(&self, request: MapRequest<'_>) -> bool {
+        self.mapping.is_some_and(|it| it.address == request.address)
             && match (request.pages, self.reg.memory()) {
                 (MapPages::Raw(addresses), None) => addresses == self.addresses.as_slice(),
-                (MapPages::Owned(pages), Some(loan)) => loan.is_of(pages),
+                (MapPages::Owned(pages), Some(dma_ref)) => dma_ref.is_for(pages),
                 _ => false,
             }
     }
 
-    /// Sets the goal of mapping `request`, which is copied. Any context.
-    pub(super) fn want_map(&mut self, request: MapRequest<'_>) -> Result {
+    /// Checks and copies `request`, for the next steps to map. Any context.
+    pub(super) fn prepare_map(&mut self, request: MapRequest<'_>) -> Result {
         let size = self.shared.check(request)?;
         let pages = match request.pages {
             MapPages::Raw(addresses) => self.set_addresses(addresses).map(|()| None)?,
             MapPages::Owned(pages) => Some(pages.clone()),
         };
-        self.outcome = Ok(());
-        self.next = Some(NextMapping {
+        self.result = Ok(());
+        self.pending_map = Some(PendingMap {
             address: request.address,
             size,
             pages,
-            loan: None,
+            dma_ref: None,
             retries: 0,
         });
         Ok(())
     }
 
-    /// Sets the goal of killing the key, by invalidating it or else by replacing the MR. That
-    /// comes before a new mapping, and fails only with `ENOTRECOVERABLE`.
-    pub(super) fn want_unmap(&mut self) {
-        (self.unmap, self.outcome) = (true, Ok(()));
+    /// Has the next steps revoke the key, ahead of any map. That fails only with `ENOTRECOVERABLE`.
+    pub(super) fn prepare_unmap(&mut self) {
+        self.pending_unmap = true;
+        self.result = Ok(());
     }
 
-    /// Reaches the goal, or fails. Sleeps.
+    /// Runs the prepared operation to its end. Sleeps.
     pub(super) fn run(&mut self) -> Result {
         while let Step::Post(wr, retries) = self.step(true) {
-            // SAFETY: The MR is of the QP's domain, and we keep it.
-            self.completed(unsafe { self.shared.queue.run(wr, retries) });
+            // SAFETY: `wr` names our MR, which is in the QP's domain. Nothing can deregister it
+            // while `self` is borrowed.
+            self.completed(unsafe { self.shared.reg_qp.run(wr, retries) });
         }
-        self.outcome
+        self.result
     }
 
-    pub(super) fn map(&mut self, request: MapRequest<'_>) -> Result<FmrMapping> {
-        self.want_map(request)?;
-        self.run()?;
-        self.mapping().ok_or(EIO)
-    }
-
-    /// Unmaps mapped windows of one domain with one doorbell. Sleeps.
-    pub(super) fn unmap_all<T>(
-        owners: &mut [T],
-        mr_of: impl Fn(&mut T) -> Option<&mut Self>,
-    ) -> Result {
-        let Some(first) = owners.first_mut().and_then(&mr_of) else {
+    /// Unmaps FMRs that are all mapped and in one domain, with one doorbell. Sleeps.
+    pub(super) fn unmap_all(mrs: &mut [impl DerefMut<Target = KBox<Self>>]) -> Result {
+        let Some(reg_qp) = mrs.first().map(|mr| mr.shared.reg_qp.clone()) else {
             return Ok(());
         };
-        let queue = first.shared.queue.clone();
-        let requests = owners.iter_mut().filter_map(|owner| {
-            let mr = mr_of(owner)?;
-            mr.outcome = Ok(());
-            mr.invalidate().map(|wr| (&mut mr.request, wr))
+        let requests = mrs.iter_mut().filter_map(|mr| {
+            mr.result = Ok(());
+            mr.invalidate().map(|wr| (&mut mr.reg_request, wr))
         });
-        // SAFETY: The MRs are of the QP's domain, and we keep them.
-        let invalidated = unsafe { queue.run_all(requests, 0) };
-        let mut outcome = Ok(());
-        for mr in owners.iter_mut().filter_map(&mr_of) {
-            mr.completed(invalidated);
-            outcome = outcome.and(mr.run());
+        // SAFETY: The MRs are all in the QP's domain. Nothing can deregister them while `mrs` is
+        // borrowed.
+        let status = unsafe { reg_qp.run_all(requests, 0) };
+        let mut result = Ok(());
+        for mr in mrs {
+            mr.completed(status);
+            result = result.and(mr.run());
         }
-        outcome
+        result
     }
 
-    pub(super) fn step(&mut self, can_sleep: bool) -> Step {
-        loop {
-            if !can_sleep && self.must_sleep() {
-                return Step::Sleep;
-            }
+    fn step(&mut self, can_sleep: bool) -> Step {
+        while can_sleep || !self.must_sleep() {
             match self.advance() {
                 Ok(Some(step)) => return step,
                 Ok(None) => {}
-                Err(error) => (self.next, self.outcome) = (None, Err(error)),
+                Err(error) => self.end_map(Err(error)),
             }
         }
+        Step::Sleep
     }
 
-    /// Takes the outcome of the last [`Step::Post`]. Any context.
-    pub(super) fn completed(&mut self, outcome: Result) {
+    /// Records the status of the work request that was posted. Any context.
+    fn completed(&mut self, status: Result) {
         let registering = self.state == WrState::Registering;
-        self.state = match outcome {
-            Ok(()) if registering => WrState::Settled,
+        self.state = match status {
+            Ok(()) if registering => WrState::Idle,
             Ok(()) => {
-                // SAFETY: The last request was our invalidation of the current key, and has succeeded.
+                // SAFETY: The work request was not a registration, so it was our invalidation of
+                // the current key, and it has succeeded.
                 unsafe { self.reg.set_invalidated() };
                 WrState::Invalidated
             }
-            Err(_) => WrState::Unknown,
+            Err(_) => WrState::Failed,
         };
         if !registering {
             return;
         }
-        match &mut self.next {
-            Some(next) if outcome == Err(ECANCELED) => next.retries += 1,
-            // Its loan has moved to `reg`, so this does not sleep.
-            _ => (self.next, self.outcome) = (None, outcome),
+        match &mut self.pending_map {
+            Some(map) if status == Err(ECANCELED) => map.retries += 1,
+            // `register` has moved the DMA reference to `reg`, so this does not sleep.
+            _ => self.end_map(status),
         }
-        self.shared.maps.add(u64::from(outcome.is_ok()), Relaxed);
+        self.shared.maps.add(u64::from(status.is_ok()), Relaxed);
     }
 
-    /// Whether [`FmrMr::advance`] would.
+    fn end_map(&mut self, result: Result) {
+        self.pending_map = None;
+        self.result = result;
+    }
+
+    /// Whether the next [`FmrMr::advance`] may sleep.
     fn must_sleep(&self) -> bool {
-        let slow = self.reg.is_spent() || self.shared.map_sleeps;
-        match (self.state, &self.next) {
-            (WrState::Unknown, _) => true,
+        let map_sleeps = self.reg.is_spent() || self.shared.map_sleeps;
+        match (self.state, &self.pending_map) {
+            (WrState::Failed, _) => true,
             (WrState::Invalidated, _) => self.reg.memory().is_some(),
-            (_, Some(next)) => !self.unmap && (slow || next.pages.is_some()),
+            (_, Some(map)) => !self.pending_unmap && (map_sleeps || map.pages.is_some()),
             (_, None) => false,
         }
     }
 
-    /// Returns `None` if there is more to do before the next step.
+    /// Makes one state transition. Returns `None` if another follows without a work request.
     fn advance(&mut self) -> Result<Option<Step>> {
-        match replace(&mut self.state, WrState::Settled) {
-            WrState::Unknown => return self.replace().map(|()| None),
+        match mem::replace(&mut self.state, WrState::Idle) {
+            WrState::Failed => return self.recover().map(|()| None),
             WrState::Invalidated => {
-                self.forget_mapping();
+                self.clear_mapping();
                 return Ok(None);
             }
             _ => {}
         }
-        if take(&mut self.unmap) {
+        if mem::take(&mut self.pending_unmap) {
             return Ok(self.invalidate().map(|wr| Step::Post(wr, 0)));
         }
-        if self.next.is_none() {
+        if self.pending_map.is_none() {
             return Ok(Some(Step::Done));
         }
-        // Whatever can fail without the QP comes first, and leaves an earlier mapping alone.
-        self.lend_pages()?;
+        // These two come before the invalidation, so that their failure keeps the old mapping.
+        self.dma_map_pages()?;
         if self.reg.is_spent() {
-            self.renew()?;
+            self.replace_mr()?;
         }
-        // A device reads the page list of a valid MR, so the two cannot share a doorbell.
+        // The device reads the page list while the MR is valid. So the new list cannot be written,
+        // nor the registration posted, until the invalidation has completed.
         match self.invalidate() {
             Some(wr) => Ok(Some(Step::Post(wr, 0))),
             None => self.register().map(Some),
         }
     }
 
-    /// Releases the pages of a key that is dead. Sleeps if they are [`FmrPages`].
-    fn forget_mapping(&mut self) {
+    /// Drops the mapping once its key is revoked. Sleeps if it has [`FmrPages`].
+    fn clear_mapping(&mut self) {
         self.mapping = None;
         self.reg.release_memory();
     }
@@ -299,114 +307,103 @@ impl FmrMr {
         Ok(())
     }
 
-    /// DMA-maps the next mapping's [`FmrPages`], if it has any and they are not yet.
-    fn lend_pages(&mut self) -> Result {
-        let Some(NextMapping {
-            pages: Some(pages),
-            loan: None,
-            ..
-        }) = &self.next
-        else {
+    /// DMA-maps the pending map's [`FmrPages`], if it has any and that is not done yet.
+    fn dma_map_pages(&mut self) -> Result {
+        let map = self.pending_map.as_ref().filter(|it| it.dma_ref.is_none());
+        let Some(pages) = map.and_then(|map| map.pages.as_ref()) else {
             return Ok(());
         };
-        // SAFETY: The loan ends with the goal or with the MR, which the adapter outlasts.
-        let loan = unsafe { pages.lend(&self.shared.domain.adapter) }?;
-        loan.with_addresses(|addresses| {
+        // SAFETY: The reference goes when the operation ends or, once it is in `reg`, with the MR
+        // at the latest. The domain, and so its adapter, is not released before either.
+        let dma_ref = unsafe { pages.dma_map(&self.shared.domain.adapter) }?;
+        dma_ref.with_addresses(|addresses| {
             self.shared.check_aligned(addresses)?;
             self.set_addresses(addresses)
         })?;
-        if let Some(next) = &mut self.next {
-            next.loan = Some(loan);
+        if let Some(map) = &mut self.pending_map {
+            map.dma_ref = Some(dma_ref);
         }
         Ok(())
     }
 
-    /// The request that kills the key, if there is one.
-    pub(super) fn invalidate(&mut self) -> Option<SendWr> {
-        let rkey = self.mapping()?.rkey;
+    /// Returns the `IB_WR_LOCAL_INV` for the current key, if any. The caller must post it.
+    fn invalidate(&mut self) -> Option<SendWr> {
+        let rkey = self.mapping?.rkey;
         self.state = WrState::Invalidating;
         Some(SendWr::invalidate(rkey))
     }
 
-    /// Loads the next mapping into an MR that is not valid.
+    /// Builds the `IB_WR_REG_MR` for the pending map. The FMR must be unmapped.
     fn register(&mut self) -> Result<Step> {
-        let (Some(list), Some(next)) = (&mut self.list, &mut self.next) else {
+        let (Some(sg_table), Some(map)) = (&mut self.sg_table, &mut self.pending_map) else {
             return Err(ENOMEM);
         };
-        let (address, size, len) = (next.address, next.size, self.shared.page_size as usize);
-        list.clear();
+        let len = self.shared.page_size as usize;
+        sg_table.clear();
         for &address in &self.addresses {
-            list.push_mapped(PhysRange { address, len })?;
+            sg_table.push_mapped(PhysRange { address, len })?;
         }
-        // SAFETY: There is no mapping, so the key is not valid, and no request is posted.
-        unsafe { self.reg.map_sg(list, self.shared.page_size, size) }?;
-        let (permissions, loan) = (self.shared.permissions, next.loan.take());
-        // SAFETY: The MR is still invalid and unused. The loan keeps its pages, or else the caller of
-        // `MapRequest::raw` does.
-        let (keys, wr) = unsafe { self.reg.next_key(address, permissions, loan) }?;
+        // SAFETY: There is no mapping, so the key is invalid. The last work request has completed.
+        unsafe { self.reg.map_sg(sg_table, self.shared.page_size, map.size) }?;
+        let (permissions, dma_ref) = (self.shared.permissions, map.dma_ref.take());
+        // SAFETY: The key is still invalid, and nothing is posted. `dma_ref` keeps the pages
+        // DMA-mapped, or for raw addresses the caller of `MapRequest::raw` does.
+        let (keys, wr) = unsafe { self.reg.next_key(map.address, permissions, dma_ref) }?;
         self.mapping = Some(FmrMapping {
-            address,
-            size,
+            address: map.address,
+            size: map.size,
             lkey: keys.lkey,
             rkey: keys.rkey,
         });
         self.state = WrState::Registering;
-        Ok(Step::Post(wr, next.retries))
+        Ok(Step::Post(wr, map.retries))
     }
 
-    /// Allocates a new MR in place of the old one, or changes nothing if there is no memory for it.
-    fn renew(&mut self) -> Result {
-        let FmrShared {
-            domain,
-            max_pages,
-            max_maps,
-            leaked,
-            ..
-        } = &*self.shared;
+    /// Allocates an MR and deregisters the old one. Keeps the old one if the allocation fails.
+    fn replace_mr(&mut self) -> Result {
+        let (shared, had_mr) = (&*self.shared, self.reg.has_mr());
+        let (domain, pages, keys) = (&shared.domain, shared.max_pages, shared.max_maps as u16);
         let no_io = NoIo::new();
-        if self.list.is_none() {
+        if self.sg_table.is_none() {
             let flags = GFP_KERNEL | __GFP_NOWARN;
-            self.list = Some(SgTable::new(
-                &domain.adapter,
-                *max_pages,
-                flags,
-                NumaNode::NO_NODE,
-            )?);
+            let sg_table = SgTable::new(&domain.adapter, pages, flags, NumaNode::NO_NODE)?;
+            self.sg_table = Some(sg_table);
         }
-        let had_mr = self.reg.has_mr();
-        // SAFETY: No request is posted, and by the invariant the domain outlasts the new MR.
-        let replaced = unsafe {
-            self.reg
-                .replace_mr(domain, *max_pages, *max_maps as u16, leaked)
-        };
+        // SAFETY: The last work request has completed. The caller of `FmrMr::new` has the MR
+        // deregistered before the domain is released.
+        let result = unsafe { self.reg.replace_mr(domain, pages, keys, &shared.leaked) };
         drop(no_io);
-        if replaced.is_ok() || replaced == Err(ENOTRECOVERABLE) {
-            self.shared.replaced.add(u64::from(had_mr), Relaxed);
-            self.forget_mapping();
+        // After `ENOTRECOVERABLE` the old MR is leaked, and the new one is in place.
+        if result.is_ok() || result == Err(ENOTRECOVERABLE) {
+            shared.replaced.add(u64::from(had_mr), Relaxed);
+            self.clear_mapping();
         }
-        replaced
+        result
     }
 
-    /// Swaps out an MR whose state is unknown. Without memory, the next mapping tries again.
+    /// Replaces the MR after a failed work request. If no new MR can be allocated, it only
+    /// deregisters the old one, since revoking a key must not depend on free memory.
     #[cold]
-    fn replace(&mut self) -> Result {
-        match self.renew() {
+    fn recover(&mut self) -> Result {
+        match self.replace_mr() {
             Err(error) if error != ENOTRECOVERABLE => {
                 self.shared.replaced.add(1, Relaxed);
-                self.retire()
+                self.dereg()
             }
-            renewed => renewed,
+            result => result,
         }
     }
 
-    /// Takes the MR and its pages out, so that they can be deregistered outside a lock.
-    pub(super) fn take_reg(&mut self) -> Reg<Loan> {
+    /// Takes the MR and its pages out, so that the caller can deregister it outside a spinlock.
+    pub(super) fn take_reg(&mut self) -> Reg<PagesDmaRef> {
         self.mapping = None;
-        replace(&mut self.reg, Reg::new(None))
+        mem::replace(&mut self.reg, Reg::new(None))
     }
 
-    pub(super) fn retire(&mut self) -> Result {
-        // SAFETY: Whoever posts a request keeps `self` until it has completed, so none is queued.
+    /// Deregisters the MR and drops its pages. Sleeps if there is an MR.
+    pub(super) fn dereg(&mut self) -> Result {
+        // SAFETY: No work request names the MR: while one does, its `RegRequest` owns or borrows
+        // `self`, until `completed`.
         unsafe { self.take_reg().dereg(&self.shared.leaked) }
     }
 }
@@ -414,6 +411,6 @@ impl FmrMr {
 impl Drop for FmrMr {
     fn drop(&mut self) {
         // A failure is logged and counted.
-        let _ = self.retire();
+        let _ = self.dereg();
     }
 }

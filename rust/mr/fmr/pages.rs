@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Pages that any number of keys may lead to, and that outlast them all.
+//! [`FmrPages`]: the memory that safe Rust maps with an FMR.
+//!
+//! Each key to the pages holds a [`PagesDmaRef`]. The first reference DMA-maps the pages, and the
+//! last one unmaps them. All keys share that one DMA mapping, because two mappings of the same
+//! bytes would not stay coherent, for example through bounce buffers.
 
 use crate::{
     mr::{reg::DmaMapped, umem::Umem},
@@ -13,136 +17,157 @@ use crate::{
     },
     verbs::{adapter::Adapter, buffer::Buffer, dma::Dma},
 };
-
 use kernel::{
     page::PAGE_SIZE,
     prelude::*,
     sync::{new_mutex, Arc, Mutex},
 };
 
-/// One DMA mapping serves all keys, since two of the same bytes would not stay coherent.
+/// [`Dma::sync_for_cpu`] or [`Dma::sync_for_device`].
+type DmaSyncFn = unsafe fn(Dma, u64, u32);
+
+/// The DMA mapping of an [`FmrPages`].
 ///
 /// # Invariants
 ///
-/// While `adapter` is set, `addresses` are lasting mappings of the first pages on it, and it is
-/// not released unless `forfeited` is set.
-struct Mapped {
+/// While `adapter` is set, `addresses` are mappings from [`Dma::map_lasting`] of the first pages on
+/// that adapter, which is not released unless `leaked` is set.
+#[derive(Default)]
+struct PagesDmaMap {
     adapter: Option<Arc<Adapter>>,
     addresses: LargeVec<u64>,
-    loans: usize,
-    forfeited: bool,
+    /// The number of [`PagesDmaRef`]s, leaked ones included.
+    refs: usize,
+    /// A key to the pages could not be revoked.
+    leaked: bool,
+}
+
+impl PagesDmaMap {
+    /// Called when there is no reference.
+    fn unmap(&mut self, page_size: u32) {
+        let Some(adapter) = self.adapter.take() else {
+            return;
+        };
+        let dma = Dma::of(&adapter);
+        while let Some(address) = self.addresses.pop() {
+            // SAFETY: The page is mapped on `adapter`. Without a `PagesDmaRef` no key leads to it,
+            // and no Rust reference to its bytes is ever made.
+            unsafe {
+                dma.sync_for_cpu(address, page_size);
+                dma.unmap_lasting(address, page_size);
+            }
+        }
+    }
 }
 
 #[pin_data]
-struct Shared {
-    /// No reference to their bytes is ever made.
+struct FmrPagesInner {
+    /// One buffer for each page. No Rust reference to their bytes is ever made.
     pages: Arc<LargeVec<Buffer>>,
-    /// The same bytes, to copy through.
+    /// The same memory, for copying in and out.
     umem: Arc<Umem>,
     page_size: u32,
     #[pin]
-    mapped: Mutex<Mapped>,
+    dma_map: Mutex<PagesDmaMap>,
 }
 
-/// Zeroed pages for FMRs to map. Clones share them.
+/// Pages for FMRs to map, which start zeroed. Clones share the same pages.
 ///
-/// A peer may reach them whenever a key is alive, so their bytes are only copied in and out. They
-/// are freed once the last clone is gone and the last key is dead. A clone may be dropped in any
-/// context but NMI; the other calls sleep.
+/// A peer can access the pages whenever a key to them is valid, so the CPU only copies bytes in and
+/// out. The pages are freed once the last clone is dropped and the last key is revoked.
+///
+/// Dropping works in any context but NMI. [`FmrPages::new`], [`FmrPages::read`] and
+/// [`FmrPages::write`] sleep.
 #[derive(Clone)]
-pub struct FmrPages(Arc<Shared>);
+pub struct FmrPages(Arc<FmrPagesInner>);
 
 impl FmrPages {
-    /// Allocates `count` pages of `page_size`, a power of two from the CPU's page size to 1 MiB.
+    /// Allocates `count` pages of `page_size` bytes, a power of two from `PAGE_SIZE` to 1 MiB.
     ///
-    /// Fails with `EINVAL`, `E2BIG` past [`Buffer::MAX_PAGED`] bytes, or `ENOMEM`.
+    /// Fails with `EINVAL` for another page size or no pages, with `E2BIG` for more than
+    /// [`Buffer::MAX_PAGED`] bytes in all, or with `ENOMEM`.
     pub fn new(count: usize, page_size: u32) -> Result<Self> {
         let size = page_size as usize;
-        let possible =
-            size.is_power_of_two() && (PAGE_SIZE..=Buffer::MAX_CONTIGUOUS).contains(&size);
-        if count == 0 || !possible {
+        let in_range = (PAGE_SIZE..=Buffer::MAX_CONTIGUOUS).contains(&size);
+        if count == 0 || !size.is_power_of_two() || !in_range {
             return Err(log_err!(
                 EINVAL,
                 "there cannot be {count} pages of {page_size} bytes"
             ));
         }
-        match count.saturating_mul(size) {
-            bytes if bytes > Buffer::MAX_PAGED => return Err(E2BIG),
-            bytes => reclaim::check_mem_available(bytes)?,
+        let bytes = count.saturating_mul(size);
+        if bytes > Buffer::MAX_PAGED {
+            return Err(E2BIG);
         }
+        reclaim::check_mem_available(bytes)?;
         let mut pages = LargeVec::with_capacity(count, GFP_KERNEL)?;
         for _ in 0..count {
-            // The allocator aligns a power of two to its size.
+            // `kmalloc` aligns a power of two to its size.
             pages.push_within_capacity(Buffer::new(size)?)?;
         }
         let pages = Arc::new(pages, GFP_KERNEL)?;
-        let address = |at: usize| Some(pages.get(at / size)?.start().addr() + at % size);
-        let mut each = (0..count * size)
-            .step_by(PAGE_SIZE)
-            .map(|at| PagePtr::at_virtual(address(at).ok_or(ERANGE)?));
-        let range = AddrRange::new(0, count * size)?;
-        // SAFETY: The `Umem` keeps the buffers, and nothing ever makes a reference to their bytes.
-        let umem = unsafe { Umem::from_pages(range, u32::MAX, &mut each, Some(pages.clone())) }?;
-        let mapped = Mapped {
-            adapter: None,
-            addresses: LargeVec::with_capacity(count, GFP_KERNEL)?,
-            loans: 0,
-            forfeited: false,
-        };
-        let shared = pin_init!(Shared {
+        let mut iter = (0..bytes).step_by(PAGE_SIZE).map(|offset| {
+            let page = pages.get(offset / size).ok_or(ERANGE)?;
+            PagePtr::at_virtual(page.start().addr() + offset % size)
+        });
+        let range = AddrRange::new(0, bytes)?;
+        // SAFETY: The `Umem` owns a share of the buffers, and no Rust reference to their bytes is
+        // ever made.
+        let umem = unsafe { Umem::from_pages(range, u32::MAX, &mut iter, Some(pages.clone())) }?;
+        let mut dma_map = PagesDmaMap::default();
+        dma_map.addresses.reserve(count, GFP_KERNEL)?;
+        let inner = pin_init!(FmrPagesInner {
             pages,
             umem,
             page_size,
-            mapped <- new_mutex!(mapped, "ibal::FmrPages"),
+            dma_map <- new_mutex!(dma_map, "ibal::FmrPages"),
         });
-        Arc::pin_init(shared, GFP_KERNEL).map(Self)
+        Arc::pin_init(inner, GFP_KERNEL).map(Self)
     }
 
-    /// The number of bytes.
+    /// Returns the total size in bytes.
     pub fn size(&self) -> usize {
         self.count() * self.0.page_size as usize
     }
 
-    /// Copies bytes out, from `offset` on. Fails with `ERANGE` past the end.
+    /// Fills `into` with the bytes at `offset`.
+    ///
+    /// Fails with `ERANGE` if the range goes past the end, or with `ENOTRECOVERABLE` if a key to
+    /// the pages could not be revoked.
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result {
-        let mapped = self.0.mapped.lock();
-        self.sync(&mapped, offset, into.len(), Dma::sync_for_cpu)?;
+        let dma_map = self.0.dma_map.lock();
+        self.sync(&dma_map, offset, into.len(), Dma::sync_for_cpu)?;
         self.0.umem.read(offset, into)
     }
 
-    /// Copies bytes in, from `offset` on. Fails with `ERANGE` past the end.
+    /// Copies `from` into the pages at `offset`. Fails like [`FmrPages::read`].
     pub fn write(&self, offset: usize, from: &[u8]) -> Result {
-        let mapped = self.0.mapped.lock();
-        self.sync(&mapped, offset, from.len(), Dma::sync_for_cpu)?;
+        let dma_map = self.0.dma_map.lock();
+        self.sync(&dma_map, offset, from.len(), Dma::sync_for_cpu)?;
         self.0.umem.write(offset, from)?;
-        self.sync(&mapped, offset, from.len(), Dma::sync_for_device)
+        self.sync(&dma_map, offset, from.len(), Dma::sync_for_device)
     }
 
-    /// Calls one of the two DMA syncs on a range, if the pages are mapped.
-    fn sync(
-        &self,
-        mapped: &Mapped,
-        offset: usize,
-        len: usize,
-        sync: unsafe fn(Dma, u64, u32),
-    ) -> Result {
-        let end = offset
-            .checked_add(len)
-            .filter(|&end| end <= self.size())
-            .ok_or(ERANGE)?;
-        if mapped.forfeited {
+    /// Checks a range and, if the pages are DMA-mapped, syncs each page's part of it.
+    fn sync(&self, dma_map: &PagesDmaMap, offset: usize, len: usize, sync: DmaSyncFn) -> Result {
+        let end = offset.saturating_add(len);
+        if end > self.size() {
+            return Err(ERANGE);
+        }
+        if dma_map.leaked {
             return Err(ENOTRECOVERABLE);
         }
-        let Some(adapter) = &mapped.adapter else {
+        let Some(adapter) = &dma_map.adapter else {
             return Ok(());
         };
         let (size, mut at) = (self.0.page_size as usize, offset);
         while at < end {
-            let page = mapped.addresses.get(at / size).ok_or(ERANGE)?;
-            let step = (size - at % size).min(end - at);
-            // SAFETY: The page is mapped on `adapter`, and its bytes have no references.
-            unsafe { sync(Dma::of(adapter), page + (at % size) as u64, step as u32) };
-            at += step;
+            let page = dma_map.addresses.get(at / size).ok_or(ERANGE)?;
+            let part = (size - at % size).min(end - at);
+            // SAFETY: The part is within a page that is mapped on `adapter`, which is not released
+            // since `leaked` is clear. No Rust reference to its bytes is ever made.
+            unsafe { sync(Dma::of(adapter), page + (at % size) as u64, part as u32) };
+            at += part;
         }
         Ok(())
     }
@@ -155,83 +180,72 @@ impl FmrPages {
         self.0.page_size
     }
 
+    /// The same for all clones, and different for other pages while these exist.
     #[inline]
-    pub(super) fn identity(&self) -> usize {
+    pub(super) fn id(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
     }
 
-    /// DMA-maps the pages, unless they are. Fails with `EXDEV` if that is on another adapter.
+    /// Takes a reference on the DMA mapping, which the first one creates. Sleeps.
+    ///
+    /// Fails with `EXDEV` if the pages are mapped on another adapter.
     ///
     /// # Safety
     ///
-    /// `adapter` is not released until the loan is dropped or forfeited.
-    pub(super) unsafe fn lend(&self, adapter: &Arc<Adapter>) -> Result<Loan> {
-        let mut mapped = self.0.mapped.lock();
-        match &mapped.adapter {
-            _ if mapped.forfeited => return Err(ENOTRECOVERABLE),
-            Some(present) if !Arc::ptr_eq(present, adapter) => return Err(EXDEV),
+    /// `adapter` must not be released until the result is dropped or leaked.
+    pub(super) unsafe fn dma_map(&self, adapter: &Arc<Adapter>) -> Result<PagesDmaRef> {
+        let mut dma_map = self.0.dma_map.lock();
+        match &dma_map.adapter {
+            _ if dma_map.leaked => return Err(ENOTRECOVERABLE),
+            Some(current) if !Arc::ptr_eq(current, adapter) => return Err(EXDEV),
             Some(_) => {}
             None => {
-                mapped.adapter = Some(adapter.clone());
+                // INVARIANT: `addresses` is empty, and gets each mapping as it is made.
+                dma_map.adapter = Some(adapter.clone());
                 let (dma, size) = (Dma::of(adapter), self.0.page_size);
-                let all = self.0.pages.iter().try_for_each(|page| -> Result {
-                    // SAFETY: The page is contiguous, and a loan keeps it and the adapter.
+                let result = self.0.pages.iter().try_for_each(|page| -> Result {
+                    // SAFETY: The page is from `kmalloc`. It and the adapter outlast every
+                    // `PagesDmaRef`, and the last of those unmaps it.
                     let (address, _) = unsafe { dma.map_lasting(page.start(), size) }?;
-                    Ok(mapped.addresses.push_within_capacity(address)?)
+                    Ok(dma_map.addresses.push_within_capacity(address)?)
                 });
-                all.inspect_err(|_| mapped.unmap(size))?;
+                result.inspect_err(|_| dma_map.unmap(size))?;
             }
         }
-        mapped.loans += 1;
-        Ok(Loan(self.clone()))
+        dma_map.refs += 1;
+        Ok(PagesDmaRef(self.0.clone()))
     }
 }
 
-impl Mapped {
-    /// Called when no loan is left.
-    fn unmap(&mut self, page_size: u32) {
-        let Some(adapter) = self.adapter.take() else {
-            return;
-        };
-        let dma = Dma::of(&adapter);
-        while let Some(address) = self.addresses.pop() {
-            // SAFETY: By the invariant the page is mapped, and without a loan no key leads to it.
-            unsafe {
-                dma.sync_for_cpu(address, page_size);
-                dma.unmap_lasting(address, page_size);
-            }
-        }
-    }
-}
+/// Keeps an [`FmrPages`] allocated and DMA-mapped for one key. Dropping it sleeps.
+pub(super) struct PagesDmaRef(Arc<FmrPagesInner>);
 
-/// Keeps pages allocated and DMA-mapped for one key. Dropping it sleeps.
-pub(super) struct Loan(FmrPages);
-
-impl Loan {
+impl PagesDmaRef {
     #[inline]
-    pub(super) fn is_of(&self, pages: &FmrPages) -> bool {
-        self.0.identity() == pages.identity()
+    pub(super) fn is_for(&self, pages: &FmrPages) -> bool {
+        Arc::ptr_eq(&self.0, &pages.0)
     }
 
+    /// Calls `visit` with the DMA address of each page. Sleeps.
     pub(super) fn with_addresses(&self, visit: impl FnOnce(&[u64]) -> Result) -> Result {
-        visit(&self.0 .0.mapped.lock().addresses)
+        visit(&self.0.dma_map.lock().addresses)
     }
 }
 
-impl DmaMapped for Loan {
+impl DmaMapped for PagesDmaRef {
     fn leak(self) {
-        self.0 .0.mapped.lock().forfeited = true;
-        leak_on_purpose(self.0 .0.clone());
+        self.0.dma_map.lock().leaked = true;
+        leak_on_purpose(self.0.clone());
         core::mem::forget(self);
     }
 }
 
-impl Drop for Loan {
+impl Drop for PagesDmaRef {
     fn drop(&mut self) {
-        let mut mapped = self.0 .0.mapped.lock();
-        mapped.loans -= 1;
-        if mapped.loans == 0 {
-            mapped.unmap(self.0.page_size());
+        let mut dma_map = self.0.dma_map.lock();
+        dma_map.refs -= 1;
+        if dma_map.refs == 0 {
+            dma_map.unmap(self.0.page_size);
         }
     }
 }

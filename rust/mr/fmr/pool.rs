@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! FMR pools and their leases. A release kills the key at once, or in a lazy pool with the next
-//! flush.
+//! The Rust API of FMR pools: [`FmrPool`] and [`FmrLease`].
 //!
-//! An idle FMR may still be mapped, and is then found by its pages. So the pool is built on the
+//! A released FMR may stay mapped, and is then looked up by its pages. So the pool is built on the
 //! keyed cache engine, [`Slots`](crate::mr::slots::Slots), and not on the free list.
+//!
+//! [`inner`] has the tree object, which the C API shares, and [`state`] what its spinlock protects.
 
 mod batches;
 pub(crate) mod builder;
@@ -16,30 +17,33 @@ pub(crate) use inner::FmrPoolInner;
 use super::{builder::FmrBuilder, pages::FmrPages, request::MapRequest, FmrMapping, RawFmrLease};
 use crate::object::{impl_destroy, Handle};
 use builder::FmrPoolBuilder;
-use core::{mem::ManuallyDrop, ops::Deref};
+use core::{mem, ops::Deref};
 use kernel::prelude::*;
 
-/// FMRs for any number of mappings at a time.
+/// A pool of FMRs, which gives out an [`FmrLease`] for each mapping.
 ///
-/// Ending a lease kills its remote key, unless the pool is *lazy*: one with a cache, a dirty
-/// watermark or an age limit, or without remote rights. There a released key works until the
-/// watermark or the age is reached, the pool runs out or is torn down, or [`FmrPool::flush`] is
-/// called. Either way the pool keeps the pages until the key is dead.
+/// Releasing a lease revokes its key, unless the pool is *lazy*. A pool is lazy if it has a cache,
+/// a dirty watermark or an age limit, or if it allows no remote access. A released key then stays
+/// valid until the watermark or the age limit is reached, the pool runs out of FMRs or is torn
+/// down, or [`FmrPool::flush`] is called. In either case, the pool keeps the [`FmrPages`] until the
+/// key is revoked.
 ///
-/// The `_async` forms are like those of an [`Fmr`](crate::Fmr), but with nothing to wait for they
-/// call `done` before they return, in the caller's context.
+/// The `_async` methods work like those of an [`Fmr`](crate::Fmr). But if there is nothing to wait
+/// for, they call `done` before they return, in the caller's context.
 #[derive(Clone)]
 pub struct FmrPool(pub(crate) Handle<FmrPoolInner>);
 
 impl_destroy!(FmrPool);
 
 impl FmrPool {
-    /// Starts on a pool of up to 256 FMRs like `fmr`, whose remote keys die with their leases.
+    /// Returns a builder for a pool of FMRs with the settings of `fmr`.
+    ///
+    /// By default, the pool has up to 256 FMRs, and a release revokes a remote key at once.
     pub fn builder(fmr: FmrBuilder<'_>) -> FmrPoolBuilder<'_> {
         FmrPoolBuilder::new(fmr)
     }
 
-    /// Maps `pages` at `address`, or with a cache shares the mapping that they have there. Sleeps.
+    /// Maps `pages` at `address`. With a cache, it shares such a mapping if one exists. Sleeps.
     ///
     /// Fails like [`Fmr::map`](crate::Fmr::map), or with `EAGAIN` while every FMR is leased.
     #[inline]
@@ -47,21 +51,23 @@ impl FmrPool {
         self.lease(MapRequest::owned(pages, address))
     }
 
-    /// Like [`FmrPool::map`], for the DMA addresses of pages.
+    /// Like [`FmrPool::map`], but takes the DMA address of each page.
     ///
     /// # Safety
     ///
-    /// As for [`Fmr::map_addresses`](crate::Fmr::map_addresses). The key outlives a lease that is
-    /// dropped, and any lease of a lazy pool, until the next flush.
+    /// The requirements of [`Fmr::map_addresses`](crate::Fmr::map_addresses) apply until the key is
+    /// revoked. If the lease is dropped, or the pool is lazy, the key outlives the lease: it is
+    /// known to be revoked only after the next flush.
     #[inline]
     pub unsafe fn map_addresses(&self, pages: &[u64], address: u64) -> Result<FmrLease> {
-        // SAFETY: The caller keeps the pages mapped until their key is dead.
+        // SAFETY: The caller keeps the pages DMA-mapped, without a conflicting reference, until the
+        // key is revoked.
         self.lease(unsafe { MapRequest::raw(pages, address) })
     }
 
     /// Starts [`FmrPool::map`]. `done` gets the lease or the error. Any context but NMI.
     ///
-    /// `EAGAIN` also means that the only FMRs left are still being invalidated.
+    /// It also fails with `EAGAIN` if the only FMRs that are not leased are being invalidated.
     pub fn map_async(
         &self,
         pages: &FmrPages,
@@ -71,26 +77,29 @@ impl FmrPool {
         self.lease_async(MapRequest::owned(pages, address), done)
     }
 
-    /// Starts [`FmrPool::map_addresses`], and copies `pages`. Any context but NMI.
+    /// Starts [`FmrPool::map_addresses`]. Any context but NMI.
+    ///
+    /// The list `pages` is copied before this returns.
     ///
     /// # Safety
     ///
-    /// As for [`FmrPool::map_addresses`], from this call on.
+    /// The requirements of [`FmrPool::map_addresses`] apply from this call on.
     pub unsafe fn map_addresses_async(
         &self,
         pages: &[u64],
         address: u64,
         done: impl FnOnce(Result<FmrLease>) + Send + 'static,
     ) -> Result {
-        // SAFETY: The caller keeps the pages until the key is dead.
+        // SAFETY: The caller keeps the pages DMA-mapped, without a conflicting reference, until the
+        // key is revoked.
         self.lease_async(unsafe { MapRequest::raw(pages, address) }, done)
     }
 
     #[inline]
     fn lease(&self, request: MapRequest<'_>) -> Result<FmrLease> {
-        let grant = self.0.arc().map(request)?;
+        let raw = self.0.arc().map(request)?;
         let pool = self.0.clone();
-        Ok(FmrLease { pool, grant })
+        Ok(FmrLease { pool, raw })
     }
 
     #[inline]
@@ -100,49 +109,43 @@ impl FmrPool {
         done: impl FnOnce(Result<FmrLease>) + Send + 'static,
     ) -> Result {
         let pool = self.0.clone();
-        let done = |grant: Result<RawFmrLease>| done(grant.map(|grant| FmrLease { pool, grant }));
+        let done = |raw: Result<RawFmrLease>| done(raw.map(|raw| FmrLease { pool, raw }));
         self.0.arc().map_async(request, done)
     }
 
-    /// Kills every key that has no lease left, or waits for that. Sleeps.
+    /// Revokes every key that has no lease left, and waits for revocations in progress. Sleeps.
     ///
-    /// Fails with `ENOTRECOVERABLE` if any key of the pool could never be killed, or with `ENODEV`.
+    /// Fails with `ENOTRECOVERABLE` if the pool has ever failed to revoke a key, or with `ENODEV`.
     pub fn flush(&self) -> Result {
         self.0.arc().flush()
     }
 }
 
-/// One use of a pool's mapping. It holds the pool.
+/// One use of a mapping from an [`FmrPool`]. It holds a handle to the pool.
 ///
-/// It may be dropped in any context but NMI. Unless the pool is lazy, that starts the invalidation
-/// at once, and does not wait for it.
+/// Dropping it releases the lease, in any context but NMI. Unless the pool is lazy, that starts the
+/// invalidation at once, but does not wait for it.
 pub struct FmrLease {
     pool: Handle<FmrPoolInner>,
-    grant: RawFmrLease,
+    /// A release resets its ID, so that the drop does not release it again.
+    raw: RawFmrLease,
 }
 
 impl FmrLease {
-    /// Ends the lease. Unless the pool is lazy, it sleeps until the key is dead.
+    /// Releases the lease. Unless the pool is lazy, it sleeps until the key is revoked.
     ///
-    /// It works during and after the pool's teardown, and fails with `ENOTRECOVERABLE`. Where it
-    /// cannot wait it does what a drop does, and fails with `EDEADLK`.
-    pub fn release(self) -> Result {
-        let (pool, grant) = self.into_parts();
-        pool.arc().release_grant(grant.slot, grant.serial)
+    /// It also works during and after the pool's teardown. Fails with `ENOTRECOVERABLE` if the key
+    /// cannot be revoked. In a context where it cannot wait, it does what a drop does, and fails
+    /// with `EDEADLK`.
+    pub fn release(mut self) -> Result {
+        self.pool.arc().release_sync(mem::take(&mut self.raw.id))
     }
 
-    /// Starts [`FmrLease::release`], whose result `done` gets. Any context but NMI.
-    pub fn release_async(self, done: impl FnOnce(Result) + Send + 'static) {
-        let (pool, grant) = self.into_parts();
-        // The grant is this pool's, and is released only here.
-        let _ = pool.arc().release_async(grant.slot, grant.serial, done);
-    }
-
-    #[inline]
-    fn into_parts(self) -> (Handle<FmrPoolInner>, RawFmrLease) {
-        let this = ManuallyDrop::new(self);
-        // SAFETY: `this` is never dropped or used again, so the handle moves.
-        (unsafe { core::ptr::read(&this.pool) }, this.grant)
+    /// Starts [`FmrLease::release`], and passes its result to `done`. Any context but NMI.
+    pub fn release_async(mut self, done: impl FnOnce(Result) + Send + 'static) {
+        let id = mem::take(&mut self.raw.id);
+        // This fails only for a lease that the pool does not have.
+        let _ = self.pool.arc().release_async(id, done);
     }
 }
 
@@ -151,15 +154,16 @@ impl Deref for FmrLease {
 
     #[inline]
     fn deref(&self) -> &FmrMapping {
-        &self.grant.mapping
+        &self.raw.mapping
     }
 }
 
 impl Drop for FmrLease {
     #[inline]
     fn drop(&mut self) {
-        let (pool, grant) = (self.pool.arc(), &self.grant);
-        // The grant is this pool's, and is released only here.
-        let _ = pool.drop_grant(grant.slot, grant.serial);
+        if self.raw.id.serial != 0 {
+            // This fails only for a lease that the pool does not have.
+            let _ = self.pool.arc().release_nowait(self.raw.id);
+        }
     }
 }

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The attributes of an FMR or a pool, and the mappings that they allow.
+//! What a single FMR, or all FMRs of a pool, have in common: attributes, QP and counters.
+//!
+//! [`FmrShared::check`] validates every map request against the attributes.
 
 use super::{async_ops::AsyncOps, FmrMr};
 use crate::{
@@ -22,26 +24,26 @@ use kernel::{
     },
 };
 
-/// What the windows of one FMR or pool share.
 pub(crate) struct FmrShared {
     pub(crate) domain: Arc<DomainInner>,
-    pub(crate) queue: Arc<RegQp>,
+    pub(crate) reg_qp: Arc<RegQp>,
     pub(crate) max_pages: u32,
     pub(crate) page_size: u32,
-    /// The driver may sleep when it maps such pages.
+    /// The driver's `ib_map_mr_sg` may sleep for this page size.
     pub(crate) map_sleeps: bool,
     pub(crate) permissions: Permissions,
     pub(crate) max_maps: u32,
+    /// Successful registrations.
     pub(crate) maps: Atomic<u64>,
-    /// MRs that were spent, or whose state a failure left unknown.
+    /// MRs that had used up their keys, or whose work request failed.
     pub(crate) replaced: Atomic<u64>,
-    /// Keys that nothing could kill.
+    /// Keys that could not be revoked.
     pub(crate) leaked: Atomic<u64>,
     pub(crate) ops: Pin<KBox<AsyncOps>>,
 }
 
 impl FmrShared {
-    /// Starts the work items of the asynchronous calls, which run until [`AsyncOps::close`].
+    /// Enables the work items of the asynchronous operations, until [`FmrShared::close`].
     pub(crate) fn start_work(self: &Arc<Self>, node: &Arc<Node>) -> Result {
         let (ops, target) = (&self.ops, (self.clone(), node.clone()));
         ops.step_work.start(self, |this| this.ops.run_deferred())?;
@@ -50,14 +52,21 @@ impl FmrShared {
         })
     }
 
-    /// About what that many windows take.
+    /// Ends all operations, for the owner's release. See [`AsyncOps::close`]. Sleeps.
+    pub(crate) fn close(&self, dereg_mrs: impl FnOnce()) {
+        // Requests on a lent queue might otherwise wait for this very thread.
+        self.reg_qp.run_lent();
+        self.ops.close(dereg_mrs);
+    }
+
+    /// An estimate of the memory that `count` FMRs take.
     pub(crate) fn bytes(&self, count: usize) -> usize {
         let pages = self.max_pages as usize;
         let own = size_of::<FmrMr>() + pages * size_of::<u64>();
         count.saturating_mul(own.saturating_add(SgTable::bytes_with_mr(pages)))
     }
 
-    /// Returns the size of the mapping.
+    /// Checks that an FMR can map `request`, and returns its size in bytes.
     pub(crate) fn check(&self, request: MapRequest<'_>) -> Result<u64> {
         let (count, page_size) = match request.pages {
             MapPages::Raw(addresses) => (addresses.len(), self.page_size),
@@ -95,7 +104,7 @@ impl FmrShared {
         Ok(())
     }
 
-    /// Fails with `ENOTRECOVERABLE` if any key could not be killed, a teardown's included.
+    /// Fails with `ENOTRECOVERABLE` if any key could not be revoked, even by the teardown.
     pub(crate) fn check_leaks(&self) -> Result {
         match self.leaked.load(Relaxed) {
             0 => Ok(()),
@@ -105,15 +114,11 @@ impl FmrShared {
 
     pub(crate) fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, " page_size={} pages={}", self.page_size, self.max_pages)?;
-        write!(
-            f,
-            " access={:#x} max_maps={}",
-            self.permissions.flags(),
-            self.max_maps
-        )
+        write!(f, " access={:#x}", self.permissions.flags())?;
+        write!(f, " max_maps={}", self.max_maps)
     }
 
-    pub(crate) fn report(&self, report: &mut dyn FnMut(&'static str, u64)) {
+    pub(crate) fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
         report("maps", self.maps.load(Relaxed));
         report("replaced", self.replaced.load(Relaxed));
         report("leaked", self.leaked.load(Relaxed));

@@ -1,67 +1,64 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Counts a pool's invalidations in batches, so that a flush waits for those that began before it,
-//! and not for an endless series of later ones.
+//! Counts a pool's invalidations in flight, in numbered batches.
+//!
+//! A flush waits for the batches that have members when it starts. Waiting for a single count to
+//! reach zero could take for ever, while other tasks keep releasing.
 
-/// At most two are under way: the open batch, which new invalidations join, and the one before.
+/// At most two batches are in flight. A new flush starts the oldest if there is none, and otherwise
+/// joins the next, so the oldest always drains.
 ///
 /// # Invariants
 ///
-/// `in_open` is 0 if `in_closed` is.
+/// `in_next` is 0 if `in_oldest` is.
 #[derive(Default)]
-pub(super) struct Batches {
-    open: u64,
-    in_open: usize,
-    in_closed: usize,
+pub(super) struct FlushBatches {
+    /// The number of the oldest batch. All lower numbers have ended.
+    pub(super) oldest: u64,
+    in_oldest: usize,
+    in_next: usize,
+    /// The number of calls of [`FlushBatches::begin_flush`], for `ibal/stats`.
+    pub(super) flushes: u64,
 }
 
-impl Batches {
-    /// Adds a member to the newest batch, and returns its number.
-    pub(super) fn join(&mut self) -> u64 {
-        let batch = self.open;
-        self.in_open += 1;
-        self.rotate();
-        batch
+impl FlushBatches {
+    /// Adds a flush, or a single invalidation, as a member. Returns the number of its batch.
+    pub(super) fn begin_flush(&mut self) -> u64 {
+        self.flushes += 1;
+        self.join(self.oldest + u64::from(!self.is_idle()))
     }
 
-    /// Adds a member to a batch that has one.
-    pub(super) fn join_same(&mut self, batch: u64) -> u64 {
+    /// Adds a member to `batch`, which must not have ended. Returns `batch`.
+    pub(super) fn join(&mut self, batch: u64) -> u64 {
         *self.members(batch) += 1;
         batch
     }
 
-    /// Returns whether all batches up to this one have now ended.
+    /// Removes a member from `batch`. Returns whether that has ended the oldest batch.
     pub(super) fn leave(&mut self, batch: u64) -> bool {
         *self.members(batch) -= 1;
-        let ended = self.in_closed == 0;
-        self.rotate();
+        let ended = self.in_oldest == 0;
+        if ended {
+            // INVARIANT: `in_next` becomes 0.
+            self.in_oldest = core::mem::take(&mut self.in_next);
+            self.oldest += 1;
+        }
         ended
     }
 
-    /// No member that has joined so far is in a later batch than this.
-    pub(super) fn newest(&self) -> u64 {
-        self.open - u64::from(self.in_open == 0 && self.in_closed != 0)
-    }
-
-    pub(super) fn has_ended(&self, batch: u64) -> bool {
-        self.is_idle() || batch + 1 < self.open
+    /// The value that `oldest` reaches once all present members have left.
+    pub(super) fn end(&self) -> u64 {
+        self.oldest + u64::from(self.in_oldest != 0) + u64::from(self.in_next != 0)
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        self.in_closed == 0
+        self.in_oldest == 0
     }
 
     fn members(&mut self, batch: u64) -> &mut usize {
-        match batch == self.open {
-            true => &mut self.in_open,
-            false => &mut self.in_closed,
+        if batch == self.oldest {
+            return &mut self.in_oldest;
         }
-    }
-
-    fn rotate(&mut self) {
-        if self.in_closed == 0 && self.in_open != 0 {
-            self.in_closed = core::mem::take(&mut self.in_open);
-            self.open += 1;
-        }
+        &mut self.in_next
     }
 }

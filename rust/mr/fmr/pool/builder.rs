@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Making an FMR pool.
+//! [`FmrPoolBuilder`]: checks a pool's settings, fills in the defaults, and decides if it is lazy.
 
 use super::{
-    inner::{FmrPoolInner, OnFlush, Sizing},
+    inner::{FlushCallback, FmrPoolAttr, FmrPoolInner},
     FmrPool,
 };
 use crate::{
@@ -28,7 +28,7 @@ pub struct FmrPoolBuilder<'a> {
     watermark: Option<u32>,
     max_age_msecs: Option<u32>,
     cache: bool,
-    on_flush: Option<Result<OnFlush>>,
+    on_flush: Option<Result<FlushCallback>>,
 }
 
 impl<'a> FmrPoolBuilder<'a> {
@@ -44,61 +44,60 @@ impl<'a> FmrPoolBuilder<'a> {
         }
     }
 
-    /// The most FMRs that the pool has, up to 65,536.
+    /// Sets the maximum number of FMRs, up to 65,536. The default is 256.
     pub fn size(self, size: u32) -> Self {
         Self { size, ..self }
     }
 
-    /// How many are made at once, and kept under memory pressure; by default up to 16.
+    /// Sets how many FMRs are allocated at the start, and kept under memory pressure.
+    ///
+    /// The default is 16, or the size if that is lower.
     pub fn min(self, min: u32) -> Self {
         let min = Some(min);
         Self { min, ..self }
     }
 
-    /// Makes the pool lazy, and starts a flush at that many released keys, which may pass the size.
+    /// Makes the pool lazy, and sets the number of released keys that starts a flush.
     ///
-    /// By default a lazy pool flushes at a quarter of its size.
+    /// It may exceed the size. The default for a lazy pool is a quarter of the size.
     pub fn dirty_watermark(self, watermark: u32) -> Self {
         let watermark = Some(watermark);
         Self { watermark, ..self }
     }
 
-    /// Makes the pool lazy, and starts a flush that long after a release at the latest.
+    /// Makes the pool lazy, and sets the longest time from a release to the start of a flush.
     ///
-    /// It is an hour at most, and for a lazy pool 1,000 by default.
-    pub fn max_age_msecs(self, max_age_msecs: u32) -> Self {
-        let max_age_msecs = Some(max_age_msecs);
-        Self {
-            max_age_msecs,
-            ..self
-        }
+    /// The maximum is one hour. The default for a lazy pool is 1,000 ms.
+    pub fn max_age_msecs(mut self, max_age_msecs: u32) -> Self {
+        self.max_age_msecs = Some(max_age_msecs);
+        self
     }
 
-    /// Whether mapping the same pages at the same address again shares a key that still works.
+    /// Enables the cache, which makes the pool lazy.
     ///
-    /// A cache makes the pool lazy.
+    /// Mapping the same pages at the same address again then reuses their key, if it is still
+    /// valid, and posts no work request.
     pub fn cache(self, cache: bool) -> Self {
         Self { cache, ..self }
     }
 
-    /// Has `flushed` called in a callback thread after a batch of keys has died. Sleeps.
+    /// Sets a callback for when a batch of keys has been revoked. Sleeps.
     ///
-    /// One call may stand for several batches. It may sleep, and use the pool.
+    /// `flushed` runs in a callback thread, and may sleep and use the pool. One call may cover
+    /// several batches.
     pub fn on_flush(self, flushed: impl Fn() + Send + Sync + 'static) -> Self {
-        let on_flush = Some(match Arc::new(flushed, GFP_KERNEL) {
-            Ok(callback) => Ok(callback as OnFlush),
-            Err(error) => Err(error.into()),
-        });
+        let flushed = Arc::new(flushed, GFP_KERNEL).map_err(Error::from);
+        let on_flush = Some(flushed.map(|flushed| flushed as FlushCallback));
         Self { on_flush, ..self }
     }
 
-    /// Makes the pool and its `min` FMRs. Sleeps. Fails like [`FmrBuilder::build`].
+    /// Creates the pool and its first `min` FMRs. Sleeps. Fails like [`FmrBuilder::build`].
     pub fn build(self) -> Result<FmrPool> {
-        let sizing = self.sizing()?;
-        FmrPoolInner::create(self.fmr, sizing, self.on_flush.transpose()?).map(FmrPool)
+        let attr = self.check()?;
+        FmrPoolInner::create(self.fmr, attr, self.on_flush.transpose()?).map(FmrPool)
     }
 
-    fn sizing(&self) -> Result<Sizing> {
+    fn check(&self) -> Result<FmrPoolAttr> {
         let (size, age) = (self.size, self.max_age_msecs.unwrap_or(DEFAULT_AGE_MSECS));
         let min = self.min.unwrap_or(DEFAULT_MIN.min(size));
         if !(1..=MAX_SIZE).contains(&size) || min > size {
@@ -116,14 +115,14 @@ impl<'a> FmrPoolBuilder<'a> {
         if self.watermark == Some(0) {
             return Err(log_err!(EINVAL, "a dirty watermark is at least 1"));
         }
-        let asked = self.cache || self.watermark.is_some() || self.max_age_msecs.is_some();
-        Ok(Sizing {
+        let wants_lazy = self.cache || self.watermark.is_some() || self.max_age_msecs.is_some();
+        Ok(FmrPoolAttr {
             size,
             min,
             watermark: self.watermark.unwrap_or(size.div_ceil(4)),
             max_age_msecs: age,
             cache: self.cache,
-            lazy: asked || self.fmr.access & (REMOTE_READ | REMOTE_WRITE) == 0,
+            lazy: wants_lazy || self.fmr.access & (REMOTE_READ | REMOTE_WRITE) == 0,
         })
     }
 }

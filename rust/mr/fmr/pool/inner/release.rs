@@ -1,222 +1,198 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! How a pool's keys die: with their release, with a flush, or with the pool.
+//! Revoking a pool's keys: on release, on a flush, and at the pool's teardown.
+//!
+//! A release fails with `EINVAL`, and changes nothing, if the pool has no such lease. Otherwise:
+//!
+//! - In a lazy pool it only marks the FMR as dirty, and schedules the flush work.
+//! - In another pool it invalidates the key, as a batch of one that a flush also waits for.
+//! - Once the teardown has closed [`AsyncOps`], it cannot post. The MR is deregistered instead, by
+//!   the release or by the teardown, and the release reports how that went.
 
 use super::FmrPoolInner;
 use crate::mr::{
     fmr::{
-        mr::{AsyncOps, FmrMr, FmrMrOwner, OpState},
-        pool::state::{Due, FmrPoolState},
+        mr::{AsyncOps, FmrMr, FmrMrOwner, OpCallback, OpResult},
+        pool::state::{FlushSchedule, FmrPoolState},
+        FmrLeaseId,
     },
     reg_qp::RegBatch,
 };
-use kernel::{
-    prelude::*,
-    sync::{atomic::Relaxed, Arc},
-};
+use kernel::{prelude::*, sync::Arc};
 
-/// The releases fail with `EINVAL`, and change nothing, if no such mapping is leased.
 impl FmrPoolInner {
-    /// Sleeps until the key is dead, unless the pool is lazy. After `EDEADLK` it dies in the
-    /// background.
+    /// Sleeps until the key is revoked, unless the pool is lazy. After `EDEADLK` the key is revoked
+    /// in the background.
     #[inline]
-    pub(crate) fn release_grant(self: &Arc<Self>, slot: u32, serial: u64) -> Result {
-        match self.sizing.lazy {
-            true => self.release_lazily(slot, serial),
-            false => self.release_and_wait(slot, serial),
+    pub(crate) fn release_sync(self: &Arc<Self>, id: FmrLeaseId) -> Result {
+        if self.attr.lazy {
+            return self.release_lazy(id);
         }
+        self.release_and_wait(id)
     }
 
-    /// Any context. `done` is called just if this succeeds, and before it returns if there is
-    /// nothing to wait for.
+    /// Any context. `done` is called if and only if this succeeds, and before it returns if there
+    /// is nothing to wait for.
     #[inline]
     pub(crate) fn release_async(
         self: &Arc<Self>,
-        slot: u32,
-        serial: u64,
+        id: FmrLeaseId,
         done: impl FnOnce(Result) + Send + 'static,
     ) -> Result {
-        if self.sizing.lazy {
-            return self.release_lazily(slot, serial).map(|()| done(Ok(())));
+        if self.attr.lazy {
+            return self.release_lazy(id).map(|()| done(Ok(())));
         }
-        let mut done = Some(done);
-        let mut attach = |op: &mut OpState| {
-            if let Some(done) = done.take() {
-                op.set_callback(|outcome| done(outcome.map(drop)));
-            }
-        };
-        let ended = self.start_release(slot, serial, Some(&mut attach))?;
-        if let (Some(outcome), Some(done)) = (ended, done) {
-            done(outcome);
-        }
-        Ok(())
+        let done = |result: &OpResult| done(result.map(drop));
+        self.start_release(id, Some(&mut Some(done)))
     }
 
-    /// Any context. The key dies in the background.
+    /// Any context. The key is revoked in the background.
     #[inline]
-    pub(crate) fn drop_grant(self: &Arc<Self>, slot: u32, serial: u64) -> Result {
-        match self.sizing.lazy {
-            true => self.release_lazily(slot, serial),
-            false => self.start_release(slot, serial, None).map(drop),
+    pub(crate) fn release_nowait(self: &Arc<Self>, id: FmrLeaseId) -> Result {
+        if self.attr.lazy {
+            return self.release_lazy(id);
         }
+        self.start_release(id, None)
     }
 
     #[inline(always)]
-    fn release_lazily(&self, slot: u32, serial: u64) -> Result {
-        let due = self.state.lock().release(slot, serial)?;
-        match due {
-            Due::Never => {}
-            Due::AtAgeLimit => self.flush_work.schedule_in(self.sizing.max_age_msecs),
-            Due::Now => self.flush_work.schedule(),
+    fn release_lazy(&self, id: FmrLeaseId) -> Result {
+        let schedule = self.state.lock().release(id, self.attr.watermark)?;
+        match schedule {
+            FlushSchedule::None => {}
+            FlushSchedule::AtAgeLimit => self.flush_work.schedule_in(self.attr.max_age_msecs),
+            FlushSchedule::Now => self.flush_work.schedule(),
         }
         Ok(())
     }
 
     #[inline(never)]
-    fn release_and_wait(self: &Arc<Self>, slot: u32, serial: u64) -> Result {
+    fn release_and_wait(self: &Arc<Self>, id: FmrLeaseId) -> Result {
         if let Err(error) = self.node.may_wait() {
-            return self.drop_grant(slot, serial).and(Err(error));
+            return self.start_release(id, None).and(Err(error));
         }
         let Ok(_guard) = self.shared.ops.enter() else {
             let _releasing = self.releasing.lock();
-            let mut mr = self.with_state(|state| state.take_leased(slot, serial))?;
-            mr.outcome = mr.retire();
+            let mut mr = self.state.lock().take_leased(id, true)?;
+            mr.result = mr.dereg();
             return self.put_back(mr).map(drop);
         };
-        let (mut mr, batch) = self.begin_release(slot, serial, false)?;
-        let outcome = mr.run();
+        let (mut mr, batch) = self.prepare_release(id, false)?;
+        let result = mr.run();
         let _ = self.put_back(mr);
         self.leave_batch(batch);
-        outcome
+        result
     }
 
-    /// Returns the outcome if the pool is gone, and otherwise lets `attach` set a callback.
     #[inline(never)]
     fn start_release(
         self: &Arc<Self>,
-        slot: u32,
-        serial: u64,
-        attach: Option<&mut dyn FnMut(&mut OpState)>,
-    ) -> Result<Option<Result>> {
+        id: FmrLeaseId,
+        done: Option<&mut dyn OpCallback>,
+    ) -> Result {
         if let Ok(guard) = self.shared.ops.enter() {
-            let (mut mr, batch) = self.begin_release(slot, serial, attach.is_some())?;
+            // An FMR with a callback comes back only in a callback thread. It stays busy, because a
+            // map from an earlier callback could deadlock if it waited for it.
+            let (mut mr, batch) = self.prepare_release(id, done.is_some())?;
             mr.op.batch = Some(batch);
-            if let Some(attach) = attach {
-                attach(&mut mr.op);
+            if let Some(done) = done {
+                done.attach(&mut mr);
             }
-            self.start(mr, guard);
-            return Ok(None);
+            AsyncOps::start(mr, self.clone(), guard, None);
+            return Ok(());
         }
-        // The teardown is destroying the MRs, or has.
-        let Some(attach) = attach else {
-            return Ok(None);
+        // The teardown deregisters the MR anyway, so only a callback needs more.
+        let Some(done) = done else {
+            return Ok(());
         };
         let mut state = self.state.lock();
-        let mut mr = state.take_leased(slot, serial)?;
+        let mut mr = state.take_leased(id, true)?;
         if state.released {
-            state.unclaim(slot, Some(mr));
-            return Ok(Some(state.check_leaked(slot)));
+            state.put_back(mr);
+            let result = state.check_leaked(id.slot);
+            drop(state);
+            done.call(result.map(|()| None));
+        } else {
+            done.attach(&mut mr);
+            // The lock keeps `dereg_mrs` from returning.
+            self.shared.ops.unmap_late(mr, self.clone());
         }
-        attach(&mut mr.op);
-        self.shared.ops.unmap_late(mr, self.clone());
-        Ok(None)
+        Ok(())
     }
 
-    /// A map that finds no FMR waits for those that are not `busy`. One that is to be called back
-    /// stays so, since the map may come from the callback before it.
-    fn begin_release(&self, slot: u32, serial: u64, busy: bool) -> Result<(KBox<FmrMr>, u64)> {
+    /// Takes a leased FMR, and prepares its unmap. Also returns the batch that it has joined.
+    fn prepare_release(&self, id: FmrLeaseId, busy: bool) -> Result<(KBox<FmrMr>, u64)> {
         let mut state = self.state.lock();
-        let mut mr = state.take_leased(slot, serial)?;
-        state.busy -= usize::from(!busy);
-        mr.op.busy = busy;
-        mr.want_unmap();
-        Ok((mr, self.begin_batch(&mut state)))
-    }
-
-    pub(super) fn begin_batch(&self, state: &mut FmrPoolState) -> u64 {
-        self.flushes.add(1, Relaxed);
-        state.batches.join()
+        let mut mr = state.take_leased(id, busy)?;
+        mr.prepare_unmap();
+        Ok((mr, state.batches.begin_flush()))
     }
 
     pub(crate) fn flush(self: &Arc<Self>) -> Result {
         self.node.may_wait()?;
-        let flushed = self.node.enter().map(|_guard| self.flush_and_wait());
-        self.shared.check_leaks().and(flushed)
+        let result = self.node.enter().map(|_active| self.flush_and_wait());
+        self.shared.check_leaks().and(result)
     }
 
-    /// Also waits for the keys that others have begun to kill. Called inside the gate.
+    /// Also waits for invalidations that others have started. Called with an active reference.
     pub(super) fn flush_and_wait(self: &Arc<Self>) {
         self.start_flush();
-        let newest = self.with_state(|state| state.batches.newest());
-        self.shared.queue.run_lent();
+        let end = self.state.lock().batches.end();
+        self.shared.reg_qp.run_lent();
         let mut state = self.state.lock();
-        while !state.batches.has_ended(newest) {
+        while state.batches.oldest < end {
             self.batch_ended.wait(&mut state);
         }
     }
 
-    /// Submits the invalidations of the dirty slots. Called inside the gate.
+    /// Submits the invalidations of all dirty FMRs. Called with an active reference.
     fn start_flush(self: &Arc<Self>) {
-        let begin =
-            |state: &mut FmrPoolState| (state.dirty() != 0).then(|| self.begin_batch(state));
-        let Some(batch) = self.with_state(begin) else {
-            return;
+        // The flush is itself a member, so that the batch cannot end while FMRs are joining it.
+        let batch = match &mut *self.state.lock() {
+            state if state.dirty() == 0 => return,
+            state => state.batches.begin_flush(),
         };
         let next = |state: &mut FmrPoolState| {
             let guard = self.shared.ops.enter().ok()?;
-            let mut mr = state.take_dirty()?;
-            mr.op.batch = Some(state.batches.join_same(batch));
+            let mut mr = state.take_dirty(false)?;
+            mr.op.batch = Some(state.batches.join(batch));
             Some((mr, guard))
         };
         let mut requests = RegBatch::new();
-        // These slots do not come back meanwhile, so this ends however fast others release.
-        while let Some((mr, guard)) = self.with_state(next) {
-            AsyncOps::start_unmap(mr, self.clone(), guard, &mut requests);
+        // No FMR comes back before `submit_all`, so this ends however fast other tasks release.
+        while let Some((mut mr, guard)) = self.with_state(next) {
+            mr.prepare_unmap();
+            AsyncOps::start(mr, self.clone(), guard, Some(&mut requests));
         }
-        self.shared.queue.submit_all(requests);
+        self.shared.reg_qp.submit_all(requests);
         self.leave_batch(batch);
     }
 
-    /// Frees what the shrinker has asked for. The end of a batch brings this back for the rest.
-    fn free_unwanted(&self) {
-        let next = |state: &mut FmrPoolState| {
-            if self.unwanted.load(Relaxed) == 0 {
-                return None;
-            }
-            let mr = state.take_surplus(self.sizing.min as usize);
-            if mr.is_some() {
-                self.unwanted.fetch_sub(1, Relaxed);
-            } else if state.batches.is_idle() || state.allocated() <= self.sizing.min as usize {
-                self.unwanted.store(0, Relaxed);
-            }
-            mr
+    /// The function of `flush_work`. It waits neither for completions nor for a lent queue's `run`,
+    /// so `leave_batch` schedules it again if the shrinker wants FMRs that are not clean yet.
+    pub(super) fn run_flush_work(self: &Arc<Self>) {
+        let Ok(_active) = self.node.enter() else {
+            return;
         };
-        while let Some(mr) = self.with_state(next) {
+        self.state.lock().scheduled = FlushSchedule::None;
+        self.start_flush();
+        while let Some(mr) = self.with_state(|state| state.take_to_free(self.attr.min as usize)) {
             drop(mr);
         }
     }
 
-    pub(super) fn destroy_mrs(&self) {
+    /// Deregisters the MR of every FMR that is in its slot, for the teardown.
+    pub(super) fn dereg_mrs(&self) {
         let _releasing = self.releasing.lock();
-        for index in 0..self.sizing.size {
+        for index in 0..self.attr.size {
             let Some(mut reg) = self.with_state(|state| state.take_reg(index)) else {
                 continue;
             };
-            // SAFETY: An MR that is in its slot has no request queued.
+            // SAFETY: No work request names the MR: an FMR is out of its slot while one does.
             if unsafe { reg.dereg(&self.shared.leaked) }.is_err() {
                 self.state.lock().set_leaked(index);
             }
         }
         self.state.lock().released = true;
-    }
-
-    /// It only submits requests, so it waits neither for the device nor for a lent queue's `run`.
-    pub(super) fn flush_in_background(pool: &Arc<Self>) {
-        let Ok(_guard) = pool.node.enter() else {
-            return;
-        };
-        pool.state.lock().due = Due::Never;
-        pool.start_flush();
-        pool.free_unwanted();
     }
 }
