@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* FMRs and FMR pools: keys that work as soon as the call returns. */
+/* FMRs and FMR pools: MRs whose keys are valid as soon as the map call returns. */
 
 #ifndef _RDMA_IBAL_FMR_H
 #define _RDMA_IBAL_FMR_H
@@ -9,47 +9,52 @@
 /**
  * DOC: Pages and keys
  *
- * The caller DMA-maps the pages, and keeps them mapped and allocated until their
- * key is dead. It also sees its own work requests with that key completed first.
- * Tearing down an FMR or a pool kills its keys.
+ * A key is revoked once it has been invalidated or its MR has been deregistered.
+ * Tearing down an FMR or a pool revokes all its keys.
+ *
+ * The caller DMA-maps the pages, and must keep them mapped and allocated until
+ * their key is revoked. Its own work requests that use the key must complete
+ * before that.
  *
  * -ENOTRECOVERABLE means that the device failed both to invalidate a key and to
- * destroy its MR. The key may live on: never unmap or reuse its pages.
+ * deregister its MR. The key may still be valid: never unmap or reuse its pages.
  *
- * A call that sleeps gives -EDEADLK in an interrupt, and in a completion handler
- * of a supplied queue. A release then goes on in the background, and any other
- * call has changed nothing.
+ * A function that sleeps returns -EDEADLK in an interrupt, and in a completion
+ * handler of a supplied queue. A release then continues in the background. Any
+ * other function has changed nothing.
  */
 
 /**
  * DOC: Callbacks
  *
- * The calls that end in _async work in any context but NMI. If one returns 0,
- * its done() is called exactly once, with 0 or an errno, and by the end of the
- * object's teardown at the latest. Otherwise it is not called, and nothing has
- * changed.
+ * The _async functions work in any context but NMI. If one returns 0, it calls
+ * done() exactly once, with 0 or a negative errno, at the latest during the
+ * object's teardown. Otherwise it does not call done(), and has changed nothing.
  *
- * done() runs in a callback thread of the client's, or in the task that tears the
- * object down. It may sleep, may use the FMR or the pool again, and may overlap
- * other calls of done(). But a call on a pool that has nothing to wait for calls
- * done() before it returns, in its own context.
+ * done() runs in one of the client's callback threads, or in the task that tears
+ * the object down. It may sleep and use the FMR or the pool again, and several
+ * calls of done() may run at once. There is one exception: if a pool function has
+ * nothing to wait for, it calls done() before it returns, in the caller's context.
  */
 
 struct ibal_fmr;
 struct ibal_fmr_pool;
 
 /**
- * struct ibal_supplied_queue - a queue of the ULP's to register through
- * @queue: a connected, lent queue of the same domain, as iWARP requires; by
- *	default ibal uses one of its own. It is not held. Once it has ended,
- *	registering fails, and keys can still be killed.
- * @run: needed with @queue. It sets wr_cqe or wr_id and the signalling of the
- *	requests from @first to @last, posts them, and sleeps until none of them
- *	can still run. It returns 0 if all succeeded. ibal has entered @queue for
- *	it. It runs in the task that waits for the requests, or in a callback
- *	thread, one call at a time for each object. It must not call ibal.
+ * struct ibal_supplied_queue - a ULP's queue for ibal to post registrations on
+ * @queue: a connected queue from ibal_queue_lend() in the same domain. iWARP
+ *	requires one; by default ibal uses its own loopback QP. ibal does not keep
+ *	@queue alive. After its teardown, registration fails, but keys can still
+ *	be revoked.
+ * @run: required with @queue. It sets wr_cqe or wr_id and the signalling of the
+ *	work requests from @first to @last, posts them, and sleeps until none of
+ *	them can still run. It returns 0 if all succeeded. ibal holds @queue as
+ *	ibal_queue_enter() does during the call. @run is called in the task that
+ *	waits for the requests, or in a callback thread, and one call at a time
+ *	for each object. It must not call ibal.
  * @context: passed to @run
- * @max_chain: the most requests for one call of @run; by default 1
+ * @max_chain: the maximum number of work requests in one call of @run; by
+ *	default 1
  */
 struct ibal_supplied_queue {
 	struct ibal_queue *queue;
@@ -60,14 +65,14 @@ struct ibal_supplied_queue {
 
 /**
  * struct ibal_fmr_attr - the attributes of an FMR
- * @max_pages: the most pages in one mapping, within the device's limit and
- *	2 GiB; by default 64, or that limit if it is less
- * @page_size: the size of those pages; by default PAGE_SIZE
+ * @max_pages: the maximum number of pages in one mapping, within the device's
+ *	limit and 2 GiB; by default 64, or that limit if it is lower
+ * @page_size: the size of each page; by default PAGE_SIZE
  * @access: any of IB_ACCESS_LOCAL_WRITE, IB_ACCESS_REMOTE_READ and
- *	IB_ACCESS_REMOTE_WRITE. The last needs the first.
- * @max_maps: how many mappings an MR serves before it is replaced; at most 255,
+ *	IB_ACCESS_REMOTE_WRITE. Remote write requires local write.
+ * @max_maps: how many times an MR is mapped before it is replaced; at most 255,
  *	which is the default
- * @via: where registrations and invalidations are posted
+ * @via: the queue to post registrations and invalidations on
  */
 struct ibal_fmr_attr {
 	u32 max_pages;
@@ -78,9 +83,9 @@ struct ibal_fmr_attr {
 };
 
 /**
- * struct ibal_fmr_mapping - what an FMR has registered
+ * struct ibal_fmr_mapping - the address range and the keys of an FMR's mapping
  * @iova: the I/O address of the first byte
- * @length: the number of bytes
+ * @length: the length in bytes
  * @lkey: the local key
  * @rkey: the remote key
  */
@@ -89,50 +94,51 @@ struct ibal_fmr_mapping {
 	u64 length;
 	u32 lkey;
 	u32 rkey;
-	/* private: what ibal_fmr_pool_release() goes by */
+	/* private: identifies the mapping for ibal_fmr_pool_release() */
 	u64 serial;
 	u32 slot;
 };
 
 /**
- * ibal_fmr_create() - make an FMR
+ * ibal_fmr_create() - create an FMR
  * @domain: a handle, borrowed
  * @attr: the attributes, copied; NULL for the defaults
  *
- * While it is mapped, ibal_try_destroy() gives -EBUSY.
+ * While the FMR is mapped, ibal_try_destroy() returns -EBUSY.
  *
  * Context: Sleeps.
- * Return: A handle, or the ERR_PTR() of -EINVAL, -ENOMEM, -ENODEV, or
- * -EOPNOTSUPP without fast registration or on iWARP without a queue.
+ * Return: A handle, or an ERR_PTR(): -EINVAL, -ENOMEM, -ENODEV, or -EOPNOTSUPP if
+ * the device has no fast registration, or is iWARP and no queue is supplied.
  */
 struct ibal_fmr *ibal_fmr_create(struct ibal_domain *domain, const struct ibal_fmr_attr *attr);
 
 /**
- * ibal_fmr_map() - map pages, in place of any earlier mapping
+ * ibal_fmr_map() - map pages, replacing any earlier mapping
  * @fmr: a handle, borrowed
- * @pages: their DMA addresses, copied
- * @count: how many
- * @iova: the I/O address for the first byte
- * @mapping: receives the address and the keys, which work at once
+ * @pages: the DMA address of each page; the list is copied
+ * @count: the number of pages
+ * @iova: the I/O address to map the first byte at
+ * @mapping: receives the address and the keys, which are valid on return
  *
- * The earlier key dies first. Bad input leaves it working. After any other
- * failure it may be dead or not, so call ibal_fmr_unmap() to be sure; the FMR
- * stays usable.
+ * If the FMR is mapped already, its old key is revoked first. Invalid arguments
+ * leave the old key valid. After any other failure it may or may not be revoked,
+ * so call ibal_fmr_unmap() to be sure. The FMR stays usable.
  *
  * Context: Sleeps.
- * Return: 0; -EINVAL for no pages, or an address that is no multiple of the page
- * size or that wraps; -E2BIG for too many; -EBUSY during another call on @fmr;
- * -ENODEV, -ENOMEM, -ENOTRECOVERABLE, or another errno if the device fails.
+ * Return: 0; -EINVAL if there are no pages, an address is not a multiple of the
+ * page size, or the range wraps; -E2BIG if there are too many pages; -EBUSY during
+ * another call on @fmr; -ENODEV; -ENOMEM; -ENOTRECOVERABLE; or another errno if
+ * the device fails.
  */
 int ibal_fmr_map(struct ibal_fmr *fmr, const u64 *pages, u32 count, u64 iova,
 		 struct ibal_fmr_mapping *mapping);
 
 /**
- * ibal_fmr_map_async() - ibal_fmr_map(), without waiting
+ * ibal_fmr_map_async() - start ibal_fmr_map() without waiting
  * @fmr: a handle, borrowed
- * @pages: their DMA addresses, copied
- * @count: how many
- * @iova: the I/O address for the first byte
+ * @pages: the DMA address of each page; the list is copied
+ * @count: the number of pages
+ * @iova: the I/O address to map the first byte at
  * @mapping: filled in before @done is called with 0
  * @done: gets the result of ibal_fmr_map()
  * @context: passed to @done
@@ -145,60 +151,61 @@ int ibal_fmr_map_async(struct ibal_fmr *fmr, const u64 *pages, u32 count, u64 io
 		       void *context);
 
 /**
- * ibal_fmr_unmap() - kill an FMR's key
+ * ibal_fmr_unmap() - revoke an FMR's key
  * @fmr: a handle, borrowed
  *
  * Context: Sleeps.
- * Return: 0 once the key is dead; -EINVAL if nothing is mapped; -EBUSY during
- * another call on @fmr; -ENOTRECOVERABLE; or -ENODEV, and then the key is dead
- * once ibal_destroy() has returned, unless a call after that gives
- * -ENOTRECOVERABLE.
+ * Return: 0 once the key is revoked; -EINVAL if @fmr is not mapped; -EBUSY during
+ * another call on @fmr; -ENOTRECOVERABLE; or -ENODEV. After -ENODEV, the key is
+ * revoked by the time ibal_destroy() returns, unless calling this function after
+ * that returns -ENOTRECOVERABLE.
  */
 int ibal_fmr_unmap(struct ibal_fmr *fmr);
 
 /**
- * ibal_fmr_unmap_async() - ibal_fmr_unmap(), without waiting
+ * ibal_fmr_unmap_async() - start ibal_fmr_unmap() without waiting
  * @fmr: a handle, borrowed
- * @done: gets 0 once the key is dead, or -ENOTRECOVERABLE
+ * @done: gets 0 once the key is revoked, or -ENOTRECOVERABLE
  * @context: passed to @done
  *
  * Context: Any context.
- * Return: 0, or an errno as for ibal_fmr_unmap(). It needs no memory.
+ * Return: 0, or an errno as for ibal_fmr_unmap(). It needs no free memory.
  */
 int ibal_fmr_unmap_async(struct ibal_fmr *fmr, void (*done)(void *context, int err), void *context);
 
 /**
- * ibal_fmr_unmap_all() - kill the keys of several FMRs with one doorbell
- * @fmrs: handles of one domain, borrowed
- * @count: how many
+ * ibal_fmr_unmap_all() - revoke the keys of several FMRs with one doorbell
+ * @fmrs: handles of FMRs in one domain, borrowed
+ * @count: the number of handles
  *
  * Context: Sleeps.
- * Return: As for ibal_fmr_unmap(), -ENOMEM, -EINVAL for two domains, or -EBUSY
- * for one that is named twice. Only 0 and -ENOTRECOVERABLE unmap any.
+ * Return: As for ibal_fmr_unmap(); -ENOMEM; -EINVAL if the FMRs are in different
+ * domains; or -EBUSY if one is listed twice. After any error other than
+ * -ENOTRECOVERABLE, no FMR has been unmapped.
  */
 int ibal_fmr_unmap_all(struct ibal_fmr *const *fmrs, u32 count);
 
 /**
  * struct ibal_fmr_pool_attr - the attributes of an FMR pool
- * @fmr: those of each FMR
- * @size: the most FMRs, up to 65,536; by default 256
- * @min: how many are made at once, and kept under memory pressure; by default
- *	16, or @size if that is less
- * @dirty_watermark: how many released keys start a flush of a lazy pool; by
- *	default a quarter of @size, which it may pass
- * @max_age_ms: how long after a release a flush of a lazy pool starts at the
- *	latest; 1,000 by default, an hour at most
- * @cache: mapping the same pages at the same address again shares a key that
- *	still works. If a peer invalidates such a key, hits go on giving it out
- *	until it is flushed.
- * @flushed: called in a callback thread after a batch of keys has died. One call
- *	may stand for several batches, and does not tell which keys they had. It
- *	may sleep, and use the pool.
+ * @fmr: the attributes of each FMR
+ * @size: the maximum number of FMRs, up to 65,536; by default 256
+ * @min: the number of FMRs that are allocated at the start, and kept under memory
+ *	pressure; by default 16, or @size if that is lower
+ * @dirty_watermark: the number of released keys that starts a flush of a lazy
+ *	pool; by default a quarter of @size. It may exceed @size.
+ * @max_age_ms: the longest time from a release to the start of a flush of a lazy
+ *	pool; by default 1,000, and at most one hour
+ * @cache: if set, mapping the same pages at the same address again reuses their
+ *	key while it is not revoked. If a peer invalidates such a key, the cache
+ *	keeps returning it until it is flushed.
+ * @flushed: called in a callback thread after a batch of keys has been revoked.
+ *	One call may cover several batches, and does not say which keys were in
+ *	them. It may sleep and use the pool.
  * @context: passed to @flushed
  *
- * A release kills a remote key at once. Setting any of @dirty_watermark,
- * @max_age_ms and @cache makes the pool lazy instead: released keys stay open to
- * the peer, and die in batches. A pool without remote rights is always lazy.
+ * By default, a release revokes a remote key at once. Setting @dirty_watermark,
+ * @max_age_ms or @cache makes the pool lazy: the peer can use a released key until
+ * a flush revokes it. A pool without remote access is always lazy.
  */
 struct ibal_fmr_pool_attr {
 	struct ibal_fmr_attr fmr;
@@ -212,12 +219,12 @@ struct ibal_fmr_pool_attr {
 };
 
 /**
- * ibal_fmr_pool_create() - make a pool of FMRs
+ * ibal_fmr_pool_create() - create a pool of FMRs
  * @domain: a handle, borrowed
  * @attr: the attributes, copied; NULL for the defaults
  *
- * Mappings do not hold the pool: putting its last handle tears it down. While
- * one is not released, ibal_try_destroy() gives -EBUSY.
+ * Mappings do not keep the pool alive: putting its last handle tears it down.
+ * While a mapping is not released, ibal_try_destroy() returns -EBUSY.
  *
  * Context: Sleeps.
  * Return: As for ibal_fmr_create().
@@ -226,14 +233,14 @@ struct ibal_fmr_pool *ibal_fmr_pool_create(struct ibal_domain *domain,
 					   const struct ibal_fmr_pool_attr *attr);
 
 /**
- * ibal_fmr_pool_map() - map pages, or share the mapping that they have
+ * ibal_fmr_pool_map() - map pages, or share their cached mapping
  * @pool: a handle, borrowed
- * @pages: their DMA addresses, copied
- * @count: how many
- * @iova: the I/O address for the first byte
- * @mapping: receives the address and the keys, which work at once
+ * @pages: the DMA address of each page; the list is copied
+ * @count: the number of pages
+ * @iova: the I/O address to map the first byte at
+ * @mapping: receives the address and the keys, which are valid on return
  *
- * A pool that has run out flushes its released keys, and goes on.
+ * If the pool has run out of FMRs, this flushes the released ones and reuses one.
  *
  * Context: Sleeps.
  * Return: As for ibal_fmr_map(), or -EAGAIN while every FMR is in use.
@@ -242,49 +249,51 @@ int ibal_fmr_pool_map(struct ibal_fmr_pool *pool, const u64 *pages, u32 count, u
 		      struct ibal_fmr_mapping *mapping);
 
 /**
- * ibal_fmr_pool_map_async() - ibal_fmr_pool_map(), without waiting
+ * ibal_fmr_pool_map_async() - start ibal_fmr_pool_map() without waiting
  * @pool: a handle, borrowed
- * @pages: their DMA addresses, copied
- * @count: how many
- * @iova: the I/O address for the first byte
+ * @pages: the DMA address of each page; the list is copied
+ * @count: the number of pages
+ * @iova: the I/O address to map the first byte at
  * @mapping: filled in before @done is called with 0
- * @done: gets the result of ibal_fmr_pool_map(); within this call on a cache hit
+ * @done: gets the result of ibal_fmr_pool_map(). On a cache hit, it is called
+ *	before this function returns.
  * @context: passed to @done
  *
  * Context: Any context.
  * Return: 0; -EINVAL, -E2BIG or -ENODEV, as for ibal_fmr_map(); -ENOMEM if the
  * pool has to grow and cannot; or -EAGAIN while every FMR is in use or is being
- * invalidated. The pool's flushed() tells of the end of an invalidation.
+ * invalidated. The pool calls flushed() when an invalidation has completed.
  */
 int ibal_fmr_pool_map_async(struct ibal_fmr_pool *pool, const u64 *pages, u32 count, u64 iova,
 			    struct ibal_fmr_mapping *mapping, void (*done)(void *context, int err),
 			    void *context);
 
 /**
- * ibal_fmr_pool_release() - end one use of a mapping
+ * ibal_fmr_pool_release() - release one use of a mapping
  * @pool: a handle, borrowed
  * @mapping: as ibal_fmr_pool_map() filled it in
  *
- * It kills the key, and the pages are the caller's again. In a lazy pool the key
- * still works afterwards, and the pages are the caller's again only after
- * ibal_fmr_pool_flush() or the pool's teardown.
+ * This revokes the key, so the caller may then unmap the pages. In a lazy pool the
+ * key stays valid, and the caller must keep the pages until ibal_fmr_pool_flush()
+ * or the pool's teardown has revoked it.
  *
- * This also works during and after that teardown, and needs no memory.
+ * This also works during and after the pool's teardown, and needs no free memory.
  *
  * Context: Sleeps. Any context if the pool is lazy.
- * Return: 0; -ENOTRECOVERABLE; or -EINVAL if @mapping is released already or is
- * not of @pool.
+ * Return: 0; -ENOTRECOVERABLE; or -EINVAL if @mapping is released already or does
+ * not belong to @pool.
  */
 int ibal_fmr_pool_release(struct ibal_fmr_pool *pool, struct ibal_fmr_mapping *mapping);
 
 /**
- * ibal_fmr_pool_release_async() - ibal_fmr_pool_release(), without waiting
+ * ibal_fmr_pool_release_async() - start ibal_fmr_pool_release() without waiting
  * @pool: a handle, borrowed
  * @mapping: as ibal_fmr_pool_map() filled it in; not used after this call
- * @done: gets 0 or -ENOTRECOVERABLE; within this call if the pool is lazy or gone
+ * @done: gets 0 or -ENOTRECOVERABLE. If the pool is lazy or has been torn down,
+ *	it is called before this function returns.
  * @context: passed to @done
  *
- * The FMR is in use until just before @done.
+ * The FMR counts as in use until just before @done is called.
  *
  * Context: Any context.
  * Return: 0 or -EINVAL.
@@ -293,13 +302,14 @@ int ibal_fmr_pool_release_async(struct ibal_fmr_pool *pool, struct ibal_fmr_mapp
 				void (*done)(void *context, int err), void *context);
 
 /**
- * ibal_fmr_pool_flush() - kill every key whose uses are all released
+ * ibal_fmr_pool_flush() - revoke every key that has no user left
  * @pool: a handle, borrowed
  *
  * Context: Sleeps.
- * Return: 0 once they are dead; -EINVAL; -ENOTRECOVERABLE if any key of the pool
- * could never be killed; or -ENODEV, and then they are dead once ibal_destroy()
- * has returned, unless a call after that gives -ENOTRECOVERABLE.
+ * Return: 0 once the keys are revoked; -EINVAL; -ENOTRECOVERABLE if the pool has
+ * ever failed to revoke a key; or -ENODEV. After -ENODEV, the keys are revoked by
+ * the time ibal_destroy() returns, unless calling this function after that returns
+ * -ENOTRECOVERABLE.
  */
 int ibal_fmr_pool_flush(struct ibal_fmr_pool *pool);
 
