@@ -39,7 +39,7 @@ use set::{Mapped, MrSet};
 
 /// A pool of MRs that any queue of its domain can register with a work request.
 ///
-/// An I/O gets an [`MrChain`](crate::MrSet), maps its memory into that, and gives the
+/// An I/O gets an [`MrSet`], maps its memory into that, and gives the
 /// [`Mapped`] result to a [`Queue`]. The MRs return to the pool by
 /// themselves, and the memory comes back once no device can reach it.
 ///

@@ -169,28 +169,33 @@ impl MrEntry {
         if !self.state.seize().is(DEAD) {
             // SAFETY: The MR is seized and not dead.
             trace::mr(shared.id, unsafe { self.raw.rkey() }, c"destroyed");
-            // The holder may unmap the memory meanwhile, if it sees the key's invalidation complete.
-            let leak_if_reachable = || {
-                self.with_seized_mapping(shared, |mapping| {
-                    let reachable = !self.state.read().is(UNREACHABLE);
-                    if reachable {
-                        mapping.leak();
-                        self.state.mark(LEAKED);
-                    }
-                    reachable
-                })
-            };
             // SAFETY: The MR is seized and not dead, and no work request names it.
-            let leaked = unsafe { dereg_or_leak(&self.raw, leak_if_reachable) }.is_err();
-            let reachable = self.with_seized_mapping(shared, |mapping| {
-                mapping.clear();
-                self.state.mark(DEAD);
-                !self.state.read().is(UNREACHABLE)
-            });
-            shared.revoked.add(u64::from(reachable), Relaxed);
-            shared.leaked.add(u64::from(leaked), Relaxed);
+            let _ = unsafe { dereg_or_leak(&self.raw, || self.mark_dead(shared, true)) };
+            if !self.state.read().is(DEAD) {
+                self.mark_dead(shared, false);
+            }
         }
         self.check_not_leaked()
+    }
+
+    /// Unmaps the memory, or leaks it if the device `refused` to deregister the MR while a key may
+    /// lead there. Returns whether it leaked.
+    fn mark_dead(&self, shared: &PoolShared, refused: bool) -> bool {
+        // One critical section, so that a holder that gets `EIO` also finds the MR dead.
+        let reachable = self.with_seized_mapping(shared, |mapping| {
+            let reachable = !self.state.read().is(UNREACHABLE);
+            if reachable && refused {
+                mapping.leak();
+                self.state.mark(DEAD | LEAKED);
+            } else {
+                mapping.clear();
+                self.state.mark(DEAD);
+            }
+            reachable
+        });
+        shared.revoked.add(u64::from(reachable), Relaxed);
+        shared.leaked.add(u64::from(reachable && refused), Relaxed);
+        reachable && refused
     }
 
     pub(crate) fn check_not_leaked(&self) -> Result {
