@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Fast-registration pools, and getting and putting their MRs.
+//! `<rdma/ibal_fast_reg.h>`: fast-registration pools, and getting and putting their MRs.
+//!
+//! A `struct ibal_mr *` points to the type tag of an MR's pool entry. A set is an [`MrChain`], and
+//! C holds it by its first MR. The tag is `MR_TAG` only while C owns the set, which catches most
+//! double puts. An MR from `ibal_mr_next()` has `MR_MEMBER_TAG`, so it cannot be used as a set.
 
 use super::{borrow, check_prototypes, errno, export, not_a, tag_of, try_borrow, OrDefault};
 use crate::{
@@ -28,66 +32,71 @@ check_prototypes!(
     ibal_mr_put,
 );
 
-/// Gives C a set, by its first MR. That has its tag only until the set is given up, which catches
-/// most second puts.
+/// Passes the ownership of a set to C, or returns an error pointer.
 #[inline]
 fn export_set(set: Result<MrChain>) -> *mut ibal_mr {
     match set.and_then(|set| set.into_first().ok_or(EINVAL)) {
         Ok(first) => {
-            first.0.item().tag.set(kinds::MR_TAG);
+            first.entry().tag.set(kinds::MR_TAG);
             first.0.into_raw().as_ptr().cast()
         }
         Err(error) => error.to_ptr(),
     }
 }
 
-/// Shows C an MR that is further down a set.
+/// Returns a pointer to an MR that is not the first of its set. The set still owns the MR.
 pub(super) fn export_member(mr: &Mr) -> *mut ibal_mr {
-    mr.0.item().tag.set(kinds::MR_MEMBER_TAG);
+    mr.entry().tag.set(kinds::MR_MEMBER_TAG);
     mr.0.as_raw().cast()
 }
 
-/// Borrows any MR of the caller's set for the length of a call.
+/// Borrows any MR of the caller's set, for the duration of a call.
 ///
 /// # Safety
 ///
-/// As for [`borrow`].
+/// `mr` must be null, an error pointer, or a pointer from ibal that stays valid during the borrow.
 #[inline]
 pub(super) unsafe fn borrow_member(mr: *const ibal_mr) -> Result<ManuallyDrop<Mr>> {
-    // SAFETY: All that ibal gives to C starts with a tag.
+    // SAFETY: Every pointer that ibal gives to C points to a tag.
     let tag = unsafe { tag_of(mr) };
     if !matches!(tag, Some(kinds::MR_TAG | kinds::MR_MEMBER_TAG)) {
         return Err(not_a(c"MR that is out"));
     }
-    // SAFETY: Only MRs have these tags, and the result is not dropped by itself.
-    let held = unsafe { EntryGuard::from_raw(NonNull::new_unchecked(mr.cast_mut().cast())) };
-    Ok(ManuallyDrop::new(Mr(held)))
+    // SAFETY: Only an MR that C holds has one of these tags, and `ManuallyDrop` keeps the guard
+    // from putting it back.
+    let guard = unsafe { EntryGuard::from_raw(NonNull::new_unchecked(mr.cast_mut().cast())) };
+    Ok(ManuallyDrop::new(Mr(guard)))
 }
 
-/// Borrows the caller's set for the length of a call, which must leave its first MR in it.
+/// Borrows the caller's set, for the duration of a call that leaves its first MR in place.
 ///
 /// # Safety
 ///
-/// As for [`borrow`], and nothing else uses the set during the borrow.
+/// `set` must be null, an error pointer, or a pointer from ibal that stays valid during the borrow.
+/// Nothing else may use the set meanwhile.
 #[inline]
 pub(super) unsafe fn borrow_set(set: *const ibal_mr) -> Result<ManuallyDrop<MrChain>> {
-    // SAFETY: All that ibal gives to C starts with a tag.
+    // SAFETY: Every pointer that ibal gives to C points to a tag.
     if unsafe { tag_of(set) } != Some(kinds::MR_TAG) {
         return Err(not_a(c"set of MRs that is out"));
     }
-    // SAFETY: By this function's contract.
+    // SAFETY: `set` is a pointer from ibal, and stays valid during the borrow.
     let first = ManuallyDrop::into_inner(unsafe { borrow_member(set) }?);
     Ok(ManuallyDrop::new(first.into()))
 }
 
+/// Takes the ownership of a set back from C.
+///
 /// # Safety
 ///
-/// As for [`borrow_set`]; on success the caller no longer has the set.
+/// `set` must meet the requirements of [`borrow_set`]. On success, C must not use it again unless
+/// it is exported again.
 #[inline]
 pub(super) unsafe fn take_set(set: *const ibal_mr) -> Result<MrChain> {
-    // SAFETY: By this function's contract.
+    // SAFETY: `set` is null, an error pointer or a valid pointer from ibal, and nothing else uses
+    // it.
     let set = ManuallyDrop::into_inner(unsafe { borrow_set(set) }?);
-    set.iter().for_each(|mr| mr.0.item().tag.set(0));
+    set.iter().for_each(|mr| mr.entry().tag.set(0));
     Ok(set)
 }
 
@@ -110,14 +119,14 @@ fn configure<'a>(
     for pages in attr.size_classes {
         builder = builder.or_default(pages, FastRegBuilder::size_class);
     }
-    if attr.flags & bindings::IBAL_FAST_REG_NUMA_NODE != 0 {
+    let has = |flag| attr.flags & flag != 0;
+    if has(bindings::IBAL_FAST_REG_NUMA_NODE) {
         builder = builder.numa_node(match attr.numa_node {
             bindings::NUMA_NO_NODE => NumaNode::NO_NODE,
             node => NumaNode::new(node)?,
         });
     }
-    let has = |flag| attr.flags & flag != 0;
-    // SAFETY: The pool goes to C, whose header states the risk.
+    // SAFETY: The pool is given only to C, and the header states the risk.
     let builder = unsafe { builder.lazy_remote(has(bindings::IBAL_FAST_REG_UNSAFE_LAZY_REMOTE)) };
     Ok(builder
         .integrity(has(bindings::IBAL_FAST_REG_INTEGRITY))
@@ -146,17 +155,17 @@ unsafe extern "C" fn ibal_fast_reg_pool_query(
     errno(|| {
         // SAFETY: The caller passes a handle.
         let pool = unsafe { borrow::<FastRegInner, _>(pool) }?;
-        let (shared, stats) = (pool.shared(), pool.stats());
-        let found = ibal_fast_reg_info {
-            max_pages: pool.max_pages(),
-            page_size: shared.page_size,
+        let (shape, stats) = (pool.shape(), pool.stats());
+        let value = ibal_fast_reg_info {
+            max_pages: shape.pages,
+            page_size: shape.page_size,
             slots_per_mr: FastRegPool::SLOTS_PER_MR,
-            sg_gaps: shared.gaps,
+            sg_gaps: shape.gaps,
             allocated: stats.allocated as u32,
             out: stats.out as u32,
         };
-        // SAFETY: The caller passes null or a place for the answer.
-        unsafe { NonNull::new(info).ok_or(EINVAL)?.write(found) };
+        // SAFETY: The caller passes null or a pointer that is valid for writes.
+        unsafe { NonNull::new(info).ok_or(EINVAL)?.write(value) };
         Ok(())
     })
 }
@@ -173,22 +182,22 @@ unsafe extern "C" fn ibal_fast_reg_reserve(
 #[no_mangle]
 unsafe extern "C" fn ibal_mr_get(pool: *mut ibal_fast_reg_pool, pages: u32) -> *mut ibal_mr {
     // SAFETY: The caller passes a handle.
-    match unsafe { try_borrow::<FastRegInner, _>(pool) }.and_then(|pool| pool.get_cached(pages)) {
+    match unsafe { try_borrow::<FastRegInner, _>(pool) }.and_then(|pool| pool.get_fast(pages)) {
         Some(mr) => export_set(Ok(mr.into())),
-        // SAFETY: As above.
-        None => unsafe { get_any(pool, pages) },
+        // SAFETY: The caller passes a handle.
+        None => unsafe { get_slow(pool, pages) },
     }
 }
 
-/// Out of line, so that the usual get needs no stack frame.
+/// Out of line, so that the fast path of `ibal_mr_get()` needs no stack frame.
 ///
 /// # Safety
 ///
-/// As for [`borrow`].
+/// `pool` must meet the requirement of [`borrow`].
 #[cold]
 #[inline(never)]
-unsafe fn get_any(pool: *mut ibal_fast_reg_pool, pages: u32) -> *mut ibal_mr {
-    // SAFETY: By this function's contract.
+unsafe fn get_slow(pool: *mut ibal_fast_reg_pool, pages: u32) -> *mut ibal_mr {
+    // SAFETY: `pool` is null, an error pointer, or a handle that stays valid during the call.
     let pool = unsafe { borrow::<FastRegInner, _>(pool) };
     export_set(pool.and_then(|pool| pool.get(pages)).map(MrChain::from))
 }
@@ -218,12 +227,9 @@ unsafe extern "C" fn ibal_mr_get_wait(
         // SAFETY: The caller passes null or a handle.
         let borrow_queue = || unsafe { borrow::<QueueInner, _>(queue) };
         let queue = (!queue.is_null()).then(borrow_queue).transpose()?;
+        let queue = queue.as_ref().map(|queue| &***queue);
         let timeout = (timeout_ms != 0).then_some(timeout_ms);
-        pool.get_wait(
-            Demand { count, pages },
-            queue.as_ref().map(|queue| &***queue),
-            timeout,
-        )
+        pool.get_wait(Demand { count, pages }, queue, timeout)
     };
     export_set(get())
 }
@@ -237,8 +243,11 @@ unsafe extern "C" fn ibal_mr_waiter_create(
     export(|| {
         // SAFETY: The caller passes a handle.
         let pool = unsafe { borrow::<FastRegInner, _>(pool) }?;
-        let (available, context) = (available.ok_or(EINVAL)?, ReadOnce::new(context));
-        // SAFETY: The header lets any thread make this call until the waiter is released.
+        let available = available.ok_or(EINVAL)?;
+        // Unlike a raw pointer, this is `Send` and `Sync`.
+        let context = ReadOnce::new(context);
+        // SAFETY: The caller lets any thread call `available` with `context` until the waiter is
+        // released, and the waiter drops the handler before that.
         let handler = move |mrs| unsafe { available(context.get(), export_set(mrs)) };
         MrWaiterInner::create(&pool, Arc::new(handler, GFP_KERNEL)?)
     })
@@ -252,8 +261,8 @@ unsafe extern "C" fn ibal_mr_get_or_call(
 ) -> *mut ibal_mr {
     // SAFETY: The caller passes a handle.
     let waiter = unsafe { borrow::<MrWaiterInner, _>(waiter) };
-    let now = waiter.and_then(|waiter| waiter.arc().get(Demand { count, pages }));
-    now.transpose().map_or(core::ptr::null_mut(), export_set)
+    let set = waiter.and_then(|waiter| waiter.arc().get(Demand { count, pages }));
+    set.transpose().map_or(core::ptr::null_mut(), export_set)
 }
 
 #[no_mangle]
@@ -263,34 +272,35 @@ unsafe extern "C" fn ibal_mr_put(set: *mut ibal_mr) -> c_int {
         drop(mr);
         return 0;
     }
-    // SAFETY: As above.
-    unsafe { put_any(set) }
+    // SAFETY: The caller passes a set and gives it up, and `take_single_idle` has not taken it.
+    unsafe { put_slow(set) }
 }
 
-/// The usual put: one MR, which needs nothing done to it.
+/// The fast path of `ibal_mr_put()`: takes the set only if it is one idle MR.
 ///
 /// # Safety
 ///
-/// As for [`take_set`].
+/// `set` must meet the requirements of [`take_set`].
 #[inline]
 unsafe fn take_single_idle(set: *mut ibal_mr) -> Option<Mr> {
-    // SAFETY: By this function's contract.
+    // SAFETY: Every pointer that ibal gives to C points to a tag.
     unsafe { tag_of(set) }.filter(|tag| *tag == kinds::MR_TAG)?;
-    // SAFETY: By this function's contract.
+    // SAFETY: `set` is a pointer from ibal, and stays valid during the call.
     let first = unsafe { borrow_member(set) }.ok()?;
-    first.is_alone_and_idle().then(|| {
-        first.0.item().tag.set(0);
-        ManuallyDrop::into_inner(first)
-    })
+    if !first.is_single_and_idle() {
+        return None;
+    }
+    first.entry().tag.set(0);
+    Some(ManuallyDrop::into_inner(first))
 }
 
 /// # Safety
 ///
-/// As for [`take_set`].
+/// `set` must meet the requirements of [`take_set`].
 #[inline(never)]
-unsafe fn put_any(set: *mut ibal_mr) -> c_int {
+unsafe fn put_slow(set: *mut ibal_mr) -> c_int {
     errno(|| {
-        // SAFETY: The caller passes a set, and gives it up unless that is refused.
+        // SAFETY: The caller gives up the set. If the put is refused, it is exported again.
         unsafe { take_set(set) }?.put().unwrap_or_else(|set| {
             export_set(Ok(set));
             Err(log_err!(EBUSY, "an MR is put while its key may be valid"))

@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The life of a set of MRs on a lent queue: map, register, invalidate, revoke.
+//! `<rdma/ibal_mr.h>`: mapping, registering, invalidating and revoking a set of MRs.
+//!
+//! Each call translates its arguments for a step of
+//! [`MrChain`](crate::mr::fast_reg::chain::MrChain). The ULP posts the work requests on its own QP
+//! and reports their completions. ibal checks what it can, and otherwise trusts those reports.
 
 use super::{
     borrow, check_prototypes, errno,
@@ -11,10 +15,7 @@ use crate::{
     mr::{
         access::Permissions,
         cursor::Cursor,
-        fast_reg::{
-            options::{Demand, MapParams},
-            FastRegInner,
-        },
+        fast_reg::{options::MapParams, FastRegInner},
     },
     object::Resource,
     sys::{callback::Callback, log::log_err},
@@ -44,38 +45,38 @@ check_prototypes!(
     ibal_mr_revoke_async,
 );
 
-/// What a mapping is of.
-enum Given<'a> {
+/// The memory that a `struct ibal_mr_map_attr` describes.
+enum MapSource<'a> {
     Kernel(Source<'a>),
     User(UserMemory<'a>),
 }
 
+/// Checks the flags of `attr`, and returns its memory.
+///
 /// # Safety
 ///
-/// What `attr` points to is as the header describes, for as long as `attr` is borrowed.
+/// Each of `sg`, `pages` and `iter` must be null, or be valid and unchanged while `attr` is
+/// borrowed. A list must have `count` entries, which must be DMA-mapped if the flags say so.
 #[inline]
-unsafe fn given(attr: &ibal_mr_map_attr) -> Result<Given<'_>> {
+unsafe fn map_source(attr: &ibal_mr_map_attr) -> Result<MapSource<'_>> {
     const FLAGS: u32 = bindings::IBAL_MR_PREFIX
         | bindings::IBAL_MR_DMA_MAPPED
         | bindings::IBAL_MR_ADDRESS
         | bindings::IBAL_MR_READ_SINK;
-    let (known, mapped) = (
-        attr.flags & !FLAGS == 0,
-        attr.flags & bindings::IBAL_MR_DMA_MAPPED != 0,
-    );
-    let set = (
-        !attr.sg.is_null(),
-        !attr.pages.is_null(),
-        !attr.iter.is_null(),
-    );
-    // SAFETY: By this function's contract.
-    Ok(Given::Kernel(unsafe {
-        match (known, mapped, set) {
+    let flags_known = attr.flags & !FLAGS == 0;
+    let dma_mapped = attr.flags & bindings::IBAL_MR_DMA_MAPPED != 0;
+    let has_sg = !attr.sg.is_null();
+    let has_pages = !attr.pages.is_null();
+    let has_iter = !attr.iter.is_null();
+    // SAFETY: Each arm uses the one pointer that is not null. That is valid while `attr` is
+    // borrowed, and a list has `count` entries of the kind that `dma_mapped` says.
+    Ok(MapSource::Kernel(unsafe {
+        match (flags_known, dma_mapped, (has_sg, has_pages, has_iter)) {
             (true, true, (true, false, false)) => Source::mapped_scatterlist(attr.sg, attr.count),
             (true, false, (true, false, false)) => Source::scatterlist(attr.sg, attr.count),
             (true, false, (false, true, false)) => Source::page_list(attr.pages, attr.count),
             (true, false, (false, false, true)) => match UserMemory::of(&*attr.iter) {
-                Some(memory) => return Ok(Given::User(memory)),
+                Some(memory) => return Ok(MapSource::User(memory)),
                 None => Source::iov_iter(&*attr.iter)?,
             },
             _ => {
@@ -88,13 +89,13 @@ unsafe fn given(attr: &ibal_mr_map_attr) -> Result<Given<'_>> {
     }))
 }
 
-/// The offset, and the length unless it is all the rest.
+/// The offset, and the length unless the mapping goes to the end of the memory.
 #[inline]
-fn range(attr: &ibal_mr_map_attr) -> (usize, Option<usize>) {
+fn map_range(attr: &ibal_mr_map_attr) -> (usize, Option<usize>) {
     (attr.offset, Some(attr.length).filter(|len| *len != 0))
 }
 
-/// Gives C a count, or a negative errno.
+/// Returns the result of `call` as a count or a negative errno.
 #[inline]
 fn count_or_errno(call: impl FnOnce() -> Result<u32>) -> c_int {
     call().map_or_else(Error::to_errno, |count| count as c_int)
@@ -110,15 +111,13 @@ unsafe extern "C" fn ibal_mr_demand(
         // SAFETY: The caller passes a handle, and null or valid attributes.
         let (pool, attr) = unsafe { (borrow::<FastRegInner, _>(pool)?, attr.as_ref()) };
         let attr = attr.ok_or(EINVAL)?;
-        let (offset, len) = range(attr);
-        // SAFETY: The caller passes valid memory.
-        let demand = match unsafe { given(attr) }? {
-            Given::Kernel(source) => {
-                Demand::of(Cursor::new(source, offset, len)?, pool.largest_shape())
-            }
-            Given::User(memory) => pool.demand_user(memory, offset, len),
+        let (offset, len) = map_range(attr);
+        // SAFETY: The caller passes a valid list or iterator, and keeps it during the call.
+        let demand = match unsafe { map_source(attr) }? {
+            MapSource::Kernel(source) => pool.demand(source, offset, len),
+            MapSource::User(memory) => pool.demand_user(memory, offset, len),
         }?;
-        // SAFETY: The caller passes null or a place for the answer.
+        // SAFETY: The caller passes null or a pointer that is valid for writes.
         unsafe { NonNull::new(pages).ok_or(EINVAL)?.write(demand.pages) };
         Ok(demand.count.min(c_int::MAX as u32))
     })
@@ -130,23 +129,22 @@ unsafe extern "C" fn ibal_mr_map(set: *mut ibal_mr, attr: *const ibal_mr_map_att
         // SAFETY: The caller passes a set, and null or valid attributes.
         let (mut set, attr) = unsafe { (borrow_set(set)?, attr.as_ref().ok_or(EINVAL)?) };
         let has = |flag| attr.flags & flag != 0;
-        let sink_needs_key = has(bindings::IBAL_MR_READ_SINK) && set.is_on_iwarp();
+        let iwarp_sink = has(bindings::IBAL_MR_READ_SINK) && set.is_on_iwarp();
+        let sink_access = if iwarp_sink { REMOTE_WRITE } else { 0 };
         let params = MapParams {
-            permissions: Permissions::checked(
-                attr.access | (u32::from(sink_needs_key) * REMOTE_WRITE),
-            )?,
+            permissions: Permissions::checked(attr.access | sink_access)?,
             prefix: has(bindings::IBAL_MR_PREFIX),
             address: has(bindings::IBAL_MR_ADDRESS).then_some(attr.address),
         };
-        let (offset, len) = range(attr);
-        // SAFETY: The caller passes valid memory.
-        match unsafe { given(attr) }? {
-            // SAFETY: The header has the caller keep the memory, and keep off it, until the MRs
-            // are idle.
-            Given::Kernel(source) => unsafe {
-                set.cover(Cursor::new(source, offset, len)?, params)
+        let (offset, len) = map_range(attr);
+        // SAFETY: The caller passes a valid list or iterator, and keeps it during the call.
+        match unsafe { map_source(attr) }? {
+            // SAFETY: The caller keeps the memory allocated, and does not access it, until the set
+            // is idle, put or revoked.
+            MapSource::Kernel(source) => unsafe {
+                set.map(Cursor::new(source, offset, len)?, params)
             },
-            Given::User(memory) => set.cover_user(memory, offset, len, params),
+            MapSource::User(memory) => set.map_user(memory, offset, len, params),
         }
     };
     map().map_or_else(|error: Error| error.to_errno() as isize, |len| len as isize)
@@ -160,17 +158,18 @@ unsafe extern "C" fn ibal_mr_map_integrity(
     errno(|| {
         // SAFETY: The caller passes a set, and null or valid attributes.
         let (mut set, attr) = unsafe { (borrow_set(mr)?, attr.as_ref().ok_or(EINVAL)?) };
-        // SAFETY: As above.
-        let checks = unsafe { attr.sig_attrs.as_ref() }.ok_or(EINVAL)?;
+        // SAFETY: The caller passes null or valid signature attributes.
+        let sig_attrs = unsafe { attr.sig_attrs.as_ref() }.ok_or(EINVAL)?;
         let data = (attr.data, attr.data_count.try_into()?);
         let protection = (attr.protection, attr.protection_count.try_into()?);
         if data.0.is_null() || data.1 == 0 || (protection.0.is_null() && protection.1 != 0) {
             return Err(EINVAL);
         }
         let permissions = Permissions::checked(attr.access)?;
-        let mr = set.only_mut()?;
-        // SAFETY: The header has the caller keep the lists mapped until the MR is idle.
-        unsafe { mr.map_integrity(&Protected::new(data, protection, *checks), permissions) }
+        let mr = set.single_mut()?;
+        // SAFETY: The lists have that many DMA-mapped entries. The caller keeps them mapped, and
+        // does not access the memory, until the MR is idle.
+        unsafe { mr.map_integrity_sg(&Protected::new(data, protection, *sig_attrs), permissions) }
     })
 }
 
@@ -182,9 +181,11 @@ unsafe extern "C" fn ibal_mr_integrity_status(
     errno(|| {
         let status = NonNull::new(status).ok_or(EINVAL)?;
         // SAFETY: The caller passes a set.
-        let found = unsafe { borrow_set(mr) }?.only_mut()?.integrity_status()?;
-        // SAFETY: The caller passes a place for the answer.
-        unsafe { status.write(found) };
+        let value = unsafe { borrow_set(mr) }?
+            .single_mut()?
+            .integrity_status()?;
+        // SAFETY: The caller passes a pointer that is valid for writes.
+        unsafe { status.write(value) };
         Ok(())
     })
 }
@@ -197,15 +198,17 @@ unsafe extern "C" fn ibal_mr_describe(
     errno(|| {
         // SAFETY: The caller passes an MR of a set.
         let mr = unsafe { borrow_member(mr) }?;
-        let now = mr.mapping().ok_or(EINVAL)?;
-        let found = bindings::ibal_mr_desc {
-            address: now.address,
-            length: now.len,
-            lkey: now.keys.lkey,
-            rkey: now.keys.rkey,
+        if mr.is_idle() {
+            return Err(EINVAL);
+        }
+        let value = bindings::ibal_mr_desc {
+            address: mr.sge().address,
+            length: mr.sge().len,
+            lkey: mr.sge().lkey,
+            rkey: mr.rkey(),
         };
-        // SAFETY: The caller passes null or a place for the answer.
-        unsafe { NonNull::new(desc).ok_or(EINVAL)?.write(found) };
+        // SAFETY: The caller passes null or a pointer that is valid for writes.
+        unsafe { NonNull::new(desc).ok_or(EINVAL)?.write(value) };
         Ok(())
     })
 }
@@ -229,21 +232,23 @@ unsafe extern "C" fn ibal_mr_register(
     count_or_errno(|| {
         // SAFETY: The caller passes a set and a handle.
         let (mut set, queue) = unsafe { (borrow_set(set)?, borrow::<QueueInner, _>(queue)?) };
-        // SAFETY: The caller passes room for that many requests.
-        let mut chain = unsafe { UlpWrChain::new(wrs, capacity, set.registration_count()) }?;
+        // SAFETY: The caller passes null or an array of `capacity` work requests, for our use
+        // alone.
+        let mut chain = unsafe { UlpWrChain::new(wrs, capacity, set.reg_wr_count()) }?;
         if !queue.node().is_live() {
             return Err(ENODEV);
         }
         set.bind(&queue)?;
-        set.registrations(|request| chain.push(&request));
+        set.push_reg_wrs(|wr| chain.push(&wr));
         Ok(chain.continue_with(next))
     })
 }
 
 #[no_mangle]
 unsafe extern "C" fn ibal_mr_registered(set: *mut ibal_mr) -> c_int {
-    // SAFETY: The caller passes a set, and the header asks the rest of it.
-    errno(|| unsafe { borrow_set(set).map(|set| set.registered()) })
+    // SAFETY: The caller passes a set, and reports that its registrations have succeeded and that
+    // only its invalidations will name it.
+    errno(|| unsafe { borrow_set(set).map(|set| set.set_registered()) })
 }
 
 #[no_mangle]
@@ -251,7 +256,7 @@ unsafe extern "C" fn ibal_mr_post_failed(
     set: *mut ibal_mr,
     bad_wr: *const bindings::ib_send_wr,
 ) -> c_int {
-    // SAFETY: The caller passes a set, and null or the rest of a chain.
+    // SAFETY: The caller passes a set, and null or a valid chain of work requests.
     count_or_errno(|| Ok(unsafe { borrow_set(set)?.post_failed(BadWrs::new(bad_wr)?) }))
 }
 
@@ -264,8 +269,9 @@ unsafe extern "C" fn ibal_mr_remote_invalidated(
     errno(|| {
         // SAFETY: The caller passes a set and a handle.
         let (mut set, queue) = unsafe { (borrow_set(set)?, borrow::<QueueInner, _>(queue)?) };
-        // SAFETY: The caller reports what the device told it, from the receive's handler if it has
-        // promised that. It can match a message to a set only once that is bound.
+        // SAFETY: The caller reports an invalidation that `queue` received. With
+        // `IBAL_QUEUE_IN_ORDER` it does so from the receive's handler, which can match a message to
+        // a set only once the set is bound.
         unsafe { set.remote_invalidated(queue.arc(), rkey) }
     })
 }
@@ -280,15 +286,16 @@ unsafe extern "C" fn ibal_mr_invalidate(
     count_or_errno(|| {
         // SAFETY: The caller passes a set.
         let mut set = unsafe { borrow_set(set) }?;
-        // SAFETY: The caller passes room for that many requests.
-        let mut chain = unsafe { UlpWrChain::new(wrs, capacity, set.invalidations()) }?;
-        set.begin_invalidating()?;
-        set.await_invalidation(cqe.addr());
-        // A device may otherwise run the chain ahead of a read into the set.
-        let mut fence = set.is_writable();
-        set.invalidation_requests(|request| {
-            chain.push(&request.fenced(core::mem::take(&mut fence)))
-        });
+        // SAFETY: The caller passes null or an array of `capacity` work requests, for our use
+        // alone.
+        let mut chain = unsafe { UlpWrChain::new(wrs, capacity, set.inv_wr_count()) }?;
+        set.start_invalidate()?;
+        set.set_expected_cqe(cqe.addr());
+        // Fence the first invalidation, or the device may run it ahead of an RDMA read into the
+        // set. All MRs of a set have the same access flags.
+        let first = set.iter().next();
+        let mut fence = first.is_some_and(|mr| mr.permissions().writes());
+        set.push_inv_wrs(|wr| chain.push(&wr.fenced(core::mem::take(&mut fence))));
         Ok(chain.signal(cqe))
     })
 }
@@ -299,9 +306,9 @@ unsafe extern "C" fn ibal_mr_complete(set: *mut ibal_mr, wc: *const bindings::ib
         // SAFETY: The caller passes a set.
         let mut set = unsafe { borrow_set(set) }?;
         // SAFETY: The caller passes null or a valid work completion.
-        set.check_completion((!wc.is_null()).then(|| unsafe { WorkCompletion::from_raw(wc) }))?;
-        // SAFETY: The caller reports that the last request that names the set has succeeded.
-        unsafe { set.settle() }
+        set.check_wc((!wc.is_null()).then(|| unsafe { WorkCompletion::from_raw(wc) }))?;
+        // SAFETY: The caller reports that the last work request that names the set has succeeded.
+        unsafe { set.complete() }
     })
 }
 
@@ -318,10 +325,11 @@ unsafe extern "C" fn ibal_mr_revoke_async(
     context: *mut c_void,
 ) -> c_int {
     errno(|| {
-        // SAFETY: The caller allows the one call, until its client is closed.
+        // SAFETY: The caller lets any thread call `done` with `context` once, until its client is
+        // closed.
         let done = unsafe { Callback::from_c_with_status(done.ok_or(EINVAL)?, context) };
         // SAFETY: The caller passes a set, and gives it up.
-        unsafe { take_set(set) }?.revoke_then(Some(done));
+        unsafe { take_set(set) }?.revoke_async(Some(done));
         Ok(())
     })
 }

@@ -1,20 +1,45 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Fast-registration pools.
+//! Fast-registration pools: MRs that each I/O registers on its own queue, with `IB_WR_REG_MR`.
 //!
-//! An MR records the queue that it is bound to, but no queue lists its MRs: I/O touches only the
-//! MR's own [`state`](mr::state) word, and the rare teardown searches the pool instead.
+//! An I/O gets one or more MRs, maps its memory into them, and binds them to a queue. The
+//! registrations are posted ahead of the I/O's own work requests. When the I/O is over, the keys
+//! are invalidated, the memory is unmapped, and the MRs go back. If anything fails, the MRs are
+//! *revoked* instead: they are deregistered, and the pool allocates new ones.
 //!
-//! Lock order: the engine's `upkeep`, `PoolShared::destroying`, `PoolShared::salvage`.
+//! From the bottom up:
+//!
+//! | Module        | Type           | What it is                                                  |
+//! | ------------- | -------------- | ----------------------------------------------------------- |
+//! | [`mr`]        | `Mr`           | one MR and its state machine; start at [`mr::state`]        |
+//! | [`chain`]     | `MrChain`      | the MRs of one I/O, and its steps; C's `struct ibal_mr *`   |
+//! | [`inner`]     | `FastRegInner` | the pool or reserve: free lists, gets, revocation, teardown |
+//! | [`set`]       | `MrSet`        | for Rust: a chain that is idle, and then `Mapped`           |
+//! | [`exposed`]   | `Exposed`      | for Rust: a chain that a peer can access                    |
+//! | [`io_status`] | `IoStatus`     | for Rust: what becomes of the MRs and memory in the end     |
+//!
+//! [`builder`] creates a pool, [`options`] has the arguments of a mapping, and [`waiter`] gets MRs
+//! through a callback. A C ULP drives an `MrChain` through `capi::mr`, and posts the work requests
+//! itself. For a Rust ULP, [`queue`](super::queue) posts them.
+//!
+//! # Invariants
+//!
+//! - Memory is unmapped only once no peer can access it. If the device refuses to deregister an MR
+//!   whose key may be valid, the memory is leaked. Only a C ULP can opt out, with `lazy_remote`.
+//! - No MR is deregistered while a work request that names it can run: its queue is stopped first.
+//! - An MR records the queue that it is bound to, but no queue lists its MRs. So an I/O writes no
+//!   shared cache line of the pool's, and a teardown, which is rare, scans the pool.
+//!
+//! Lock order: `Pool::upkeep`, `PoolShared::destroy_lock`, `PoolShared::mapping_lock`.
 
 pub(crate) mod builder;
 pub(crate) mod chain;
-pub(crate) mod exposed;
+pub(super) mod exposed;
 mod inner;
+pub(super) mod io_status;
 pub(crate) mod mr;
 pub(crate) mod options;
-pub(crate) mod outcome;
-pub(crate) mod set;
+pub(super) mod set;
 pub(crate) mod waiter;
 
 pub(crate) use inner::FastRegInner;
@@ -29,7 +54,6 @@ use crate::{
     },
 };
 use builder::FastRegBuilder;
-use chain::MappedChain;
 use kernel::{
     prelude::*,
     time::{Delta, Instant, Monotonic},
@@ -37,97 +61,68 @@ use kernel::{
 use options::{Demand, MapOptions};
 use set::{Mapped, MrSet};
 
-/// A pool of MRs that any queue of its domain can register with a work request.
+/// A pool of fast-registration MRs, shared by all the queues of one [`Domain`].
 ///
-/// An I/O gets an [`MrSet`], maps its memory into that, and gives the
-/// [`Mapped`] result to a [`Queue`]. The MRs return to the pool by
-/// themselves, and the memory comes back once no device can reach it.
+/// An I/O gets an [`MrSet`], maps its memory into that, and passes the resulting [`Mapped`] to a
+/// [`Queue`]. The MRs return to the pool by themselves, and the memory comes back once no device
+/// can access it.
 ///
-/// When the last handle goes, the pool waits for the MRs that are out. Destroying it revokes them,
-/// and stops the queues on which they have work requests.
+/// After the last handle is dropped, the pool lives until all its MRs are back. Destroying it
+/// revokes the MRs that are out, and stops the queues on which they have work requests.
 #[derive(Clone)]
 pub struct FastRegPool(pub(crate) Handle<FastRegInner>);
 
 impl_destroy!(FastRegPool);
 
-/// A get fails with `E2BIG` for more pages than the largest class has, `EINVAL` for a count that
-/// the pool can never give, and `ENODEV` once the pool is torn down.
 impl FastRegPool {
-    /// Starts on a pool in `domain`, of 16 to 1,024 MRs with 256 pages each.
+    /// The most send-queue slots that one MR takes in one I/O, including its RDMA read or write.
+    pub const SLOTS_PER_MR: u32 = 3;
+
+    /// Returns a builder for a pool in `domain`. The default is 16 to 1,024 MRs of 256 pages each.
     pub fn builder(domain: &Domain) -> FastRegBuilder<'_> {
         FastRegBuilder::new(domain.0.arc())
     }
 
-    /// The most send-queue slots that one MR takes in one I/O, its RDMA read or write included.
-    pub const SLOTS_PER_MR: u32 = 3;
-
-    /// Sets `count` MRs of the largest class aside, for one queue's use. Sleeps.
+    /// Reserves `count` MRs of the largest size class, typically for one queue. Sleeps.
     ///
-    /// The result is a pool that gives those first and then borrows from this one, and that nobody
-    /// else can drain. They count towards `max`. Destroying it revokes only them, not what it has
-    /// borrowed.
+    /// The result is a pool that gives out those MRs first, and then borrows from this pool. Nobody
+    /// else can get them, and they count towards this pool's `max`. Destroying the reserve revokes
+    /// its own MRs, but not those that it has borrowed.
     ///
-    /// Fails with `EINVAL` if the reserves and `min` would pass `max` or this is a reserve itself,
-    /// `EBUSY` if too many MRs are out, `ENOMEM` or `ENODEV`.
+    /// Fails with `EINVAL` if `count` is 0, if all reserves and `min` together would exceed `max`,
+    /// or if this pool is a reserve itself. Fails with `EBUSY` if too many MRs are out, and with
+    /// `ENOMEM` or `ENODEV`.
     pub fn reserve(&self, count: u32) -> Result<Self> {
         self.0.create_reserve(count).map(Self)
     }
 
-    /// The pages in an MR of the largest class, after the device's limit.
+    /// The number of pages in an MR of the largest size class, after applying the device's limit.
     pub fn max_pages(&self) -> u32 {
-        self.0.max_pages()
+        self.0.shape().pages
     }
 
-    /// The size of those pages.
+    /// The size of an MR's pages, in bytes.
     pub fn page_size(&self) -> u32 {
-        self.0.shared().page_size
+        self.0.shape().page_size
     }
 
-    /// Whether one MR can cover fragments with gaps between them.
+    /// Whether one MR can map fragments with gaps between them (`IB_MR_TYPE_SG_GAPS`).
     pub fn has_sg_gaps(&self) -> bool {
-        self.0.shared().gaps
+        self.0.shape().gaps
     }
 
-    /// What it takes to map `memory` with `options`, whole. Any context.
+    /// Computes the MRs needed to map the whole range of `memory` that `options` selects. Any
+    /// context.
     ///
     /// Fails with `EINVAL` if the range is empty or ends past the memory.
     pub fn demand(&self, memory: &impl Memory, options: impl Into<MapOptions>) -> Result<Demand> {
-        Demand::of(options.into().cursor(memory)?, self.0.largest_shape())
+        let options = options.into();
+        self.0.demand(memory.source(), options.offset, options.len)
     }
 
-    /// Gets one MR for at least `pages` pages, or with 0 one of the largest class. Any context.
+    /// Like [`FastRegPool::demand`], for [`MrSet::map_user`].
     ///
-    /// Fails with `EAGAIN` if the pool is empty. It then grows in the background, up to its `max`.
-    /// Also fails with `E2BIG` past [`FastRegPool::max_pages`], and with `ENODEV`.
-    #[inline]
-    pub fn get(&self, pages: u32) -> Result<MrSet> {
-        self.0.get(pages).map(|mr| MrSet(mr.into()))
-    }
-
-    /// Like [`FastRegPool::get`], for all the MRs of `demand` or none.
-    ///
-    /// Fails with `EINVAL` for a count that the pool, or this machine's memory, can never give.
-    pub fn get_many(&self, demand: Demand) -> Result<MrSet> {
-        self.0.get_many(demand).map(MrSet)
-    }
-
-    /// Like [`FastRegPool::get_many`], but sleeps in line until the MRs are there.
-    ///
-    /// Fails with `ETIMEDOUT` after `timeout`, `EINTR` on a fatal signal, `ECONNABORTED` if `queue`
-    /// is torn down meanwhile, and `EINVAL` if that is of another domain.
-    pub fn get_wait(
-        &self,
-        demand: Demand,
-        queue: Option<&Queue>,
-        timeout: Option<Delta>,
-    ) -> Result<MrSet> {
-        let queue = queue.map(|queue| &*queue.0);
-        self.0
-            .get_wait(demand, queue, timeout.map(msecs))
-            .map(MrSet)
-    }
-
-    /// Like [`FastRegPool::demand`], for [`MrSet::map_user`]. It may ask for more than that needs.
+    /// This does not pin the pages and assumes that they are scattered, so it may overestimate.
     pub fn demand_user(
         &self,
         memory: UserMemory<'_>,
@@ -137,10 +132,44 @@ impl FastRegPool {
         self.0.demand_user(memory, options.offset, options.len)
     }
 
-    /// Gets the MRs that `memory` needs and maps it: [`FastRegPool::demand`],
-    /// [`FastRegPool::get_wait`] and [`MrSet::map`] in one call, with the errors of each. Sleeps.
+    /// Gets one MR that holds at least `pages` pages, or for 0 one of the largest class. Any
+    /// context.
     ///
-    /// Where bounce buffers add gaps, it gets more MRs than the demand says.
+    /// Fails with `EAGAIN` if the pool is empty, or if it is the waiters' turn. An empty pool grows
+    /// in the background, up to its `max`. Fails with `E2BIG` for more than
+    /// [`FastRegPool::max_pages`], and with `ENODEV` once the pool is torn down.
+    #[inline]
+    pub fn get(&self, pages: u32) -> Result<MrSet> {
+        self.0.get(pages).map(|mr| MrSet(mr.into()))
+    }
+
+    /// Like [`FastRegPool::get`], but gets all the MRs of `demand`, or none.
+    ///
+    /// Also fails with `EINVAL` for a count that the pool, or this machine's memory, can never
+    /// supply.
+    pub fn get_many(&self, demand: Demand) -> Result<MrSet> {
+        self.0.get_many(demand).map(MrSet)
+    }
+
+    /// Like [`FastRegPool::get_many`], but sleeps until the MRs are available. Waiters are served
+    /// in order.
+    ///
+    /// Fails with `ETIMEDOUT` after `timeout`, `EINTR` on a fatal signal, `ECONNABORTED` if `queue`
+    /// is torn down meanwhile, and `EINVAL` if `queue` belongs to another domain.
+    pub fn get_wait(
+        &self,
+        demand: Demand,
+        queue: Option<&Queue>,
+        timeout: Option<Delta>,
+    ) -> Result<MrSet> {
+        let queue = queue.map(|queue| &*queue.0);
+        Ok(MrSet(self.0.get_wait(demand, queue, timeout.map(msecs))?))
+    }
+
+    /// Gets the MRs that `memory` needs, and maps it. Sleeps.
+    ///
+    /// This combines [`FastRegPool::demand`], [`FastRegPool::get_wait`] and [`MrSet::map`], and has
+    /// the errors of each. If bounce buffers add gaps, it gets more MRs than the demand says.
     pub fn map_wait<M: Memory>(
         &self,
         memory: M,
@@ -149,44 +178,27 @@ impl FastRegPool {
         timeout: Option<Delta>,
     ) -> Result<Mapped<M>, Refused<M>> {
         let options = options.into();
-        // SAFETY: `Mapped` owns the memory, and gives it up only once the MRs have let go.
-        match unsafe { self.cover_wait(&memory, options, queue, timeout) } {
-            Ok(mrs) => Ok(Mapped {
-                mrs,
-                access: options.access,
-                memory,
-            }),
-            Err(error) => Err(Refused::new(error, memory)),
-        }
-    }
-
-    /// # Safety
-    ///
-    /// As for [`MrChain::cover`](chain::MrChain::cover).
-    unsafe fn cover_wait(
-        &self,
-        memory: &impl Memory,
-        options: MapOptions,
-        queue: Option<&Queue>,
-        timeout: Option<Delta>,
-    ) -> Result<MappedChain> {
         let start = Instant::<Monotonic>::now();
-        let (mut demand, mut patience) = (self.demand(memory, options)?, timeout);
-        loop {
-            let mut mrs = self.get_wait(demand, queue, patience)?.0;
-            let (cursor, mut params) = (options.cursor(memory)?, options.params(mrs.is_on_iwarp()));
+        let mut time_left = timeout;
+        let mrs = self.demand(&memory, options).and_then(|mut demand| loop {
+            let mut mrs = self.get_wait(demand, queue, time_left)?.0;
+            let cursor = options.cursor(&memory)?;
             let total = cursor.left();
-            let prefix_will_do = core::mem::replace(&mut params.prefix, true);
-            // SAFETY: The contracts are the same.
-            let covered = unsafe { mrs.cover(cursor, params) }?;
-            let mrs = MappedChain(mrs);
-            if covered == total || prefix_will_do {
+            // SAFETY: `Mapped` takes the memory, and gives it up only after the MRs are unmapped.
+            // If they do not get that far, they are dropped first, which unmaps them.
+            let mapped = unsafe { mrs.map(cursor, options.prefix().params(mrs.is_on_iwarp())) }?;
+            if mapped == total || options.prefix {
                 return Ok(mrs);
             }
-            // These go back first: two callers that each kept some could wait for ever.
+            // Put these back before asking for more: two callers that each kept some could
+            // deadlock.
             drop(mrs);
             demand.count = demand.count.checked_add(1).ok_or(E2BIG)?;
-            patience = timeout.map(|whole| whole.max(Delta::ZERO) - start.elapsed());
+            time_left = timeout.map(|timeout| timeout.max(Delta::ZERO) - start.elapsed());
+        });
+        match mrs {
+            Ok(mrs) => Ok(Mapped::new(mrs, options.access, memory)),
+            Err(error) => Err(Refused::new(error, memory)),
         }
     }
 }

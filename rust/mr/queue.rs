@@ -2,14 +2,15 @@
 
 //! The methods of [`Queue`] that take registered memory. The rest are in [`crate::verbs::queue`].
 //!
-//! Each takes send-queue slots, posts a chain, and moves the memory into the closure that gets the
-//! chain's completion. So the memory is out of the ULP's reach while the device may use it.
+//! Each reserves send-queue slots, posts a chain of work requests, and moves the memory into the
+//! closure that gets the chain's completion. So the ULP cannot access the memory while the device
+//! may. Every step that can fail comes before the first post, so a refusal changes nothing.
 
 use super::{
     access::Permissions,
     cursor::MAX_LEN,
     failed::Failed,
-    fast_reg::{chain::MappedChain, exposed::Exposed, options::Access, outcome::end, set::Mapped},
+    fast_reg::{chain::MrChain, exposed::Exposed, io_status::end_io, options::Access, set::Mapped},
     transfers::{Registered, RegisteredView},
 };
 use crate::{
@@ -24,67 +25,79 @@ use crate::{
 use core::ops::Range;
 use kernel::{dma::DataDirection, prelude::*, sync::Arc};
 
-/// An operation takes up to three send-queue slots for each MR, and gives one completion.
+/// Operations on memory that is [`Mapped`] into the MRs of a [`FastRegPool`](crate::FastRegPool).
 ///
-/// These work in any context. They refuse memory that was mapped for something else or in another
-/// domain with `EINVAL`, and a chain that is longer than the queue with `ENOSPC`. A failure tears
-/// the queue down, and has the MRs replaced.
+/// These work in any context. Each takes up to three send-queue slots for each MR, and has one
+/// completion. They are refused with `EINVAL` if the memory was mapped with another [`Access`] or
+/// in another domain, and with `ENOSPC` if they need more slots than the queue has. If an operation
+/// fails, the queue is torn down and the pool replaces the MRs.
 impl Queue {
-    /// Registers `mapped` for the peer, and sends `message`, with one doorbell and one completion.
+    /// Registers `mapped` for the peer and sends `message`, in one chain of work requests.
     ///
-    /// `message` carries [`Mapped::remotes`] to the peer, whose answer may come before `done` is
-    /// called. Any context. This takes one send-queue slot, and up to three for each MR, of which
-    /// one stays taken for the invalidation. It is refused, and fails, like [`Queue::read_into`].
+    /// `mapped` needs [`Access::PeerRead`], [`Access::PeerWrite`] or [`Access::PeerReadWrite`], and
+    /// `message` should carry its [`Mapped::remotes`]. `done` is called when the send completes.
+    /// The peer's reply may arrive before that.
+    ///
+    /// The send takes one more send-queue slot. Of each MR's slots, one stays reserved for
+    /// [`Exposed::finish`].
     pub fn send_exposing<M: Send + 'static>(
         &self,
         mut mapped: Mapped<M>,
         message: Buffer,
         done: impl FnOnce(Result<Exposed<M>, Failed<M>>, Buffer) + Send + 'static,
     ) -> Result<(), Refused<(Mapped<M>, Buffer)>> {
-        let (queue, mrs) = (self.0.arc(), &mut mapped.mrs.0);
+        let (queue, mrs) = (self.0.arc(), &mut mapped.mrs);
         let mut prepare = || {
-            if !mapped.access.is_for_peers() {
-                return Err(mapped_for_another_use());
+            if matches!(mapped.access, Access::WriteFrom | Access::ReadInto) {
+                return Err(wrong_access());
             }
             self.check_kind(false)?;
-            let requests = mrs.registration_count().saturating_add(1);
-            let (ticket, room) = queue.reserve_send_and_more(requests, mrs.count() as u32)?;
-            // SAFETY: The closure drops the mapping before the message, and before the queue stops.
+            let wr_count = mrs.reg_wr_count().saturating_add(1);
+            let (guard, slots) =
+                queue.reserve_send_and_more(wr_count, mrs.iter().count() as u32)?;
+            // SAFETY: The mapping is dropped first: here after an error, and otherwise in
+            // `complete`, which owns the message and runs before the queue has stopped.
             let mapping = unsafe { self.map(&message, message.size(), DataDirection::ToDevice) }?;
             mrs.bind(queue)?;
-            Ok((mapping, ticket, room))
+            Ok((mapping, guard, slots))
         };
-        let ((mapping, segment), ticket, room) = match prepare() {
+        let ((mapping, sge), guard, slots) = match prepare() {
             Ok(prepared) => prepared,
             Err(error) => return Err(Refused::new(error, (mapped, message))),
         };
         let mut chain = WrChain::new();
-        // SAFETY: These are the requests that were reserved, and the closure keeps what they name.
-        let mut push = |request| unsafe { ticket.push(&mut chain, request) };
-        let epoch = ticket.next_epoch();
-        mrs.registrations(&mut push);
-        push(SendWr::send(segment, None));
+        // SAFETY: `guard` has a slot for each of these work requests, and the chain is posted below
+        // with a closure that owns all that they name.
+        let mut push = |wr| unsafe { guard.push(&mut chain, wr) };
+        let epoch = guard.next_epoch();
+        mrs.push_reg_wrs(&mut push);
+        push(SendWr::send(sge, None));
 
-        let (mrs, memory) = (mapped.mrs.into_bound(), mapped.memory);
-        let complete = move |completion: &WorkCompletion| {
+        let Mapped { mrs, memory, .. } = mapped;
+        let complete = move |wc: &WorkCompletion| {
             drop(mapping);
-            let outcome = match completion.status() {
-                Ok(()) => {
-                    // SAFETY: The send came after the registrations, and has completed.
-                    unsafe { mrs.registered() };
-                    Ok(Exposed::new(mrs, memory, room, epoch))
-                }
-                // SAFETY: This is the completion of the chain, and a failure may sleep.
-                Err(_) => Err(unsafe { end(mrs, completion, |_| false) }.failure(memory)),
+            let result = match wc.status() {
+                // SAFETY: The send followed the registrations, so they have succeeded, and nothing
+                // else names the MRs. `slots` has a slot for each, and `epoch` began after `bind`.
+                Ok(()) => unsafe {
+                    mrs.set_registered();
+                    Ok(Exposed::new(mrs, memory, slots, epoch))
+                },
+                // SAFETY: `wc` is the completion of the whole chain, and `post_chain` reports a
+                // failure in a context that may sleep.
+                Err(_) => Err(unsafe { end_io(mrs, wc, |_| false) }.into_failed(memory)),
             };
-            done(outcome, message);
+            done(result, message);
         };
-        // SAFETY: The closure owns all that the chain names.
-        unsafe { ticket.post_chain(&mut chain, complete) };
+        // SAFETY: `complete` owns the MRs, the memory and the message, which is all that the chain
+        // names. The queue is not a datagram queue.
+        unsafe { guard.post_chain(&mut chain, complete) };
         Ok(())
     }
 
-    /// Registers `mapped`, and fills it from the peer's memory. It needs [`Access::ReadInto`].
+    /// Registers `mapped`, and fills it from the peer's memory with RDMA reads.
+    ///
+    /// `mapped` needs [`Access::ReadInto`].
     #[inline]
     pub fn read_into<M: Send + 'static>(
         &self,
@@ -92,10 +105,12 @@ impl Queue {
         from: Remote,
         done: impl FnOnce(Result<M, Failed<M>>) + Send + 'static,
     ) -> Result<(), Refused<Mapped<M>>> {
-        self.transfer_mapped(mapped, Access::ReadInto, from, done)
+        self.rdma_mapped(mapped, Access::ReadInto, from, done)
     }
 
-    /// Registers `mapped`, and writes it to the peer's memory. It needs [`Access::WriteFrom`].
+    /// Registers `mapped`, and copies it to the peer's memory with RDMA writes.
+    ///
+    /// `mapped` needs [`Access::WriteFrom`].
     #[inline]
     pub fn write_from<M: Send + 'static>(
         &self,
@@ -103,11 +118,11 @@ impl Queue {
         into: Remote,
         done: impl FnOnce(Result<M, Failed<M>>) + Send + 'static,
     ) -> Result<(), Refused<Mapped<M>>> {
-        self.transfer_mapped(mapped, Access::WriteFrom, into, done)
+        self.rdma_mapped(mapped, Access::WriteFrom, into, done)
     }
 
     #[inline]
-    fn transfer_mapped<M: Send + 'static>(
+    fn rdma_mapped<M: Send + 'static>(
         &self,
         mut mapped: Mapped<M>,
         access: Access,
@@ -115,76 +130,83 @@ impl Queue {
         done: impl FnOnce(Result<M, Failed<M>>) + Send + 'static,
     ) -> Result<(), Refused<Mapped<M>>> {
         if mapped.access != access {
-            return Err(Refused::new(mapped_for_another_use(), mapped));
+            return Err(Refused::new(wrong_access(), mapped));
         }
         let mut chain = WrChain::new();
-        // SAFETY: The closure below takes the MRs and the memory, and is posted.
-        let ticket = match unsafe { begin(&self.0, &mut chain, &mut mapped.mrs, access, remote) } {
-            Ok(ticket) => ticket,
+        // SAFETY: On success the chain is posted below, with a closure that owns the MRs and
+        // memory.
+        let guard = match unsafe { push_rdma(&self.0, &mut chain, &mut mapped.mrs, access, remote) }
+        {
+            Ok(guard) => guard,
             Err(error) => return Err(Refused::new(error, mapped)),
         };
-        let (mrs, memory) = (mapped.mrs.into_bound(), mapped.memory);
-        let complete = move |completion: &WorkCompletion| {
-            // SAFETY: This is the completion of the chain, and may sleep if it is a failure. A key
-            // with remote rights died with its read.
-            done(unsafe { end(mrs, completion, |mr| !mr.is_remote()) }.with(memory));
+        let Mapped { mrs, memory, .. } = mapped;
+        let complete = move |wc: &WorkCompletion| {
+            // SAFETY: `wc` is the completion of the whole chain. A key with remote access is that
+            // of an iWARP sink, which its read has invalidated. `post_chain` reports a failure in a
+            // context that may sleep.
+            let status = unsafe { end_io(mrs, wc, |mr| !mr.permissions().is_remote()) };
+            done(status.into_result(memory));
         };
-        // SAFETY: `begin` built the chain, and the closure owns all that it names.
-        unsafe { ticket.post_chain(&mut chain, complete) };
+        // SAFETY: `push_rdma` filled the slots that it reserved, on a reliable queue. `complete`
+        // owns the MRs and the memory, which is all that the chain names.
+        unsafe { guard.post_chain(&mut chain, complete) };
         Ok(())
     }
 }
 
 #[cold]
-fn mapped_for_another_use() -> Error {
+fn wrong_access() -> Error {
     log_err!(EINVAL, "memory was mapped for another use")
 }
 
-/// Binds `mrs` to `queue`, and adds their requests to `chain`.
+/// Binds `mrs` to `queue`, and pushes a registration and an RDMA read or write for each to `chain`.
 ///
 /// # Safety
 ///
-/// On success the caller posts the chain, and keeps the MRs and their memory for [`end`].
-unsafe fn begin<'a>(
+/// On success the caller must post `chain` with the returned guard, and must keep the MRs and their
+/// memory until its completion.
+unsafe fn push_rdma<'a>(
     queue: &'a QueueInner,
     chain: &mut WrChain,
-    mrs: &mut MappedChain,
+    mrs: &mut MrChain,
     access: Access,
     mut remote: Remote,
 ) -> Result<PostGuard<'a, true>> {
     if queue.ibal_qp()?.is_datagram() {
         return Err(EINVAL);
     }
-    let requests = mrs.0.iter().map(|mr| mr.registration_requests() + 1);
-    let ticket = queue.reserve_send(requests.sum())?;
-    mrs.0.bind(queue)?;
-    // SAFETY: These are the requests that were reserved, and the caller keeps what they name.
-    let mut push = |request| unsafe { ticket.push(chain, request) };
-    for mr in mrs.0.iter() {
-        if let Some(request) = mr.overdue_invalidation() {
-            push(request);
-        }
-        push(mr.register());
-        let segment = mr.segment();
+    let guard = queue.reserve_send(mrs.iter().map(|mr| mr.reg_wr_count() + 1).sum())?;
+    mrs.bind(queue)?;
+    // SAFETY: `guard` has a slot for each of these work requests. The caller posts the chain, and
+    // keeps the MRs and their memory until it completes.
+    let mut push = |wr| unsafe { guard.push(chain, wr) };
+    for mr in mrs.iter() {
+        mr.push_reg_wrs(&mut push);
+        let sge = mr.sge();
         push(match access {
-            Access::WriteFrom => SendWr::write(segment, remote),
-            // Only iWARP gives a sink remote rights, and there a read can take them away again.
-            _ if mr.is_remote() => SendWr::read_and_invalidate(segment, remote),
-            _ => SendWr::read(segment, remote),
+            Access::WriteFrom => SendWr::write(sge, remote),
+            // Only an iWARP sink has remote access, and iWARP has `IB_WR_RDMA_READ_WITH_INV`.
+            _ if mr.permissions().is_remote() => SendWr::read_and_invalidate(sge, remote),
+            _ => SendWr::read(sge, remote),
         });
-        remote.address = remote.address.wrapping_add(segment.len.into());
+        remote.address = remote.address.wrapping_add(sge.len.into());
     }
-    Ok(ticket)
+    Ok(guard)
 }
 
 /// Operations on a [`Region`](crate::Region) or a [`CacheLease`](crate::CacheLease).
 ///
-/// These work in any context, on a reliable queue of the memory's domain, and take one slot of it.
-/// They refuse another queue with `EINVAL`, a `part` that is not within the memory with `ERANGE`,
-/// more than 2 GiB with `EMSGSIZE`, and memory that is torn down with `ENODEV`. The first use of a
-/// region or an owner on a further queue may allocate, and so give `ENOMEM`.
+/// These work in any context, and take one send-queue slot. They are refused with:
+///
+/// - `EINVAL` unless the queue is reliable and in the memory's domain;
+/// - `ERANGE` if `part` is not within the memory;
+/// - `EMSGSIZE` if `part` is longer than 2 GiB;
+/// - `ENODEV` if the memory has been torn down;
+/// - `ENOMEM`, because the first use of a region or a cache owner on each further queue may
+///   allocate.
 impl Queue {
-    /// Writes `part` of `memory` to the peer's memory.
+    /// Copies the bytes in `part` of `memory` to the peer's memory, with an RDMA write.
     pub fn write_registered<M: Registered>(
         &self,
         memory: M,
@@ -192,13 +214,13 @@ impl Queue {
         into: Remote,
         done: impl FnOnce(Result, M) + Send + 'static,
     ) -> Result<(), Refused<M>> {
-        let request = |from| SendWr::write(from, into);
-        self.transfer_registered(memory, part, Permissions::LOCAL_READ, request, done)
+        let make_wr = |from| SendWr::write(from, into);
+        self.rdma_registered(memory, part, Permissions::LOCAL_READ, make_wr, done)
     }
 
-    /// Fills `part` of `memory` from the peer's memory.
+    /// Fills the bytes in `part` of `memory` from the peer's memory, with an RDMA read.
     ///
-    /// Gives `EACCES` without [`Permissions::LOCAL_WRITE`], or on iWARP without
+    /// It is refused with `EACCES` unless the memory has [`Permissions::LOCAL_WRITE`] or, on iWARP,
     /// [`Permissions::REMOTE_WRITE`].
     pub fn read_registered<M: Registered>(
         &self,
@@ -207,71 +229,62 @@ impl Queue {
         from: Remote,
         done: impl FnOnce(Result, M) + Send + 'static,
     ) -> Result<(), Refused<M>> {
-        let needed = match self.0.domain.adapter.is_iwarp() {
-            true => Permissions::REMOTE_WRITE,
-            false => Permissions::LOCAL_WRITE,
-        };
-        self.transfer_registered(memory, part, needed, |into| SendWr::read(into, from), done)
+        let needs = Access::ReadInto.permissions(self.0.domain.adapter.is_iwarp());
+        self.rdma_registered(memory, part, needs, |into| SendWr::read(into, from), done)
     }
 
-    /// `request` makes a read or a write of the segment that it is given.
-    fn transfer_registered<M: Registered>(
+    /// `make_wr` returns an RDMA read or write with the given SGE.
+    fn rdma_registered<M: Registered>(
         &self,
         memory: M,
         part: Range<u64>,
-        needed: Permissions,
-        request: impl FnOnce(Sge) -> SendWr,
+        needs: Permissions,
+        make_wr: impl FnOnce(Sge) -> SendWr,
         done: impl FnOnce(Result, M) + Send + 'static,
     ) -> Result<(), Refused<M>> {
-        let access = memory.view().0;
-        let begun = self.segment(&access, part, needed).and_then(|segment| {
-            let ticket = self.0.reserve_send(1)?;
-            access.transfers.begin(access.node, self.0.node())?;
-            Ok((ticket, segment))
+        let view = memory.view().0;
+        let prepared = self.sge(&view, part, needs).and_then(|sge| {
+            let guard = self.0.reserve_send(1)?;
+            view.transfers.begin(view.node, self.0.node())?;
+            Ok((guard, sge))
         });
-        let (ticket, segment) = match begun {
-            Ok(begun) => begun,
+        let (guard, sge) = match prepared {
+            Ok(prepared) => prepared,
             Err(error) => return Err(Refused::new(error, memory)),
         };
         let queue = self.0.node().id();
-        let complete = move |completion: &WorkCompletion| {
-            // SAFETY: The transfer began above, and this is its one completion.
+        let complete = move |wc: &WorkCompletion| {
+            // SAFETY: `begin` succeeded above for this queue, and this closure runs only once.
             unsafe { memory.view().0.transfers.end(queue) };
-            done(completion.status(), memory);
+            done(wc.status(), memory);
         };
-        // SAFETY: The queue is reliable. By the invariant of `Access`, the key works while the
-        // closure has the memory and the transfer has not ended.
-        unsafe { ticket.post(&mut [request(segment)], complete) };
+        // SAFETY: One slot is reserved, and the queue is reliable. The lkey stays valid while
+        // `complete` owns the memory and the transfer has not ended, or until the queue has
+        // stopped.
+        unsafe { guard.post(&mut [make_wr(sge)], complete) };
         Ok(())
     }
 
-    fn segment(
-        &self,
-        access: &RegisteredView<'_>,
-        part: Range<u64>,
-        needed: Permissions,
-    ) -> Result<Sge> {
+    /// Checks that this queue may access `part` of the memory, and returns the SGE for it.
+    fn sge(&self, view: &RegisteredView<'_>, part: Range<u64>, needs: Permissions) -> Result<Sge> {
         self.check_kind(false)?;
-        if !Arc::ptr_eq(access.domain, &self.0.domain) {
+        if !Arc::ptr_eq(view.domain, &self.0.domain) {
             return Err(log_err!(EINVAL, "the memory is of another domain"));
         }
-        access.node.is_live().then_some(()).ok_or(ENODEV)?;
-        access
-            .permissions
-            .contains(needed)
-            .then_some(())
-            .ok_or(EACCES)?;
-        let len = part.end.checked_sub(part.start);
-        let len = len
-            .filter(|_| part.end <= access.extent.size)
-            .ok_or(ERANGE)?;
+        if !view.node.is_live() {
+            return Err(ENODEV);
+        }
+        if !view.permissions.contains(needs) {
+            return Err(EACCES);
+        }
+        if part.start > part.end || part.end > view.extent.size {
+            return Err(ERANGE);
+        }
+        let len = u32::try_from(part.end - part.start).ok();
         Ok(Sge {
-            address: access.extent.address.wrapping_add(part.start),
-            len: u32::try_from(len)
-                .ok()
-                .filter(|&len| len <= MAX_LEN)
-                .ok_or(EMSGSIZE)?,
-            lkey: access.extent.lkey,
+            address: view.extent.address.wrapping_add(part.start),
+            len: len.filter(|&len| len <= MAX_LEN).ok_or(EMSGSIZE)?,
+            lkey: view.extent.lkey,
         })
     }
 }

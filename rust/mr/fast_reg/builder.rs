@@ -1,10 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Making a pool.
+//! [`FastRegBuilder`]: checks a pool's settings against the device, and creates the pool.
+//!
+//! The C API fills the same builder from a `struct ibal_fast_reg_attr`.
 
 use super::{
-    inner::{FastRegInner, FreeLists},
-    mr::{Features, MrOps, PoolShared, SizeClass},
+    inner::FastRegInner,
+    mr::{MrOps, PoolShared, SizeClass},
     FastRegPool,
 };
 use crate::{
@@ -18,15 +20,16 @@ use crate::{
     },
 };
 use kernel::{alloc::NumaNode, prelude::*, sync::Arc, types::ScopeGuard};
+use pin_init::pin_init_scope;
 
 const DEFAULT_MIN: u32 = 16;
 const DEFAULT_MAX: u32 = 1024;
 const DEFAULT_PAGES: u32 = 256;
-const GROWTH: usize = 16;
-/// Keeps an MR's addresses within the 4 GiB that each registration has to itself.
+/// The number of MRs by which an empty pool grows.
+const GROW_BATCH: usize = 16;
+/// Keeps an MR's I/O addresses within the 4 GiB range that each mapping gets.
 const MAX_PAGE_SIZE: u32 = 1 << 30;
-
-pub(crate) const SMALL_CLASSES: usize = 3;
+const MAX_SMALL_CLASSES: usize = 3;
 
 /// The settings for a new [`FastRegPool`].
 #[must_use]
@@ -35,11 +38,12 @@ pub struct FastRegBuilder<'a> {
     min: Option<u32>,
     max: Option<u32>,
     max_pages: u32,
-    /// 0 marks a free place.
-    small_classes: [u32; SMALL_CLASSES],
+    /// The pages in an MR of each smaller class, or 0 for none.
+    small_classes: [u32; MAX_SMALL_CLASSES],
+    /// `size_class` was called with 0, or too often. `build` reports that.
     bad_class: bool,
     page_size: Option<u32>,
-    node: Option<NumaNode>,
+    numa_node: Option<NumaNode>,
     gaps: bool,
     integrity: bool,
     lazy_remote: bool,
@@ -52,126 +56,118 @@ impl<'a> FastRegBuilder<'a> {
             min: None,
             max: None,
             max_pages: DEFAULT_PAGES,
-            small_classes: [0; SMALL_CLASSES],
+            small_classes: [0; MAX_SMALL_CLASSES],
             bad_class: false,
             page_size: None,
-            node: None,
+            numa_node: None,
             gaps: false,
             integrity: false,
             lazy_remote: false,
         }
     }
 
-    /// How many MRs of the largest class the pool always has, whatever the memory pressure.
+    /// Sets the number of MRs of the largest class that the pool keeps even under memory pressure.
+    ///
+    /// The default is 16, or `max` if that is less.
     pub fn min(self, min: u32) -> Self {
         let min = Some(min);
         Self { min, ..self }
     }
 
-    /// The most MRs that the pool has, of all classes together.
+    /// Sets the limit on the number of MRs, of all size classes and reserves together.
+    ///
+    /// The default is 1,024, or `min` if that is more.
     pub fn max(self, max: u32) -> Self {
         let max = Some(max);
         Self { max, ..self }
     }
 
-    /// The pages in an MR of the largest class. The device may allow fewer.
+    /// Sets the number of pages in an MR of the largest class.
+    ///
+    /// The default is 256. If the device's limit is lower, the pool uses that.
     pub fn max_pages(self, max_pages: u32) -> Self {
         Self { max_pages, ..self }
     }
 
-    /// Adds a class of MRs with `pages` pages, so that small I/O does not hold large MRs.
+    /// Adds a size class of MRs with `pages` pages, so that small I/Os do not tie up large MRs.
     ///
-    /// There can be three. One that is not smaller than the largest class is left out.
+    /// Up to three can be added. One that is not smaller than the largest class is ignored.
     pub fn size_class(mut self, pages: u32) -> Self {
-        match self.small_classes.iter_mut().find(|place| **place == 0) {
-            Some(place) if pages != 0 => *place = pages,
+        match self.small_classes.iter_mut().find(|class| **class == 0) {
+            Some(class) if pages != 0 => *class = pages,
             _ => self.bad_class = true,
         }
         self
     }
 
-    /// The size of an MR's pages, of which only the first and last may be partly used. By default
-    /// the CPU's, or the next smaller one that the device has.
+    /// Sets the size of an MR's pages. Only the first and last page of an MR may be partly used.
+    ///
+    /// The default is `PAGE_SIZE`, or the next smaller size that the device supports.
     pub fn page_size(self, page_size: u32) -> Self {
         let page_size = Some(page_size);
         Self { page_size, ..self }
     }
 
-    /// The NUMA node for the page lists, if not the device's.
+    /// Sets the NUMA node for the MRs' scatterlists. The default is the device's node.
     pub fn numa_node(self, node: NumaNode) -> Self {
-        let node = Some(node);
-        Self { node, ..self }
+        let numa_node = Some(node);
+        Self { numa_node, ..self }
     }
 
-    /// Asks for MRs that can cover fragments with gaps, if the device has them. They are slower.
+    /// Uses `IB_MR_TYPE_SG_GAPS` MRs, if the device supports them.
+    ///
+    /// They can map fragments with gaps between them, but are slower.
     pub fn sg_gaps(self, gaps: bool) -> Self {
         Self { gaps, ..self }
     }
 
-    /// Makes integrity MRs, which only [`MrSet::map_integrity`](crate::MrSet::map_integrity) maps.
+    /// Uses integrity MRs, which generate and check T10 protection information.
+    ///
+    /// Only [`MrSet::map_integrity`](crate::MrSet::map_integrity) can map them.
     pub fn integrity(self, integrity: bool) -> Self {
         Self { integrity, ..self }
     }
 
-    /// Defers the invalidation of keys with remote rights too.
+    /// Defers the invalidation of keys with remote access too.
     ///
     /// # Safety
     ///
-    /// Memory then goes back to its owner while a peer can reach it, so the pool must not be
-    /// given to safe code.
-    pub(crate) unsafe fn lazy_remote(self, lazy_remote: bool) -> Self {
-        Self {
-            lazy_remote,
-            ..self
-        }
+    /// With `true`, the pool must not be given to safe code: memory returns to its owner while a
+    /// peer can still access it.
+    pub(crate) unsafe fn lazy_remote(mut self, lazy_remote: bool) -> Self {
+        self.lazy_remote = lazy_remote;
+        self
     }
 
-    /// Makes the pool and its `min` MRs. Sleeps.
+    /// Creates the pool, and allocates its `min` MRs. Sleeps.
     ///
-    /// Fails with `EINVAL` for a size that makes no sense, or a page size or node that is not there,
-    /// `EOPNOTSUPP` if it has no such MRs, `ENOMEM` or `ENODEV`.
+    /// Fails with `EINVAL` for an invalid size or limit, a page size that the device does not
+    /// support, or a NUMA node that does not exist. Fails with `EOPNOTSUPP` if the device has no
+    /// MRs of the kind asked for, and with `ENOMEM` or `ENODEV`.
     pub fn build(self) -> Result<FastRegPool> {
-        let device = MrCaps::of(self.domain)?;
-        let shape = self.shape(&device)?;
+        let caps = MrCaps::of(self.domain)?;
+        let shape = self.shape(&caps)?;
         let limits = self.limits(shape)?;
-        if !self.node.is_none_or(is_possible) {
+        if !self.numa_node.is_none_or(is_possible) {
             return Err(log_err!(EINVAL, "this machine has no such NUMA node"));
         }
-        let features = Features {
-            numa: self.node.unwrap_or(device.node),
-            integrity: self.integrity,
-            lazy_remote: self.lazy_remote,
-        };
-        let this = &self;
-        let init = |node: Arc<Node>| {
-            try_pin_init!(FastRegInner {
-                node,
-                // Last, since only `release` can undo it.
-                free_lists: this.free_lists(node.clone(), shape, limits, features)?,
-            })
-        };
-        let observers = &self.domain.observers;
-        NodeBuilder::under(self.domain.node())
-            .create(init, |pool| {
-                let shared = &pool.free_lists.largest.class().shared;
-                shared.revoker.start(pool, |pool| pool.run_revocations())?;
-                shared.revoked_work.start(pool, |pool| {
-                    pool.node.callback(|| pool.shared().run_callbacks())
-                })?;
-                observers.add(pool.node.id(), pool.clone())
-            })
-            .map(FastRegPool)
+        let new = |node| self.new_inner(node, shape, limits, self.numa_node.unwrap_or(caps.node));
+        // Create the free lists after the object is allocated, because only `release` can undo
+        // that.
+        let init = |node| pin_init_scope(move || Ok(new(node)));
+        let pool = NodeBuilder::under(self.domain.node()).create(init, FastRegInner::start);
+        pool.map(FastRegPool)
     }
 
-    fn shape(&self, device: &MrCaps) -> Result<Shape> {
+    fn shape(&self, caps: &MrCaps) -> Result<Shape> {
         if self.max_pages == 0 || self.bad_class {
             return Err(log_err!(
                 EINVAL,
                 "an MR has at least one page, and a pool at most three small classes"
             ));
         }
-        let page_size = self.page_size.unwrap_or(device.default_page_size());
-        let supported = device.page_sizes & u64::from(page_size) != 0;
+        let page_size = self.page_size.unwrap_or(caps.default_page_size());
+        let supported = caps.page_sizes & u64::from(page_size) != 0;
         if !page_size.is_power_of_two() || page_size > MAX_PAGE_SIZE || !supported {
             return Err(log_err!(
                 EINVAL,
@@ -179,9 +175,9 @@ impl<'a> FastRegBuilder<'a> {
             ));
         }
         let limit = if self.integrity {
-            device.integrity_pages
+            caps.integrity_pages
         } else {
-            device.pages
+            caps.pages
         };
         if limit == 0 {
             return Err(log_err!(EOPNOTSUPP, "the device has no integrity MRs"));
@@ -189,7 +185,7 @@ impl<'a> FastRegBuilder<'a> {
         Ok(Shape {
             pages: self.max_pages.min(limit),
             page_size,
-            gaps: self.gaps && device.gaps,
+            gaps: self.gaps && caps.gaps,
         })
     }
 
@@ -202,48 +198,50 @@ impl<'a> FastRegBuilder<'a> {
                 "a pool cannot have from {min} to {max} MRs"
             ));
         }
-        let lists = 1 + usize::from(self.integrity);
-        let pages = (shape.pages as usize).saturating_mul(lists);
+        let tables = 1 + usize::from(self.integrity);
+        let pages = (shape.pages as usize).saturating_mul(tables);
         Ok(PoolLimits {
             min: min as usize,
             max: max as usize,
-            grow: GROWTH,
+            grow: GROW_BATCH,
             extra_bytes: SgTable::bytes_with_mr(pages),
             idle_msecs: TIMEOUTS.idle.msecs(),
             per_cpu: true,
         })
     }
 
-    /// Runs inside the domain's gate.
-    fn free_lists(
+    /// The caller holds an active reference to the domain.
+    fn new_inner(
         &self,
         node: Arc<Node>,
         shape: Shape,
         limits: PoolLimits,
-        features: Features,
-    ) -> Result<FreeLists> {
-        let shared = PoolShared::new(node.id(), self.domain.clone(), shape, features)?;
+        numa_node: NumaNode,
+    ) -> Result<FastRegInner> {
+        let (domain, id) = (self.domain.clone(), node.id());
+        let shared = PoolShared::new(domain, id, numa_node, self.integrity, self.lazy_remote)?;
         let class = |pages| SizeClass {
             shared: shared.clone(),
             shape: Shape { pages, ..shape },
             reserve: None,
         };
-        let engine = Pool::new(MrOps { node }, limits)?;
-        let engine = ScopeGuard::new_with_data(engine, |engine| engine.release());
-        let largest = engine.add_free_list(class(shape.pages), limits.min, None)?;
+        let pool = Pool::new(MrOps { node: node.clone() }, limits)?;
+        let pool = ScopeGuard::new_with_data(pool, |pool| pool.release());
+        let largest = pool.add_free_list(class(shape.pages), limits.min, None)?;
 
+        // Add the smaller classes in descending order, without duplicates.
         let sizes = self.small_classes.into_iter();
-        let (mut smaller, mut above) = (KVec::new(), shape.pages);
+        let mut smaller = KVec::new();
+        let mut above = shape.pages;
         while let Some(pages) = sizes.clone().filter(|size| (1..above).contains(size)).max() {
-            smaller.push(engine.add_free_list(class(pages), 0, None)?, GFP_KERNEL)?;
+            smaller.push(pool.add_free_list(class(pages), 0, None)?, GFP_KERNEL)?;
             above = pages;
         }
-        Ok(FreeLists {
-            engine: engine.dismiss(),
+        pool.dismiss();
+        Ok(FastRegInner {
+            node,
             largest,
-            largest_small: smaller
-                .first()
-                .map_or(0, |free_list| free_list.class().shape.pages),
+            max_small_pages: smaller.first().map_or(0, |list| list.class().shape.pages),
             smaller,
         })
     }

@@ -1,25 +1,25 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The MRs of one I/O, from their get to their put. The calls of both languages are these steps.
+//! The MRs of one I/O, from get to put. The C calls and the Rust types are both built on this.
 //!
 //! ```text
-//! cover -> bind -> registrations -> [registered] -> [remote_invalidated]
-//!       -> begin_invalidating -> invalidation_requests -> settle -> put
+//! map -> bind -> push_reg_wrs -> [set_registered] -> [remote_invalidated]
+//!     -> start_invalidate -> push_inv_wrs -> complete -> put
 //! ```
 //!
-//! Each step checks the MRs' states, and changes all of them or none. [`MrChain::revoke`] ends an
-//! I/O from any state. Whoever owns the queue posts the work requests.
+//! The methods of [`MrChain`] are in that order. A step that finds an MR in the wrong phase changes
+//! none of them. [`MrChain::revoke`] ends an I/O at any point. Nothing here posts a work request:
+//! that is left to the ULP on a lent queue, and to [`crate::mr::queue`] on ibal's own.
 
 use super::{
     mr::{
-        state::{BOUND, DEAD, IDLE, INVALIDATING, MAPPED, REGISTERING, VALID},
+        state::{BOUND, DESTROYED, IDLE, INVALIDATING, MAPPED, REGISTERING, VALID},
         too_few_mrs, Mr, MrOps,
     },
     options::MapParams,
 };
 use crate::{
     mr::cursor::Cursor,
-    object::Resource,
     pool::EntryBatch,
     sys::{callback::Callback, context, log::log_err},
     verbs::{
@@ -28,25 +28,22 @@ use crate::{
         wr::{BadWrs, SendWr, WorkCompletion},
     },
 };
-use kernel::{
-    page::PAGE_SIZE,
-    prelude::*,
-    sync::{atomic::Relaxed, Arc},
-    task::might_sleep,
-};
+use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc, task::might_sleep};
 
-/// MRs, linked through their private parts. Dropping it, in any context, puts idle ones back.
+/// A singly linked list of MRs, in the order of the memory that they map. The API calls it a set.
+///
+/// Dropping it, in any context, unmaps the MRs and puts them back. It must not be dropped while
+/// they are bound: complete or revoke it first.
 pub(crate) struct MrChain(Option<Mr>);
 
 impl MrChain {
-    #[inline]
-    pub(super) const fn empty() -> Self {
-        Self(None)
-    }
-
-    /// How many MRs there are.
-    pub(crate) fn count(&self) -> usize {
-        self.iter().count()
+    pub(super) fn from_batch(batch: EntryBatch<MrOps>) -> Self {
+        let mut chain = Self(None);
+        let mut tail = &mut chain.0;
+        for entry in batch {
+            tail = &mut tail.insert(Mr(entry)).private_mut().next;
+        }
+        chain
     }
 
     #[inline]
@@ -54,93 +51,84 @@ impl MrChain {
         core::iter::successors(self.0.as_ref(), |mr| mr.next())
     }
 
-    #[inline]
-    pub(super) fn first_mut(&mut self) -> Option<&mut Mr> {
-        self.0.as_mut()
-    }
-
-    /// The first MR, which keeps the others linked behind it.
+    /// The first MR, with the others still linked behind it.
     #[inline]
     pub(crate) fn into_first(mut self) -> Option<Mr> {
         self.0.take()
     }
 
     /// Fails with `EINVAL` unless there is exactly one MR.
-    pub(crate) fn only_mut(&mut self) -> Result<&mut Mr> {
-        self.first_mut()
-            .filter(|mr| mr.next().is_none())
-            .ok_or(EINVAL)
-    }
-
-    #[inline]
-    pub(crate) fn is_on_iwarp(&self) -> bool {
-        self.0
-            .as_ref()
-            .is_some_and(|mr| mr.shared().domain.adapter.is_iwarp())
+    pub(crate) fn single_mut(&mut self) -> Result<&mut Mr> {
+        let single = self.0.as_mut().filter(|mr| mr.next().is_none());
+        single.ok_or(EINVAL)
     }
 
     #[inline]
     pub(super) fn pop(&mut self) -> Option<Mr> {
         let mut first = self.0.take()?;
-        // The place is empty, so there is nothing to drop.
-        core::mem::forget(core::mem::replace(&mut self.0, first.next_mut().take()));
+        let rest = first.private_mut().next.take();
+        // An assignment would test `self.0` for a value to drop, although it is `None`.
+        core::mem::forget(core::mem::replace(&mut self.0, rest));
         Some(first)
     }
 
-    pub(super) fn from_batch(batch: EntryBatch<MrOps>) -> Self {
-        let mut chain = Self::empty();
-        let mut end = &mut chain.0;
-        for entry in batch {
-            end = end.insert(Mr(entry)).next_mut();
-        }
-        chain
+    #[inline]
+    pub(crate) fn is_on_iwarp(&self) -> bool {
+        let is_on_iwarp = |mr: &Mr| mr.shared().domain.adapter.is_iwarp();
+        self.0.as_ref().is_some_and(is_on_iwarp)
     }
 
-    /// Spreads `cursor` over as many of the idle MRs as it takes, and puts the others back.
-    /// Returns the bytes covered. After an error the set is as it was.
+    /// Maps `cursor` into as many of the idle MRs as it needs, and puts the others back.
+    ///
+    /// Returns the number of bytes mapped. After an error the chain is as it was.
     ///
     /// # Safety
     ///
-    /// As for [`Mr::map`].
+    /// The memory must stay allocated, with no reference to it, until all the MRs have been
+    /// unmapped or destroyed without an error.
     #[inline]
-    pub(crate) unsafe fn cover(
+    pub(crate) unsafe fn map(
         &mut self,
         mut cursor: Cursor<'_>,
         params: MapParams,
     ) -> Result<usize> {
-        if self.iter().any(|mr| mr.mapping().is_some()) {
+        if self.iter().any(|mr| !mr.is_idle()) {
             return Err(EINVAL);
         }
-        let (total, mut used) = (cursor.left(), 0);
-        let mut next = self.first_mut();
+        let total = cursor.left();
+        let mut used = 0;
+        let mut next = self.0.as_mut();
         let error = loop {
             let Some(mr) = next else { break EINVAL };
             let address = params
                 .address
                 .map(|first| first.wrapping_add((total - cursor.left()) as u64));
-            // SAFETY: By this function's contract.
+            // SAFETY: The memory stays allocated and unreferenced for as long as the MRs map it.
             if let Err(error) = unsafe { mr.map(&mut cursor, params.permissions, address) } {
                 break error;
             }
             used += 1;
-            match (cursor.left(), mr.next().is_some()) {
-                (1.., true) => next = mr.next_mut().as_mut(),
+            let rest = &mut mr.private_mut().next;
+            match (cursor.left(), rest.is_some()) {
+                (1.., true) => next = rest.as_mut(),
                 (1.., false) if !params.prefix => break too_few_mrs(),
                 (left, _) => {
-                    drop(mr.next_mut().take().map(MrChain::from));
+                    drop(Self(rest.take()));
                     return Ok(total - left);
                 }
             }
         };
         for mr in self.iter().take(used) {
-            // It fails only in another phase.
+            // This cannot fail: the MR was just mapped.
             let _ = mr.cancel();
         }
         Err(error)
     }
 
-    /// Like [`MrChain::cover`]. It pins no more than the MRs could cover. Sleeps.
-    pub(crate) fn cover_user(
+    /// Pins user memory and maps it, like [`MrChain::map`]. Sleeps.
+    ///
+    /// It pins no more than the MRs can hold.
+    pub(crate) fn map_user(
         &mut self,
         memory: UserMemory<'_>,
         offset: usize,
@@ -149,102 +137,102 @@ impl MrChain {
     ) -> Result<usize> {
         might_sleep();
         // A ULP can take that risk for its own memory, but unpinned pages may go to anybody.
-        if self.iter().any(|mr| mr.shared().features.lazy_remote) {
+        if self.iter().any(|mr| mr.shared().lazy_remote) {
             return Err(log_err!(
                 EINVAL,
                 "a pool that leaves keys open to peers cannot map user memory"
             ));
         }
-        // SAFETY: It is only measured.
-        let wanted = Cursor::new(unsafe { Source::outline(memory) }, offset, len)?.left();
-        let shapes = self.iter().map(|mr| mr.0.free_list().class().shape);
-        let reach = shapes
-            .map(|shape| {
-                (shape.pages as usize).saturating_mul(PAGE_SIZE.max(shape.page_size as usize))
-            })
-            .fold(0, usize::saturating_add);
-        if wanted > reach && !params.prefix {
+        // SAFETY: Only the length of this source is used.
+        let len = Cursor::new(unsafe { Source::outline(memory) }, offset, len)?.left();
+        let capacity = self.iter().fold(0, |bytes: usize, mr| {
+            let shape = mr.0.free_list().class().shape;
+            let page_size = PAGE_SIZE.max(shape.page_size as usize);
+            bytes.saturating_add(page_size.saturating_mul(shape.pages as usize))
+        });
+        if len > capacity && !params.prefix {
             return Err(too_few_mrs());
         }
-        let pins = memory.pin(offset, wanted.min(reach), params.permissions.writes())?;
-        // SAFETY: Each MR keeps the pins, and the kernel makes no references to user memory.
-        unsafe { self.cover(Cursor::new(Source::pinned(&pins), 0, None)?, params) }
+        let pins = memory.pin(offset, len.min(capacity), params.permissions.writes())?;
+        // SAFETY: Each MR holds the pins while it maps the pages, and the kernel makes no
+        // references to user memory.
+        unsafe { self.map(Cursor::new(Source::pinned(&pins), 0, None)?, params) }
     }
 
-    /// Binds all of the mapped MRs to `queue`, or none.
+    /// Binds all of the mapped MRs to `queue`, or none. Fails like [`Mr::bind`].
     #[inline]
     pub(crate) fn bind(&mut self, queue: &QueueInner) -> Result {
-        let (mut count, mut next) = (0, self.first_mut());
+        let mut bound = 0;
+        let mut next = self.0.as_mut();
         while let Some(mr) = next {
             if let Err(error) = mr.bind(queue) {
-                self.iter().take(count).for_each(Mr::unbind);
+                self.iter().take(bound).for_each(Mr::unbind);
                 return Err(error);
             }
-            (count, next) = (count + 1, mr.next_mut().as_mut());
+            bound += 1;
+            next = mr.private_mut().next.as_mut();
         }
         Ok(())
     }
 
-    /// How many requests [`MrChain::registrations`] gives.
+    /// The number of work requests from [`MrChain::push_reg_wrs`].
     #[inline]
-    pub(crate) fn registration_count(&self) -> u32 {
-        self.iter().map(Mr::registration_requests).sum()
+    pub(crate) fn reg_wr_count(&self) -> u32 {
+        self.iter().map(Mr::reg_wr_count).sum()
     }
 
-    /// Gives `push` the requests that register the MRs, in order.
+    /// Passes `push` the work requests that register the MRs, in order.
     #[inline]
-    pub(crate) fn registrations(&self, mut push: impl FnMut(SendWr)) {
-        for mr in self.iter() {
-            mr.overdue_invalidation().into_iter().for_each(&mut push);
-            push(mr.register());
-        }
+    pub(crate) fn push_reg_wrs(&self, mut push: impl FnMut(SendWr)) {
+        self.iter().for_each(|mr| mr.push_reg_wrs(&mut push));
     }
 
-    /// Lets the MRs be revoked without stopping their queue.
+    /// Undoes, for each MR, the steps whose work requests are among `unposted`.
+    ///
+    /// Returns the number of MRs that are still bound.
+    pub(crate) fn post_failed(&self, unposted: BadWrs<'_>) -> u32 {
+        self.iter().for_each(|mr| mr.post_failed(unposted));
+        self.iter().filter(|mr| mr.state().is(BOUND)).count() as u32
+    }
+
+    /// Marks the MRs `VALID`, so that revoking them does not stop their queue.
     ///
     /// # Safety
     ///
-    /// The registrations have succeeded, and no request that names an MR is queued or will be,
-    /// other than its invalidation.
-    pub(crate) unsafe fn registered(&self) {
-        for mr in self.iter() {
-            // One that the peer has invalidated meanwhile is in another phase.
-            if mr.entry().state.retreat(REGISTERING, VALID).is_ok() {
-                mr.registration().was_valid.set(true);
-                mr.trace(c"valid");
-            }
-        }
+    /// The registrations must have succeeded. No work request that names one of the MRs may be
+    /// outstanding or be posted later, other than its invalidation.
+    pub(crate) unsafe fn set_registered(&self) {
+        // SAFETY: Each registration has succeeded, and only an invalidation will name the MR.
+        self.iter().for_each(|mr| unsafe { mr.set_registered() });
     }
 
-    /// Unmaps the MR with `rkey`, unless the invalidation may be about another registration.
+    /// Unmaps the MR with `rkey`, unless the invalidation may be for an earlier registration.
     ///
-    /// Fails with `ENOKEY` if none that is bound to `queue` has it, or
-    /// with `EBUSY` if its invalidation was taken already.
+    /// Fails with `ENOKEY` if no MR is bound to `queue` with that key, or with `EBUSY` after
+    /// [`MrChain::start_invalidate`].
     ///
     /// # Safety
     ///
-    /// `queue` received a message that invalidated `rkey`. Unless the queue's reports are
-    /// unordered, the receive's handler started after the set was bound.
+    /// `queue` must have received a message that invalidated `rkey`. If the queue reports its
+    /// receives in order, the receive's handler must have started after the chain was bound.
     pub(crate) unsafe fn remote_invalidated(
         &mut self,
         queue: &Arc<QueueInner>,
         rkey: u32,
     ) -> Result {
-        let mut next = self.first_mut();
+        let mut next = self.0.as_mut();
         while let Some(mr) = next {
-            let seen = mr.entry().state.read();
-            if seen.is(BOUND)
-                && mr.entry().queue.load(Relaxed) == queue.node().id()
-                && mr.is_remote()
-                && mr.registration().keys.rkey == rkey
-            {
-                return match seen.is(INVALIDATING) {
-                    true => Err(EBUSY),
-                    // SAFETY: The MR is bound to the queue under that key, and is not invalidating.
-                    false => unsafe { mr.remote_invalidated(queue) },
-                };
+            let state = mr.state();
+            if state.is(BOUND) && mr.has_rkey_on(queue, rkey) {
+                if state.is(INVALIDATING) {
+                    return Err(EBUSY);
+                }
+                // SAFETY: The MR is bound to `queue` with remote access, under the key that the
+                // message invalidated. It is not `INVALIDATING`, so no local invalidation is
+                // posted.
+                return unsafe { mr.remote_invalidated(queue) };
             }
-            next = mr.next_mut().as_mut();
+            next = mr.private_mut().next.as_mut();
         }
         Err(log_err!(
             ENOKEY,
@@ -252,43 +240,56 @@ impl MrChain {
         ))
     }
 
-    /// How many of the MRs need a request to invalidate them.
+    /// The number of MRs that need a local invalidation.
     #[inline]
-    pub(crate) fn invalidations(&self) -> u32 {
-        self.iter().filter(|mr| mr.needs_invalidation()).count() as u32
+    pub(crate) fn inv_wr_count(&self) -> u32 {
+        self.iter().filter(|mr| mr.needs_invalidate()).count() as u32
     }
 
-    /// Whether a ULP's RDMA read may be under way into the set, whose MRs have the same rights.
+    /// Marks all the MRs that need a local invalidation as `INVALIDATING`, or none.
+    ///
+    /// Fails with `EINVAL` if one is only mapped or is invalidating already, or with `ENODEV` if
+    /// one is being revoked.
     #[inline]
-    pub(crate) fn is_writable(&self) -> bool {
-        self.iter().next().is_some_and(Mr::is_writable)
+    pub(crate) fn start_invalidate(&self) -> Result {
+        let is_ready = |mr: &Mr| mr.state().is(IDLE | REGISTERING | VALID);
+        if !self.iter().all(is_ready) {
+            return Err(log_err!(EINVAL, "an MR to invalidate is not registered"));
+        }
+        for mr in self.iter().filter(|mr| mr.needs_invalidate()) {
+            mr.start_invalidate()
+                .inspect_err(|_| self.iter().for_each(Mr::cancel_invalidate))?;
+        }
+        Ok(())
     }
 
-    /// Records the address of the `ib_cqe` that a ULP gave its invalidations, or 0.
+    /// Passes `push` an `IB_WR_LOCAL_INV` for each MR that is `INVALIDATING`.
     #[inline]
-    pub(crate) fn await_invalidation(&mut self, cqe: usize) {
-        if let Some(first) = self.first_mut() {
-            first.awaited().cqe = cqe;
+    pub(crate) fn push_inv_wrs(&self, mut push: impl FnMut(SendWr)) {
+        for mr in self.iter().filter(|mr| mr.state().is(INVALIDATING)) {
+            push(SendWr::invalidate(mr.rkey()));
         }
     }
 
-    /// Checks what a ULP passes as the set's last completion. Fails with its errno, or with
-    /// `EINVAL` if the set has invalidations and this is not their completion.
+    /// Records the address of the `ib_cqe` that a ULP has chosen for the invalidations, or 0.
     #[inline]
-    pub(crate) fn check_completion(&self, completion: Option<&WorkCompletion>) -> Result {
-        completion.map_or(Ok(()), WorkCompletion::status)?;
-        if !self
-            .iter()
-            .any(|mr| mr.entry().state.read().is(INVALIDATING))
-        {
+    pub(crate) fn set_expected_cqe(&mut self, cqe: usize) {
+        if let Some(first) = &mut self.0 {
+            first.private_mut().expected_wc.cqe = cqe;
+        }
+    }
+
+    /// Checks the work completion that a ULP reports as the chain's last.
+    ///
+    /// Fails with its errno, or with `EINVAL` if the chain has invalidations and it is not theirs.
+    #[inline]
+    pub(crate) fn check_wc(&self, wc: Option<&WorkCompletion>) -> Result {
+        wc.map_or(Ok(()), WorkCompletion::status)?;
+        if !self.iter().any(|mr| mr.state().is(INVALIDATING)) {
             return Ok(());
         }
-        match self.iter().next().zip(completion) {
-            Some((first, completion))
-                if completion.is_invalidation(&first.registration().awaited) =>
-            {
-                Ok(())
-            }
+        match (&self.0, wc) {
+            (Some(first), Some(wc)) if wc.is_invalidation(&first.private().expected_wc) => Ok(()),
             _ => Err(log_err!(
                 EINVAL,
                 "an invalidation is reported without its completion"
@@ -296,157 +297,100 @@ impl MrChain {
         }
     }
 
-    /// Marks the MRs that need an invalidation as having one queued, all or none.
+    /// Unmaps all the MRs and makes them idle.
     ///
-    /// Fails with `ENODEV` if one was revoked, or `EINVAL` if one is not registered.
-    #[inline]
-    pub(crate) fn begin_invalidating(&self) -> Result {
-        for mr in self.iter() {
-            let seen = mr.entry().state.read();
-            if !seen.is(IDLE | REGISTERING | VALID) {
-                return Err(log_err!(EINVAL, "an MR to invalidate is not registered"));
-            }
-        }
-        for mr in self.iter().filter(|mr| mr.needs_invalidation()) {
-            if mr
-                .entry()
-                .state
-                .advance(REGISTERING | VALID, INVALIDATING)
-                .is_err()
-            {
-                self.iter().for_each(Mr::withdraw_invalidation);
-                return Err(ENODEV);
-            }
-            mr.trace(c"invalidating");
-        }
-        Ok(())
-    }
-
-    /// Gives `push` the requests that [`MrChain::begin_invalidating`] announced.
-    #[inline]
-    pub(crate) fn invalidation_requests(&self, mut push: impl FnMut(SendWr)) {
-        for mr in self
-            .iter()
-            .filter(|mr| mr.entry().state.read().is(INVALIDATING))
-        {
-            push(SendWr::invalidate(mr.registration().keys.rkey));
-        }
-    }
-
-    /// Makes all of the MRs idle. Fails with `EINVAL`, changing nothing, if one is open to peers
-    /// and has no invalidation queued, or with `EIO` if the device kept a revoked one's key.
+    /// Fails with `EINVAL`, changing nothing, if one is only mapped or still needs an invalidation.
+    /// Fails with `EIO` if one was revoked and its memory leaked.
     ///
     /// # Safety
     ///
-    /// Every request that names an MR has succeeded.
+    /// All work requests that name the MRs must have succeeded.
     #[inline]
-    pub(crate) unsafe fn settle(&mut self) -> Result {
-        let ready = |mr: &Mr| {
-            let seen = mr.entry().state.read();
-            seen.is(IDLE | INVALIDATING | DEAD) || (seen.is(BOUND) && mr.may_defer())
+    pub(crate) unsafe fn complete(&mut self) -> Result {
+        let is_ready = |mr: &Mr| {
+            let state = mr.state();
+            state.is(IDLE | INVALIDATING | DESTROYED) || (state.is(BOUND) && mr.may_defer())
         };
-        if !self.iter().all(ready) {
+        if !self.iter().all(is_ready) {
             return Err(log_err!(
                 EINVAL,
                 "an MR is taken as done before its invalidation"
             ));
         }
-        let (mut outcome, mut next) = (Ok(()), self.first_mut());
+        let mut result = Ok(());
+        let mut next = self.0.as_mut();
         while let Some(mr) = next {
-            let seen = mr.entry().state.read();
-            if seen.is(BOUND) {
-                // SAFETY: The requests have succeeded, and the key is dead or may stay valid.
-                outcome = outcome.and(unsafe { mr.settle(!seen.is(INVALIDATING)) });
+            let state = mr.state();
+            if state.is(BOUND) {
+                // SAFETY: The work requests have succeeded. If no invalidation was among them,
+                // `is_ready` has checked that it may be deferred, or that the MR is destroyed.
+                result = result.and(unsafe { mr.complete(!state.is(INVALIDATING)) });
             }
-            next = mr.next_mut().as_mut();
+            next = mr.private_mut().next.as_mut();
         }
-        outcome
+        result
     }
 
-    /// Puts each MR back to where it was before those of its requests that are in `unposted`.
+    /// Puts back MRs that are all idle, mapped or destroyed. Otherwise returns the chain unchanged.
     ///
-    /// Returns how many are still bound.
-    pub(crate) fn post_failed(&self, unposted: BadWrs<'_>) -> u32 {
-        for mr in self.iter() {
-            let invalidates = |key| unposted.invalidates(key);
-            if invalidates(mr.registration().keys.rkey) {
-                mr.withdraw_invalidation();
-            }
-            // If the overdue invalidation went out alone, what the device holds is not known.
-            if unposted.registers(&mr.entry().raw) && mr.deferred_key().is_none_or(invalidates) {
-                mr.unbind();
-            }
-        }
-        self.iter()
-            .filter(|mr| mr.entry().state.read().is(BOUND))
-            .count() as u32
-    }
-
-    /// Gives back MRs that are idle, mapped or dead, or else returns the set unchanged.
-    ///
-    /// The inner result is `EIO` if the device kept a dead one's key.
+    /// The inner result is `EIO` if the memory of a destroyed MR was leaked.
     #[inline]
-    pub(crate) fn put(mut self) -> Result<Result, Self> {
-        if !self
-            .iter()
-            .all(|mr| mr.entry().state.read().is(IDLE | MAPPED | DEAD))
-        {
+    pub(crate) fn put(self) -> Result<Result, Self> {
+        let is_ready = |mr: &Mr| mr.state().is(IDLE | MAPPED | DESTROYED);
+        if !self.iter().all(is_ready) {
             return Err(self);
         }
-        let mut outcome = Ok(());
-        while let Some(mr) = self.pop() {
-            outcome = outcome.and(mr.cancel_if_mapped());
-            mr.give_back();
-        }
-        Ok(outcome)
+        Ok(self.into_first().map_or(Ok(()), put_all))
     }
 
-    /// Kills the keys and unmaps the memory, in whatever state the MRs are. Sleeps.
+    /// Gives up the MRs in any phase, so that no key gives access to the memory. Sleeps.
     ///
-    /// A queue on which one of them may still be named is stopped first. Fails with `EIO` if the
-    /// device kept a key: the memory must then never be used again.
-    pub(crate) fn revoke(mut self) -> Result {
-        let mut outcome = Ok(());
+    /// A queue that may have a work request for one of them is stopped first. Fails with `EIO` if a
+    /// key may still be valid: the memory must then never be used again.
+    pub(super) fn revoke(mut self) -> Result {
+        let mut result = Ok(());
         while let Some(mr) = self.pop() {
-            outcome = outcome.and(mr.revoke());
+            result = result.and(mr.revoke());
         }
-        outcome
+        result
     }
 
-    /// [`MrChain::revoke`] for a ULP. After `EDEADLK` the revocation goes on in the background.
+    /// Like [`MrChain::revoke`], for a ULP that may be in a callback which stopping a queue would
+    /// wait for. It then fails with `EDEADLK`, and the revocation continues in the background.
     pub(crate) fn revoke_checked(self) -> Result {
         let stop_queues = || {
             context::may_wait()?;
             self.iter()
-                .filter(|mr| !mr.is_harmless())
-                .filter_map(|mr| mr.entry().seize(mr.shared()))
+                .filter(|mr| mr.needs_destroy())
+                .filter_map(|mr| mr.entry().start_revoke(mr.shared()))
                 .try_for_each(|queue| queue.stop_checked())
         };
         if let Err(error) = stop_queues() {
-            self.revoke_then(None);
+            self.revoke_async(None);
             return Err(error);
         }
         self.revoke()
     }
 
-    /// Like [`MrChain::revoke`], in any context. `done` gets the outcome, perhaps within this call.
-    pub(crate) fn revoke_then(self, done: Option<Callback>) {
+    /// Like [`MrChain::revoke`], in any context. `done` gets the result, within this call if the
+    /// pool has been released.
+    pub(crate) fn revoke_async(self, done: Option<Callback>) {
         let Some(mut first) = self.into_first() else {
-            return done.into_iter().for_each(Callback::call);
+            return done.map_or((), Callback::call);
         };
-        first.pending().done = done;
-        let shared = first.0.free_list().class().shared.clone();
-        let mut backlog = shared.backlog.lock();
-        if backlog.closed {
-            drop(backlog);
-            return finish_revocation(first);
+        first.private_mut().revoke_done = done;
+        let shared = first.shared().clone();
+        let mut queue = shared.revoke_queue.lock();
+        if queue.closed {
+            drop(queue);
+            return finish_revoke_async(first);
         }
-        backlog.waiting.push(first);
-        shared.revoker.schedule();
+        queue.pending.push(first);
+        shared.revoke_work.schedule();
     }
 }
 
-/// The set that starts with this MR.
+/// The chain that starts with this MR.
 impl From<Mr> for MrChain {
     #[inline]
     fn from(first: Mr) -> Self {
@@ -458,49 +402,31 @@ impl Drop for MrChain {
     #[inline]
     fn drop(&mut self) {
         match self.0.take() {
-            Some(first) if !first.is_alone_and_idle() => give_all_back(first),
-            usual => drop(usual),
+            Some(first) if !first.is_single_and_idle() => _ = put_all(first),
+            single => drop(single),
         }
     }
 }
 
-/// One at a time: dropping the first would recurse once for each MR.
+/// Unmaps and puts the MRs of a chain one by one. Dropping `first` would recurse for each MR.
 #[inline(never)]
-fn give_all_back(first: Mr) {
+fn put_all(first: Mr) -> Result {
+    let mut result = Ok(());
     let mut next = Some(first);
     while let Some(mut mr) = next {
-        next = mr.next_mut().take();
-        mr.give_back();
+        next = mr.private_mut().next.take();
+        result = result.and(mr.cancel_and_put());
     }
+    result
 }
 
-/// Ends a revocation. If its keys are dead already, only `done` can make this wait.
-pub(super) fn finish_revocation(mut first: Mr) {
-    let done = first.pending().done.take();
-    let outcome = MrChain::from(first).revoke();
+/// Puts back the chain that starts with `first`, and calls the callback of its revocation.
+///
+/// No MR of the chain still needs to be destroyed, so only the callback can sleep.
+pub(super) fn finish_revoke_async(mut first: Mr) {
+    let done = first.private_mut().revoke_done.take();
+    let result = MrChain::from(first).revoke();
     if let Some(done) = done {
-        done.call_with(outcome);
-    }
-}
-
-/// MRs that are mapped and not bound. Dropping them unmaps them and puts them back.
-pub(crate) struct MappedChain(pub(crate) MrChain);
-
-impl MappedChain {
-    /// Hands over MRs that were bound.
-    #[inline]
-    pub(crate) fn into_bound(mut self) -> MrChain {
-        let bound = core::mem::replace(&mut self.0, MrChain::empty());
-        core::mem::forget(self);
-        bound
-    }
-}
-
-impl Drop for MappedChain {
-    fn drop(&mut self) {
-        for mr in self.0.iter() {
-            // It fails only in another phase.
-            let _ = mr.cancel();
-        }
+        done.call_with(result);
     }
 }

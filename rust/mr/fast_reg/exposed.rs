@@ -1,10 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Memory that a peer can reach, on ibal's own queues.
+//! [`Exposed`]: memory that a peer can access, through keys registered on one of ibal's own queues.
+//!
+//! [`Queue::send_exposing`](crate::Queue::send_exposing) creates it. Its memory is returned or
+//! dropped only after every key has been invalidated, or its MR destroyed.
 
 use super::{
     chain::MrChain,
-    outcome::{end, Outcome},
+    io_status::{end_io, IoStatus},
 };
 use crate::{
     mr::failed::Failed,
@@ -17,124 +20,139 @@ use crate::{
 use core::mem::ManuallyDrop;
 use kernel::prelude::*;
 
-struct Parts<M> {
+/// # Invariants
+///
+/// - `mrs` were registered for remote access to `memory`, on the queue of `slots`. No work request
+///   that names them is outstanding.
+/// - `slots` has one send-queue slot for each MR, so a full queue cannot delay the invalidation.
+/// - `epoch` is an epoch of that queue which began after the MRs were bound.
+struct ExposedInner<M> {
     mrs: MrChain,
     memory: M,
-    /// Kept from the start, so that a full queue can never hold up an invalidation.
-    room: SqReservation,
-    /// The queue's epoch when the keys were registered.
+    slots: SqReservation,
     epoch: u64,
 }
 
-/// Memory whose keys a peer can use. No work request is queued for it.
+/// Memory that a peer can access with its rkeys. No work request is outstanding for it.
 ///
-/// Dropping it, in any context, revokes the keys in the background and then drops the memory.
-/// That is leaked only if an allocation fails while the queue or the pool is being torn down.
-pub struct Exposed<M: Send + 'static>(ManuallyDrop<Parts<M>>);
+/// Pass the peer's reply to [`Exposed::note`], and then call [`Exposed::finish`] to get the memory
+/// back. To abort the I/O, call [`Exposed::revoke`] or [`Exposed::revoke_then`].
+///
+/// Dropping it, in any context, revokes the keys in the background and then drops the memory. The
+/// memory is leaked if an allocation for that fails while the queue or the pool is being torn down.
+pub struct Exposed<M: Send + 'static>(ManuallyDrop<ExposedInner<M>>);
 
 impl<M: Send + 'static> Exposed<M> {
-    /// `room` has a slot for each MR, and `epoch` began after they were bound to its queue.
-    pub(crate) fn new(mrs: MrChain, memory: M, room: SqReservation, epoch: u64) -> Self {
-        Self(ManuallyDrop::new(Parts {
+    /// # Safety
+    ///
+    /// The arguments must meet the invariants of [`ExposedInner`].
+    pub(crate) unsafe fn new(mrs: MrChain, memory: M, slots: SqReservation, epoch: u64) -> Self {
+        Self(ManuallyDrop::new(ExposedInner {
             mrs,
             memory,
-            room,
+            slots,
             epoch,
         }))
     }
 
-    fn into_parts(self) -> Parts<M> {
-        // SAFETY: `self` is forgotten, so the parts are taken once.
+    fn into_inner(self) -> ExposedInner<M> {
+        // SAFETY: `self` is neither used nor dropped afterwards.
         unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).0) }
     }
 
-    /// Takes note of the key, if any, that the peer invalidated with a message. Any context.
+    /// Records the remote invalidation that came with a received message, if any. Any context.
     ///
-    /// Fails with `ENOKEY`, changing nothing, if that is not one of this memory's keys, or the
-    /// message came on another queue or before the registration. Where the message could be about
-    /// an earlier use of the same key, and always on iWARP, [`Exposed::finish`] still invalidates it.
+    /// This usually spares [`Exposed::finish`] the local invalidation of that key. It does not if
+    /// the message could be for an earlier use of the same key, and never does on iWARP.
+    ///
+    /// Fails with `ENOKEY`, changing nothing, if the key is not one of this memory's, or if the
+    /// message arrived on another queue or before the registration.
     pub fn note(&mut self, received: &Received) -> Result {
-        let Parts {
-            mrs, room, epoch, ..
-        } = &mut *self.0;
+        let inner = &mut *self.0;
         let Some(rkey) = received.invalidated() else {
             return Ok(());
         };
-        if !received.is_since(room.queue(), *epoch) {
+        if !received.is_since(inner.slots.queue(), inner.epoch) {
             return Err(log_err!(
                 ENOKEY,
                 "an invalidation is older than the key, or foreign"
             ));
         }
-        // SAFETY: The device reported the invalidation on this queue, to a handler that saw the
-        // epoch which began after the binding.
-        unsafe { mrs.remote_invalidated(room.queue(), rkey) }
+        // SAFETY: The device reported the invalidation on this queue, to a handler that ran in
+        // `epoch` or later, and so started after the MRs were bound.
+        unsafe { inner.mrs.remote_invalidated(inner.slots.queue(), rkey) }
     }
 
-    /// Invalidates the keys that are still valid, with one chain, and gives the memory to `done`.
+    /// Invalidates the keys that are still valid, and passes the memory to `done`. Any context.
     ///
-    /// Any context. `done` runs where the closures of the [`Queue`](crate::Queue) do, or within this call if no
-    /// key is left. It is refused only with `ENODEV`, once the queue or the pool is torn down:
-    /// revoke it then.
+    /// The invalidations are posted as one chain, and `done` runs like the other closures of the
+    /// [`Queue`](crate::Queue). If no key is still valid, it runs within this call.
+    ///
+    /// The call is refused only with `ENODEV`, once the queue or the pool is torn down. Revoke the
+    /// memory in that case.
     pub fn finish(
         self,
         done: impl FnOnce(Result<M, Failed<M>>) + Send + 'static,
     ) -> Result<(), Refused<Self>> {
-        if self.0.mrs.invalidations() == 0 {
-            let Parts { mrs, memory, .. } = self.into_parts();
-            done(Outcome::of_idle(mrs).with(memory));
+        if self.0.mrs.inv_wr_count() == 0 {
+            let ExposedInner { mrs, memory, .. } = self.into_inner();
+            done(IoStatus::from_idle(mrs).into_result(memory));
             return Ok(());
         }
-        let queue = self.0.room.queue().clone();
-        let begun = queue.enter_to_send().and_then(|entry| {
-            self.0.mrs.begin_invalidating()?;
-            Ok(entry)
+        let queue = self.0.slots.queue().clone();
+        let started = queue.enter_to_send().and_then(|entered| {
+            self.0.mrs.start_invalidate()?;
+            Ok(entered)
         });
-        let entry = match begun {
-            Ok(entry) => entry,
+        let entered = match started {
+            Ok(entered) => entered,
             Err(error) => return Err(Refused::new(error, self)),
         };
-        let Parts {
-            mrs, memory, room, ..
-        } = self.into_parts();
-        // SAFETY: The room is that queue's.
-        let ticket = unsafe { entry.spend(room) };
+        let ExposedInner {
+            mrs, memory, slots, ..
+        } = self.into_inner();
+        // SAFETY: `slots` belongs to `queue`, and has a slot for each MR, so at least one.
+        let guard = unsafe { entered.spend(slots) };
         let mut chain = WrChain::new();
-        // SAFETY: The room has a slot for each MR, and the closure keeps what the requests name.
-        mrs.invalidation_requests(|request| unsafe { ticket.push(&mut chain, request) });
-        let complete = move |completion: &WorkCompletion| {
-            // SAFETY: This is the completion of the chain, and a failure may sleep.
-            done(unsafe { end(mrs, completion, |_| false) }.with(memory));
+        // SAFETY: There is a slot for each MR, and the chain is posted below with a closure that
+        // owns the MRs.
+        mrs.push_inv_wrs(|wr| unsafe { guard.push(&mut chain, wr) });
+        let complete = move |wc: &WorkCompletion| {
+            // SAFETY: `wc` is the completion of the chain, which invalidates every key that was
+            // still valid. `post_chain` reports a failure in a context that may sleep.
+            done(unsafe { end_io(mrs, wc, |_| false) }.into_result(memory));
         };
-        // SAFETY: The closure owns all that the chain names.
-        unsafe { ticket.post_chain(&mut chain, complete) };
+        // SAFETY: `complete` owns the MRs and the memory, which is all that the chain names.
+        unsafe { guard.post_chain(&mut chain, complete) };
         Ok(())
     }
 
-    /// Destroys the MRs that are still valid, and returns the memory. No queue notices. Sleeps.
+    /// Destroys the MRs whose keys are still valid, and returns the memory. Sleeps.
     ///
-    /// Fails with `EIO`, without the memory, if the device refuses. In an interrupt it does what a
-    /// drop does, and fails with `EDEADLK`.
+    /// This posts nothing, and stops no queue. Fails with `EIO`, and leaks the memory, if the
+    /// device refuses to destroy an MR. In interrupt context it acts like a drop, and fails with
+    /// `EDEADLK`.
     pub fn revoke(self) -> Result<M, Failed<M>> {
         context::may_wait().map_err(|error| Failed::new(error, None))?;
-        let Parts { mrs, memory, .. } = self.into_parts();
-        Outcome::of_revocation(mrs.revoke()).with(memory)
+        let ExposedInner { mrs, memory, .. } = self.into_inner();
+        IoStatus::revoked(mrs.revoke()).into_result(memory)
     }
 
-    /// Like [`Exposed::revoke`], in any context. It is refused only with `ENOMEM`.
+    /// Like [`Exposed::revoke`], but passes the result to `done`. Any context.
     ///
-    /// `done` runs within this call if the pool is gone. Otherwise it runs in a callback thread of
-    /// the client's or in the pool's teardown, where it may sleep.
+    /// If the pool has been torn down, `done` runs within this call. Otherwise it runs in one of
+    /// the client's callback threads or in the pool's teardown, and may sleep. The call is refused
+    /// only with `ENOMEM`.
     pub fn revoke_then(
         self,
         done: impl FnOnce(Result<M, Failed<M>>) + Send + 'static,
     ) -> Result<(), Refused<Self>> {
-        let Ok(place) = KBox::new_uninit(GFP_ATOMIC) else {
+        let Ok(storage) = KBox::new_uninit(GFP_ATOMIC) else {
             return Err(Refused::new(ENOMEM, self));
         };
-        let Parts { mrs, memory, .. } = self.into_parts();
-        let finish = move |revoked| done(Outcome::of_revocation(revoked).with(memory));
-        mrs.revoke_then(Some(Callback::in_place(place, finish)));
+        let ExposedInner { mrs, memory, .. } = self.into_inner();
+        let callback = move |result| done(IoStatus::revoked(result).into_result(memory));
+        mrs.revoke_async(Some(Callback::in_place(storage, callback)));
         Ok(())
     }
 }
@@ -142,14 +160,14 @@ impl<M: Send + 'static> Exposed<M> {
 impl<M: Send + 'static> Drop for Exposed<M> {
     fn drop(&mut self) {
         // SAFETY: `self` is not used again.
-        let parts = unsafe { ManuallyDrop::take(&mut self.0) };
-        let revoking = Self(ManuallyDrop::new(parts)).revoke_then(drop);
-        // An invalidation takes longer, but has its room and allocates nothing.
+        let inner = unsafe { ManuallyDrop::take(&mut self.0) };
+        let revoking = Self(ManuallyDrop::new(inner)).revoke_then(drop);
+        // Without memory for the callback, invalidate instead: slower, but it allocates nothing.
         if let Err(refused) = revoking.or_else(|refused| refused.memory.finish(drop)) {
-            // Nothing can hold the memory until its keys are dead, so it is never freed.
-            let Parts { mrs, memory, .. } = refused.memory.into_parts();
+            // Nothing can hold the memory until the MRs are destroyed, so it must never be freed.
+            let ExposedInner { mrs, memory, .. } = refused.memory.into_inner();
             core::mem::forget(memory);
-            mrs.revoke_then(None);
+            mrs.revoke_async(None);
         }
     }
 }

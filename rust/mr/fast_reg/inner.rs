@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A fast-registration pool or reserve as a tree object: its free lists, and gets from them.
+//! A pool or a reserve as an object in the tree: its free lists, gets, and teardown.
+//!
+//! A pool has one free list for each size class, all in one [`Pool`]. A reserve is a child object
+//! with one more free list in its parent's `Pool`. It shares the parent's limit and [`PoolShared`],
+//! and its teardown affects only its own free list.
 
 mod revoke;
 
@@ -10,134 +14,153 @@ use super::{
     options::Demand,
 };
 use crate::{
-    mr::cursor::{Cursor, Shape},
+    mr::cursor::{Cursor, Shape, MAX_LEN},
     object::{Handle, Kind, Node, NodeBuilder, Resource},
     pool::{FreeList, Pool, PoolStats},
     verbs::{
         kinds,
         mr::{Source, UserMemory},
-        observer::QueueObserver,
         queue::QueueInner,
     },
 };
 use kernel::{fmt, prelude::*, sync::Arc};
+use pin_init::pin_init_scope;
 
-/// The free lists, one for each size class. A reserve has its own one, on its pool's engine.
-pub(super) struct FreeLists {
-    pub(super) engine: Arc<Pool<MrOps>>,
-    pub(super) largest: Arc<FreeList<MrOps>>,
-    /// Largest first.
-    pub(super) smaller: KVec<Arc<FreeList<MrOps>>>,
-    /// The pages of the first of those, or 0.
-    pub(super) largest_small: u32,
-}
-
-#[pin_data]
+/// The object behind a [`FastRegPool`](super::FastRegPool) or a `struct ibal_fast_reg_pool`.
 pub(crate) struct FastRegInner {
     pub(super) node: Arc<Node>,
-    pub(super) free_lists: FreeLists,
+    /// The free list of the largest class. A reserve has no other.
+    pub(super) largest: Arc<FreeList<MrOps>>,
+    /// The free lists of the other classes, largest first.
+    pub(super) smaller: KVec<Arc<FreeList<MrOps>>>,
+    /// The pages in an MR of the first of those, or 0. Cached for [`FastRegInner::get_fast`].
+    pub(super) max_small_pages: u32,
 }
 
 impl FastRegInner {
-    pub(crate) fn shared(&self) -> &PoolShared {
-        &self.free_lists.largest.class().shared
-    }
-
-    /// The smallest class that holds `pages`; 0 stands for the largest.
-    #[inline]
-    pub(super) fn free_list_for(&self, pages: u32) -> Result<&Arc<FreeList<MrOps>>> {
-        let FreeLists {
-            largest, smaller, ..
-        } = &self.free_lists;
-        if pages == 0 {
-            return Ok(largest);
-        }
-        let holds = |free_list: &&Arc<FreeList<MrOps>>| pages <= free_list.class().shape.pages;
-        let found = smaller.iter().rev().find(holds);
-        found.or_else(|| Some(largest).filter(holds)).ok_or(E2BIG)
-    }
-
-    /// The usual get: an MR of the largest class, from this CPU's cache.
-    #[inline]
-    pub(crate) fn get_cached(&self, pages: u32) -> Option<Mr> {
-        let FreeLists {
-            largest,
-            largest_small,
-            ..
-        } = &self.free_lists;
-        let wanted =
-            pages.wrapping_sub(1) >= *largest_small && pages <= largest.class().shape.pages;
-        wanted.then(|| largest.get_fast())?.map(Mr)
-    }
-
-    #[inline]
-    pub(crate) fn get(&self, pages: u32) -> Result<Mr> {
-        match self.get_cached(pages) {
-            Some(mr) => Ok(mr),
-            None => self.get_any(pages),
-        }
-    }
-
-    #[cold]
-    fn get_any(&self, pages: u32) -> Result<Mr> {
-        self.free_list_for(pages)?.get().map(Mr)
-    }
-
-    pub(crate) fn stats(&self) -> PoolStats {
-        self.reserve().map_or_else(
-            || self.free_lists.engine.stats(),
-            |free_list| free_list.stats(),
-        )
-    }
-
-    pub(crate) fn max_pages(&self) -> u32 {
-        self.largest_shape().pages
-    }
-
-    pub(crate) fn largest_shape(&self) -> Shape {
-        self.free_lists.largest.class().shape
-    }
-
-    /// The one shelf, if this is a reserve.
-    fn reserve(&self) -> Option<&Arc<FreeList<MrOps>>> {
-        Some(&self.free_lists.largest).filter(|free_list| free_list.class().reserve.is_some())
+    /// Enables a new pool's work items, and subscribes it to the events of its domain's queues.
+    pub(super) fn start(self: &Arc<Self>) -> Result {
+        let shared = self.shared();
+        let run_callbacks = |this: &Arc<Self>| this.node.callback(|| this.run_revoke_callbacks());
+        shared
+            .revoke_work
+            .start(self, |this| this.run_revocations())?;
+        shared.revoke_done_work.start(self, run_callbacks)?;
+        shared.domain.observers.add(self.node.id(), self.clone())
     }
 
     pub(crate) fn create_reserve(&self, count: u32) -> Result<Handle<Self>> {
         if count == 0 || self.reserve().is_some() {
             return Err(EINVAL);
         }
-        let FreeLists {
-            engine, largest, ..
-        } = &self.free_lists;
-        let free_lists = |node| {
+        let new = |node: Arc<Node>| {
             let class = SizeClass {
-                shared: largest.class().shared.clone(),
-                shape: self.largest_shape(),
-                reserve: Some(node),
+                shared: self.shared().clone(),
+                shape: self.shape(),
+                reserve: Some(node.clone()),
             };
-            Ok::<_, Error>(FreeLists {
-                engine: engine.clone(),
-                largest: engine.add_free_list(class, count as usize, Some(largest))?,
-                smaller: KVec::new(),
-                largest_small: 0,
-            })
-        };
-        let init = |node: Arc<Node>| {
-            try_pin_init!(Self {
+            let grows_on = Some(&*self.largest);
+            Ok(Self {
                 node,
-                // Last, since only `release` can undo it.
-                free_lists: free_lists(node.clone())?,
+                largest: self.pool().add_free_list(class, count as usize, grows_on)?,
+                smaller: KVec::new(),
+                max_small_pages: 0,
             })
         };
+        // Add the free list after the object is allocated, because only `release` can remove it.
+        let init = |node| pin_init_scope(move || Ok(new(node)));
         NodeBuilder::under(&self.node).create(init, |_| Ok(()))
     }
 
+    pub(super) fn pool(&self) -> &Arc<Pool<MrOps>> {
+        self.largest.pool()
+    }
+
+    fn shared(&self) -> &Arc<PoolShared> {
+        &self.largest.class().shared
+    }
+
+    /// What an MR of the largest class can hold.
+    #[inline]
+    pub(crate) fn shape(&self) -> Shape {
+        self.largest.class().shape
+    }
+
+    /// The only free list, if this is a reserve.
+    fn reserve(&self) -> Option<&Arc<FreeList<MrOps>>> {
+        Some(&self.largest).filter(|list| list.class().reserve.is_some())
+    }
+
+    pub(crate) fn stats(&self) -> PoolStats {
+        match self.reserve() {
+            Some(list) => list.stats(),
+            None => self.pool().stats(),
+        }
+    }
+
+    /// The MRs that it takes to map a range of `source`.
+    pub(crate) fn demand(
+        &self,
+        source: Source<'_>,
+        offset: usize,
+        len: Option<usize>,
+    ) -> Result<Demand> {
+        let mut cursor = Cursor::new(source, offset, len)?;
+        let mut demand = Demand { count: 0, pages: 0 };
+        while cursor.left() != 0 {
+            let piece = cursor.take(self.shape(), MAX_LEN, |_| Ok(()))?;
+            demand.count = demand.count.checked_add(1).ok_or(E2BIG)?;
+            demand.pages = demand.pages.max(piece.pages);
+        }
+        Ok(demand)
+    }
+
+    /// Pins nothing, and so assumes that no two pages are physically contiguous.
+    pub(crate) fn demand_user(
+        &self,
+        memory: UserMemory<'_>,
+        offset: usize,
+        len: Option<usize>,
+    ) -> Result<Demand> {
+        // SAFETY: `demand` only measures the source, and maps none of its addresses.
+        self.demand(unsafe { Source::outline(memory) }, offset, len)
+    }
+
+    /// The free list of the smallest class that holds `pages`, or for 0 of the largest.
+    #[inline]
+    pub(super) fn free_list_for(&self, pages: u32) -> Result<&Arc<FreeList<MrOps>>> {
+        if pages == 0 {
+            return Ok(&self.largest);
+        }
+        let fits = |list: &&Arc<FreeList<MrOps>>| pages <= list.class().shape.pages;
+        let small = self.smaller.iter().rev().find(fits);
+        small.or(Some(&self.largest).filter(fits)).ok_or(E2BIG)
+    }
+
+    /// The fast path of a get: an MR of the largest class, from this CPU's cache.
+    #[inline]
+    pub(crate) fn get_fast(&self, pages: u32) -> Option<Mr> {
+        // 0 wraps around, and so also selects the largest class.
+        let fits = pages.wrapping_sub(1) >= self.max_small_pages && pages <= self.shape().pages;
+        fits.then(|| self.largest.get_fast())?.map(Mr)
+    }
+
+    #[inline]
+    pub(crate) fn get(&self, pages: u32) -> Result<Mr> {
+        match self.get_fast(pages) {
+            Some(mr) => Ok(mr),
+            None => self.get_slow(pages),
+        }
+    }
+
+    #[cold]
+    fn get_slow(&self, pages: u32) -> Result<Mr> {
+        self.free_list_for(pages)?.get().map(Mr)
+    }
+
     pub(crate) fn get_many(&self, demand: Demand) -> Result<MrChain> {
-        let free_list = self.free_list_for(demand.pages)?;
-        Ok(MrChain::from_batch(
-            free_list.get_many(demand.count as usize)?,
-        ))
+        let list = self.free_list_for(demand.pages)?;
+        Ok(MrChain::from_batch(list.get_many(demand.count as usize)?))
     }
 
     pub(crate) fn get_wait(
@@ -146,46 +169,16 @@ impl FastRegInner {
         queue: Option<&QueueInner>,
         msecs: Option<u32>,
     ) -> Result<MrChain> {
-        if queue.is_some_and(|queue| !self.shared().serves(queue)) {
+        if queue.is_some_and(|queue| !self.shared().has_domain_of(queue)) {
             return Err(EINVAL);
         }
-        let still_wanted = || match queue {
+        let check_queue = || match queue {
             Some(queue) if !queue.node().is_live() => Err(ECONNABORTED),
             _ => Ok(()),
         };
-        let free_list = self.free_list_for(demand.pages)?;
-        Ok(MrChain::from_batch(free_list.get_wait(
-            demand.count as usize,
-            msecs,
-            still_wanted,
-        )?))
-    }
-
-    /// Pins nothing, and so takes no two pages to be neighbours.
-    pub(crate) fn demand_user(
-        &self,
-        memory: UserMemory<'_>,
-        offset: usize,
-        len: Option<usize>,
-    ) -> Result<Demand> {
-        // SAFETY: It is only measured.
-        let outline = unsafe { Source::outline(memory) };
-        Demand::of(Cursor::new(outline, offset, len)?, self.largest_shape())
-    }
-}
-
-impl QueueObserver for FastRegInner {
-    fn queue_closed(&self) {
-        self.free_lists.engine.interrupt();
-    }
-
-    fn queue_stopped(&self) {
-        self.shared().resume_revocations();
-    }
-
-    unsafe fn queue_released(&self, queue: u64) {
-        // SAFETY: The contracts are the same.
-        unsafe { revoke::destroy_bound_to(&self.free_lists.engine, queue) };
+        let list = self.free_list_for(demand.pages)?;
+        let batch = list.get_wait(demand.count as usize, msecs, check_queue)?;
+        Ok(MrChain::from_batch(batch))
     }
 }
 
@@ -199,66 +192,61 @@ impl Resource for FastRegInner {
     }
 
     fn last_put(&self) -> bool {
-        self.reserve().map_or_else(
-            || self.free_lists.engine.close_when_idle(),
-            |free_list| free_list.close_when_idle(),
-        )
+        match self.reserve() {
+            Some(list) => list.close_when_idle(),
+            None => self.pool().close_when_idle(),
+        }
     }
 
     fn try_close(&self) -> bool {
-        self.reserve().map_or_else(
-            || self.free_lists.engine.try_close(),
-            |free_list| free_list.try_close(),
-        )
+        match self.reserve() {
+            Some(list) => list.try_close(),
+            None => self.pool().try_close(),
+        }
     }
 
     fn refuse(&self) {
-        self.reserve().map_or_else(
-            || self.free_lists.engine.refuse(),
-            |free_list| free_list.refuse(),
-        );
+        match self.reserve() {
+            Some(list) => list.refuse(),
+            None => self.pool().refuse(),
+        }
     }
 
     fn stop(&self) {
-        let engine = &self.free_lists.engine;
         match self.reserve() {
-            // Searching a large pool for each reserve would make its teardown quadratic.
-            Some(free_list) if free_list.try_close() => {}
-            Some(free_list) => self.seize_all(|class| core::ptr::eq(class, free_list.class())),
+            // Nothing is out. Scanning the whole pool for each of its reserves would be quadratic.
+            Some(list) if list.try_close() => {}
+            Some(list) => self.start_revoke_all(|class| core::ptr::eq(class, list.class())),
             None => {
-                engine.stop();
-                self.seize_all(|_| true);
+                self.pool().stop();
+                self.start_revoke_all(|_| true);
             }
         }
     }
 
     fn stalled(&self) {
-        self.shared().revoke_closed_classes();
+        self.teardown_stalled();
     }
 
     fn release(&self) {
-        if let Some(free_list) = self.reserve() {
-            return free_list.release();
+        if let Some(list) = self.reserve() {
+            return list.release();
         }
-        self.free_lists.engine.release();
+        self.pool().release();
         self.shared().domain.observers.remove(self.node.id());
-        self.shared().close_backlog();
+        self.close_revoke_queue();
     }
 
     fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let FreeLists {
-            engine, smaller, ..
-        } = &self.free_lists;
-        let (limits, stats, shape) = (engine.limits(), self.stats(), self.largest_shape());
+        let (limits, stats, shape) = (self.pool().limits(), self.stats(), self.shape());
         match self.reserve() {
             Some(_) => f.write_str(" reserve=1")?,
             None => write!(f, " min={} max={}", limits.min, limits.max)?,
         }
         write!(f, " allocated={} out={}", stats.allocated, stats.out)?;
         write!(f, " page_size={} pages={}", shape.page_size, shape.pages)?;
-        smaller
-            .iter()
-            .try_for_each(|free_list| write!(f, ",{}", free_list.class().shape.pages))
+        let mut smaller = self.smaller.iter();
+        smaller.try_for_each(|list| write!(f, ",{}", list.class().shape.pages))
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {

@@ -1,28 +1,37 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What the holder of one MR can do with it. Both languages' calls are made of these steps.
+//! One MR that is out of the pool, and the steps that its holder takes.
+//!
+//! An [`Mr`] owns a pool entry, which has two parts. [`MrPrivate`] is the holder's alone, and needs
+//! no lock. [`MrEntry`] is also reached by revocations from other threads, and its [`state`] word
+//! decides every race with them. That module has a picture of the steps.
+//!
+//! A key without remote access is not invalidated at the end of its I/O. The `IB_WR_LOCAL_INV` is
+//! *deferred*: it is posted ahead of the MR's next `IB_WR_REG_MR`, which saves a completion.
 
-mod backlog;
 mod entry;
 mod history;
 mod integrity;
 mod mapping;
+mod revoke_queue;
 pub(super) mod state;
 
-pub(super) use entry::{Features, MrOps, PoolShared, SizeClass};
+pub(super) use entry::{MrOps, PoolShared, SizeClass};
 
 use crate::{
-    mr::{access::Permissions, cursor::Cursor},
+    mr::{
+        access::Permissions,
+        cursor::{Cursor, Shape},
+    },
     object::Resource,
     pool::EntryGuard,
-    sys::{log::log_err, read_once::ReadOnce, trace},
+    sys::{callback::Callback, log::log_err, read_once::ReadOnce, trace},
     verbs::{
         mr::MrKeys,
         queue::QueueInner,
-        wr::{ExpectedWc, Remote, SendWr, Sge},
+        wr::{BadWrs, ExpectedWc, SendWr, Sge},
     },
 };
-use backlog::Revocation;
 use entry::MrEntry;
 use history::KeyHistory;
 use kernel::{
@@ -31,30 +40,33 @@ use kernel::{
 };
 use mapping::MrMapping;
 use state::{
-    Claim, BOUND, DEAD, IDLE, INVALIDATING, MAPPED, REGISTERING, SEIZED, UNREACHABLE, VALID,
+    StateBits, BOUND, DESTROYED, IDLE, INVALIDATING, MAPPED, REGISTERING, REVOKING, VALID,
 };
 
-/// The part of an MR that only its holder sees.
-pub(crate) struct Registration {
-    /// The rest of the set that the MR is in.
-    next: Option<Mr>,
-    pub(crate) address: u64,
-    pub(crate) len: u32,
-    pub(crate) keys: MrKeys,
+/// The part of an MR that only its holder accesses. It persists from one I/O to the next.
+pub(crate) struct MrPrivate {
+    /// The next MR of the same I/O.
+    pub(super) next: Option<Mr>,
+    /// This field and the next three describe the last mapping.
+    address: u64,
+    len: u32,
+    keys: MrKeys,
     permissions: Permissions,
     history: KeyHistory,
-    /// The low byte of an earlier registration's key, which the device holds until the next one.
+    /// The low byte of a key that is still valid, because its invalidation was deferred.
     deferred: Option<u8>,
-    /// That key has remote rights.
+    /// That key has remote access, which only a `lazy_remote` pool allows.
     deferred_remote: bool,
-    /// This binding has been in the phase `VALID`.
-    pub(super) was_valid: ReadOnce<bool>,
-    /// In the first MR of a set on a lent queue: the completion that ends its invalidations.
-    pub(super) awaited: ExpectedWc,
-    pending: Revocation,
+    /// The current binding has been in the phase `VALID`.
+    was_valid: ReadOnce<bool>,
+    /// In the first MR of a chain on a lent queue: identifies the completion of its invalidations.
+    pub(super) expected_wc: ExpectedWc,
+    /// In the first MR of a chain that is revoked asynchronously: the callback, and the list link.
+    pub(super) revoke_done: Option<Callback>,
+    revoke_next: Option<Mr>,
 }
 
-impl Default for Registration {
+impl Default for MrPrivate {
     fn default() -> Self {
         Self {
             next: None,
@@ -66,73 +78,90 @@ impl Default for Registration {
             deferred: None,
             deferred_remote: false,
             was_valid: ReadOnce::new(false),
-            awaited: ExpectedWc::default(),
-            pending: Revocation::default(),
+            expected_wc: ExpectedWc::default(),
+            revoke_done: None,
+            revoke_next: None,
         }
     }
 }
 
-/// An MR that is out. It ends in [`Mr::give_back`] or [`Mr::scrap`].
+/// An MR that is out. Drop it only if [`Mr::is_single_and_idle`]; otherwise put or revoke it.
 #[repr(transparent)]
 pub(crate) struct Mr(pub(crate) EntryGuard<MrOps>);
 
 impl Mr {
     #[inline]
-    pub(super) fn entry(&self) -> &MrEntry {
+    pub(crate) fn entry(&self) -> &MrEntry {
         self.0.item()
     }
 
     #[inline]
-    pub(super) fn shared(&self) -> &PoolShared {
+    pub(super) fn shared(&self) -> &Arc<PoolShared> {
         &self.0.free_list().class().shared
     }
 
     #[inline]
-    pub(crate) fn registration(&self) -> &Registration {
+    pub(super) fn private(&self) -> &MrPrivate {
         self.0.private()
     }
 
-    /// The registration, unless the MR is idle.
     #[inline]
-    pub(crate) fn mapping(&self) -> Option<&Registration> {
-        Some(self.registration()).filter(|_| !self.entry().state.read().is(IDLE))
-    }
-
-    /// Whether dropping this is all that it takes to put its set back.
-    #[inline]
-    pub(crate) fn is_alone_and_idle(&self) -> bool {
-        self.next().is_none() && !self.entry().state.read().is(MAPPED | BOUND | SEIZED)
-    }
-
-    pub(super) fn pending(&mut self) -> &mut Revocation {
-        &mut self.0.parts().1.pending
+    pub(super) fn private_mut(&mut self) -> &mut MrPrivate {
+        self.0.parts().1
     }
 
     #[inline]
-    pub(super) fn awaited(&mut self) -> &mut ExpectedWc {
-        &mut self.0.parts().1.awaited
+    pub(super) fn state(&self) -> StateBits {
+        self.entry().state.read()
     }
 
     #[inline]
-    pub(super) fn trace(&self, state: &CStr) {
-        trace::mr(self.shared().id, self.registration().keys.rkey, state);
+    fn trace(&self, state: &CStr) {
+        trace::mr(self.shared().id, self.rkey(), state);
     }
 
     #[inline]
     pub(crate) fn next(&self) -> Option<&Mr> {
-        self.registration().next.as_ref()
+        self.private().next.as_ref()
     }
 
     #[inline]
-    pub(super) fn next_mut(&mut self) -> &mut Option<Mr> {
-        &mut self.0.parts().1.next
+    pub(crate) fn is_idle(&self) -> bool {
+        self.state().is(IDLE)
     }
 
-    /// Covers as much from the front of `cursor` as an idle MR can, under a fresh key and address.
+    /// Whether dropping this MR is all that it takes to put its chain back.
+    #[inline]
+    pub(crate) fn is_single_and_idle(&self) -> bool {
+        self.next().is_none() && !self.state().is(MAPPED | BOUND | REVOKING)
+    }
+
+    /// The I/O address, length and lkey of the last mapping.
+    #[inline]
+    pub(crate) fn sge(&self) -> Sge {
+        Sge {
+            address: self.private().address,
+            len: self.private().len,
+            lkey: self.private().keys.lkey,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn rkey(&self) -> u32 {
+        self.private().keys.rkey
+    }
+
+    #[inline]
+    pub(crate) fn permissions(&self) -> Permissions {
+        self.private().permissions
+    }
+
+    /// Maps as much from the front of `cursor` as this idle MR can hold, under a new key. Without
+    /// an `address`, the mapping also gets a new I/O address.
     ///
     /// # Safety
     ///
-    /// The memory stays allocated, and no reference to it is made, until the MR is unmapped or
+    /// The memory must stay allocated, with no reference to it, until the MR has been unmapped or
     /// destroyed without an error.
     #[inline]
     pub(super) unsafe fn map(
@@ -141,13 +170,12 @@ impl Mr {
         permissions: Permissions,
         address: Option<u64>,
     ) -> Result {
-        self.load_with(false, permissions, |mr, mapping, class, serial| {
-            // SAFETY: The MR is idle and claimed, and the caller vouches for the memory.
-            let (len, offset) = unsafe { mapping.load(&mr.raw, class.shape, cursor, permissions) }?;
+        self.map_with(false, permissions, |entry, mapping, shape, sequence| {
+            // SAFETY: `map_with` has locked the idle MR, and the memory outlives the mapping.
+            let (len, offset) = unsafe { mapping.map_sg(&entry.raw, shape, cursor, permissions) }?;
             // Keys repeat after 256 mappings, but this address only after 2^32.
-            let address = address.unwrap_or((u64::from(serial) << 32) | u64::from(offset));
-            let aligned = class.shape.gaps
-                || address as u32 & class.shape.page_size.wrapping_sub(1) == offset;
+            let address = address.unwrap_or((u64::from(sequence) << 32) | u64::from(offset));
+            let aligned = shape.gaps || address as u32 & shape.page_size.wrapping_sub(1) == offset;
             if !aligned || address.checked_add(len.into()).is_none() {
                 let why = "wraps, or is not as far into its page as the memory is";
                 return Err(log_err!(EINVAL, "the I/O address {address:#x} {}", why));
@@ -156,43 +184,44 @@ impl Mr {
         })
     }
 
-    /// Claims an idle MR for `load`, which is given a number for this mapping and returns the
-    /// address and length.
+    /// Locks an idle MR, calls `map`, and sets the next key. `map` gets the mapping's sequence
+    /// number, and returns its I/O address and length.
     #[inline]
-    fn load_with(
+    fn map_with(
         &mut self,
         integrity: bool,
         permissions: Permissions,
-        load: impl FnOnce(&MrEntry, &mut MrMapping, &SizeClass, u32) -> Result<(u64, u32)>,
+        map: impl FnOnce(&MrEntry, &mut MrMapping, Shape, u32) -> Result<(u64, u32)>,
     ) -> Result {
-        let (mr, new, class) = self.0.parts();
-        let claim = claim_idle(mr, class, integrity)?;
-        // SAFETY: The MR is claimed.
-        let rkey = || unsafe { mr.raw.rkey() };
-        let mut serial = new.history.next_serial(rkey);
-        // Cancelled mappings can bring the key round to the one that the device holds.
-        if new.deferred == Some(serial as u8) {
-            serial = new.history.next_serial(rkey);
+        let (entry, private, class) = self.0.parts();
+        let guard = entry.lock_idle(&class.shared, integrity)?;
+        // SAFETY: The MR is locked, so it is valid and ours alone.
+        let rkey = || unsafe { entry.raw.rkey() };
+        let mut sequence = private.history.next_sequence(rkey);
+        // After 255 cancelled mappings, the next key would be the one that is still valid.
+        if private.deferred == Some(sequence as u8) {
+            sequence = private.history.next_sequence(rkey);
         }
-        // SAFETY: We have the claim.
-        let mapping = unsafe { &mut *mr.mapping.get() };
-        match load(mr, mapping, class, serial) {
-            Ok(loaded) => (new.address, new.len) = loaded,
+        // SAFETY: The state is locked, which gives exclusive access to `mapping`.
+        let mapping = unsafe { &mut *entry.mapping.get() };
+        match map(entry, mapping, class.shape, sequence) {
+            Ok(mapped) => (private.address, private.len) = mapped,
             Err(error) => {
                 mapping.clear();
-                claim.end(IDLE);
+                guard.unlock(IDLE);
                 return Err(error);
             }
         }
-        // SAFETY: The MR is idle and claimed.
-        new.keys = unsafe { mr.raw.set_iova_and_key(new.address, serial as u8) };
-        new.permissions = permissions;
-        claim.end(MAPPED);
+        // SAFETY: The MR is locked, so it is valid and ours alone. No work request names an idle
+        // MR.
+        private.keys = unsafe { entry.raw.set_iova_and_key(private.address, sequence as u8) };
+        private.permissions = permissions;
+        guard.unlock(MAPPED);
         self.trace(c"mapped");
         Ok(())
     }
 
-    /// Undoes [`Mr::map`]. Fails with `EINVAL` unless the MR is mapped and not bound.
+    /// Undoes [`Mr::map`]. Fails with `EINVAL` unless the phase is `MAPPED`.
     #[inline]
     pub(super) fn cancel(&self) -> Result {
         self.entry().unmap(MAPPED, self.shared())?;
@@ -200,139 +229,107 @@ impl Mr {
         Ok(())
     }
 
-    /// Unmaps an MR that is not bound, or is dead. Fails with `EIO` if a dead one kept its key.
-    #[inline]
-    pub(super) fn cancel_if_mapped(&self) -> Result {
-        match self.entry().state.read().is(MAPPED) {
-            true => self.cancel(),
-            false => self.entry().check_not_leaked(),
-        }
-    }
-
-    /// Lets `queue` have the requests of a mapped MR. Fails with `EINVAL` or `ENODEV`.
+    /// Binds a mapped MR to the queue that will get its work requests. Fails with `EINVAL`, or with
+    /// `ENODEV` if the MR is being revoked.
     #[inline]
     pub(super) fn bind(&mut self, queue: &QueueInner) -> Result {
-        if !self.shared().serves(queue) {
+        if !self.shared().has_domain_of(queue) {
             return Err(log_err!(EINVAL, "an MR's queue is of another domain"));
         }
-        if self.shared().features.integrity && queue.ibal_qp().is_ok_and(|own| !own.integrity) {
+        if self.shared().integrity && queue.ibal_qp().is_ok_and(|qp| !qp.integrity) {
             return Err(log_err!(EINVAL, "the queue is not for integrity MRs"));
         }
-        let (mr, new, _) = self.0.parts();
-        if !mr.state.read().is(MAPPED) {
+        if !self.state().is(MAPPED) {
             return Err(EINVAL);
         }
-        mr.queue.store(queue.node().id(), Relaxed);
-        new.was_valid.set(false);
-        new.awaited.qp = queue.qp_address();
-        new.history.forget_reports();
-        if new.permissions.is_remote() {
-            new.history.bind_remote(mr.allocated, &queue.recv_order);
+        let (entry, private, _) = self.0.parts();
+        // The fully ordered change of phase publishes this to revocations.
+        entry.queue.store(queue.node().id(), Relaxed);
+        private.was_valid.set(false);
+        private.expected_wc.qp = queue.qp_address();
+        private.history.start_binding();
+        if private.permissions.is_remote() {
+            private
+                .history
+                .bind_remote(entry.allocated, &queue.recv_order);
         }
-        mr.state.bind().map_err(|_| ENODEV)?;
+        if !entry.state.bind() {
+            return Err(ENODEV);
+        }
         self.trace(c"registering");
         Ok(())
     }
 
-    /// Undoes [`Mr::bind`], if none of the MR's requests was posted.
+    /// Undoes [`Mr::bind`]. None of the MR's work requests may have been posted.
     pub(super) fn unbind(&self) {
-        if self.entry().state.retreat(REGISTERING, MAPPED).is_ok() {
+        if self.entry().state.set_phase(REGISTERING, MAPPED) {
             self.trace(c"mapped");
         }
     }
 
-    /// Puts an MR whose invalidation was not posted back into the phase before.
-    pub(super) fn withdraw_invalidation(&self) {
-        let (phase, name) = match self.registration().was_valid.get() {
-            true => (VALID, c"valid"),
-            false => (REGISTERING, c"registering"),
-        };
-        if self.entry().state.retreat(INVALIDATING, phase).is_ok() {
-            self.trace(name);
+    #[inline]
+    fn deferred_rkey(&self) -> Option<u32> {
+        let low_byte = self.private().deferred?;
+        Some((self.rkey() & !0xff) | u32::from(low_byte))
+    }
+
+    /// The number of work requests from [`Mr::push_reg_wrs`].
+    #[inline]
+    pub(crate) fn reg_wr_count(&self) -> u32 {
+        1 + u32::from(self.private().deferred.is_some())
+    }
+
+    /// Passes `push` the deferred invalidation, if there is one, and then the registration.
+    #[inline]
+    pub(crate) fn push_reg_wrs(&self, push: &mut impl FnMut(SendWr)) {
+        if let Some(rkey) = self.deferred_rkey() {
+            push(SendWr::invalidate(rkey));
+        }
+        let (keys, access) = (self.private().keys, self.permissions().flags());
+        push(if self.shared().integrity {
+            self.entry().raw.register_integrity(keys, access)
+        } else {
+            self.entry().raw.register(keys, access)
+        });
+    }
+
+    /// # Safety
+    ///
+    /// The registration must have succeeded. No work request that names the MR may be outstanding
+    /// or be posted later, other than its invalidation.
+    pub(super) unsafe fn set_registered(&self) {
+        // The MR is idle already if the peer has invalidated its key.
+        if self.entry().state.set_phase(REGISTERING, VALID) {
+            self.private().was_valid.set(true);
+            self.trace(c"valid");
         }
     }
 
-    /// How many requests registering takes.
-    #[inline]
-    pub(crate) fn registration_requests(&self) -> u32 {
-        1 + u32::from(self.registration().deferred.is_some())
-    }
-
-    /// The request that has to come before the registration, if an invalidation was deferred.
-    #[inline]
-    pub(crate) fn overdue_invalidation(&self) -> Option<SendWr> {
-        self.deferred_key().map(SendWr::invalidate)
-    }
-
-    #[inline]
-    pub(super) fn deferred_key(&self) -> Option<u32> {
-        let Registration { deferred, keys, .. } = *self.registration();
-        deferred.map(|low| (keys.rkey & !0xff) | u32::from(low))
-    }
-
-    #[inline]
-    pub(crate) fn register(&self) -> SendWr {
-        let Registration {
-            keys, permissions, ..
-        } = *self.registration();
-        let access = permissions.flags();
-        match self.shared().features.integrity {
-            true => self.entry().raw.register_integrity(keys, access),
-            false => self.entry().raw.register(keys, access),
+    /// Undoes the steps whose work requests are among `unposted`.
+    pub(super) fn post_failed(&self, unposted: BadWrs<'_>) {
+        let invalidates = |rkey| unposted.invalidates(rkey);
+        if invalidates(self.rkey()) {
+            self.cancel_invalidate();
+        }
+        // If only the deferred invalidation was posted, the device's state is unknown: stay bound.
+        if unposted.registers(&self.entry().raw) && self.deferred_rkey().is_none_or(invalidates) {
+            self.unbind();
         }
     }
 
+    /// Whether the last binding was to `queue`, and gave a peer access through `rkey`.
     #[inline]
-    pub(crate) fn is_remote(&self) -> bool {
-        self.registration().permissions.is_remote()
+    pub(super) fn has_rkey_on(&self, queue: &QueueInner, rkey: u32) -> bool {
+        self.entry().queue.load(Relaxed) == queue.node().id()
+            && self.permissions().is_remote()
+            && self.rkey() == rkey
     }
 
-    /// Whether an RDMA read can have the MR as its sink.
-    #[inline]
-    pub(super) fn is_writable(&self) -> bool {
-        self.registration().permissions.writes()
-    }
-
-    /// Whether the key may stay valid until the MR's next registration.
-    #[inline]
-    pub(super) fn may_defer(&self) -> bool {
-        let features = &self.shared().features;
-        !features.integrity && (features.lazy_remote || !self.is_remote())
-    }
-
-    /// Whether a key whose invalidation was deferred still lets a peer in.
-    pub(super) fn is_open_to_peers(&self) -> bool {
-        self.registration().deferred_remote && !self.entry().state.read().is(DEAD)
-    }
-
-    pub(super) fn remote(&self) -> (Remote, u32) {
-        let Registration {
-            address, len, keys, ..
-        } = *self.registration();
-        (
-            Remote {
-                address,
-                rkey: keys.rkey,
-            },
-            len,
-        )
-    }
-
-    #[inline]
-    pub(crate) fn segment(&self) -> Sge {
-        let now = self.registration();
-        Sge {
-            address: now.address,
-            len: now.len,
-            lkey: now.keys.lkey,
-        }
-    }
-
-    /// Makes the MR idle if the peer's invalidation is certain to be about this registration.
+    /// Makes the MR idle, if the remote invalidation is certain to be for this registration.
     ///
     /// # Safety
     ///
-    /// As for [`KeyHistory::remote_invalidated`], and the key has remote rights.
+    /// The MR must be bound, and meet the requirements of [`KeyHistory::remote_invalidated`].
     #[inline]
     pub(super) unsafe fn remote_invalidated(&mut self, queue: &Arc<QueueInner>) -> Result {
         // siw checks neither the key's low byte nor that it is valid, so a peer that guesses the
@@ -340,93 +337,119 @@ impl Mr {
         if self.shared().domain.adapter.is_iwarp() {
             return Ok(());
         }
-        // SAFETY: The caller has checked the binding, the queue and the key.
-        match unsafe { self.0.parts().1.history.remote_invalidated(queue) } {
-            // SAFETY: The registration ran, and then the peer killed its key.
-            true => unsafe { self.settle(false) },
-            false => Ok(()),
+        // SAFETY: The MR is bound to `queue` with remote access, a message there has invalidated
+        // its key, and no local invalidation is posted.
+        if !unsafe { self.private_mut().history.remote_invalidated(queue) } {
+            return Ok(());
+        }
+        // SAFETY: The invalidation is trusted, so the registration has run and the key is invalid.
+        unsafe { self.complete(false) }
+    }
+
+    /// Whether the key may stay valid until the MR's next registration.
+    #[inline]
+    pub(super) fn may_defer(&self) -> bool {
+        let shared = self.shared();
+        !shared.integrity && (shared.lazy_remote || !self.permissions().is_remote())
+    }
+
+    pub(super) fn needs_invalidate(&self) -> bool {
+        self.state().is(BOUND) && !self.may_defer()
+    }
+
+    /// Call this before posting the invalidation. Fails with `ENODEV` if the MR is being revoked.
+    #[inline]
+    pub(super) fn start_invalidate(&self) -> Result {
+        if !self.entry().state.start_invalidate() {
+            return Err(ENODEV);
+        }
+        self.trace(c"invalidating");
+        Ok(())
+    }
+
+    /// Undoes [`Mr::start_invalidate`]. The invalidation must not have been posted.
+    pub(super) fn cancel_invalidate(&self) {
+        let (phase, name) = if self.private().was_valid.get() {
+            (VALID, c"valid")
+        } else {
+            (REGISTERING, c"registering")
+        };
+        if self.entry().state.set_phase(INVALIDATING, phase) {
+            self.trace(name);
         }
     }
 
-    /// Makes a bound MR idle. If its key is `still_valid`, the next registration invalidates it.
+    /// Unmaps a bound MR and makes it idle. With `defer`, its next registration invalidates the
+    /// key.
     ///
     /// # Safety
     ///
-    /// All requests that name the MR have succeeded, and its key is dead unless it may be deferred.
+    /// All work requests that name the MR must have succeeded. The key must be invalid, unless
+    /// `defer` is set and either the key has no remote access or the pool is `lazy_remote`.
     #[inline]
-    pub(super) unsafe fn settle(&mut self, still_valid: bool) -> Result {
-        let (mr, now, class) = self.0.parts();
-        mr.unmap(BOUND, &class.shared)?;
+    pub(super) unsafe fn complete(&mut self, defer: bool) -> Result {
+        let (entry, private, class) = self.0.parts();
+        entry.unmap(BOUND, &class.shared)?;
         // SAFETY: The registration has succeeded, and so has any local invalidation.
-        unsafe { now.history.settle(!still_valid) };
-        now.deferred = still_valid.then_some(now.keys.rkey as u8);
-        now.deferred_remote = still_valid && now.permissions.is_remote();
+        unsafe { private.history.complete(!defer) };
+        private.deferred = defer.then_some(private.keys.rkey as u8);
+        private.deferred_remote = defer && private.permissions.is_remote();
         self.trace(c"idle");
         Ok(())
     }
 
-    /// Returns an MR that is idle or dead to the pool, which replaces one that was seized.
+    /// Returns an idle or destroyed MR to the pool, which replaces it if it was revoked.
     #[inline]
-    pub(super) fn give_back(self) {
-        if self.entry().state.read().is(SEIZED) {
+    pub(super) fn put(self) {
+        if self.state().is(REVOKING) {
             self.0.discard();
         }
     }
 
-    /// Destroys the MR, whose state is not known, and has it replaced. Sleeps.
+    /// Like [`Mr::put`], but also for a mapped MR. Fails with `EIO` if the memory was leaked.
+    #[inline]
+    pub(super) fn cancel_and_put(self) -> Result {
+        let result = if self.state().is(MAPPED) {
+            self.cancel()
+        } else {
+            self.entry().check_not_leaked()
+        };
+        self.put();
+        result
+    }
+
+    /// Whether revoking the MR means destroying it: it is bound, or has a deferred remote key.
+    pub(super) fn needs_destroy(&self) -> bool {
+        let state = self.state();
+        !state.is(DESTROYED) && (state.is(BOUND) || self.private().deferred_remote)
+    }
+
+    /// Destroys the MR, in any phase, and has the pool replace it. Sleeps.
     ///
-    /// Fails with `EIO` if its memory must never be used again.
+    /// Fails with `EIO` if the key may still be valid: the memory must then never be used again.
     ///
     /// # Safety
     ///
-    /// No work request that names the MR can still run.
-    pub(super) unsafe fn scrap(self) -> Result {
-        // SAFETY: We hold the MR, and the caller vouches for the queue.
-        let destroyed = unsafe { self.entry().destroy(self.shared()) };
+    /// No work request that names the MR can still run, or be posted later.
+    pub(super) unsafe fn destroy(self) -> Result {
+        // SAFETY: No work request that names the MR can still run, or be posted later.
+        let result = unsafe { self.entry().destroy(self.shared()) };
         self.0.discard();
-        destroyed
+        result
     }
 
-    pub(super) fn needs_invalidation(&self) -> bool {
-        self.entry().state.read().is(BOUND) && !self.may_defer()
-    }
-
-    /// Whether the MR is dead, or no work request ever named it.
-    pub(super) fn is_harmless(&self) -> bool {
-        self.entry().state.read().is(UNREACHABLE | DEAD) && !self.is_open_to_peers()
-    }
-
-    /// Sleeps, unless the MR is harmless.
+    /// Gives up an MR in any phase, and first stops its queue if that may have a work request for
+    /// it. Sleeps only if [`Mr::needs_destroy`]. Fails like [`Mr::destroy`].
     pub(super) fn revoke(self) -> Result {
-        if self.is_harmless() {
-            let cancelled = self.cancel_if_mapped();
-            self.give_back();
-            return cancelled;
+        if !self.needs_destroy() {
+            return self.cancel_and_put();
         }
-        if let Some(queue) = self.entry().seize(self.shared()) {
+        if let Some(queue) = self.entry().start_revoke(self.shared()) {
             queue.stop();
         }
-        // SAFETY: The MR is seized, and the queue that could still name it has stopped.
-        unsafe { self.scrap() }
+        // SAFETY: The revocation has started, and no running queue has a work request for the MR.
+        unsafe { self.destroy() }
     }
-}
-
-/// Fails with `ENODEV` if `mr` is seized, and `EINVAL` if it is not idle or is of the other kind.
-#[inline]
-pub(super) fn claim_idle<'a>(
-    mr: &'a MrEntry,
-    class: &SizeClass,
-    integrity: bool,
-) -> Result<Claim<'a>> {
-    if class.shared.features.integrity != integrity {
-        return Err(log_err!(
-            EINVAL,
-            "integrity MRs and plain MRs have different calls"
-        ));
-    }
-    mr.state
-        .claim(IDLE)
-        .map_err(|seen| if seen.is(SEIZED) { ENODEV } else { EINVAL })
 }
 
 #[cold]

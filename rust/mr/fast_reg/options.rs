@@ -1,35 +1,36 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What a mapping is for, and which bytes it covers.
+//! The arguments of a get and of a mapping.
+//!
+//! A Rust caller gives [`MapOptions`], and a C caller a `struct ibal_mr_map_attr`. Both become a
+//! [`Cursor`] over the bytes to map, and [`MapParams`].
 
 use crate::{
-    mr::{
-        access::Permissions,
-        cursor::{Cursor, Shape, MAX_LEN},
-    },
+    mr::{access::Permissions, cursor::Cursor},
     verbs::mr::Memory,
 };
 use kernel::prelude::*;
 
-/// What mapped memory is for. Its MRs get the rights for that and no others.
+/// What mapped memory will be used for. Its MRs get the access flags for that, and no others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Access {
-    /// For [`Queue::write_from`](crate::Queue::write_from).
+    /// The source of an RDMA write, for [`Queue::write_from`](crate::Queue::write_from).
     WriteFrom,
-    /// For [`Queue::read_into`](crate::Queue::read_into). On iWARP that takes remote write.
+    /// The sink of an RDMA read, for [`Queue::read_into`](crate::Queue::read_into). On iWARP, a
+    /// sink needs remote write access.
     ReadInto,
-    /// For [`Queue::send_exposing`](crate::Queue::send_exposing): the peer may read it.
+    /// The peer may read it, after [`Queue::send_exposing`](crate::Queue::send_exposing).
     PeerRead,
-    /// The same, and the peer may write it.
+    /// The peer may write it, after [`Queue::send_exposing`](crate::Queue::send_exposing).
     PeerWrite,
-    /// The same, and the peer may do both.
+    /// The peer may read and write it, after [`Queue::send_exposing`](crate::Queue::send_exposing).
     PeerReadWrite,
 }
 
 impl Access {
     #[inline]
-    fn permissions(self, iwarp: bool) -> Permissions {
+    pub(crate) fn permissions(self, iwarp: bool) -> Permissions {
         match self {
             Self::WriteFrom => Permissions::LOCAL_READ,
             Self::ReadInto if !iwarp => Permissions::LOCAL_WRITE,
@@ -38,30 +39,26 @@ impl Access {
             Self::PeerReadWrite => Permissions::REMOTE_READ | Permissions::REMOTE_WRITE,
         }
     }
-
-    pub(crate) fn is_for_peers(self) -> bool {
-        !matches!(self, Self::WriteFrom | Self::ReadInto)
-    }
 }
 
-/// How to spread memory over a set of MRs.
+/// How to map memory into a chain of MRs.
 #[derive(Clone, Copy)]
 pub(crate) struct MapParams {
     pub(crate) permissions: Permissions,
-    /// Covering only the front of the memory is no error.
+    /// It is not an error if the MRs can hold only the first part of the memory.
     pub(crate) prefix: bool,
-    /// The I/O address of the first byte, if ibal is not to choose it.
+    /// The I/O address of the first byte, if the caller chooses it.
     pub(crate) address: Option<u64>,
 }
 
-/// How to map memory. An [`Access`] converts to the options for all of the memory.
+/// Which bytes to map, and how. An [`Access`] converts into the options that map all the memory.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct MapOptions {
     pub(super) access: Access,
     pub(super) offset: usize,
     pub(super) len: Option<usize>,
-    prefix: bool,
+    pub(super) prefix: bool,
     address: Option<u64>,
 }
 
@@ -79,20 +76,20 @@ impl From<Access> for MapOptions {
 }
 
 impl MapOptions {
-    /// Leaves out the first `offset` bytes.
+    /// Skips the first `offset` bytes of the memory.
     #[inline]
     pub fn offset(self, offset: usize) -> Self {
         Self { offset, ..self }
     }
 
-    /// Maps `size` bytes, rather than all up to the end.
+    /// Maps `size` bytes, instead of all up to the end of the memory.
     #[inline]
     pub fn size(self, size: usize) -> Self {
         let len = Some(size);
         Self { len, ..self }
     }
 
-    /// Maps as much as the MRs can cover, rather than refusing what does not fit.
+    /// Maps as much as the MRs can hold, instead of failing with `E2BIG`.
     /// [`Mapped::size`](crate::Mapped::size) tells how much that was.
     #[inline]
     pub fn prefix(self) -> Self {
@@ -100,8 +97,11 @@ impl MapOptions {
         Self { prefix, ..self }
     }
 
-    /// Registers the memory at this I/O address, which must be as far into an MR page as the first
-    /// byte is. A stale key then works again if its 8 bits come round with the same address.
+    /// Registers the memory at this I/O address, which must have the same offset in an MR page as
+    /// the first byte.
+    ///
+    /// By default each mapping gets a new address. With a fixed one, a stale rkey works again when
+    /// the MR's 8-bit key wraps around.
     #[inline]
     pub fn address(self, address: u64) -> Self {
         let address = Some(address);
@@ -123,24 +123,11 @@ impl MapOptions {
     }
 }
 
-/// How many MRs an I/O needs, and how large.
+/// The number and size of the MRs that an I/O needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Demand {
-    /// How many MRs.
+    /// The number of MRs.
     pub count: u32,
-    /// The pages that each must hold; 0 stands for the largest class.
+    /// The number of pages that each must hold, or 0 for the largest size class.
     pub pages: u32,
-}
-
-impl Demand {
-    /// What it takes to cover all that is left of `cursor` with MRs no larger than `largest`.
-    pub(crate) fn of(mut cursor: Cursor<'_>, largest: Shape) -> Result<Self> {
-        let mut demand = Self { count: 0, pages: 0 };
-        while cursor.left() != 0 {
-            let piece = cursor.take(largest, MAX_LEN, |_| Ok(()))?;
-            demand.count = demand.count.checked_add(1).ok_or(E2BIG)?;
-            demand.pages = demand.pages.max(piece.pages);
-        }
-        Ok(demand)
-    }
 }

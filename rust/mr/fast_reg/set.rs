@@ -1,9 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The states of an I/O as types, up to its registration: an [`MrSet`] becomes [`Mapped`].
+//! The Rust types for an I/O before its registration: an idle [`MrSet`] becomes [`Mapped`].
+//!
+//! Mapping takes the memory by value, so safe code cannot touch or free it while it is mapped.
 
 use super::{
-    chain::{MappedChain, MrChain},
+    chain::MrChain,
     options::{Access, MapOptions},
 };
 use crate::verbs::{
@@ -13,22 +15,23 @@ use crate::verbs::{
 };
 use kernel::prelude::*;
 
-type MapResult<M> = Result<Mapped<M>, Refused<M>>;
-
-/// One or more MRs that cover no memory. Dropping them, in any context, puts them back.
+/// One or more idle MRs from a [`FastRegPool`](crate::FastRegPool), for one I/O.
+///
+/// Dropping the set, in any context, puts them back.
 pub struct MrSet(pub(super) MrChain);
 
 impl MrSet {
-    /// How many MRs there are.
+    /// The number of MRs.
     pub fn count(&self) -> usize {
-        self.0.count()
+        self.0.iter().count()
     }
 
-    /// Moves `memory` into the MRs, in order. Those that it does not need go back. Any context.
+    /// DMA-maps `memory` into the MRs, in order, and puts back those that are left over. Any
+    /// context.
     ///
-    /// Fails with `E2BIG` if they cannot cover it, `EINVAL` for a range that is empty or ends past
-    /// the memory, `ENOMEM` if DMA mapping fails, and `ENODEV` once the pool is torn down. All of
-    /// the MRs go back then.
+    /// Fails with `E2BIG` if the MRs cannot hold the memory, `EINVAL` if the range is empty or ends
+    /// past the memory, `ENOMEM` if DMA mapping fails, and `ENODEV` once the pool is torn down.
+    /// After a failure, all the MRs are back in the pool.
     #[inline]
     pub fn map<M: Memory>(
         mut self,
@@ -36,24 +39,20 @@ impl MrSet {
         options: impl Into<MapOptions>,
     ) -> Result<Mapped<M>, Refused<M>> {
         let options = options.into();
-        let mapped = options.cursor(&memory).and_then(|cursor| {
-            // SAFETY: `Mapped` owns the memory, and gives it up only once the MRs have let go.
-            unsafe { self.0.cover(cursor, options.params(self.0.is_on_iwarp())) }
+        let result = options.cursor(&memory).and_then(|cursor| {
+            // SAFETY: `Mapped` takes the memory, and gives it up only after the MRs are unmapped.
+            unsafe { self.0.map(cursor, options.params(self.0.is_on_iwarp())) }
         });
-        match mapped {
-            Ok(_) => Ok(Mapped {
-                mrs: MappedChain(self.0),
-                access: options.access,
-                memory,
-            }),
+        match result {
+            Ok(_) => Ok(Mapped::new(self.0, options.access, memory)),
             Err(error) => Err(Refused::new(error, memory)),
         }
     }
 
     /// Like [`MrSet::map`], for memory of the calling process. Sleeps.
     ///
-    /// Its pages are pinned, as for direct I/O, until no device can reach them. It also fails with
-    /// `EFAULT`, and with `EINVAL` if the access would write to an iterator that is a source.
+    /// The pages are pinned, as for direct I/O, until no device can access them. This also fails
+    /// with `EFAULT`, and with `EINVAL` if the access would write to an `ITER_SOURCE` iterator.
     pub fn map_user(
         mut self,
         memory: UserMemory<'_>,
@@ -62,72 +61,78 @@ impl MrSet {
         let options = options.into();
         let params = options.params(self.0.is_on_iwarp());
         self.0
-            .cover_user(memory, options.offset, options.len, params)?;
-        Ok(Mapped {
-            mrs: MappedChain(self.0),
-            access: options.access,
-            memory: (),
-        })
+            .map_user(memory, options.offset, options.len, params)?;
+        Ok(Mapped::new(self.0, options.access, ()))
     }
 
-    /// Like [`MrSet::map`], for one MR of a pool with [`integrity`](crate::FastRegBuilder::integrity).
+    /// Like [`MrSet::map`], for a set of one [integrity](crate::FastRegBuilder::integrity) MR.
     ///
-    /// `data` is whole blocks. `protection` has 8 bytes for each, and is given exactly if
-    /// `integrity` has a memory side; otherwise this fails with `EINVAL`. The mapping's size is
-    /// that on the wire, and the device picks its address. If a check fails, the memory comes back
-    /// in a [`Failed`](crate::Failed) with `EILSEQ`.
+    /// `data` must be a whole number of blocks. `protection` must have 8 bytes for each block, and
+    /// must be given if and only if `integrity` has a memory side. Otherwise this fails with
+    /// `EINVAL`.
+    ///
+    /// The size of the mapping is its size on the wire, and the device chooses its I/O address. If
+    /// a check fails during the I/O, the memory comes back in a [`Failed`](crate::Failed) with
+    /// `EILSEQ`.
+    #[allow(clippy::type_complexity)]
     pub fn map_integrity<D: Memory, P: Memory>(
         mut self,
         data: D,
         protection: Option<P>,
         access: Access,
         integrity: Integrity,
-    ) -> MapResult<(D, Option<P>)> {
-        let permissions = MapOptions::from(access)
-            .params(self.0.is_on_iwarp())
-            .permissions;
-        let mapped = self.0.only_mut().and_then(|mr| {
-            let tuples = protection.as_ref().map(Memory::source);
-            // SAFETY: `Mapped` owns the memory, and gives it up only once the MR has let go.
-            unsafe { mr.map_protected(data.source(), tuples, integrity, permissions) }
+    ) -> Result<Mapped<(D, Option<P>)>, Refused<(D, Option<P>)>> {
+        let permissions = access.permissions(self.0.is_on_iwarp());
+        let result = self.0.single_mut().and_then(|mr| {
+            let protection = protection.as_ref().map(Memory::source);
+            // SAFETY: `Mapped` takes the memory, and gives it up only after the MR is unmapped.
+            unsafe { mr.map_integrity(data.source(), protection, integrity, permissions) }
         });
-        let memory = (data, protection);
-        match mapped {
-            Ok(()) => Ok(Mapped {
-                mrs: MappedChain(self.0),
-                access,
-                memory,
-            }),
-            Err(error) => Err(Refused::new(error, memory)),
+        match result {
+            Ok(()) => Ok(Mapped::new(self.0, access, (data, protection))),
+            Err(error) => Err(Refused::new(error, (data, protection))),
         }
     }
 }
 
-/// Memory that is DMA-mapped into MRs, ready for a [`Queue`](crate::Queue) of their domain.
+/// Memory that is DMA-mapped into MRs, ready to be registered on a [`Queue`](crate::Queue) of their
+/// domain. Its [`Access`] says which of the queue's methods takes it.
 ///
-/// Dropping it, in any context, puts the MRs back and drops the memory.
+/// Dropping it, in any context, unmaps the memory, puts the MRs back, and then drops the memory.
 pub struct Mapped<M> {
-    /// Dropped before the memory.
-    pub(crate) mrs: MappedChain,
+    /// Declared before `memory`, so that the memory is unmapped before it is dropped.
+    pub(crate) mrs: MrChain,
     pub(crate) access: Access,
     pub(crate) memory: M,
 }
 
 impl<M> Mapped<M> {
-    /// How many bytes are mapped.
-    pub fn size(&self) -> usize {
-        let lengths = self.mrs.0.iter().map(|mr| mr.registration().len as usize);
-        lengths.sum()
+    #[inline]
+    pub(super) fn new(mrs: MrChain, access: Access, memory: M) -> Self {
+        Self {
+            mrs,
+            access,
+            memory,
+        }
     }
 
-    /// Puts the MRs back unused, and returns the memory. Any context.
+    /// The number of bytes that are mapped.
+    pub fn size(&self) -> usize {
+        self.mrs.iter().map(|mr| mr.sge().len as usize).sum()
+    }
+
+    /// Unmaps the memory and returns it, and puts the MRs back. Any context.
     pub fn cancel(self) -> M {
         drop(self.mrs);
         self.memory
     }
 
-    /// What the peer needs to reach the memory: an address and key, and a length, for each MR.
+    /// What a peer needs to access the memory: the I/O address and rkey, and the length, of each
+    /// MR.
     pub fn remotes(&self) -> impl Iterator<Item = (Remote, u32)> + '_ {
-        self.mrs.0.iter().map(|mr| mr.remote())
+        self.mrs.iter().map(|mr| {
+            let (address, rkey) = (mr.sge().address, mr.rkey());
+            (Remote { address, rkey }, mr.sge().len)
+        })
     }
 }

@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Getting MRs by callback.
+//! [`MrWaiter`]: getting MRs through a callback, for callers that cannot sleep.
+//!
+//! A waiter is a child of its pool in the tree, and has at most one request in the pool's wait
+//! queue. The handler is called exactly once for each request that had to wait, even in a teardown.
 
 use super::{
     chain::MrChain, inner::FastRegInner, mr::MrOps, options::Demand, set::MrSet, FastRegPool,
@@ -16,56 +19,61 @@ use kernel::{
     sync::{new_spinlock_irq, Arc, SpinLockIrq},
 };
 
-/// Takes the answer to a request that had to wait.
-type Available = Arc<dyn Fn(Result<MrChain>) + Send + Sync>;
+/// Gets the result of a request that had to wait.
+type MrHandler = Arc<dyn Fn(Result<MrChain>) + Send + Sync>;
 
+/// The object behind an [`MrWaiter`] or a `struct ibal_mr_waiter`.
 #[pin_data]
 pub(crate) struct MrWaiterInner {
     node: Arc<Node>,
-    pool: Arc<FastRegInner>,
+    parent: Arc<FastRegInner>,
+    /// Dropped in `stop`, so that what it captured does not outlive the teardown.
     #[pin]
-    handler: SpinLockIrq<Option<Available>>,
+    handler: SpinLockIrq<Option<MrHandler>>,
     #[pin]
-    place: Waiter<MrOps>,
+    waiter: Waiter<MrOps>,
 }
 
 impl MrWaiterInner {
-    pub(crate) fn create(pool: &Handle<FastRegInner>, handler: Available) -> Result<Handle<Self>> {
+    pub(crate) fn create(
+        parent: &Handle<FastRegInner>,
+        handler: MrHandler,
+    ) -> Result<Handle<Self>> {
         let init = |node| {
             try_pin_init!(Self {
                 node,
-                place <- Waiter::new(pool.free_lists.engine.clone()),
-                pool: pool.arc().clone(),
+                waiter <- Waiter::new(parent.pool().clone()),
+                parent: parent.arc().clone(),
                 handler <- new_spinlock_irq!(Some(handler)),
             })
         };
-        NodeBuilder::under(pool.node()).create(init, |_| Ok(()))
+        NodeBuilder::under(parent.node()).create(init, |_| Ok(()))
     }
 
     pub(crate) fn get(self: &Arc<Self>, demand: Demand) -> Result<Option<MrChain>> {
         let _guard = self.node.enter()?;
-        let free_list = self.pool.free_list_for(demand.pages)?;
-        // SAFETY: The tree keeps the waiter until `stop` has cancelled or waited out the call.
-        let answer = unsafe { Callback::from_c(Self::answer, Arc::as_ptr(self).cast_mut().cast()) };
-        // SAFETY: The place is pinned in the waiter's `Arc`.
-        let place = unsafe { Pin::new_unchecked(&self.place) };
-        let now = place.get_or_call(free_list, demand.count as usize, answer)?;
-        Ok(now.map(MrChain::from_batch))
+        let list = self.parent.free_list_for(demand.pages)?;
+        // SAFETY: The tree keeps `self` alive until `stop` has cancelled the call or waited for it.
+        let wake = unsafe { Callback::from_c(Self::wake, Arc::as_ptr(self).cast_mut().cast()) };
+        // SAFETY: `waiter` is structurally pinned, and `self` is pinned in its `Arc`.
+        let waiter = unsafe { Pin::new_unchecked(&self.waiter) };
+        let batch = waiter.get_or_call(list, demand.count as usize, wake)?;
+        Ok(batch.map(MrChain::from_batch))
     }
 
     /// # Safety
     ///
-    /// `context` is a waiter that has not stopped.
-    unsafe extern "C" fn answer(context: *mut c_void) {
-        // SAFETY: By this function's contract.
+    /// `context` must point to an `MrWaiterInner` whose `stop` has not returned.
+    unsafe extern "C" fn wake(context: *mut c_void) {
+        // SAFETY: `context` points to a waiter, which the tree keeps alive until it has stopped.
         let this = unsafe { &*context.cast::<Self>() };
-        // There is nothing to collect if `stop` has just withdrawn the request.
-        let mrs = this.place.collect().unwrap_or(Err(ENODEV));
+        // There is nothing to collect if `stop` has just cancelled the request.
+        let batch = this.waiter.collect().unwrap_or(Err(ENODEV));
         this.node
-            .callback(|| this.tell(mrs.map(MrChain::from_batch)));
+            .callback(|| this.call_handler(batch.map(MrChain::from_batch)));
     }
 
-    fn tell(&self, mrs: Result<MrChain>) {
+    fn call_handler(&self, mrs: Result<MrChain>) {
         let handler = self.handler.lock().clone();
         if let Some(handler) = handler {
             handler(mrs);
@@ -83,40 +91,46 @@ impl Resource for MrWaiterInner {
     }
 
     fn stop(&self) {
-        let unanswered = self.place.cancel();
-        // The request may come from a call that is still running.
-        self.place.flush();
-        if unanswered {
-            self.tell(Err(ENODEV));
+        let cancelled = self.waiter.cancel();
+        // The request may have come from a call of the handler that is still running.
+        self.waiter.flush();
+        if cancelled {
+            self.call_handler(Err(ENODEV));
         }
+        // Drop the handler outside the lock.
         let handler = self.handler.lock().take();
         drop(handler);
     }
 }
 
-/// A place in a [`FastRegPool`]'s line, for a caller that cannot sleep.
+/// Waits for the MRs of a [`FastRegPool`] with a callback, for a caller that cannot sleep.
 #[derive(Clone)]
 pub struct MrWaiter(pub(crate) Handle<MrWaiterInner>);
 
 impl_destroy!(MrWaiter);
 
 impl MrWaiter {
-    /// Sleeps. `available` is called exactly once for each request that had to wait: with its MRs,
-    /// or with `ENODEV` if the waiter or the pool is torn down first. It may sleep, and ask again.
+    /// Creates a waiter on `pool`. Sleeps.
     ///
-    /// It runs in a callback thread of the client's, or for `ENODEV` in the teardown. Calls for one
-    /// waiter do not overlap; those for others may.
+    /// `available` is called exactly once for each [`MrWaiter::get`] that returned `None`. It gets
+    /// the MRs, or `ENODEV` if the waiter or the pool is torn down first. It may sleep, and may
+    /// call [`MrWaiter::get`] again.
+    ///
+    /// It runs in one of the client's callback threads or, with `ENODEV`, in the teardown. Calls
+    /// for one waiter do not overlap, but calls for different waiters may.
     pub fn new(
         pool: &FastRegPool,
         available: impl Fn(Result<MrSet>) + Send + Sync + 'static,
     ) -> Result<Self> {
-        let available = move |mrs: Result<MrChain>| available(mrs.map(MrSet));
-        MrWaiterInner::create(&pool.0, Arc::new(available, GFP_KERNEL)?).map(Self)
+        let handler = move |mrs: Result<MrChain>| available(mrs.map(MrSet));
+        MrWaiterInner::create(&pool.0, Arc::new(handler, GFP_KERNEL)?).map(Self)
     }
 
-    /// Gets all the MRs of `demand` now, or returns `None` and has them passed to the callback.
+    /// Gets all the MRs of `demand` at once, or returns `None` and passes them to the callback when
+    /// they are available. Any context.
     ///
-    /// Any context. Fails like [`FastRegPool::get_many`], or with `EBUSY` while a request waits.
+    /// Fails like [`FastRegPool::get_many`], but never with `EAGAIN`. Fails with `EBUSY` while an
+    /// earlier request of this waiter is waiting.
     pub fn get(&self, demand: Demand) -> Result<Option<MrSet>> {
         Ok(self.0.arc().get(demand)?.map(MrSet))
     }

@@ -1,138 +1,142 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Taking MRs back by force: some that a holder gives up, those of a dead queue, or all.
+//! Revocations that the pool carries out: asynchronous ones that a holder asked for, those of the
+//! MRs of a released queue, and those of all MRs in a teardown.
 //!
-//! In the background, the pool's revoker kills the keys. It only starts the stop of a queue, and
-//! leaves `done` to other threads, so that no ULP's callback delays another revocation.
+//! `revoke_work` destroys MRs. If a queue has to stop first, it only starts that, and runs again
+//! once any queue has stopped. It leaves callbacks to `revoke_done_work`. So no ULP's callback can
+//! delay another revocation.
 
 use super::FastRegInner;
 use crate::{
-    mr::fast_reg::{
-        chain::finish_revocation,
-        mr::{MrOps, PoolShared, SizeClass},
-    },
+    mr::fast_reg::{chain::finish_revoke_async, mr::SizeClass},
     object::Node,
-    pool::Pool,
-    verbs::inflight::stop_queues,
+    verbs::{inflight::stop_queues, observer::QueueObserver},
 };
 use kernel::{sync::Arc, task::might_sleep};
 
-impl PoolShared {
-    /// Calls `done` for the revocations that have ended.
-    pub(crate) fn run_callbacks(&self) {
-        loop {
-            let mut backlog = self.backlog.lock();
-            let Some(first) = backlog.ended.pop() else {
-                return;
-            };
-            // This one may sleep, so the others get another thread.
-            if !backlog.ended.is_empty() {
-                self.revoked_work.schedule();
-            }
-            drop(backlog);
-            finish_revocation(first);
-        }
-    }
-
-    /// A queue has stopped, which a revocation may have waited for. Any context.
-    pub(super) fn resume_revocations(&self) {
-        let backlog = self.backlog.lock();
-        if backlog.revoking || backlog.closed_classes || !backlog.waiting.is_empty() {
-            self.revoker.schedule();
-        }
-    }
-
-    /// Has the MRs of a pool or reserve that is being torn down destroyed ahead of its release,
-    /// each as soon as its own queue allows. Any context.
-    pub(super) fn revoke_closed_classes(&self) {
-        self.backlog.lock().closed_classes = true;
-        self.revoker.schedule();
-    }
-
-    /// Ends the revocations that still wait, once the pool has destroyed all its MRs. Sleeps.
-    pub(super) fn close_backlog(&self) {
-        self.revoker.stop();
-        self.backlog.lock().closed = true;
-        loop {
-            let mut backlog = self.backlog.lock();
-            let Some(first) = backlog.waiting.pop() else {
-                break;
-            };
-            backlog.ended.push(first);
-        }
-        self.run_callbacks();
-        self.revoked_work.stop();
-    }
-}
-
 impl FastRegInner {
-    /// Runs again whenever a queue has stopped.
-    pub(crate) fn run_revocations(&self) {
+    /// The work function of `revoke_work`.
+    pub(super) fn run_revocations(&self) {
         let shared = self.shared();
-        let mut backlog = shared.backlog.lock();
-        let mut waiting = core::mem::take(&mut backlog.waiting);
-        let closed_classes = core::mem::take(&mut backlog.closed_classes);
-        // A queue that stops from now on may come too late for this run.
-        backlog.revoking = true;
-        drop(backlog);
+        let mut queue = shared.revoke_queue.lock();
+        let mut pending = core::mem::take(&mut queue.pending);
+        let teardown_stalled = core::mem::take(&mut queue.teardown_stalled);
+        // This run may miss a queue that stops from now on, so `queue_stopped` schedules another.
+        queue.running = true;
+        drop(queue);
 
-        while let Some(mut first) = waiting.pop() {
-            let mrs = core::iter::successors(Some(&first), |mr| mr.next());
-            let alive = mrs.filter(|mr| !mr.is_harmless() && !mr.entry().try_destroy(shared));
-            if alive.count() != 0 {
-                shared.backlog.lock().waiting.push(first);
-            } else if first.pending().done.is_none() {
-                finish_revocation(first);
+        while let Some(mut first) = pending.pop() {
+            let mut destroyed = true;
+            for mr in core::iter::successors(Some(&first), |mr| mr.next()) {
+                destroyed &= !mr.needs_destroy() || mr.entry().try_destroy(shared);
+            }
+            if !destroyed {
+                shared.revoke_queue.lock().pending.push(first);
+            } else if first.private_mut().revoke_done.is_none() {
+                finish_revoke_async(first);
             } else {
-                shared.backlog.lock().ended.push(first);
-                shared.revoked_work.schedule();
+                shared.revoke_queue.lock().completed.push(first);
+                shared.revoke_done_work.schedule();
             }
             might_sleep();
         }
-        let more = closed_classes && !self.destroy_closed_classes();
-        let mut backlog = shared.backlog.lock();
-        backlog.closed_classes |= more;
-        backlog.revoking = false;
+        let unfinished = teardown_stalled && !self.destroy_closed_mrs();
+        let mut queue = shared.revoke_queue.lock();
+        queue.teardown_stalled |= unfinished;
+        queue.running = false;
     }
 
-    /// Returns whether none of their MRs is left.
-    fn destroy_closed_classes(&self) -> bool {
-        let mut all = true;
-        self.free_lists.engine.for_each(|mr, class| {
-            let closed = |node: &Arc<Node>| !node.is_live();
-            if closed(&self.node) || class.reserve.as_ref().is_some_and(closed) {
-                // Where a queue goes too, its ULP had no chance to end the requests with the lkey.
-                all &= !mr.is_on_stopping_queue(&class.shared) && mr.try_destroy(&class.shared);
+    /// The work function of `revoke_done_work`.
+    pub(super) fn run_revoke_callbacks(&self) {
+        loop {
+            let mut queue = self.shared().revoke_queue.lock();
+            let Some(first) = queue.completed.pop() else {
+                return;
+            };
+            // This callback may sleep, so let another thread start on the rest.
+            if !queue.completed.is_empty() {
+                self.shared().revoke_done_work.schedule();
             }
-        });
-        all
+            drop(queue);
+            finish_revoke_async(first);
+        }
     }
 
-    /// Takes from their holders the MRs of the classes that `covers`, and stops the queues on which
-    /// one may still be named.
-    pub(super) fn seize_all(&self, covers: impl Fn(&SizeClass) -> bool + Sync) {
+    /// Starts to revoke all MRs of the classes that match `filter`, and stops the queues that may
+    /// have work requests for them. Sleeps.
+    pub(super) fn start_revoke_all(&self, filter: impl Fn(&SizeClass) -> bool + Sync) {
         let scan = |visit: &mut dyn FnMut(Arc<Node>)| {
-            self.free_lists.engine.for_each(|mr, class| {
-                if let Some(queue) = covers(class).then(|| mr.seize(&class.shared)).flatten() {
-                    visit(queue);
+            self.pool().for_each(|entry, class| {
+                if filter(class) {
+                    if let Some(queue) = entry.start_revoke(&class.shared) {
+                        visit(queue);
+                    }
                 }
             });
         };
-        stop_queues(&scan, || self.shared().revoke_closed_classes());
+        stop_queues(&scan, || self.teardown_stalled());
+    }
+
+    /// Has the MRs of a pool or reserve in teardown destroyed ahead of its release, each as soon as
+    /// its own queue allows. One slow queue then keeps no other queue's keys valid. Any context.
+    pub(super) fn teardown_stalled(&self) {
+        self.shared().revoke_queue.lock().teardown_stalled = true;
+        self.shared().revoke_work.schedule();
+    }
+
+    /// Tries to destroy the MRs of every pool or reserve in teardown. Returns whether none is left.
+    fn destroy_closed_mrs(&self) -> bool {
+        let mut destroyed = true;
+        self.pool().for_each(|entry, class| {
+            let is_closed = |node: &Arc<Node>| !node.is_live();
+            if is_closed(&self.node) || class.reserve.as_ref().is_some_and(is_closed) {
+                // If the queue is being torn down too, wait for it to stop: its ULP has had no
+                // chance to finish the work requests that use the lkey.
+                let shared = &class.shared;
+                destroyed &= !entry.is_on_stopping_queue(shared) && entry.try_destroy(shared);
+            }
+        });
+        destroyed
+    }
+
+    /// Completes the pending revocations, after the pool has destroyed all its MRs. Sleeps.
+    pub(super) fn close_revoke_queue(&self) {
+        let shared = self.shared();
+        shared.revoke_work.stop();
+        shared.revoke_queue.lock().closed = true;
+        loop {
+            let mut queue = shared.revoke_queue.lock();
+            let Some(first) = queue.pending.pop() else {
+                break;
+            };
+            queue.completed.push(first);
+        }
+        self.run_revoke_callbacks();
+        shared.revoke_done_work.stop();
     }
 }
 
-/// Destroys the MRs that are bound to a queue. Their holders can then only give them up.
-///
-/// # Safety
-///
-/// The queue with that ID has stopped.
-pub(super) unsafe fn destroy_bound_to(engine: &Pool<MrOps>, queue: u64) {
-    engine.for_each(|mr, class| {
-        if mr.seize_if_bound_to(queue) {
-            // SAFETY: The MR is seized, and its queue has stopped. A failure is counted, and is
-            // reported to the holder.
-            let _ = unsafe { mr.destroy(&class.shared) };
+impl QueueObserver for FastRegInner {
+    fn queue_closed(&self) {
+        // A sleeping get may be on behalf of that queue.
+        self.pool().interrupt();
+    }
+
+    fn queue_stopped(&self) {
+        let queue = self.shared().revoke_queue.lock();
+        if queue.running || queue.teardown_stalled || !queue.pending.is_empty() {
+            self.shared().revoke_work.schedule();
         }
-    });
+    }
+
+    /// Destroys the MRs that are still bound to the queue. Their holders can only give them up.
+    unsafe fn queue_released(&self, queue: u64) {
+        self.pool().for_each(|entry, class| {
+            if entry.start_revoke_if_bound_to(queue) {
+                // SAFETY: The revocation has started, and the MR's queue has stopped.
+                let _ = unsafe { entry.destroy(&class.shared) };
+            }
+        });
+    }
 }

@@ -1,18 +1,23 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What the pool sees of an MR: how it is made, taken from its holder, and destroyed.
+//! The part of an MR that the pool can reach even while the MR is out, and what all MRs share.
+//!
+//! [`MrOps`] allocates an [`MrEntry`] for the free list. Revoking one takes up to three steps:
+//! [`MrEntry::start_revoke`], stopping the queue that it returns, and [`MrEntry::destroy`]. Several
+//! threads may do that at once, while the holder is still using the MR.
 
 use super::{
-    backlog::Backlog,
     mapping::MrMapping,
-    state::{State, DEAD, IDLE, IN_FLIGHT, LEAKED, SEIZED, UNREACHABLE, VALID},
-    Registration,
+    revoke_queue::RevokeQueue,
+    state::{MrState, MrStateGuard, BOUND, DESTROYED, IDLE, IN_FLIGHT, LEAKED, REVOKING, VALID},
+    MrPrivate,
 };
 use crate::{
     mr::{cursor::Shape, reg::dereg_or_leak},
     object::{Node, Resource},
-    pool::{Compatibility, PoolOps},
+    pool::{entry_bytes, Compatibility, PoolOps},
     sys::{
+        log::log_err,
         read_once::ReadOnce,
         reclaim::NoIo,
         threads::ThreadPool,
@@ -21,7 +26,7 @@ use crate::{
     },
     verbs::{
         domain::DomainInner,
-        mr::RawMr,
+        mr::{RawMr, SgTable},
         queue::{QueueInner, Timestamp},
     },
 };
@@ -35,61 +40,58 @@ use kernel::{
     },
 };
 
-/// What a pool's MRs are like, beside their size.
-#[derive(Clone, Copy)]
-pub(crate) struct Features {
-    pub(crate) numa: NumaNode,
-    pub(crate) integrity: bool,
-    /// Keys with remote rights stay valid until their MR's next registration, too.
-    pub(crate) lazy_remote: bool,
-}
+// One more byte would take each MR from the 256-byte slab to the 512-byte one.
+static_assert!(entry_bytes::<MrOps>() <= 256);
 
-/// What all MRs of a pool share.
+/// What the MRs of a pool and of its reserves share.
 #[pin_data]
 pub(crate) struct PoolShared {
     pub(crate) domain: Arc<DomainInner>,
-    pub(crate) page_size: u32,
-    pub(crate) gaps: bool,
-    pub(crate) features: Features,
-    /// The pool's ID.
-    pub(crate) id: u64,
+    /// The pool's object ID, for tracepoints.
+    pub(super) id: u64,
+    /// Where the scatterlists are allocated.
+    numa_node: NumaNode,
+    pub(super) integrity: bool,
+    /// The invalidation of keys with remote access is deferred too.
+    pub(crate) lazy_remote: bool,
     #[pin]
-    pub(crate) backlog: SpinLockIrq<Backlog>,
-    /// Kills keys, and never waits for a ULP.
-    pub(crate) revoker: DelayedWork,
-    /// Tells the ULP of the revocations that have ended.
-    pub(crate) revoked_work: DelayedWork,
-    /// Held to destroy an MR, so that a second revoker waits for the first.
+    pub(crate) revoke_queue: SpinLockIrq<RevokeQueue>,
+    /// Destroys MRs. It never waits for a ULP.
+    pub(crate) revoke_work: DelayedWork,
+    /// Runs the callbacks of completed revocations.
+    pub(crate) revoke_done_work: DelayedWork,
+    /// Held to destroy an MR, so that a second thread that revokes it waits for the first.
     #[pin]
-    destroying: Mutex<()>,
-    /// Guards the page lists of seized MRs.
+    destroy_lock: Mutex<()>,
+    /// Protects the mappings of all MRs that have `REVOKING` set.
     #[pin]
-    salvage: SpinLockIrq<()>,
-    /// MRs that were destroyed while a key might have led to their memory.
+    mapping_lock: SpinLockIrq<()>,
+    /// Counts the MRs that were destroyed while bound.
     revoked: Atomic<u64>,
-    /// Those whose memory could not be given back.
+    /// Counts those of them whose memory was leaked.
     leaked: Atomic<u64>,
 }
 
 impl PoolShared {
     pub(crate) fn new(
-        id: u64,
         domain: Arc<DomainInner>,
-        shape: Shape,
-        features: Features,
+        id: u64,
+        numa_node: NumaNode,
+        integrity: bool,
+        lazy_remote: bool,
     ) -> Result<Arc<Self>> {
         let threads = domain.node().owner().threads().callbacks();
         let shared = try_pin_init!(Self {
             domain,
-            page_size: shape.page_size,
-            gaps: shape.gaps,
-            features,
             id,
-            backlog <- new_spinlock_irq!(Backlog::default(), "ibal::FastRegPool::backlog"),
-            revoker: DelayedWork::new(Workqueue::Teardown)?,
-            revoked_work: DelayedWork::parallel(threads)?,
-            destroying <- new_mutex!((), "ibal::FastRegPool::destroying"),
-            salvage <- new_spinlock_irq!((), "ibal::FastRegPool::salvage"),
+            numa_node,
+            integrity,
+            lazy_remote,
+            revoke_queue <- new_spinlock_irq!(RevokeQueue::default(), "ibal::FastRegPool::backlog"),
+            revoke_work: DelayedWork::new(Workqueue::Teardown)?,
+            revoke_done_work: DelayedWork::parallel(threads)?,
+            destroy_lock <- new_mutex!((), "ibal::FastRegPool::destroying"),
+            mapping_lock <- new_spinlock_irq!((), "ibal::FastRegPool::salvage"),
             revoked: Atomic::new(0),
             leaked: Atomic::new(0),
         });
@@ -98,7 +100,7 @@ impl PoolShared {
 
     /// Whether the pool's MRs can be registered on `queue`.
     #[inline]
-    pub(crate) fn serves(&self, queue: &QueueInner) -> bool {
+    pub(crate) fn has_domain_of(&self, queue: &QueueInner) -> bool {
         Arc::ptr_eq(&queue.domain, &self.domain)
     }
 
@@ -108,212 +110,244 @@ impl PoolShared {
     }
 }
 
-/// A size class.
+/// What the MRs of one free list have in common.
 pub(crate) struct SizeClass {
     pub(crate) shared: Arc<PoolShared>,
     pub(crate) shape: Shape,
-    /// The object of the reserve that this is, if it is one.
+    /// The reserve's tree node, if the free list is a reserve.
     pub(crate) reserve: Option<Arc<Node>>,
 }
 
+/// An `ib_mr`, its state, and its mapping. Methods that take a [`PoolShared`] need the MR's own.
+///
 /// # Invariants
 ///
-/// - `raw` is valid, and its domain not released, until `state` is `DEAD`.
-/// - `mapping` belongs to the claim on `state`, and once that is seized to `PoolShared::salvage`.
-/// - In the phases of `BOUND`, `queue` is the ID of the one queue whose requests may name the MR.
+/// - `raw` is valid, and its domain is not released, until [`MrEntry::destroy`] deregisters it.
+///   That sets `REVOKING` first, so `raw` is valid while `state` is locked.
+/// - `mapping` is accessed only with `state` locked or, once `REVOKING` is set, under
+///   `PoolShared::mapping_lock`.
+/// - While the MR is bound, `queue` is the ID of the only queue whose work requests may name it.
 #[repr(C)]
 pub(crate) struct MrEntry {
-    /// First, since all that C is given starts with a tag.
+    /// Comes first, because every pointer that C gets points to a type tag.
     pub(crate) tag: ReadOnce<u32>,
-    pub(crate) state: State,
-    pub(crate) queue: Atomic<u64>,
-    pub(crate) raw: RawMr,
-    pub(crate) allocated: Timestamp,
+    pub(super) state: MrState,
+    pub(super) queue: Atomic<u64>,
+    pub(super) raw: RawMr,
+    pub(super) allocated: Timestamp,
     pub(super) mapping: UnsafeCell<MrMapping>,
 }
 
-// SAFETY: By the invariant, `mapping` has one user at a time, and it is `Send`.
+// SAFETY: `mapping` is `Send`, and is accessed only with `state` locked or under `mapping_lock`,
+// which never apply at the same time. All other fields are `Sync`.
 unsafe impl Sync for MrEntry {}
 
 impl MrEntry {
-    /// Leaves the holder nothing but to give the MR up. Returns the queue that has to be stopped
-    /// before it can be destroyed, if there is one. Sleeps.
-    pub(crate) fn seize(&self, shared: &PoolShared) -> Option<Arc<Node>> {
-        let before = self.state.seize();
-        if !before.is(IN_FLIGHT) || before.is(DEAD) {
+    fn new(class: &SizeClass, flags: Flags) -> Result<Self> {
+        let SizeClass { shared, shape, .. } = class;
+        let table = || SgTable::new(&shared.domain.adapter, shape.pages, flags, shared.numa_node);
+        let mut mapping = MrMapping::new(table()?);
+        let raw = if shared.integrity {
+            mapping.protection = Some(KBox::new(table()?, flags)?);
+            // SAFETY: The pool is released before its domain, and destroys all its MRs then.
+            unsafe { RawMr::allocate_integrity(&shared.domain, shape.pages) }?
+        } else {
+            // SAFETY: The pool is released before its domain, and destroys all its MRs then.
+            unsafe { RawMr::allocate(&shared.domain, shape.pages, shape.gaps) }?
+        };
+        Ok(Self {
+            tag: ReadOnce::new(0),
+            state: MrState::new(),
+            queue: Atomic::new(0),
+            raw,
+            allocated: Timestamp::now(),
+            mapping: UnsafeCell::new(mapping),
+        })
+    }
+
+    /// Locks an idle MR for a call that is, or is not, meant for `integrity` MRs.
+    ///
+    /// Fails with `ENODEV` if it is being revoked, or `EINVAL` if it is not idle or not that kind.
+    #[inline]
+    pub(super) fn lock_idle(
+        &self,
+        shared: &PoolShared,
+        integrity: bool,
+    ) -> Result<MrStateGuard<'_>> {
+        if shared.integrity != integrity {
+            return Err(log_err!(
+                EINVAL,
+                "integrity MRs and plain MRs have different calls"
+            ));
+        }
+        let locked = self.state.try_lock(IDLE);
+        locked.map_err(|state| if state.is(REVOKING) { ENODEV } else { EINVAL })
+    }
+
+    /// Unmaps the memory of an MR whose phase is in `from`, and makes it idle. Any context.
+    ///
+    /// Fails with `EINVAL` in another phase, or with `EIO` if the memory was leaked.
+    #[inline]
+    pub(super) fn unmap(&self, from: u32, shared: &PoolShared) -> Result {
+        match self.state.try_lock(from) {
+            Ok(guard) => {
+                // SAFETY: The state is locked, which gives exclusive access to `mapping`.
+                unsafe { &mut *self.mapping.get() }.clear();
+                guard.unlock(IDLE);
+                Ok(())
+            }
+            // SAFETY: `REVOKING` is set, and is never cleared.
+            Err(state) if state.is(REVOKING) => unsafe { self.unmap_revoking(from, shared) },
+            Err(_) => Err(EINVAL),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `REVOKING` must be set.
+    #[cold]
+    unsafe fn unmap_revoking(&self, from: u32, shared: &PoolShared) -> Result {
+        let _guard = shared.mapping_lock.lock();
+        self.check_not_leaked()?;
+        if !self.state.set_phase(from, IDLE) {
+            return Err(EINVAL);
+        }
+        // SAFETY: `REVOKING` is set, so `mapping_lock` gives exclusive access to `mapping`.
+        unsafe { &mut *self.mapping.get() }.clear();
+        Ok(())
+    }
+
+    pub(super) fn check_not_leaked(&self) -> Result {
+        if self.state.read().is(LEAKED) {
+            return Err(EIO);
+        }
+        Ok(())
+    }
+
+    /// The queue that the MR was last bound to, unless that has stopped.
+    fn running_queue(&self, shared: &PoolShared) -> Option<Arc<Node>> {
+        let id = self.queue.load(Relaxed);
+        let queue = shared.domain.node().find_dependent(id);
+        queue.filter(|queue| !queue.has_stopped())
+    }
+
+    /// Whether the MR is `VALID` on a queue that is being torn down, but has not stopped yet.
+    pub(crate) fn is_on_stopping_queue(&self, shared: &PoolShared) -> bool {
+        let is_stopping = |queue: Arc<Node>| !queue.is_live();
+        self.state.read().is(VALID) && self.running_queue(shared).is_some_and(is_stopping)
+    }
+
+    /// Prevents new work requests for the MR. Returns the queue that may still have one, and so
+    /// must be stopped before the MR is destroyed. Sleeps.
+    pub(crate) fn start_revoke(&self, shared: &PoolShared) -> Option<Arc<Node>> {
+        let old = self.state.start_revoke();
+        if !old.is(IN_FLIGHT) || old.is(DESTROYED) {
             return None;
         }
-        let queue = shared
-            .domain
-            .node()
-            .find_dependent(self.queue.load(Relaxed))?;
-        (!queue.has_stopped()).then_some(queue)
+        self.running_queue(shared)
     }
 
-    /// Seizes the MR if it is bound to the queue with that ID. Sleeps.
-    pub(crate) fn seize_if_bound_to(&self, queue: u64) -> bool {
-        self.state
-            .seize_bound_if(|| self.queue.load(Relaxed) == queue)
+    /// Starts a revocation if the MR is bound to the queue with this ID. Returns whether it did.
+    /// Sleeps.
+    pub(crate) fn start_revoke_if_bound_to(&self, queue: u64) -> bool {
+        let matches = || self.queue.load(Relaxed) == queue;
+        self.state.start_revoke_if_bound(matches)
     }
 
-    /// Kills the MR's key and unmaps its memory, or waits for whoever does. Sleeps.
+    /// Destroys the MR and returns true, or starts to stop its queue and returns false. Sleeps, but
+    /// never waits for a ULP.
+    pub(crate) fn try_destroy(&self, shared: &PoolShared) -> bool {
+        if let Some(queue) = self.start_revoke(shared) {
+            queue.stop_async();
+            return false;
+        }
+        // SAFETY: The revocation has started, and no running queue has a work request for the MR.
+        let _ = unsafe { self.destroy(shared) };
+        true
+    }
+
+    /// Deregisters the MR and unmaps its memory, or waits for the thread that is doing so. Sleeps.
     ///
-    /// Fails with `EIO` if the key may live on. The memory must then never be used again.
+    /// Fails with `EIO` if the key may still be valid: the memory must then never be used again.
+    /// Only the holder needs that result. The failure is logged and counted here, and `LEAKED`
+    /// reports it to the holder's next call.
     ///
     /// # Safety
     ///
-    /// No work request that names the MR can still run, and the caller has seized or holds it.
+    /// No work request that names the MR can still run, or be posted later.
     pub(crate) unsafe fn destroy(&self, shared: &PoolShared) -> Result {
-        let _destroying = shared.destroying.lock();
+        let _guard = shared.destroy_lock.lock();
         let _no_io = NoIo::new();
-        if !self.state.seize().is(DEAD) {
-            // SAFETY: The MR is seized and not dead.
+        if !self.state.start_revoke().is(DESTROYED) {
+            // SAFETY: `raw` is valid: the MR is not destroyed, and we hold `destroy_lock`. The
+            // holder cannot change it, because `REVOKING` is set.
             trace::mr(shared.id, unsafe { self.raw.rkey() }, c"destroyed");
-            // SAFETY: The MR is seized and not dead, and no work request names it.
-            let _ = unsafe { dereg_or_leak(&self.raw, || self.mark_dead(shared, true)) };
-            if !self.state.read().is(DEAD) {
-                self.mark_dead(shared, false);
+            // SAFETY: `REVOKING` was set above.
+            let finish = |dereg_failed| unsafe { self.finish_destroy(shared, dereg_failed) };
+            // SAFETY: No work request names the MR. `REVOKING` keeps the holder from using `raw`,
+            // and `DESTROYED`, which is set before `destroy_lock` is released, keeps other callers
+            // away.
+            let _ = unsafe { dereg_or_leak(&self.raw, || finish(true)) };
+            if !self.state.read().is(DESTROYED) {
+                finish(false);
             }
         }
         self.check_not_leaked()
     }
 
-    /// Unmaps the memory, or leaks it if the device `refused` to deregister the MR while a key may
-    /// lead there. Returns whether it leaked.
-    fn mark_dead(&self, shared: &PoolShared, refused: bool) -> bool {
-        // One critical section, so that a holder that gets `EIO` also finds the MR dead.
-        let reachable = self.with_seized_mapping(shared, |mapping| {
-            let reachable = !self.state.read().is(UNREACHABLE);
-            if reachable && refused {
-                mapping.leak();
-                self.state.mark(DEAD | LEAKED);
-            } else {
-                mapping.clear();
-                self.state.mark(DEAD);
-            }
-            reachable
-        });
-        shared.revoked.add(u64::from(reachable), Relaxed);
-        shared.leaked.add(u64::from(reachable && refused), Relaxed);
-        reachable && refused
-    }
-
-    pub(crate) fn check_not_leaked(&self) -> Result {
-        (!self.state.read().is(LEAKED)).then_some(()).ok_or(EIO)
-    }
-
-    /// Unmaps the memory of an MR in a phase of `from`, which no peer can reach any more, and
-    /// makes it idle. Any context. Fails with `EINVAL` in another phase, or like [`MrEntry::destroy`].
-    #[inline]
-    pub(crate) fn unmap(&self, from: u32, shared: &PoolShared) -> Result {
-        match self.state.claim(from) {
-            Ok(claim) => {
-                // SAFETY: We have the claim.
-                unsafe { &mut *self.mapping.get() }.clear();
-                claim.end(IDLE);
-                Ok(())
-            }
-            Err(seen) if seen.is(SEIZED) => self.unmap_seized(from, shared),
-            Err(_) => Err(EINVAL),
-        }
-    }
-
-    #[cold]
-    fn unmap_seized(&self, from: u32, shared: &PoolShared) -> Result {
-        self.with_seized_mapping(shared, |mapping| {
-            self.check_not_leaked()?;
-            self.state.retreat(from, IDLE).map_err(|_| EINVAL)?;
+    /// Sets `DESTROYED`, and unmaps or leaks the memory. Returns whether it leaked it.
+    ///
+    /// # Safety
+    ///
+    /// `REVOKING` must be set.
+    unsafe fn finish_destroy(&self, shared: &PoolShared, dereg_failed: bool) -> bool {
+        // Decide under the lock: the holder may see its invalidation complete, and unmap the MR.
+        let guard = shared.mapping_lock.lock();
+        // SAFETY: `REVOKING` is set, so `mapping_lock` gives exclusive access to `mapping`.
+        let mapping = unsafe { &mut *self.mapping.get() };
+        let bound = self.state.read().is(BOUND);
+        let leak = bound && dereg_failed;
+        if leak {
+            mapping.leak();
+            // Set both at once, so that a holder that has got `EIO` can put the MR.
+            self.state.finish_revoke(DESTROYED | LEAKED);
+        } else {
             mapping.clear();
-            Ok(())
-        })
-    }
-
-    /// Only for an MR that is seized, and `shared` is its pool's.
-    fn with_seized_mapping<R>(
-        &self,
-        shared: &PoolShared,
-        action: impl FnOnce(&mut MrMapping) -> R,
-    ) -> R {
-        let _salvage = shared.salvage.lock();
-        // SAFETY: A seized MR cannot be claimed, so this lock alone guards its mapping.
-        action(unsafe { &mut *self.mapping.get() })
-    }
-
-    /// Seizes and destroys the MR, or else has its queue stopped. Returns whether it is dead.
-    /// Sleeps, but not for a ULP.
-    pub(crate) fn try_destroy(&self, shared: &PoolShared) -> bool {
-        if let Some(queue) = self.seize(shared) {
-            queue.stop_async();
-            return false;
+            self.state.finish_revoke(DESTROYED);
         }
-        // SAFETY: The MR is seized, and no queue that runs has a request for it. A failure is
-        // counted, and is reported to the holder.
-        let _ = unsafe { self.destroy(shared) };
-        true
-    }
-
-    /// Whether it is bound to a queue that is on its way out, but has yet to stop.
-    pub(crate) fn is_on_stopping_queue(&self, shared: &PoolShared) -> bool {
-        let queue = || {
-            shared
-                .domain
-                .node()
-                .find_dependent(self.queue.load(Relaxed))
-        };
-        self.state.read().is(VALID)
-            && queue().is_some_and(|queue| !queue.is_live() && !queue.has_stopped())
+        drop(guard);
+        shared.revoked.add(u64::from(bound), Relaxed);
+        shared.leaked.add(u64::from(leak), Relaxed);
+        leak
     }
 }
 
+/// Allocates and destroys MRs for [`crate::pool`].
 pub(crate) struct MrOps {
-    /// The pool's.
+    /// The pool's tree node.
     pub(crate) node: Arc<Node>,
 }
 
 impl PoolOps for MrOps {
     type Item = MrEntry;
-    type Private = Registration;
+    type Private = MrPrivate;
     type Class = SizeClass;
 
     fn alloc(&self, class: &SizeClass, flags: Flags) -> impl PinInit<MrEntry, Error> {
-        let SizeClass { shared, shape, .. } = class;
-        let domain = &shared.domain;
-        MrMapping::new(
-            &domain.adapter,
-            shape.pages,
-            shared.features.integrity,
-            flags,
-            shared.features.numa,
-        )
-        .and_then(|mapping| {
-            // SAFETY: The pool is released before its domain, and retires all MRs then.
-            let raw = unsafe {
-                match shared.features.integrity {
-                    true => RawMr::allocate_integrity(domain, shape.pages),
-                    false => RawMr::allocate(domain, shape.pages, shape.gaps),
-                }
-            }?;
-            Ok(MrEntry {
-                tag: ReadOnce::new(0),
-                state: State::new(),
-                queue: Atomic::new(0),
-                raw,
-                allocated: Timestamp::now(),
-                mapping: UnsafeCell::new(mapping),
-            })
-        })
+        MrEntry::new(class, flags)
     }
 
-    fn destroy(&self, mr: &MrEntry, class: &SizeClass) {
-        // SAFETY: Either the MR was given back, which no work request outlasts, or the pool has
-        // stopped, which seized it and stopped its queue. A failure is logged and counted.
-        let _ = unsafe { mr.destroy(&class.shared) };
+    fn destroy(&self, entry: &MrEntry, class: &SizeClass) {
+        // SAFETY: Either the MR was put back, which happens only after its last work request, or
+        // the pool has stopped, which started the MR's revocation and stopped its queue.
+        let _ = unsafe { entry.destroy(&class.shared) };
     }
 
     fn compatibility(&self, from: &SizeClass, to: &SizeClass) -> Compatibility {
-        match from.reserve.is_none() && from.shape.pages >= to.shape.pages {
-            true => Compatibility::AsIs,
-            false => Compatibility::No,
+        if from.reserve.is_none() && from.shape.pages >= to.shape.pages {
+            Compatibility::AsIs
+        } else {
+            Compatibility::No
         }
     }
 
@@ -321,8 +355,8 @@ impl PoolOps for MrOps {
         self.node.owner().threads().callbacks()
     }
 
-    fn drained(&self, free_list: Option<&SizeClass>) {
-        if let Some(node) = free_list.map_or(Some(&self.node), |class| class.reserve.as_ref()) {
+    fn drained(&self, class: Option<&SizeClass>) {
+        if let Some(node) = class.map_or(Some(&self.node), |class| class.reserve.as_ref()) {
             node.destroy_async();
         }
     }

@@ -1,15 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Whether a remote invalidation is about an MR's present registration.
+//! Deciding whether a remote invalidation applies to an MR's current registration.
 //!
 //! A device lets any peer in the PD invalidate the key that an MR holds, even a second time, and
-//! refuses every other key. An MR has only 256 keys, so a report that names the present one may be
-//! left over from an earlier registration. It is trusted only if the MR has not held that key since
-//! the queue's horizon (see [`RecvOrder`]), and so can have been given it by nothing but the
-//! present registration. Any other report leaves the key to a local invalidation.
+//! refuses every other key. An MR has only 256 keys, and a receive completion can wait in its CQ
+//! for any length of time. So a completion that names the current key may date from an earlier
+//! registration with the same key, while the current one is still valid.
 //!
-//! A queue with traffic keeps its horizon close behind its MRs, since a trusted report is itself
-//! newer than its registration. One that fell behind catches up after two local invalidations.
+//! The queue's [`RecvOrder`] gives a time after which all its unreported messages were executed. A
+//! remote invalidation is trusted only if no earlier registration has had the key since that time.
+//! Otherwise the key is invalidated locally as well.
+//!
+//! Each trusted invalidation advances that time, because the message is newer than the
+//! registration. So a busy queue keeps up with its MRs, and one that fell behind catches up after
+//! two local invalidations.
 
 use crate::{
     sys::random,
@@ -17,121 +21,126 @@ use crate::{
 };
 use kernel::sync::Arc;
 
-/// An age, in mappings, at which the key may have come round. Ages stop there.
-const TOO_OLD: u8 = u8::MAX;
-/// The least number of mappings between two checkpoints: half of the keys.
-const INTERVAL: u8 = 128;
+/// Ages saturate here. After that many mappings, the key may have wrapped around.
+const MAX_AGE: u8 = u8::MAX;
+/// The least number of mappings between two samples: half of the keys.
+const SAMPLE_INTERVAL: u8 = 128;
 
-/// Which keys an MR has held, and what follows for its present binding.
+/// The keys that an MR has had, and what they imply for its current binding.
 ///
-/// A *checkpoint* is a time and an age. Since that time, the device has held only the key of the
-/// mapping that many ago, and those of later ones. The first is the MR's allocation.
+/// Reading the clock for each mapping would write a shared cache line, so this keeps two samples,
+/// each a time and an age. Since that time, the device has held only the key from `age` mappings
+/// ago, and later ones. The first sample stands for the MR's allocation.
 #[derive(Default)]
 pub(super) struct KeyHistory {
-    /// Counts the mappings. Its low byte is the key.
-    serial: u32,
-    started: bool,
+    /// Counts the mappings. Its low byte is that of the key.
+    sequence: u32,
+    seeded: bool,
     older_age: u8,
     newer_age: u8,
     older_time: Timestamp,
     newer_time: Timestamp,
-    /// A remote invalidation of the key, on the binding's queue, is about this binding.
+    /// A remote invalidation of the key, on the queue that the MR is bound to, is for this binding.
     trusted: bool,
-    /// The binding's next completion comes after this: a receive, or once `distrusted` is set, the
-    /// local invalidation. It is the default if that is no news to the queue.
+    /// The binding's next completion comes after this time: a receive or, once `untrusted_queue` is
+    /// set, the local invalidation. It is the default if the queue has a later bound already.
     completes_after: Timestamp,
-    /// The queue of a report that was not trusted.
-    distrusted: Option<Arc<QueueInner>>,
+    /// The queue that reported a remote invalidation which was not trusted.
+    untrusted_queue: Option<Arc<QueueInner>>,
 }
 
 impl KeyHistory {
-    /// Numbers a new mapping. `first_rkey` gives the key with which the MR was allocated.
+    /// Returns the sequence number for a new mapping. `first_rkey` gives the key that the MR was
+    /// allocated with.
     #[inline]
-    pub(super) fn next_serial(&mut self, first_rkey: impl FnOnce() -> u32) -> u32 {
-        if !self.started {
-            self.start(first_rkey());
+    pub(super) fn next_sequence(&mut self, first_rkey: impl FnOnce() -> u32) -> u32 {
+        if !self.seeded {
+            self.seed(first_rkey());
         }
         self.older_age = self.older_age.saturating_add(1);
         self.newer_age = self.newer_age.saturating_add(1);
-        self.serial = self.serial.wrapping_add(1);
-        self.serial
+        self.sequence = self.sequence.wrapping_add(1);
+        self.sequence
     }
 
     /// Starts at random, so that keys and I/O addresses differ from those of an earlier MR with
     /// the same index.
     #[cold]
-    fn start(&mut self, rkey: u32) {
+    fn seed(&mut self, rkey: u32) {
         let random = random::next_u32();
-        let skipped = random as u8 % INTERVAL;
-        self.serial = ((random & !0xff) | (rkey & 0xff)).wrapping_add(skipped.into());
-        (self.started, self.older_age, self.newer_age) = (true, skipped, skipped);
+        let skipped = random as u8 % SAMPLE_INTERVAL;
+        self.sequence = ((random & !0xff) | (rkey & 0xff)).wrapping_add(skipped.into());
+        (self.older_age, self.newer_age) = (skipped, skipped);
+        self.seeded = true;
     }
 
-    /// Decides about the reports to come, before a key with remote rights is posted to `queue`.
-    ///
-    /// Until the MR was `allocated`, another one may have had any of its keys.
+    /// Forgets the remote invalidation of an earlier binding that was undone.
     #[inline]
-    pub(super) fn bind_remote(&mut self, allocated: Timestamp, queue: &RecvOrder) {
-        let horizon = queue.horizon();
-        let rules_out_key = |age, time| age != TOO_OLD && time <= horizon;
-        self.trusted = allocated <= horizon.max(queue.created)
-            && (rules_out_key(self.older_age, self.older_time)
-                || rules_out_key(self.newer_age, self.newer_time));
-        let time = match self.trusted {
-            true => self.newer_time.max(allocated),
-            false => queue.drained(),
+    pub(super) fn start_binding(&mut self) {
+        self.untrusted_queue = None;
+    }
+
+    /// Decides whether to trust a remote invalidation. Call this before the registration of a key
+    /// with remote access is posted to the queue that has `order`.
+    ///
+    /// Before the MR was `allocated`, another MR may have had any of its keys.
+    #[inline]
+    pub(super) fn bind_remote(&mut self, allocated: Timestamp, order: &RecvOrder) {
+        let executed_after = order.horizon();
+        let key_is_new = |age, time| age != MAX_AGE && time <= executed_after;
+        self.trusted = allocated <= executed_after.max(order.created)
+            && (key_is_new(self.older_age, self.older_time)
+                || key_is_new(self.newer_age, self.newer_time));
+        let time = if self.trusted {
+            self.newer_time.max(allocated)
+        } else {
+            order.drained()
         };
         self.completes_after = Some(time)
-            .filter(|time| *time > horizon)
+            .filter(|time| *time > executed_after)
             .unwrap_or_default();
     }
 
-    /// Takes a report, and returns whether the key is dead.
+    /// Records a remote invalidation, and returns whether the key is certain to be invalid.
     ///
     /// # Safety
     ///
-    /// `queue` is that of the last [`KeyHistory::bind_remote`], and received a message that
-    /// invalidated the key. Unless its reports are unordered, the receive's handler started after
-    /// that call. No local invalidation is posted yet.
+    /// - [`KeyHistory::bind_remote`] must have been called for this binding, with `queue`.
+    /// - `queue` must have received a message that invalidated the key. If the queue reports its
+    ///   receives in order, the receive's handler must have started after that call.
+    /// - No local invalidation may have been posted yet.
     #[inline]
     pub(super) unsafe fn remote_invalidated(&mut self, queue: &Arc<QueueInner>) -> bool {
-        if self.distrusted.is_some() {
+        if self.untrusted_queue.is_some() {
             return false;
         }
+        let order = &queue.recv_order;
         if self.completes_after != Timestamp::default() {
-            // SAFETY: A trusted message followed the registration, which followed the checkpoint.
-            // Any other was handled after the binding read the time to which the CQ was drained.
-            unsafe {
-                queue
-                    .recv_order
-                    .receive_completed_after(self.completes_after)
-            };
+            // SAFETY: A trusted message followed the registration, which followed the sample. Any
+            // other was handled after `bind_remote` read the queue's bound on completion times.
+            unsafe { order.receive_completed_after(self.completes_after) };
         }
-        if !self.trusted && queue.recv_order.follows_sends() {
-            (self.distrusted, self.completes_after) = (Some(queue.clone()), Timestamp::now());
+        if !self.trusted && order.follows_sends() {
+            self.untrusted_queue = Some(queue.clone());
+            self.completes_after = Timestamp::now();
         }
         self.trusted
     }
 
-    /// Forgets the reports of an earlier binding, which was undone.
-    #[inline]
-    pub(super) fn forget_reports(&mut self) {
-        self.distrusted = None;
-    }
-
-    /// Ends the binding.
+    /// Ends the binding, and takes a new sample if one is due.
     ///
     /// # Safety
     ///
-    /// The registration has run. If the key is `dead` after a report that was not trusted, the
-    /// completion of its local invalidation has been handled.
+    /// The registration must have run. If the key is `invalidated` after a remote invalidation that
+    /// was not trusted, the completion of its local invalidation must have been handled.
     #[inline]
-    pub(super) unsafe fn settle(&mut self, dead: bool) {
-        if let Some(queue) = self.distrusted.take().filter(|_| dead) {
-            // SAFETY: The local invalidation was posted after the report.
+    pub(super) unsafe fn complete(&mut self, invalidated: bool) {
+        if let Some(queue) = self.untrusted_queue.take().filter(|_| invalidated) {
+            // SAFETY: The local invalidation was posted after `remote_invalidated` read this time,
+            // and its completion has been handled.
             unsafe { queue.recv_order.send_completed_after(self.completes_after) };
         }
-        if self.newer_age >= INTERVAL {
+        if self.newer_age >= SAMPLE_INTERVAL {
             (self.older_age, self.older_time) = (self.newer_age, self.newer_time);
             (self.newer_age, self.newer_time) = (0, Timestamp::now());
         }

@@ -1,14 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Integrity MRs: mapping data with its protection information, and what the checks found.
+//! Integrity MRs, which generate and check T10 protection information.
+//!
+//! They have the same states as other MRs, but their own calls to map memory, and a status to read
+//! once they are idle again. The device chooses their I/O address.
 
-use super::{
-    claim_idle,
-    entry::{MrEntry, SizeClass},
-    mapping::fill,
-    state::IDLE,
-    too_few_mrs, Mr,
-};
+use super::{entry::MrEntry, mapping::dma_map, state::IDLE, too_few_mrs, Mr};
 use crate::{
     mr::{
         access::Permissions,
@@ -19,83 +16,86 @@ use crate::{
 use kernel::prelude::*;
 
 impl Mr {
-    /// Covers memory that is DMA-mapped already with an idle integrity MR, under a fresh key.
+    /// Maps scatterlists that are DMA-mapped already into an idle integrity MR, under a new key.
     ///
     /// # Safety
     ///
-    /// As for [`Mr::map`].
-    pub(crate) unsafe fn map_integrity(
+    /// The memory must stay DMA-mapped, and must meet the requirement of [`Mr::map`].
+    pub(crate) unsafe fn map_integrity_sg(
         &mut self,
         memory: &Protected<'_>,
         permissions: Permissions,
     ) -> Result {
-        self.load_with(true, permissions, |mr, _, class, _| {
-            // SAFETY: The MR is an integrity MR, idle and claimed.
-            let (address, len) = unsafe { load(mr, class, memory) }?;
+        self.map_with(true, permissions, |entry, _, shape, _| {
+            // SAFETY: `map_with` has locked the MR, and checked that it is an idle integrity MR.
+            let (address, len) = unsafe { map_sg_pi(entry, shape, memory) }?;
             Ok((address, len.try_into()?))
         })
     }
 
-    /// The same for memory that is ours to DMA-map. The MR's length is that on the wire.
+    /// Like [`Mr::map_integrity_sg`], but also DMA-maps the memory. The MR's length is the length
+    /// on the wire.
     ///
     /// # Safety
     ///
-    /// As for [`Mr::map`].
-    pub(crate) unsafe fn map_protected(
+    /// `data` and `protection` must meet the requirement of [`Mr::map`].
+    pub(crate) unsafe fn map_integrity(
         &mut self,
         data: Source<'_>,
         protection: Option<Source<'_>>,
         integrity: Integrity,
         permissions: Permissions,
     ) -> Result {
-        let len = integrity.wire_len(data.len, protection.as_ref().map_or(0, |its| its.len))?;
-        self.load_with(true, permissions, |mr, mapping, class, _| {
-            // The device decides which gaps it can take.
-            let shape = Shape {
-                gaps: true,
-                ..class.shape
-            };
-            let fill_whole = |list: &mut SgTable, source| {
+        let len = integrity.wire_len(data.len, protection.as_ref().map_or(0, |pi| pi.len))?;
+        self.map_with(true, permissions, |entry, mapping, mut shape, _| {
+            // Leave it to the driver to refuse the gaps that it cannot handle.
+            shape.gaps = true;
+            let dma_map_all = |table: &mut SgTable, source| {
                 let mut cursor = Cursor::new(source, 0, None)?;
-                // SAFETY: The list is the MR's, and the caller vouches for the memory.
-                unsafe { fill(list, shape, MAX_LEN, &mut cursor, permissions) }?;
-                (cursor.left() == 0).then_some(()).ok_or_else(too_few_mrs)
+                // SAFETY: The table is this MR's, and the memory outlives the mapping.
+                unsafe { dma_map(table, shape, MAX_LEN, &mut cursor, permissions) }?;
+                if cursor.left() != 0 {
+                    return Err(too_few_mrs());
+                }
+                Ok(())
             };
-            let tuples = mapping.protection.as_deref_mut().ok_or(EINVAL)?;
-            fill_whole(&mut mapping.data, data)?;
-            protection.map_or(Ok(()), |source| fill_whole(tuples, source))?;
-            let memory = Protected::of(&mapping.data, tuples, integrity);
-            // SAFETY: The MR is an integrity MR, idle and claimed.
-            Ok((unsafe { load(mr, class, &memory) }?.0, len))
+            let pi_table = mapping.protection.as_deref_mut().ok_or(EINVAL)?;
+            dma_map_all(&mut mapping.data, data)?;
+            protection.map_or(Ok(()), |source| dma_map_all(pi_table, source))?;
+            let memory = Protected::of(&mapping.data, pi_table, integrity);
+            // SAFETY: `map_with` has locked the MR, and checked that it is an idle integrity MR.
+            Ok((unsafe { map_sg_pi(entry, shape, &memory) }?.0, len))
         })
     }
 
-    /// What the checks of an idle integrity MR found during its last registration.
+    /// `ib_check_mr_status()` for the last registration of an idle integrity MR.
     pub(crate) fn integrity_status(&self) -> Result<IntegrityStatus> {
-        let claim = claim_idle(self.entry(), self.0.free_list().class(), true)?;
-        // SAFETY: The MR is claimed, so not destroyed.
+        let guard = self.entry().lock_idle(self.shared(), true)?;
+        // SAFETY: The MR is locked, so it is valid and ours alone.
         let status = unsafe { self.entry().raw.integrity_status() };
-        claim.end(IDLE);
+        guard.unlock(IDLE);
         status
     }
 
-    /// The block that failed a check, if this idle MR makes any.
+    /// The block that failed a check, if this idle MR is an integrity MR.
     #[inline]
     pub(crate) fn mismatch(&self) -> Result<Option<Mismatch>> {
-        match self.shared().features.integrity {
-            true => Ok(Mismatch::of(&self.integrity_status()?)),
-            false => Ok(None),
+        if !self.shared().integrity {
+            return Ok(None);
         }
+        Ok(Mismatch::of(&self.integrity_status()?))
     }
 }
 
+/// Calls `ib_map_mr_sg_pi()`, and returns the I/O address and the length.
+///
 /// # Safety
 ///
-/// `mr` is an integrity MR, idle and claimed.
-unsafe fn load(mr: &MrEntry, class: &SizeClass, memory: &Protected<'_>) -> Result<(u64, u64)> {
-    // A device keeps a failure until it is read, and this I/O must not inherit it.
-    // SAFETY: By this function's contract.
-    unsafe { mr.raw.integrity_status() }?;
-    // SAFETY: By this function's contract.
-    unsafe { mr.raw.map_sg_pi(memory, class.shape.page_size) }
+/// `entry` must be an integrity MR that is idle and locked.
+unsafe fn map_sg_pi(entry: &MrEntry, shape: Shape, memory: &Protected<'_>) -> Result<(u64, u64)> {
+    // A device keeps a failed check until it is read, and this I/O must not inherit it.
+    // SAFETY: The MR is locked, so it is valid and ours alone.
+    unsafe { entry.raw.integrity_status() }?;
+    // SAFETY: It is a locked integrity MR, and no work request names an idle MR.
+    unsafe { entry.raw.map_sg_pi(memory, shape.page_size) }
 }

@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The memory behind one MR: its DMA mappings, and its pins.
+//! The memory that one MR maps: its DMA-mapped scatterlists, and the pins of user pages.
+//!
+//! [`MrMapping::map_sg`] fills a mapping, and [`MrMapping::clear`] or [`MrMapping::leak`] empties
+//! it. The scatterlists are allocated with the MR, so that kernel memory can be mapped in any
+//! context.
 
 use crate::{
     mr::{
@@ -8,43 +12,28 @@ use crate::{
         cursor::{Cursor, Shape, MAX_LEN},
     },
     sys::memory::leak_on_purpose,
-    verbs::{
-        adapter::Adapter,
-        mr::{IoPins, RawMr, SgTable},
-    },
+    verbs::mr::{IoPins, RawMr, SgTable},
 };
-use kernel::{
-    alloc::{Flags, NumaNode},
-    prelude::*,
-    sync::Arc,
-};
+use kernel::{prelude::*, sync::Arc};
 
 pub(super) struct MrMapping {
     pub(super) data: SgTable,
-    /// Only an integrity MR has it.
+    /// The protection information of an integrity MR.
     pub(super) protection: Option<KBox<SgTable>>,
-    /// Shared by the MRs that cover one range of user memory.
+    /// Shared by all the MRs that map one range of user memory.
     pins: Option<Arc<IoPins>>,
 }
 
 impl MrMapping {
-    pub(super) fn new(
-        adapter: &Adapter,
-        pages: u32,
-        integrity: bool,
-        flags: Flags,
-        numa: NumaNode,
-    ) -> Result<Self> {
-        let table = || SgTable::new(adapter, pages, flags, numa);
-        let protection = || -> Result<_> { Ok(KBox::new(table()?, flags)?) };
-        Ok(Self {
-            data: table()?,
-            protection: integrity.then(protection).transpose()?,
+    pub(super) fn new(data: SgTable) -> Self {
+        Self {
+            data,
+            protection: None,
             pins: None,
-        })
+        }
     }
 
-    /// Unmaps the memory, and then lets go of it. Any context.
+    /// Unmaps the memory, and then drops the pins. Any context.
     #[inline]
     pub(super) fn clear(&mut self) {
         self.data.clear();
@@ -60,17 +49,22 @@ impl MrMapping {
         if let Some(protection) = &mut self.protection {
             protection.leak();
         }
-        self.pins.take().into_iter().for_each(leak_on_purpose);
+        if let Some(pins) = self.pins.take() {
+            leak_on_purpose(pins);
+        }
     }
 
-    /// Maps as much from the front of `cursor` as `mr` takes. Returns its length, and the offset
-    /// of the first byte in its page. After an error, this is to be cleared.
+    /// DMA-maps as much from the front of `cursor` as `mr` can hold, and calls `ib_map_mr_sg()`.
+    ///
+    /// Returns the length, and the offset of the first byte in its page. After an error, the caller
+    /// must clear the mapping.
     ///
     /// # Safety
     ///
-    /// As for [`fill`], and `mr` is idle and claimed.
+    /// `self` must be the mapping of `mr`, which must be idle and locked. The memory must stay
+    /// allocated, with no reference to it, until the mapping is cleared.
     #[inline]
-    pub(super) unsafe fn load(
+    pub(super) unsafe fn map_sg(
         &mut self,
         mr: &RawMr,
         shape: Shape,
@@ -81,16 +75,18 @@ impl MrMapping {
         let start = cursor.clone();
         let mut limit = MAX_LEN;
         loop {
-            // SAFETY: By this function's contract.
-            let len = unsafe { fill(&mut self.data, shape, limit, cursor, permissions) }?;
-            // SAFETY: The MR is claimed, so not destroyed, and no request names an idle one.
-            let (loaded, offset) = unsafe { mr.map_sg(&self.data, shape.page_size) }?;
-            if loaded == u64::from(len) {
+            // SAFETY: `data` is an MR's table, and the memory outlives the mapping.
+            let len = unsafe { dma_map(&mut self.data, shape, limit, cursor, permissions) }?;
+            // SAFETY: The MR is locked, so it is valid and ours alone. No work request names an
+            // idle MR.
+            let (mapped, offset) = unsafe { mr.map_sg(&self.data, shape.page_size) }?;
+            if mapped == u64::from(len) {
                 return Ok((len, offset));
             }
-            // Bounce buffers can add gaps. Bytes that the MR does not cover must not stay mapped,
-            // since the unmapping would overwrite them.
-            let shorter = u32::try_from(loaded).ok();
+            // Bounce buffers can add gaps, at which the MR ends early. Start again with that
+            // length: bytes past it must not stay DMA-mapped, because the unmap would overwrite
+            // them.
+            let shorter = u32::try_from(mapped).ok();
             limit = shorter.filter(|less| (1..len).contains(less)).ok_or(EIO)?;
             self.data.clear();
             *cursor = start.clone();
@@ -98,30 +94,34 @@ impl MrMapping {
     }
 }
 
-/// Moves up to `limit` bytes from `cursor` to an empty `list`, DMA-mapped. Returns how many.
+/// Moves up to `limit` bytes from `cursor` into the empty `table`, and DMA-maps them unless they
+/// are mapped already. Returns the number of bytes.
 ///
 /// # Safety
 ///
-/// `list` is an MR's. The memory stays allocated, and no reference to it is made, until the list
-/// is cleared.
+/// `table` must belong to an [`MrMapping`]. The memory must stay allocated, with no reference to
+/// it, until the table is cleared.
 #[inline]
-pub(super) unsafe fn fill(
-    list: &mut SgTable,
+pub(super) unsafe fn dma_map(
+    table: &mut SgTable,
     shape: Shape,
     limit: u32,
     cursor: &mut Cursor<'_>,
     permissions: Permissions,
 ) -> Result<u32> {
     let mapped = cursor.is_mapped();
-    let piece = cursor.take(shape, limit, |fragment| match mapped {
-        true => list.push_mapped(fragment),
-        // SAFETY: Such fragments have pages, and these are no longer than `limit`.
-        false => unsafe { list.push(fragment) },
+    let piece = cursor.take(shape, limit, |range| {
+        if mapped {
+            return table.push_mapped(range);
+        }
+        // SAFETY: A source that is not DMA-mapped yields physical ranges with `struct page`s, and
+        // this one is at most `limit` bytes long.
+        unsafe { table.push(range) }
     })?;
     if !mapped {
-        // SAFETY: The domain outlasts the MR, whose destruction clears the list, and the caller
-        // vouches for the memory.
-        unsafe { list.map(permissions.dma_direction()) }?;
+        // SAFETY: The MR is destroyed, which empties the table, before its domain and adapter are
+        // released. The memory stays allocated until the table is cleared.
+        unsafe { table.map(permissions.dma_direction()) }?;
     }
     Ok(piece.len)
 }

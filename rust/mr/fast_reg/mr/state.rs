@@ -1,165 +1,200 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! An MR's state, in one word that its holder and a revoker can race for.
+//! An MR's state: one atomic word, with a phase and some flags.
 //!
-//! The holder moves the MR from phase to phase in any context, and never waits. A revoker, which
-//! may sleep, *seizes* it for good: from then on the holder can only give it up.
+//! Only the holder changes the phase. It does so in any context, and never waits. The labels are
+//! methods of [`Mr`](super::Mr):
+//!
+//! ```text
+//!           map              bind                set_registered
+//!   IDLE --------> MAPPED ----------> REGISTERING -------------------> VALID
+//!   ^  ^            |  ^               |  |    |                        |  |
+//!   |  +-- cancel --+  +--- unbind ----+  |    +--- start_invalidate ---+  |
+//!   |                                     |                |               |
+//!   |                                     |                v               |
+//!   |                                     |          INVALIDATING          |
+//!   |                                     |                |               |
+//!   +-------------- complete -------------+----------------+---------------+
+//! ```
+//!
+//! An MR skips `INVALIDATING` if the peer or an iWARP read invalidated its key, or if the
+//! invalidation is deferred to its next registration. `cancel_invalidate` takes it back to the
+//! phase from which it entered `INVALIDATING`.
+//!
+//! The flags decide the race between the holder and a revocation, which may start in any phase:
+//!
+//! ```text
+//!   LOCKED <---> (none) ---> REVOKING --+--> REVOKING | DESTROYED
+//!                                       +--> REVOKING | DESTROYED | LEAKED
+//! ```
+//!
+//! `REVOKING` is never cleared. Once it is set, the MR cannot be mapped or get a new work request.
 
 use kernel::{
     sync::atomic::{Acquire, Atomic, Full, Release},
     time::{delay::fsleep, Delta},
 };
 
-/// Covers no memory. The device may still hold a key whose invalidation was deferred.
+/// No memory is mapped. The device may still hold a key whose invalidation was deferred.
 pub(crate) const IDLE: u32 = 1 << 0;
-/// Covers memory, but no work request names it.
+/// Memory is mapped, but no work request names the MR.
 pub(crate) const MAPPED: u32 = 1 << 1;
-/// Bound to a queue, on which its registration may be waiting or yet to be posted.
+/// Bound to a queue. The registration may be outstanding, or not posted yet.
 pub(crate) const REGISTERING: u32 = 1 << 2;
-/// Bound and registered, and no work request names it.
+/// Bound and registered, and no outstanding work request names the MR.
 pub(crate) const VALID: u32 = 1 << 3;
-/// Bound, and its invalidation may be waiting or yet to be posted.
+/// Bound. The invalidation may be outstanding, or not posted yet.
 pub(crate) const INVALIDATING: u32 = 1 << 4;
 
-const PHASES: u32 = 0xff;
+const PHASE_MASK: u32 = 0xff;
 /// The phases in which a work request that names the MR can still run.
-pub(crate) const IN_FLIGHT: u32 = REGISTERING | INVALIDATING;
-/// The phases in which the MR has a queue, and a key may lead to the memory.
+pub(super) const IN_FLIGHT: u32 = REGISTERING | INVALIDATING;
+/// The phases in which the MR has a queue, and a key may give access to the memory.
 pub(crate) const BOUND: u32 = IN_FLIGHT | VALID;
-/// The phases in which no key leads to the memory.
-pub(crate) const UNREACHABLE: u32 = IDLE | MAPPED;
 
-/// The holder is working on the MR or its page list, and does not sleep.
-const CLAIMED: u32 = 1 << 8;
-pub(crate) const SEIZED: u32 = 1 << 9;
-/// Seized, and then destroyed.
-pub(crate) const DEAD: u32 = 1 << 10;
-/// Dead, but the device would not let go, so the memory can never be given back.
-pub(crate) const LEAKED: u32 = 1 << 11;
+/// The holder is using the `ib_mr` or its mapping, and does not sleep until it is done.
+const LOCKED: u32 = 1 << 8;
+/// A revocation has started. The holder can only unmap the MR and give it up.
+pub(super) const REVOKING: u32 = 1 << 9;
+/// The `ib_mr` has been passed to `ib_dereg_mr()`, and must not be used again.
+pub(crate) const DESTROYED: u32 = 1 << 10;
+/// That call failed while the MR was bound, so the memory stays mapped for good.
+pub(super) const LEAKED: u32 = 1 << 11;
 
-/// A claim is short, and waking a revoker would cost every one of them.
-const CLAIM_POLL: Delta = Delta::from_micros(100);
+/// The bits from here up count the bindings, so that a `cmpxchg` cannot mistake one for the next.
+const GENERATION: u32 = 1 << 12;
 
-/// The bits from here up count the bindings, so that two of them never look alike.
-const BINDING: u32 = 1 << 12;
+/// A revocation polls `LOCKED`: the bit is held briefly, and a wake-up would slow every unlock.
+const LOCK_POLL: Delta = Delta::from_micros(100);
 
-/// A value of a [`State`].
+/// A value read from an [`MrState`].
 #[derive(Clone, Copy)]
-pub(crate) struct Seen(u32);
+pub(crate) struct StateBits(u32);
 
-impl Seen {
-    /// Whether it is in one of the phases, or has one of the flags.
+impl StateBits {
+    /// Whether any of the phases or flags in `mask` is set.
     #[inline]
-    pub(crate) fn is(self, any: u32) -> bool {
-        self.0 & any != 0
+    pub(crate) fn is(self, mask: u32) -> bool {
+        self.0 & mask != 0
     }
 
     #[inline]
-    fn in_phase(self, phase: u32) -> u32 {
-        (self.0 & !PHASES) | phase
+    fn with_phase(self, phase: u32) -> u32 {
+        (self.0 & !PHASE_MASK) | phase
     }
 }
 
 /// # Invariants
 ///
-/// Exactly one phase is set. `CLAIMED` and `SEIZED` are never both set, and while `CLAIMED` is,
-/// only the one [`Claim`] changes the word.
-pub(crate) struct State(Atomic<u32>);
+/// Exactly one phase is set. `LOCKED` and `REVOKING` are never both set. While `LOCKED` is set,
+/// only the one [`MrStateGuard`] changes the word.
+pub(super) struct MrState(Atomic<u32>);
 
-impl State {
-    pub(crate) const fn new() -> Self {
+impl MrState {
+    pub(super) const fn new() -> Self {
         Self(Atomic::new(IDLE))
     }
 
-    /// Orders nothing.
+    /// `READ_ONCE()`. Unlike `Atomic::load`, this is inlined.
     #[inline]
-    pub(crate) fn read(&self) -> Seen {
+    pub(super) fn read(&self) -> StateBits {
         // SAFETY: The pointer is valid and aligned, and the kernel's memory model makes a volatile
         // read of a word atomic.
-        Seen(unsafe { self.0.as_ptr().read_volatile() })
+        StateBits(unsafe { self.0.as_ptr().read_volatile() })
     }
 
-    /// Changes a word that is in a phase of `from` and has no flag of `unless`, fully ordered.
+    /// Changes the word, fully ordered, if it has a bit of `from`, no bit of `unless`, and is not
+    /// locked. Returns the old value either way.
     #[inline]
-    fn update(&self, from: u32, unless: u32, new: impl Fn(Seen) -> u32) -> Result<Seen, Seen> {
-        let mut seen = self.read();
-        while seen.is(from) && !seen.is(unless | CLAIMED) {
-            match self.0.cmpxchg(seen.0, new(seen), Full) {
-                Ok(_) => return Ok(seen),
-                Err(actual) => seen = Seen(actual),
+    fn update(
+        &self,
+        from: u32,
+        unless: u32,
+        new: impl Fn(StateBits) -> u32,
+    ) -> Result<StateBits, StateBits> {
+        let mut old = self.read();
+        while old.is(from) && !old.is(unless | LOCKED) {
+            match self.0.cmpxchg(old.0, new(old), Full) {
+                Ok(_) => return Ok(old),
+                Err(actual) => old = StateBits(actual),
             }
         }
-        Err(seen)
+        Err(old)
     }
 
-    /// Moves an MR that is not seized from a phase of `from` to `to`.
+    /// Goes from `MAPPED` to `REGISTERING`, unless a revocation has started. Returns whether it
+    /// did.
     #[inline]
-    pub(crate) fn advance(&self, from: u32, to: u32) -> Result<Seen, Seen> {
-        self.update(from, SEIZED, |seen| seen.in_phase(to))
+    pub(super) fn bind(&self) -> bool {
+        let bound = |old: StateBits| old.with_phase(REGISTERING).wrapping_add(GENERATION);
+        self.update(MAPPED, REVOKING, bound).is_ok()
     }
 
-    /// Moves an MR that is mapped and not seized to `REGISTERING`.
+    /// Goes to `INVALIDATING`, unless a revocation has started. Returns whether it did.
     #[inline]
-    pub(crate) fn bind(&self) -> Result<Seen, Seen> {
-        self.update(MAPPED, SEIZED, |seen| {
-            seen.in_phase(REGISTERING).wrapping_add(BINDING)
-        })
+    pub(super) fn start_invalidate(&self) -> bool {
+        let invalidating = |old: StateBits| old.with_phase(INVALIDATING);
+        self.update(REGISTERING | VALID, REVOKING, invalidating)
+            .is_ok()
     }
 
-    /// Like [`State::advance`], but also if it is seized. No new work request may follow from it.
+    /// Goes from a phase in `from` to `to`, and returns whether it did. This also works during a
+    /// revocation, so it must not lead to a new work request.
     #[inline]
-    pub(crate) fn retreat(&self, from: u32, to: u32) -> Result<Seen, Seen> {
-        self.update(from, 0, |seen| seen.in_phase(to))
+    pub(super) fn set_phase(&self, from: u32, to: u32) -> bool {
+        self.update(from, 0, |old| old.with_phase(to)).is_ok()
     }
 
-    /// Keeps revokers off an MR that is in a phase of `from`, and is not seized.
+    /// Sets `LOCKED`, if the phase is in `from` and no revocation has started.
     #[inline]
-    pub(crate) fn claim(&self, from: u32) -> Result<Claim<'_>, Seen> {
-        let seen = self.update(from, SEIZED, |seen| seen.0 | CLAIMED)?;
-        Ok(Claim { state: self, seen })
+    pub(super) fn try_lock(&self, from: u32) -> Result<MrStateGuard<'_>, StateBits> {
+        let old = self.update(from, REVOKING, |old| old.0 | LOCKED)?;
+        Ok(MrStateGuard { state: self, old })
     }
 
-    /// Sets `SEIZED`, and returns the state before. Sleeps.
-    pub(crate) fn seize(&self) -> Seen {
+    /// Waits for `LOCKED` to clear, sets `REVOKING`, and returns the old value. Sleeps.
+    pub(super) fn start_revoke(&self) -> StateBits {
         loop {
-            match self.update(PHASES, 0, |seen| seen.0 | SEIZED) {
-                Ok(seen) => return seen,
-                Err(_) => fsleep(CLAIM_POLL),
+            match self.update(PHASE_MASK, 0, |old| old.0 | REVOKING) {
+                Ok(old) => return old,
+                Err(_) => fsleep(LOCK_POLL),
             }
         }
     }
 
-    /// Seizes a bound MR if `wanted`, which is asked within the one binding, agrees. Sleeps.
-    pub(crate) fn seize_bound_if(&self, wanted: impl Fn() -> bool) -> bool {
+    /// Sets `REVOKING` if the MR is bound and `matches` returns true during that same binding.
+    /// Returns whether it did. Sleeps.
+    pub(super) fn start_revoke_if_bound(&self, matches: impl Fn() -> bool) -> bool {
         loop {
-            let seen = Seen(self.0.load(Acquire));
-            if !seen.is(BOUND) || !wanted() {
+            let old = StateBits(self.0.load(Acquire));
+            if !old.is(BOUND) || !matches() {
                 return false;
             }
-            if seen.is(CLAIMED) {
-                fsleep(CLAIM_POLL);
-            } else if self.0.cmpxchg(seen.0, seen.0 | SEIZED, Full).is_ok() {
+            if old.is(LOCKED) {
+                fsleep(LOCK_POLL);
+            } else if self.0.cmpxchg(old.0, old.0 | REVOKING, Full).is_ok() {
                 return true;
             }
         }
     }
 
-    /// Adds `flags` to a state that is seized, and so cannot be claimed.
-    pub(crate) fn mark(&self, flags: u32) {
-        let _ = self.update(SEIZED, 0, |seen| seen.0 | flags);
+    /// Sets `flags`. Does nothing unless `REVOKING` is set.
+    pub(super) fn finish_revoke(&self, flags: u32) {
+        let _ = self.update(REVOKING, 0, |old| old.0 | flags);
     }
 }
 
-/// Exclusive access to an MR and its page list.
+/// Exclusive access to an `ib_mr` and its mapping. Dropping it does not unlock.
 #[must_use]
-pub(crate) struct Claim<'a> {
-    state: &'a State,
-    seen: Seen,
+pub(super) struct MrStateGuard<'a> {
+    state: &'a MrState,
+    old: StateBits,
 }
 
-impl Claim<'_> {
+impl MrStateGuard<'_> {
+    /// Clears `LOCKED` and enters `phase`, with one store.
     #[inline]
-    pub(crate) fn end(self, phase: u32) {
-        self.state.0.store(self.seen.in_phase(phase), Release);
+    pub(super) fn unlock(self, phase: u32) {
+        self.state.0.store(self.old.with_phase(phase), Release);
     }
 }

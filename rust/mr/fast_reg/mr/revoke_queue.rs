@@ -1,0 +1,44 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The asynchronous revocations of one pool.
+//!
+//! A revocation is for a whole chain of MRs. Its callback and its list link are in the chain's
+//! first MR, so queueing one allocates nothing and cannot fail.
+
+use super::Mr;
+
+/// The first MRs of chains, newest first.
+#[derive(Default)]
+pub(crate) struct RevokeList(Option<Mr>);
+
+impl RevokeList {
+    pub(crate) fn push(&mut self, mut first: Mr) {
+        first.private_mut().revoke_next = self.0.take();
+        self.0 = Some(first);
+    }
+
+    pub(crate) fn pop(&mut self) -> Option<Mr> {
+        let mut first = self.0.take()?;
+        self.0 = first.private_mut().revoke_next.take();
+        Some(first)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+}
+
+/// What the pool's `revoke_work` and `revoke_done_work` have left to do.
+#[derive(Default)]
+pub(crate) struct RevokeQueue {
+    /// Chains that wait for `revoke_work`, or for a queue to stop.
+    pub(crate) pending: RevokeList,
+    /// Chains that no key gives access to any more, and whose callbacks have yet to run.
+    pub(crate) completed: RevokeList,
+    /// The teardown of the pool or of a reserve has stalled, so `revoke_work` destroys its MRs.
+    pub(crate) teardown_stalled: bool,
+    /// `revoke_work` is running, and has taken the chains out of `pending`.
+    pub(crate) running: bool,
+    /// All MRs of the pool are destroyed, so a new revocation completes at once.
+    pub(crate) closed: bool,
+}
