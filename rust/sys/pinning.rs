@@ -127,13 +127,15 @@ pub(crate) fn prepare_for_provider(range: AddrRange, write: bool) -> Result {
 pub(crate) struct PinnedPages {
     pages: LargeVec<PagePtr>,
     /// A device may write to the pages, so they are marked dirty when they are unpinned.
-    writable: bool,
+    pub(crate) writable: bool,
 }
 
 impl PinnedPages {
-    pub(crate) fn with_capacity(count: usize, writable: bool) -> Result<Self> {
-        let pages = LargeVec::with_capacity(count, GFP_KERNEL)?;
-        Ok(Self { pages, writable })
+    pub(crate) fn with_capacity(count: usize) -> Result<Self> {
+        Ok(Self {
+            pages: LargeVec::with_capacity(count, GFP_KERNEL)?,
+            writable: false,
+        })
     }
 
     /// Pins `range` of the calling process with `FOLL_LONGTERM`. Sleeps.
@@ -142,7 +144,8 @@ impl PinnedPages {
             check_absent(range)?;
         }
         let budget = Budget::new(range.size());
-        let mut pinned = Self::with_capacity(range.pages(), write)?;
+        let mut pinned = Self::with_capacity(range.pages())?;
+        pinned.writable = write;
         let flags = bindings::FOLL_LONGTERM | if write { bindings::FOLL_WRITE } else { 0 };
         match pinned.pin(range, flags, &budget) {
             Ok(_) => Ok(pinned),

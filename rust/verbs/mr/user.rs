@@ -124,7 +124,7 @@ impl<'a> UserMemory<'a> {
             bindings::iov_iter_npages(&iter.0, c_int::MAX)
         }
         .try_into()?;
-        let mut pages = PinnedPages::with_capacity(count, write)?;
+        let mut pages = PinnedPages::with_capacity(count)?;
         let mut ranges = LargeVec::with_capacity(count, GFP_KERNEL)?;
         let budget = Budget::new(len);
         // SAFETY: The iterator is valid, and over user memory.
@@ -137,7 +137,11 @@ impl<'a> UserMemory<'a> {
             }
         }
         let unpin = pin_init!(UnpinWork { pages, work <- new_work!("ibal::Pins") });
-        let unpin = Some(KBox::pin_init(unpin, GFP_KERNEL)?);
+        let mut unpin = KBox::pin_init(unpin, GFP_KERNEL)?;
+        // Set last, so that a failure dirties no page: that takes the page lock, which the caller
+        // of a `nofault` iterator may hold.
+        unpin.as_mut().project().pages.writable = write;
+        let unpin = Some(unpin);
         Ok(Arc::new(IoPins { ranges, unpin }, GFP_KERNEL)?)
     }
 }
