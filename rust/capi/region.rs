@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Regions.
+//! `rdma/ibal_region.h`: regions. Each call that creates one goes through [`create`].
 
 use super::{
     borrow, check_prototypes, errno, export,
@@ -17,7 +17,7 @@ use crate::{
     sys::log::log_err,
     verbs::{client::ClientInner, domain::DomainInner, mr::Source},
 };
-use core::ptr::NonNull;
+use core::ptr::{null_mut, NonNull};
 use kernel::{prelude::*, uaccess::UserPtr};
 
 check_prototypes!(
@@ -45,32 +45,36 @@ pub(super) fn export_extent(extent: Extent) -> ibal_extent {
     }
 }
 
+/// Fills a builder from `attr`, and has `register` create the region.
+///
 /// # Safety
 ///
-/// `domain` is a handle, and `attr` is null or as its header describes.
+/// `domain` is a handle. `attr` is null or valid, and so are the cookie and the queue in it.
 unsafe fn create(
     domain: *mut ibal_domain,
     attr: *const ibal_region_attr,
     register: impl FnOnce(RegionBuilder<'_>) -> Result<Region>,
 ) -> *mut ibal_region {
     export(|| {
-        // SAFETY: By this function's contract.
-        let (domain, attr) = unsafe { (borrow::<DomainInner, _>(domain)?, attr.as_ref()) };
+        // SAFETY: `domain` is a handle that the caller holds during the call.
+        let domain = unsafe { borrow::<DomainInner, _>(domain) }?;
         let defaults = pin_init::zeroed();
-        let attr = attr.unwrap_or(&defaults);
+        // SAFETY: `attr` is null, or valid during the call.
+        let attr = unsafe { attr.as_ref() }.unwrap_or(&defaults);
         let mut builder = RegionBuilder::new(domain.arc(), Permissions::checked(attr.access)?);
         builder.relaxed = attr.relaxed;
-        // SAFETY: By this function's contract.
+        // SAFETY: `via` is zeroed, or has a queue handle and a `run` that keeps to the header.
         builder.supplied = unsafe { supplied(&attr.via) }?;
         if !attr.cookie.is_null() || attr.cookie_len != 0 || attr.join_only {
             if attr.cookie_len > bindings::IBAL_MAX_COOKIE as usize {
                 return Err(ENAMETOOLONG);
             }
-            // SAFETY: The cookie has that many bytes.
+            // SAFETY: `cookie` is null, or points to `cookie_len` bytes.
             let cookie = unsafe { list(attr.cookie.cast::<u8>(), attr.cookie_len as u32) }?;
-            builder = match attr.join_only {
-                true => builder.join(cookie),
-                false => builder.share(cookie, Permissions::checked(attr.cookie_access)?),
+            builder = if attr.join_only {
+                builder.join(cookie)
+            } else {
+                builder.share(cookie, Permissions::checked(attr.cookie_access)?)
             };
         }
         Ok(register(builder)?.0)
@@ -84,12 +88,9 @@ unsafe extern "C" fn ibal_region_kernel(
     length: usize,
     attr: *const ibal_region_attr,
 ) -> *mut ibal_region {
-    // SAFETY: The caller passes a handle and attributes, and keeps the memory.
-    unsafe {
-        create(domain, attr, |builder| {
-            builder.virtual_range(start.addr(), length)
-        })
-    }
+    // SAFETY: The caller passes a handle and valid attributes, and keeps the memory allocated until
+    // this region and all that are made from it are released.
+    unsafe { create(domain, attr, |it| it.virtual_range(start.addr(), length)) }
 }
 
 #[no_mangle]
@@ -102,17 +103,15 @@ unsafe extern "C" fn ibal_region_pages(
     attr: *const ibal_region_attr,
 ) -> *mut ibal_region {
     let register = |builder: RegionBuilder<'_>| {
-        // SAFETY: The caller passes that many pointers.
-        if unsafe { list(pages, count) }?
-            .iter()
-            .any(|page| page.is_null())
-        {
+        // SAFETY: `pages` is null, or points to `count` pointers.
+        if unsafe { list(pages, count) }?.contains(&null_mut()) {
             return Err(log_err!(EINVAL, "a page is null"));
         }
-        // SAFETY: They are pages, which the caller keeps.
+        // SAFETY: The pointers are to pages, which the caller keeps allocated until this region and
+        // all that are made from it are released. A page list is not DMA-mapped.
         unsafe { builder.source(Source::page_list(pages, count), offset, length) }
     };
-    // SAFETY: The caller passes a handle and attributes.
+    // SAFETY: The caller passes a handle and valid attributes.
     unsafe { create(domain, attr, register) }
 }
 
@@ -123,12 +122,8 @@ unsafe extern "C" fn ibal_region_user(
     length: usize,
     attr: *const ibal_region_attr,
 ) -> *mut ibal_region {
-    // SAFETY: The caller passes a handle and attributes.
-    unsafe {
-        create(domain, attr, |builder| {
-            builder.user(UserPtr::from_ptr(start), length)
-        })
-    }
+    // SAFETY: The caller passes a handle and valid attributes.
+    unsafe { create(domain, attr, |it| it.user(UserPtr::from_ptr(start), length)) }
 }
 
 #[no_mangle]
@@ -138,11 +133,11 @@ unsafe extern "C" fn ibal_region_again(
     attr: *const ibal_region_attr,
 ) -> *mut ibal_region {
     let register = |builder: RegionBuilder<'_>| {
-        // SAFETY: The caller passes a handle.
+        // SAFETY: The caller holds this handle during the call.
         let original = unsafe { borrow::<RegionInner, _>(original) }?;
         builder.again(&Region((*original).clone()))
     };
-    // SAFETY: The caller passes a handle and attributes.
+    // SAFETY: The caller passes a handle and valid attributes.
     unsafe { create(domain, attr, register) }
 }
 
@@ -152,12 +147,12 @@ unsafe extern "C" fn ibal_region_query(
     extent: *mut ibal_extent,
 ) -> c_int {
     errno(|| {
-        let place = NonNull::new(extent).ok_or(EINVAL)?;
-        // SAFETY: The caller passes a handle.
+        let extent = NonNull::new(extent).ok_or(EINVAL)?;
+        // SAFETY: The caller holds this handle during the call.
         let region = unsafe { borrow::<RegionInner, _>(region) }?;
         region.status()?;
-        // SAFETY: The caller passes a place for the answer.
-        unsafe { place.write(export_extent(region.extent)) };
+        // SAFETY: `extent` is not null, so the caller has made it valid for writes.
+        unsafe { extent.write(export_extent(region.extent)) };
         Ok(())
     })
 }
@@ -169,7 +164,7 @@ unsafe extern "C" fn ibal_region_find_lkey(
     after: u64,
 ) -> *mut ibal_region {
     export(|| {
-        // SAFETY: The caller passes a handle.
+        // SAFETY: The caller holds this handle during the call.
         let client = unsafe { borrow::<ClientInner, _>(client) }?;
         lkeys::next_with_lkey(client.node(), lkey, after).ok_or(ENOENT)
     })
@@ -177,7 +172,7 @@ unsafe extern "C" fn ibal_region_find_lkey(
 
 #[no_mangle]
 unsafe extern "C" fn ibal_domain_forbid_relaxed(domain: *mut ibal_domain) -> c_int {
-    // SAFETY: The caller passes a handle.
+    // SAFETY: The caller holds this handle during the call.
     let domain = unsafe { borrow::<DomainInner, _>(domain) };
     errno(|| domain.map(|domain| domain.forbids_relaxed.set(true)))
 }

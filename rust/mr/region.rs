@@ -1,12 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Regions: memory that stays registered.
+//! Regions: memory that stays registered until the region is torn down.
 //!
-//! Nothing is taken under a region's spinlock, or under the locks of the lkeys and the cookies.
+//! A [`Region`] is a tree object around one [`UmemReg`]. [`builder`] makes one from each kind of
+//! memory. Two global tables index the regions: [`lkeys`] finds them by lkey, and [`cookie`] checks
+//! that those which share a cookie have the same pages.
+//!
+//! No lock is taken under a region's spinlock, or under the mutex of the tables.
 
 pub(crate) mod builder;
+mod cookie;
 pub(crate) mod lkeys;
-mod shared;
 
 use super::{
     access::Permissions,
@@ -18,7 +22,6 @@ use super::{
 };
 use crate::{
     object::{impl_destroy, Handle, Kind, Node, Resource, Unsealed},
-    sys::read_once::ReadOnce,
     verbs::{
         client::Client,
         domain::{Domain, DomainInner},
@@ -29,37 +32,55 @@ use builder::RegionBuilder;
 use kernel::{
     fmt,
     prelude::*,
-    sync::{Arc, SpinLockIrq},
+    rbtree::RBTree,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        global_lock, Arc, SpinLockIrq,
+    },
 };
-use shared::Membership;
+
+#[derive(Default)]
+struct RegionTables {
+    by_lkey: RBTree<lkeys::LkeyIndex, Arc<Node>>,
+    by_cookie: RBTree<cookie::CookieIndex, cookie::CookieEntry>,
+}
+
+global_lock! {
+    // SAFETY: The module calls `init` before any other use.
+    unsafe(uninit) static REGIONS: Mutex<Option<RegionTables>> = None;
+}
 
 /// # Safety
 ///
 /// Called once, before any region is made.
 pub(crate) unsafe fn init() {
-    // SAFETY: By this function's contract.
-    unsafe {
-        lkeys::init();
-        shared::init();
-    }
+    // SAFETY: This is the only call, and nothing has used the lock yet.
+    unsafe { REGIONS.init() };
 }
 
-/// What a region has until it is released.
-struct Holdings {
+/// `visit` must not allocate, since a teardown on the reclaim path may wait for the lock.
+fn with_tables<T>(visit: impl FnOnce(&mut RegionTables) -> T) -> T {
+    visit(REGIONS.lock().get_or_insert_with(RegionTables::default))
+}
+
+/// A region's MR, and all else that it holds until it is released.
+struct RegionMr {
     reg: UmemReg,
-    membership: Option<Membership>,
-    /// Spares the next region a QP of its own.
-    _queue: Option<Handle<RegQp>>,
+    cookie: Option<cookie::CookieRef>,
+    /// Keeps the domain's shared QP alive, so that the next region need not create one.
+    _reg_qp: Option<Handle<RegQp>>,
 }
 
-impl Holdings {
+impl RegionMr {
+    /// Deregisters the MR, and releases the memory. Sleeps. Fails with `ENOTRECOVERABLE`.
+    ///
     /// # Safety
     ///
-    /// As for [`UmemReg::dereg`].
-    unsafe fn end(mut self, domain: &DomainInner) -> Result {
-        // An entry compares page addresses, which mean something only while a member has the pages.
-        drop(self.membership);
-        // SAFETY: The contracts are the same.
+    /// No work request of ours that names the keys can still be posted or run.
+    unsafe fn dereg(mut self, domain: &DomainInner) -> Result {
+        // A cookie's entry compares page pointers, so it must not outlive the pins on them.
+        drop(self.cookie);
+        // SAFETY: No work request of ours names the keys.
         unsafe { self.reg.dereg(domain) }
     }
 }
@@ -71,30 +92,33 @@ pub(crate) struct RegionInner {
     pub(crate) extent: Extent,
     permissions: Permissions,
     user: bool,
-    /// The device refused to kill the keys.
-    leaked: ReadOnce<bool>,
+    /// The device failed to deregister the MR, so the memory is leaked.
+    leaked: Atomic<bool>,
+    /// `None` once the region is released.
     #[pin]
-    holdings: SpinLockIrq<Option<Holdings>>,
+    mr: SpinLockIrq<Option<RegionMr>>,
     #[pin]
     transfers: Transfers,
 }
 
 impl RegionInner {
-    /// Lends the pages to `borrow`, which must not keep them beyond its client's life. Sleeps.
-    fn with_umem<T>(&self, borrow: impl FnOnce(&Arc<Umem>) -> Result<T>) -> Result<T> {
+    /// Calls `f` with the pages, which it must not keep beyond the client's life. Sleeps.
+    fn with_umem<T>(&self, f: impl FnOnce(&Arc<Umem>) -> Result<T>) -> Result<T> {
         let _guard = self.node.enter()?;
-        let holdings = self.holdings.lock();
-        let umem = holdings.as_ref().and_then(|held| held.reg.umem().cloned());
-        drop(holdings);
-        borrow(&umem.ok_or(ENODEV)?)
+        let mr = self.mr.lock();
+        let umem = mr.as_ref().and_then(|mr| mr.reg.umem().cloned());
+        drop(mr);
+        f(&umem.ok_or(ENODEV)?)
     }
 
-    /// Fails with `ENODEV` once the region is going, or `ENOTRECOVERABLE` if its keys outlived it.
+    /// Fails with `ENODEV` once the teardown has begun, or `ENOTRECOVERABLE` if that leaked the MR.
     pub(crate) fn status(&self) -> Result {
-        match self.node.is_live() {
-            true => Ok(()),
-            false if self.leaked.get() => Err(ENOTRECOVERABLE),
-            false => Err(ENODEV),
+        if self.node.is_live() {
+            Ok(())
+        } else if self.leaked.load(Relaxed) {
+            Err(ENOTRECOVERABLE)
+        } else {
+            Err(ENODEV)
         }
     }
 }
@@ -113,37 +137,34 @@ impl Resource for RegionInner {
     }
 
     fn release(&self) {
-        lkeys::unlist(self);
+        lkeys::remove(self);
         self.transfers.settle();
-        let holdings = self.holdings.lock().take();
-        // SAFETY: Our transfers have ended, and a ULP in C ends its own before the region.
-        let ended = holdings.map_or(Ok(()), |held| unsafe { held.end(&self.domain) });
-        self.leaked.set(ended.is_err());
+        let mr = self.mr.lock().take();
+        // SAFETY: Our transfers have completed or their queues have stopped. The C API requires a
+        // ULP's own work requests to complete first.
+        let result = mr.map_or(Ok(()), |mr| unsafe { mr.dereg(&self.domain) });
+        self.leaked.store(result.is_err(), Relaxed);
     }
 
     fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (extent, access) = (&self.extent, self.permissions.flags());
+        let (size, access) = (self.extent.size, self.permissions.flags());
         let memory = if self.user { "user" } else { "kernel" };
-        write!(
-            f,
-            " memory={memory} size={} access={access:#x}",
-            extent.size
-        )?;
-        write!(f, " ordering={}", extent.ordering.name())
+        write!(f, " memory={memory} size={size} access={access:#x}")?;
+        write!(f, " ordering={}", self.extent.ordering.name())
     }
 }
 
 /// Memory that stays registered in a domain, with keys that work until the region is torn down.
 ///
-/// A device may reach the memory at any time, so its bytes are only copied in and out. A forced
-/// teardown gives the region's transfers a second to end, and then stops their queues.
+/// A device may access the memory at any time, so its bytes are only copied in and out. A forced
+/// teardown gives the region's transfers one second to complete, and then stops their queues.
 #[derive(Clone)]
 pub struct Region(pub(crate) Handle<RegionInner>);
 
 impl_destroy!(Region);
 
 impl Region {
-    /// Starts on a strongly ordered region in `domain`.
+    /// Returns a builder for a region in `domain`, strongly ordered by default.
     pub fn builder(domain: &Domain, permissions: Permissions) -> RegionBuilder<'_> {
         RegionBuilder::new(domain.0.arc(), permissions)
     }
@@ -179,7 +200,7 @@ impl Region {
 #[allow(private_interfaces)]
 impl SealedView for Region {
     fn view(&self) -> Unsealed<RegisteredView<'_>> {
-        // INVARIANT: `release` kills the keys only after the transfers have settled.
+        // INVARIANT: `release` deregisters the MR only after `Transfers::settle`.
         Unsealed(RegisteredView {
             node: &self.0.node,
             domain: &self.0.domain,

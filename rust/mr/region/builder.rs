@@ -1,8 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Registering each kind of memory as a region.
+//! [`RegionBuilder`]: creating a region.
+//!
+//! Each kind of memory first becomes a [`Umem`]. [`RegionBuilder::register`] then joins the cookie,
+//! registers the pages, and creates the tree object.
 
-use super::{lkeys, shared::Sharing, Holdings, Region, RegionInner};
+use super::{cookie::CookieRef, lkeys, Region, RegionInner, RegionMr};
 use crate::{
     mr::{
         access::Permissions,
@@ -13,7 +16,7 @@ use crate::{
         umem_reg::RegParams,
     },
     object::{NodeBuilder, Resource},
-    sys::{addr_range::AddrRange, log::log_err, read_once::ReadOnce},
+    sys::{addr_range::AddrRange, log::log_err},
     verbs::{
         domain::DomainInner,
         mr::{Memory, Source},
@@ -22,21 +25,26 @@ use crate::{
 };
 use kernel::{
     prelude::*,
-    sync::{new_spinlock_irq, Arc},
+    sync::{
+        atomic::{Atomic, Relaxed},
+        new_spinlock_irq, Arc,
+    },
     uaccess::UserPtr,
 };
 
 /// The settings for a new [`Region`].
 ///
-/// The calls that make the region sleep. Beside their own errors, all of them can give `ENODATA`
-/// for no bytes, `EOVERFLOW` for addresses that wrap, `E2BIG` past the device's limit, `EOPNOTSUPP`
-/// with a log line that says why, `ENOMEM` and `ENODEV`. A failure leaves nothing pinned.
+/// The calls that create the region sleep. Besides their own errors, all can fail with `ENODATA`
+/// for a length of 0, `EOVERFLOW` for addresses that wrap, `E2BIG` past the device's limit,
+/// `EOPNOTSUPP` with a log line that says why, `ENOMEM` or `ENODEV`. A failure leaves nothing
+/// pinned.
 #[must_use]
 pub struct RegionBuilder<'a> {
     domain: &'a Arc<DomainInner>,
     permissions: Permissions,
     pub(crate) relaxed: bool,
-    pub(crate) sharing: Option<Sharing<'a>>,
+    /// A cookie, and the access to allow others if the region may create its entry.
+    cookie: Option<(&'a [u8], Option<Permissions>)>,
     pub(crate) supplied: Option<Supplied>,
 }
 
@@ -46,46 +54,44 @@ impl<'a> RegionBuilder<'a> {
             domain,
             permissions,
             relaxed: false,
-            sharing: None,
+            cookie: None,
             supplied: None,
         }
     }
 
-    /// Allows relaxed ordering. [`Extent::ordering`](crate::Extent::ordering) tells what came of it.
+    /// Allows relaxed ordering. [`Extent::ordering`](crate::Extent::ordering) reports the result.
     pub fn relaxed(self) -> Self {
         let relaxed = true;
         Self { relaxed, ..self }
     }
 
-    /// Like [`RegionBuilder::join`], but makes the entry if there is none. Those who join it later
-    /// get at most `allowed`.
+    /// Like [`RegionBuilder::join`], but creates the entry if there is none. Regions that join it
+    /// later may then have at most `allowed`.
     pub fn share(self, cookie: &'a [u8], allowed: Permissions) -> Self {
-        let allowed = Some(allowed);
-        let sharing = Some(Sharing { cookie, allowed });
-        Self { sharing, ..self }
+        let cookie = Some((cookie, Some(allowed)));
+        Self { cookie, ..self }
     }
 
     /// Joins the entry that the client has for `cookie`, of 1 to 40 bytes, on the domain's device.
     ///
-    /// Registering then fails with `ENOENT` without one, `EEXIST` if the entry is of other memory,
-    /// `EACCES` if it allows less than is asked, and `EINVAL` or `ENAMETOOLONG` for the cookie.
+    /// Registering then fails with `ENOENT` if there is no entry, `EEXIST` if it has other memory,
+    /// `EACCES` if it allows less than is requested, or `EINVAL` or `ENAMETOOLONG` for the cookie.
     pub fn join(self, cookie: &'a [u8]) -> Self {
-        let allowed = None;
-        let sharing = Some(Sharing { cookie, allowed });
-        Self { sharing, ..self }
+        let cookie = Some((cookie, None));
+        Self { cookie, ..self }
     }
 
     /// Uses `queue` for a fast registration, as [`FmrBuilder::queue`](crate::FmrBuilder::queue)
-    /// does. The region outlives it.
+    /// does. The region may outlive the queue.
     pub fn queue(self, queue: &Queue) -> Self {
         let supplied = Some(Supplied::own(queue));
         Self { supplied, ..self }
     }
 
-    /// Registers kernel memory, of as many pages as one fast registration takes.
+    /// Registers kernel memory, which must fit in one fast registration.
     ///
-    /// The memory is dropped, in a context that may sleep, once no key leads to it. Fails with
-    /// `EINVAL` if it has a gap within a page.
+    /// The memory is dropped, in a context that may sleep, once no key gives access to it. Fails
+    /// with `EINVAL` if it has a gap within a page.
     pub fn kernel<M: Memory>(self, memory: M) -> Result<Region, Failed<M>> {
         let owned = OwnedMemory::new(memory).map_err(|memory| Failed::new(ENOMEM, Some(memory)))?;
         RegParams::max_pages(self.domain)
@@ -94,11 +100,12 @@ impl<'a> RegionBuilder<'a> {
             .map_err(|error| Failed::new(error, owned.into_inner()))
     }
 
-    /// Registers `len` bytes of `source` from `skip` on.
+    /// Registers `len` bytes of `source` from offset `skip`.
     ///
     /// # Safety
     ///
-    /// As for [`Umem::from_source`], until this region and all that are made from it are released.
+    /// `source` is not DMA-mapped. Its bytes stay allocated, without a Rust reference to them,
+    /// until this region and all that [`RegionBuilder::again`] makes from it are released.
     pub(crate) unsafe fn source(
         self,
         source: Source<'_>,
@@ -106,7 +113,7 @@ impl<'a> RegionBuilder<'a> {
         len: usize,
     ) -> Result<Region> {
         let max_pages = RegParams::max_pages(self.domain)?;
-        // SAFETY: By this function's contract.
+        // SAFETY: `source` is not DMA-mapped, and its bytes outlast the regions that hold them.
         self.register(&unsafe { Umem::from_source(source, skip, len, max_pages, None) }?)
     }
 
@@ -114,17 +121,16 @@ impl<'a> RegionBuilder<'a> {
     ///
     /// # Safety
     ///
-    /// As for [`RegionBuilder::source`].
+    /// The bytes stay allocated, without a Rust reference to them, until this region and all that
+    /// [`RegionBuilder::again`] makes from it are released.
     pub(crate) unsafe fn virtual_range(self, start: usize, len: usize) -> Result<Region> {
-        let (range, max_pages) = (
-            AddrRange::new(start, len)?,
-            RegParams::max_pages(self.domain)?,
-        );
-        // SAFETY: By this function's contract.
+        let range = AddrRange::new(start, len)?;
+        let max_pages = RegParams::max_pages(self.domain)?;
+        // SAFETY: The bytes outlast the regions that hold them, and have no Rust reference.
         self.register(&unsafe { Umem::kernel(range, max_pages) }?)
     }
 
-    /// Pins memory of the calling process, and charges it to the locked-memory limit.
+    /// Pins memory of the calling process, and charges it to `RLIMIT_MEMLOCK`.
     ///
     /// The region keeps these pages, whatever the process maps there later. Fails with `EFAULT` for
     /// a range that is not mapped, `EACCES` for one that lacks the rights, `EDQUOT` past the limit,
@@ -132,18 +138,18 @@ impl<'a> RegionBuilder<'a> {
     /// and so can any signal during a process's first registration.
     pub fn user(self, start: UserPtr, len: usize) -> Result<Region> {
         let range = AddrRange::new(start.as_const_ptr().addr(), len)?;
-        // SAFETY: Nothing is registered with it.
+        // SAFETY: No `UmemReg` is made with these parameters.
         unsafe { RegParams::new(self.domain, self.permissions, false) }?.check_user_size(range)?;
-        let write = self.permissions.writes();
-        self.register(&Umem::user(range, write)?)
+        let umem = Umem::user(range, self.permissions.writes())?;
+        self.register(&umem)
     }
 
-    /// Registers the very pages of `original`, which is of the same client (`EXDEV`). The new region
-    /// outlives it.
+    /// Registers the same pages as `original`. The new region may outlive it.
     ///
-    /// Write permissions for user memory need a region that was first made with them (`EACCES`).
-    /// User memory beyond a fast registration gives `ESTALE` once its process has remapped it, and
-    /// `E2BIG` for any other caller.
+    /// Fails with `EXDEV` if `original` belongs to another client, and with `EACCES` for write
+    /// access to user memory that was pinned only for reading. User memory that is too large for a
+    /// fast registration gives `ESTALE` once its process has remapped it, and `E2BIG` if another
+    /// process calls.
     pub fn again(self, original: &Region) -> Result<Region> {
         // The memory may have a destructor in its client's module.
         if !Arc::ptr_eq(original.0.node.owner(), self.domain.node().owner()) {
@@ -155,18 +161,20 @@ impl<'a> RegionBuilder<'a> {
     fn register(mut self, umem: &Arc<Umem>) -> Result<Region> {
         let (domain, permissions) = (self.domain, self.permissions);
         let _guard = domain.node().enter()?;
-        let join = |sharing: Sharing<'_>| sharing.join(&domain.parent, umem, permissions);
-        let membership = self.sharing.map(join).transpose()?;
+        let join = |(it, allowed)| CookieRef::new(&domain.parent, it, allowed, umem, permissions);
+        let cookie = self.cookie.map(join).transpose()?;
 
-        let (shares_queue, mut kept) = (self.supplied.is_none(), None);
-        let mut queue = || {
-            let queue = RegQp::get(domain, self.supplied.take())?;
-            kept = shares_queue.then(|| queue.clone());
-            Ok(queue)
+        let is_shared = self.supplied.is_none();
+        let mut shared_qp = None;
+        let mut get_qp = || {
+            let qp = RegQp::get(domain, self.supplied.take())?;
+            shared_qp = is_shared.then(|| qp.clone());
+            Ok(qp)
         };
-        // SAFETY: The registration ends below, inside the gate, or with a child of the domain.
+        // SAFETY: The MR is deregistered below, under the active reference on the domain, or else
+        // by the region, which is released before its domain.
         let params = unsafe { RegParams::new(domain, permissions, self.relaxed) }?;
-        let reg = params.register(umem, &mut queue)?;
+        let reg = params.register(umem, &mut get_qp)?;
 
         let extent = reg.extent;
         let init = |node| {
@@ -176,30 +184,31 @@ impl<'a> RegionBuilder<'a> {
                 extent,
                 permissions,
                 user: umem.user_pages().is_some(),
-                leaked: ReadOnce::new(false),
-                holdings <- new_spinlock_irq!(None, "ibal::Region"),
+                leaked: Atomic::new(false),
+                mr <- new_spinlock_irq!(None, "ibal::Region"),
                 transfers <- Transfers::new(),
             })
         };
-        let mut holdings = Some(Holdings {
+        let mut mr = Some(RegionMr {
             reg,
-            membership,
-            _queue: kept,
+            cookie,
+            _reg_qp: shared_qp,
         });
-        let mut heir = None;
-        let made = NodeBuilder::under(domain.node()).create(init, |region| {
-            *region.holdings.lock() = holdings.take();
-            heir = Some(region.clone());
+        let mut created = None;
+        let result = NodeBuilder::under(domain.node()).create(init, |region| {
+            *region.mr.lock() = mr.take();
+            created = Some(region.clone());
             region.node.publish()?;
-            lkeys::list(region)
+            lkeys::insert(region)
         });
-        if let Some(orphaned) = holdings {
-            // SAFETY: Nobody has seen the keys.
-            unsafe { orphaned.end(domain) }?;
+        // After a failure, the MR is still here, or the region's release has deregistered it.
+        if let Some(mr) = mr {
+            // SAFETY: Nobody has seen the keys, so no work request names them.
+            unsafe { mr.dereg(domain) }?;
         }
-        match heir.is_some_and(|region| region.leaked.get()) {
-            true => Err(ENOTRECOVERABLE),
-            false => made.map(Region),
+        if created.is_some_and(|region| region.leaked.load(Relaxed)) {
+            return Err(ENOTRECOVERABLE);
         }
+        result.map(Region)
     }
 }
