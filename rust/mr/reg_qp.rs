@@ -3,14 +3,19 @@
 //! The QP that registers and invalidates for FMRs, regions and the cache.
 //!
 //! [`RegQp::submit`] takes a request in any context, and [`RegQp::run`] sleeps for one. Requests
-//! are posted at once while the send queue has room, and otherwise as earlier ones complete.
+//! are posted at once while the send queue has room, and otherwise as earlier ones complete. They
+//! go to one of three kinds of queue:
+//!
+//! - A loopback QP, which the whole domain shares. This is the default.
+//! - A queue of ibal's that the ULP supplies, since an iWARP QP cannot connect to itself.
+//! - A lent queue: the ULP's own QP, on which its `run` callback posts and waits for each chain.
 //!
 //! A failure flushes everybody's requests, and leaves their MRs in an unknown state. The loopback
-//! QP is then replaced, and the owners replace their MRs. That completes an invalidation. A
-//! registration is submitted again, and has the new QP to itself, so that only a request that is
-//! bad fails for good.
+//! QP is then replaced, and the owners replace their MRs, which is all that an invalidation needs.
+//! A registration is submitted again, and is alone on the new QP, so that only a request that is
+//! itself bad fails permanently.
 //!
-//! Lock order: `turn`, `state`, a tree node's spinlock. Owners are called without `state`.
+//! Lock order: `qp_mutex`, `state`, a tree node's spinlock. Owners are called without `state`.
 
 mod recovery;
 mod request;
@@ -38,28 +43,27 @@ use kernel::{
     sync::{atomic::Relaxed, new_mutex, new_spinlock_irq, Arc, Mutex, SpinLockIrq},
     time::{Instant, Monotonic},
 };
+use request::{RegWaiter, RequestList};
 
-use request::{RequestList, Waiter};
+/// The send queue depth of the loopback QP, and the most requests in one chain.
+const SQ_DEPTH: u32 = 256;
 
-/// The most requests for one doorbell, and on the loopback QP.
-const DEPTH: u32 = 256;
-
-/// How often posted requests are checked for a time-out, or for the end of their queue.
+/// How often posted requests are checked for a time-out, or for a queue that has stopped.
 const POLL_MSECS: u32 = 100;
 
-/// Space to link the work requests of one doorbell in.
-struct Chain(LargeVec<SendWr>);
+/// Space for the work requests of one chain.
+struct WrBuffer(LargeVec<SendWr>);
 
-// SAFETY: The pointers in the requests are followed only by the thread that put them there.
-unsafe impl Send for Chain {}
+// SAFETY: Only the thread that filled the buffer follows the pointers in the work requests.
+unsafe impl Send for WrBuffer {}
 
-impl Chain {
+impl WrBuffer {
     fn new(needed: bool) -> Result<Self> {
-        let capacity = if needed { DEPTH as usize } else { 0 };
+        let capacity = if needed { SQ_DEPTH as usize } else { 0 };
         Ok(Self(LargeVec::with_capacity(capacity, GFP_KERNEL)?))
     }
 
-    /// Copies the work requests of up to [`DEPTH`] `requests`.
+    /// Copies the work requests of up to [`SQ_DEPTH`] `requests`.
     fn fill(&mut self, requests: &RequestList) -> &mut [SendWr] {
         self.0.clear();
         for request in requests.iter() {
@@ -71,85 +75,83 @@ impl Chain {
     }
 }
 
-struct State {
+struct RegQpState {
+    /// Not yet posted.
     pending: RequestList,
+    /// Posted and not yet completed, in the order of their chain IDs.
     posted: RequestList,
     /// `None` after a failure, until a request needs it, and if a queue is supplied.
     loopback: Option<Queue>,
     /// A request has failed on `loopback`.
     failed: bool,
-    chain: Chain,
-    last_chain: u64,
-    /// When a request last completed, or found none ahead of it.
-    progress: Instant<Monotonic>,
+    /// Unused with a lent queue.
+    wrs: WrBuffer,
+    last_chain_id: u64,
+    /// When a request last completed, or was queued with none ahead of it. Time-outs count from it.
+    last_progress: Instant<Monotonic>,
 }
 
 /// # Invariants
 ///
-/// Each request that is submitted and not finished has a detached pass of the node's gate.
+/// Each request from [`RegQp::enqueue`] holds a detached active reference on `node`, until
+/// [`RegQp::finish`]. So a teardown waits for all of them.
 #[pin_data]
 pub(crate) struct RegQp {
     node: Arc<Node>,
     domain: Arc<DomainInner>,
     supplied: Option<Supplied>,
     #[pin]
-    state: SpinLockIrq<State>,
-    /// Held while the loopback QP is replaced, or a lent queue runs this chain.
+    state: SpinLockIrq<RegQpState>,
+    /// Held while the loopback QP is replaced, or while a lent queue runs the chain in this buffer.
     #[pin]
-    turn: Mutex<Chain>,
+    qp_mutex: Mutex<WrBuffer>,
+    /// Calls [`RegQp::recover`].
     recovery_work: DelayedWork,
-    run_work: DelayedWork,
+    /// Calls [`RegQp::run_lent`], on the client's callback threads.
+    lent_work: DelayedWork,
 }
 
 impl RegQp {
-    /// A QP in `domain`, which others share unless it is `supplied`. Sleeps.
+    /// Returns the domain's shared instance, or a new one if a queue is `supplied`. Sleeps.
     ///
-    /// The user holds it until its requests are done. Fails with `EOPNOTSUPP` on iWARP if none is
-    /// supplied, and with `EINVAL` for a supplied one that does not suit.
+    /// The caller must hold the handle until its requests are done. Fails with `EOPNOTSUPP` on
+    /// iWARP if no queue is supplied, and with `EINVAL` if the supplied one is unsuitable.
     pub(crate) fn get(
         domain: &Arc<DomainInner>,
         supplied: Option<Supplied>,
     ) -> Result<Handle<Self>> {
-        match &supplied {
-            Some(supplied) => supplied.check(domain)?,
-            None if domain.adapter.is_iwarp() => {
-                return Err(log_err!(
-                    EOPNOTSUPP,
-                    "an iWARP QP cannot connect to itself: supply a connected queue"
-                ));
-            }
-            None => {
-                let known = domain
-                    .node()
-                    .find_dependent(domain.private_queue.load(Relaxed));
-                if let Some(shared) = known
-                    .filter(|node| node.is_live())
-                    .and_then(|node| node.handle())
-                {
-                    return Ok(shared);
-                }
+        if let Some(supplied) = &supplied {
+            supplied.check(domain)?;
+        } else if domain.adapter.is_iwarp() {
+            let why = "an iWARP QP cannot connect to itself: supply a connected queue";
+            return Err(log_err!(EOPNOTSUPP, "{}", why));
+        } else {
+            let id = domain.private_queue.load(Relaxed);
+            let node = domain.node().find_dependent(id).filter(|it| it.is_live());
+            if let Some(shared) = node.and_then(|node| node.handle()) {
+                return Ok(shared);
             }
         }
         let lent = supplied.as_ref().is_some_and(|it| it.runner.is_some());
-        let state = State {
+        let state = RegQpState {
             pending: RequestList::default(),
             posted: RequestList::default(),
             loopback: None,
             failed: false,
-            chain: Chain::new(!lent)?,
-            last_chain: 0,
-            progress: Instant::now(),
+            wrs: WrBuffer::new(!lent)?,
+            last_chain_id: 0,
+            last_progress: Instant::now(),
         };
-        let chain = Chain::new(lent)?;
+        let lent_wrs = WrBuffer::new(lent)?;
         let init = |node| {
             try_pin_init!(Self {
                 node,
                 domain: domain.clone(),
                 supplied,
                 state <- new_spinlock_irq!(state, "ibal::RegQp::state"),
-                turn <- new_mutex!(chain, "ibal::RegQp::turn"),
+                qp_mutex <- new_mutex!(lent_wrs, "ibal::RegQp::turn"),
                 recovery_work: DelayedWork::new(Workqueue::Upkeep)?,
-                run_work: DelayedWork::on(domain.node().owner().threads().callbacks())?,
+                lent_work: DelayedWork::on(domain.node().owner().threads().callbacks())?,
             })
         };
         NodeBuilder::under(domain.node()).create(init, |this| {
@@ -158,9 +160,9 @@ impl RegQp {
             }
             this.recovery_work.start(this, Self::recover)?;
             if lent {
-                this.run_work.start(this, |this| this.run_lent())?;
+                this.lent_work.start(this, |this| this.run_lent())?;
             } else if this.supplied.is_none() {
-                let loopback = this.connect()?;
+                let loopback = this.create_loopback()?;
                 this.state.lock().loopback = Some(loopback);
                 domain.private_queue.store(this.node.id(), Relaxed);
             }
@@ -170,8 +172,8 @@ impl RegQp {
 
     /// Queues `wr`. [`RegOwner::done`] gets `owner` back, perhaps before this returns.
     ///
-    /// `retries` counts the earlier tries that ended with `ECANCELED`. Any context, but not under a
-    /// tree node's lock or one that `done` takes.
+    /// `retries` counts the earlier attempts that ended with `ECANCELED`. Any context, but not
+    /// under a tree node's lock or one that `done` takes.
     ///
     /// # Safety
     ///
@@ -183,8 +185,9 @@ impl RegQp {
         retries: u32,
     ) {
         let mut batch = RegBatch::new();
-        // SAFETY: The caller keeps the MR until `done`.
-        unsafe { batch.push_retry(owner, wr, retries) };
+        batch.retries = retries;
+        // SAFETY: The MR is of this QP's domain, and stays valid until `done`.
+        unsafe { batch.push(owner, wr) };
         self.submit_all(batch);
     }
 
@@ -194,19 +197,19 @@ impl RegQp {
             self.recovery_work.schedule();
         }
         if self.is_lent() {
-            self.run_work.schedule();
+            self.lent_work.schedule();
         }
     }
 
-    /// Like [`RegQp::submit`], but sleeps for the outcome. It may call a lent queue's `run`, so it
-    /// is not for ibal's own work items.
+    /// Like [`RegQp::submit`], but sleeps for the outcome. It may call a lent queue's `run`, so
+    /// ibal's own work items must not call it.
     ///
     /// # Safety
     ///
     /// `wr` registers or invalidates an MR of the domain, which stays valid during the call.
     pub(crate) unsafe fn run(self: &Arc<Self>, wr: SendWr, retries: u32) -> Result {
         let mut request = RegRequest::new();
-        // SAFETY: The caller keeps the MR.
+        // SAFETY: The MR is of this QP's domain, and stays valid during the call.
         unsafe { self.run_all(core::iter::once((&mut request, wr)), retries) }
     }
 
@@ -214,21 +217,23 @@ impl RegQp {
     ///
     /// # Safety
     ///
-    /// As for [`RegQp::run`], for each work request.
+    /// Each work request registers or invalidates an MR of the domain, which stays valid during the
+    /// call.
     pub(crate) unsafe fn run_all<'a>(
         self: &Arc<Self>,
         requests: impl Iterator<Item = (&'a mut RegRequest, SendWr)>,
         retries: u32,
     ) -> Result {
         self.node.may_wait()?;
-        pin_init::stack_pin_init!(let waiter = Waiter::new());
+        pin_init::stack_pin_init!(let waiter = RegWaiter::new());
         let mut batch = RegBatch::new();
+        batch.retries = retries;
         for (request, wr) in requests {
-            (request.wr, request.retries) = (wr, retries);
-            // SAFETY: The request is borrowed for `'a`, and we wait for it below.
-            unsafe { batch.push_awaited(request, &waiter) };
+            // SAFETY: The MR, the request and the waiter outlast this call, which submits the batch
+            // only after the loop, and waits for all of it.
+            unsafe { batch.push_waited(request, wr, &waiter) };
         }
-        if batch.0.is_empty() {
+        if batch.requests.is_empty() {
             return Ok(());
         }
         if self.enqueue(batch).is_err() {
@@ -241,14 +246,15 @@ impl RegQp {
         waiter.outcome()
     }
 
-    /// Fails if the requests will not move until [`RegQp::recover`] is called.
-    fn enqueue(self: &Arc<Self>, RegBatch(mut requests): RegBatch) -> Result {
+    /// Adds `batch` to the pending requests, and posts what it can. Fails if they will make no
+    /// progress until [`RegQp::recover`] is called.
+    fn enqueue(self: &Arc<Self>, RegBatch { mut requests, .. }: RegBatch) -> Result {
         let mut admitted = RequestList::default();
         while !requests.is_empty() {
             let Ok(guard) = self.node.enter() else {
                 break;
             };
-            // INVARIANT: `finish` takes the pass back.
+            // INVARIANT: `finish` takes the reference back.
             guard.detach();
             admitted.append(requests.take_first(1));
         }
@@ -256,103 +262,109 @@ impl RegQp {
 
         let mut state = self.state.lock();
         if state.pending.is_empty() && state.posted.is_empty() {
-            state.progress = Instant::now();
+            state.last_progress = Instant::now();
         }
         state.pending.append(admitted);
-        match self.is_lent() {
-            // The work that `refuse` queued may have missed these.
-            true => self.node.is_live().then_some(()).ok_or(ENODEV),
-            false => self.post(&mut state),
+        if !self.is_lent() {
+            return self.post(&mut state);
         }
+        // The recovery work that `refuse` scheduled may have run before these were added.
+        self.node.is_live().then_some(()).ok_or(ENODEV)
     }
 
-    /// Posts what is pending, to a queue that is not lent. Fails if no completion will post the
-    /// rest: with `EAGAIN` if the ULP's own requests fill the queue.
-    fn post(self: &Arc<Self>, state: &mut State) -> Result {
+    /// Posts pending requests to a queue that is not lent. Fails if some are left that no later
+    /// completion will post, for example with `EAGAIN` if the ULP's own requests fill the queue.
+    fn post(self: &Arc<Self>, state: &mut RegQpState) -> Result {
         while let Some(next) = state.pending.first() {
             let queue: &QueueInner = match (&self.supplied, &state.loopback) {
                 (Some(supplied), _) => &supplied.queue,
                 (None, Some(loopback)) if !state.failed => &loopback.0,
                 (None, _) => return Err(ENOTCONN),
             };
+            // A retry is alone on the QP, so that a failure can only be its own.
             let ahead = state.posted.first();
             if ahead.is_some_and(|ahead| ahead.retries != 0 || next.retries != 0) {
                 break;
             }
             let first_tries = state.pending.iter().take_while(|it| it.retries == 0);
-            let (ticket, count) = match reserve(queue, first_tries.take(DEPTH as usize).count()) {
+            let wanted = first_tries.take(SQ_DEPTH as usize).count();
+            let (post_guard, count) = match reserve_sq(queue, wanted) {
                 Err(error) if error == EAGAIN && ahead.is_some() => break,
                 reserved => reserved?,
             };
             if ahead.is_none() {
-                state.progress = Instant::now();
+                state.last_progress = Instant::now();
                 self.recovery_work.schedule_in(POLL_MSECS);
             }
-            state.last_chain += 1;
-            let (this, chain) = (self.clone(), state.last_chain);
-            let done = move |completion: &WorkCompletion| this.complete(chain, completion.status());
+            state.last_chain_id += 1;
+            let (this, chain_id) = (self.clone(), state.last_chain_id);
+            let done = move |wc: &WorkCompletion| this.complete(chain_id, wc.status());
             let mut requests = state.pending.take_first(count);
-            // SAFETY: That much was reserved, and the owners keep their MRs until `finish`.
-            unsafe { ticket.post(state.chain.fill(&requests), done) };
+            // SAFETY: `count` slots were reserved, the queue is reliable, and the owners keep their
+            // MRs until `finish`.
+            unsafe { post_guard.post(state.wrs.fill(&requests), done) };
+            // If the driver refused a chain of one, that request is at fault.
             let refused = count == 1 && queue.ibal_qp().is_ok_and(IbalQp::has_lost_a_post);
-            requests.for_each(|request| {
-                request.chain = chain;
+            for request in requests.iter_mut() {
+                request.chain_id = chain_id;
                 if refused {
                     request.forbid_retry();
                 }
-            });
+            }
             state.posted.append(requests);
         }
         Ok(())
     }
 
-    /// The last request of `chain` has completed. An earlier failure would have flushed it.
-    fn complete(self: &Arc<Self>, chain: u64, status: Result) {
+    /// Handles the completion of a chain's last request, which an earlier failure would flush.
+    fn complete(self: &Arc<Self>, chain_id: u64, status: Result) {
         let mut state = self.state.lock();
-        let requests = state.posted.take_chain(chain);
-        state.progress = Instant::now();
+        let requests = state.posted.take_chain(chain_id);
+        state.last_progress = Instant::now();
         state.failed |= status.is_err();
         if self.post(&mut state).is_err() || status.is_err() {
             self.recovery_work.schedule();
         }
         drop(state);
         self.finish(requests, |request| {
-            status.map_err(|error| self.failure(request, error))
+            status.map_err(|error| self.errno_for(request, error))
         });
     }
 
-    /// What the owner of `request` is told of a work completion with `error`.
+    /// The errno for the owner of `request`, after a work completion with `error`.
+    ///
+    /// `ECANCELED` asks for a retry. `ENODEV` means that a teardown caused the flush.
     #[cold]
-    fn failure(&self, request: &RegRequest, error: Error) -> Error {
-        let ended = |queue: &QueueInner| {
+    fn errno_for(&self, request: &RegRequest, error: Error) -> Error {
+        let torn_down = |queue: &QueueInner| {
             !queue.node().is_live() && !queue.ibal_qp().is_ok_and(IbalQp::has_lost_a_post)
         };
         match &self.supplied {
             _ if !self.node.is_live() || !self.domain.node().is_live() => ENODEV,
-            Some(supplied) if ended(&supplied.queue) && request.may_retry(error) => ENODEV,
+            Some(supplied) if torn_down(&supplied.queue) && request.may_retry(error) => ENODEV,
             None if request.may_retry(error) => ECANCELED,
             _ => EIO,
         }
     }
 
-    /// Hands back submitted requests that can no longer run.
+    /// Returns requests from [`RegQp::enqueue`] to their owners. None of them may still run.
     fn finish(&self, requests: RequestList, outcome_of: impl Fn(&RegRequest) -> Result) {
         let count = requests.len();
         requests.finish(outcome_of);
         for _ in 0..count {
-            // SAFETY: By the invariant, each of those requests had a detached pass.
+            // SAFETY: `enqueue` detached one reference for each request, and each is finished once.
             drop(unsafe { self.node.active().reattach() });
         }
     }
 }
 
-/// Takes send-queue slots for as many of `wanted` requests as fit, and for one at least.
-fn reserve(queue: &QueueInner, wanted: usize) -> Result<(PostGuard<'_, true>, usize)> {
+/// Reserves send-queue slots for up to `wanted` requests, and for at least one.
+fn reserve_sq(queue: &QueueInner, wanted: usize) -> Result<(PostGuard<'_, true>, usize)> {
     let mut count = wanted.max(1);
     loop {
         match queue.reserve_send(count as u32) {
             Err(error) if count > 1 && (error == EAGAIN || error == ENOSPC) => count /= 2,
-            reserved => return reserved.map(|ticket| (ticket, count)),
+            reserved => return reserved.map(|post_guard| (post_guard, count)),
         }
     }
 }
@@ -372,12 +384,12 @@ impl Resource for RegQp {
 
     fn stop(&self) {
         self.recovery_work.stop();
-        self.run_work.stop();
+        self.lent_work.stop();
     }
 
     fn release(&self) {
-        // A task whose request is done may still be replacing the queue.
-        let _turn = self.turn.lock();
+        // A task whose request is done may still be replacing the loopback QP.
+        let _guard = self.qp_mutex.lock();
         let loopback = self.state.lock().loopback.take();
         if let Some(queue) = loopback {
             queue.0.node().destroy();

@@ -1,8 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What a [`RegQp`] must sleep for: replacing its loopback QP, and ending requests that are stuck.
+//! Error recovery for a [`RegQp`]: replacing its loopback QP, and failing requests that are stuck.
+//!
+//! The entry point is [`RegQp::recover`]. All of this may sleep.
 
-use super::{request::RegRequest, RegQp, State, DEPTH, POLL_MSECS};
+use super::{RegQp, RegQpState, POLL_MSECS, SQ_DEPTH};
 use crate::{
     object::Resource,
     sys::{log::log_err, reclaim::NoIo, timeout::TIMEOUTS},
@@ -11,16 +13,16 @@ use crate::{
 use core::mem::take;
 use kernel::{prelude::*, sync::Arc};
 
-impl State {
+impl RegQpState {
     fn is_overdue(&self) -> bool {
-        self.progress.elapsed().as_millis() >= TIMEOUTS.registration.msecs().into()
+        self.last_progress.elapsed().as_millis() >= TIMEOUTS.registration.msecs().into()
     }
 
-    /// Whether posted requests have timed out. They are not tried again.
-    fn time_out(&mut self) -> bool {
+    /// Returns whether the posted requests have timed out, and if so forbids their retry.
+    fn check_timeout(&mut self) -> bool {
         let overdue = !self.posted.is_empty() && self.is_overdue();
         if overdue {
-            self.posted.for_each(RegRequest::forbid_retry);
+            self.posted.iter_mut().for_each(|it| it.forbid_retry());
             log_err!(ETIMEDOUT, "a registration does not complete");
         }
         overdue
@@ -28,20 +30,20 @@ impl State {
 }
 
 impl RegQp {
-    /// Makes a loopback queue on the first port that allows it.
-    pub(super) fn connect(&self) -> Result<Queue> {
+    /// Creates a loopback queue on the first port that allows it.
+    pub(super) fn create_loopback(&self) -> Result<Queue> {
         let _no_io = NoIo::new();
-        let mut made = Err(ENODEV);
+        let mut result = Err(ENODEV);
         for port in self.domain.adapter.ports() {
-            let builder = QueueBuilder::new(&self.domain).send_depth(DEPTH);
-            made = made.or_else(|_| builder.recv_depth(1).loopback(port));
+            let builder = QueueBuilder::new(&self.domain).send_depth(SQ_DEPTH);
+            result = result.or_else(|_| builder.recv_depth(1).loopback(port));
         }
-        made
+        result
     }
 
-    /// Gets requests moving again, or ends them. Sleeps, but never waits for a ULP.
+    /// Posts requests that are stuck, or fails them. Sleeps, but never waits for a ULP.
     ///
-    /// The work item and the tasks that wait all call it, so none of them depends on another.
+    /// The work item and every waiting task call this, so none depends on another for progress.
     pub(super) fn recover(self: &Arc<Self>) {
         match &self.supplied {
             None => self.recover_loopback(),
@@ -49,10 +51,12 @@ impl RegQp {
             Some(supplied) => self.check_supplied(&supplied.queue),
         }
         let mut state = self.state.lock();
-        let posted = match self.node.is_live() {
-            false => Err(ENODEV),
-            true if self.is_lent() => return,
-            true => self.post(&mut state),
+        let posted = if !self.node.is_live() {
+            Err(ENODEV)
+        } else if self.is_lent() {
+            return;
+        } else {
+            self.post(&mut state)
         };
         let failure = match posted {
             Ok(()) => None,
@@ -73,13 +77,14 @@ impl RegQp {
         }
     }
 
+    /// Destroys a loopback QP that has failed, and creates a new one if requests are pending.
     fn recover_loopback(&self) {
-        let _turn = self.turn.lock();
+        let _guard = self.qp_mutex.lock();
         let dead = {
             let mut state = self.state.lock();
             // A teardown must not wait for a device that has stopped answering.
-            let cut_off = !self.node.is_live() && !state.posted.is_empty();
-            let failed = state.time_out() || state.failed || cut_off;
+            let closing = !self.node.is_live() && !state.posted.is_empty();
+            let failed = state.check_timeout() || state.failed || closing;
             let is_dead = |queue: &mut Queue| failed || !queue.0.node().is_live();
             state.loopback.take_if(is_dead)
         };
@@ -93,10 +98,13 @@ impl RegQp {
                 return;
             }
         }
-        let made = self.connect();
+        let result = self.create_loopback();
         let mut state = self.state.lock();
-        match made {
-            Ok(queue) => (state.loopback, state.failed) = (Some(queue), false),
+        match result {
+            Ok(queue) => {
+                state.loopback = Some(queue);
+                state.failed = false;
+            }
             Err(error) => {
                 let requests = take(&mut state.pending);
                 drop(state);
@@ -108,13 +116,13 @@ impl RegQp {
     fn check_supplied(&self, queue: &QueueInner) {
         if queue.node().has_stopped() {
             self.fail_posted();
-        } else if self.state.lock().time_out() {
-            // Only the end of the QP shows that they can no longer run.
+        } else if self.state.lock().check_timeout() {
+            // Only stopping the queue ensures that the requests cannot run later.
             queue.node().stop_async();
         }
     }
 
-    /// Ends what a queue that has stopped has not completed, because the device kept the QP.
+    /// Fails the requests that a stopped queue never completed, since the device kept its QP.
     fn fail_posted(&self) {
         let requests = take(&mut self.state.lock().posted);
         self.finish(requests, |_| Err(EIO));

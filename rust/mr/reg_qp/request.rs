@@ -1,7 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Requests for a [`RegQp`](super::RegQp). They are embedded in their owners, so that queuing one
-//! allocates nothing.
+//! Requests for a [`RegQp`](super::RegQp), and the lists that hold them.
+//!
+//! A [`RegRequest`] is embedded in its owner, like an `ib_cqe`, so queuing one allocates nothing.
+//! The owner is a [`RegOwner`], whose box the request holds until it is done, or a [`RegWaiter`] on
+//! the stack of a sleeping task. Requests are submitted in a [`RegBatch`].
 
 use crate::{sys::completion::Completion, verbs::wr::SendWr};
 use core::ptr::{from_ref, null_mut, NonNull};
@@ -10,16 +13,16 @@ use kernel::{
     sync::atomic::{Atomic, Full, Relaxed},
 };
 
-/// How often a registration is tried again on a new QP.
+/// How many times a registration is retried on a new QP.
 const MAX_RETRIES: u32 = 3;
 
-/// Space for one work request, and its place in a queue.
+/// One work request, its list link, and its completion callback.
 pub(crate) struct RegRequest {
     next: Option<NonNull<Self>>,
     pub(super) wr: SendWr,
     pub(super) retries: u32,
-    /// The number of the chain that it was posted in.
-    pub(super) chain: u64,
+    /// The chain that it was posted in.
+    pub(super) chain_id: u64,
     owner: *mut (),
     done: unsafe fn(*mut (), Result),
 }
@@ -35,37 +38,38 @@ impl RegRequest {
             next: None,
             wr: SendWr::invalidate(0),
             retries: 0,
-            chain: 0,
+            chain_id: 0,
             owner: null_mut(),
             done: |_, _| (),
         }
     }
 
-    /// Makes a failure of this try final.
+    /// Makes a failure of this attempt final.
     pub(super) fn forbid_retry(&mut self) {
         self.retries = MAX_RETRIES;
     }
 
-    /// Whether the owner should try again, now that the QP has failed with `error`.
+    /// Whether the owner should retry after a work completion with `error`.
     ///
-    /// A first try shares the QP, so any error may be another's. A retry has it to itself.
+    /// A first attempt shares the QP, so another request may have caused any error. A retry is
+    /// alone on the QP, so it is at fault unless it was flushed.
     pub(super) fn may_retry(&self, error: Error) -> bool {
         self.retries == 0 || (error == ECANCELED && self.retries < MAX_RETRIES)
     }
 }
 
-/// What has a [`RegRequest`] in it, and hears how that ended.
+/// An object that embeds a [`RegRequest`], and is told its outcome.
 pub(crate) trait RegOwner: Send + Sized + 'static {
     fn request(&mut self) -> &mut RegRequest;
 
     /// Called once for each submission, in any context. It must not sleep or call a ULP.
     ///
-    /// The request can no longer run. After an error its MR's state is unknown, so the MR must be
-    /// replaced. `ECANCELED` asks for a registration to be submitted again, with a new MR.
+    /// The request cannot run any more. After an error its MR's state is unknown, so the MR must
+    /// be replaced. `ECANCELED` asks for a registration to be submitted again, with a new MR.
     fn done(this: KBox<Self>, outcome: Result);
 }
 
-/// Requests in the order of their arrival. Dropping it leaks their owners.
+/// A singly linked FIFO of requests. Dropping it leaks their owners.
 ///
 /// # Invariants
 ///
@@ -78,7 +82,7 @@ pub(super) struct RequestList {
     len: usize,
 }
 
-// SAFETY: The owners are `Send`.
+// SAFETY: The list owns its requests. Each owner is `Send`, or is a `RegWaiter`, which is `Sync`.
 unsafe impl Send for RequestList {}
 
 impl RequestList {
@@ -95,26 +99,23 @@ impl RequestList {
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &RegRequest> {
-        // SAFETY: By the invariant, each request is valid while the list is borrowed.
+        // SAFETY: The list owns each request, and is borrowed for as long as the reference.
         let follow = |link: Option<NonNull<RegRequest>>| link.map(|at| unsafe { at.as_ref() });
         core::iter::successors(follow(self.first), move |request| follow(request.next))
     }
 
-    pub(super) fn for_each(&mut self, mut change: impl FnMut(&mut RegRequest)) {
-        let mut link = self.first;
-        while let Some(mut at) = link {
-            // SAFETY: By the invariant, the list has exclusive access to the request.
-            let request = unsafe { at.as_mut() };
-            change(request);
-            link = request.next;
-        }
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut RegRequest> {
+        // SAFETY: The list owns each request and is mutably borrowed, and each is yielded once.
+        let follow = |link: Option<NonNull<RegRequest>>| link.map(|mut at| unsafe { at.as_mut() });
+        core::iter::successors(follow(self.first), move |request| follow(request.next))
     }
 
     /// # Safety
     ///
-    /// `request` meets the type's invariant until its `done` is called.
+    /// `request` is valid, and nothing else uses it, until its `done` is called. That may be called
+    /// once, with its `owner`.
     unsafe fn push(&mut self, mut request: NonNull<RegRequest>) {
-        // SAFETY: The caller has given us exclusive access.
+        // SAFETY: `request` is valid, and nothing else uses it.
         unsafe { request.as_mut() }.next = None;
         self.append(Self {
             first: Some(request),
@@ -123,10 +124,10 @@ impl RequestList {
         });
     }
 
-    /// Splits off the first request.
+    /// Unlinks the first request, which the caller then owns.
     fn pop(&mut self) -> Option<NonNull<RegRequest>> {
         let request = self.first?;
-        self.first = self.first().and_then(|first| first.next);
+        self.first = self.first()?.next;
         self.last = self.last.filter(|_| self.first.is_some());
         self.len -= 1;
         Some(request)
@@ -134,7 +135,7 @@ impl RequestList {
 
     pub(super) fn append(&mut self, other: Self) {
         match self.last {
-            // SAFETY: By the invariant, the list has exclusive access to the request.
+            // SAFETY: The list owns its last request, and is mutably borrowed.
             Some(mut last) => unsafe { last.as_mut() }.next = other.first,
             None => self.first = other.first,
         }
@@ -146,106 +147,115 @@ impl RequestList {
     pub(super) fn take_first(&mut self, count: usize) -> Self {
         let mut taken = Self::default();
         for request in core::iter::from_fn(|| self.pop()).take(count) {
-            // SAFETY: The request has just left a list.
+            // SAFETY: `pop` has passed this list's ownership of the request to us.
             unsafe { taken.push(request) };
         }
         taken
     }
 
-    /// Splits off the requests of one chain, from a list that is sorted by chain.
-    pub(super) fn take_chain(&mut self, chain: u64) -> Self {
-        let earlier = self.iter().take_while(|at| at.chain < chain).count();
+    /// Splits off the requests of one chain, from a list that is sorted by chain ID.
+    pub(super) fn take_chain(&mut self, id: u64) -> Self {
+        let earlier = self.iter().take_while(|it| it.chain_id < id).count();
         let mut rest = self.take_first(earlier);
-        let count = self.iter().take_while(|at| at.chain == chain).count();
+        let count = self.iter().take_while(|it| it.chain_id == id).count();
         let taken = self.take_first(count);
         rest.append(core::mem::take(self));
         *self = rest;
         taken
     }
 
-    /// Hands each request back to its owner.
+    /// Calls the `done` of each request, which returns it to its owner.
     pub(super) fn finish(mut self, outcome_of: impl Fn(&RegRequest) -> Result) {
         while let Some(request) = self.pop() {
             // SAFETY: The request is valid until its `done` is called.
             let request = unsafe { request.as_ref() };
             let (done, owner, outcome) = (request.done, request.owner, outcome_of(request));
-            // SAFETY: By the invariant. The request has left the list, so this is the only call.
+            // SAFETY: `owner` was stored with `done`. The request has left the list, so this is the
+            // only call.
             unsafe { done(owner, outcome) };
         }
     }
 }
 
-/// Requests for one doorbell.
+/// Requests to post with one doorbell.
 #[derive(Default)]
 #[must_use]
-pub(crate) struct RegBatch(pub(super) RequestList);
+pub(crate) struct RegBatch {
+    pub(super) requests: RequestList,
+    /// The earlier attempts of each request.
+    pub(super) retries: u32,
+}
 
 impl RegBatch {
     pub(crate) fn new() -> Self {
         Self::default()
     }
 
+    /// Adds `wr`. [`RegOwner::done`] gets `owner` back.
+    ///
     /// # Safety
     ///
-    /// As for [`RegQp::submit`](super::RegQp::submit), on the QP that gets the batch.
+    /// `wr` registers or invalidates an MR of the domain whose QP gets the batch. The MR stays
+    /// valid until `done`.
     pub(crate) unsafe fn push<T: RegOwner>(&mut self, owner: KBox<T>, wr: SendWr) {
-        // SAFETY: The caller vouches for `wr`.
-        unsafe { self.push_retry(owner, wr, 0) };
-    }
-
-    /// # Safety
-    ///
-    /// As for [`RegBatch::push`].
-    pub(super) unsafe fn push_retry<T: RegOwner>(
-        &mut self,
-        owner: KBox<T>,
-        wr: SendWr,
-        retries: u32,
-    ) {
         /// # Safety
         ///
-        /// `owner` came from `KBox::<T>::into_raw`, and is given up.
+        /// `owner` is from `KBox::<T>::into_raw`, and the caller gives it up.
         unsafe fn done<T: RegOwner>(owner: *mut (), outcome: Result) {
             // SAFETY: `owner` is from `KBox::<T>::into_raw`, and nothing else uses it.
             T::done(unsafe { KBox::from_raw(owner.cast()) }, outcome);
         }
 
         let owner = KBox::into_raw(owner);
-        // SAFETY: The box was just given up, so nothing else refers to it.
+        // SAFETY: `owner` is valid, and nothing else refers to it.
         let request = unsafe { &mut *owner }.request();
-        (request.wr, request.retries) = (wr, retries);
+        (request.wr, request.retries) = (wr, self.retries);
         (request.owner, request.done) = (owner.cast(), done::<T>);
-        // SAFETY: Only `done` makes the box again.
-        unsafe { self.0.push(request.into()) };
+        // SAFETY: The request is part of the box, which nothing uses or frees until `done`.
+        unsafe { self.requests.push(request.into()) };
     }
 
+    /// Adds `wr`, for `waiter` to wait for.
+    ///
     /// # Safety
     ///
-    /// As for [`RegBatch::push`]. `request` and `waiter` stay in place, and `request` unused, until
-    /// the waiter is done. No request of the waiter is submitted yet.
-    pub(super) unsafe fn push_awaited(&mut self, request: &mut RegRequest, waiter: &Waiter) {
+    /// `wr` registers or invalidates an MR of the domain whose QP gets the batch. The MR, `request`
+    /// and `waiter` stay valid, and `request` unused, until the waiter's completion is done. No
+    /// request of the waiter has been submitted yet.
+    pub(super) unsafe fn push_waited(
+        &mut self,
+        request: &mut RegRequest,
+        wr: SendWr,
+        waiter: &RegWaiter,
+    ) {
         waiter.left.add(1, Relaxed);
-        (request.owner, request.done) = (from_ref(waiter).cast_mut().cast(), Waiter::done);
-        // SAFETY: The caller keeps the request and its owner for us.
-        unsafe { self.0.push(request.into()) };
+        (request.wr, request.retries) = (wr, self.retries);
+        (request.owner, request.done) = (from_ref(waiter).cast_mut().cast(), RegWaiter::done);
+        // SAFETY: The request and the waiter stay valid until `done`, and `left` counts it.
+        unsafe { self.requests.push(request.into()) };
     }
 }
 
-/// The owner of the requests that a task sleeps for.
+/// The owner of the requests that a task is waiting for.
 #[pin_data]
-pub(super) struct Waiter {
+pub(super) struct RegWaiter {
+    /// The requests that are not done.
     left: Atomic<usize>,
     errno: Atomic<i32>,
     #[pin]
     pub(super) completion: Completion,
 }
 
-impl Waiter {
+impl RegWaiter {
     pub(super) fn new() -> impl PinInit<Self> {
-        pin_init!(Self { left: Atomic::new(0), errno: Atomic::new(0), completion <- Completion::new() })
+        pin_init!(Self {
+            left: Atomic::new(0),
+            errno: Atomic::new(0),
+            completion <- Completion::new(),
+        })
     }
 
-    /// Once the latch is set: the error of any request that failed.
+    /// The error of any request that failed. Call it once `completion` is done.
     pub(super) fn outcome(&self) -> Result {
         kernel::error::to_result(self.errno.load(Relaxed))
     }
@@ -254,8 +264,8 @@ impl Waiter {
     ///
     /// `this` is a waiter that counts this request in `left`.
     unsafe fn done(this: *mut (), outcome: Result) {
-        // SAFETY: The waiter stays until its latch is set, and its task does not return while the
-        // completion's lock is held.
+        // SAFETY: The waiter is valid until the last request has completed `completion`. Its task
+        // cannot return while `complete_all` holds the completion's lock.
         let this = unsafe { &*this.cast::<Self>() };
         if let Err(error) = outcome {
             this.errno.store(error.to_errno(), Relaxed);

@@ -1,8 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A ULP's queue in place of the loopback QP, as iWARP requires.
+//! A ULP's queue in place of the loopback QP, as iWARP requires: [`Supplied`].
+//!
+//! If the queue is lent, ibal cannot post on it, and [`RegQp::run_lent`] has the ULP do so.
 
-use super::{RegQp, DEPTH};
+use super::{RegQp, SQ_DEPTH};
 use crate::{
     object::Resource,
     sys::log::log_err,
@@ -14,10 +16,10 @@ use crate::{
 };
 use kernel::{prelude::*, sync::Arc};
 
-/// A queue that the ULP supplies. It is not held, so it may end at any time.
+/// A queue that the ULP supplies. This is not a handle, so the queue may be torn down at any time.
 pub(crate) struct Supplied {
     pub(crate) queue: Arc<QueueInner>,
-    /// For a lent queue: how to post, and the longest chain that it takes.
+    /// For a lent queue: the ULP's `run` callback, and the longest chain that it accepts.
     pub(crate) runner: Option<(UlpPoster, u32)>,
 }
 
@@ -31,15 +33,13 @@ impl Supplied {
         if !Arc::ptr_eq(&self.queue.domain, domain) {
             return Err(log_err!(EINVAL, "the queue is of another domain"));
         }
-        match (self.queue.ibal_qp(), &self.runner) {
-            (Ok(own), None) if !own.is_datagram() => {}
-            (Err(_), Some(_)) => {}
-            _ => {
-                return Err(log_err!(
-                    EINVAL,
-                    "the queue must be reliable, and have a run callback just if it is lent"
-                ));
-            }
+        let suitable = match self.queue.ibal_qp() {
+            Ok(qp) => self.runner.is_none() && !qp.is_datagram(),
+            Err(_) => self.runner.is_some(),
+        };
+        if !suitable {
+            let why = "the queue must be reliable, and have a run callback just if it is lent";
+            return Err(log_err!(EINVAL, "{}", why));
         }
         self.queue.node().enter().map(drop)
     }
@@ -50,27 +50,28 @@ impl RegQp {
         self.supplied.as_ref().is_some_and(|it| it.runner.is_some())
     }
 
-    /// Has the ULP run what is pending now on its lent queue, if there is one. Sleeps.
+    /// Has the ULP run the pending requests on its lent queue, if there is one. Sleeps.
     ///
-    /// A task that waits for requests calls this, since it may itself be the only callback
-    /// thread that its client has while memory is short.
+    /// A task must call this before it waits for a request. While memory is short, it may be its
+    /// client's only callback thread, and then the work item cannot run.
     pub(crate) fn run_lent(&self) {
         let Some(Supplied {
             queue,
-            runner: Some((runner, max_chain)),
+            runner: Some((poster, max_chain)),
         }) = &self.supplied
         else {
             return;
         };
-        let mut chain = self.turn.lock();
+        let mut wrs = self.qp_mutex.lock();
+        // Requests that arrive meanwhile are left to their own submitters.
         let mut left = self.state.lock().pending.len();
         while left != 0 {
-            let count = left.min((*max_chain).clamp(1, DEPTH) as usize);
+            let count = left.min((*max_chain).clamp(1, SQ_DEPTH) as usize);
             let requests = self.state.lock().pending.take_first(count);
             left -= count;
             let outcome = queue.node().enter().and_then(|_guard| {
-                // SAFETY: We are inside the queue's gate, and the owners keep their MRs.
-                unsafe { runner.run(chain.fill(&requests)) }
+                // SAFETY: We hold an active reference on the queue, and the owners keep their MRs.
+                unsafe { poster.run(wrs.fill(&requests)) }
             });
             self.finish(requests, |_| outcome);
         }
