@@ -5,13 +5,14 @@
 //! The core:
 //!
 //! - [`access`]: the access flags.
-//! - [`cursor`]: cuts memory into the pieces that one MR each can cover.
+//! - [`cursor`]: splits memory into the parts that one MR each can cover.
 //! - [`umem`]: pinned user pages, or kernel pages.
-//! - [`reg`]: one MR and its key. Every MR is deregistered there.
+//! - [`reg`]: one MR and its current key. Every MR is deregistered there.
 //! - [`reg_qp`]: the QP that posts registrations for callers that have none.
-//! - [`umem_reg`]: a `Umem` with a `Reg`, made by either verb.
+//! - [`umem_reg`]: a `Umem` that stays registered, by `ib_reg_user_mr()` or fast registration.
 //! - [`slots`]: the keyed cache engine. The other engine is the free list in [`crate::pool`].
-//! - [`transfers`]: the reads and writes in flight on a region or a lease.
+//! - [`transfers`]: the RDMA reads and writes in flight on a region or a lease.
+//! - [`extent`] and [`failed`]: result types that several front ends return.
 //!
 //! The front ends, none of which imports another:
 //!
@@ -23,10 +24,14 @@
 //! | [`region`]   | long-lived registrations         | `RegQp`, or nobody       | none       |
 //! | [`cache`]    | the registration cache           | `RegQp`, or nobody       | slots      |
 //!
-//! [`queue`] is above them, with the methods of [`Queue`](crate::Queue) that take their memory.
+//! "Nobody" is for an MR from `ib_reg_user_mr()`, which needs no work request. [`queue`] is above
+//! the front ends, with the methods of [`Queue`](crate::Queue) that take their memory.
 //!
-//! Everywhere, memory is unmapped and handed back only once its remote key is dead: invalidated, or
-//! its MR deregistered. After a failed or flushed work request an MR is replaced, not reused.
+//! Two rules hold in all but the drop-in, whose ULP tracks its own MRs:
+//!
+//! - Memory is unmapped and handed back only once its remote key is revoked: the key has been
+//!   invalidated, or its MR deregistered.
+//! - After a failed or flushed work request, an MR's state is unknown. It is replaced, not reused.
 
 pub(crate) mod access;
 pub(crate) mod cache;

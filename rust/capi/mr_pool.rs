@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `rdma/ibal_mr_pool.h`.
+//! `rdma/ibal_mr_pool.h`: the drop-in for the `ib_mr_pool` calls. The logic is in [`drop_in`].
 
 use super::{check_prototypes, errno};
 use crate::{
@@ -25,40 +25,36 @@ unsafe extern "C" fn ibal_mr_pool_init(
     qp: *mut ib_qp,
     list: *mut list_head,
     nr: c_int,
-    kind: ib_mr_type,
-    entries: c_uint,
-    protection_entries: c_uint,
+    mr_type: ib_mr_type,
+    max_sg: c_uint,
+    max_meta_sg: c_uint,
 ) -> c_int {
-    let recipe = MrInitAttr {
-        kind,
-        entries,
-        protection_entries,
-    };
-    // The core makes nothing of a negative number, and succeeds.
+    let attr = MrInitAttr::new(mr_type, max_sg, max_meta_sg);
+    // For a negative number, the core allocates nothing and succeeds.
     let count = usize::try_from(nr).unwrap_or(0);
-    // SAFETY: By the header's contract.
-    errno(|| unsafe { drop_in::init(MrList::new(qp, list).ok_or(EINVAL)?, count, recipe) })
+    // SAFETY: The caller passes a valid QP and its MR list, and frees the PD only after the MRs.
+    errno(|| unsafe { drop_in::init(MrList::new(qp, list).ok_or(EINVAL)?, count, attr) })
 }
 
 #[no_mangle]
 unsafe extern "C" fn ibal_mr_pool_get(qp: *mut ib_qp, list: *mut list_head) -> *mut ib_mr {
-    // SAFETY: By the header's contract.
+    // SAFETY: The caller passes a valid QP and its MR list.
     let mr = unsafe { MrList::new(qp, list) }.and_then(drop_in::get);
     mr.map_or(null_mut(), |mr| mr.as_raw())
 }
 
 #[no_mangle]
 unsafe extern "C" fn ibal_mr_pool_put(qp: *mut ib_qp, list: *mut list_head, mr: *mut ib_mr) {
-    // SAFETY: By the header's contract.
+    // SAFETY: The caller passes a valid QP and its MR list.
     if let (Some(list), Some(mr)) = (unsafe { MrList::new(qp, list) }, RawMr::from_raw(mr)) {
-        // SAFETY: By the header's contract.
+        // SAFETY: The caller gives up a valid MR that is on no list. Only `get` sets a context.
         unsafe { drop_in::put(list, mr) };
     }
 }
 
 #[no_mangle]
 unsafe extern "C" fn ibal_mr_pool_destroy(qp: *mut ib_qp, list: *mut list_head) {
-    // SAFETY: By the header's contract.
+    // SAFETY: The caller passes a valid QP and its MR list.
     if let Some(list) = unsafe { MrList::new(qp, list) } {
         drop_in::destroy(list);
     }
@@ -68,7 +64,7 @@ unsafe extern "C" fn ibal_mr_pool_destroy(qp: *mut ib_qp, list: *mut list_head) 
 unsafe extern "C" fn ibal_mr_pool_destroy_qp(qp: *mut ib_qp, udata: *mut ib_udata) -> c_int {
     // SAFETY: The caller passes a valid QP, and gives it up.
     unsafe {
-        MrList::ending_with(qp).for_each(drop_in::destroy);
+        MrList::for_each_of_qp(qp, drop_in::destroy);
         bindings::ib_destroy_qp_user(qp, udata)
     }
 }
@@ -77,7 +73,7 @@ unsafe extern "C" fn ibal_mr_pool_destroy_qp(qp: *mut ib_qp, udata: *mut ib_udat
 unsafe extern "C" fn ibal_mr_pool_destroy_cm_qp(id: *mut rdma_cm_id) {
     // SAFETY: The caller passes a valid ID, and gives up its QP.
     unsafe {
-        MrList::ending_with((*id).qp).for_each(drop_in::destroy);
+        MrList::for_each_of_qp((*id).qp, drop_in::destroy);
         bindings::rdma_destroy_qp(id);
     }
 }

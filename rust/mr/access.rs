@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Access flags. Every MR of every front end gets its rights as a [`Permissions`], which is always
-//! a combination that devices accept.
+//! Access flags. Every MR that ibal registers gets them from a [`Permissions`], which is always a
+//! combination that devices accept.
 
 use crate::{
     sys::log::log_err,
@@ -10,7 +10,7 @@ use crate::{
 use core::ops::BitOr;
 use kernel::{dma::DataDirection, prelude::*};
 
-/// Who may do what with registered memory. Join them with `|`.
+/// The access flags of registered memory. Combine them with `|`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Permissions(u32);
 
@@ -24,7 +24,7 @@ impl Permissions {
     /// Peers may write it. This includes [`Permissions::LOCAL_WRITE`].
     pub const REMOTE_WRITE: Self = Self(LOCAL_WRITE | REMOTE_WRITE);
 
-    /// Every value, with the smaller ahead of those that contain them.
+    /// Every valid value. Each comes before its supersets.
     pub(crate) const ALL: [Self; 6] = [
         Self::LOCAL_READ,
         Self::LOCAL_WRITE,

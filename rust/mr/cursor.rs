@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Cutting memory into the pieces that one MR each can cover.
+//! Splits memory into the parts that one MR each can cover.
+//!
+//! A [`Cursor`] walks a range of a [`Source`]. Each [`Cursor::take`] consumes as much as fits in
+//! one MR. Unless the MR allows gaps, only its first fragment may start within a page, and only its
+//! last may end within one, so an unaligned fragment starts a new MR.
 
 use crate::{
     sys::log::log_err,
@@ -11,44 +15,45 @@ use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
 /// The most bytes in one MR, which is the most that one work request can move.
 pub(crate) const MAX_LEN: u32 = 1 << 31;
 
-/// What one MR can cover.
+/// The limits of one MR.
 #[derive(Clone, Copy)]
 pub(crate) struct Shape {
-    /// Pages, or with `gaps` fragments.
+    /// The most pages, or with `gaps` the most fragments.
     pub(crate) pages: u32,
     /// A power of two.
     pub(crate) page_size: u32,
-    /// Fragments may begin and end anywhere.
+    /// `IB_MR_TYPE_SG_GAPS`: fragments may begin and end anywhere.
     pub(crate) gaps: bool,
 }
 
-/// What [`Cursor::take`] took.
-pub(crate) struct Piece {
+/// The bytes that [`Cursor::take`] consumed, and the page list entries that they need.
+pub(crate) struct MrSize {
     pub(crate) len: u32,
     pub(crate) pages: u32,
 }
 
-/// A range of a [`Source`] that is used up from the front.
+/// A position in a range of a [`Source`].
 #[derive(Clone)]
 pub(crate) struct Cursor<'a> {
-    walk: SourceIter<'a>,
+    iter: SourceIter<'a>,
     /// What remains of the fragment that was read last.
     current: PhysRange,
+    /// The bytes from here to the end of the range.
     left: usize,
 }
 
 impl<'a> Cursor<'a> {
-    /// Starts `offset` bytes in, for `len` bytes or else to the end. `EINVAL` if that is empty or
-    /// is not all there.
+    /// Covers `len` bytes from `offset`, or all up to the end. Fails with `EINVAL` if that range is
+    /// empty, or extends past the source.
     #[inline]
     pub(crate) fn new(source: Source<'a>, offset: usize, len: Option<usize>) -> Result<Self> {
-        let rest = source.len.saturating_sub(offset);
-        let left = len.unwrap_or(rest);
-        if left == 0 || left > rest {
+        let available = source.len.saturating_sub(offset);
+        let left = len.unwrap_or(available);
+        if left == 0 || left > available {
             return Err(out_of_range());
         }
         let mut cursor = Self {
-            walk: source.walk,
+            iter: source.iter,
             current: PhysRange::default(),
             left: offset + left,
         };
@@ -67,25 +72,25 @@ impl<'a> Cursor<'a> {
     /// Whether the memory is DMA-mapped already.
     #[inline]
     pub(crate) fn is_mapped(&self) -> bool {
-        self.walk.is_mapped()
+        self.iter.is_mapped()
     }
 
-    /// What a mapping has to keep, if this is user memory.
+    /// The pins that a mapping must hold, if this is user memory.
     #[inline]
     pub(crate) fn pins(&self) -> Option<&Arc<IoPins>> {
-        self.walk.pins()
+        self.iter.pins()
     }
 
     /// The next fragment that is not empty. It may reach past the range.
     #[inline]
     fn peek(&mut self) -> Result<PhysRange> {
         while self.current.len == 0 {
-            self.current = self.walk.next().ok_or_else(out_of_range)?;
+            self.current = self.iter.next().ok_or_else(out_of_range)?;
         }
         Ok(self.current)
     }
 
-    /// `len` is within both the range and the fragment from [`Cursor::peek`].
+    /// `len` must be within both the range and the fragment from [`Cursor::peek`].
     #[inline]
     fn advance(&mut self, len: usize) {
         self.current.address = self.current.address.wrapping_add(len as u64);
@@ -105,58 +110,60 @@ impl<'a> Cursor<'a> {
         Some(part)
     }
 
-    /// Takes as much as one MR of `shape` can cover, up to `limit` bytes, and gives `emit` at most
-    /// `shape.pages` fragments for it.
+    /// Consumes as much as one MR of `shape` can cover, up to `limit` bytes. Calls `emit` with each
+    /// fragment, at most `shape.pages` times.
     #[inline]
     pub(crate) fn take(
         &mut self,
         shape: Shape,
         limit: u32,
         mut emit: impl FnMut(PhysRange) -> Result,
-    ) -> Result<Piece> {
+    ) -> Result<MrSize> {
         let shift = shape.page_size.trailing_zeros() % u32::BITS;
         let mask = (1u64 << shift) - 1;
         let limit = self.left.min(limit as usize);
-        let (mut open, mut taken) = (PhysRange::default(), 0);
-        let mut room = u64::from(shape.pages);
+        // The last fragment is held back, since the next may extend it.
+        let mut merged = PhysRange::default();
+        let mut taken = 0;
+        let mut pages_left = u64::from(shape.pages);
         while taken < limit {
             let mut next = self.peek()?;
             next.len = next.len.min(limit - taken);
-            // Fragments that meet inside a page become one: an IOMMU would map them apart.
-            let joins = open.end() & mask != 0 && open.end() == next.address;
-            // The page, or the fragment, that it goes on in has been counted already.
-            let pages = room + u64::from(joins);
+            // Merge fragments that are contiguous within a page: an IOMMU would map them apart.
+            let merges = merged.end() & mask != 0 && merged.end() == next.address;
+            // A merged fragment starts in a page list entry that has been counted already.
+            let pages = pages_left + u64::from(merges);
             if pages == 0 {
                 break;
             }
             if shape.gaps {
-                room = pages - 1;
+                pages_left = pages - 1;
             } else {
                 let offset = next.address & mask;
-                if taken != 0 && !joins && (open.end() & mask != 0 || offset != 0) {
+                if taken != 0 && !merges && (merged.end() & mask != 0 || offset != 0) {
                     break;
                 }
                 let len = (next.len as u64).min((pages << shift) - offset);
-                room = pages - ((offset + len + mask) >> shift);
+                pages_left = pages - ((offset + len + mask) >> shift);
                 next.len = len as usize;
             }
-            if joins {
-                open.len += next.len;
+            if merges {
+                merged.len += next.len;
             } else {
                 if taken != 0 {
-                    emit(open)?;
+                    emit(merged)?;
                 }
-                open = next;
+                merged = next;
             }
             self.advance(next.len);
             taken += next.len;
         }
         if taken != 0 {
-            emit(open)?;
+            emit(merged)?;
         }
-        Ok(Piece {
+        Ok(MrSize {
             len: taken as u32,
-            pages: shape.pages - room as u32,
+            pages: shape.pages - pages_left as u32,
         })
     }
 }

@@ -1,14 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The `ib_mr_pool` calls on the pool engine.
+//! A drop-in for the `ib_mr_pool` calls, on the free-list engine.
 //!
-//! Their callers hold bare MRs and lend us nothing, so a pool hangs from the root of the tree,
-//! where no device removal reaches it, and only its caller ends it. The core deregisters whatever
-//! is on a QP's lists, so those stay empty: a list's address leads to its pools, and a mark in an
-//! MR to its entry. MRs that no pool knows are the core's, and go through the core's calls.
+//! The entry points are [`init()`], [`get`], [`put`] and [`destroy`]. Their callers hold bare
+//! `ib_mr` pointers, and have no ibal client or domain. So each pool is a child of the tree's root,
+//! where no device removal reaches it, and only its ULP destroys it.
 //!
-//! A list that is freed without its destroy leaves its pools under the address. They are hidden
-//! from a list of another PD, and are never ended for it: their own PD may be gone.
+//! The core deregisters whatever is on a QP's MR lists, so the ULP's list stays empty. Its address
+//! is the key to its pools in [`POOLS`], and an MR that is out points to its pool entry through
+//! [`RawMr::set_context`]. MRs that are in no pool belong to the core, and go through its calls.
+//!
+//! A list that is freed without a destroy leaves its pools under its address. A later list there
+//! with another PD neither sees nor destroys them, since their own PD may be gone.
 
 use super::reg::dereg_or_leak;
 use crate::{
@@ -23,25 +26,29 @@ use crate::{
     },
     verbs::{
         self, kinds,
-        mr::{ListOwner, MrInitAttr, MrList, RawMr, RawPd},
+        mr::{MrInitAttr, MrList, MrListId, RawMr, RawPd},
     },
 };
-use core::ptr::{null_mut, NonNull};
+use core::ptr::{from_ref, null_mut, NonNull};
 use kernel::{
     alloc::Flags,
     fmt,
     prelude::*,
     rbtree::RBTree,
-    sync::{rcu, Arc},
+    sync::{
+        atomic::{Atomic, Relaxed},
+        rcu, Arc,
+    },
 };
 
-/// Some providers take more pages than they admit to, and warn only where their allocator gives up.
+/// An MR may have this many pages, whatever the device reports. Some drivers accept more than they
+/// report, and warn only once their own allocation fails.
 const TOLERATED_PAGES: u32 = 1 << 16;
 
-/// Each `init` on a list adds a pool under its address. Lookups are under RCU.
+/// Each [`init()`] on a list adds a pool under the list's address. Lookups are under RCU.
 static POOLS: AddressMap<DropInPool> = AddressMap::new();
 
-/// Frees the table of pools when the module goes.
+/// Frees [`POOLS`] when the module is unloaded.
 pub(crate) struct Table(());
 
 impl Table {
@@ -55,78 +62,79 @@ impl Table {
 
 impl Drop for Table {
     fn drop(&mut self) {
-        // SAFETY: No ULP is left to make a call.
+        // SAFETY: No ULP is loaded, so no other call on the map can run.
         unsafe { POOLS.free() };
     }
 }
 
-/// Set in the `holder` of an MR that is out, once its pool has been destroyed.
+/// Set in [`DropInMr::guard`] if the pool was destroyed while the MR was out.
 const ORPHANED: usize = 1;
 
+/// A pool entry.
+///
 /// # Invariants
 ///
-/// `holder` is null while the MR is idle. Otherwise it is from [`EntryGuard::into_raw`], but for
-/// `ORPHANED`, and owns the entry.
-struct BareMr {
+/// `guard` is null while the MR is idle. While it is out, `guard` without `ORPHANED` is from
+/// [`EntryGuard::into_raw`]: it has the address of this entry, and owns it.
+struct DropInMr {
     raw: RawMr,
-    holder: AtomicPtr,
+    guard: AtomicPtr,
 }
 
-/// An entry of a pool that is not released.
-struct EntryPtr(NonNull<BareMr>);
+/// The entries of a pool, by the address of the `ib_mr`. Valid until the pool is released.
+type EntryIndex = RBTree<usize, ReadOnce<*mut DropInMr>>;
 
-// SAFETY: It stands for a shared reference to a `BareMr`, which is `Sync`.
-unsafe impl Send for EntryPtr {}
-// SAFETY: It gives only shared access to a `BareMr`, which is `Sync`.
-unsafe impl Sync for EntryPtr {}
-
+/// What the MRs of one pool have in common.
+///
 /// # Invariants
 ///
-/// `pd` is valid until the pool is released.
-struct BareStock {
+/// `pd` outlives all of them, including those that are still out when the pool is released.
+struct DropInClass {
     pd: RawPd,
-    /// The MRs that were out when the pool was released.
-    orphans: Arc<ReadOnce<usize>>,
+    attr: MrInitAttr,
+    /// How many were out when the pool was released.
+    orphans: Atomic<usize>,
 }
 
-impl PoolOps for BareStock {
-    type Item = BareMr;
-    type Private = ();
-    type Class = MrInitAttr;
+struct DropInOps;
 
-    fn alloc(&self, recipe: &MrInitAttr, _flags: Flags) -> impl PinInit<BareMr, Error> {
-        // The MR is made only once its entry's memory is there, as nothing else would free it.
-        try_init!(BareMr {
-            holder: AtomicPtr::new(null_mut()),
-            // SAFETY: By the invariant; and the caller of `init` vouches for MRs that stay out.
-            raw: unsafe { self.pd.allocate(*recipe) }?,
+impl PoolOps for DropInOps {
+    type Item = DropInMr;
+    type Private = ();
+    type Class = DropInClass;
+
+    fn alloc(&self, class: &DropInClass, _flags: Flags) -> impl PinInit<DropInMr, Error> {
+        // This runs only once the entry's memory is allocated, so no failure can leak the MR.
+        try_init!(DropInMr {
+            guard: AtomicPtr::new(null_mut()),
+            // SAFETY: `class.pd` outlives every MR of the class.
+            raw: unsafe { RawMr::new(class.pd, class.attr) }?,
         })
     }
 
-    fn destroy(&self, mr: &BareMr, _recipe: &MrInitAttr) {
+    fn destroy(&self, mr: &DropInMr, class: &DropInClass) {
         // No get can run any more, but a put can.
-        let held = mr.holder.read();
-        let orphaned = held.map_addr(|address| address | ORPHANED);
-        if !held.is_null() && mr.holder.cmpxchg(held, orphaned).is_some() {
-            return self.orphans.set(self.orphans.get() + 1);
+        let guard = mr.guard.read();
+        let orphaned = guard.map_addr(|address| address | ORPHANED);
+        if !guard.is_null() && mr.guard.cmpxchg(guard, orphaned).is_some() {
+            class.orphans.add(1, Relaxed);
+            return;
         }
-        // SAFETY: The MR was given back, which no work request of its holder outlasts.
-        // It is not used again. Its memory is the ULP's, so there is none to leak.
+        // SAFETY: The MR is idle, and no get can take it. A ULP puts an MR only after its work
+        // requests have completed.
         let _ = unsafe { dereg_or_leak(&mr.raw, || false) };
     }
 }
 
 struct DropInPool {
-    free_list: Arc<FreeList<BareStock>>,
-    owner: ListOwner,
-    /// By the address of the MR.
-    entries: RBTree<usize, EntryPtr>,
-    orphans: Arc<ReadOnce<usize>>,
+    free_list: Arc<FreeList<DropInOps>>,
+    list_id: MrListId,
+    /// For an MR whose context was overwritten.
+    entries: EntryIndex,
     node: Arc<Node>,
-    /// The device's index and the QP's number.
-    numbers: (u32, u32),
-    /// The PD of a pool that its ULP forgot may be gone, so not even unloading may end it.
-    _pin: ModulePin,
+    qp_id: (u32, u32),
+    /// Keeps ibal loaded. The PD of a leaked pool may be gone, so an unload could not destroy it.
+    _module: ModulePin,
 }
 
 impl Resource for DropInPool {
@@ -143,13 +151,9 @@ impl Resource for DropInPool {
     }
 
     fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (device, qpn) = self.numbers;
-        f.write_fmt(fmt!(
-            " ibdev={} qpn={} {}",
-            device,
-            qpn,
-            *self.free_list.class()
-        ))
+        let ((device, qpn), attr) = (self.qp_id, self.free_list.class().attr);
+        write!(f, " ibdev={device} qpn={qpn}")?;
+        write!(f, " type={} max_sg={}", attr.type_name(), attr.max_sg)
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
@@ -157,227 +161,243 @@ impl Resource for DropInPool {
     }
 }
 
-/// Adds `count` MRs to `list`. A failure destroys those that it had before, too. Sleeps.
+/// Adds `count` MRs to `list`. A failure also destroys those that it had before. Sleeps.
 ///
 /// # Safety
 ///
 /// The QP's PD outlives the MRs.
-pub(crate) unsafe fn init(list: MrList, count: usize, recipe: MrInitAttr) -> Result {
+pub(crate) unsafe fn init(list: MrList, count: usize, attr: MrInitAttr) -> Result {
     if count == 0 {
         return Ok(());
     }
-    disown_forgotten_pools(list, recipe);
-    // SAFETY: By this function's contract.
-    unsafe { add_pool(list, count, recipe) }.inspect_err(|_| destroy(list))
+    check_leaked_pools(list, attr);
+    // SAFETY: The QP's PD outlives the MRs.
+    unsafe { add_pool(list, count, attr) }.inspect_err(|_| destroy(list))
 }
 
-/// Looks for the pools of an earlier list at the same address.
-fn disown_forgotten_pools(list: MrList, recipe: MrInitAttr) {
-    let owner = list.owner();
-    let of_another_pd = |pool: &DropInPool| owner.shares_only_address(pool.owner).then_some(());
-    let mut found = find(list, &rcu::read_lock(), of_another_pd).is_some();
-    // A list may outlast its QP and get more MRs through the next, unless it is a part of the QP.
-    let of_another_qp = |pool: &DropInPool| {
-        pool.owner == owner
-            && pool.numbers != list.numbers()
-            && (list.is_in_qp() || *pool.free_list.class() != recipe)
+/// Logs pools that an earlier list at the same address leaked, and destroys those in the same PD.
+fn check_leaked_pools(list: MrList, attr: MrInitAttr) {
+    let id = list.id();
+    let in_other_pd = |pool: &DropInPool| id.differs_only_in_pd(pool.list_id).then_some(());
+    let mut found = find(list, &rcu::read_lock(), in_other_pd).is_some();
+    // A list that is not a field of its QP may outlive that, and get more MRs through another QP.
+    let is_leaked = |pool: &DropInPool| {
+        pool.list_id == id
+            && pool.qp_id != list.qp_id()
+            && (list.is_in_qp() || pool.free_list.class().attr != attr)
     };
-    while end_pool(list, of_another_qp).is_some() {
+    while destroy_pool(list, is_leaked).is_some() {
         found = true;
     }
     if found {
-        log_err!(
-            EEXIST,
-            "an earlier list at this address was freed without ib_mr_pool_destroy()"
-        );
+        let why = "an earlier list at this address was freed without ib_mr_pool_destroy()";
+        log_err!(EEXIST, "{}", why);
     }
 }
 
 /// # Safety
 ///
 /// The QP's PD outlives the MRs.
-unsafe fn add_pool(list: MrList, count: usize, recipe: MrInitAttr) -> Result {
+unsafe fn add_pool(list: MrList, count: usize, attr: MrInitAttr) -> Result {
     let pd = list.pd().ok_or(EINVAL)?;
-    // SAFETY: The QP holds its PD.
-    let owner = Owner::new(unsafe { pd.creator() }.unwrap_or(c"unknown"), None)?;
-    // SAFETY: As above.
-    let limit = unsafe { pd.max_pages() }.max(TOLERATED_PAGES);
-    if recipe.entries > limit {
-        return Err(log_err!(
-            EINVAL,
-            "an MR cannot have {} pages",
-            recipe.entries
-        ));
+    let owner = Owner::new(list.pd_owner().unwrap_or(c"unknown"), None)?;
+    if attr.max_sg > list.max_pages().max(TOLERATED_PAGES) {
+        return Err(log_err!(EINVAL, "an MR cannot have {} pages", attr.max_sg));
     }
     let root = verbs::root().ok_or(ENODEV)?;
     let limits = PoolLimits {
         min: count,
         max: count,
         grow: 1,
-        extra_bytes: RawMr::bytes(recipe.all_entries()),
+        extra_bytes: attr.mr_bytes(),
         idle_msecs: 0,
-        // ULPs have a queue for each CPU, and a pool for each queue.
+        // ULPs have a QP for each CPU, and a pool for each QP.
         per_cpu: false,
     };
-    let orphans = Arc::new(ReadOnce::new(0), GFP_KERNEL)?;
-    // INVARIANT: By this function's contract.
-    let pool = Pool::new(
-        BareStock {
-            pd,
-            orphans: orphans.clone(),
-        },
-        limits,
-    )?;
-    let added = pool.add_free_list(recipe, 0, None).and_then(|free_list| {
-        let entries = index(&pool)?;
+    let orphans = Atomic::new(0);
+    // INVARIANT: The PD outlives the MRs.
+    let class = DropInClass { pd, attr, orphans };
+    let pool = Pool::new(DropInOps, limits)?;
+    let added = pool.add_free_list(class, 0, None).and_then(|free_list| {
+        let entries = index_entries(&pool)?;
         let init = |node| {
             Ok(DropInPool {
                 free_list,
-                owner: list.owner(),
+                list_id: list.id(),
                 entries,
-                orphans,
                 node,
-                numbers: list.numbers(),
-                _pin: ModulePin::new(),
+                qp_id: list.qp_id(),
+                _module: ModulePin::new(),
             })
         };
-        NodeBuilder::under(&root)
-            .owned_by(owner)
-            .create(init, |_| Ok(()))
+        let builder = NodeBuilder::under(&root).owned_by(owner);
+        builder.create(init, |_| Ok(()))
     });
     let added = added.inspect_err(|_| pool.release())?;
     added.node.keep();
-    POOLS
-        .insert(list.address(), added.arc().clone())
-        .inspect_err(|_| added.node.destroy())
+    let inserted = POOLS.insert(list.address(), added.arc().clone());
+    inserted.inspect_err(|_| added.node.destroy())
 }
 
-/// The pool's size is fixed, so the result holds until its release.
-fn index(pool: &Pool<BareStock>) -> Result<RBTree<usize, EntryPtr>> {
-    let (mut entries, mut outcome) = (RBTree::new(), Ok(()));
+/// The pool's size is fixed, so the result is valid until the pool is released.
+fn index_entries(pool: &Pool<DropInOps>) -> Result<EntryIndex> {
+    let mut entries = Ok(RBTree::new());
     pool.for_each(|mr, _| {
-        let (address, entry) = (mr.raw.as_raw().addr(), EntryPtr(mr.into()));
-        outcome = outcome.and_then(|()| {
-            entries
-                .try_create_and_insert(address, entry, GFP_KERNEL)
-                .map(drop)
-        });
+        let Ok(tree) = &mut entries else { return };
+        let entry = ReadOnce::new(from_ref(mr).cast_mut());
+        if let Err(error) = tree.try_create_and_insert(mr.raw.as_raw().addr(), entry, GFP_KERNEL) {
+            entries = Err(error);
+        }
     });
-    outcome.map(|()| entries)
+    entries
 }
 
-/// Takes an MR, or gives `None` if all are out. Any context.
+/// Returns the first `Some` that `f` gives for a pool under the address of `list`.
+///
+/// During a race `f` may also see a pool of another address, so it must check `list_id`.
+#[inline]
+fn find<R>(list: MrList, _rcu: &rcu::Guard, f: impl FnMut(&DropInPool) -> Option<R>) -> Option<R> {
+    // SAFETY: `_rcu` is an RCU read section, and `destroy_pool` keeps a pool for a grace period.
+    unsafe { POOLS.find_map(list.address(), f) }
+}
+
+/// Takes an MR, or returns `None` if all are out. Any context.
 #[inline]
 pub(crate) fn get(list: MrList) -> Option<RawMr> {
-    let owner = list.owner();
-    let taken = find(list, &rcu::read_lock(), |pool| {
-        let held = (pool.owner == owner).then(|| pool.free_list.get().ok())??;
-        let mr = held.item().raw.alias();
-        let entry = held.into_raw();
-        // SAFETY: The pointer leads to the item, and keeps it.
-        // INVARIANT: `holder` takes the entry over.
-        unsafe { entry.cast::<BareMr>().as_ref() }
-            .holder
-            .set(entry.as_ptr());
-        // SAFETY: An entry's MR is valid and on no list, and we hold the entry.
-        unsafe { mr.set_mark(Some(entry)) };
-        Some(mr)
-    });
-    taken.or_else(|| list.get())
+    // The lock-free attempt makes no call within the lookup, so it saves few registers.
+    get_with(list, |free_list| free_list.get_fast()).or_else(|| get_slow(list))
 }
 
-/// The first answer that `ask` gives for a pool under the address of `list`, or under another.
-#[inline]
-fn find<R>(
+#[cold]
+#[inline(never)]
+fn get_slow(list: MrList) -> Option<RawMr> {
+    get_with(list, |free_list| free_list.get().ok()).or_else(|| list.get())
+}
+
+/// Tries `get` on each pool of `list`.
+#[inline(always)]
+fn get_with(
     list: MrList,
-    _rcu: &rcu::Guard,
-    ask: impl FnMut(&DropInPool) -> Option<R>,
-) -> Option<R> {
-    // SAFETY: A pool that is removed is kept for a grace period.
-    unsafe { POOLS.find_map(list.address(), ask) }
+    get: impl Fn(&Arc<FreeList<DropInOps>>) -> Option<EntryGuard<DropInOps>>,
+) -> Option<RawMr> {
+    find(list, &rcu::read_lock(), |pool| {
+        if pool.list_id != list.id() {
+            return None;
+        }
+        let guard = get(&pool.free_list)?.into_raw();
+        // SAFETY: A raw `EntryGuard` points to its item, and keeps it alive.
+        let entry = unsafe { guard.cast::<DropInMr>().as_ref() };
+        let mr = RawMr::from_raw(entry.raw.as_raw())?;
+        // INVARIANT: The entry takes the guard over.
+        entry.guard.set(guard.as_ptr());
+        // SAFETY: The pool is not released within the RCU read section, so the MR is valid. It is
+        // on no list, and is ours alone.
+        unsafe { mr.set_context(guard) };
+        Some(mr)
+    })
 }
 
-/// Gives an MR back. Any context.
+/// Returns an MR to its pool, or else to the core. Any context.
 ///
 /// # Safety
 ///
-/// `mr` is valid, any mark in it is from [`get`], and nobody else uses it.
+/// `mr` is valid and on no list, any context in it is from [`get`], and the caller gives it up.
 #[inline]
 pub(crate) unsafe fn put(list: MrList, mr: RawMr) {
-    // SAFETY: By this function's contract.
-    match unsafe { mr.mark::<BareMr>() } {
-        // SAFETY: An entry lasts as long as its MR is valid and marked.
-        Some(entry) => unsafe { put_entry(list, mr, entry) },
-        // SAFETY: The MR is the caller's to give up.
-        None => unsafe { put_unmarked(list, mr) },
+    // SAFETY: `mr` is valid, and nobody else uses it.
+    match unsafe { mr.context() } {
+        // SAFETY: `get` set the context to the MR's entry, which lasts while the MR has it.
+        Some(entry) => unsafe { put_entry(list, mr, entry.cast()) },
+        // SAFETY: `mr` is valid, on no list, and given up.
+        None => unsafe { put_by_address(list, mr) },
     }
 }
 
-/// The MR is the core's, or its holder has used the list link that had the mark.
+/// Puts an MR that has no context: it is the core's, or the ULP has used its `qp_entry`.
 ///
 /// # Safety
 ///
-/// `mr` is valid, on no list, and given up.
+/// `mr` is valid and on no list, and the caller gives it up.
 #[cold]
-unsafe fn put_unmarked(list: MrList, mr: RawMr) {
-    let (owner, rcu) = (list.owner(), rcu::read_lock());
+unsafe fn put_by_address(list: MrList, mr: RawMr) {
+    let rcu = rcu::read_lock();
     let entry = find(list, &rcu, |pool| {
         let entry = pool.entries.get(&mr.as_raw().addr())?;
-        (pool.owner == owner).then_some(entry.0)
+        NonNull::new(entry.get()).filter(|_| pool.list_id == list.id())
     });
     match entry {
-        // SAFETY: The pool is not released within the RCU read section.
+        // SAFETY: This is the MR's entry, and its pool is not released within the RCU read section.
         Some(entry) => unsafe { put_entry(list, mr, entry) },
-        // SAFETY: The MR is the caller's to give up.
+        // SAFETY: `mr` is valid, on no list, and given up.
         None => unsafe { list.put(mr) },
     }
 }
 
 /// # Safety
 ///
-/// `entry` is that of `mr`, and is valid until it is put. `mr` is on no list, and is given up.
-#[inline]
-unsafe fn put_entry(list: MrList, mr: RawMr, entry: NonNull<BareMr>) {
-    // SAFETY: The entry is valid until it is put, which comes after this.
-    let holder = &unsafe { entry.as_ref() }.holder;
-    let Some(held) = NonNull::new(holder.read().map_addr(|address| address & !ORPHANED)) else {
-        return put_twice();
-    };
-    // A destroy may orphan the MR at any moment, and deregisters it once it is idle.
-    let idle = holder.cmpxchg(held.as_ptr(), null_mut()).is_some();
-    if !idle && holder.xchg(null_mut()).is_null() {
-        return put_twice();
-    }
-    // SAFETY: By the invariant, and we have taken the pointer out of `holder`.
-    drop(unsafe { EntryGuard::<BareStock>::from_raw(held) });
-    if !idle {
-        // SAFETY: No pool has the MR any more, and the core's link replaces the mark.
-        unsafe { list.put(mr) };
+/// `entry` is the entry of `mr`, and is valid until it is put. `mr` is valid and on no list, and
+/// the caller gives it up.
+#[inline(always)]
+unsafe fn put_entry(list: MrList, mr: RawMr, entry: NonNull<DropInMr>) {
+    // SAFETY: The entry is valid until its guard is dropped, which comes after the last use.
+    let field = &unsafe { entry.as_ref() }.guard;
+    // A destroy may set `ORPHANED` at any moment, and deregisters the MR once it is idle.
+    match field.cmpxchg(entry.as_ptr().cast(), null_mut()) {
+        // SAFETY: The field held the entry's raw guard, and the exchange made it ours.
+        Some(guard) => unsafe { drop_guard(guard) },
+        // SAFETY: The entry has not been put, and nothing has used `mr` since it was given up.
+        None => unsafe { put_orphan(list, mr, entry) },
     }
 }
 
+/// # Safety
+///
+/// `guard` is from [`EntryGuard::into_raw`], and the caller owns it.
+#[inline(always)]
+unsafe fn drop_guard(guard: *mut c_void) {
+    // SAFETY: `guard` is a raw guard, so it is not null, and this is its only owner.
+    drop(unsafe { EntryGuard::<DropInOps>::from_raw(NonNull::new_unchecked(guard)) });
+}
+
+/// Gives the core an MR whose pool has been destroyed, or logs a double put.
+///
+/// # Safety
+///
+/// `entry` is the entry of `mr`, and is valid until it is put. `mr` is valid and on no list, and
+/// the caller gives it up.
 #[cold]
-fn put_twice() {
-    log_err!(EINVAL, "ib_mr_pool_put() of an MR that is not out");
+#[inline(never)]
+unsafe fn put_orphan(list: MrList, mr: RawMr, entry: NonNull<DropInMr>) {
+    // SAFETY: The entry is valid until its guard is dropped, which comes after the last use.
+    let field = &unsafe { entry.as_ref() }.guard;
+    let orphaned = entry.as_ptr().map_addr(|address| address | ORPHANED);
+    let Some(guard) = field.cmpxchg(orphaned.cast(), null_mut()) else {
+        log_err!(EINVAL, "ib_mr_pool_put() of an MR that is not out");
+        return;
+    };
+    // SAFETY: Without the flag, the field held the entry's raw guard, which we took.
+    unsafe { drop_guard(guard.map_addr(|address| address & !ORPHANED)) };
+    // SAFETY: No pool has the MR any more, and it is on no list. The link replaces its context.
+    unsafe { list.put(mr) };
 }
 
 /// Deregisters the MRs of `list` that are not out, and leaves the others to the core. Sleeps.
 pub(crate) fn destroy(list: MrList) {
-    let owner = list.owner();
-    while let Some(orphans) = end_pool(list, |pool| pool.owner == owner) {
-        list.count_as_taken(orphans);
+    let id = list.id();
+    while let Some(orphans) = destroy_pool(list, |pool| pool.list_id == id) {
+        list.add_mrs_used(orphans);
     }
     list.destroy();
 }
 
-/// Ends a pool under the address of `list` that is `wanted`, and returns its MRs that are out.
-fn end_pool(list: MrList, wanted: impl Fn(&DropInPool) -> bool) -> Option<usize> {
+/// Destroys one `wanted` pool under the address of `list`. Returns how many of its MRs were out.
+fn destroy_pool(list: MrList, wanted: impl Fn(&DropInPool) -> bool) -> Option<usize> {
     let rcu = rcu::read_lock();
-    // SAFETY: This is an RCU read section, and the pool is kept for a grace period.
+    // SAFETY: This is an RCU read section, and `pool` is kept for the grace period below.
     let pool = unsafe { POOLS.remove_if(list.address(), wanted) }?;
     drop(rcu);
-    // A ULP has a pool or two for each queue, and ends them one by one.
+    // Expedited, since a ULP has a pool or two for each QP, and destroys them one by one.
     synchronize_expedited();
     pool.node.destroy();
-    Some(pool.orphans.get())
+    Some(pool.free_list.class().orphans.load(Relaxed))
 }

@@ -1,19 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The address, size and keys of a region or a cache lease.
+//! [`Extent`]: the address, size, keys and DMA ordering of a region or a cache lease.
 
 use crate::verbs::wr::Remote;
 
-/// Whether a device's accesses to registered memory take effect in their order.
+/// Whether a device's accesses to registered memory take effect in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[repr(u32)]
 pub enum DmaOrdering {
-    /// They do.
+    /// They take effect in order.
     Strong = 1,
-    /// They may pass each other, as was asked. Only a completion tells that bytes are in place.
+    /// Relaxed ordering, as requested. Only a completion shows that the data is in place.
     Relaxed,
-    /// The driver decides, and does not tell. Treat it as relaxed.
+    /// The driver chooses, and does not report its choice. Treat it as relaxed.
     DeviceDefined,
 }
 
@@ -27,7 +27,7 @@ impl DmaOrdering {
     }
 }
 
-/// Registered bytes, as work requests name them.
+/// The address, size and keys that a work request needs for registered memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Extent {
@@ -37,8 +37,8 @@ pub struct Extent {
     pub size: u64,
     /// The local key.
     pub lkey: u32,
-    /// The remote key. If a peer invalidates it, both keys stop working, and ending the region or
-    /// the lease still succeeds.
+    /// The remote key. If a peer invalidates it, both keys stop working. Destroying the region or
+    /// releasing the lease still succeeds.
     pub rkey: u32,
     /// How accesses through the keys are ordered.
     pub ordering: DmaOrdering,
@@ -53,7 +53,7 @@ impl Extent {
         ordering: DmaOrdering::Strong,
     };
 
-    /// What a peer needs to reach the first byte.
+    /// The address and remote key of the first byte, for a peer.
     pub fn remote(&self) -> Remote {
         let (address, rkey) = (self.address, self.rkey);
         Remote { address, rkey }

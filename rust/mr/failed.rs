@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The error of an operation that took memory, and gives it back.
+//! [`Failed`]: the error of an operation that took ownership of memory, and returns it.
 
 use crate::verbs::mr::Mismatch;
 use kernel::{fmt, prelude::*};
@@ -8,11 +8,12 @@ use kernel::{fmt, prelude::*};
 /// An operation on mapped memory that was started, and did not succeed.
 #[non_exhaustive]
 pub struct Failed<M> {
-    /// Why. `ECANCELED` means that the queue had failed or was torn down.
+    /// The cause. `ECANCELED` means that the queue had failed or was torn down.
     pub error: Error,
-    /// The memory, which no device can reach any more. It is missing, and stays allocated for good,
-    /// only if the device refused even to destroy its MRs. After `EDEADLK` it is missing too, and is
-    /// dropped once its keys are dead.
+    /// The memory, which no device can access any more.
+    ///
+    /// It is `None` in two cases. If the device failed to deregister its MRs, the memory is leaked.
+    /// After `EDEADLK`, it is dropped in the background once its keys are revoked.
     pub memory: Option<M>,
     /// With `EILSEQ`, the block that failed an integrity check. The queue is not affected by that.
     pub mismatch: Option<Mismatch>,

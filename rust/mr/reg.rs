@@ -1,12 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One MR, its current key, and the memory that the key leads to.
+//! One MR, its current key, and the memory that the key gives access to.
 //!
-//! FMRs, regions and cache entries are each a [`Reg`]. It builds the `IB_WR_REG_MR` for each new
-//! key, and its owner posts that through a [`RegQp`](super::reg_qp::RegQp). Only the low byte of a
-//! key is ours to choose, so the MR is replaced before a key that a peer has seen could come back.
+//! Each FMR, region and cache entry has a [`Reg`]. For a fast registration, its owner calls
+//! [`Reg::replace_mr`] if it [`Reg::is_spent`], then [`Reg::map_sg`] and [`Reg::next_key`], and
+//! posts the resulting `IB_WR_REG_MR` through a [`RegQp`](super::reg_qp::RegQp). A consumer chooses
+//! only the low byte of a key, so the MR is replaced before a key that a peer has seen can repeat.
 //!
-//! Every MR that ibal allocates, in any front end, ends in [`dereg_or_leak`]. If the device refuses
+//! Every MR that ibal allocates, in any front end, ends in [`dereg_or_leak`]. If the device fails
 //! to deregister it while a key may be valid, the memory is never unmapped or freed.
 
 use super::access::Permissions;
@@ -25,18 +26,19 @@ use kernel::{
 
 /// Deregisters `mr`. Sleeps.
 ///
-/// If the device refuses, `leak_if_reachable` leaks the memory that a valid key may still lead to,
-/// and returns whether there was any. The call then fails with `ENOTRECOVERABLE`.
+/// If that fails, `leak_memory` is called. It must leak any memory that a key may still give access
+/// to, and return whether a key may be valid. If so, this fails with `ENOTRECOVERABLE`.
 ///
 /// # Safety
 ///
-/// `mr` is not used again, and no work request that names it can still be posted or run.
-pub(crate) unsafe fn dereg_or_leak(mr: &RawMr, leak_if_reachable: impl FnOnce() -> bool) -> Result {
+/// `mr` is allocated, and is not used again. No work request that names it can still be posted or
+/// run.
+pub(crate) unsafe fn dereg_or_leak(mr: &RawMr, leak_memory: impl FnOnce() -> bool) -> Result {
     // SAFETY: This is the last use of `mr`, and no work request names it.
     let Err(error) = (unsafe { mr.destroy() }) else {
         return Ok(());
     };
-    if leak_if_reachable() {
+    if leak_memory() {
         log_err!(error, "a key cannot be killed, so its memory stays");
         return Err(ENOTRECOVERABLE);
     }
@@ -46,16 +48,17 @@ pub(crate) unsafe fn dereg_or_leak(mr: &RawMr, leak_if_reachable: impl FnOnce() 
 
 /// Memory that is DMA-mapped for a [`Reg`]. Dropping it unmaps it.
 pub(crate) trait DmaMapped {
-    /// Leaves the memory allocated and mapped for good.
+    /// Leaves the memory allocated and DMA-mapped permanently.
     fn leak(self);
 }
 
-/// Dropping it leaks an MR that it still has, and the memory too if the key may be valid.
+/// An MR and its memory. Call [`Reg::dereg`] before dropping it: a drop leaks the MR, and the
+/// memory too if the key may be valid.
 ///
 /// # Invariants
 ///
-/// - `mr` is a valid MR, which only this value deregisters.
-/// - While `valid` is set, `memory` holds the pages that a key of `mr` may lead to.
+/// - `mr` is allocated, and only this value uses or deregisters it.
+/// - While `valid` is set, `memory` holds the pages that a key of `mr` gives access to.
 pub(crate) struct Reg<M: DmaMapped> {
     mr: Option<RawMr>,
     memory: Option<M>,
@@ -63,6 +66,7 @@ pub(crate) struct Reg<M: DmaMapped> {
     keys_left: u16,
     /// The low byte of the last key.
     key: u8,
+    /// The key may be valid on the device.
     valid: bool,
     is_user_mr: bool,
 }
@@ -82,14 +86,11 @@ impl<M: DmaMapped> Reg<M> {
 
     /// Takes over an MR from `ib_reg_user_mr`, whose one key is valid.
     pub(crate) fn from_user_mr(mr: RawMr, memory: M) -> Self {
-        Self {
-            mr: Some(mr),
-            memory: Some(memory),
-            keys_left: 0,
-            key: 0,
-            valid: true,
-            is_user_mr: true,
-        }
+        let mut reg = Self::new(Some(memory));
+        reg.mr = Some(mr);
+        reg.valid = true;
+        reg.is_user_mr = true;
+        reg
     }
 
     pub(crate) fn has_mr(&self) -> bool {
@@ -111,7 +112,7 @@ impl<M: DmaMapped> Reg<M> {
         self.memory.as_ref()
     }
 
-    /// Unmaps the memory, unless a key may still lead to it.
+    /// Unmaps the memory, unless the key may be valid.
     pub(crate) fn release_memory(&mut self) {
         if !self.valid {
             self.memory = None;
@@ -120,8 +121,8 @@ impl<M: DmaMapped> Reg<M> {
 
     /// Allocates an MR for `pages` pages and `keys` keys, and deregisters the old one. Sleeps.
     ///
-    /// Changes nothing if the allocation fails. After the error of [`Reg::dereg`], the new MR is in
-    /// place.
+    /// Changes nothing if the allocation fails. If it fails as [`Reg::dereg`] does, the new MR is
+    /// in place all the same.
     ///
     /// # Safety
     ///
@@ -141,19 +142,19 @@ impl<M: DmaMapped> Reg<M> {
         let deregistered = unsafe { self.dereg(leaked) };
         self.mr = Some(new);
         self.keys_left = keys;
-        // The index may still be that of an earlier MR, whose keys should not come back in order.
+        // An earlier MR may have had this index. Start at random, so as not to repeat its keys.
         self.key = random::next_u32() as u8;
         deregistered
     }
 
-    /// Gives the MR the `size` bytes of `table`, and returns the first one's offset in its page.
+    /// Maps the `size` bytes of `table` into the MR. Returns the offset of the first in its page.
     ///
     /// # Safety
     ///
     /// The key is not valid, and no work request that names the MR is queued.
     pub(crate) unsafe fn map_sg(&self, table: &SgTable, page_size: u32, size: u64) -> Result<u32> {
         let mr = self.mr.as_ref().ok_or(ENOMEM)?;
-        // SAFETY: The MR is valid and ours alone, and no work request names it.
+        // SAFETY: The MR is allocated and ours alone, and no work request names it.
         let (taken, offset) = unsafe { mr.map_sg(table, page_size) }?;
         if taken != size {
             return Err(log_err!(EIO, "an MR took {taken} of {size} bytes"));
@@ -161,13 +162,14 @@ impl<M: DmaMapped> Reg<M> {
         Ok(offset)
     }
 
-    /// Takes the next key, which counts as valid from now on, and returns the work request that
-    /// registers it at `iova`. With `memory`, the key leads to that instead of the present memory.
+    /// Takes the next key, and returns the work request that registers it at `iova`. The key counts
+    /// as valid from here on. `memory`, if given, replaces the current memory.
     ///
     /// # Safety
     ///
-    /// The last key is not valid, and no work request that names the MR is queued. The memory keeps
-    /// the pages of the last [`Reg::map_sg`].
+    /// The last key is not valid, and no work request that names the MR is queued. The pages of
+    /// the last [`Reg::map_sg`] stay DMA-mapped until the key is revoked: the memory holds them, or
+    /// else the caller does.
     pub(crate) unsafe fn next_key(
         &mut self,
         iova: u64,
@@ -177,7 +179,7 @@ impl<M: DmaMapped> Reg<M> {
         let mr = self.mr.as_ref().ok_or(ENOMEM)?;
         self.key = self.key.wrapping_add(1);
         self.keys_left = self.keys_left.saturating_sub(1);
-        // SAFETY: The MR is valid and ours alone, and no work request names it.
+        // SAFETY: The MR is allocated and ours alone, and no work request names it.
         let keys = unsafe { mr.set_iova_and_key(iova, self.key) };
         // INVARIANT: The memory has the MR's pages.
         self.memory = memory.or_else(|| self.memory.take());
@@ -185,6 +187,8 @@ impl<M: DmaMapped> Reg<M> {
         Ok((keys, mr.register(keys, permissions.flags())))
     }
 
+    /// Records that the key is invalid.
+    ///
     /// # Safety
     ///
     /// The device has completed our own invalidation of the current key.
@@ -192,9 +196,9 @@ impl<M: DmaMapped> Reg<M> {
         self.valid = false;
     }
 
-    /// Deregisters the MR, which kills its key in any state, and keeps the memory. Sleeps.
+    /// Deregisters the MR, which revokes its key in any state, and keeps the memory. Sleeps.
     ///
-    /// If the device refuses and the key may be valid, this leaks the memory, adds 1 to `leaked`,
+    /// If that fails and the key may be valid, this leaks the memory, adds 1 to `leaked`,
     /// and fails with `ENOTRECOVERABLE`.
     ///
     /// # Safety
@@ -205,7 +209,7 @@ impl<M: DmaMapped> Reg<M> {
             return Ok(());
         };
         self.keys_left = 0;
-        // Writeback may be waiting for the key to die.
+        // Writeback may be waiting for this revocation, so the driver must not start I/O.
         let _no_io = (!self.is_user_mr).then(NoIo::new);
         // SAFETY: `take` made this the last use of the MR, and no work request names it.
         let deregistered = unsafe { dereg_or_leak(&mr, || self.leak_if_valid()) };

@@ -3,8 +3,8 @@
 //! The keyed cache engine, under the registration cache and FMR pools.
 //!
 //! [`Slots`] is a fixed array with a hash table over it, a use count for each slot, and LRU lists.
-//! It allocates nothing once it is made, so its owner can keep it under a spinlock. The owner
-//! supplies the hashes and what a slot holds, and makes and destroys MRs outside its lock.
+//! It allocates only in [`Slots::new`], so its owner can keep it under a spinlock. The owner
+//! supplies the hashes and each slot's value, and registers and deregisters MRs outside its lock.
 //!
 //! ```text
 //!       reserve            publish           remove
@@ -13,9 +13,12 @@
 //!   +---- free ----+    +--- take ----+------------------+
 //! ```
 //!
-//! A cached or removed slot may have users. Without any, the first is on [`SlotList::Idle`] and the
-//! second on [`SlotList::Unused`]. A lease names its slot by the index and the serial, so one that
-//! is stale or of another cache matches nothing.
+//! A reserved slot can be removed too, if its memory changes while it is being registered. It then
+//! stays on no list, and is not cached when it is published.
+//!
+//! A cached or removed slot may have users. Without any, a cached slot is on [`SlotList::Idle`] and
+//! a removed one on [`SlotList::Unused`]. A lease names its slot by index and serial number, so a
+//! stale lease, or one from another cache, matches no slot.
 
 mod lists;
 
@@ -29,19 +32,21 @@ use lists::SlotLists;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum SlotState {
     Free,
-    /// One thread has it, and is making or destroying its MR.
+    /// One thread owns it, and is registering or deregistering its MR.
     Reserved,
+    /// It can serve new users.
     Cached,
+    /// It serves only the users that it has.
     Removed,
 }
 
-/// Dereferences to what the owner keeps in it.
+/// One entry of [`Slots`]. It dereferences to the owner's value.
 pub(crate) struct Slot<T> {
     value: T,
     state: SlotState,
     /// Its hash, while it is in the table.
     hash: Option<u32>,
-    /// 64 bits do not run out, so this and the serial use wrapping arithmetic.
+    /// This and `serial` cannot overflow 64 bits, so they skip the overflow checks.
     users: u64,
     serial: u64,
 }
@@ -57,7 +62,7 @@ impl<T> Slot<T> {
         self.users
     }
 
-    /// Tells this use of the slot from all others. It is below 2^63, and 0 only in a free slot.
+    /// Identifies this use of the slot. It is below 2^63, and is 0 until the slot is published.
     #[inline]
     pub(crate) fn serial(&self) -> u64 {
         self.serial
@@ -106,6 +111,7 @@ impl<T> Slots<T> {
             lists: SlotLists::new(count)?,
             // The spare room keeps the probe sequences short.
             table: HashTable::new((count as usize).saturating_mul(2))?,
+            // A random start keeps another cache's leases from matching.
             last_serial: u64::from(random::next_u32()) << 30,
         })
     }
@@ -158,7 +164,7 @@ impl<T> Slots<T> {
         Some(slot)
     }
 
-    /// Takes one user off a slot that has any. Returns whether that has made it unused.
+    /// Drops one user of a slot that has any. Returns whether that put it on [`SlotList::Unused`].
     #[inline(always)]
     pub(crate) fn release(&mut self, index: u32) -> bool {
         let Some(slot) = self.slots.get_mut(index as usize) else {
@@ -173,7 +179,7 @@ impl<T> Slots<T> {
         false
     }
 
-    /// Puts a slot on [`SlotList::Revoking`], which counts as a user, as for [`Slots::acquire`].
+    /// Puts a slot that is cached or has users on [`SlotList::Revoking`], which counts as a user.
     pub(crate) fn begin_revoking(&mut self, index: u32) {
         self.acquire(index, 1);
         self.lists.push(SlotList::Revoking, index);
@@ -200,7 +206,7 @@ impl<T> Slots<T> {
         Some(slot)
     }
 
-    /// Gives a slot that was reserved its first user, and caches it unless it was removed meanwhile.
+    /// Gives a reserved slot its first user, and caches it unless it was removed meanwhile.
     ///
     /// Without a `hash`, [`Slots::find`] does not find it.
     pub(crate) fn publish(&mut self, index: u32, hash: Option<u32>) -> Option<&mut Slot<T>> {
@@ -217,7 +223,7 @@ impl<T> Slots<T> {
         self.renew_serial(index)
     }
 
-    /// Keeps a slot that is not free from being found or published. Returns whether it was cached.
+    /// Keeps a slot that is not free from being found or cached. Returns whether it was cached.
     pub(crate) fn remove(&mut self, index: u32) -> bool {
         let Some(slot) = self.slots.get_mut(index as usize) else {
             return false;

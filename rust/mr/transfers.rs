@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! RDMA reads and writes of regions and leases, on ibal's own queues.
+//! Tracks the RDMA reads and writes in flight on a region, or on the leases of one cache owner.
+//!
+//! [`Queue`](crate::Queue)'s methods get a [`RegisteredView`] of the memory, and bracket each work
+//! request with [`Transfers::begin`] and [`Transfers::end`]. The object's teardown calls
+//! [`Transfers::settle`] before it revokes any key.
 
 use super::{access::Permissions, extent::Extent};
 use crate::{
@@ -8,7 +12,6 @@ use crate::{
     sys::{active_ref::ActiveRef, timeout::TIMEOUTS},
     verbs::{domain::DomainInner, inflight::stop_queues},
 };
-
 use core::iter::successors;
 use kernel::{
     prelude::*,
@@ -16,19 +19,23 @@ use kernel::{
 };
 
 /// The transfers that use the keys of one object.
+///
+/// # Invariants
+///
+/// Each transfer holds one detached reference on `active`, and is counted in `queues`.
 #[pin_data]
 pub(crate) struct Transfers {
     #[pin]
     active: ActiveRef,
     #[pin]
-    under_way: SpinLockIrq<UnderWay>,
+    state: SpinLockIrq<TransferState>,
 }
 
 #[derive(Default)]
-struct UnderWay {
-    /// Each queue that has any, with their number.
+struct TransferState {
+    /// Each queue that has transfers in flight, and how many.
     queues: KVec<(Arc<Node>, usize)>,
-    /// Holds the object while there are any, so that only a forced teardown stops a queue.
+    /// Held while there are any, so that dropping the last other handle stops no queue.
     object: Option<AnyHandle>,
 }
 
@@ -36,19 +43,19 @@ impl Transfers {
     pub(crate) fn new() -> impl PinInit<Self> {
         pin_init!(Self {
             active <- ActiveRef::new(),
-            under_way <- new_spinlock_irq!(UnderWay::default(), "ibal::Transfers"),
+            state <- new_spinlock_irq!(TransferState::default(), "ibal::Transfers"),
         })
     }
 
+    /// Counts a transfer of `object`'s memory on `queue`. Any context.
+    ///
+    /// Fails with `ENODEV` or `ENOMEM`.
     pub(super) fn begin(&self, object: &Node, queue: &Arc<Node>) -> Result {
-        // If it is not needed, it is dropped after the lock.
+        // Declared first: if it is not needed, it must be dropped after the lock is released.
         let mut handle = Some(object.any_handle().ok_or(ENODEV)?);
-        let UnderWay { queues, object } = &mut *self.under_way.lock();
+        let TransferState { queues, object } = &mut *self.state.lock();
         let guard = self.active.enter()?;
-        match queues
-            .iter_mut()
-            .find(|(known, _)| Arc::ptr_eq(known, queue))
-        {
+        match queues.iter_mut().find(|(it, _)| Arc::ptr_eq(it, queue)) {
             Some((_, count)) => *count += 1,
             None => queues.push((queue.clone(), 1), GFP_ATOMIC)?,
         }
@@ -62,49 +69,47 @@ impl Transfers {
     /// Each call pairs with its own successful [`Transfers::begin`] for the queue with this ID.
     pub(super) unsafe fn end(&self, queue: u64) {
         let _handle = {
-            let UnderWay { queues, object } = &mut *self.under_way.lock();
-            queues.retain(|(known, count)| {
-                *count -= usize::from(known.id() == queue);
+            let TransferState { queues, object } = &mut *self.state.lock();
+            queues.retain(|(it, count)| {
+                *count -= usize::from(it.id() == queue);
                 *count != 0
             });
             object.take_if(|_| queues.is_empty())
         };
-        // SAFETY: By this function's contract.
+        // SAFETY: The matching `begin` detached one reference, which nothing else takes back.
         drop(unsafe { self.active.reattach() });
     }
 
-    /// Shuts out new transfers if there are none.
+    /// Refuses new transfers, and returns `true`, if none is in flight.
     pub(crate) fn try_close(&self) -> bool {
         self.active.try_close()
     }
 
-    /// Returns once no transfer can begin, and each has ended or its queue has stopped. Sleeps.
+    /// Refuses new transfers, and waits for those in flight. After a grace time it stops their
+    /// queues instead. Sleeps.
     pub(crate) fn settle(&self) {
         if self.active.drain_for(TIMEOUTS.grace.msecs()) {
             return;
         }
         let next = |queue: &Arc<Node>| self.next_queue(queue.id());
-        stop_queues(
-            &|visit| successors(self.next_queue(0), next).for_each(visit),
-            || (),
-        );
+        let queues = || successors(self.next_queue(0), next);
+        stop_queues(&|visit| queues().for_each(visit), || ());
     }
 
+    /// The queue with the lowest ID above `after`. Going by ID lets a scan drop the lock.
     fn next_queue(&self, after: u64) -> Option<Arc<Node>> {
-        let queues = &self.under_way.lock().queues;
-        let later = queues
-            .iter()
-            .map(|(queue, _)| queue)
-            .filter(|queue| queue.id() > after);
-        later.min_by_key(|queue| queue.id()).cloned()
+        let state = self.state.lock();
+        let later = state.queues.iter().filter(|(it, _)| it.id() > after);
+        Some(later.min_by_key(|(it, _)| it.id())?.0.clone())
     }
 }
 
-/// What a transfer needs to know of registered memory.
+/// What a transfer needs from a region or a lease.
 ///
 /// # Invariants
 ///
-/// The keys work in `domain` until `transfers` has settled, or the value that gave this is dropped.
+/// The keys are valid in `domain` until [`Transfers::settle`] returns, or the region or lease that
+/// this came from is dropped.
 pub(crate) struct RegisteredView<'a> {
     pub(crate) node: &'a Node,
     pub(crate) domain: &'a Arc<DomainInner>,

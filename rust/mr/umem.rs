@@ -3,7 +3,7 @@
 //! The pages behind a region, a cache entry or [`FmrPages`](crate::FmrPages), like the core's
 //! `ib_umem`: pinned user memory, or kernel memory that is kept allocated.
 //!
-//! Several registrations may share one [`Umem`]. A device can reach its bytes at any time, so they
+//! Several registrations may share one [`Umem`]. A device can access its bytes at any time, so they
 //! are only copied, with [`Umem::read`] and [`Umem::write`].
 
 mod owned;
@@ -36,14 +36,14 @@ enum UmemPages {
     User(UserPages),
 }
 
-/// Dropping it sleeps if it is user memory.
+/// A range of bytes, and the pages that hold them. Dropping it sleeps if it is user memory.
 ///
 /// # Invariants
 ///
-/// There are as many pages as `range` touches. They are allocated, and no Rust reference covers the
-/// bytes of `range` in them.
+/// There is one page for each that `range` touches. All are allocated, and no Rust reference covers
+/// the bytes of `range` in them.
 pub(crate) struct Umem {
-    /// The I/O addresses.
+    /// The I/O addresses: the user addresses, or random ones for kernel memory.
     range: AddrRange,
     pages: UmemPages,
 }
@@ -65,13 +65,14 @@ impl Umem {
         unsafe { Self::from_pages(range, max_pages, &mut PagePtr::of_range(range), None) }
     }
 
-    /// `len` bytes of `source` from `skip` on. Fails with `ERANGE` past its end, `EINVAL` if the
-    /// bytes have a gap within a page, or `E2BIG` past `max_pages`.
+    /// `len` bytes of `source` from offset `skip`. Fails with `ERANGE` past its end, `EINVAL` if a
+    /// fragment other than the first starts, or other than the last ends, within a page, or `E2BIG`
+    /// past `max_pages`.
     ///
     /// # Safety
     ///
     /// `source` is not DMA-mapped. Its bytes stay allocated, without a Rust reference to them,
-    /// until the result and so `owner` are dropped.
+    /// until the result, which holds `owner`, is dropped.
     pub(crate) unsafe fn from_source(
         source: Source<'_>,
         skip: usize,
@@ -85,7 +86,7 @@ impl Umem {
         let mut cursor = Cursor::new(source, skip, Some(len))?;
         let first = cursor.clone().next_in_page().ok_or(ERANGE)?;
         let range = AddrRange::new(first.address as usize % PAGE_SIZE, len)?;
-        // Where the next part must start in its page. None can follow one that ends within a page.
+        // The page offset at which the next part must start. `None` if no part may follow.
         let mut offset = Some(range.offset());
         let mut pages = core::iter::from_fn(|| cursor.next_in_page()).map(|part| {
             if offset != Some(part.address as usize % PAGE_SIZE) {
@@ -103,19 +104,19 @@ impl Umem {
     ///
     /// # Safety
     ///
-    /// The pages stay allocated, without a Rust reference to those bytes of them, until the result
-    /// and so `owner` are dropped.
+    /// The pages stay allocated, without a Rust reference to those bytes of them, until the
+    /// result, which holds `owner`, is dropped.
     pub(crate) unsafe fn from_pages(
         range: AddrRange,
         max_pages: u32,
-        each: &mut dyn Iterator<Item = Result<PagePtr>>,
+        source_pages: &mut dyn Iterator<Item = Result<PagePtr>>,
         owner: PageOwner,
     ) -> Result<Arc<Self>> {
         if range.pages() > max_pages as usize {
             return Err(E2BIG);
         }
         let mut pages = LargeVec::with_capacity(range.pages(), GFP_KERNEL)?;
-        for page in each {
+        for page in source_pages {
             pages.push_within_capacity(page?)?;
         }
         if pages.len() != range.pages() {
@@ -134,7 +135,7 @@ impl Umem {
         self.range
     }
 
-    /// The I/O address of the first byte, for a key that follows another.
+    /// The I/O address for a new key. Kernel memory gets a new random one each time.
     pub(crate) fn next_iova(&self) -> u64 {
         match self.pages {
             UmemPages::Kernel { .. } => random_iova(self.range) as u64,
@@ -158,20 +159,19 @@ impl Umem {
 
     /// Fails with `EACCES` for user memory that was pinned only for reading.
     pub(crate) fn check_writable(&self) -> Result {
-        let writable = self.user_pages().is_none_or(UserPages::is_writable);
-        writable.then_some(()).ok_or(EACCES)
+        match self.user_pages() {
+            Some(pages) if !pages.is_writable() => Err(EACCES),
+            _ => Ok(()),
+        }
     }
 
-    /// [`page_parts`] for `len` bytes from `offset` on. Fails with `ERANGE` past the end.
+    /// [`page_parts`] for `len` bytes from `offset`. Fails with `ERANGE` past the end.
     pub(crate) fn parts(
         &self,
         offset: usize,
         len: usize,
     ) -> Result<impl Iterator<Item = (PagePtr, usize, Range<usize>)> + '_> {
-        if offset
-            .checked_add(len)
-            .is_none_or(|end| end > self.range.size())
-        {
+        if offset.checked_add(len).ok_or(ERANGE)? > self.range.size() {
             return Err(ERANGE);
         }
         Ok(page_parts(self.pages(), self.range.offset() + offset, len))
@@ -199,8 +199,8 @@ impl Umem {
     }
 }
 
-/// An I/O address for kernel memory at `range`. A peer learns no kernel address from it, and a dead
-/// key's address does not come back with the key.
+/// A random I/O address with the page offset of `range`. It hides kernel addresses from peers, and
+/// makes a stale remote address useless even if its key is reused.
 fn random_iova(range: AddrRange) -> usize {
     let base = (random::next_u32() as usize).wrapping_mul(PAGE_SIZE) & (usize::MAX >> 1);
     base + range.offset()

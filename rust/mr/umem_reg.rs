@@ -2,9 +2,12 @@
 
 //! Registering a [`Umem`] for as long as a region or a cache entry lasts.
 //!
-//! [`RegParams`] makes a [`UmemReg`]. A driver that is known to cope registers user memory with
-//! `ib_reg_user_mr`, whatever its size. All else gets a fast registration, through a [`RegQp`].
-//! Only that kind can be invalidated and given a new key, with [`RegParams::rekey`].
+//! [`RegParams::register`] makes a [`UmemReg`] with one of two verbs:
+//!
+//! - `ib_reg_user_mr()`, for user memory of any size, if the driver is known to support that call
+//!   from the kernel. The driver pins and maps the pages itself.
+//! - A fast registration through a [`RegQp`], for all else. Only this kind can be invalidated, and
+//!   given a new key with [`RegParams::rekey`].
 
 use super::{
     access::Permissions,
@@ -21,7 +24,7 @@ use crate::{
         address_space::{classify_fault, IntervalNotifier, IntervalOps, MmId},
         log::log_err,
         memory::leak_on_purpose,
-        pinning::{check_pinnable, check_size, make_room, prepare_for_provider, UserPages},
+        pinning::{check_fits_in_ram, check_pinnable, prepare_driver_pin, UserPages},
     },
     verbs::{
         domain::DomainInner,
@@ -42,47 +45,50 @@ use kernel::{
     },
 };
 
-/// How often memory that changes meanwhile is registered. The first pin alone may change it.
+/// How many times to register user memory whose pages change during the registration. The first
+/// pin can itself change them, by breaking COW for example.
 pub(crate) const ATTEMPTS: usize = 3;
 
 /// One for each value of a key's low byte.
 const KEYS_PER_MR: u16 = 256;
 
-/// Gives the QP for a fast registration, and is not called if none is needed.
+/// Returns the QP for a fast registration. It is not called if none is needed.
 pub(crate) type GetRegQp<'a> = &'a mut dyn FnMut() -> Result<Handle<RegQp>>;
 
-/// The fields drop in this order.
+/// The memory of a [`UmemReg`]. `table` is declared first, so that it is unmapped first.
 struct UmemMapping {
     /// `None` for an MR from `ib_reg_user_mr`, whose driver pins and maps the pages too.
     table: Option<CoherentSgTable>,
-    /// `None` if only the driver has the pages.
+    /// `None` if only the driver has pinned the pages.
     umem: Option<Arc<Umem>>,
 }
 
-// SAFETY: Only a `&mut UmemReg` reaches `table`, and `umem` is `Sync`.
+// SAFETY: `table` is accessed only through a `&mut UmemReg`, and `umem` is `Sync`.
 unsafe impl Sync for UmemMapping {}
 
 impl DmaMapped for UmemMapping {
     fn leak(mut self) {
-        self.table
-            .take()
-            .into_iter()
-            .for_each(CoherentSgTable::leak);
-        self.umem.take().into_iter().for_each(leak_on_purpose);
+        if let Some(table) = self.table.take() {
+            table.leak();
+        }
+        if let Some(umem) = self.umem.take() {
+            leak_on_purpose(umem);
+        }
     }
 }
 
 impl Drop for UmemMapping {
     fn drop(&mut self) {
+        // Without a table, the driver had pinned and charged the pages too.
         let pinned_twice = self.umem.as_ref().filter(|_| self.table.is_none());
         if let Some(pages) = pinned_twice.and_then(|umem| umem.user_pages()) {
-            pages.driver_uncharges();
+            pages.end_driver_charge();
         }
     }
 }
 
-/// A registered [`Umem`]. Dropping it sleeps, and leaks the memory unless [`UmemReg::dereg`] came
-/// first.
+/// A registered [`Umem`]. Dropping it sleeps. Call [`UmemReg::dereg`] first, or the MR is leaked,
+/// and the memory too if the key may be valid.
 #[must_use]
 pub(crate) struct UmemReg {
     pub(crate) extent: Extent,
@@ -107,7 +113,7 @@ impl UmemReg {
         unsafe { self.reg.set_invalidated() };
     }
 
-    /// Kills the key, and keeps ibal's own pins and mapping. Sleeps.
+    /// Deregisters the MR, and keeps ibal's own pins and DMA mapping. Sleeps.
     ///
     /// Fails with `ENOTRECOVERABLE` if the memory is leaked, by this call or an earlier one.
     ///
@@ -121,14 +127,14 @@ impl UmemReg {
     }
 }
 
-/// Set once the memory has changed.
+/// A flag that is set once the range's pages have changed.
 impl IntervalOps for Atomic<bool> {
     fn changed(&self) {
         self.store(true, Relaxed);
     }
 }
 
-/// Where and how to register.
+/// The domain, access flags and ordering for new registrations.
 ///
 /// # Invariants
 ///
@@ -145,7 +151,7 @@ impl<'a> RegParams<'a> {
     ///
     /// # Safety
     ///
-    /// `domain` is not released until each [`UmemReg`] that is made with the result is deregistered.
+    /// `domain` is not released until each [`UmemReg`] from the result is deregistered.
     pub(crate) unsafe fn new(
         domain: &'a DomainInner,
         permissions: Permissions,
@@ -174,17 +180,17 @@ impl<'a> RegParams<'a> {
         if !fits || range.size() as u64 > self.quirks.max_size {
             return Err(E2BIG);
         }
-        check_size(range)
+        check_fits_in_ram(range)
     }
 
     /// Whether [`RegParams::reg_user_mr`] works on this device.
     pub(crate) fn has_user_mrs(&self) -> bool {
-        self.quirks.pins_user_memory
+        self.quirks.has_user_mrs
     }
 
-    /// Whether [`RegParams::fast_reg`] takes `range`, if there is a QP for it.
+    /// Whether [`RegParams::fast_reg`] accepts `range`, given a QP.
     pub(crate) fn can_fast_reg(&self, range: AddrRange) -> bool {
-        (self.quirks.orders_fast_registration || !self.domain.forbids_relaxed.get())
+        (self.quirks.fast_reg_is_ordered || !self.domain.forbids_relaxed.get())
             && Self::max_pages(self.domain).is_ok_and(|pages| range.pages() <= pages as usize)
     }
 
@@ -196,27 +202,31 @@ impl<'a> RegParams<'a> {
         if umem.range().size() as u64 > self.quirks.max_size {
             return Err(E2BIG);
         }
-        let is_callers = |pages: &&UserPages| MmId::current() == Ok(pages.space());
-        let pages = umem.user_pages().filter(is_callers);
-        let Some(pages) = pages.filter(|_| self.has_user_mrs()) else {
+        // A driver can pin only the memory of the calling process.
+        let driver_can_pin =
+            |it: &&UserPages| self.has_user_mrs() && MmId::current() == Ok(it.mm_id());
+        let Some(pages) = umem.user_pages().filter(driver_can_pin) else {
             return self.fast_reg(umem, qp);
         };
         if let Some(reg) = self.reg_user_mr_if_same(umem, pages)? {
             return Ok(reg);
         }
+        // The range has been remapped or keeps changing, so only ibal's own pins have the pages.
         match self.fast_reg(umem, qp) {
             Err(error) if error == E2BIG || error == EOPNOTSUPP => Err(ESTALE),
             outcome => outcome,
         }
     }
 
-    /// The driver hides the pages that it pins. They are `pages` if the process had those at some
-    /// point, and nothing changed from before that until after the driver's pin.
+    /// Registers `umem` with `ib_reg_user_mr()`, or returns `None` if that would pin other pages.
+    ///
+    /// The driver does not reveal which pages it pins. They are `pages` if the process maps those
+    /// just before, and an MMU notifier sees no change from then until the driver has pinned.
     fn reg_user_mr_if_same(&self, umem: &Arc<Umem>, pages: &UserPages) -> Result<Option<UmemReg>> {
         let range = umem.range();
         for _ in 0..ATTEMPTS {
             let notifier = IntervalNotifier::new(range, Atomic::new(false))?;
-            if !pages.are_at(range, self.permissions.writes())? {
+            if !pages.are_mapped_at(range, self.permissions.writes())? {
                 break;
             }
             let mut reg = self.reg_user_mr(range, Some(umem))?;
@@ -229,7 +239,7 @@ impl<'a> RegParams<'a> {
         Ok(None)
     }
 
-    /// Has the driver pin and register whatever `range` of the calling process has now. Sleeps.
+    /// Has the driver pin and register what the calling process maps at `range`. Sleeps.
     ///
     /// `umem` is ibal's own pin on that range, if it has one. Fails with `EOPNOTSUPP` unless
     /// [`RegParams::has_user_mrs`].
@@ -242,29 +252,29 @@ impl<'a> RegParams<'a> {
             return Err(EOPNOTSUPP);
         }
         if let Some(pages) = umem.and_then(|umem| umem.user_pages()) {
-            pages.driver_charges();
+            pages.begin_driver_charge();
         }
-        // Dropping this takes the charge back.
+        // Dropping this ends the driver charge, on the error paths too.
         let mapping = UmemMapping {
             table: None,
             umem: umem.cloned(),
         };
         let write = self.permissions.writes();
-        make_room(range, write)?;
-        prepare_for_provider(range, write)?;
+        prepare_driver_pin(range, write)?;
         let (flag, ordering) = if self.relaxed {
             (RELAXED_ORDERING, DmaOrdering::Relaxed)
         } else {
             (0, DmaOrdering::Strong)
         };
         let _guard = self.domain.node().enter()?;
-        // SAFETY: The domain outlasts the MR, and the driver was checked above.
-        let made = unsafe { RawMr::of_user(self.domain, range, self.permissions.flags() | flag) };
-        let (mr, keys) = made.map_err(|error| {
+        let access = self.permissions.flags() | flag;
+        // SAFETY: The domain outlasts the MR, and `has_user_mrs` was checked above.
+        let result = unsafe { RawMr::reg_user(self.domain, range, access) };
+        let (mr, keys) = result.map_err(|error| {
             if error == EFAULT {
                 return classify_fault(range, write);
             }
-            // cxgb4 gives `ENOMEM` for any pin that fails, which would pass for a shortage.
+            // cxgb4 reports any failed pin as `ENOMEM`, on which a cache would evict entries.
             check_pinnable(range, write).err().unwrap_or(error)
         })?;
         Ok(UmemReg {
@@ -278,7 +288,7 @@ impl<'a> RegParams<'a> {
         if umem.range().pages() > Self::max_pages(self.domain)? as usize {
             return Err(E2BIG);
         }
-        let ordering = if self.quirks.orders_fast_registration {
+        let ordering = if self.quirks.fast_reg_is_ordered {
             DmaOrdering::Strong
         } else if self.domain.forbids_relaxed.get() {
             let why = "the domain forbids relaxed ordering, which this driver may choose";
@@ -286,17 +296,18 @@ impl<'a> RegParams<'a> {
         } else {
             DmaOrdering::DeviceDefined
         };
-        let (qp, mut retries) = (qp()?, 0);
-        // Each try has a new MR, since a flush leaves the last one in an unknown state.
+        let qp = qp()?;
+        let mut retries = 0;
+        // Each attempt has a new MR, since a flush leaves the last one in an unknown state.
         loop {
             let _guard = self.domain.node().enter()?;
             let mut reg = UmemReg {
                 extent: extent(umem.range(), MrKeys::default(), ordering),
                 reg: Reg::new(Some(self.dma_map(umem)?)),
             };
-            // SAFETY: `reg` has no MR yet, and we hold an active reference to the domain.
-            let Err(error) = (unsafe { self.register_next_key(&mut reg, qp.arc(), retries) })
-            else {
+            // SAFETY: `reg` has no MR yet, and we hold an active reference on the domain.
+            let result = unsafe { self.register_next_key(&mut reg, qp.arc(), retries) };
+            let Err(error) = result else {
                 return Ok(reg);
             };
             // SAFETY: The QP has finished with the request, and nobody has seen the keys.
@@ -322,7 +333,8 @@ impl<'a> RegParams<'a> {
             DataDirection::ToDevice
         };
         Ok(UmemMapping {
-            // SAFETY: `umem` is dropped after the table, and the domain keeps the adapter.
+            // SAFETY: `umem` is dropped after the table. The domain, which outlasts the
+            // registration, keeps the adapter.
             table: Some(unsafe { CoherentSgTable::map(table, direction) }?),
             umem: Some(umem.clone()),
         })
@@ -330,7 +342,7 @@ impl<'a> RegParams<'a> {
 
     /// Gives `reg` a new key, and for kernel memory a new I/O address. Sleeps.
     ///
-    /// After a failure the state of its MR is unknown, so that must be deregistered.
+    /// After a failure the state of the MR is unknown, and the caller must deregister it.
     ///
     /// # Safety
     ///
@@ -339,13 +351,13 @@ impl<'a> RegParams<'a> {
     pub(crate) unsafe fn rekey(&self, reg: &mut UmemReg, qp: &Arc<RegQp>) -> Result {
         let _guard = self.domain.node().enter()?;
         reg.extent.address = reg.umem().ok_or(EINVAL)?.next_iova();
-        // SAFETY: The MR is invalid and unused, and we hold an active reference to the domain.
+        // SAFETY: The MR is invalid and unused, and we hold an active reference on the domain.
         unsafe { self.register_next_key(reg, qp, 0) }
     }
 
     /// # Safety
     ///
-    /// The caller holds an active reference to the domain. `reg` is of that domain, has no valid
+    /// The caller holds an active reference on the domain. `reg` is of that domain, has no valid
     /// key, and is named by no work request.
     unsafe fn register_next_key(&self, reg: &mut UmemReg, qp: &Arc<RegQp>, retries: u32) -> Result {
         let range = reg.umem().ok_or(EINVAL)?.range();
@@ -355,10 +367,10 @@ impl<'a> RegParams<'a> {
             // SAFETY: No work request names the old MR, and the domain outlasts the new one.
             unsafe { reg.replace_mr(domain, pages, KEYS_PER_MR, &domain.leaked) }?;
             let table = reg.memory().and_then(|memory| memory.table.as_ref());
-            let table = table.ok_or(EINVAL)?.list();
-            // SAFETY: The MR is new.
+            let table = table.ok_or(EINVAL)?.table();
+            // SAFETY: The MR is new, so it has no valid key and no work request names it.
             let offset = unsafe { reg.map_sg(table, PAGE_SIZE as u32, extent.size) }?;
-            // The device goes by the I/O address's offset in its page, which is the CPU's.
+            // The device takes the first page's offset from the I/O address, not the DMA address.
             if offset as usize != range.offset() {
                 let why = "the IOMMU maps the memory at another offset in its page";
                 return Err(log_err!(EOPNOTSUPP, "{}", why));

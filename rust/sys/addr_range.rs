@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Ranges of virtual addresses.
+//! [`AddrRange`]: a range of virtual addresses, checked once so that its arithmetic cannot wrap.
 
 use kernel::{page::PAGE_SIZE, prelude::*};
 
@@ -15,7 +15,7 @@ pub(crate) struct AddrRange {
 
 #[cold]
 #[inline(never)]
-fn refusal(len: usize) -> Error {
+fn range_error(len: usize) -> Error {
     if len == 0 {
         ENODATA
     } else {
@@ -30,9 +30,9 @@ impl AddrRange {
         const END: usize = usize::MAX - (PAGE_SIZE - 1);
         let end = start.wrapping_add(len);
         if end <= start || end > END {
-            return Err(refusal(len));
+            return Err(range_error(len));
         }
-        // INVARIANT: Checked above.
+        // INVARIANT: `start < end <= END`, and `END` is page-aligned.
         Ok(Self { start, len })
     }
 
@@ -46,6 +46,7 @@ impl AddrRange {
         self.len
     }
 
+    /// The address of the last byte.
     #[inline]
     pub(crate) fn last(self) -> usize {
         self.start + (self.len - 1)
@@ -55,7 +56,7 @@ impl AddrRange {
         self.start <= other.start && other.last() <= self.last()
     }
 
-    /// How far into its page the first byte is.
+    /// The offset of the first byte in its page.
     pub(crate) fn offset(self) -> usize {
         self.start % PAGE_SIZE
     }
@@ -65,7 +66,7 @@ impl AddrRange {
         (self.offset() + self.len).div_ceil(PAGE_SIZE)
     }
 
-    /// The same with the whole of each page.
+    /// The range rounded out to page boundaries.
     pub(crate) fn whole_pages(self) -> Self {
         // INVARIANT: The last page is the same.
         Self {

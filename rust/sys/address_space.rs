@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The calling process's address space, and hearing of changes to it.
+//! The calling process's address space: its identity ([`MmId`]), checks of its VMAs, and MMU
+//! interval notifiers ([`IntervalNotifier`]).
 
 use super::{addr_range::AddrRange, cpu, log::log_err};
 use crate::bindings;
@@ -12,7 +13,8 @@ use kernel::{
     types::Opaque,
 };
 
-/// Names an address space without holding it, and so only while something else does.
+/// The address of an `mm_struct`. It holds no reference, so it is unique only while something
+/// else holds one.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct MmId(usize);
 
@@ -24,7 +26,7 @@ impl MmId {
         Self(mm.as_raw().addr())
     }
 
-    /// That of the calling process. Fails with `ESRCH` in a kernel thread.
+    /// The ID for the calling process. Fails with `ESRCH` in a kernel thread.
     #[inline]
     pub(crate) fn current() -> Result<Self> {
         // SAFETY: The current task is valid, and only it changes its `mm`.
@@ -61,8 +63,8 @@ pub(crate) fn check_mapped(range: AddrRange, write: bool) -> Result {
     Ok(())
 }
 
-/// Tells why the calling process's `range` gave `EFAULT`: that again for a hole or for memory that
-/// cannot be pinned, and `EACCES` for a mapping without the rights.
+/// Refines the `EFAULT` of a pin on `range` of the calling process. Returns `EACCES` for a VMA
+/// without the rights, and `EFAULT` for a hole or for memory that cannot be pinned.
 #[cold]
 pub(crate) fn classify_fault(range: AddrRange, write: bool) -> Error {
     check_mapped(range, write).err().unwrap_or_else(|| {
@@ -71,69 +73,64 @@ pub(crate) fn classify_fault(range: AddrRange, write: bool) -> Error {
     })
 }
 
-/// What a [`IntervalNotifier`] tells.
+/// The callback of an [`IntervalNotifier`].
 pub(crate) trait IntervalOps: Send + Sync {
-    /// Pages of the span are about to be unmapped, replaced or protected, or the process is ending.
+    /// Pages in the range are about to be unmapped, replaced or protected, or the process exits.
     ///
     /// This runs inside the memory allocator and under spinlocks: it must not allocate or sleep.
     fn changed(&self);
 }
 
 #[repr(C)]
-struct Subscription<T> {
+struct NotifierInner<T> {
     notifier: Opaque<bindings::mmu_interval_notifier>,
     target: T,
 }
 
-/// An MMU notifier on a span. It keeps its [`MmId`] from naming another address space.
+/// An `mmu_interval_notifier`. It holds its `mm_struct`, so that [`MmId`] stays unique.
 ///
-/// Pages that are pinned after [`IntervalNotifier::new`] are the ones that the process sees, until `changed`
-/// is first called. The pinning itself may cause that call. Dropping a watch sleeps, and must not
-/// happen in reclaim or under a lock that `changed` takes.
+/// Pages that are pinned after [`IntervalNotifier::new`] are the ones that the process sees, until
+/// [`IntervalOps::changed`] is first called. The pinning itself may cause that call.
+///
+/// Dropping it sleeps. That must not happen in reclaim, or under a lock that the callback takes.
 ///
 /// # Invariants
 ///
 /// The notifier is inserted.
-pub(crate) struct IntervalNotifier<T>(Pin<KBox<Subscription<T>>>);
+pub(crate) struct IntervalNotifier<T>(Pin<KBox<NotifierInner<T>>>);
 
 // SAFETY: Any thread may remove a notifier.
 unsafe impl<T: Send> Send for IntervalNotifier<T> {}
 
 impl<T: IntervalOps> IntervalNotifier<T> {
     const OPS: &bindings::mmu_interval_notifier_ops = &bindings::mmu_interval_notifier_ops {
-        invalidate: Some(Self::invalidate),
+        invalidate: Some(Self::invalidate_callback),
         invalidate_start: None,
         invalidate_finish: None,
     };
 
-    /// Watches `range` of the calling process. Sleeps.
+    /// Inserts a notifier for `range` of the calling process. Sleeps.
     pub(crate) fn new(range: AddrRange, target: T) -> Result<Self> {
-        // Pinning would strip a tag, and changes are reported without one.
-        // SAFETY: The helper only computes.
+        // Pinning ignores an address tag, and invalidations are reported without one.
+        // SAFETY: The helper accepts any address, and does not access it.
         if unsafe { bindings::ibal_helper_untagged_addr(range.start()) } != range.start() {
             return Err(log_err!(EFAULT, "a user address has a tag"));
         }
         let notifier = Opaque::zeroed();
-        let subscription = KBox::pin(Subscription { notifier, target }, GFP_KERNEL)?;
-        let (task, range) = (current!(), range.whole_pages());
-        let mm = current_mm(task)?.as_raw();
-        let notifier = (&raw const *subscription).cast_mut().cast();
+        let inner = KBox::pin(NotifierInner { notifier, target }, GFP_KERNEL)?;
+        let mm = current_mm(current!())?.as_raw();
+        let (start, len) = (range.whole_pages().start(), range.whole_pages().size());
+        let notifier = (&raw const *inner).cast_mut().cast();
         // SAFETY: The notifier is the first field, and stays in place until `drop` removes it. The
-        // caller is a user of `mm`.
+        // calling task holds a user reference on `mm`.
         to_result(unsafe {
-            bindings::mmu_interval_notifier_insert(
-                notifier,
-                mm,
-                range.start(),
-                range.size(),
-                Self::OPS,
-            )
+            bindings::mmu_interval_notifier_insert(notifier, mm, start, len, Self::OPS)
         })?;
-        // A change that began earlier is not reported, so it must end before anything is pinned.
+        // An invalidation that began earlier is not reported. Wait for it before any pinning.
         // SAFETY: The notifier is inserted.
         unsafe { bindings::mmu_interval_read_begin(notifier) };
-        // INVARIANT: As above.
-        Ok(Self(subscription))
+        // INVARIANT: The insertion succeeded.
+        Ok(Self(inner))
     }
 
     pub(crate) fn target(&self) -> &T {
@@ -143,24 +140,24 @@ impl<T: IntervalOps> IntervalNotifier<T> {
     /// # Safety
     ///
     /// `notifier` is that of a live `IntervalNotifier<T>`.
-    unsafe extern "C" fn invalidate(
+    unsafe extern "C" fn invalidate_callback(
         notifier: *mut bindings::mmu_interval_notifier,
         _range: *const bindings::mmu_notifier_range,
         sequence: c_ulong,
     ) -> bool {
-        // This makes `mmu_interval_read_begin` wait for the end of the change. It needs no lock,
-        // since `changed` takes the place of `mmu_interval_read_retry`.
+        // This makes `mmu_interval_read_begin()` wait for the end of the invalidation. It needs no
+        // lock, since the target's callback takes the place of `mmu_interval_read_retry()`.
         // SAFETY: The notifier is inserted, and `sequence` is the one that we were given.
         unsafe { bindings::ibal_helper_mmu_interval_set_seq(notifier, sequence) };
-        // SAFETY: The notifier starts a `Subscription<T>`, and removing it waits for this call.
-        unsafe { &(*notifier.cast::<Subscription<T>>()).target }.changed();
+        // SAFETY: The notifier starts a `NotifierInner<T>`, and removing it waits for this call.
+        unsafe { &(*notifier.cast::<NotifierInner<T>>()).target }.changed();
         true
     }
 }
 
 impl<T> Drop for IntervalNotifier<T> {
     fn drop(&mut self) {
-        // SAFETY: By the invariant.
+        // SAFETY: The notifier is inserted, and only this removes it.
         unsafe { bindings::mmu_interval_notifier_remove(self.0.notifier.get()) };
     }
 }

@@ -1,14 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A hash table of small numbers that never allocates once it is made, and so fits under a spinlock.
+//! An open-addressing hash table of `u32` values.
+//!
+//! It allocates only in [`HashTable::new`], so it can be used under a spinlock. The caller computes
+//! the hashes and compares the keys: [`HashTable::find`] returns a [`Probe`], which
+//! [`HashTable::set`] and [`HashTable::remove`] then take.
 
 use super::memory::LargeVec;
 use kernel::prelude::*;
 
 #[derive(Clone, Copy, Default)]
-struct Cell {
+struct HashBucket {
     hash: u32,
-    /// 0 in an empty cell.
+    /// 0 in an empty bucket.
     value: u32,
 }
 
@@ -16,13 +20,14 @@ struct Cell {
 ///
 /// # Invariants
 ///
-/// The cells are a power of two, and at least half of them are empty.
+/// The number of buckets is a power of two, and at least half of them are empty.
 pub(crate) struct HashTable {
-    cells: LargeVec<Cell>,
-    room: usize,
+    buckets: LargeVec<HashBucket>,
+    /// How many more values fit.
+    available: usize,
 }
 
-/// Where [`HashTable::find`] stopped. It is good until the table changes.
+/// Where [`HashTable::find`] stopped. It is valid until the table changes.
 #[derive(Clone, Copy)]
 pub(crate) struct Probe {
     index: usize,
@@ -34,66 +39,66 @@ pub(crate) struct Probe {
 impl HashTable {
     /// Has room for at least `values`.
     pub(crate) fn new(values: usize) -> Result<Self> {
-        let room = values.checked_next_power_of_two().ok_or(E2BIG)?;
-        let count = room.checked_mul(2).ok_or(E2BIG)?;
-        let cells = LargeVec::from_elem(Cell::default(), count, GFP_KERNEL)?;
-        Ok(Self { cells, room })
+        let available = values.checked_next_power_of_two().ok_or(E2BIG)?;
+        let count = available.checked_mul(2).ok_or(E2BIG)?;
+        let buckets = LargeVec::from_elem(HashBucket::default(), count, GFP_KERNEL)?;
+        Ok(Self { buckets, available })
     }
 
     #[inline]
     pub(crate) fn capacity(&self) -> usize {
-        self.cells.len() / 2
+        self.buckets.len() / 2
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.room == self.capacity()
+        self.available == self.capacity()
     }
 
     #[inline]
     fn wrap(&self, index: usize) -> usize {
-        index & self.cells.len().wrapping_sub(1)
+        index & self.buckets.len().wrapping_sub(1)
     }
 
     #[inline]
-    fn cell(&self, index: usize) -> Cell {
-        self.cells.get(index).copied().unwrap_or_default()
+    fn bucket(&self, index: usize) -> HashBucket {
+        self.buckets.get(index).copied().unwrap_or_default()
     }
 
-    /// Finds a value of `hash` that `wanted` accepts, or else the place for a new one.
+    /// Finds a value of `hash` that `wanted` accepts, or else the empty bucket for a new one.
     #[inline(always)]
     pub(crate) fn find(&self, hash: u32, mut wanted: impl FnMut(u32) -> bool) -> Probe {
         let mut index = self.wrap(hash as usize);
         loop {
-            let Cell { hash: held, value } = self.cell(index);
-            if value == 0 || (held == hash && wanted(value)) {
+            let HashBucket { hash: found, value } = self.bucket(index);
+            if value == 0 || (found == hash && wanted(value)) {
                 return Probe { index, hash, value };
             }
             index = self.wrap(index.wrapping_add(1));
         }
     }
 
-    /// Adds or changes the value at `probe`. Returns `false`, and does nothing, without room.
+    /// Adds or changes the value at `probe`. Returns `false` if the table is too full to add it.
     #[inline]
     pub(crate) fn set(&mut self, probe: Probe, value: u32) -> bool {
         if probe.value == 0 {
-            let Some(room) = self.room.checked_sub(1) else {
+            let Some(available) = self.available.checked_sub(1) else {
                 return false;
             };
-            self.room = room;
+            self.available = available;
         }
         let hash = probe.hash;
-        self.put(probe.index, Cell { hash, value });
+        self.store(probe.index, HashBucket { hash, value });
         true
     }
 
     #[inline]
-    fn put(&mut self, index: usize, cell: Cell) {
-        if let Some(place) = self.cells.get_mut(index) {
-            *place = cell;
+    fn store(&mut self, index: usize, bucket: HashBucket) {
+        if let Some(old) = self.buckets.get_mut(index) {
+            *old = bucket;
         }
     }
 
-    /// Removes the value at `probe`, if there is one, and closes the gap in its run.
+    /// Removes the value at `probe`, if there is one, and shifts later values back into the gap.
     #[inline]
     pub(crate) fn remove(&mut self, probe: Probe) {
         if probe.value == 0 {
@@ -102,35 +107,37 @@ impl HashTable {
         let (mut gap, mut index) = (probe.index, probe.index);
         loop {
             index = self.wrap(index.wrapping_add(1));
-            let cell = self.cell(index);
-            if cell.value == 0 {
+            let bucket = self.bucket(index);
+            if bucket.value == 0 {
                 break;
             }
-            let from_home = self.wrap(index.wrapping_sub(cell.hash as usize));
-            if from_home >= self.wrap(index.wrapping_sub(gap)) {
-                self.put(gap, cell);
+            let displacement = self.wrap(index.wrapping_sub(bucket.hash as usize));
+            if displacement >= self.wrap(index.wrapping_sub(gap)) {
+                self.store(gap, bucket);
                 gap = index;
             }
         }
-        self.put(gap, Cell::default());
-        self.room = self.room.wrapping_add(1);
+        self.store(gap, HashBucket::default());
+        self.available = self.available.wrapping_add(1);
     }
 
-    /// Removes what is in the cell at `index`, which may wrap, and returns its hash.
+    /// Removes what is in the bucket at `index`, which may wrap, and returns its hash.
     pub(crate) fn remove_at(&mut self, index: usize) -> Option<u32> {
         let index = self.wrap(index);
-        let Cell { hash, value } = self.cell(index);
+        let HashBucket { hash, value } = self.bucket(index);
         self.remove(Probe { index, hash, value });
         (value != 0).then_some(hash)
     }
 
-    /// For each cell, its hash and value if it is in use.
+    /// For each bucket, its hash and value if it is in use.
     pub(crate) fn cells(&self) -> impl Iterator<Item = Option<(u32, u32)>> + '_ {
-        let used = |cell: &Cell| (cell.value != 0).then_some((cell.hash, cell.value));
-        self.cells.iter().map(used)
+        let used = |bucket: &HashBucket| (bucket.value != 0).then_some((bucket.hash, bucket.value));
+        self.buckets.iter().map(used)
     }
 
-    /// Moves into the empty table `larger`, if that is larger, and leaves the unused cells in it.
+    /// Rehashes into the buckets of `larger`, which is empty, unless this table is as large.
+    ///
+    /// `larger` is left with the unused buckets, for the caller to free outside its lock.
     pub(crate) fn grow_into(&mut self, larger: &mut Self) {
         if larger.capacity() > self.capacity() {
             for (hash, value) in self.cells().flatten() {

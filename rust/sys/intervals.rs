@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The kernel's interval trees, for a fixed number of members that are known by their indices.
+//! A set of the kernel's interval trees, with preallocated nodes.
+//!
+//! [`IntervalTrees`] has a fixed number of members, named by index. Each is in at most one tree,
+//! and a key selects the tree. No operation allocates, so the set can be used under a spinlock.
 
 use super::memory::LargeVec;
 use crate::bindings;
@@ -11,26 +14,27 @@ use kernel::{
     types::Opaque,
 };
 
-type Root = Opaque<bindings::rb_root_cached>;
+type IntervalRoot = Opaque<bindings::rb_root_cached>;
 
-/// The memory for a tree that [`IntervalTrees::insert`] may have to start.
-pub(crate) type RootMemory<K> = RBTreeNodeReservation<K, Root>;
+/// Preallocated memory for a root, in case [`IntervalTrees::insert`] must start a new tree.
+pub(crate) type RootMemory<K> = RBTreeNodeReservation<K, IntervalRoot>;
 
-/// One tree for each key in use. Nothing but [`IntervalTrees::new`] allocates.
+/// One interval tree for each key in use.
 ///
 /// # Invariants
 ///
-/// A node is linked into the tree of a key just if its entry in `keys` is that key. No tree is
-/// empty. `nodes` is never reallocated, and nothing points to a root, which may therefore move.
+/// - `nodes[i]` is linked into the tree of a key if and only if `keys[i]` is that key.
+/// - No tree is empty.
+/// - `nodes` is never reallocated. Nothing points to a root, so roots may move.
 pub(crate) struct IntervalTrees<K> {
     nodes: LargeVec<Opaque<bindings::interval_tree_node>>,
     keys: LargeVec<Option<K>>,
-    roots: RBTree<K, Root>,
-    /// What the last insertion did not need, which spares the next an allocation.
+    roots: RBTree<K, IntervalRoot>,
+    /// Memory that an insertion did not need, for the caller to pass to the next.
     pub(crate) spare: Option<RootMemory<K>>,
 }
 
-// SAFETY: The pointers lead only into `nodes`, which moves with them.
+// SAFETY: The raw pointers point only into `nodes`, which this value owns.
 unsafe impl<K: Send> Send for IntervalTrees<K> {}
 
 impl<K> Unpin for IntervalTrees<K> {}
@@ -83,11 +87,9 @@ impl<K: Ord + Copy> IntervalTrees<K> {
     /// Takes `member` out of its tree, if it is in one.
     pub(crate) fn remove(&mut self, member: u32) -> Option<()> {
         let key = self.keys.get_mut(member as usize)?.take()?;
-        let (node, root) = (
-            self.nodes.get(member as usize)?,
-            self.roots.get(&key)?.get(),
-        );
-        // SAFETY: By the invariant, the node is in this tree.
+        let node = self.nodes.get(member as usize)?;
+        let root = self.roots.get(&key)?.get();
+        // SAFETY: `keys` had `key` for this node, so it is linked into this tree.
         let emptied = unsafe {
             bindings::interval_tree_remove(node.get(), root);
             (*root).rb_root.rb_node.is_null()
@@ -98,7 +100,7 @@ impl<K: Ord + Copy> IntervalTrees<K> {
         Some(())
     }
 
-    /// The members of `key` that share a point with `first` to `last`. Each step is logarithmic.
+    /// The members of `key` that overlap `first` to `last`. Each step is logarithmic.
     pub(crate) fn overlapping(
         &self,
         key: K,
@@ -106,11 +108,11 @@ impl<K: Ord + Copy> IntervalTrees<K> {
         last: usize,
     ) -> impl Iterator<Item = u32> + '_ {
         let start = self.roots.get(&key).map(|root| {
-            // SAFETY: The tree is sound, and `&self` keeps it unchanged while the iterator lives.
+            // SAFETY: The root is valid, and `&self` keeps it unchanged while the iterator lives.
             unsafe { bindings::interval_tree_iter_first(root.get(), first, last) }
         });
         let nodes = core::iter::successors(start.and_then(NonNull::new), move |node| {
-            // SAFETY: As above, and the same search found `node`.
+            // SAFETY: The same search found `node`, and `&self` has kept the tree unchanged since.
             NonNull::new(unsafe { bindings::interval_tree_iter_next(node.as_ptr(), first, last) })
         });
         let base = self.nodes.as_ptr().addr();
@@ -118,14 +120,14 @@ impl<K: Ord + Copy> IntervalTrees<K> {
         nodes.map(move |node| (node.addr().get().wrapping_sub(base) / SIZE) as u32)
     }
 
-    /// The members of `key` that have all of `first` to `last`.
+    /// The members of `key` that contain all of `first` to `last`.
     pub(crate) fn covering(
         &self,
         key: K,
         first: usize,
         last: usize,
     ) -> impl Iterator<Item = u32> + '_ {
-        // The search is for members that end at or after one bound and start at or before the other.
+        // With the bounds swapped, the overlap test is `start <= first && last <= end`.
         self.overlapping(key, last, first)
     }
 }

@@ -1,20 +1,21 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Pages that somebody else keeps.
+//! Pointers to pages that something else keeps allocated, which the kernel crate's `Page` cannot
+//! express: it owns its page.
 
 use super::addr_range::AddrRange;
 use crate::bindings;
 use core::{ops::Range, ptr::NonNull};
 use kernel::{page::PAGE_SIZE, prelude::*};
 
-/// A `struct page`. It holds no reference, so its bytes are reached only through `unsafe`.
+/// A pointer to a `struct page`. It holds no reference, so access to the bytes is `unsafe`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
 pub(crate) struct PagePtr(NonNull<bindings::page>);
 
-// SAFETY: It is only an address.
+// SAFETY: A `struct page` is not tied to a thread.
 unsafe impl Send for PagePtr {}
-// SAFETY: As for `Send`.
+// SAFETY: The safe methods only compute addresses, or read the page's flags atomically.
 unsafe impl Sync for PagePtr {}
 
 impl PagePtr {
@@ -22,15 +23,15 @@ impl PagePtr {
     ///
     /// `address` is a physical address of memory with `struct page`s.
     pub(crate) unsafe fn at_physical(address: u64) -> Result<Self> {
-        // SAFETY: By this function's contract.
-        Self::found(unsafe { bindings::ibal_helper_phys_to_page(address) })
+        // SAFETY: `address` has a `struct page`.
+        Self::from_raw(unsafe { bindings::ibal_helper_phys_to_page(address) })
     }
 
     /// The page at a linear or `vmalloc` address. Fails with `EFAULT` for any other.
     pub(crate) fn at_virtual(address: usize) -> Result<Self> {
         let address = address as *const c_void;
-        // SAFETY: The two tests take any address, and each lookup any that passed its test.
-        Self::found(unsafe {
+        // SAFETY: The two tests accept any address, and each lookup follows its test.
+        Self::from_raw(unsafe {
             if bindings::is_vmalloc_addr(address) {
                 bindings::vmalloc_to_page(address)
             } else if bindings::ibal_helper_virt_addr_valid(address) {
@@ -52,32 +53,32 @@ impl PagePtr {
         unsafe { bindings::ibal_helper_page_is_dirty(self.0.as_ptr()) }
     }
 
-    fn found(page: *mut bindings::page) -> Result<Self> {
+    fn from_raw(page: *mut bindings::page) -> Result<Self> {
         NonNull::new(page).map(Self).ok_or(EFAULT)
     }
 
     pub(crate) fn physical(self) -> u64 {
-        // SAFETY: It is a `struct page`, and only its position is used.
+        // SAFETY: It is a `struct page`, and only its address is used.
         unsafe { bindings::ibal_helper_page_to_phys(self.0.as_ptr()) }
     }
 
-    /// Gives `visit` the address of the first byte, which is valid during the call.
+    /// Maps the page with `kmap_local_page()` for the duration of `visit`.
     ///
     /// # Safety
     ///
     /// The page stays allocated during the call.
     pub(crate) unsafe fn with_mapped(self, visit: impl FnOnce(*mut u8)) {
-        // SAFETY: By this function's contract.
+        // SAFETY: The page stays allocated until it is unmapped below.
         let bytes = unsafe { bindings::kmap_local_page(self.0.as_ptr()) };
         visit(bytes.cast());
-        // SAFETY: This is the thread's newest mapping.
+        // SAFETY: This is the thread's newest local mapping, and `visit` has finished with it.
         unsafe { bindings::kunmap_local(bytes) };
     }
 }
 
-/// Splits `len` bytes, from `start` bytes into `pages` on, at the ends of pages.
+/// Splits the `len` bytes at offset `start` of `pages` at page boundaries.
 ///
-/// Gives each part's page, its offset in that, and its place among the `len` bytes.
+/// Yields each part's page, its offset in that page, and its range within the `len` bytes.
 pub(crate) fn page_parts(
     pages: &[PagePtr],
     start: usize,

@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The caches that keep user memory pinned while nobody uses it.
+//! A global list of the caches that keep idle user memory pinned.
 //!
-//! A process has one locked-memory limit, whichever clients and devices its pins are for. So
-//! whoever runs into that limit asks all of them for room.
+//! A process has one `RLIMIT_MEMLOCK`, whichever clients and devices its pins are for. A pin that
+//! would exceed it therefore walks [`all`] the caches, and has them evict that process's entries.
 
 use super::address_space::MmId;
 use kernel::{
@@ -12,13 +12,13 @@ use kernel::{
     sync::{global_lock, Arc},
 };
 
-/// Both calls sleep, and may also come after [`remove`].
+/// Both methods sleep, and may still be called after [`remove`].
 pub(crate) trait PinCache: Send + Sync {
-    /// Waits until the entries of `space` that nobody uses are either idle or unpinned.
-    fn settle(&self, space: MmId);
+    /// Waits until each entry of `mm` that has no lease is either idle or unpinned.
+    fn settle(&self, mm: MmId);
 
-    /// Unpins an idle entry of `space`, and returns whether there was one.
-    fn unpin_one(&self, space: MmId) -> bool;
+    /// Unpins an idle entry of `mm`, and returns whether there was one.
+    fn unpin_one(&self, mm: MmId) -> bool;
 }
 
 global_lock! {
@@ -30,7 +30,7 @@ global_lock! {
 ///
 /// Called once, before any other function of this module.
 pub(crate) unsafe fn init() {
-    // SAFETY: Nothing has used the lock yet.
+    // SAFETY: This is the only call, and nothing has used the lock yet.
     unsafe { CACHES.init() };
 }
 
@@ -39,7 +39,7 @@ fn with_caches<T>(visit: impl FnOnce(&mut RBTree<u64, Arc<dyn PinCache>>) -> T) 
     visit(CACHES.lock().get_or_insert_with(RBTree::new))
 }
 
-/// Lists `cache` under the `id` of its object. Sleeps.
+/// Adds `cache` under its object's `id`. Sleeps.
 pub(crate) fn add(id: u64, cache: Arc<dyn PinCache>) -> Result {
     let node = RBTreeNode::new(id, cache, GFP_KERNEL)?;
     with_caches(|caches| caches.insert(node));
@@ -51,7 +51,7 @@ pub(crate) fn remove(id: u64) {
     with_caches(|caches| caches.remove_node(&id));
 }
 
-/// No lock is held between the steps.
+/// Each cache, in the order of their IDs. The lock is not held between items.
 pub(super) fn all() -> impl Iterator<Item = Arc<dyn PinCache>> {
     let mut from = 0;
     core::iter::from_fn(move || {

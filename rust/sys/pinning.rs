@@ -1,6 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Long-term pins on user memory, and their charge to the locked-memory limit.
+//! Pins on user memory, and their charge to `RLIMIT_MEMLOCK`.
+//!
+//! - [`PinnedPages`] owns pins, short-term or long-term, and charges nothing.
+//! - [`UserPages`] is a long-term pin that is charged to the process's `pinned_vm`.
+//! - [`prepare_driver_pin`] comes before a driver pins memory itself.
+//!
+//! A request that cannot fit in memory fails with `ENOMEM` before it can wake the OOM killer.
 
 use super::{
     addr_range::AddrRange,
@@ -22,18 +28,18 @@ use kernel::{
     task::might_sleep,
 };
 
-/// The pages between two chances to reschedule.
-const CHUNK: usize = 512;
+/// How many pages are pinned or unpinned between two chances to reschedule.
+const PAGES_PER_CALL: usize = 512;
 
 /// The count that `/proc/PID/status` shows as `VmPin`.
-fn pinned_pages(mm: &Mm) -> &Atomic<i64> {
+fn pinned_vm(mm: &Mm) -> &Atomic<i64> {
     // SAFETY: `mm` is valid, and every access to the field is atomic.
     unsafe { Atomic::from_ptr((&raw mut (*mm.as_raw()).__bindgen_anon_1.pinned_vm).cast()) }
 }
 
 /// Fails with `EDQUOT` if the calling process may not have that many pages pinned.
 pub(crate) fn check_allowance(pages: i64) -> Result {
-    // SAFETY: Both calls only read the calling task.
+    // SAFETY: Both calls only read the current task, and have no preconditions.
     let allowed = unsafe {
         pages <= (bindings::ibal_helper_memlock_limit() / PAGE_SIZE) as i64
             || bindings::capable(bindings::CAP_IPC_LOCK as c_int)
@@ -41,30 +47,38 @@ pub(crate) fn check_allowance(pages: i64) -> Result {
     allowed.then_some(()).ok_or(EDQUOT)
 }
 
-/// Makes room for `range` under the limit of the calling process, as [`unpin_idle`] does.
-pub(crate) fn make_room(range: AddrRange, write: bool) -> Result {
+/// Prepares for a driver to pin `range` of the calling process. Sleeps.
+///
+/// Evicts idle cache entries until `range` fits under the limit. Faults a large `range` in, since
+/// the driver would not stop short of OOM. Fails like [`UserPages::pin`].
+pub(crate) fn prepare_driver_pin(range: AddrRange, write: bool) -> Result {
     let task = current!();
-    let pinned = pinned_pages(current_mm(task)?);
+    let pinned = pinned_vm(current_mm(task)?);
     let fits = || check_allowance(pinned.load(Relaxed).saturating_add(range.pages() as i64));
-    fits().or_else(|_| unpin_idle(range, write, &fits))
+    fits().or_else(|_| unpin_idle(range, write, &fits))?;
+    if is_large(range) {
+        check_pinnable(range, write)?;
+    }
+    Ok(())
 }
 
-/// Has the caches give up idle entries of the calling process in turn, until `range` `fits`. Sleeps.
+/// Evicts the calling process's idle entries, one from each cache in turn, until `fits`. Sleeps.
 ///
-/// Fails with `EDQUOT` if they have too few. No entry goes for a span that could not be pinned.
+/// Fails with `EDQUOT` if there are too few. If `range` cannot be pinned anyway, this fails with
+/// that error, and evicts nothing.
 #[cold]
 fn unpin_idle(range: AddrRange, write: bool, fits: &dyn Fn() -> Result) -> Result {
     check_allowance(range.pages() as i64)?;
     check_pinnable(range, write)?;
-    let space = MmId::current()?;
+    let mm = MmId::current()?;
     loop {
         let mut unpinned = false;
         for cache in pin_caches::all() {
-            cache.settle(space);
+            cache.settle(mm);
             if fits().is_ok() {
                 return Ok(());
             }
-            unpinned |= cache.unpin_one(space);
+            unpinned |= cache.unpin_one(mm);
         }
         if !unpinned {
             return fits();
@@ -72,51 +86,43 @@ fn unpin_idle(range: AddrRange, write: bool, fits: &dyn Fn() -> Result) -> Resul
     }
 }
 
-/// Pins `range` for a moment. Sleeps. Fails like [`UserPages::pin`], but does not look at the limit.
+/// Pins and unpins `range`. Sleeps. Fails like [`UserPages::pin`], but ignores the limit.
 pub(crate) fn check_pinnable(range: AddrRange, write: bool) -> Result {
     PinnedPages::long_term(range, write).map(drop)
 }
 
 /// Fails with `E2BIG` if the machine has less memory than `range`.
-pub(crate) fn check_size(range: AddrRange) -> Result {
+pub(crate) fn check_fits_in_ram(range: AddrRange) -> Result {
     let fits = range.pages() <= reclaim::total_pages();
     fits.then_some(()).ok_or(E2BIG)
 }
 
+/// Whether faulting in all of `range` could use up the available memory.
 fn is_large(range: AddrRange) -> bool {
     reclaim::check_mem_available(range.size()).is_err()
 }
 
-/// Fails with `ENOMEM` if `range` is so much larger than all that the calling process, and the file
-/// that it maps there, have in memory that the rest cannot be faulted in.
-fn check_absent(range: AddrRange) -> Result {
+/// Fails with `ENOMEM` if there is too little memory to fault `range` in.
+///
+/// At best, the process's whole RSS and the mapped file's page cache are in `range` already.
+fn check_can_fault_in(range: AddrRange) -> Result {
     let task = current!();
     let mm = current_mm(task)?;
     let mappings = mm.mmap_read_lock();
-    // Huge pages are set aside beforehand, and a hole is for the pin to report.
+    // hugetlb pages are reserved in advance, and the pin itself reports a hole.
     let vma = mappings.vma_lookup(range.start());
     let Some(vma) = vma.filter(|vma| vma.flags() & HUGETLB == 0) else {
         return Ok(());
     };
     // SAFETY: `mm` is valid, and the helper only reads its counters.
     let mut present = unsafe { bindings::ibal_helper_get_mm_rss(mm.as_raw()) };
-    // SAFETY: The lock keeps the mapping as it is.
+    // SAFETY: The mmap read lock keeps the VMA valid and unchanged.
     let file = unsafe { (*vma.as_ptr()).vm_file };
     if !file.is_null() {
-        // SAFETY: The mapping holds its file.
+        // SAFETY: The VMA holds a reference to its file.
         present += unsafe { bindings::ibal_helper_file_cached_pages(file) };
     }
     reclaim::check_mem_available(range.pages().saturating_sub(present) * PAGE_SIZE)
-}
-
-/// Faults a large `range` in ahead of a provider, which would go on until the OOM killer came.
-///
-/// Sleeps. Fails like [`UserPages::pin`].
-pub(crate) fn prepare_for_provider(range: AddrRange, write: bool) -> Result {
-    match is_large(range) {
-        true => check_pinnable(range, write),
-        false => Ok(()),
-    }
 }
 
 /// User pages, pinned. Dropping them sleeps.
@@ -141,7 +147,7 @@ impl PinnedPages {
     /// Pins `range` of the calling process with `FOLL_LONGTERM`. Sleeps.
     fn long_term(range: AddrRange, write: bool) -> Result<Self> {
         if is_large(range) {
-            check_absent(range)?;
+            check_can_fault_in(range)?;
         }
         let budget = Budget::new(range.size());
         let mut pinned = Self::with_capacity(range.pages())?;
@@ -156,7 +162,8 @@ impl PinnedPages {
 
     /// Adds the pages of `range` of the calling process, with `FOLL_*` flags, and returns them.
     ///
-    /// Sleeps. Fails with `EFAULT`, also past the capacity or in a kernel thread, `EINTR` or `ENOMEM`.
+    /// Sleeps. Fails with `EINTR`, `ENOMEM` or `EFAULT`. The last is also for a lack of capacity,
+    /// and for a kernel thread.
     pub(crate) fn pin(
         &mut self,
         range: AddrRange,
@@ -171,7 +178,7 @@ impl PinnedPages {
         while done < range.pages() {
             budget.check()?;
             let start = range.whole_pages().start() + done * PAGE_SIZE;
-            let count = (range.pages() - done).min(CHUNK) as c_int;
+            let count = (range.pages() - done).min(PAGES_PER_CALL) as c_int;
             let into = self.pages.spare_capacity_mut().as_mut_ptr().cast();
             // SAFETY: The task has an `mm`. There is room for `count` more page pointers.
             match unsafe { bindings::pin_user_pages_fast(start, count, flags, into) } {
@@ -187,7 +194,8 @@ impl PinnedPages {
         self.pages.get(first..).ok_or(EFAULT)
     }
 
-    /// Unpins the pages if none has to be marked dirty, which would sleep. Any context but NMI.
+    /// Unpins the pages, and returns `true`, unless one must be marked dirty, which would sleep.
+    /// Any context but NMI.
     pub(crate) fn try_unpin(&mut self) -> bool {
         if self.writable && !self.pages.iter().all(|page| page.is_dirty()) {
             return false;
@@ -201,7 +209,7 @@ impl PinnedPages {
 
 impl Drop for PinnedPages {
     fn drop(&mut self) {
-        for chunk in self.pages.chunks_mut(CHUNK) {
+        for chunk in self.pages.chunks_mut(PAGES_PER_CALL) {
             let (pages, count) = (chunk.as_mut_ptr().cast(), chunk.len());
             // SAFETY: Each page owns a pin, and a `PagePtr` is a page pointer.
             unsafe { bindings::unpin_user_pages_dirty_lock(pages, count, self.writable) };
@@ -210,23 +218,24 @@ impl Drop for PinnedPages {
     }
 }
 
-/// Pages in a process's `VmPin`.
-struct Charge {
+/// Pages that are counted in a process's `pinned_vm` until this is dropped.
+struct PinnedVmCharge {
     mm: ARef<Mm>,
     pages: i64,
 }
 
-impl Drop for Charge {
+impl Drop for PinnedVmCharge {
     fn drop(&mut self) {
-        pinned_pages(&self.mm).add(-self.pages, Relaxed);
+        pinned_vm(&self.mm).add(-self.pages, Relaxed);
     }
 }
 
-/// The pages that a span of a process had, pinned and charged to it. Dropping them sleeps.
+/// A long-term pin on a range of a process, charged to its limit. Dropping it sleeps.
 pub(crate) struct UserPages {
     pins: PinnedPages,
-    charge: Charge,
-    /// While there are any, the charge is not ours.
+    charge: PinnedVmCharge,
+    /// How many drivers' pins charge for the same pages. While there are any, `charge` is taken out
+    /// of `pinned_vm`, so that ibal's own pin costs the process nothing more.
     driver_charges: Atomic<usize>,
 }
 
@@ -235,12 +244,12 @@ impl UserPages {
     ///
     /// Fails with `ESRCH`, `E2BIG`, `EDQUOT`, `EFAULT`, `EACCES`, `EINTR` or `ENOMEM`.
     pub(crate) fn pin(range: AddrRange, write: bool) -> Result<Self> {
-        check_size(range)?;
+        check_fits_in_ram(range)?;
         let mm = ARef::from(&**current_mm(current!())?);
         let pages = range.pages() as i64;
-        let before = pinned_pages(&mm).fetch_add(pages, Relaxed);
-        let charge = Charge { mm, pages };
-        let fits = || check_allowance(pinned_pages(&charge.mm).load(Relaxed));
+        let before = pinned_vm(&mm).fetch_add(pages, Relaxed);
+        let charge = PinnedVmCharge { mm, pages };
+        let fits = || check_allowance(pinned_vm(&charge.mm).load(Relaxed));
         check_allowance(before.saturating_add(pages))
             .or_else(|_| unpin_idle(range, write, &fits))?;
         Ok(Self {
@@ -258,12 +267,12 @@ impl UserPages {
         self.pins.writable
     }
 
-    pub(crate) fn space(&self) -> MmId {
+    pub(crate) fn mm_id(&self) -> MmId {
         MmId::of(&self.charge.mm)
     }
 
-    /// Whether `range` of the calling process has these very pages now, with the rights. Sleeps.
-    pub(crate) fn are_at(&self, range: AddrRange, write: bool) -> Result<bool> {
+    /// Whether the calling process maps exactly these pages at `range`, with the rights. Sleeps.
+    pub(crate) fn are_mapped_at(&self, range: AddrRange, write: bool) -> Result<bool> {
         match PinnedPages::long_term(range, write) {
             Ok(now) => Ok(now.pages[..] == self.pins.pages[..]),
             Err(error) if error == EFAULT || error == EACCES => Ok(false),
@@ -271,17 +280,17 @@ impl UserPages {
         }
     }
 
-    /// Drops the charge while a provider, which pins the same pages, makes its own.
-    pub(crate) fn driver_charges(&self) {
+    /// Suspends the charge, since a driver is about to pin and charge the same pages.
+    pub(crate) fn begin_driver_charge(&self) {
         if self.driver_charges.fetch_add(1, Full) == 0 {
-            pinned_pages(&self.charge.mm).add(-self.charge.pages, Relaxed);
+            pinned_vm(&self.charge.mm).add(-self.charge.pages, Relaxed);
         }
     }
 
-    /// Undoes one [`UserPages::driver_charges`].
-    pub(crate) fn driver_uncharges(&self) {
+    /// Undoes one [`UserPages::begin_driver_charge`].
+    pub(crate) fn end_driver_charge(&self) {
         if self.driver_charges.fetch_sub(1, Full) == 1 {
-            pinned_pages(&self.charge.mm).add(self.charge.pages, Relaxed);
+            pinned_vm(&self.charge.mm).add(self.charge.pages, Relaxed);
         }
     }
 }

@@ -13,16 +13,16 @@ use crate::{
 };
 use kernel::sync::Arc;
 
-/// How many queues one scan finds. They are kept on the stack, since a teardown must not allocate.
+/// The most queues that one scan collects. They are on the stack: a teardown must not allocate.
 const BATCH: usize = 16;
 
-/// Calls its argument with each queue, in any order and any number of times. It may sleep, but must
-/// not wait for a ULP.
+/// Calls its argument with each queue, in any order, and perhaps more than once. It may sleep, but
+/// must not wait for a ULP.
 pub(crate) type QueueScan<'a> = &'a (dyn Fn(&mut dyn FnMut(Arc<Node>)) + Sync);
 
 /// Returns once all the queues of `scan` have stopped. Sleeps.
 ///
-/// A stop may sleep in a ULP's callback. The other queues are then stopped in the background, and
+/// If one stop stalls in a ULP's callback, the other queues are stopped in the background, and
 /// `stalled` is called on another thread.
 pub(crate) fn stop_queues(scan: QueueScan<'_>, stalled: impl Fn() + Sync) {
     let stop_others = || {
@@ -32,19 +32,21 @@ pub(crate) fn stop_queues(scan: QueueScan<'_>, stalled: impl Fn() + Sync) {
     loop {
         let mut batch = [const { None::<Arc<Node>> }; BATCH];
         scan(&mut |queue| {
+            // Its own slot if it was reported before, or else the first empty one.
             let fits =
-                |place: &&mut Option<_>| place.as_ref().is_none_or(|it| Arc::ptr_eq(it, &queue));
-            if let Some(place) = batch.iter_mut().find(fits).filter(|_| !queue.has_stopped()) {
-                *place = Some(queue);
+                |slot: &&mut Option<_>| slot.as_ref().is_none_or(|it| Arc::ptr_eq(it, &queue));
+            if let Some(slot) = batch.iter_mut().find(fits).filter(|_| !queue.has_stopped()) {
+                *slot = Some(queue);
             }
         });
-        // A stop runs a ULP's callbacks, so it must not come under the locks of the scan.
+        // A stop runs a ULP's callbacks, so it must not be called under the scan's locks.
         watch_progress(TIMEOUTS.stall.msecs(), &stop_others, |progress| {
             for queue in batch.iter().flatten() {
                 queue.stop();
                 progress.step();
             }
         });
+        // A full batch may have left some queues out.
         if batch.iter().any(Option::is_none) {
             return;
         }

@@ -1,19 +1,22 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! MRs, as the RDMA core has them. Their states are their users' business.
+//! Wrappers for `struct ib_mr`, and for the memory that an MR covers.
+//!
+//! [`RawMr`] has the verbs on an MR. It tracks no state: that is left to its users in `mr`. To map
+//! memory, they walk a [`Source`], copy its fragments to an [`SgTable`], DMA-map that, and pass it
+//! to [`RawMr::map_sg`].
 
+mod caps;
 mod dif;
-mod integrity;
 mod list;
-mod quirks;
 mod sg_table;
 mod source;
 mod user;
 
+pub(crate) use caps::{is_possible, DriverQuirks, MrCaps};
 pub use dif::{Dif, DifField, Integrity, Mismatch};
-pub(crate) use integrity::{IntegrityStatus, Protected};
-pub(crate) use list::{ListOwner, MrInitAttr, MrList, RawPd};
-pub(crate) use quirks::DriverQuirks;
+pub(crate) use dif::{IntegrityStatus, Protected};
+pub(crate) use list::{MrList, MrListId};
 pub(crate) use sg_table::{CoherentSgTable, SgTable};
 pub(crate) use source::SourceIter;
 pub use source::{Memory, Source};
@@ -23,14 +26,11 @@ pub use user::UserMemory;
 use super::{domain::DomainInner, wr::SendWr};
 use crate::{
     bindings,
-    object::Resource,
     sys::{addr_range::AddrRange, log::log_err},
 };
-use core::ptr::{null_mut, NonNull};
+use core::ptr::{null_mut, without_provenance_mut, NonNull};
 use kernel::{
-    alloc::NumaNode,
     error::{from_err_ptr, to_result},
-    page::PAGE_SIZE,
     prelude::*,
 };
 
@@ -39,7 +39,7 @@ pub(crate) const REMOTE_READ: u32 = bindings::IB_ACCESS_REMOTE_READ;
 pub(crate) const REMOTE_WRITE: u32 = bindings::IB_ACCESS_REMOTE_WRITE;
 pub(crate) const RELAXED_ORDERING: u32 = bindings::IB_ACCESS_RELAXED_ORDERING;
 
-/// A run of physical addresses, or of DMA addresses if its source is mapped already.
+/// A range of physical addresses, or of DMA addresses if its source is already DMA-mapped.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct PhysRange {
     pub(crate) address: u64,
@@ -53,62 +53,6 @@ impl PhysRange {
     }
 }
 
-/// What a device can do with fast-registration MRs.
-pub(crate) struct MrCaps {
-    /// The longest page list.
-    pub(crate) pages: u32,
-    /// One bit for each page size.
-    pub(crate) page_sizes: u64,
-    /// The longest list of an integrity MR, or 0 if there are none.
-    pub(crate) integrity_pages: u32,
-    pub(crate) gaps: bool,
-    pub(crate) node: NumaNode,
-}
-
-impl MrCaps {
-    /// Fails with `EOPNOTSUPP` if the device has no fast registration, or with `ENODEV`.
-    pub(crate) fn of(domain: &DomainInner) -> Result<Self> {
-        let _guard = domain.node().enter()?;
-        let device = domain.adapter.as_raw();
-        // SAFETY: The device is valid inside the domain's gate.
-        let (attrs, node) = unsafe {
-            (
-                &(*device).attrs,
-                bindings::ibal_helper_ibdev_to_node(device),
-            )
-        };
-        let capable = attrs.device_cap_flags & bindings::IB_DEVICE_MEM_MGT_EXTENSIONS as u64 != 0;
-        if !capable || attrs.max_fast_reg_page_list_len == 0 {
-            return Err(EOPNOTSUPP);
-        }
-        Ok(Self {
-            pages: attrs.max_fast_reg_page_list_len,
-            integrity_pages: match attrs.kernel_cap_flags
-                & u64::from(bindings::IBK_INTEGRITY_HANDOVER)
-            {
-                0 => 0,
-                _ => attrs.max_pi_fast_reg_page_list_len,
-            },
-            page_sizes: attrs.page_size_cap,
-            gaps: attrs.kernel_cap_flags & u64::from(bindings::IBK_SG_GAPS_REG) != 0,
-            node: NumaNode::new(node).unwrap_or(NumaNode::NO_NODE),
-        })
-    }
-
-    /// The CPU's page size, or else the next smaller one: irdma has none between 4 KiB and 2 MiB.
-    pub(crate) fn default_page_size(&self) -> u32 {
-        let fitting = self.page_sizes & (2 * PAGE_SIZE as u64 - 1);
-        1 << fitting.checked_ilog2().unwrap_or(PAGE_SIZE.ilog2())
-    }
-}
-
-/// Whether the allocator may be asked for `node`. `NumaNode` checks only the kernel's maximum.
-pub(crate) fn is_possible(node: NumaNode) -> bool {
-    let number = (0..bindings::MAX_NUMNODES as c_int).find(|at| NumaNode::new(*at) == Ok(node));
-    // SAFETY: The number is below that maximum.
-    number.is_none_or(|number| unsafe { bindings::ibal_helper_node_possible(number) })
-}
-
 /// The keys of one registration.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct MrKeys {
@@ -116,103 +60,217 @@ pub(crate) struct MrKeys {
     pub(crate) rkey: u32,
 }
 
-/// An `ib_mr`. It is neither counted nor freed on drop, so most of its methods are `unsafe`.
+/// The arguments of `ib_alloc_mr()` or `ib_alloc_mr_integrity()`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct MrInitAttr {
+    mr_type: bindings::ib_mr_type,
+    pub(crate) max_sg: u32,
+    /// Used only with `IB_MR_TYPE_INTEGRITY`.
+    max_meta_sg: u32,
+}
+
+impl MrInitAttr {
+    pub(crate) fn new(mr_type: bindings::ib_mr_type, max_sg: u32, max_meta_sg: u32) -> Self {
+        Self {
+            mr_type,
+            max_sg,
+            max_meta_sg,
+        }
+    }
+
+    /// An estimate of the memory that a driver allocates for such an MR.
+    pub(crate) fn mr_bytes(&self) -> usize {
+        let integrity = self.mr_type == bindings::IB_MR_TYPE_INTEGRITY;
+        let meta_sg = if integrity { self.max_meta_sg } else { 0 };
+        RawMr::bytes((self.max_sg as usize).saturating_add(meta_sg as usize))
+    }
+
+    /// The MR type, as debugfs shows it.
+    pub(crate) fn type_name(&self) -> &'static str {
+        match self.mr_type {
+            bindings::IB_MR_TYPE_MEM_REG => "mem_reg",
+            bindings::IB_MR_TYPE_SG_GAPS => "sg_gaps",
+            bindings::IB_MR_TYPE_INTEGRITY => "integrity",
+            _ => "other",
+        }
+    }
+}
+
+/// A pointer to an `ib_pd`. It holds no reference.
+#[derive(Clone, Copy)]
+pub(crate) struct RawPd(*mut bindings::ib_pd);
+
+// SAFETY: A PD is not tied to a thread.
+unsafe impl Send for RawPd {}
+// SAFETY: Any number of threads may allocate MRs in a PD at once.
+unsafe impl Sync for RawPd {}
+
+/// A pointer to an `ib_mr`. It holds no reference and frees nothing on drop.
+///
+/// The MR is *valid* below from its allocation until [`RawMr::destroy`], whatever its keys' state.
 pub(crate) struct RawMr(NonNull<bindings::ib_mr>);
 
 // SAFETY: An MR is not tied to a thread.
 unsafe impl Send for RawMr {}
-// SAFETY: The methods that follow the pointer leave exclusion to their callers.
+// SAFETY: Each method that follows the pointer is unsafe, and requires the exclusion that it needs.
 unsafe impl Sync for RawMr {}
 
 impl RawMr {
+    /// An estimate of the memory that a driver allocates for an MR of `pages` pages.
+    fn bytes(pages: usize) -> usize {
+        pages.saturating_mul(16).saturating_add(768)
+    }
+
+    #[inline]
+    pub(crate) fn from_raw(mr: *mut bindings::ib_mr) -> Option<Self> {
+        NonNull::new(mr).map(Self)
+    }
+
+    #[inline]
+    pub(crate) fn as_raw(&self) -> *mut bindings::ib_mr {
+        self.0.as_ptr()
+    }
+
+    pub(super) fn is(&self, mr: *mut bindings::ib_mr) -> bool {
+        self.as_raw() == mr
+    }
+
+    /// `ib_alloc_mr()`, or `ib_alloc_mr_integrity()` for that type. Sleeps.
+    ///
+    /// # Safety
+    ///
+    /// `pd` is valid until the MR is destroyed.
+    pub(crate) unsafe fn new(RawPd(pd): RawPd, attr: MrInitAttr) -> Result<Self> {
+        // SAFETY: `pd` is valid. The core and the driver check the other arguments.
+        let mr = unsafe {
+            if attr.mr_type == bindings::IB_MR_TYPE_INTEGRITY {
+                bindings::ib_alloc_mr_integrity(pd, attr.max_sg, attr.max_meta_sg)
+            } else {
+                bindings::ib_alloc_mr(pd, attr.mr_type, attr.max_sg)
+            }
+        };
+        Self::from_raw(from_err_ptr(mr)?).ok_or(ENOMEM)
+    }
+
     /// Allocates an MR for `pages` pages, or with `gaps` for that many fragments. Sleeps.
     ///
     /// # Safety
     ///
     /// `domain` is not released until the MR is destroyed.
     pub(crate) unsafe fn allocate(domain: &DomainInner, pages: u32, gaps: bool) -> Result<Self> {
-        let kind = match gaps {
-            true => bindings::IB_MR_TYPE_SG_GAPS,
-            false => bindings::IB_MR_TYPE_MEM_REG,
-        };
-        // SAFETY: The PD is valid, by this function's contract.
-        let mr = from_err_ptr(unsafe { bindings::ib_alloc_mr(domain.as_raw_pd(), kind, pages) })?;
-        NonNull::new(mr).map(Self).ok_or(ENOMEM)
+        let mut attr = MrInitAttr::new(bindings::IB_MR_TYPE_MEM_REG, pages, 0);
+        if gaps {
+            attr.mr_type = bindings::IB_MR_TYPE_SG_GAPS;
+        }
+        // SAFETY: The PD is valid until `domain` is released, which the MR does not outlast.
+        unsafe { Self::new(RawPd(domain.as_raw_pd()), attr) }
     }
 
-    /// Has the provider pin `range` of the calling process, and register it at its own address.
-    /// Sleeps.
+    /// Allocates an integrity MR for `pages` data entries, and as many protection entries. Sleeps.
     ///
     /// # Safety
     ///
-    /// As for [`RawMr::allocate`], and [`DriverQuirks::pins_user_memory`] holds.
-    pub(crate) unsafe fn of_user(
+    /// `domain` is not released until the MR is destroyed.
+    pub(crate) unsafe fn allocate_integrity(domain: &DomainInner, pages: u32) -> Result<Self> {
+        let attr = MrInitAttr::new(bindings::IB_MR_TYPE_INTEGRITY, pages, pages);
+        // SAFETY: The PD is valid until `domain` is released, which the MR does not outlast.
+        unsafe { Self::new(RawPd(domain.as_raw_pd()), attr) }
+    }
+
+    /// `ib_reg_user_mr()`: the driver pins `range` of the calling process, and registers it with
+    /// the user address as its I/O address. Sleeps.
+    ///
+    /// # Safety
+    ///
+    /// `domain` is not released until the MR is destroyed, and its driver has
+    /// [`DriverQuirks::has_user_mrs`].
+    pub(crate) unsafe fn reg_user(
         domain: &DomainInner,
         range: AddrRange,
         access: u32,
     ) -> Result<(Self, MrKeys)> {
-        let (pd, start, len) = (
-            domain.as_raw_pd(),
-            range.start() as u64,
-            range.size() as u64,
-        );
-        // SAFETY: The PD is valid, and the provider copes without user data.
+        let (pd, start) = (domain.as_raw_pd(), range.start() as u64);
+        let len = range.size() as u64;
+        // SAFETY: The PD is valid, and its driver accepts the null `udata` that this passes.
         let mr = unsafe { bindings::ib_reg_user_mr(pd, start, len, start, access as c_int) };
-        let mr = NonNull::new(from_err_ptr(mr)?).ok_or(ENOMEM)?;
-        // SAFETY: The MR was just made.
-        let (lkey, rkey) = unsafe { ((*mr.as_ptr()).lkey, (*mr.as_ptr()).rkey) };
-        Ok((Self(mr), MrKeys { lkey, rkey }))
+        let mr = Self::from_raw(from_err_ptr(mr)?).ok_or(ENOMEM)?;
+        // SAFETY: The MR is new, so it is valid and nobody else uses it.
+        let (lkey, rkey) = unsafe { ((*mr.as_raw()).lkey, (*mr.as_raw()).rkey) };
+        Ok((mr, MrKeys { lkey, rkey }))
     }
 
-    /// Gives the MR the pages of `list`. Returns how many bytes it took, and the offset of the
-    /// first one in its page. Unless that is all of them, the MR is not fit to be registered.
+    /// `ib_map_mr_sg()`. Returns the number of bytes that were mapped, and the offset of the first
+    /// in its page. The MR must not be registered unless that is all of `table`.
     ///
     /// # Safety
     ///
-    /// The MR is not destroyed, nobody else uses it, and no work request that names it is queued.
+    /// The MR is valid, nobody else uses it, and no work request that names it is queued.
     #[inline]
-    pub(crate) unsafe fn map_sg(&self, list: &SgTable, page_size: u32) -> Result<(u64, u32)> {
-        let (mr, (entries, count)) = (self.0.as_ptr(), list.mapped());
+    pub(crate) unsafe fn map_sg(&self, table: &SgTable, page_size: u32) -> Result<(u64, u32)> {
+        let (mr, (sg, nents)) = (self.as_raw(), table.mapped());
         let mut offset = 0;
-        // SAFETY: The MR is ours, and the list has that many mapped entries.
-        let whole = unsafe { bindings::ib_map_mr_sg(mr, entries, count, &mut offset, page_size) };
-        to_result(whole)?;
-        // hns fails in this way, and leaves the length and the pages of the last mapping.
-        if whole == 0 && offset == 0 {
+        // SAFETY: The MR is valid and ours alone, and `sg` has `nents` DMA-mapped entries.
+        let mapped = unsafe { bindings::ib_map_mr_sg(mr, sg, nents, &mut offset, page_size) };
+        to_result(mapped)?;
+        // This is how hns fails. It leaves the length and the pages of the previous mapping.
+        if mapped == 0 && offset == 0 {
             return Err(log_err!(ENOMEM, "the device mapped nothing"));
         }
-        // SAFETY: The MR is ours.
+        // SAFETY: The MR is valid and ours alone.
         let (length, iova) = unsafe { ((*mr).length, (*mr).iova) };
         Ok((length, iova as u32 & page_size.wrapping_sub(1)))
     }
 
-    /// Sets the I/O address and the key's low byte for the next registration.
+    /// `ib_map_mr_sg_pi()`. Returns the I/O address and the length that the device chose.
     ///
     /// # Safety
     ///
-    /// As for [`RawMr::map_sg`].
+    /// The MR is a valid integrity MR, nobody else uses it, and no work request that names it is
+    /// queued.
+    pub(crate) unsafe fn map_sg_pi(
+        &self,
+        lists: &Protected<'_>,
+        page_size: u32,
+    ) -> Result<(u64, u64)> {
+        let (mr, null) = (self.as_raw(), null_mut());
+        let ((data, nents), (meta, meta_nents)) = (lists.data, lists.protection);
+        // SAFETY: The MR is ours alone, and an integrity MR has `sig_attrs`. They are set first,
+        // since the mapping adds to them. Each list has that many DMA-mapped entries.
+        to_result(unsafe {
+            *(*mr).sig_attrs = lists.attrs;
+            bindings::ib_map_mr_sg_pi(mr, data, nents, null, meta, meta_nents, null, page_size)
+        })?;
+        // SAFETY: The MR is valid and ours alone.
+        Ok(unsafe { ((*mr).iova, (*mr).length) })
+    }
+
+    /// Sets the I/O address and the low byte of the keys for the next registration.
+    ///
+    /// # Safety
+    ///
+    /// The MR is valid, nobody else uses it, and no work request that names it is queued.
     #[inline]
     pub(crate) unsafe fn set_iova_and_key(&self, iova: u64, key: u8) -> MrKeys {
-        let mr = self.0.as_ptr();
+        let mr = self.as_raw();
         let with_key = |old: u32| (old & !0xff) | u32::from(key);
-        // SAFETY: The MR is ours.
+        // SAFETY: The MR is valid and ours alone.
         let (lkey, rkey) = unsafe { (with_key((*mr).lkey), with_key((*mr).rkey)) };
-        // SAFETY: The MR is ours, and these fields are its consumer's to set.
+        // SAFETY: The MR is valid and ours alone, and its consumer may set these fields.
         unsafe { ((*mr).iova, (*mr).lkey, (*mr).rkey) = (iova, lkey, rkey) };
         MrKeys { lkey, rkey }
     }
 
-    /// The request that registers what was loaded, with `ib_access_flags`.
+    /// An `IB_WR_REG_MR` for the current mapping. `access` has `ib_access_flags`.
     #[inline]
     pub(crate) fn register(&self, keys: MrKeys, access: u32) -> SendWr {
         let mut request = SendWr::new(bindings::IB_WR_REG_MR, None);
-        request.wr.reg.mr = self.0.as_ptr();
+        request.wr.reg.mr = self.as_raw();
         request.wr.reg.key = keys.rkey;
         request.wr.reg.access = access as c_int;
         request
     }
 
-    /// The same for an integrity MR.
+    /// An `IB_WR_REG_MR_INTEGRITY` for the current mapping.
     pub(crate) fn register_integrity(&self, keys: MrKeys, access: u32) -> SendWr {
         let mut request = self.register(keys, access);
         request.wr.plain.opcode = bindings::IB_WR_REG_MR_INTEGRITY;
@@ -221,24 +279,67 @@ impl RawMr {
 
     /// # Safety
     ///
-    /// The MR is not destroyed, and nobody is changing it.
+    /// The MR is valid, and nobody is changing its keys.
     pub(crate) unsafe fn rkey(&self) -> u32 {
-        // SAFETY: By this function's contract.
-        unsafe { (*self.0.as_ptr()).rkey }
+        // SAFETY: The MR is valid, and no write races with this read.
+        unsafe { (*self.as_raw()).rkey }
     }
 
-    pub(super) fn is(&self, mr: *mut bindings::ib_mr) -> bool {
-        self.0.as_ptr() == mr
-    }
-
-    /// Kills the MR's keys, whatever its state, and frees it. Sleeps.
+    /// `ib_check_mr_status()`.
     ///
     /// # Safety
     ///
-    /// Called once. Nobody else uses the MR, and no work request that names it can still be
-    /// posted or run.
+    /// The MR is valid, and nobody else uses it.
+    pub(crate) unsafe fn integrity_status(&self) -> Result<IntegrityStatus> {
+        let (mut status, check) = (pin_init::zeroed(), bindings::IB_MR_CHECK_SIG_STATUS);
+        // SAFETY: The MR is valid and ours alone, and `status` is valid for writes.
+        to_result(unsafe { bindings::ib_check_mr_status(self.as_raw(), check, &mut status) })?;
+        Ok(status)
+    }
+
+    /// Stores `context` in the MR's `qp_entry`, beside its complement. No list link looks like
+    /// that, so [`RawMr::context`] can tell whether the field has since been used as a link.
+    ///
+    /// # Safety
+    ///
+    /// The MR is valid, is on no list, and nobody else uses it.
+    #[inline]
+    pub(crate) unsafe fn set_context(&self, context: NonNull<c_void>) {
+        let next = context.as_ptr().cast::<bindings::list_head>();
+        let prev = without_provenance_mut(!next.addr());
+        // SAFETY: The MR is valid and ours alone, and no list uses its `qp_entry`.
+        unsafe { self.qp_entry().write(bindings::list_head { next, prev }) };
+    }
+
+    /// What [`RawMr::set_context`] stored, unless it has been overwritten.
+    ///
+    /// # Safety
+    ///
+    /// The MR is valid, and nobody else uses it.
+    #[inline]
+    pub(crate) unsafe fn context(&self) -> Option<NonNull<c_void>> {
+        // SAFETY: The MR is valid, and no write races with this read.
+        let link = unsafe { self.qp_entry().read() };
+        NonNull::new(link.next.cast()).filter(|_| link.prev.addr() == !link.next.addr())
+    }
+
+    /// # Safety
+    ///
+    /// The MR is valid.
+    #[inline]
+    unsafe fn qp_entry(&self) -> *mut bindings::list_head {
+        // SAFETY: The MR is valid, so the field is within its allocation.
+        unsafe { (&raw mut (*self.as_raw()).__bindgen_anon_1.qp_entry).cast() }
+    }
+
+    /// `ib_dereg_mr()`: revokes the MR's keys, in any state, and frees it. Sleeps.
+    ///
+    /// # Safety
+    ///
+    /// The MR is valid, and is not used again. No work request that names it can still be posted
+    /// or run.
     pub(crate) unsafe fn destroy(&self) -> Result {
-        // SAFETY: By this function's contract.
-        to_result(unsafe { bindings::ib_dereg_mr_user(self.0.as_ptr(), null_mut()) })
+        // SAFETY: The MR is valid, and this is its last use.
+        to_result(unsafe { bindings::ib_dereg_mr_user(self.as_raw(), null_mut()) })
     }
 }

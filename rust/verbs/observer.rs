@@ -1,8 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! How a domain's pools hear of what happens to its queues.
+//! Notifies a domain's MR pools as each of its queues is torn down.
 //!
-//! Lock order: a queue's node lock, the watchers' lock, any lock that a [`QueueObserver`] takes.
+//! A pool adds a [`QueueObserver`] to its domain's [`QueueObservers`], which every queue calls once
+//! in each pass of its teardown.
+//!
+//! Lock order: a queue's node lock, the [`QueueObservers`] lock, any lock that an observer takes.
 
 use kernel::{
     prelude::*,
@@ -11,10 +14,10 @@ use kernel::{
 };
 
 pub(crate) trait QueueObserver: Send + Sync {
-    /// A queue has stopped taking new work. This runs under a spinlock, and must not drop a handle.
+    /// A queue refuses new work. Called under a spinlock, so it must not drop a handle.
     fn queue_closed(&self);
 
-    /// A queue has stopped. This runs like [`QueueObserver::queue_closed`].
+    /// A queue has stopped. Called under a spinlock, so it must not drop a handle.
     fn queue_stopped(&self) {}
 
     /// The queue with this ID is being released. This may sleep.
@@ -25,57 +28,59 @@ pub(crate) trait QueueObserver: Send + Sync {
     unsafe fn queue_released(&self, queue: u64);
 }
 
-/// The watchers of one domain, by object ID.
-pub(crate) struct QueueObservers(Pin<KBox<SpinLockIrq<Table>>>);
+/// The observers of one domain, by object ID.
+pub(crate) struct QueueObservers(Pin<KBox<SpinLockIrq<ObserverTree>>>);
 
-type Table = RBTree<u64, Arc<dyn QueueObserver>>;
+type ObserverTree = RBTree<u64, Arc<dyn QueueObserver>>;
 
 impl QueueObservers {
     pub(super) fn new() -> Result<Self> {
-        let table = new_spinlock_irq!(RBTree::new(), "ibal::Watchers");
-        KBox::pin_init(table, GFP_KERNEL).map(Self)
+        let tree = new_spinlock_irq!(RBTree::new(), "ibal::Watchers");
+        KBox::pin_init(tree, GFP_KERNEL).map(Self)
     }
 
-    /// Keeps `watcher` until [`QueueObservers::remove`]. Sleeps.
-    pub(crate) fn add(&self, id: u64, watcher: Arc<dyn QueueObserver>) -> Result {
-        let entry = RBTreeNode::new(id, watcher, GFP_KERNEL)?;
-        let _earlier = self.0.lock().insert(entry);
+    /// Keeps `observer` until [`QueueObservers::remove`]. Sleeps.
+    pub(crate) fn add(&self, id: u64, observer: Arc<dyn QueueObserver>) -> Result {
+        let entry = RBTreeNode::new(id, observer, GFP_KERNEL)?;
+        let _replaced = self.0.lock().insert(entry);
         Ok(())
     }
 
     pub(crate) fn remove(&self, id: u64) {
-        let entry = self.0.lock().remove_node(&id);
-        drop(entry);
+        // The observer is dropped after the lock is released.
+        let _removed = self.0.lock().remove_node(&id);
     }
 
+    /// Calls each observer without the lock held. Sleeps.
+    ///
     /// # Safety
     ///
-    /// As for [`QueueObserver::queue_released`].
+    /// The queue with this ID has stopped.
     pub(super) unsafe fn queue_released(&self, queue: u64) {
         let mut from = 0;
-        while let Some((id, watcher)) = self.first_from(from) {
+        while let Some((id, observer)) = self.first_from(from) {
             from = id + 1;
-            // SAFETY: The contracts are the same.
-            unsafe { watcher.queue_released(queue) };
+            // SAFETY: The queue has stopped.
+            unsafe { observer.queue_released(queue) };
         }
     }
 
     fn first_from(&self, id: u64) -> Option<(u64, Arc<dyn QueueObserver>)> {
-        let table = self.0.lock();
-        let cursor = table.cursor_lower_bound(&id)?;
-        let (id, watcher) = cursor.current();
-        Some((*id, watcher.clone()))
+        let tree = self.0.lock();
+        let cursor = tree.cursor_lower_bound(&id)?;
+        let (id, observer) = cursor.current();
+        Some((*id, observer.clone()))
     }
 
     pub(super) fn queue_stopped(&self) {
-        for watcher in self.0.lock().values() {
-            watcher.queue_stopped();
+        for observer in self.0.lock().values() {
+            observer.queue_stopped();
         }
     }
 
     pub(super) fn queue_closed(&self) {
-        for watcher in self.0.lock().values() {
-            watcher.queue_closed();
+        for observer in self.0.lock().values() {
+            observer.queue_closed();
         }
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Doubly linked lists of slot numbers. A slot is on at most one.
+//! Doubly linked lists of slot indices, in one array. A slot is on at most one list.
 
 use crate::sys::memory::LargeVec;
 use kernel::prelude::*;
@@ -12,21 +12,22 @@ pub(crate) enum SlotList {
     Idle,
     /// Out of the cache and without users, but it still has its MR.
     Unused,
-    /// Its key is being revoked, the oldest first.
+    /// Its key is being revoked. The oldest revocation is first.
     Revoking,
 }
 
 const LISTS: u32 = 4;
 
 #[derive(Clone, Copy)]
-struct Link {
+struct SlotLink {
     prev: u32,
     next: u32,
 }
 
-/// Rings of links. The first are the heads, and slot `n` is link `n + LISTS`.
+/// Circular lists, like `list_head`. The first `LISTS` links are the heads, and slot `n` has link
+/// `n + LISTS`.
 pub(super) struct SlotLists {
-    links: LargeVec<Link>,
+    links: LargeVec<SlotLink>,
     lengths: [usize; LISTS as usize],
 }
 
@@ -35,11 +36,8 @@ impl SlotLists {
     pub(super) fn new(slots: u32) -> Result<Self> {
         let count = slots.checked_add(LISTS).ok_or(E2BIG)?;
         let mut links = LargeVec::with_capacity(count as usize, GFP_KERNEL)?;
-        for own in 0..count {
-            links.push_within_capacity(Link {
-                prev: own,
-                next: own,
-            })?;
+        for next in 0..count {
+            links.push_within_capacity(SlotLink { prev: next, next })?;
         }
         let lengths = [0; LISTS as usize];
         let mut lists = Self { links, lengths };
@@ -57,10 +55,10 @@ impl SlotLists {
     /// Appends a slot that is in no list.
     #[inline(always)]
     pub(super) fn push(&mut self, list: SlotList, slot: u32) -> Option<()> {
-        let (links, next, own) = (&mut self.links[..], list as u32, slot.wrapping_add(LISTS));
-        let prev = core::mem::replace(&mut links.get_mut(next as usize)?.prev, own);
-        links.get_mut(prev as usize)?.next = own;
-        *links.get_mut(own as usize)? = Link { prev, next };
+        let (links, next, this) = (&mut self.links[..], list as u32, slot.wrapping_add(LISTS));
+        let prev = core::mem::replace(&mut links.get_mut(next as usize)?.prev, this);
+        links.get_mut(prev as usize)?.next = this;
+        *links.get_mut(this as usize)? = SlotLink { prev, next };
         self.lengths[list as usize] = self.len(list).wrapping_add(1);
         Some(())
     }
@@ -69,7 +67,7 @@ impl SlotLists {
     #[inline(always)]
     pub(super) fn remove(&mut self, list: SlotList, slot: u32) -> Option<()> {
         let links = &mut self.links[..];
-        let Link { prev, next } = *links.get(slot.wrapping_add(LISTS) as usize)?;
+        let SlotLink { prev, next } = *links.get(slot.wrapping_add(LISTS) as usize)?;
         links.get_mut(prev as usize)?.next = next;
         links.get_mut(next as usize)?.prev = prev;
         self.lengths[list as usize] = self.len(list).wrapping_sub(1);

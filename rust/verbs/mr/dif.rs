@@ -1,11 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! T10 protection information: what an integrity MR is to do with it, and what it finds.
+//! T10 protection information (DIF) for integrity MRs.
+//!
+//! [`Integrity`] and [`Dif`] build an `ib_sig_attrs`, [`Protected`] pairs that with the memory to
+//! map, and [`Mismatch`] reports a failed check.
 
+use super::SgTable;
 use crate::{bindings, sys::log::log_err};
+use core::marker::PhantomData;
 use kernel::prelude::*;
 
-/// The protection information of one block.
+/// The size of one block's protection information.
 const TUPLE_BYTES: usize = 8;
 const SMALLEST_BLOCK: u16 = 512;
 
@@ -26,19 +31,19 @@ pub enum DifField {
 #[must_use]
 pub struct Dif {
     ip_checksum: bool,
+    /// The tag, and the mask of the bits to check.
     app_tag: (u16, u16),
+    /// The first tag, and whether it counts up.
     ref_tag: (u32, bool),
+    /// For the application tag, and for the reference tag.
     escapes: (bool, bool),
 }
 
 impl Dif {
     /// The guard is an IP checksum.
-    pub fn ip_checksum(self) -> Self {
-        let ip_checksum = true;
-        Self {
-            ip_checksum,
-            ..self
-        }
+    pub fn ip_checksum(mut self) -> Self {
+        self.ip_checksum = true;
+        self
     }
 
     /// The application tag, of which the bits in `mask` are checked.
@@ -64,9 +69,10 @@ impl Dif {
         let mut domain: bindings::ib_sig_domain = pin_init::zeroed();
         domain.sig_type = bindings::IB_SIG_TYPE_T10_DIF;
         domain.sig.dif = bindings::ib_t10_dif_domain {
-            bg_type: match self.ip_checksum {
-                true => bindings::IB_T10DIF_CSUM,
-                false => bindings::IB_T10DIF_CRC,
+            bg_type: if self.ip_checksum {
+                bindings::IB_T10DIF_CSUM
+            } else {
+                bindings::IB_T10DIF_CRC
             },
             pi_interval: block_size,
             bg: 0,
@@ -81,8 +87,8 @@ impl Dif {
     }
 }
 
-/// What an integrity MR does as bytes pass it. Protection information that only one side has is
-/// made or stripped on the way.
+/// What an integrity MR generates and checks. If only one of memory and wire has protection
+/// information, the device inserts or strips it.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Integrity {
@@ -93,7 +99,8 @@ pub struct Integrity {
 }
 
 impl Integrity {
-    /// Protects each `block_size` bytes, a power of two from 512 up. One side must be set.
+    /// Protects each `block_size` bytes, a power of two from 512 up. Call [`Integrity::memory`],
+    /// [`Integrity::wire`] or both on the result.
     pub fn new(block_size: u16) -> Self {
         Self {
             block_size,
@@ -103,7 +110,7 @@ impl Integrity {
         }
     }
 
-    /// The memory has protection information, apart from its data.
+    /// The memory has protection information, in a buffer separate from the data.
     pub fn memory(self, dif: Dif) -> Self {
         let memory = Some(dif);
         Self { memory, ..self }
@@ -125,15 +132,14 @@ impl Integrity {
         self
     }
 
-    /// How many bytes the wire carries for memory of these sizes. `EINVAL` if they do not fit.
+    /// The bytes on the wire for memory of these sizes. Fails with `EINVAL` if they do not match
+    /// the settings, or with `E2BIG`.
     pub(crate) fn wire_len(&self, data: usize, protection: usize) -> Result<u32> {
         let size = self.block_size;
         let has_a_side = self.memory.is_some() || self.wire.is_some();
         if !size.is_power_of_two() || size < SMALLEST_BLOCK || !has_a_side {
-            return Err(log_err!(
-                EINVAL,
-                "integrity needs a possible block size, and a side with protection"
-            ));
+            let why = "integrity needs a possible block size, and a side with protection";
+            return Err(log_err!(EINVAL, "{}", why));
         }
         let blocks = data >> size.trailing_zeros();
         let on = |side: Option<Dif>| side.map_or(0, |_| blocks * TUPLE_BYTES);
@@ -146,7 +152,7 @@ impl Integrity {
         u32::try_from(data.saturating_add(on(self.wire))).map_err(|_| E2BIG)
     }
 
-    pub(super) fn to_raw(self) -> bindings::ib_sig_attrs {
+    fn to_raw(self) -> bindings::ib_sig_attrs {
         let side =
             |dif: Option<Dif>| dif.map_or_else(pin_init::zeroed, |dif| dif.to_raw(self.block_size));
         bindings::ib_sig_attrs {
@@ -158,6 +164,47 @@ impl Integrity {
     }
 }
 
+/// A scatterlist, and the number of its DMA-mapped entries.
+type MappedSg = (*mut bindings::scatterlist, c_int);
+
+/// The arguments of [`RawMr::map_sg_pi`](super::RawMr::map_sg_pi).
+///
+/// # Invariants
+///
+/// For `'a`, each list is valid and has that many DMA-mapped entries. `protection` may have none.
+pub(crate) struct Protected<'a> {
+    pub(super) data: MappedSg,
+    pub(super) protection: MappedSg,
+    pub(super) attrs: bindings::ib_sig_attrs,
+    _lists: PhantomData<&'a SgTable>,
+}
+
+impl<'a> Protected<'a> {
+    /// # Safety
+    ///
+    /// For `'a`, each list is valid and has that many DMA-mapped entries.
+    pub(crate) unsafe fn new(
+        data: MappedSg,
+        protection: MappedSg,
+        attrs: bindings::ib_sig_attrs,
+    ) -> Self {
+        Self {
+            data,
+            protection,
+            attrs,
+            _lists: PhantomData,
+        }
+    }
+
+    pub(crate) fn of(data: &'a SgTable, protection: &'a SgTable, integrity: Integrity) -> Self {
+        // SAFETY: The tables are borrowed for `'a`, and `mapped` counts their DMA-mapped entries.
+        unsafe { Self::new(data.mapped(), protection.mapped(), integrity.to_raw()) }
+    }
+}
+
+/// The result of an integrity MR's checks.
+pub(crate) type IntegrityStatus = bindings::ib_mr_status;
+
 /// A block that failed a check.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -168,12 +215,12 @@ pub struct Mismatch {
     pub expected: u32,
     /// What it found.
     pub actual: u32,
-    /// Where in the transfer, as the device counts bytes.
+    /// The offset in the transfer, in bytes as the device counts them.
     pub offset: u64,
 }
 
 impl Mismatch {
-    pub(crate) fn of(status: &bindings::ib_mr_status) -> Option<Self> {
+    pub(crate) fn of(status: &IntegrityStatus) -> Option<Self> {
         let found = &status.sig_err;
         (status.fail_status & bindings::IB_MR_CHECK_SIG_STATUS != 0).then_some(Self {
             field: match found.err_type {

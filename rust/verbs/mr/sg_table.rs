@@ -1,15 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The scatterlist behind one MR.
+//! The scatterlist behind one MR, and its DMA mapping.
+//!
+//! An [`SgTable`] is allocated with its MR, and refilled for each I/O. A [`CoherentSgTable`] is
+//! mapped once, for memory that stays registered.
 
-mod coherent;
-
-pub(crate) use coherent::CoherentSgTable;
-
-use super::PhysRange;
+use super::{PhysRange, RawMr};
 use crate::{
     bindings,
-    sys::memory::{kvfree_atomic, KVmallocAtomicFree},
+    sys::{
+        log::log_err,
+        memory::{kvfree_atomic, KVmallocAtomicFree},
+    },
     verbs::adapter::Adapter,
 };
 use core::{alloc::Layout, ptr::NonNull};
@@ -21,12 +23,14 @@ use kernel::{
 
 /// A copy of the fragments that an MR covers, and their DMA mapping.
 ///
-/// Dropping it, in any context, leaks a mapping that it still has.
+/// It may be dropped in any context. That does not unmap it: see [`SgTable::clear`].
 ///
 /// # Invariants
 ///
-/// `entries` owns an initialised scatterlist of `capacity` entries, and neither count is above that. If
-/// neither `len` nor `mapped` is 0, the first `len` were DMA-mapped on `device` in `direction`, into `mapped`.
+/// - `entries` owns an initialised scatterlist of `capacity` entries.
+/// - The first `len` entries have pages, and the first `mapped` have DMA addresses. Neither count
+///   is above `capacity`.
+/// - If both are non-zero, this table DMA-mapped the `len` entries on `device` in `direction`.
 pub(crate) struct SgTable {
     entries: NonNull<bindings::scatterlist>,
     device: *mut bindings::ib_device,
@@ -40,10 +44,10 @@ pub(crate) struct SgTable {
 unsafe impl Send for SgTable {}
 
 impl SgTable {
-    /// About what a list of `pages` entries takes, together with the MR that it is for.
+    /// An estimate of the memory for a table of `pages` entries, together with its MR.
     pub(crate) fn bytes_with_mr(pages: usize) -> usize {
         let list = pages.saturating_mul(size_of::<bindings::scatterlist>());
-        list.saturating_add(super::RawMr::bytes(pages))
+        list.saturating_add(RawMr::bytes(pages))
     }
 
     pub(crate) fn new(
@@ -58,7 +62,7 @@ impl SgTable {
         let layout =
             Layout::array::<bindings::scatterlist>(capacity as usize).map_err(|_| ENOMEM)?;
         let entries = KVmallocAtomicFree::alloc(layout, flags, node)?.cast();
-        // SAFETY: There is room for that many entries.
+        // SAFETY: The allocation has room for `capacity` entries, which is not 0.
         unsafe { bindings::sg_init_table(entries.as_ptr(), capacity) };
         // INVARIANT: The list is initialised and empty.
         Ok(Self {
@@ -83,14 +87,14 @@ impl SgTable {
         }
         // SAFETY: The index is within the capacity.
         let entry = unsafe { self.entries.add(self.len as usize) }.as_ptr();
-        // SAFETY: The entry is initialised, and the caller vouches for the fragment.
+        // SAFETY: The entry is initialised. The fragment has `struct page`s, and its length fits.
         unsafe { bindings::ibal_helper_sg_set_phys(entry, fragment.address, fragment.len as u32) };
         self.len += 1;
         Ok(())
     }
 
-    /// Appends a range of DMA addresses, which its owner mapped and will unmap, to a list that has
-    /// only such ranges. Fails with `E2BIG` if it is full.
+    /// Appends a range that the ULP has DMA-mapped, and will unmap, to a list that has only such
+    /// ranges. Fails with `E2BIG` if it is full.
     #[inline]
     pub(crate) fn push_mapped(&mut self, fragment: PhysRange) -> Result {
         if self.mapped == self.capacity || self.len != 0 {
@@ -118,7 +122,7 @@ impl SgTable {
             return Err(EINVAL);
         }
         let (entries, len) = (self.entries.as_ptr(), self.len as c_int);
-        // SAFETY: By the invariant and this function's contract.
+        // SAFETY: The device is valid, and the first `len` entries have allocated pages.
         let mapped = unsafe {
             bindings::ibal_helper_ib_dma_map_sg(self.device, entries, len, direction as c_int)
         };
@@ -126,7 +130,8 @@ impl SgTable {
             return Err(ENOMEM);
         }
         // INVARIANT: The mapping was just made.
-        (self.mapped, self.direction) = (mapped as u32, direction);
+        self.mapped = mapped as u32;
+        self.direction = direction;
         Ok(())
     }
 
@@ -142,14 +147,14 @@ impl SgTable {
         if self.mapped != 0 && self.len != 0 {
             let (entries, len) = (self.entries.as_ptr(), self.len as c_int);
             let direction = self.direction as c_int;
-            // SAFETY: By the invariant, and the caller of `map` keeps the adapter. The DMA API
-            // wants the count that it was given, not the one that it returned.
+            // SAFETY: `map` mapped these `len` entries in `direction`, and its caller keeps the
+            // device valid. The DMA API wants the count that it was given, not the one it returned.
             unsafe { bindings::ibal_helper_ib_dma_unmap_sg(self.device, entries, len, direction) };
         }
         self.leak();
     }
 
-    /// Empties the list, and leaves its memory mapped for good.
+    /// Empties the list without unmapping it, so the memory stays DMA-mapped permanently.
     #[inline]
     pub(crate) fn leak(&mut self) {
         (self.len, self.mapped) = (0, 0);
@@ -158,7 +163,62 @@ impl SgTable {
 
 impl Drop for SgTable {
     fn drop(&mut self) {
-        // SAFETY: By the invariant, the list owns a non-empty allocation from `KVmalloc`.
+        // SAFETY: `entries` is a non-empty allocation from `KVmalloc`, and this is its last use.
         unsafe { kvfree_atomic(self.entries.cast()) }
+    }
+}
+
+const COHERENT: c_ulong = bindings::DMA_ATTR_REQUIRE_COHERENT as c_ulong;
+
+/// A mapping that needs no DMA sync, and so has no bounce buffer. Dropping it unmaps it.
+///
+/// # Invariants
+///
+/// The table is empty, or mapped with `COHERENT` on an adapter that is not released.
+pub(crate) struct CoherentSgTable(SgTable);
+
+impl CoherentSgTable {
+    /// DMA-maps `table`. Fails with `EOPNOTSUPP`, or with `EINVAL` if it is empty or mapped.
+    ///
+    /// # Safety
+    ///
+    /// The adapter is not released, and the fragments stay allocated, until the result is dropped.
+    pub(crate) unsafe fn map(mut table: SgTable, direction: DataDirection) -> Result<Self> {
+        if table.len == 0 || table.mapped != 0 {
+            return Err(EINVAL);
+        }
+        let (device, sg, len) = (table.device, table.entries.as_ptr(), table.len as c_int);
+        let dir = direction as c_int;
+        // SAFETY: The device is valid, and the first `len` entries have allocated pages.
+        let mapped =
+            unsafe { bindings::ibal_helper_ib_dma_map_sg_attrs(device, sg, len, dir, COHERENT) };
+        if mapped <= 0 {
+            let why = "the device cannot map it, or only through a bounce buffer or a cache flush";
+            return Err(log_err!(EOPNOTSUPP, "lasting memory is refused: {}", why));
+        }
+        // INVARIANT: The mapping was just made.
+        table.mapped = mapped as u32;
+        table.direction = direction;
+        Ok(Self(table))
+    }
+
+    pub(crate) fn table(&self) -> &SgTable {
+        &self.0
+    }
+
+    /// Frees the table without unmapping it, so the memory stays DMA-mapped permanently.
+    pub(crate) fn leak(mut self) {
+        self.0.leak();
+    }
+}
+
+impl Drop for CoherentSgTable {
+    fn drop(&mut self) {
+        let (device, sg, len) = (self.0.device, self.0.entries.as_ptr(), self.0.len as c_int);
+        let dir = self.0.direction as c_int;
+        if self.0.mapped != 0 {
+            // SAFETY: `map` made this mapping with these arguments, and the device is still valid.
+            unsafe { bindings::ibal_helper_ib_dma_unmap_sg_attrs(device, sg, len, dir, COHERENT) }
+        }
     }
 }

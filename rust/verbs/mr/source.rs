@@ -1,9 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The kinds of memory that an MR can cover, each read as a series of fragments.
+//! The kinds of memory that an MR can cover.
+//!
+//! A [`Source`] describes a scatterlist, a page array, an `iov_iter`, pinned user pages or a kernel
+//! buffer. [`SourceIter`] reads any of them as a series of fragments, each physically contiguous.
 
-use super::{user::IterCopy, IoPins, PhysRange, UserMemory};
+use super::{user::IovIterCopy, IoPins, PhysRange, UserMemory};
 use crate::{bindings, sys::log::log_err, verbs::buffer::Buffer};
+use core::{marker::PhantomData, ptr::NonNull};
 use kernel::{
     page::{Page, PAGE_SIZE},
     prelude::*,
@@ -26,12 +30,13 @@ unsafe impl Memory for Buffer {
     #[inline]
     fn source(&self) -> Source<'_> {
         let (next, left) = (self.start(), self.size() as usize);
-        // INVARIANT: The buffer is borrowed, and is from the allocator that the variant needs.
-        let rest = match self.is_contiguous() {
-            true => Rest::Linear { next, left },
-            false => Rest::Vmalloc { next, left },
+        // INVARIANT: The buffer is borrowed, and the variant matches its allocator.
+        let pos = if self.is_contiguous() {
+            SourcePos::Linear { next, left }
+        } else {
+            SourcePos::Vmalloc { next, left }
         };
-        Source::new(rest, left)
+        Source::new(pos, left)
     }
 }
 
@@ -41,7 +46,8 @@ unsafe impl Memory for KVec<Page> {
         static_assert!(size_of::<Page>() == size_of::<*mut bindings::page>());
         // A `KVec` cannot reach 2^32 pointers.
         let count = self.len() as u32;
-        // SAFETY: A `Page` is a valid page pointer, and has no room for anything else.
+        // SAFETY: A `Page` holds a valid page pointer and, by its size, nothing else. The vector
+        // stays borrowed.
         unsafe { Source::page_list(self.as_ptr().cast(), count) }
     }
 }
@@ -49,44 +55,40 @@ unsafe impl Memory for KVec<Page> {
 /// A description of some [`Memory`].
 #[derive(Clone)]
 pub struct Source<'a> {
-    pub(crate) walk: SourceIter<'a>,
+    pub(crate) iter: SourceIter<'a>,
     pub(crate) len: usize,
 }
 
-impl Source<'_> {
-    #[inline]
-    fn new(rest: Rest, len: usize) -> Self {
-        let walk = SourceIter(rest, core::marker::PhantomData);
-        Self { walk, len }
-    }
-}
-
-/// For implementations of [`Memory`] on top of the kernel's C types.
+/// The public constructors are for implementations of [`Memory`] on the kernel's C types.
 impl<'a> Source<'a> {
+    #[inline]
+    fn new(pos: SourcePos, len: usize) -> Self {
+        let iter = SourceIter(pos, PhantomData);
+        Self { iter, len }
+    }
+
     /// The first `count` entries of a scatterlist that is not DMA-mapped.
     ///
     /// # Safety
     ///
     /// The list has that many entries with pages, and is valid and unchanged for `'a`.
     pub unsafe fn scatterlist(list: *mut bindings::scatterlist, count: u32) -> Self {
-        Self::measured(Rest::Scattered {
-            next: list,
-            left: count,
-            mapped: false,
-        })
+        Self::from_sg(list, count, false)
     }
 
     /// The first `count` DMA entries of a scatterlist.
     ///
     /// # Safety
     ///
-    /// As for [`Source::scatterlist`], with entries that are mapped for the device in question.
+    /// The list has that many entries that are DMA-mapped for the device that will use them, and is
+    /// valid and unchanged for `'a`.
     pub(crate) unsafe fn mapped_scatterlist(list: *mut bindings::scatterlist, count: u32) -> Self {
-        Self::measured(Rest::Scattered {
-            next: list,
-            left: count,
-            mapped: true,
-        })
+        Self::from_sg(list, count, true)
+    }
+
+    #[inline]
+    fn from_sg(next: *mut bindings::scatterlist, left: u32, mapped: bool) -> Self {
+        Self::with_computed_len(SourcePos::Sg { next, left, mapped })
     }
 
     /// `count` whole pages.
@@ -95,60 +97,55 @@ impl<'a> Source<'a> {
     ///
     /// `pages` is that many pointers to pages, and is valid and unchanged for `'a`.
     pub unsafe fn page_list(pages: *const *mut bindings::page, count: u32) -> Self {
-        Self::new(
-            Rest::Pages {
-                next: pages,
-                left: count,
-            },
-            (count as usize).saturating_mul(PAGE_SIZE),
-        )
+        let (next, left) = (pages, count);
+        let len = (count as usize).saturating_mul(PAGE_SIZE);
+        Self::new(SourcePos::Pages { next, left }, len)
     }
 
     /// All that is left of `iter`, which is not advanced.
     ///
-    /// Fails with `EINVAL` for user memory, which [`MrSet::map_user`](crate::MrSet::map_user) takes.
+    /// Fails with `EINVAL` for user memory: use [`MrSet::map_user`](crate::MrSet::map_user).
     ///
     /// # Safety
     ///
     /// `iter`, and the vector or queue behind it, is valid and unchanged for `'a`.
     pub unsafe fn iov_iter(iter: &'a bindings::iov_iter) -> Result<Self> {
-        // SAFETY: By this function's contract.
+        // SAFETY: `iter` and its vector are valid and unchanged for `'a`.
         if unsafe { UserMemory::of(iter) }.is_some() {
             return Err(log_err!(EINVAL, "user memory has to be pinned"));
         }
-        let iter = IterCopy::of(iter);
+        let iter = IovIterCopy::of(iter);
         let len = iter.len();
-        Ok(Self::new(Rest::Iter(iter), len))
+        Ok(Self::new(SourcePos::Iter(iter), len))
     }
 
     pub(crate) fn pinned(pins: &'a Arc<IoPins>) -> Self {
-        Self::measured(Rest::Pinned { pins, next: 0 })
+        Self::with_computed_len(SourcePos::Pinned { pins, next: 0 })
     }
 
-    /// Fragments as long as those that pinning would give, and as far into their pages.
+    /// The lengths and page offsets of the fragments that pinning `memory` would give.
     ///
     /// # Safety
     ///
-    /// The source is only measured: its addresses lead nowhere.
+    /// The result is used only to count fragments, and is never mapped: its addresses are made up.
     pub(crate) unsafe fn outline(memory: UserMemory<'a>) -> Self {
-        let iter = memory.iter();
+        let iter = IovIterCopy::of(memory.0);
         let len = iter.len();
-        Self::new(Rest::Outline(iter), len)
+        Self::new(SourcePos::UserLayout(iter), len)
     }
 
-    fn measured(rest: Rest) -> Self {
-        let mut source = Self::new(rest, 0);
-        source.len = source
-            .walk
-            .clone()
-            .fold(0, |len, next| len.saturating_add(next.len));
+    fn with_computed_len(pos: SourcePos) -> Self {
+        let mut source = Self::new(pos, 0);
+        let iter = source.iter.clone();
+        source.len = iter.fold(0, |len, next| len.saturating_add(next.len));
         source
     }
 }
 
+/// What a [`SourceIter`] has left to read.
 #[derive(Clone)]
-enum Rest {
-    Scattered {
+enum SourcePos {
+    Sg {
         next: *mut bindings::scatterlist,
         left: u32,
         mapped: bool,
@@ -157,8 +154,10 @@ enum Rest {
         next: *const *mut bindings::page,
         left: u32,
     },
-    Iter(IterCopy),
-    Outline(IterCopy),
+    /// Over kernel memory.
+    Iter(IovIterCopy),
+    /// Over user memory: see [`Source::outline`].
+    UserLayout(IovIterCopy),
     Pinned {
         pins: *const Arc<IoPins>,
         next: usize,
@@ -177,24 +176,24 @@ enum Rest {
 ///
 /// # Invariants
 ///
-/// What is left to read is valid for `'a`, and is DMA-mapped, an outline, or memory with
-/// `struct page`s.
+/// All that the position points to is valid for `'a`. The fragments are memory with `struct page`s,
+/// unless they are DMA-mapped or from [`Source::outline`].
 #[derive(Clone)]
-pub(crate) struct SourceIter<'a>(Rest, core::marker::PhantomData<&'a ()>);
+pub(crate) struct SourceIter<'a>(SourcePos, PhantomData<&'a ()>);
 
 impl SourceIter<'_> {
     /// Whether the fragments are DMA addresses.
     #[inline]
     pub(crate) fn is_mapped(&self) -> bool {
-        matches!(self.0, Rest::Scattered { mapped: true, .. })
+        matches!(self.0, SourcePos::Sg { mapped: true, .. })
     }
 
-    /// What keeps the fragments in place, if they are user memory.
+    /// The pins on the fragments, if they are user memory.
     #[inline]
     pub(crate) fn pins(&self) -> Option<&Arc<IoPins>> {
         match self.0 {
-            // SAFETY: By the invariant.
-            Rest::Pinned { pins, .. } => Some(unsafe { &*pins }),
+            // SAFETY: `Source::pinned` borrowed the `Arc` for as long as this iterator lives.
+            SourcePos::Pinned { pins, .. } => Some(unsafe { &*pins }),
             _ => None,
         }
     }
@@ -202,51 +201,46 @@ impl SourceIter<'_> {
 
 /// # Safety
 ///
-/// `entry` is valid, and has a DMA address if `mapped` and a page otherwise.
-unsafe fn read_entry(entry: *mut bindings::scatterlist, mapped: bool) -> PhysRange {
-    // SAFETY: By this function's contract.
-    let (address, len) = unsafe {
-        match mapped {
-            true => (
-                (*entry).dma_address,
-                bindings::ibal_helper_sg_dma_len(entry),
-            ),
-            false => (bindings::ibal_helper_sg_phys(entry), (*entry).length),
-        }
+/// `sg` is valid, and has a DMA address if `mapped` and a page otherwise.
+unsafe fn sg_fragment(sg: *mut bindings::scatterlist, mapped: bool) -> PhysRange {
+    let (address, len) = if mapped {
+        // SAFETY: `sg` is valid, and has a DMA address.
+        unsafe { ((*sg).dma_address, bindings::ibal_helper_sg_dma_len(sg)) }
+    } else {
+        // SAFETY: `sg` is valid, and has a page.
+        unsafe { (bindings::ibal_helper_sg_phys(sg), (*sg).length) }
     };
-    PhysRange {
-        address,
-        len: len as usize,
-    }
+    let len = len as usize;
+    PhysRange { address, len }
 }
 
-/// Takes what `iter` has in its next page.
+/// Takes the next bytes of `iter` that are within one page.
 ///
 /// # Safety
 ///
 /// `iter` is valid and not of user memory, so that no page is pinned.
-unsafe fn read_iter(iter: &mut bindings::iov_iter) -> Option<PhysRange> {
+unsafe fn next_kernel_fragment(iter: &mut bindings::iov_iter) -> Option<PhysRange> {
     let (mut page, mut offset) = (core::ptr::null_mut(), 0);
     let mut pages = &raw mut page;
-    // SAFETY: By this function's contract, and there is room for the one page.
+    // SAFETY: `iter` is valid, and `pages` has room for one page. Kernel pages get no pin.
     let len =
         unsafe { bindings::iov_iter_extract_pages(iter, &mut pages, PAGE_SIZE, 1, 0, &mut offset) };
     let len = usize::try_from(len).ok().filter(|len| *len != 0)?;
-    // SAFETY: A page was extracted.
+    // SAFETY: The length is positive, so `page` is a valid page pointer.
     let address = unsafe { bindings::ibal_helper_page_to_phys(page) }.wrapping_add(offset as u64);
     Some(PhysRange { address, len })
 }
 
-/// Skips what `iter` has in its next page.
+/// Skips the next bytes of `iter` that are within one page, and makes up a fragment for them.
 ///
 /// # Safety
 ///
 /// `iter` is valid, and of user memory.
-unsafe fn outline_next(iter: &mut IterCopy) -> Option<PhysRange> {
+unsafe fn next_user_layout(iter: &mut IovIterCopy) -> Option<PhysRange> {
     let left = iter.len();
     // SAFETY: The iterator is valid, and over user memory.
     let (start, len) = unsafe { iter.next_user_segment(|start| PAGE_SIZE - start % PAGE_SIZE) }?;
-    // `left` differs for each fragment, so that no two seem to meet.
+    // `left` differs for each fragment, so no two appear to be contiguous.
     let address = ((left as u64) << u32::BITS) | (start % PAGE_SIZE) as u64;
     Some(PhysRange { address, len })
 }
@@ -257,41 +251,39 @@ impl Iterator for SourceIter<'_> {
     #[inline]
     fn next(&mut self) -> Option<PhysRange> {
         match &mut self.0 {
-            Rest::Scattered { left: 0, .. } | Rest::Pages { left: 0, .. } => None,
-            Rest::Scattered { next, left, mapped } => {
-                let entry = Some(*next).filter(|entry| !entry.is_null())?;
-                // SAFETY: By the invariant, the entry is valid.
+            SourcePos::Sg { left: 0, .. } | SourcePos::Pages { left: 0, .. } => None,
+            SourcePos::Sg { next, left, mapped } => {
+                let entry = NonNull::new(*next)?.as_ptr();
+                // SAFETY: `left` is not 0, so `entry` is a valid entry of the list.
                 *next = unsafe { bindings::ibal_helper_sg_next(entry) };
                 *left -= 1;
-                // SAFETY: As above.
-                Some(unsafe { read_entry(entry, *mapped) })
+                // SAFETY: `entry` is valid, and `mapped` tells which kind of list it is in.
+                Some(unsafe { sg_fragment(entry, *mapped) })
             }
-            Rest::Pages { next, left } => {
-                // SAFETY: By the invariant, there is another page.
+            SourcePos::Pages { next, left } => {
+                // SAFETY: `left` is not 0, so `next` points to a valid page pointer.
                 let address = unsafe { bindings::ibal_helper_page_to_phys(**next) };
+                let len = PAGE_SIZE;
                 (*next, *left) = (next.wrapping_add(1), *left - 1);
-                Some(PhysRange {
-                    address,
-                    len: PAGE_SIZE,
-                })
+                Some(PhysRange { address, len })
             }
             // SAFETY: It is a copy of a valid iterator over kernel memory.
-            Rest::Iter(iter) => unsafe { read_iter(&mut iter.0) },
+            SourcePos::Iter(iter) => unsafe { next_kernel_fragment(&mut iter.0) },
             // SAFETY: It is a copy of a valid iterator over user memory.
-            Rest::Outline(iter) => unsafe { outline_next(iter) },
-            Rest::Pinned { pins, next } => {
-                // SAFETY: By the invariant.
+            SourcePos::UserLayout(iter) => unsafe { next_user_layout(iter) },
+            SourcePos::Pinned { pins, next } => {
+                // SAFETY: `Source::pinned` borrowed the `Arc` for as long as this iterator lives.
                 let fragment = *unsafe { &**pins }.ranges.get(*next)?;
                 *next += 1;
                 Some(fragment)
             }
-            Rest::Linear { left: 0, .. } | Rest::Vmalloc { left: 0, .. } => None,
-            Rest::Linear { next, left } => Some(PhysRange {
+            SourcePos::Linear { left: 0, .. } | SourcePos::Vmalloc { left: 0, .. } => None,
+            SourcePos::Linear { next, left } => Some(PhysRange {
                 // SAFETY: The address is in the linear map.
                 address: unsafe { bindings::ibal_helper_virt_to_phys(next.cast()) },
                 len: core::mem::take(left),
             }),
-            Rest::Vmalloc { next, left } => {
+            SourcePos::Vmalloc { next, left } => {
                 // SAFETY: The address is in a live `vmalloc` area.
                 let address = unsafe { bindings::ibal_helper_vmalloc_to_phys(next.cast()) };
                 let len = (PAGE_SIZE - next.addr() % PAGE_SIZE).min(*left);

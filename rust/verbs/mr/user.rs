@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! User memory in an `iov_iter`, and pins on its pages for the length of one I/O.
+//! User memory in an `iov_iter`, and pins on its pages for one I/O.
+//!
+//! [`UserMemory::pin`] returns [`IoPins`]. As with direct I/O, these pins are short-term, and are
+//! not charged to `RLIMIT_MEMLOCK`.
 
 use super::PhysRange;
 use crate::{
@@ -17,10 +20,10 @@ use kernel::{
     workqueue::{impl_has_work, new_work, Work, WorkItem},
 };
 
-/// A position of its own in the memory of somebody else's `iov_iter`.
-pub(super) struct IterCopy(pub(super) bindings::iov_iter);
+/// A copy of a caller's `iov_iter`, which can be advanced without moving the original.
+pub(super) struct IovIterCopy(pub(super) bindings::iov_iter);
 
-impl IterCopy {
+impl IovIterCopy {
     pub(super) fn of(iter: &bindings::iov_iter) -> Self {
         // SAFETY: An `iov_iter` owns nothing, and C copies it by assignment too.
         Self(unsafe { core::ptr::read(iter) })
@@ -31,7 +34,7 @@ impl IterCopy {
         unsafe { bindings::ibal_helper_iov_iter_count(&self.0) }
     }
 
-    /// Takes the rest of the current segment, up to `limit(address)` bytes: its address and length.
+    /// Takes up to `limit(address)` bytes of the current segment. Returns their address and length.
     ///
     /// # Safety
     ///
@@ -41,15 +44,12 @@ impl IterCopy {
         limit: impl FnOnce(usize) -> usize,
     ) -> Option<(usize, usize)> {
         let left = Some(self.len()).filter(|left| *left != 0)?;
-        // SAFETY: The iterator is valid and not used up, so it has a segment once advancing by 0
-        // has stepped over the empty ones.
-        let (address, len) = unsafe {
-            bindings::iov_iter_advance(&mut self.0, 0);
-            (
-                bindings::ibal_helper_iter_iov_addr(&self.0),
-                bindings::ibal_helper_iter_iov_len(&self.0),
-            )
-        };
+        // SAFETY: The iterator is valid. Advancing by 0 steps over empty segments.
+        unsafe { bindings::iov_iter_advance(&mut self.0, 0) };
+        // SAFETY: The iterator is valid and has bytes left, so it has a current segment.
+        let address = unsafe { bindings::ibal_helper_iter_iov_addr(&self.0) };
+        // SAFETY: The iterator is valid and has a current segment.
+        let len = unsafe { bindings::ibal_helper_iter_iov_len(&self.0) };
         let len = len.min(left).min(limit(address));
         // SAFETY: The iterator is valid, and has at least `len` bytes left.
         unsafe { bindings::iov_iter_advance(&mut self.0, len) };
@@ -57,18 +57,18 @@ impl IterCopy {
     }
 }
 
-impl Clone for IterCopy {
+impl Clone for IovIterCopy {
     fn clone(&self) -> Self {
         Self::of(&self.0)
     }
 }
 
-/// What is left of an iterator over the current process's memory. The iterator is not advanced.
+/// The remaining bytes of an iterator over the current process's memory, which is not advanced.
 ///
 /// The conversions fail with `EINVAL` for an iterator over kernel memory.
 // INVARIANT: The iterator is valid, and over user memory.
 #[derive(Clone, Copy)]
-pub struct UserMemory<'a>(&'a bindings::iov_iter);
+pub struct UserMemory<'a>(pub(super) &'a bindings::iov_iter);
 
 impl<'a> TryFrom<&'a mut IovIterSource<'_>> for UserMemory<'a> {
     type Error = Error;
@@ -99,24 +99,19 @@ impl<'a> UserMemory<'a> {
         unsafe { bindings::ibal_helper_user_backed_iter(iter) }.then_some(Self(iter))
     }
 
-    pub(super) fn iter(self) -> IterCopy {
-        IterCopy::of(self.0)
-    }
-
     /// Pins `len` bytes from `offset` on, for a device to read or also to `write`. Sleeps.
     ///
-    /// Fails with `EFAULT` or `ENOMEM`, or with `EINVAL` for writing to a source.
+    /// The iterator must have that many bytes. Fails with `EFAULT`, `EINTR` or `ENOMEM`, or with
+    /// `EINVAL` for writing to an `ITER_SOURCE`.
     pub(crate) fn pin(self, offset: usize, len: usize, write: bool) -> Result<Arc<IoPins>> {
-        // Only a destination is pinned for writing, which breaks sharing and checks the mapping.
+        // Only an `ITER_DEST` gets `FOLL_WRITE`, which breaks COW and checks the VMA's rights.
         if write && self.0.data_source {
-            return Err(log_err!(
-                EINVAL,
-                "a device may not write to user memory that is a source"
-            ));
+            let why = "a device may not write to user memory that is a source";
+            return Err(log_err!(EINVAL, "{}", why));
         }
         let flags = (u32::from(!self.0.data_source) * bindings::FOLL_WRITE)
             | (u32::from(self.0.nofault) * bindings::FOLL_NOFAULT);
-        let mut iter = self.iter();
+        let mut iter = IovIterCopy::of(self.0);
         // SAFETY: The iterator is valid, and these calls keep within its end.
         let count = unsafe {
             bindings::iov_iter_advance(&mut iter.0, offset);
@@ -146,7 +141,7 @@ impl<'a> UserMemory<'a> {
     }
 }
 
-/// Drops pages where it may sleep.
+/// Unpins pages from a workqueue, since marking them dirty sleeps.
 #[pin_data]
 struct UnpinWork {
     pages: PinnedPages,
@@ -161,13 +156,15 @@ impl_has_work! {
 impl WorkItem for UnpinWork {
     type Pointer = Pin<KBox<Self>>;
 
+    // Dropping the box unpins the pages.
     fn run(_this: Pin<KBox<Self>>) {}
 }
 
-/// User pages that stay in place while this exists. It may be dropped in any context but NMI.
+/// The pinned user pages of one I/O. It may be dropped in any context but NMI.
 pub(crate) struct IoPins {
     /// In the order of the iterator.
     pub(super) ranges: LargeVec<PhysRange>,
+    /// Allocated up front, since `drop` cannot allocate. Only `drop` takes it.
     unpin: Option<Pin<KBox<UnpinWork>>>,
 }
 

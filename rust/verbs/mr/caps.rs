@@ -1,0 +1,99 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a device can do with MRs: [`MrCaps`] from its attributes, and [`DriverQuirks`] for what no
+//! verb reports and only its driver's source tells.
+
+use crate::{bindings, object::Resource, verbs::domain::DomainInner};
+use kernel::{alloc::NumaNode, page::PAGE_SIZE, prelude::*};
+
+/// A device's limits for fast registration.
+pub(crate) struct MrCaps {
+    /// The longest page list.
+    pub(crate) pages: u32,
+    /// One bit for each page size.
+    pub(crate) page_sizes: u64,
+    /// The longest list of an integrity MR, or 0 if the device has no such MRs.
+    pub(crate) integrity_pages: u32,
+    /// The device has `IB_MR_TYPE_SG_GAPS`.
+    pub(crate) gaps: bool,
+    pub(crate) node: NumaNode,
+}
+
+impl MrCaps {
+    /// Fails with `EOPNOTSUPP` if the device has no fast registration, or with `ENODEV`.
+    pub(crate) fn of(domain: &DomainInner) -> Result<Self> {
+        let _guard = domain.node().enter()?;
+        let device = domain.adapter.as_raw();
+        // SAFETY: The device is valid while the active reference on the domain is held, and its
+        // attributes do not change once it is registered.
+        let attrs = unsafe { &(*device).attrs };
+        // SAFETY: The device is valid while the active reference on the domain is held.
+        let node = unsafe { bindings::ibal_helper_ibdev_to_node(device) };
+        let capable = attrs.device_cap_flags & bindings::IB_DEVICE_MEM_MGT_EXTENSIONS as u64 != 0;
+        if !capable || attrs.max_fast_reg_page_list_len == 0 {
+            return Err(EOPNOTSUPP);
+        }
+        let has = |flag: u32| attrs.kernel_cap_flags & u64::from(flag) != 0;
+        let integrity = has(bindings::IBK_INTEGRITY_HANDOVER);
+        Ok(Self {
+            pages: attrs.max_fast_reg_page_list_len,
+            integrity_pages: attrs.max_pi_fast_reg_page_list_len * u32::from(integrity),
+            page_sizes: attrs.page_size_cap,
+            gaps: has(bindings::IBK_SG_GAPS_REG),
+            node: NumaNode::new(node).unwrap_or(NumaNode::NO_NODE),
+        })
+    }
+
+    /// The CPU's page size, or else the next smaller one: irdma has none between 4 KiB and 2 MiB.
+    pub(crate) fn default_page_size(&self) -> u32 {
+        let fitting = self.page_sizes & (2 * PAGE_SIZE as u64 - 1);
+        1 << fitting.checked_ilog2().unwrap_or(PAGE_SIZE.ilog2())
+    }
+}
+
+/// `node_possible()`, or `true` for no node. `NumaNode` itself checks only for `MAX_NUMNODES`.
+pub(crate) fn is_possible(node: NumaNode) -> bool {
+    let nid = (0..bindings::MAX_NUMNODES as c_int).find(|nid| NumaNode::new(*nid) == Ok(node));
+    // SAFETY: `nid` is below `MAX_NUMNODES`.
+    nid.is_none_or(|nid| unsafe { bindings::ibal_helper_node_possible(nid) })
+}
+
+/// rxe keeps an MR's page list in one `kmalloc()`, at 16 bytes an entry, which warns if it needs
+/// more than 1,024 pages. An unaligned MR touches one page more than its size.
+const RXE_MAX_SIZE: u64 = (1024 * PAGE_SIZE as u64 / 16 - 1) * PAGE_SIZE as u64;
+
+#[derive(Clone, Copy)]
+pub(crate) struct DriverQuirks {
+    /// `ib_reg_user_mr()` works despite its null `udata`, and is strongly ordered by default.
+    pub(crate) has_user_mrs: bool,
+    /// A fast registration is strongly ordered.
+    pub(crate) fast_reg_is_ordered: bool,
+    /// `ib_map_mr_sg()` allocates with `GFP_KERNEL`.
+    pub(crate) map_sleeps: bool,
+    /// The most bytes in any MR.
+    pub(crate) max_size: u64,
+}
+
+impl DriverQuirks {
+    /// Fails with `ENODEV`.
+    pub(crate) fn of(domain: &DomainInner) -> Result<Self> {
+        use bindings::{
+            RDMA_DRIVER_BNXT_RE as BNXT_RE, RDMA_DRIVER_CXGB4 as CXGB4, RDMA_DRIVER_MLX4 as MLX4,
+            RDMA_DRIVER_MLX5 as MLX5, RDMA_DRIVER_RXE as RXE, RDMA_DRIVER_SIW as SIW,
+        };
+        let _guard = domain.node().enter()?;
+        let device = domain.adapter.as_raw();
+        // SAFETY: The device is valid while the active reference on the domain is held.
+        let (driver, max_size) = unsafe { ((*device).ops.driver_id, (*device).attrs.max_mr_size) };
+        let known = matches!(driver, BNXT_RE | CXGB4 | MLX4 | MLX5 | RXE | SIW);
+        Ok(Self {
+            has_user_mrs: known && cfg!(CONFIG_INFINIBAND_USER_MEM),
+            fast_reg_is_ordered: known && driver != MLX5,
+            map_sleeps: driver == bindings::RDMA_DRIVER_HNS,
+            max_size: match driver {
+                RXE => max_size.min(RXE_MAX_SIZE),
+                _ => max_size,
+            },
+        })
+    }
+}
