@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The registration cache.
+//! The C API of the registration cache. `rdma/ibal_cache.h` has the contracts.
 
 use super::{
     borrow, check_prototypes, errno, export, fmr::supplied, region::export_extent, OrDefault,
@@ -31,33 +31,35 @@ check_prototypes!(
 
 /// # Safety
 ///
-/// Kernel memory that is leased is kept as the header describes.
+/// If the range is kernel memory and is leased, it stays allocated until its leases are released
+/// and it is flushed.
 #[inline]
-unsafe fn range(space: ibal_space, start: c_ulong, len: usize) -> Result<CacheRange> {
+unsafe fn cache_range(space: ibal_space, start: c_ulong, len: usize) -> Result<CacheRange> {
     match space {
         bindings::IBAL_SPACE_USER => Ok(CacheRange::user(UserPtr::from_addr(start), len)),
-        // SAFETY: By this function's contract.
+        // SAFETY: The memory stays allocated until it is flushed, and no Rust reference covers a C
+        // caller's buffer.
         bindings::IBAL_SPACE_KERNEL => Ok(unsafe { CacheRange::kernel(start as *mut u8, len) }),
         _ => Err(log_err!(EINVAL, "an address space is unknown")),
     }
 }
 
-/// What writes a lease to `place`.
+/// Returns a closure that stores a lease in `out`. Fails with `EINVAL` if that is null.
 ///
 /// # Safety
 ///
-/// `place` is null, or valid for writes while the result lives.
+/// `out` is null, or valid for writes while the closure lives.
 #[inline]
-unsafe fn delivery(place: *mut ibal_lease) -> Result<impl FnOnce(RawLease)> {
-    let place = NonNull::new(place).ok_or(EINVAL)?;
-    Ok(move |grant: RawLease| {
+unsafe fn lease_writer(out: *mut ibal_lease) -> Result<impl FnOnce(RawLease)> {
+    let out = NonNull::new(out).ok_or(EINVAL)?;
+    Ok(move |raw: RawLease| {
         let lease = ibal_lease {
-            extent: export_extent(grant.extent),
-            serial: grant.serial,
-            slot: grant.slot,
+            extent: export_extent(raw.extent),
+            serial: raw.serial,
+            slot: raw.slot,
         };
-        // SAFETY: By this function's contract.
-        unsafe { place.write(lease) };
+        // SAFETY: `out` is not null, so it is valid for writes.
+        unsafe { out.write(lease) };
     })
 }
 
@@ -67,7 +69,7 @@ unsafe extern "C" fn ibal_cache_create(
     attr: *const ibal_cache_attr,
 ) -> *mut ibal_cache {
     export(|| {
-        // SAFETY: The caller passes a handle, and null or valid attributes.
+        // SAFETY: `domain` is a handle that outlasts the call, and `attr` is null or readable.
         let (domain, attr) = unsafe { (borrow::<DomainInner, _>(domain)?, attr.as_ref()) };
         let defaults = pin_init::zeroed();
         let attr = attr.unwrap_or(&defaults);
@@ -79,7 +81,8 @@ unsafe extern "C" fn ibal_cache_create(
             .or_default(attr.max_bytes, CacheBuilder::max_bytes)
             .covering(attr.covering)
             .lazy_remote(attr.flags & bindings::IBAL_CACHE_UNSAFE_LAZY_REMOTE != 0);
-        // SAFETY: As above.
+        // SAFETY: `via.queue` is null or a handle, and `via.run` is null or stays callable with
+        // `via.context` while the cache lives.
         builder.supplied = unsafe { supplied(&attr.via) }?;
         Ok(builder.build()?.0)
     })
@@ -92,19 +95,17 @@ unsafe extern "C" fn ibal_cache_flush(
     start: c_ulong,
     length: usize,
 ) -> c_int {
-    // SAFETY: The caller passes a handle.
+    // SAFETY: `cache` is a handle that outlasts the call.
     let removed = unsafe { borrow::<CacheInner, _>(cache) }.and_then(|cache| {
-        // SAFETY: Nothing is leased.
-        cache.flush(unsafe { range(space, start, length) }?)
+        // SAFETY: A flush does not lease the range.
+        cache.flush(unsafe { cache_range(space, start, length) }?)
     });
-    removed.map_or_else(Error::to_errno, |count| {
-        count.try_into().unwrap_or(c_int::MAX)
-    })
+    removed.map_or_else(Error::to_errno, |n| n.try_into().unwrap_or(c_int::MAX))
 }
 
 #[no_mangle]
 unsafe extern "C" fn ibal_cache_owner_create(cache: *mut ibal_cache) -> *mut ibal_cache_owner {
-    // SAFETY: The caller passes a handle.
+    // SAFETY: `cache` is a handle that outlasts the call.
     export(|| CacheOwnerInner::create(unsafe { borrow::<CacheInner, _>(cache) }?.arc()))
 }
 
@@ -118,15 +119,13 @@ unsafe extern "C" fn ibal_lease_get(
     lease: *mut ibal_lease,
 ) -> c_int {
     errno(|| {
-        // SAFETY: The caller passes a handle and a place for the answer, and keeps the memory.
-        let (owner, deliver, range) = unsafe {
-            (
-                borrow::<CacheOwnerInner, _>(owner)?,
-                delivery(lease)?,
-                range(space, start, length)?,
-            )
-        };
-        owner.lease(range, access, deliver)
+        // SAFETY: `owner` is a handle that outlasts the call.
+        let owner = unsafe { borrow::<CacheOwnerInner, _>(owner) }?;
+        // SAFETY: `lease` is null or writable.
+        let write = unsafe { lease_writer(lease) }?;
+        // SAFETY: The caller keeps leased kernel memory allocated until it has flushed it.
+        let range = unsafe { cache_range(space, start, length) }?;
+        owner.lease(range, access, write)
     })
 }
 
@@ -140,15 +139,13 @@ unsafe extern "C" fn ibal_lease_find(
     lease: *mut ibal_lease,
 ) -> c_int {
     errno(|| {
-        // SAFETY: The caller passes a handle and a place for the answer, and keeps the memory.
-        let (owner, deliver, range) = unsafe {
-            (
-                borrow::<CacheOwnerInner, _>(owner)?,
-                delivery(lease)?,
-                range(space, start, length)?,
-            )
-        };
-        owner.find(range, access).map(deliver)
+        // SAFETY: `owner` is a handle that outlasts the call.
+        let owner = unsafe { borrow::<CacheOwnerInner, _>(owner) }?;
+        // SAFETY: `lease` is null or writable.
+        let write = unsafe { lease_writer(lease) }?;
+        // SAFETY: The caller keeps leased kernel memory allocated until it has flushed it.
+        let range = unsafe { cache_range(space, start, length) }?;
+        owner.find(range, access).map(write)
     })
 }
 
@@ -157,7 +154,7 @@ unsafe extern "C" fn ibal_lease_is_stale(
     owner: *mut ibal_cache_owner,
     lease: *const ibal_lease,
 ) -> bool {
-    // SAFETY: The caller passes a handle, and null or a lease.
+    // SAFETY: `owner` is a handle that outlasts the call, and `lease` is null or readable.
     match unsafe { (borrow::<CacheOwnerInner, _>(owner), lease.as_ref()) } {
         (Ok(owner), Some(lease)) => owner.is_stale(lease.slot, lease.serial),
         _ => true,
@@ -170,18 +167,15 @@ unsafe extern "C" fn ibal_lease_release(
     lease: *mut ibal_lease,
 ) -> c_int {
     errno(|| {
-        // SAFETY: The caller passes a handle, and null or a lease that nobody else uses.
+        // SAFETY: `owner` is a handle that outlasts the call, and `lease` is null or ours alone.
         let (owner, lease) = unsafe { (borrow::<CacheOwnerInner, _>(owner)?, lease.as_mut()) };
         let lease = lease.ok_or(EINVAL)?;
-        let outcome = match owner.give_back(lease.slot, lease.serial) {
-            true => Ok(()),
-            false => owner.arc().revoke(lease.slot, lease.serial),
-        };
-        if outcome != Err(EINVAL) {
+        let result = owner.release_sync(lease.slot, lease.serial);
+        if result != Err(EINVAL) {
             // A second release must not end another lease on the same entry.
             lease.serial = 0;
         }
-        outcome
+        result
     })
 }
 
@@ -193,28 +187,26 @@ unsafe extern "C" fn ibal_lease_release_async(
     context: *mut c_void,
 ) -> c_int {
     errno(|| {
-        // SAFETY: The caller passes a handle.
+        // `done` may put the handle and free the lease before we return. So take a reference to the
+        // owner, and clear the lease, beforehand.
+        // SAFETY: `owner` is a handle, which stays valid until `done` is called.
         let owner = unsafe { borrow::<CacheOwnerInner, _>(owner) }?;
-        let (lease, done) = (
-            NonNull::new(lease).ok_or(EINVAL)?.as_ptr(),
-            done.ok_or(EINVAL)?,
-        );
-        // `done` may free the lease and put the handle before we return, so we clear the one and
-        // take our own reference to the other first.
-        // SAFETY: The caller passes a lease that nobody else uses.
+        let owner = owner.arc().clone();
+        let lease = NonNull::new(lease).ok_or(EINVAL)?.as_ptr();
+        let done = done.ok_or(EINVAL)?;
+        // SAFETY: `lease` is not null, so it is a lease that nobody else accesses.
         let (slot, serial) = unsafe { ((*lease).slot, core::mem::take(&mut (*lease).serial)) };
-        let (owner, context, mut place) = (
-            owner.arc().clone(),
-            ReadOnce::new(context),
-            InlineFn::empty(),
-        );
-        // SAFETY: The caller allows the one call, which the owner's teardown waits for.
-        place.put(move |outcome: &Result| unsafe { done(context.get(), errno(|| *outcome)) });
-        owner
-            .release_async(slot, serial, &mut place)
-            .inspect_err(|_| {
-                // SAFETY: `done` is not called, so the lease is still there.
-                unsafe { (*lease).serial = serial };
-            })
+        // The wrapper makes the pointer `Send`.
+        let context = ReadOnce::new(context);
+        let mut callback = InlineFn::empty();
+        // SAFETY: `done` may be called once with `context` until the owner's teardown ends, and
+        // that waits for the call.
+        callback.put(move |result: &Result| unsafe { done(context.get(), errno(|| *result)) });
+        let result = owner.release_async(slot, serial, &mut callback);
+        if result.is_err() {
+            // SAFETY: `done` was not called, so the lease has not been freed.
+            unsafe { (*lease).serial = serial };
+        }
+        result
     })
 }

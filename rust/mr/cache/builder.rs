@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The attributes of a cache.
+//! Creating a cache: [`CacheBuilder`] checks the limits and allocates all slots up front.
 
 use super::{
     state::{CacheLimits, CacheState},
-    Cache, CacheInner, Tools,
+    Cache, CacheInner,
 };
 use crate::{
     mr::reg_qp::{RegQp, Supplied},
@@ -12,9 +12,7 @@ use crate::{
     sys::{
         flags_lock::FlagsLock,
         log::log_err,
-        pin_caches,
-        read_once::ReadOnce,
-        reclaim,
+        pin_caches, reclaim,
         shrinker::Shrinker,
         work::{DelayedWork, Workqueue},
     },
@@ -24,7 +22,7 @@ use kernel::{
     page::PAGE_SIZE,
     prelude::*,
     static_lock_class,
-    sync::{new_condvar, new_mutex, new_spinlock_irq, Arc},
+    sync::{new_condvar, new_mutex, Arc},
 };
 
 const DEFAULTS: CacheLimits = CacheLimits {
@@ -35,7 +33,7 @@ const DEFAULTS: CacheLimits = CacheLimits {
 };
 const MAX_ENTRIES: u32 = 1 << 20;
 
-/// The settings for a new [`Cache`].
+/// The settings for a new [`Cache`], from [`Cache::builder`].
 #[must_use]
 pub struct CacheBuilder<'a> {
     domain: &'a Arc<DomainInner>,
@@ -52,41 +50,46 @@ impl<'a> CacheBuilder<'a> {
         }
     }
 
-    /// The most entries, leased and stale ones included: 1 to 1,048,576.
+    /// Limits the number of entries, leased and stale ones included: 1 to 1,048,576.
     pub fn max_entries(mut self, entries: u32) -> Self {
         self.limits.entries = entries;
         self
     }
 
-    /// The most bytes that they pin. Each counts its whole pages, even those that others have too.
+    /// Limits the bytes that the entries pin, to one page or more.
+    ///
+    /// Each entry counts its whole pages, even those that another entry pins too.
     pub fn max_bytes(mut self, bytes: usize) -> Self {
         self.limits.bytes = bytes;
         self
     }
 
-    /// Lets any entry with remote permissions serve a request for fewer bytes, or for fewer remote
-    /// permissions. A lease's key may then open more to a peer than was asked.
+    /// Lets an entry with remote permissions serve a request for fewer bytes, or for fewer remote
+    /// permissions. A lease's rkey may then give a peer more access than was asked for.
+    ///
+    /// By default the range and the remote permissions must match exactly.
     pub fn covering(mut self, covering: bool) -> Self {
         self.limits.covering = covering;
         self
     }
 
-    /// Lets a remote key outlive its release, until its entry leaves or its owner is torn down. A
-    /// remote hit is then as cheap as a local one.
+    /// Keeps an rkey valid after its release, until its entry leaves the cache or its owner is torn
+    /// down. A hit with remote permissions is then as cheap as one without.
     ///
-    /// Until then a peer can reach memory that was released. No other owner gets the key.
+    /// Until then the peer can access memory that was released. No other owner gets the key.
     pub fn lazy_remote(mut self, lazy_remote: bool) -> Self {
         self.limits.lazy_remote = lazy_remote;
         self
     }
 
-    /// Uses `queue` for fast registrations, as [`FmrBuilder::queue`](crate::FmrBuilder::queue) does.
-    pub fn queue(self, queue: &Queue) -> Self {
-        let supplied = Some(Supplied::own(queue));
-        Self { supplied, ..self }
+    /// Posts fast registrations and invalidations on `queue`, like
+    /// [`FmrBuilder::queue`](crate::FmrBuilder::queue).
+    pub fn queue(mut self, queue: &Queue) -> Self {
+        self.supplied = Some(Supplied::own(queue));
+        self
     }
 
-    /// Makes the cache. Sleeps. Fails with `EINVAL`, `ENOMEM` or `ENODEV`.
+    /// Creates the cache. Sleeps. Fails with `EINVAL`, `ENOMEM` or `ENODEV`.
     pub fn build(self) -> Result<Cache> {
         let (domain, limits) = (self.domain, self.limits);
         if !(1..=MAX_ENTRIES).contains(&limits.entries) || limits.bytes < PAGE_SIZE {
@@ -96,46 +99,31 @@ impl<'a> CacheBuilder<'a> {
             ));
         }
         reclaim::check_mem_available(limits.entries as usize * CacheState::SLOT_BYTES)?;
-        let supplied = self.supplied.map(|queue| RegQp::get(domain, Some(queue)));
-        let tools = Tools {
-            shrinker: None,
-            queue: supplied.transpose()?,
-        };
-        // Unpinning waits for page locks, which the other lanes must not do.
-        let (state, reaper) = (
-            CacheState::new(limits)?,
-            DelayedWork::new(Workqueue::Background)?,
-        );
+        let reg_qp = self.supplied.map(|queue| RegQp::get(domain, Some(queue)));
+        let state = CacheState::new(limits, reg_qp.transpose()?)?;
         let init = |node| {
             try_pin_init!(CacheInner {
                 node,
                 domain: domain.clone(),
                 limits,
-                reaper,
+                destroy_work: DelayedWork::new(Workqueue::Background)?,
                 dereg_work: DelayedWork::new(Workqueue::Teardown)?,
                 user_dereg_work: DelayedWork::new(Workqueue::Background)?,
-                leaked: ReadOnce::new(false),
                 state <- FlagsLock::new(state, c"ibal::Cache", static_lock_class!()),
                 key_changed <- new_condvar!("ibal::Cache::key_changed"),
-                reaping <- new_mutex!((), "ibal::Cache::reaping"),
-                tools <- new_spinlock_irq!(tools, "ibal::Cache::tools"),
+                destroy_lock <- new_mutex!((), "ibal::Cache::reaping"),
             })
         };
-        let cache = NodeBuilder::under(domain.node()).create(init, |cache| {
-            let supplied = cache.tools.lock().queue.clone();
-            if let Some(queue) = supplied {
-                cache.node.share_pollers(queue.node())?;
+        let cache = NodeBuilder::under(domain.node()).create(init, |this| {
+            if let Some(qp) = this.reg_qp() {
+                this.node.share_pollers(qp.node())?;
             }
-            cache.reaper.start(cache, |cache| cache.reap())?;
-            cache
-                .dereg_work
-                .start(cache, |cache| cache.destroy_all_queued(false))?;
-            cache
-                .user_dereg_work
-                .start(cache, |cache| cache.destroy_all_queued(true))?;
-            let shrinker = Shrinker::register(c"ibal-cache", cache.clone())?;
-            cache.tools.lock().shrinker = Some(shrinker);
-            pin_caches::add(cache.node.id(), cache.clone())
+            this.destroy_work.start(this, |it| it.destroy_unused())?;
+            this.dereg_work.start(this, |it| it.dereg_all(false))?;
+            this.user_dereg_work.start(this, |it| it.dereg_all(true))?;
+            let shrinker = Shrinker::register(c"ibal-cache", this.clone())?;
+            this.state.lock().shrinker = Some(shrinker);
+            pin_caches::add(this.node.id(), this.clone())
         });
         cache.map(Cache)
     }

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What a cache slot holds: a registration, its MMU notifier, and a request to invalidate its key.
+//! What a cache slot owns, and the two callbacks that lead back to the slot: its MMU notifier, and
+//! the completion of its `IB_WR_LOCAL_INV`.
 
 use super::CacheInner;
 use crate::{
@@ -9,74 +10,85 @@ use crate::{
         umem::Umem,
         umem_reg::UmemReg,
     },
-    sys::{
-        address_space::{IntervalNotifier, IntervalOps, MmId},
-        intervals::RootMemory,
-    },
+    sys::address_space::{IntervalNotifier, IntervalOps},
+    verbs::domain::DomainInner,
 };
 use kernel::{prelude::*, sync::Arc};
 
-/// Names an interval tree: an address space, and the flags of a set of permissions.
-pub(super) type TreeKey = (MmId, u32);
-
-/// It must end in [`CacheInner::destroy_entry`].
+/// A registered range. Dropping it sleeps, and leaks the MR: use [`CacheEntry::destroy`].
 pub(super) struct CacheEntry {
-    /// `None` while a thread gives it a new key, or deregisters its MR.
+    /// `None` while a thread registers a new key, or deregisters the MR, outside the lock.
     pub(super) reg: Option<UmemReg>,
-    /// The user pages of a fast registration, for the entries of other owners to share.
-    pub(super) pins: Option<Arc<Umem>>,
+    /// The pinned user pages of a fast registration, for the entries of other owners to share.
+    pub(super) umem: Option<Arc<Umem>>,
     /// `None` while it is submitted, and if no release invalidates the key.
-    pub(super) invalidation: Option<KBox<Invalidation>>,
+    pub(super) invalidate: Option<KBox<InvalidateRequest>>,
+    /// `None` for kernel memory.
     pub(super) notifier: Option<IntervalNotifier<SlotRef>>,
-    /// Until the entry is published, which must not allocate.
-    pub(super) tree_root: Option<RootMemory<TreeKey>>,
 }
 
+impl CacheEntry {
+    /// Deregisters the MR, and then unmaps and unpins the memory. Sleeps.
+    ///
+    /// Fails with `ENOTRECOVERABLE` if the memory is leaked instead.
+    ///
+    /// # Safety
+    ///
+    /// No work request that names the entry's keys can still be posted or run.
+    pub(super) unsafe fn destroy(mut self, domain: &DomainInner) -> Result {
+        self.notifier = None;
+        // SAFETY: No work request names the keys.
+        let dereg = |reg: &mut UmemReg| unsafe { reg.dereg(domain) };
+        self.reg.as_mut().map_or(Ok(()), dereg)
+    }
+}
+
+/// Names a slot. It is part of the slot's entry, so the slot is not reused while it exists.
 pub(super) struct SlotRef {
     pub(super) cache: Arc<CacheInner>,
     pub(super) slot: u32,
 }
 
-/// Takes the slot out of the cache when its user memory changes.
+/// Removes the slot from the cache when the mapping of its user memory changes.
 impl IntervalOps for SlotRef {
     fn changed(&self) {
         let mut state = self.cache.state.lock();
         if state.remove(self.slot) {
-            state.counts.invalidations += 1;
-            self.cache.wake_reaper(state);
+            state.stats.invalidations += 1;
+            self.cache.schedule_destroy(state);
         }
     }
 }
 
-/// An entry's request to invalidate its key. It is made with the entry, and reused for each key.
-pub(super) struct Invalidation {
+/// The asynchronous invalidation of an entry's key. It is allocated with the entry and reused for
+/// each key, so that a release allocates nothing.
+pub(super) struct InvalidateRequest {
     request: RegRequest,
-    of: SlotRef,
+    target: SlotRef,
 }
 
-impl Invalidation {
-    pub(super) fn new(of: SlotRef) -> Result<KBox<Self>> {
+impl InvalidateRequest {
+    pub(super) fn new(target: SlotRef) -> Result<KBox<Self>> {
         let request = RegRequest::new();
-        Ok(KBox::new(Self { request, of }, GFP_KERNEL)?)
+        Ok(KBox::new(Self { request, target }, GFP_KERNEL)?)
     }
 }
 
-impl RegOwner for Invalidation {
+impl RegOwner for InvalidateRequest {
     fn request(&mut self) -> &mut RegRequest {
         &mut self.request
     }
 
-    fn done(this: KBox<Self>, outcome: Result) {
-        let (cache, slot) = (this.of.cache.clone(), this.of.slot);
+    fn done(this: KBox<Self>, result: Result) {
+        let (cache, slot) = (this.target.cache.clone(), this.target.slot);
         let mut state = cache.state.lock();
         if let Some(entry) = state.entry(slot) {
-            entry.invalidation = Some(this);
+            entry.invalidate = Some(this);
         }
-        match outcome {
-            // SAFETY: This is the outcome of the request that `start_invalidation` made for the
-            // slot's current key.
+        match result {
+            // SAFETY: The request succeeded, and `invalidate_async` gave it the slot's current key.
             Ok(()) => unsafe { cache.end_invalidation(state, slot) },
-            Err(_) => cache.destroy_later(state, slot),
+            Err(_) => cache.dereg_async(state, slot),
         }
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Owners and leases, as ULPs in Rust see them.
+//! The Rust API for owners and leases, which wraps [`CacheOwnerInner`] and [`RawLease`].
 
 use super::{owner::CacheOwnerInner, state::RawLease, Cache, CacheRange};
 use crate::{
@@ -15,141 +15,138 @@ use crate::{
 use core::mem::ManuallyDrop;
 use kernel::{prelude::*, sync::Arc};
 
-/// A connection's or a socket's share in a [`Cache`]. Tearing it down releases all its leases,
-/// and kills all its remote keys.
+/// One user of a [`Cache`], such as a connection or a socket.
 ///
-/// Leases hold it only during a transfer, and make
-/// [`Destroy::try_destroy`](crate::Destroy::try_destroy) fail.
+/// Tearing the owner down releases all its leases and revokes all its rkeys, lazy ones too. A lease
+/// keeps its owner alive only during a transfer, but makes
+/// [`Destroy::try_destroy`](crate::Destroy::try_destroy) fail with `EBUSY`.
 #[derive(Clone)]
 pub struct CacheOwner(pub(crate) Handle<CacheOwnerInner>);
 
 impl_destroy!(CacheOwner);
 
 impl CacheOwner {
-    /// Makes an owner without leases. Sleeps.
+    /// Creates an owner in `cache`. Sleeps. Fails with `ENOMEM` or `ENODEV`.
     pub fn new(cache: &Cache) -> Result<Self> {
         CacheOwnerInner::create(cache.0.arc()).map(Self)
     }
 
-    /// Leases a cached registration of `range`, or makes one. Sleeps.
+    /// Leases a registration of `range`, and registers the memory if none is cached. Sleeps.
     ///
-    /// Fails as [`RegionBuilder::user`](crate::RegionBuilder::user) does, with `E2BIG` also past the
-    /// cache's limit, and with `ENOSPC` while leases fill the cache.
+    /// Fails like [`RegionBuilder::user`](crate::RegionBuilder::user), and also with `E2BIG` if the
+    /// range exceeds the cache's byte limit, or `ENOSPC` if leased entries fill the cache.
     #[inline]
     pub fn lease(&self, range: CacheRange, permissions: Permissions) -> Result<CacheLease> {
-        self.0.lease(range, permissions.flags(), |grant| {
-            self.wrap(grant, permissions)
-        })
+        let wrap = |raw| self.wrap(raw, permissions);
+        self.0.lease(range, permissions.flags(), wrap)
     }
 
-    /// Gives one more lease on an entry that this owner has one on, and that would be a hit.
+    /// Takes another lease on an entry that this owner has leased already. Does not sleep.
     ///
-    /// Fails with `ENOENT` if there is none, or it is stale. Does not sleep.
+    /// The entry must be one that [`CacheOwner::lease`] could hit, so not a stale one. Fails with
+    /// `ENOENT` if there is none.
     pub fn find(&self, range: CacheRange, permissions: Permissions) -> Result<CacheLease> {
-        let grant = self.0.find(range, permissions.flags())?;
-        Ok(self.wrap(grant, permissions))
+        let raw = self.0.find(range, permissions.flags())?;
+        Ok(self.wrap(raw, permissions))
     }
 
     #[inline]
-    fn wrap(&self, grant: RawLease, permissions: Permissions) -> CacheLease {
-        let owner = self.0.arc().clone();
+    fn wrap(&self, raw: RawLease, permissions: Permissions) -> CacheLease {
+        // INVARIANT: The owner counted `raw` when it gave it out.
         CacheLease {
-            owner,
-            grant,
+            owner: ManuallyDrop::new(self.0.arc().clone()),
+            raw,
             permissions,
         }
     }
 }
 
-/// One use of a cache's entry.
+/// One use of a cached registration, which keeps it from being evicted.
 ///
-/// Dropping it, in any context but NMI, releases it. A remote key's invalidation then starts at
-/// once, and the memory stays pinned and mapped until that ends. To know when the peer is shut out,
-/// use [`CacheLease::release`] or [`CacheLease::release_async`].
+/// Dropping the lease releases it, in any context but NMI. If that revokes an rkey, the
+/// invalidation starts at once, and the memory stays pinned and mapped until it completes. To learn
+/// when the peer has lost access, use [`CacheLease::release`] or [`CacheLease::release_async`].
 ///
 /// # Invariants
 ///
-/// Until the owner is released, this is one of the leases that it counts.
+/// Until `owner` is released, `raw` is one of the leases that it counts.
 pub struct CacheLease {
-    owner: Arc<CacheOwnerInner>,
-    grant: RawLease,
+    /// Taken out by the release.
+    owner: ManuallyDrop<Arc<CacheOwnerInner>>,
+    raw: RawLease,
     permissions: Permissions,
 }
 
 impl CacheLease {
-    /// The bytes that were asked for, and keys that have at least those. Any context.
+    /// The I/O address and size of the requested range, and keys that cover it. Any context.
     #[inline]
     pub fn extent(&self) -> Extent {
-        self.grant.extent
+        self.raw.extent
     }
 
-    /// Whether the entry was flushed, its memory may have been remapped, or the owner is going.
+    /// Whether the entry was flushed, its memory may have been remapped, or the owner is being torn
+    /// down. Any context.
     ///
-    /// While the owner lives, the keys still lead to the pages that they had. Any context.
+    /// While the owner lives, the keys of a stale lease still map the original pages.
     pub fn is_stale(&self) -> bool {
-        self.owner.is_stale(self.grant.slot, self.grant.serial)
+        self.owner.is_stale(self.raw.slot, self.raw.serial)
     }
 
-    /// Releases the lease. On success its remote key is dead, unless another lease of the same
-    /// owner has it, or the cache is [lazy](crate::CacheBuilder::lazy_remote).
+    /// Releases the lease. On success its rkey is invalid, unless another lease of the same owner
+    /// has that key, or the cache is [lazy](crate::CacheBuilder::lazy_remote).
     ///
-    /// Sleeps with remote permissions, in a cache that is not lazy. Fails with `ENOTRECOVERABLE` if
-    /// the device will not kill the key; the memory then stays pinned and mapped for good. Where it
-    /// cannot wait it does what a drop does, and fails with `EDEADLK`.
+    /// Sleeps if the lease has remote permissions and the cache is not lazy. In a context that
+    /// cannot wait, it releases the lease as a drop does, and fails with `EDEADLK`.
+    ///
+    /// Fails with `ENOTRECOVERABLE` if the device refuses to revoke the key. The memory then stays
+    /// pinned and mapped for good.
     #[inline]
     pub fn release(self) -> Result {
-        let (owner, RawLease { slot, serial, .. }) = self.into_parts();
-        match owner.give_back(slot, serial) {
-            true => Ok(()),
-            false => owner.revoke(slot, serial),
-        }
+        let (owner, raw) = self.into_parts();
+        owner.release_sync(raw.slot, raw.serial)
     }
 
-    /// Like [`CacheLease::release`], in any context but NMI. It allocates nothing.
+    /// Like [`CacheLease::release`], but calls `done` with the result instead of waiting. Any
+    /// context but NMI. It allocates nothing, so `done` may capture at most 192 bytes.
     ///
-    /// `done` gets the outcome: within this call if there is nothing to wait for, and otherwise in
-    /// a thread that may sleep, before the owner is released. It may capture up to 192 bytes.
+    /// If there is nothing to wait for, `done` runs within this call. Otherwise it runs in a thread
+    /// that may sleep, before the owner's teardown ends.
     pub fn release_async(self, done: impl FnOnce(Result) + Send + 'static) {
-        let mut place = InlineFn::empty();
-        place.put(move |outcome: &Result| done(*outcome));
-        self.release_then(&mut place);
-    }
-
-    #[inline(never)]
-    fn release_then(self, done: &mut InlineFn<Result>) {
-        let (owner, RawLease { slot, serial, .. }) = self.into_parts();
-        // By the invariant, the owner has the lease or is released.
-        let _ = owner.release_async(slot, serial, done);
+        let mut callback = InlineFn::empty();
+        callback.put(move |result: &Result| done(*result));
+        let (owner, raw) = self.into_parts();
+        // This fails only for a lease that a live owner does not count.
+        let _ = owner.release_async(raw.slot, raw.serial, &mut callback);
     }
 
     #[inline]
     fn into_parts(self) -> (Arc<CacheOwnerInner>, RawLease) {
-        let this = ManuallyDrop::new(self);
-        // SAFETY: `this` is never dropped, so the reference moves out of it.
-        (unsafe { core::ptr::read(&this.owner) }, this.grant)
+        let mut this = ManuallyDrop::new(self);
+        // SAFETY: `this` is never dropped, so `owner` is not used again.
+        (unsafe { ManuallyDrop::take(&mut this.owner) }, this.raw)
     }
 }
 
 impl Drop for CacheLease {
+    // This is one call, with the `Arc` and the other arguments in registers. So it is inlined
+    // everywhere, and the caller need not build the lease in memory.
     #[inline]
     fn drop(&mut self) {
-        let RawLease { slot, serial, .. } = self.grant;
-        if !self.owner.give_back(slot, serial) {
-            // A key that cannot be killed is logged and counted, and fails a later flush.
-            let _ = self.owner.revoke_async(slot, serial, None);
-        }
+        // SAFETY: The lease is being dropped, so `owner` is not used again.
+        let owner = unsafe { ManuallyDrop::take(&mut self.owner) };
+        owner.release_nowait(self.raw.slot, self.raw.serial);
     }
 }
 
 #[allow(private_interfaces)]
 impl SealedView for CacheLease {
     fn view(&self) -> Unsealed<RegisteredView<'_>> {
-        // INVARIANT: The owner gives its leases up only after the transfers have settled.
+        // INVARIANT: The owner's teardown ends its transfers before it releases its leases.
         Unsealed(RegisteredView {
             node: &self.owner.node,
             domain: &self.owner.cache.domain,
             transfers: &self.owner.transfers,
-            extent: self.grant.extent,
+            extent: self.raw.extent,
             permissions: self.permissions,
         })
     }

@@ -1,20 +1,22 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Making an entry, and the room for it.
+//! A miss: reserving a slot, evicting to make room, and registering the memory.
+//!
+//! The entry point is [`CacheInner::create_entry`]. A request that can never succeed must not empty
+//! the cache, so its size and its address are checked before anything is evicted.
 
 use super::{
-    entry::{CacheEntry, Invalidation, SlotRef},
-    query::LeaseRequest,
-    state::Revocations,
+    entry::{CacheEntry, InvalidateRequest, SlotRef},
+    request::LeaseRequest,
+    state::ReservedSlot,
     CacheInner,
 };
 use crate::{
     mr::{
-        reg_qp::RegQp,
+        slots::SlotList,
         umem::Umem,
-        umem_reg::{RegParams, UmemReg, ATTEMPTS},
+        umem_reg::{RegParams, UmemReg},
     },
-    object::Handle,
     sys::{
         address_space::{check_mapped, IntervalNotifier, MmId},
         intervals::RootMemory,
@@ -27,17 +29,17 @@ use kernel::{prelude::*, sync::Arc};
 
 /// Whether evicting another `batch` of entries could make `error` go away.
 fn is_shortage(error: Error, batch: u32) -> bool {
-    // rxe gives `EINVAL` for the lack of one MR. Others give it for what they will never take.
+    // rxe returns `EINVAL` when it is out of MRs. Other drivers mean that the request is bad.
     [ENOMEM, ENOSPC, EAGAIN, EBUSY].contains(&error) || (error == EINVAL && batch == 1)
 }
 
 /// Keeps a bad address from evicting entries. `evicted` counts those that `request` has cost.
 ///
-/// Only a pin finds every bad user address. That is too dear for the one eviction of a usual miss.
+/// Only pinning finds every bad user address, and that is too slow for a miss that evicts just one.
 fn check_address(request: &LeaseRequest, evicted: usize) -> Result {
     let (range, write) = (request.range, request.permissions.writes());
-    match (request.space, evicted) {
-        (MmId::KERNEL, 0) => PagePtr::of_range(range).try_for_each(|frame| frame.map(drop)),
+    match (request.mm, evicted) {
+        (MmId::KERNEL, 0) => PagePtr::of_range(range).try_for_each(|page| page.map(drop)),
         (MmId::KERNEL, _) | (_, 2..) => Ok(()),
         (_, 0) => check_mapped(range, write),
         (_, 1) => check_pinnable(range, write),
@@ -45,164 +47,142 @@ fn check_address(request: &LeaseRequest, evicted: usize) -> Result {
 }
 
 impl CacheInner {
-    /// Registers `request`, and evicts what stands in the way. Sleeps.
+    /// Reserves a slot for `request` and registers its memory, evicting as needed. Sleeps.
     ///
     /// # Safety
     ///
-    /// Called inside the cache's gate. The result is published or ended before that is left.
-    pub(super) unsafe fn make(
-        this: &Arc<Self>,
+    /// The caller holds an active reference to one of the cache's owners, until it has passed the
+    /// entry to `CacheState::publish` or [`CacheInner::destroy_entry`].
+    pub(super) unsafe fn create_entry(
+        self: &Arc<Self>,
         request: &LeaseRequest,
-    ) -> Result<(u32, CacheEntry)> {
-        // SAFETY: The cache deregisters all its entries when it is released, before the domain is.
-        let params = unsafe { RegParams::new(&this.domain, request.permissions, false) }?;
-        this.check(&params, request)?;
-        let (mut batch, mut attempts) = (1u32, 1);
+    ) -> Result<(ReservedSlot, CacheEntry)> {
+        // SAFETY: The active reference keeps the domain until the entry is destroyed or published.
+        // The cache destroys the published ones when it is released, which is before the domain is.
+        let params = unsafe { RegParams::new(&self.domain, request.permissions, false) }?;
+        self.check_size(&params, request)?;
+        let mut batch = 1u32;
         loop {
-            let slot = this.reserve(request)?;
-            match Self::register(this, &params, slot, request) {
-                Ok(entry) if attempts < ATTEMPTS && this.state.lock().is_invalidated(slot) => {
-                    attempts += 1;
-                    // SAFETY: Nobody has seen the keys.
-                    unsafe { this.destroy_entry(slot, entry) };
-                }
+            let mut slot = self.reserve(request)?;
+            let error = match self.register(&params, &mut slot, request) {
                 Ok(entry) => return Ok((slot, entry)),
-                Err(error) => {
-                    this.state.lock().free(slot);
-                    if !is_shortage(error, batch) || !this.evict(batch as usize) {
-                        return Err(error);
-                    }
-                    batch = batch.checked_mul(2).ok_or(error)?;
-                }
+                Err(error) => error,
+            };
+            self.state.lock().free(slot.index);
+            if !is_shortage(error, batch) || !self.evict(batch as usize) {
+                return Err(error);
             }
+            batch = batch.checked_mul(2).ok_or(error)?;
         }
     }
 
     /// Refuses what no eviction could make room for.
-    fn check(&self, params: &RegParams<'_>, request: &LeaseRequest) -> Result {
+    fn check_size(&self, params: &RegParams<'_>, request: &LeaseRequest) -> Result {
         let range = request.range;
         if range.whole_pages().size() > self.limits.bytes {
             return Err(E2BIG);
         }
-        if request.space == MmId::KERNEL {
-            let fits = range.pages() <= RegParams::max_pages(&self.domain)? as usize;
-            return fits.then_some(()).ok_or(E2BIG);
+        if request.mm != MmId::KERNEL {
+            params.check_user_size(range)?;
+            check_allowance(range.pages() as i64)?;
+        } else if range.pages() > RegParams::max_pages(&self.domain)? as usize {
+            return Err(E2BIG);
         }
-        params.check_user_size(range)?;
-        check_allowance(range.pages() as i64)
+        Ok(())
     }
 
-    /// Fails with `ENOSPC` if leases fill the cache.
-    fn reserve(&self, request: &LeaseRequest) -> Result<u32> {
-        let mut turn = 0usize;
+    /// Fails with `ENOSPC` if leased entries fill the cache.
+    fn reserve(&self, request: &LeaseRequest) -> Result<ReservedSlot> {
+        let mut reserved = self.state.lock().reserve(request);
+        let mut evicted = 0usize;
         loop {
-            if let Some(slot) = self.state.lock().reserve(request) {
+            if let Some(slot) = reserved {
                 return Ok(slot);
             }
-            check_address(request, turn)?;
-            turn = turn.saturating_add(1);
-            // The verdict is one step, in which nobody is ending an entry. Between two steps,
-            // others could take the room that an ending has made, and leave idle entries in it.
-            let (mut slot, mut revoking) = (None, None);
-            let made_room = self.reap_one(|state| {
-                slot = state.reserve(request);
-                revoking = state.oldest_revocation(Revocations::All, u64::MAX);
-                if slot.is_none() {
-                    state.doom_one();
-                }
-            });
-            if slot.is_some() || (!made_room && revoking.is_none()) {
-                return slot.ok_or(ENOSPC);
-            }
-            if !made_room {
-                self.wait_for_revocations(Revocations::All);
-            }
+            check_address(request, evicted)?;
+            evicted = evicted.saturating_add(1);
+            reserved = self.evict_and_reserve(request)?;
         }
     }
 
+    /// Returns `None` if one eviction did not make enough room.
+    fn evict_and_reserve(&self, request: &LeaseRequest) -> Result<Option<ReservedSlot>> {
+        // Decide on `ENOSPC` under both locks, so that no entry is being destroyed meanwhile.
+        let destroy_guard = self.destroy_lock.lock();
+        let mut state = self.state.lock();
+        if let Some(slot) = state.reserve(request) {
+            return Ok(Some(slot));
+        }
+        if let Some((slot, entry)) = state.take_unused_or_lru() {
+            drop(state);
+            // SAFETY: The slot has no lease, and a lease outlasts the work requests with its keys.
+            return Ok(unsafe { self.destroy_entry(slot, entry) }.reserve(request));
+        }
+        if state.slots.count(SlotList::Revoking) == 0 {
+            return Err(ENOSPC);
+        }
+        drop(state);
+        drop(destroy_guard);
+        self.wait_for_revocations(|_| true);
+        Ok(self.state.lock().reserve(request))
+    }
+
+    /// Makes the entry for `slot`, and allocates what publishing it will need.
     fn register(
-        this: &Arc<Self>,
+        self: &Arc<Self>,
         params: &RegParams<'_>,
-        slot: u32,
+        slot: &mut ReservedSlot,
         request: &LeaseRequest,
     ) -> Result<CacheEntry> {
-        let mut state = this.state.lock();
-        let (overhead, spare) = (state.overhead(), state.ranges.spare.take());
-        drop(state);
-        reclaim::check_mem_growth(overhead)?;
-        let tree_root = Some(spare.map_or_else(|| RootMemory::new(GFP_KERNEL), Ok)?);
-        let slot = || SlotRef {
-            cache: this.clone(),
-            slot,
+        reclaim::check_mem_growth(slot.overhead)?;
+        if slot.tree_root.is_none() {
+            slot.tree_root = Some(RootMemory::new(GFP_KERNEL)?);
+        }
+        let slot_ref = || SlotRef {
+            cache: self.clone(),
+            slot: slot.index,
         };
-        let revokes = this.limits.revokes(request.permissions);
-        let invalidation = revokes.then(|| Invalidation::new(slot())).transpose()?;
-        let (notifier, reg) = if request.space == MmId::KERNEL {
+        let revokes = self.limits.revokes(request.permissions);
+        let invalidate = revokes.then(|| InvalidateRequest::new(slot_ref()));
+        let invalidate = invalidate.transpose()?;
+        let mut notifier = None;
+        let reg = if request.mm == MmId::KERNEL {
             // SAFETY: A kernel range comes from `CacheRange::kernel`, whose caller keeps the bytes
             // allocated and without a reference until the entry is flushed.
             let umem = unsafe { Umem::kernel(request.range, u32::MAX) }?;
-            (None, params.register(&umem, &mut || this.queue())?)
+            params.register(&umem, &mut || self.get_reg_qp())
         } else {
-            let notifier = IntervalNotifier::new(request.range, slot())?;
-            (Some(notifier), this.register_user(params, request)?)
-        };
+            notifier = Some(IntervalNotifier::new(request.range, slot_ref())?);
+            self.register_user(params, request)
+        }?;
         Ok(CacheEntry {
-            pins: reg.umem().filter(|_| notifier.is_some()).cloned(),
+            umem: reg.umem().filter(|_| notifier.is_some()).cloned(),
             reg: Some(reg),
-            invalidation,
+            invalidate,
             notifier,
-            tree_root,
         })
     }
 
-    /// Registers whatever the calling process has now. The caller is watching the range already.
+    /// Registers the pages that the calling process has now. The MMU notifier must be in place.
     fn register_user(&self, params: &RegParams<'_>, request: &LeaseRequest) -> Result<UmemReg> {
         let (range, permissions) = (request.range, request.permissions);
         let pin = || {
-            // An entry that is still cached has seen no change, and our watch sees any later one.
-            let shared = self.state.lock().pins_for(request);
+            // An entry that is still cached has seen no change, and our notifier sees later ones.
+            let shared = self.state.lock().find_umem(request);
             shared.map_or_else(|| Umem::user(range, permissions.writes()), Ok)
         };
         if !params.has_user_mrs() {
-            return params.fast_reg(&pin()?, &mut || self.queue());
+            return params.fast_reg(&pin()?, &mut || self.get_reg_qp());
         }
-        // Only a fast registration can lose its key and keep its pages. Without a queue that works,
-        // the provider's own MR still serves until the release.
-        let has_queue = || !self.domain.adapter.is_iwarp() || self.tools.lock().queue.is_some();
-        if self.limits.revokes(permissions) && params.can_fast_reg(range) && has_queue() {
-            match params.fast_reg(&pin()?, &mut || self.queue()) {
+        // Only a fast registration stays cached when its key is revoked, so prefer that. Without a
+        // QP that works, a user MR still serves until the release.
+        let has_qp = || !self.domain.adapter.is_iwarp() || self.reg_qp().is_some();
+        if self.limits.revokes(permissions) && params.can_fast_reg(range) && has_qp() {
+            match params.fast_reg(&pin()?, &mut || self.get_reg_qp()) {
                 Err(error) if error != ENOMEM && error != ENOTRECOVERABLE => {}
-                outcome => return outcome,
+                result => return result,
             }
         }
         params.reg_user_mr(range, None)
-    }
-
-    pub(super) fn queue(&self) -> Result<Handle<RegQp>> {
-        if let Some(queue) = self.tools.lock().queue.clone() {
-            return Ok(queue);
-        }
-        let queue = RegQp::get(&self.domain, None)?;
-        let rival = self.tools.lock().queue.replace(queue.clone());
-        drop(rival);
-        Ok(queue)
-    }
-
-    /// Kills the keys of a slot that is reserved or away, and frees it. Sleeps.
-    ///
-    /// # Safety
-    ///
-    /// As for [`UmemReg::dereg`].
-    pub(super) unsafe fn destroy_entry(&self, slot: u32, entry: CacheEntry) {
-        drop(entry.notifier);
-        // SAFETY: The caller vouches for the work requests.
-        let dereg = |mut reg: UmemReg| unsafe { reg.dereg(&self.domain) };
-        if entry.reg.map_or(Ok(()), dereg).is_err() {
-            self.leaked.set(true);
-        }
-        drop((entry.pins, entry.invalidation));
-        let mut state = self.state.lock();
-        state.free(slot);
-        state.counts.ended += 1;
     }
 }

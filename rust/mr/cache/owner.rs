@@ -1,22 +1,28 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! An owner, and its count of leases on each entry.
+//! An owner: taking leases, and its teardown. [`release`] gives leases back.
+//!
+//! [`CacheOwnerInner::lease`] is the fast path, for an exact hit on a key that outlives its leases.
+//! Its slow path tries any other hit, then a new key for a cached entry, and then a miss.
+//!
+//! A hit takes only the cache's spinlock, and the teardown shuts hits out by closing the owner's
+//! [`LeaseCounts`]. Whatever registers memory holds an active reference to the owner.
 
 mod release;
 
 use super::{
-    holds::Holds,
-    query::{LeaseKey, LeaseRequest},
-    state::{CacheState, KeyMemory, RawLease},
+    lease_counts::LeaseCounts,
+    request::{LeaseRequest, RawRequest},
+    state::{CacheGuard, CacheSlot, CacheState, KeyReservation, RawLease, REVOCABLE},
     CacheInner, CacheRange,
 };
 use crate::{
     mr::{
         transfers::Transfers,
-        umem_reg::{RegParams, UmemReg},
+        umem_reg::{RegParams, UmemReg, ATTEMPTS},
     },
     object::{Handle, Kind, Node, NodeBuilder, Resource},
-    sys::{addr_range::AddrRange, address_space::MmId, context, work::DelayedWork},
+    sys::{context, hash_table::HashTable, work::DelayedWork},
     verbs::{
         kinds,
         mr::{REMOTE_READ, REMOTE_WRITE},
@@ -27,24 +33,14 @@ use kernel::{
     sync::{Arc, LockedBy},
     task::might_sleep,
 };
-use release::REVOCABLE;
-
-/// Why an attempt under the lock gave no lease.
-enum LookupError {
-    Absent,
-    /// The owner's table must grow beyond this capacity first.
-    TableFull(usize),
-    Closed,
-}
 
 #[pin_data]
 pub(crate) struct CacheOwnerInner {
     pub(super) node: Arc<Node>,
     pub(super) cache: Arc<CacheInner>,
-    /// `None` once the owner is released.
-    held: LockedBy<Option<Holds>, CacheState>,
-    /// Calls the callbacks of releases.
-    pub(super) callback_job: DelayedWork,
+    leases: LockedBy<LeaseCounts, CacheState>,
+    /// Runs the callbacks of asynchronous releases.
+    callback_work: DelayedWork,
     #[pin]
     pub(super) transfers: Transfers,
 }
@@ -55,281 +51,229 @@ impl CacheOwnerInner {
             try_pin_init!(Self {
                 node,
                 cache: cache.clone(),
-                held: LockedBy::new(&cache.state, Some(Holds::new()?)),
-                callback_job: DelayedWork::on(cache.node.owner().threads().callbacks())?,
+                leases: LockedBy::new(&cache.state, LeaseCounts::new()?),
+                callback_work: DelayedWork::on(cache.node.owner().threads().callbacks())?,
                 transfers <- Transfers::new(),
             })
         };
-        NodeBuilder::under(&cache.node).create(init, |owner| {
-            owner
-                .callback_job
-                .start(owner, |owner| owner.node.callback(|| owner.run_callbacks()))
-        })
+        let run = |this: &Arc<Self>| this.node.callback(|| this.run_callbacks());
+        NodeBuilder::under(&cache.node).create(init, |this| this.callback_work.start(this, run))
     }
 
     #[inline(always)]
-    fn query(&self, range: CacheRange, flags: u32) -> Result<LeaseKey> {
-        let query = range.query(flags)?;
-        self.node.is_live().then_some(query).ok_or(ENODEV)
+    fn request(&self, range: CacheRange, access: u32) -> Result<RawRequest> {
+        let request = range.request(access)?;
+        self.node.is_live().then_some(request).ok_or(ENODEV)
     }
 
-    /// Counts one more lease on `slot`, and returns whether that makes a new hold.
+    /// Counts a lease on a cached slot. Returns `None` if [`Self::grow`] has to come first.
     #[inline(always)]
-    fn hold(&self, state: &mut CacheState, slot: u32) -> Result<bool, LookupError> {
-        let held = self
-            .held
-            .access_mut(state)
-            .as_mut()
-            .ok_or(LookupError::Closed)?;
-        held.add(slot)
-            .ok_or_else(|| LookupError::TableFull(held.capacity()))
+    fn acquire<'a>(&self, state: &'a mut CacheState, slot: u32) -> Option<&'a CacheSlot> {
+        let is_new_user = self.leases.access_mut(state).add(slot)?;
+        Some(state.slots.acquire(slot, is_new_user.into())?)
     }
 
-    fn share(
-        &self,
-        state: &mut CacheState,
-        slot: Option<u32>,
-        part: AddrRange,
-    ) -> Result<RawLease, LookupError> {
-        let slot = slot.ok_or(LookupError::Absent)?;
-        let first = self.hold(state, slot)?;
-        let found = state.slots.acquire(slot, first.into());
-        Ok(RawLease::new(
-            slot,
-            found.ok_or(LookupError::Absent)?,
-            Some(part),
-        ))
+    /// Unlocks, and grows the lease counts. Sleeps. Fails with `ENODEV` if they are closed.
+    fn grow(&self, state: CacheGuard<'_>) -> Result {
+        let leases = self.leases.access(&state);
+        if leases.is_closed() {
+            return Err(ENODEV);
+        }
+        let capacity = leases.capacity();
+        drop(state);
+        context::may_wait()?;
+        let mut larger = HashTable::new(capacity.saturating_mul(2))?;
+        let mut state = self.cache.state.lock();
+        self.leases.access_mut(&mut state).grow_into(&mut larger);
+        Ok(())
     }
 
-    fn hit(&self, request: &LeaseRequest) -> Result<RawLease, LookupError> {
-        let state = &mut *self.cache.state.lock();
-        let slot = state.find(request, self.node.id(), None);
-        let grant = self.share(state, slot, request.range);
-        state.counts.hits += u64::from(grant.is_ok());
-        let may_rekey = self.cache.limits.revokes(request.permissions);
-        state.counts.misses += u64::from(slot.is_none() && !may_rekey);
-        grant
-    }
-
-    /// Gives the lease to `deliver`, which may run under the cache's lock.
+    /// Takes a lease, and passes it to `output`, which may run under the cache's lock.
+    ///
+    /// That lets a hit copy the lease from its slot straight to where the caller wants it.
     #[inline(always)]
     pub(crate) fn lease<T>(
         &self,
         range: CacheRange,
-        flags: u32,
-        deliver: impl FnOnce(RawLease) -> T,
+        access: u32,
+        output: impl FnOnce(RawLease) -> T,
     ) -> Result<T> {
-        let query = self.query(range, flags)?;
-        if flags & (REMOTE_READ | REMOTE_WRITE) != 0 {
-            return self.lease_remote(query.space, query.start, query.len, flags, deliver);
-        }
-        self.lease_exact(query, |state| state.find_local(query), deliver)
-    }
-
-    /// Out of line, so that a local lease pays nothing for the owner's check.
-    #[inline(never)]
-    fn lease_remote<T>(
-        &self,
-        space: MmId,
-        start: usize,
-        len: usize,
-        flags: u32,
-        deliver: impl FnOnce(RawLease) -> T,
-    ) -> Result<T> {
-        let query = LeaseKey {
-            space,
-            start,
-            len,
-            flags,
-        };
-        let find = |state: &CacheState| state.find_lazy(query, self.node.id());
-        self.lease_exact(query, find, deliver)
-    }
-
-    /// An exact hit on a key that works is on its own here, so that it stays short.
-    #[inline(always)]
-    fn lease_exact<T>(
-        &self,
-        query: LeaseKey,
-        find: impl FnOnce(&CacheState) -> Option<u32>,
-        deliver: impl FnOnce(RawLease) -> T,
-    ) -> Result<T> {
+        let request = self.request(range, access)?;
+        let is_local = access & (REMOTE_READ | REMOTE_WRITE) == 0;
         let mut state = self.cache.state.lock();
-        if let Some(slot) = find(&state) {
-            let first = self.hold(&mut state, slot).ok();
-            if let Some(found) = first.and_then(|first| state.slots.acquire(slot, first.into())) {
-                let grant = RawLease::new(slot, found, None);
-                state.counts.hits = state.counts.hits.wrapping_add(1);
-                return Ok(deliver(grant));
+        let exact = state.find_exact(request, |_, slot| is_local || slot.is_usable_by(&self.node));
+        if let Some(index) = exact.filter(|_| is_local || self.cache.limits.lazy_remote) {
+            if let Some(slot) = self.acquire(&mut state, index) {
+                let lease = RawLease::new(index, slot);
+                state.stats.hits = state.stats.hits.wrapping_add(1);
+                return Ok(output(lease));
             }
         }
-        drop(state);
-        self.persist(query.space, query.start, query.len, query.flags, deliver)
+        self.lease_slow(state, request, exact).map(output)
     }
 
-    /// Takes the query in parts, which the caller then need not put in memory.
+    /// Goes on from the fast path, under the same lock. `exact` is the slot that it found.
     #[cold]
     #[inline(never)]
-    fn persist<T>(
-        &self,
-        space: MmId,
-        start: usize,
-        len: usize,
-        flags: u32,
-        deliver: impl FnOnce(RawLease) -> T,
-    ) -> Result<T> {
-        let request = LeaseRequest::new(LeaseKey {
-            space,
-            start,
-            len,
-            flags,
-        })?;
-        Ok(deliver(self.marked(self.obtain(&request)?, &request)))
-    }
-
-    fn marked(&self, mut grant: RawLease, request: &LeaseRequest) -> RawLease {
-        if self.cache.limits.revokes(request.permissions) {
-            grant.serial |= REVOCABLE;
-        }
-        grant
-    }
-
-    fn obtain(&self, request: &LeaseRequest) -> Result<RawLease> {
-        loop {
-            let found = match self.hit(request) {
-                Err(LookupError::Absent) if self.cache.limits.revokes(request.permissions) => {
-                    self.node.may_wait()?;
-                    self.rekey(request, KeyMemory::new(GFP_KERNEL)?)
-                }
-                found => found,
-            };
-            match found {
-                Ok(grant) => return Ok(grant),
-                Err(LookupError::Absent) => {
-                    return self.node.may_wait().and_then(|()| self.miss(request))
-                }
-                Err(LookupError::TableFull(capacity)) => self.grow(capacity)?,
-                Err(LookupError::Closed) => return Err(ENODEV),
+    fn lease_slow<'a>(
+        &'a self,
+        mut state: CacheGuard<'a>,
+        raw: RawRequest,
+        exact: Option<u32>,
+    ) -> Result<RawLease> {
+        let request = &LeaseRequest::new(raw)?;
+        let usable = |slot: &CacheSlot| slot.is_usable_by(&self.node);
+        let mut found = exact.or_else(|| state.find_superset(request, None, usable));
+        while let Some(slot) = found {
+            if self.acquire(&mut state, slot).is_some() {
+                state.stats.hits += 1;
+                return state.lease(slot, request);
             }
+            self.grow(state)?;
+            state = self.cache.state.lock();
+            found = state.find(request, None, usable);
         }
+        // `rekey` counts its own hits and misses.
+        let may_rekey = self.cache.limits.revokes(request.permissions);
+        state.stats.misses += u64::from(!may_rekey);
+        drop(state);
+
+        self.node.may_wait()?;
+        let _guard = self.node.enter()?;
+        let is_remote = request.permissions.is_remote();
+        let key = is_remote.then(|| KeyReservation::new(GFP_KERNEL));
+        let key = key.transpose()?;
+        let rekeyed = may_rekey.then(|| self.rekey(request)).transpose()?;
+        let (mut state, slot) = match rekeyed.flatten() {
+            Some(rekeyed) => rekeyed,
+            // SAFETY: `_guard` is an active reference to this owner.
+            None => unsafe { self.miss(request) }?,
+        };
+        if let Some(key) = key {
+            state.issue_key(slot, self.node.id(), key);
+        }
+        state.lease(slot, request)
     }
 
-    fn grow(&self, capacity: usize) -> Result {
-        context::may_wait()?;
-        let mut larger = Holds::spare(capacity)?;
-        let mut state = self.cache.state.lock();
-        let held = self.held.access_mut(&mut state).as_mut();
-        held.ok_or(ENODEV).map(|held| held.grow_into(&mut larger))
-    }
-
-    /// Gives a cached entry whose last key is dead a fresh one. Sleeps.
+    /// Registers a new key for an idle entry whose last key is invalid, and counts a lease on it.
+    /// Sleeps, and returns the slot with the lock held.
     ///
-    /// If that fails, the entry goes, and a miss has to find out why.
-    fn rekey(&self, request: &LeaseRequest, memory: KeyMemory) -> Result<RawLease, LookupError> {
-        let _guard = self.node.enter().map_err(|_| LookupError::Closed)?;
+    /// Returns `None` if there is no such entry. It also does so, and removes the entry, if the
+    /// registration fails: the miss that follows reports any lasting error.
+    fn rekey(&self, request: &LeaseRequest) -> Result<Option<(CacheGuard<'_>, u32)>> {
         let cache = &self.cache;
         cache.run_lent();
         let mut state = cache.state.lock();
         let slot = loop {
             match state.find_invalid(request) {
-                Some(slot) => break slot,
-                // That ends sooner than a second entry could be made.
+                Some(slot) if self.acquire(&mut state, slot).is_some() => break slot,
+                Some(_) => {
+                    self.grow(state)?;
+                    state = cache.state.lock();
+                }
+                // An invalidation completes sooner than a second entry could be registered.
                 None if state.is_invalidating(request) => cache.key_changed.wait(&mut state),
                 None => {
-                    state.counts.misses += 1;
-                    return Err(LookupError::Absent);
+                    state.stats.misses += 1;
+                    return Ok(None);
                 }
             }
         };
-        self.hold(&mut state, slot)?;
-        let (mut reg, permissions) = state.begin_rekey(slot).ok_or(LookupError::Absent)?;
+        let (mut reg, permissions) = state.begin_rekey(slot).ok_or(EINVAL)?;
         drop(state);
         let rekey = |reg: &mut UmemReg| {
-            // SAFETY: The cache ends all its entries when it is released, before the domain is.
+            // SAFETY: The cache destroys all its entries when it is released, before the domain is.
             let params = unsafe { RegParams::new(&cache.domain, permissions, false) }?;
-            // SAFETY: The slot was idle, with its last key invalidated, and these are its rights.
-            unsafe { params.rekey(reg, cache.queue()?.arc()) }
+            // SAFETY: `reg` is of this domain and these permissions. Its slot was idle, so no work
+            // request names it, and its last key was invalidated.
+            unsafe { params.rekey(reg, cache.get_reg_qp()?.arc()) }
         };
-        let rekeyed = rekey(&mut reg);
+        let result = rekey(&mut reg);
 
         let mut state = cache.state.lock();
         state.restore(slot, reg);
-        if rekeyed.is_ok() {
-            state.counts.hits += 1;
-            let grant = state.issue_key(slot, request, self.node.id(), memory);
-            return grant.ok_or(LookupError::Absent);
+        if result.is_ok() {
+            state.stats.hits += 1;
+            return Ok(Some((state, slot)));
         }
-        state.counts.misses += 1;
-        state.queue_destruction(slot);
-        if let Some(held) = self.held.access_mut(&mut state) {
-            held.take(slot);
-        }
+        state.stats.misses += 1;
+        state.mark_for_dereg(slot);
+        self.leases.access_mut(&mut state).remove(slot);
         state.slots.release(slot);
         // Nobody was given the key, so a failure concerns only a later flush.
-        let _ = cache.destroy_queued(state, slot);
-        Err(LookupError::Absent)
+        let _ = cache.dereg(state, slot);
+        Ok(None)
     }
 
-    fn miss(&self, request: &LeaseRequest) -> Result<RawLease> {
-        let _guard = self.node.enter()?;
-        let is_remote = request.permissions.is_remote();
-        let memory = is_remote.then(|| KeyMemory::new(GFP_KERNEL)).transpose()?;
-        // SAFETY: The cache outlasts its owner's gate, and every path below publishes or ends it.
-        let (slot, entry) = unsafe { CacheInner::make(&self.cache, request) }?;
-        let error = loop {
-            let mut state = self.cache.state.lock();
-            let held = self.hold(&mut state, slot);
-            if held.is_ok() {
-                let grant = state.publish(slot, entry);
-                let issue = |memory| state.issue_key(slot, request, self.node.id(), memory);
-                return memory.map_or(grant, issue).ok_or(EINVAL);
-            }
-            drop(state);
-            let Err(LookupError::TableFull(capacity)) = held else {
-                break ENODEV;
+    /// Creates and publishes an entry, and counts a lease on it. Sleeps, and returns the slot with
+    /// the lock held.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds an active reference to this owner.
+    unsafe fn miss(&self, request: &LeaseRequest) -> Result<(CacheGuard<'_>, u32)> {
+        let mut attempts = 1;
+        loop {
+            // SAFETY: The caller holds an active reference, and the entry is published or destroyed
+            // on every path below.
+            let (slot, entry) = unsafe { self.cache.create_entry(request) }?;
+            let index = slot.index;
+            let result = loop {
+                let mut state = self.cache.state.lock();
+                // If the mapping changed meanwhile, try again. The last try gives a stale lease.
+                if attempts < ATTEMPTS && state.is_removed(index) {
+                    break Ok(());
+                }
+                if self.leases.access_mut(&mut state).add(index).is_some() {
+                    state.publish(slot, request, entry);
+                    return Ok((state, index));
+                }
+                if let Err(error) = self.grow(state) {
+                    break Err(error);
+                }
             };
-            if let Err(error) = self.grow(capacity) {
-                break error;
-            }
-        };
-        // SAFETY: Nobody has seen the keys.
-        unsafe { self.cache.destroy_entry(slot, entry) };
-        Err(error)
+            // SAFETY: Nobody has seen the keys, so no work request names them.
+            drop(unsafe { self.cache.destroy_entry(index, entry) });
+            result?;
+            attempts += 1;
+        }
     }
 
-    pub(crate) fn find(&self, range: CacheRange, flags: u32) -> Result<RawLease> {
-        let request = &LeaseRequest::new(self.query(range, flags)?)?;
+    /// See [`CacheOwner::find`](crate::CacheOwner::find).
+    pub(crate) fn find(&self, range: CacheRange, access: u32) -> Result<RawLease> {
+        let request = &LeaseRequest::new(self.request(range, access)?)?;
         let state = &mut *self.cache.state.lock();
-        let held = self.held.access(state).as_ref().ok_or(ENODEV)?;
-        let slot = state.find(request, self.node.id(), Some(held));
-        self.share(state, slot, request.range)
-            .map(|grant| self.marked(grant, request))
-            .map_err(|error| match error {
-                LookupError::Closed => ENODEV,
-                LookupError::Absent | LookupError::TableFull(_) => ENOENT,
-            })
+        let leases = self.leases.access(state);
+        if leases.is_closed() {
+            return Err(ENODEV);
+        }
+        let slot = state.find(request, Some(leases), |slot| slot.is_usable_by(&self.node));
+        let slot = slot.ok_or(ENOENT)?;
+        self.acquire(state, slot).ok_or(ENOENT)?;
+        state.lease(slot, request)
     }
 
+    /// See [`CacheLease::is_stale`](crate::CacheLease::is_stale).
     pub(crate) fn is_stale(&self, slot: u32, serial: u64) -> bool {
-        let serial = serial & !REVOCABLE;
-        !self.node.is_live() || self.cache.state.lock().is_cached(slot, serial) != Some(true)
+        !self.node.is_live() || !self.cache.state.lock().is_cached(slot, serial & !REVOCABLE)
     }
 
-    fn end_holds(&self) {
-        // The holds stay in place until each ends, so that a lease which is released meanwhile
-        // has ended by the time that a flush follows.
-        let mut place = 0;
+    /// Releases all leases, and closes the counts. The owner's keys must be revoked already.
+    fn release_all(&self) {
+        // Each counter stays in place until its slot is released. Otherwise a concurrent release
+        // could return while its slot is still in use, and a flush after it would leave the key.
+        let mut bucket = 0;
         loop {
             might_sleep();
             let mut state = self.cache.state.lock();
-            let held = self.held.access_mut(&mut state);
-            let Some(holds) = held.as_mut().filter(|holds| !holds.is_empty()) else {
-                let _emptied = held.take();
-                return self.cache.wake_reaper(state);
-            };
-            match holds.end_at(place) {
+            let leases = self.leases.access_mut(&mut state);
+            if leases.is_empty() {
+                leases.close();
+                return self.cache.schedule_destroy(state);
+            }
+            match leases.pop(bucket) {
                 Some(slot) => _ = state.slots.release(slot),
-                None => place = place.wrapping_add(1),
+                None => bucket = bucket.wrapping_add(1),
             }
         }
     }
@@ -346,21 +290,20 @@ impl Resource for CacheOwnerInner {
 
     fn try_close(&self) -> bool {
         let mut state = self.cache.state.lock();
-        let held = self.held.access_mut(&mut state);
-        if !held.as_ref().is_none_or(Holds::is_empty) || !self.node.active().try_close() {
+        let leases = self.leases.access_mut(&mut state);
+        if !leases.is_empty() || !self.node.active().try_close() {
             return false;
         }
-        // Hits do not pass the gate.
-        *held = None;
+        leases.close();
         true
     }
 
     fn release(&self) {
         self.transfers.settle();
         self.cache.revoke_keys_of(self.node.id());
-        self.end_holds();
-        // With no key left, no further callback can come due.
-        self.callback_job.stop();
+        self.release_all();
+        // With no key left, no further callback can become due.
+        self.callback_work.stop();
         self.run_callbacks();
     }
 }

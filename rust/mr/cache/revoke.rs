@@ -1,72 +1,110 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Killing a remote key, and waiting for that.
+//! Revoking an rkey, and waiting for revocations. `state::keys` has the states of a key.
 //!
-//! A key is invalidated if it can be, so that its entry keeps its pins, its DMA mapping and its MR.
-//! Otherwise the MR is destroyed, and the entry leaves the cache. Neither takes `reaping`, so no
-//! revocation waits for an eviction. Whoever waits for a destruction that is only queued runs it.
+//! A key is invalidated if possible, so that its entry keeps its pins, its DMA mapping and its MR.
+//! Otherwise the MR is deregistered, and the entry leaves the cache. Neither takes `destroy_lock`,
+//! so no revocation waits for an eviction. A thread that waits for a deregistration that is still
+//! pending does it itself.
+//!
+//! A function that takes a [`CacheGuard`] unlocks it.
 
 use super::{
-    state::{CacheState, KeyState, Revocations},
+    state::{CacheGuard, CacheSlot, CacheState, KeyState},
     CacheInner,
 };
-use crate::{sys::flags_lock::FlagsGuard, verbs::wr::SendWr};
+use crate::{mr::reg_qp::RegQp, object::Handle, verbs::wr::SendWr};
 use kernel::{prelude::*, task::might_sleep};
 
 impl CacheInner {
-    pub(super) fn destroy_all_queued(&self, is_user_mr: bool) {
-        loop {
-            might_sleep();
-            let state = self.state.lock();
-            let Some(slot) = state.oldest_queued(is_user_mr) else {
-                return;
-            };
-            // A failure is logged, counted, and given to the release's callback.
-            let _ = self.destroy_queued(state, slot);
+    /// The QP for registrations and invalidations, if the cache has one yet. Any context.
+    pub(super) fn reg_qp(&self) -> Option<Handle<RegQp>> {
+        self.state.lock().reg_qp.clone()
+    }
+
+    /// Like [`CacheInner::reg_qp`], but gets the domain's QP if there is none. Sleeps.
+    pub(super) fn get_reg_qp(&self) -> Result<Handle<RegQp>> {
+        if let Some(qp) = self.reg_qp() {
+            return Ok(qp);
+        }
+        let qp = RegQp::get(&self.domain, None)?;
+        // Another miss may have raced with us. Its handle must be dropped outside the lock.
+        let _old = self.state.lock().reg_qp.replace(qp.clone());
+        Ok(qp)
+    }
+
+    /// Call this before waiting for a work request: see [`RegQp::run_lent`]. Sleeps.
+    pub(super) fn run_lent(&self) {
+        if let Some(qp) = self.reg_qp() {
+            qp.run_lent();
         }
     }
 
-    /// Kills `rkey`, of a slot that is [`KeyState::Invalidating`]. Sleeps.
+    /// Invalidates `rkey`, the key of a slot that is [`KeyState::Invalidating`]. Sleeps.
     ///
-    /// Fails with `ENOTRECOVERABLE` if the device will not destroy the MR either.
-    pub(super) fn invalidate(&self, slot: u32, rkey: u32) -> Result {
-        let queue = self.tools.lock().queue.clone();
-        let invalidated = queue.is_some_and(|queue| {
-            // SAFETY: The key's hold keeps the MR until the revocation is ended below.
-            unsafe { queue.arc().run(SendWr::invalidate(rkey), 0) }.is_ok()
-        });
-        let mut state = self.state.lock();
-        if invalidated {
-            // SAFETY: The request above had the slot's key, and succeeded.
-            unsafe { self.end_invalidation(state, slot) };
-            return Ok(());
-        }
-        state.queue_destruction(slot);
-        self.destroy_queued(state, slot)
-    }
-
-    /// Like [`CacheInner::invalidate`], in any context.
-    pub(super) fn start_invalidation(
-        &self,
-        mut state: FlagsGuard<'_, CacheState>,
-        slot: u32,
-        rkey: u32,
-    ) {
-        let entry = state.entry(slot);
-        let invalidation = entry.and_then(|entry| entry.invalidation.take());
+    /// If that fails it deregisters the MR, and if that fails too it returns `ENOTRECOVERABLE`.
+    pub(super) fn invalidate(&self, state: CacheGuard<'_>, slot: u32, rkey: u32) -> Result {
+        let qp = state.reg_qp.clone();
         drop(state);
-        let queue = self.tools.lock().queue.clone();
-        let (Some(invalidation), Some(queue)) = (invalidation, queue) else {
-            return self.destroy_later(self.state.lock(), slot);
-        };
-        let request = SendWr::invalidate(rkey);
-        // SAFETY: The key's hold keeps the MR until `Invalidation::done` is called.
-        unsafe { queue.arc().submit(invalidation, request, 0) };
+        // SAFETY: The revocation is a user of the slot, which keeps the MR until it ends below.
+        let run = |qp: Handle<RegQp>| unsafe { qp.arc().run(SendWr::invalidate(rkey), 0) };
+        let result = qp.map(run);
+        let mut state = self.state.lock();
+        if result != Some(Ok(())) {
+            state.mark_for_dereg(slot);
+            return self.dereg(state, slot);
+        }
+        // SAFETY: The work request above named the slot's current key, and succeeded.
+        unsafe { self.end_invalidation(state, slot) };
+        Ok(())
     }
 
-    /// Has the MR of a slot that is held destroyed in the background. Any context.
-    pub(super) fn destroy_later(&self, mut state: FlagsGuard<'_, CacheState>, slot: u32) {
-        state.queue_destruction(slot);
+    /// Like [`CacheInner::invalidate`], but does not wait. Any context.
+    pub(super) fn invalidate_async(&self, mut state: CacheGuard<'_>, slot: u32, rkey: u32) {
+        let request = state.entry(slot).and_then(|entry| entry.invalidate.take());
+        let qp = state.reg_qp.clone();
+        drop(state);
+        let (Some(request), Some(qp)) = (request, qp) else {
+            return self.dereg_async(self.state.lock(), slot);
+        };
+        // SAFETY: The revocation is a user of the slot, which keeps the MR until the request's
+        // `done` is called.
+        unsafe { qp.arc().submit(request, SendWr::invalidate(rkey), 0) };
+    }
+
+    /// # Safety
+    ///
+    /// The device has completed our own invalidation of the slot's current key.
+    pub(super) unsafe fn end_invalidation(&self, mut state: CacheGuard<'_>, slot: u32) {
+        if let Some(reg) = state.entry(slot).and_then(|entry| entry.reg.as_mut()) {
+            // SAFETY: The invalidation has completed, and a slot with users gets no new key.
+            unsafe { reg.set_invalidated() };
+        }
+        self.end_revocation(state, slot, Ok(()));
+    }
+
+    /// Deregisters the MR of `slot`, if its key is [`KeyState::DeregPending`]. Sleeps.
+    ///
+    /// Fails with `ENOTRECOVERABLE`. A caller may ignore that: it is logged, passed to the callback
+    /// of the release, and remembered for [`CacheState::check_leaks`].
+    pub(super) fn dereg(&self, mut state: CacheGuard<'_>, slot: u32) -> Result {
+        let Some(mut reg) = state.begin_dereg(slot) else {
+            return Ok(());
+        };
+        drop(state);
+        // SAFETY: Our own work request has ended. The slot has no lease, or else its owner is being
+        // released and has ended its transfers.
+        let result = unsafe { reg.dereg(&self.domain) };
+        let mut state = self.state.lock();
+        state.leaked |= result.is_err();
+        state.restore(slot, reg);
+        self.end_revocation(state, slot, result);
+        result
+    }
+
+    /// Has the MR of a slot that is being revoked deregistered in the background. Any context.
+    pub(super) fn dereg_async(&self, mut state: CacheGuard<'_>, slot: u32) {
+        state.mark_for_dereg(slot);
         let is_user_mr = state.slots.get(slot).is_some_and(|slot| slot.is_user_mr);
         drop(state);
         if is_user_mr {
@@ -77,68 +115,43 @@ impl CacheInner {
         self.key_changed.notify_all();
     }
 
-    /// Destroys the MR of `slot`, if its key is [`KeyState::Queued`]. Sleeps.
-    ///
-    /// Fails with `ENOTRECOVERABLE`.
-    pub(super) fn destroy_queued(
-        &self,
-        mut state: FlagsGuard<'_, CacheState>,
-        slot: u32,
-    ) -> Result {
-        let Some(mut reg) = state.begin_destruction(slot) else {
-            return Ok(());
-        };
-        drop(state);
-        // SAFETY: Our own request has ended. The slot has no lease, or its owner is being released
-        // and has settled its transfers.
-        let outcome = unsafe { reg.dereg(&self.domain) };
-        if outcome.is_err() {
-            self.leaked.set(true);
-        }
-        let mut state = self.state.lock();
-        state.restore(slot, reg);
-        self.end_revocation(state, slot, outcome);
-        outcome
+    /// Does the pending deregistrations of either user MRs or fast-registration MRs. Sleeps.
+    pub(super) fn dereg_all(&self, user_mrs: bool) {
+        self.wait_for_keys(|state| {
+            state.oldest_revocation(u64::MAX, |slot| {
+                slot.key == KeyState::DeregPending && slot.is_user_mr == user_mrs
+            })
+        });
     }
 
-    /// # Safety
-    ///
-    /// The device has completed our own invalidation of the slot's present key.
-    pub(super) unsafe fn end_invalidation(&self, mut state: FlagsGuard<'_, CacheState>, slot: u32) {
-        if let Some(reg) = state.entry(slot).and_then(|it| it.reg.as_mut()) {
-            // SAFETY: The slot has had no other key since, because the key held it.
-            unsafe { reg.set_invalidated() };
-        }
-        self.end_revocation(state, slot, Ok(()));
-    }
-
-    fn end_revocation(&self, mut state: FlagsGuard<'_, CacheState>, slot: u32, outcome: Result) {
-        let callback_work = state.end_revocation(slot, outcome);
-        self.wake_reaper(state);
+    fn end_revocation(&self, mut state: CacheGuard<'_>, slot: u32, result: Result) {
+        let callback_work = state.end_revocation(slot, result);
+        self.schedule_destroy(state);
         self.key_changed.notify_all();
         if let Some(work) = callback_work {
             work.schedule();
         }
     }
 
-    /// Returns once `pending` names no slot. Each that it names has a key that is on its way out.
-    pub(super) fn wait_for_keys(&self, pending: impl Fn(&CacheState) -> Option<u32>) {
-        let mut has_run = None;
+    /// Returns once `next` gives no slot. Sleeps.
+    ///
+    /// Each slot that it gives must be unused, or have a key that is being revoked.
+    pub(super) fn wait_for_keys(&self, next: impl Fn(&CacheState) -> Option<u32>) {
+        let mut ran_lent_for = None;
         loop {
             might_sleep();
             let mut state = self.state.lock();
-            let Some(slot) = pending(&state) else {
+            let Some(slot) = next(&state) else {
                 return;
             };
-            match state.key_state(slot) {
-                // The caller learns of a failure from `leaked`.
-                Some(KeyState::Queued) => _ = self.destroy_queued(state, slot),
-                // The slot is doomed, and its key dies with its entry.
+            match state.slots.get(slot).map(|slot| slot.key) {
+                Some(KeyState::DeregPending) => _ = self.dereg(state, slot),
+                // The slot is unused, and destroying its entry revokes the key.
                 Some(KeyState::Lazy | KeyState::Leased) => {
                     drop(state);
-                    self.reap();
+                    self.destroy_unused();
                 }
-                Some(KeyState::Invalidating) if has_run.replace(slot) != Some(slot) => {
+                Some(KeyState::Invalidating) if ran_lent_for.replace(slot) != Some(slot) => {
                     drop(state);
                     self.run_lent();
                 }
@@ -147,36 +160,27 @@ impl CacheInner {
         }
     }
 
-    /// Comes before a wait for a work request: see `RegQp::run_lent`. Sleeps.
-    pub(super) fn run_lent(&self) {
-        let queue = self.tools.lock().queue.clone();
-        if let Some(queue) = queue {
-            queue.run_lent();
-        }
+    /// Waits for the revocations that began before the call, of the slots that are `wanted`.
+    pub(super) fn wait_for_revocations(&self, wanted: impl Fn(&CacheSlot) -> bool) {
+        let last = self.state.lock().last_revocation;
+        self.wait_for_keys(|state| state.oldest_revocation(last, &wanted));
     }
 
-    /// Returns once those of `which` that began before the call have ended. Sleeps.
-    pub(super) fn wait_for_revocations(&self, which: Revocations) {
-        let started = self.state.lock().revocations_started();
-        self.wait_for_keys(|state| state.oldest_revocation(which, started));
-    }
-
-    /// Kills every remote key of an owner that is being released, leased or not. Sleeps.
+    /// Revokes every rkey of an owner that is being released, leased or not. Sleeps.
     ///
-    /// The MRs are destroyed, which needs no QP and no other thread.
+    /// It deregisters the MRs, which needs no QP and no other thread.
     pub(super) fn revoke_keys_of(&self, owner: u64) {
         let mut from = 0;
         loop {
             might_sleep();
             let mut state = self.state.lock();
-            let Some((serial, slot)) = state.live_key(owner, from) else {
+            let Some((serial, slot)) = state.first_live_key(owner, from) else {
                 break;
             };
             from = serial.wrapping_add(1);
-            state.take_key_away(slot, owner);
-            // A later release or flush learns of a failure from `leaked`.
-            let _ = self.destroy_queued(state, slot);
+            state.force_dereg(slot);
+            let _ = self.dereg(state, slot);
         }
-        self.wait_for_keys(|state| Some(state.live_key(owner, 0)?.1));
+        self.wait_for_keys(|state| Some(state.first_live_key(owner, 0)?.1));
     }
 }

@@ -1,35 +1,57 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What a cache's spinlock guards: its [`Slots`], the searches over them, and the limits.
+//! What a cache's spinlock protects: the slots, the indexes over them, and the byte count.
 //!
-//! The slots' hash table finds an entry by its exact request. An interval tree for each address
-//! space and set of permissions finds it by its range, so that no search steps over entries that
-//! cannot serve. A slot's users are the holds of owners, and a revocation of its key. Nothing here
-//! allocates once the cache is made.
+//! The hash table of [`Slots`] finds an entry by its exact request. Interval trees find it by its
+//! range. There is one for each address space and set of permissions, so that a search skips no
+//! entries of the wrong kind. A slot is in both indexes exactly while it is [`SlotState::Cached`].
+//!
+//! A slot's users are the owners' lease counters, and a revocation of its key: see [`keys`].
+//! Nothing here allocates or sleeps once the cache is created.
 
 mod keys;
 
-pub(super) use keys::{KeyMemory, KeyState, Revocation, Revocations};
+pub(super) use keys::{KeyReservation, KeyState, ReleaseFn, RevokeAction};
 
 use super::{
-    entry::{CacheEntry, TreeKey},
-    holds::Holds,
-    query::{KeyHasher, LeaseKey, LeaseRequest},
+    entry::CacheEntry,
+    lease_counts::LeaseCounts,
+    request::{LeaseRequest, RawRequest, RequestHasher},
+    CacheInner,
 };
 use crate::{
     mr::{
         access::Permissions,
         extent::Extent,
+        reg_qp::RegQp,
         slots::{Slot, SlotList, SlotState, Slots},
+        umem::Umem,
     },
-    sys::{addr_range::AddrRange, address_space::MmId, intervals::IntervalTrees},
+    object::Handle,
+    sys::{
+        addr_range::AddrRange,
+        address_space::MmId,
+        flags_lock::FlagsGuard,
+        intervals::{IntervalTrees, RootMemory},
+        shrinker::Shrinker,
+    },
     verbs::mr::SgTable,
 };
-use kernel::{page::PAGE_SIZE, prelude::*};
-use keys::Keys;
+use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
+use keys::KeyTree;
 
-/// How many of the oldest entries are searched for one of a given process.
-const OLDEST: usize = 64;
+/// How far [`CacheState::evict_from`] walks the LRU list before it turns to the interval trees.
+const LRU_SCAN_MAX: usize = 64;
+
+/// Set in the serial of a lease whose release may revoke its key. No slot's serial has this bit, so
+/// the serial check of a release's fast path turns such a lease away at no extra cost.
+pub(super) const REVOCABLE: u64 = 1 << 63;
+
+pub(super) type CacheGuard<'a> = FlagsGuard<'a, CacheState>;
+pub(super) type CacheSlot = Slot<SlotData>;
+
+/// Names an interval tree: an address space, and access flags.
+type TreeId = (MmId, u32);
 
 #[derive(Clone, Copy)]
 pub(super) struct CacheLimits {
@@ -40,27 +62,35 @@ pub(super) struct CacheLimits {
 }
 
 impl CacheLimits {
-    /// Whether the key of a lease with `permissions` dies with its owner's last lease on it.
+    /// Whether an owner's last release of a key with `permissions` revokes it.
     pub(super) fn revokes(&self, permissions: Permissions) -> bool {
         permissions.is_remote() && !self.lazy_remote
     }
 }
 
 pub(super) struct SlotData {
-    request: LeaseRequest,
-    extent: Extent,
-    key: KeyState,
+    pub(super) request: LeaseRequest,
+    pub(super) key: KeyState,
+    /// This and `extent` are copies, since the entry's `reg` is sometimes taken out.
     pub(super) is_user_mr: bool,
-    /// The ID of the owner that has, or last had, its remote key.
+    extent: Extent,
+    /// The ID of the owner that has, or last had, the rkey.
     owner: u64,
-    /// The number of its last revocation.
+    /// The sequence number of its last revocation.
     revocation: u64,
     entry: Option<CacheEntry>,
 }
 
-type CacheSlot = Slot<SlotData>;
+/// A slot that a miss has reserved, and not yet published.
+pub(super) struct ReservedSlot {
+    pub(super) index: u32,
+    /// An estimate of the kernel memory that all entries use for their MRs and scatterlists.
+    pub(super) overhead: usize,
+    /// For the root of a new interval tree. The miss allocates it if the cache had no spare.
+    pub(super) tree_root: Option<RootMemory<TreeId>>,
+}
 
-/// One lease, as it is handed out.
+/// A lease, as both APIs hand it out. The slot and the serial identify it in a release.
 #[derive(Clone, Copy)]
 pub(crate) struct RawLease {
     pub(crate) extent: Extent,
@@ -69,228 +99,252 @@ pub(crate) struct RawLease {
 }
 
 impl RawLease {
-    /// A lease of `part` of a slot, or else of all.
+    /// A lease of the whole of `slot`, without [`REVOCABLE`].
     #[inline(always)]
-    pub(super) fn new(index: u32, slot: &CacheSlot, part: Option<AddrRange>) -> Self {
-        let mut extent = slot.extent;
-        if let Some(part) = part {
-            let skipped = part.start().wrapping_sub(slot.request.range.start());
-            extent.address = extent.address.wrapping_add(skipped as u64);
-            extent.size = part.size() as u64;
-        }
+    pub(super) fn new(index: u32, slot: &CacheSlot) -> Self {
         Self {
-            extent,
+            extent: slot.extent,
             slot: index,
             serial: slot.serial(),
         }
     }
 }
 
+/// Whether a search that is limited to `leases`, if that is given, may return the slot.
+fn is_in(leases: Option<&LeaseCounts>, index: u32) -> bool {
+    leases.is_none_or(|leases| leases.contains(index))
+}
+
 #[derive(Default)]
-pub(super) struct Counts {
+pub(super) struct CacheStats {
     pub(super) hits: u64,
     pub(super) misses: u64,
     evictions: u64,
     pub(super) invalidations: u64,
-    pub(super) flushed: u64,
-    /// Entries whose keys were killed, for whatever reason.
-    pub(super) ended: u64,
+    flushed: u64,
+    /// Entries that were destroyed, for whatever reason.
+    pub(super) destroyed: u64,
 }
 
 pub(super) struct CacheState {
     pub(super) slots: Slots<SlotData>,
-    hasher: KeyHasher,
-    pub(super) ranges: IntervalTrees<TreeKey>,
-    keys: Keys,
-    /// The pages of all slots that are not free.
+    hasher: RequestHasher,
+    ranges: IntervalTrees<TreeId>,
+    /// The rkeys that may be valid.
+    live_keys: KeyTree,
+    /// The rkeys that are revoked, and whose callbacks have yet to run.
+    revoked_keys: KeyTree,
+    /// The sequence number of the last revocation that began.
+    pub(super) last_revocation: u64,
+    /// The device has refused to revoke some key, whose memory is leaked.
+    pub(super) leaked: bool,
+    /// The whole pages of all slots that are not free.
     bytes: usize,
     limits: CacheLimits,
-    pub(super) counts: Counts,
+    pub(super) stats: CacheStats,
+    /// Set by the first miss that needs it, unless the ULP supplied a queue. Like `shrinker`, it
+    /// must be dropped outside the lock.
+    pub(super) reg_qp: Option<Handle<RegQp>>,
+    pub(super) shrinker: Option<Shrinker<CacheInner>>,
 }
 
 impl CacheState {
-    /// About what each slot takes.
+    /// About what each slot takes, with its share of the lists and indexes.
     pub(super) const SLOT_BYTES: usize = size_of::<CacheSlot>() + 160;
 
-    pub(super) fn new(limits: CacheLimits) -> Result<Self> {
+    pub(super) fn new(limits: CacheLimits, reg_qp: Option<Handle<RegQp>>) -> Result<Self> {
         let request = LeaseRequest {
-            space: MmId::KERNEL,
+            mm: MmId::KERNEL,
             range: AddrRange::new(0, 1)?,
             permissions: Permissions::LOCAL_READ,
         };
         let free = || SlotData {
             request,
-            extent: Extent::EMPTY,
             key: KeyState::Local,
             is_user_mr: false,
+            extent: Extent::EMPTY,
             owner: 0,
             revocation: 0,
             entry: None,
         };
         Ok(Self {
             slots: Slots::new(limits.entries, free)?,
-            hasher: KeyHasher::new(),
+            hasher: RequestHasher::new(),
             ranges: IntervalTrees::new(limits.entries as usize)?,
-            keys: Keys::default(),
+            live_keys: KeyTree::new(),
+            revoked_keys: KeyTree::new(),
+            last_revocation: 0,
+            leaked: false,
             bytes: 0,
             limits,
-            counts: Counts::default(),
+            stats: CacheStats::default(),
+            reg_qp,
+            shrinker: None,
         })
     }
 
     pub(super) fn counters(&self) -> [(&'static str, u64); 8] {
         [
             ("entries", self.slots.allocated() as u64),
-            ("idle", self.idle() as u64),
+            ("idle", self.slots.count(SlotList::Idle) as u64),
             ("pinned_bytes", self.bytes as u64),
-            ("hits", self.counts.hits),
-            ("misses", self.counts.misses),
-            ("evictions", self.counts.evictions),
-            ("invalidations", self.counts.invalidations),
-            ("flushed", self.counts.flushed),
+            ("hits", self.stats.hits),
+            ("misses", self.stats.misses),
+            ("evictions", self.stats.evictions),
+            ("invalidations", self.stats.invalidations),
+            ("flushed", self.stats.flushed),
         ]
     }
 
-    /// About what the registrations take, beside the memory that they are of.
-    pub(super) fn overhead(&self) -> usize {
-        let entries = self.slots.allocated();
-        let pages = (self.bytes / PAGE_SIZE).checked_div(entries).unwrap_or(0);
-        entries.saturating_mul(SgTable::bytes_with_mr(pages))
+    /// Fails with `ENOTRECOVERABLE` if any key of the cache could not be revoked.
+    pub(super) fn check_leaks(&self) -> Result {
+        if self.leaked {
+            return Err(ENOTRECOVERABLE);
+        }
+        Ok(())
     }
 
-    pub(super) fn idle(&self) -> usize {
-        self.slots.count(SlotList::Idle)
+    pub(super) fn entry(&mut self, index: u32) -> Option<&mut CacheEntry> {
+        self.slots.get_mut(index)?.entry.as_mut()
     }
 
-    pub(super) fn doomed(&self) -> usize {
-        self.slots.count(SlotList::Unused)
+    /// Whether the slot still has `serial`, and is cached.
+    pub(super) fn is_cached(&self, index: u32, serial: u64) -> bool {
+        let slot = self.slots.get(index);
+        slot.is_some_and(|slot| slot.serial() == serial && slot.state() == SlotState::Cached)
     }
 
-    /// A cached slot for exactly `query` that `wanted` accepts.
+    /// Whether an MMU notifier has removed a slot since it was reserved.
+    pub(super) fn is_removed(&self, index: u32) -> bool {
+        self.slots.get(index).map(Slot::state) == Some(SlotState::Removed)
+    }
+
+    /// Describes a lease for `request`, which the caller has counted on a slot that covers it.
+    pub(super) fn lease(&self, index: u32, request: &LeaseRequest) -> Result<RawLease> {
+        let slot = self.slots.get(index).ok_or(EINVAL)?;
+        let mut lease = RawLease::new(index, slot);
+        let first = slot.request.range.start();
+        let offset = request.range.start().wrapping_sub(first);
+        lease.extent.address = lease.extent.address.wrapping_add(offset as u64);
+        lease.extent.size = request.range.size() as u64;
+        if self.limits.revokes(request.permissions) {
+            lease.serial |= REVOCABLE;
+        }
+        Ok(lease)
+    }
+
+    /// A cached slot for exactly `request` that is `wanted`.
     #[inline(always)]
-    fn find_exact(&self, query: LeaseKey, wanted: impl Fn(u32, &CacheSlot) -> bool) -> Option<u32> {
-        self.slots.find(self.hasher.hash(query), |index, slot| {
-            slot.request.query() == query && wanted(index, slot)
+    pub(super) fn find_exact(
+        &self,
+        request: RawRequest,
+        wanted: impl Fn(u32, &CacheSlot) -> bool,
+    ) -> Option<u32> {
+        self.slots.find(self.hasher.hash(request), |index, slot| {
+            slot.request.raw() == request && wanted(index, slot)
         })
     }
 
-    /// A cached slot for exactly `query`, which has no remote rights.
-    #[inline(always)]
-    pub(super) fn find_local(&self, query: LeaseKey) -> Option<u32> {
-        self.find_exact(query, |_, _| true)
+    /// The pinned pages of a cached entry for exactly `request`, if ibal pinned them itself.
+    pub(super) fn find_umem(&self, request: &LeaseRequest) -> Option<Arc<Umem>> {
+        let umem = |slot: &CacheSlot| slot.entry.as_ref()?.umem.clone();
+        let index = self.find_exact(request.raw(), |_, slot| umem(slot).is_some())?;
+        umem(self.slots.get(index)?)
     }
 
-    /// A cached slot for exactly `query` that has a lazy key of `owner`.
-    #[inline(always)]
-    pub(super) fn find_lazy(&self, query: LeaseKey, owner: u64) -> Option<u32> {
-        self.find_exact(query, |_, slot| {
-            slot.key == KeyState::Lazy && slot.owner == owner
-        })
-    }
-
-    /// Any cached slot whose key may serve `request` of `owner`, and that is among those `held`, if
-    /// that is given.
+    /// A cached slot that serves `request` and is `usable`, and is in `leases` if that is given.
     pub(super) fn find(
         &self,
         request: &LeaseRequest,
-        owner: u64,
-        held: Option<&Holds>,
-    ) -> Option<u32> {
-        self.search(request, held, |slot| {
-            slot.key == KeyState::Local || slot.has_key_of(owner)
-        })
-    }
-
-    /// Any cached slot with the range and rights for `request` that is `usable`, and among those
-    /// `held`, if that is given.
-    fn search(
-        &self,
-        request: &LeaseRequest,
-        held: Option<&Holds>,
+        leases: Option<&LeaseCounts>,
         usable: impl Fn(&CacheSlot) -> bool,
     ) -> Option<u32> {
-        let wanted =
-            |index, slot: &CacheSlot| usable(slot) && held.is_none_or(|held| held.has(index));
-        let (mut query, asked, covering) =
-            (request.query(), request.permissions, self.limits.covering);
-        if let Some(slot) = self.find_exact(query, wanted) {
-            return Some(slot);
+        let wanted = |index, slot: &CacheSlot| usable(slot) && is_in(leases, index);
+        let exact = self.find_exact(request.raw(), wanted);
+        exact.or_else(|| self.find_superset(request, leases, usable))
+    }
+
+    /// The second half of [`CacheState::find`]: a slot with more bytes or more permissions.
+    pub(super) fn find_superset(
+        &self,
+        request: &LeaseRequest,
+        leases: Option<&LeaseCounts>,
+        usable: impl Fn(&CacheSlot) -> bool,
+    ) -> Option<u32> {
+        let wanted = |index, slot: &CacheSlot| usable(slot) && is_in(leases, index);
+        let (mut raw, asked, range) = (request.raw(), request.permissions, request.range);
+        if asked.is_remote() && !self.limits.covering {
+            // The remote permissions must match, so an entry can only add local write.
+            raw.access |= Permissions::LOCAL_WRITE.flags();
+            return self.find_exact(raw, wanted);
         }
-        if asked.is_remote() && !covering {
-            // With the same remote rights, only local write can be more.
-            query.flags |= Permissions::LOCAL_WRITE.flags();
-            return self.find_exact(query, wanted);
-        }
-        // A local lease never holds a remote key, whose life it would prolong.
-        let suit =
-            move |has: Permissions| has.contains(asked) && has.is_remote() == asked.is_remote();
-        let serves = |&slot: &u32| {
-            self.slots.get(slot).is_some_and(|slot| {
-                let has = &slot.request;
+        // A local lease never uses an entry with an rkey, whose revocation it would delay.
+        let permits =
+            |has: Permissions| has.contains(asked) && has.is_remote() == asked.is_remote();
+        let serves = |&index: &u32| {
+            self.slots.get(index).is_some_and(|slot| {
                 slot.state() == SlotState::Cached
-                    && has.space == request.space
-                    && has.range.covers(request.range)
-                    && suit(has.permissions)
+                    && slot.request.mm == request.mm
+                    && slot.request.range.covers(range)
+                    && permits(slot.request.permissions)
                     && usable(slot)
             })
         };
-        // A match is both larger and held, so the search can end with the shorter of those lists.
-        let mut places = held.map(Holds::places);
-        for has in Permissions::ALL.into_iter().filter(|&has| suit(has)) {
-            let (tree, range) = ((request.space, has.flags()), request.range);
-            for slot in self.ranges.covering(tree, range.start(), range.last()) {
-                let found = self.slots.get(slot);
-                if found.is_some_and(|found| wanted(slot, found)) {
-                    return Some(slot);
+        // With `leases`, a match is both in the trees and in the counts. Walk the two in step, so
+        // that the search ends with the shorter.
+        let mut buckets = leases.map(LeaseCounts::buckets);
+        for has in Permissions::ALL.into_iter().filter(|&has| permits(has)) {
+            let tree = (request.mm, has.flags());
+            for index in self.ranges.covering(tree, range.start(), range.last()) {
+                if wanted(index, self.slots.get(index)?) {
+                    return Some(index);
                 }
-                if let Some(slot) = places.as_mut()?.next()?.filter(serves) {
-                    return Some(slot);
+                if let Some(index) = buckets.as_mut()?.next()?.filter(serves) {
+                    return Some(index);
                 }
             }
         }
         None
     }
 
-    /// Whether the slot is in the use that `serial` names, and whether it is still cached.
-    #[inline]
-    pub(super) fn is_cached(&self, slot: u32, serial: u64) -> Option<bool> {
-        let slot = self.slots.get(slot)?;
-        (slot.serial() == serial).then_some(slot.state() == SlotState::Cached)
-    }
-
-    /// Takes a slot, and its share of the bytes, if both are within the limits.
-    pub(super) fn reserve(&mut self, request: &LeaseRequest) -> Option<u32> {
+    /// Reserves a slot and the bytes for `request`, if both are within the limits.
+    pub(super) fn reserve(&mut self, request: &LeaseRequest) -> Option<ReservedSlot> {
+        // A miss in a full cache fails here twice before it evicts, so fail early.
+        if self.slots.count(SlotList::Free) == 0 {
+            return None;
+        }
         let bytes = self.bytes.checked_add(request.range.whole_pages().size());
         let bytes = bytes.filter(|&bytes| bytes <= self.limits.bytes)?;
         let index = self.slots.reserve()?;
         self.slots.get_mut(index)?.request = *request;
         self.bytes = bytes;
-        Some(index)
+        let entries = self.slots.allocated();
+        let mean_pages = (bytes / PAGE_SIZE).checked_div(entries).unwrap_or(0);
+        Some(ReservedSlot {
+            index,
+            overhead: entries.saturating_mul(SgTable::bytes_with_mr(mean_pages)),
+            tree_root: self.ranges.spare.take(),
+        })
     }
 
-    /// Whether the memory of a reserved slot has changed.
-    pub(super) fn is_invalidated(&self, index: u32) -> bool {
-        let slot = self.slots.get(index);
-        slot.is_some_and(|slot| slot.state() == SlotState::Removed)
-    }
-
-    /// Leases a reserved slot to one owner, and caches it unless it is invalidated. A remote key
-    /// still has to be issued.
-    pub(super) fn publish(&mut self, index: u32, mut entry: CacheEntry) -> Option<RawLease> {
-        let request = self.slots.get(index)?.request;
-        let slot = self
-            .slots
-            .publish(index, Some(self.hasher.hash(request.query())))?;
-        if let (SlotState::Cached, Some(root)) = (slot.state(), entry.tree_root.take()) {
-            let (tree, range) = ((request.space, request.permissions.flags()), request.range);
-            self.ranges
-                .insert(index, tree, range.start(), range.last(), root);
+    /// Stores `entry` in its slot, which gets one user and is cached unless it has been removed.
+    ///
+    /// For an rkey, [`CacheState::issue_key`] must follow before the lock is dropped.
+    pub(super) fn publish(&mut self, reserved: ReservedSlot, of: &LeaseRequest, entry: CacheEntry) {
+        let (index, hash) = (reserved.index, self.hasher.hash(of.raw()));
+        let Some(slot) = self.slots.publish(index, Some(hash)) else {
+            return;
+        };
+        if let (SlotState::Cached, Some(root)) = (slot.state(), reserved.tree_root) {
+            let tree = (of.mm, of.permissions.flags());
+            let (first, last) = (of.range.start(), of.range.last());
+            self.ranges.insert(index, tree, first, last, root);
         }
-        let reg = entry.reg.as_ref()?;
-        slot.extent = reg.extent;
-        slot.is_user_mr = reg.is_user_mr();
+        if let Some(reg) = &entry.reg {
+            slot.extent = reg.extent;
+            slot.is_user_mr = reg.is_user_mr();
+        }
         slot.entry = Some(entry);
-        Some(RawLease::new(index, slot, None))
     }
 
     /// Frees a reserved slot, whose MMU notifier is gone.
@@ -302,49 +356,60 @@ impl CacheState {
         }
     }
 
-    /// Keeps a slot from serving again. Returns whether it was cached.
+    /// Keeps a slot that is not free from being found or cached. Returns whether it was cached.
     pub(super) fn remove(&mut self, index: u32) -> bool {
         self.ranges.remove(index);
         self.slots.remove(index)
     }
 
-    fn overlapping(
-        &self,
-        space: MmId,
-        first: usize,
-        last: usize,
-    ) -> impl Iterator<Item = u32> + '_ {
+    fn overlapping(&self, mm: MmId, first: usize, last: usize) -> impl Iterator<Item = u32> + '_ {
         let trees = Permissions::ALL.into_iter();
-        trees.flat_map(move |has| self.ranges.overlapping((space, has.flags()), first, last))
+        trees.flat_map(move |has| self.ranges.overlapping((mm, has.flags()), first, last))
     }
 
-    pub(super) fn first_overlapping(&self, space: MmId, range: AddrRange) -> Option<u32> {
-        self.overlapping(space, range.start(), range.last()).next()
+    /// Removes an entry that overlaps `range`. Returns whether there was one.
+    pub(super) fn flush_one(&mut self, mm: MmId, range: AddrRange) -> bool {
+        let index = self.overlapping(mm, range.start(), range.last()).next();
+        self.stats.flushed += u64::from(index.is_some());
+        index.is_some_and(|index| self.remove(index))
     }
 
-    /// Dooms the least recently used entry, or an old one of `space`. Returns whether there was one.
-    pub(super) fn evict(&mut self, space: Option<MmId>) -> bool {
-        let suits = |&index: &u32| {
-            self.slots.get(index).is_some_and(|slot| {
-                slot.users() == 0 && space.is_none_or(|space| space == slot.request.space)
-            })
-        };
-        let old = self.slots.iter(SlotList::Idle).take(OLDEST).find(suits);
-        let victim = old.or_else(|| self.overlapping(space?, 0, usize::MAX).find(suits));
-        self.counts.evictions += u64::from(victim.is_some());
+    fn evict(&mut self, victim: Option<u32>) -> bool {
+        self.stats.evictions += u64::from(victim.is_some());
         victim.is_some_and(|victim| self.remove(victim))
     }
 
-    /// Evicts an entry, unless one is doomed already.
-    pub(super) fn doom_one(&mut self) {
-        if self.doomed() == 0 {
-            self.evict(None);
-        }
+    /// Removes the least recently used of the idle entries. Returns whether there was one.
+    pub(super) fn evict_lru(&mut self) -> bool {
+        let victim = self.slots.iter(SlotList::Idle).next();
+        self.evict(victim)
     }
 
-    /// Takes a doomed slot away.
-    pub(super) fn take_doomed(&mut self) -> Option<(u32, CacheEntry)> {
+    /// Removes an idle entry of `mm`, an old one if possible. Returns whether there was one.
+    pub(super) fn evict_from(&mut self, mm: MmId) -> bool {
+        let is_victim = |&index: &u32| {
+            let slot = self.slots.get(index);
+            slot.is_some_and(|slot| slot.users() == 0 && slot.request.mm == mm)
+        };
+        let idle = self.slots.iter(SlotList::Idle);
+        let old = idle.take(LRU_SCAN_MAX).find(is_victim);
+        self.evict(old.or_else(|| self.overlapping(mm, 0, usize::MAX).find(is_victim)))
+    }
+
+    /// Reserves the oldest unused slot, and takes its entry for the caller to destroy.
+    #[inline]
+    pub(super) fn take_unused(&mut self) -> Option<(u32, CacheEntry)> {
         let index = self.slots.iter(SlotList::Unused).next()?;
+        Some((index, self.slots.take(index)?.entry.take()?))
+    }
+
+    /// Like [`CacheState::take_unused`], but evicts an idle entry if no slot is unused.
+    #[inline]
+    pub(super) fn take_unused_or_lru(&mut self) -> Option<(u32, CacheEntry)> {
+        let unused = self.slots.iter(SlotList::Unused).next();
+        let index = unused.or_else(|| self.slots.iter(SlotList::Idle).next())?;
+        self.stats.evictions += u64::from(unused.is_none());
+        self.ranges.remove(index);
         Some((index, self.slots.take(index)?.entry.take()?))
     }
 }

@@ -1,154 +1,164 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Ending a lease: at once, or with the revocation of its key.
+//! Releasing a lease, and revoking its rkey if it was the owner's last lease on that.
+//!
+//! There are three entry points, which wait for the revocation, report it to a callback, or only
+//! start it. Each begins with the same fast path, for a local or lazy lease.
+//!
+//! A lease from C may be released already, or be another owner's, so each release checks it against
+//! the slot's serial and the owner's counts. Once the owner's teardown has begun, an unknown lease
+//! is not an error, because the teardown may have released it.
 
 use super::CacheOwnerInner;
 use crate::{
-    mr::cache::state::{CacheState, Revocation},
+    mr::cache::state::{CacheState, ReleaseFn, RevokeAction, REVOCABLE},
     sys::inline_fn::InlineFn,
 };
 use kernel::{prelude::*, sync::Arc, task::might_sleep};
 
-/// Set in the serial of a lease whose key does not outlive it. No slot's serial has it, so such a
-/// lease fails the test that the short path makes anyway.
-pub(super) const REVOCABLE: u64 = 1 << 63;
-
 impl CacheOwnerInner {
-    /// Ends a lease that is local or lazy. Returns `false`, and does nothing, for anything else.
+    /// Releases a lease, and sleeps if its key has to be revoked.
+    ///
+    /// Fails with `EINVAL` for an unknown lease, and with `ENOTRECOVERABLE` if the key could not be
+    /// revoked. After `EDEADLK`, the revocation goes on in the background.
     #[inline(always)]
-    pub(crate) fn give_back(&self, slot: u32, serial: u64) -> bool {
+    pub(crate) fn release_sync(&self, slot: u32, serial: u64) -> Result {
+        if self.release_fast(slot, serial) {
+            return Ok(());
+        }
+        self.revoke(slot, serial)
+    }
+
+    /// Releases a lease, and only starts the revocation of its key. Any context.
+    #[inline(never)]
+    pub(crate) fn release_nowait(self: Arc<Self>, slot: u32, serial: u64) {
+        if !self.release_fast(slot, serial) {
+            // A key that cannot be revoked is logged and counted, and fails a later flush.
+            let _ = self.revoke_async(slot, serial, None);
+        }
+    }
+
+    /// Releases a lease, and has `done` called with the result. Any context.
+    ///
+    /// If there is nothing to wait for, `done` runs within this call. Fails with `EINVAL` for an
+    /// unknown lease, and then does not call it.
+    pub(crate) fn release_async(&self, slot: u32, serial: u64, done: &mut ReleaseFn) -> Result {
+        let mut result = Ok(());
+        if !self.release_fast(slot, serial) {
+            result = self.revoke_async(slot, serial, Some(done));
+        }
+        if result == Err(EINVAL) {
+            return result;
+        }
+        // If the revocation has taken the closure, this does nothing.
+        // SAFETY: `&mut` gives exclusive access to `done`.
+        unsafe { InlineFn::run(done, &result, &|| ()) };
+        Ok(())
+    }
+
+    /// Releases a local or lazy lease. Returns `false`, and does nothing, for any other.
+    #[inline(always)]
+    fn release_fast(&self, slot: u32, serial: u64) -> bool {
         let mut state = self.cache.state.lock();
-        let Some(ended) = self.take_lease(&mut state, slot, serial) else {
+        let Some(was_last) = self.uncount(&mut state, slot, serial) else {
             return false;
         };
-        if ended && state.slots.release(slot) {
-            self.cache.wake_reaper(state);
+        if was_last && state.slots.release(slot) {
+            self.cache.schedule_destroy(state);
         }
         true
     }
 
-    /// Takes a lease off the count, and returns whether that ends a hold.
+    /// Returns whether the lease was the last of its counter, or `None` if it is unknown.
     #[inline(always)]
-    fn take_lease(&self, state: &mut CacheState, slot: u32, serial: u64) -> Option<bool> {
-        state.is_cached(slot, serial)?;
-        self.held.access_mut(state).as_mut()?.take(slot)
+    fn uncount(&self, state: &mut CacheState, slot: u32, serial: u64) -> Option<bool> {
+        if state.slots.get(slot)?.serial() != serial {
+            return None;
+        }
+        self.leases.access_mut(state).remove(slot)
     }
 
-    /// Ends a lease that [`CacheOwnerInner::give_back`] did not, and tells what is left to do.
-    fn end_lease(
+    /// Releases a lease that the fast path did not, and returns what is left to do about its key.
+    fn release_slow(
         &self,
         state: &mut CacheState,
         slot: u32,
         serial: u64,
-    ) -> Result<Option<Revocation>> {
-        let ended = self.take_lease(state, slot, serial & !REVOCABLE);
-        let revocation = match ended {
-            Some(true) => state.leave_key(slot),
-            _ => None,
-        };
-        match revocation {
-            Some(_) => Ok(revocation),
-            None if self.node.is_live() => ended.map(|_| None).ok_or(EINVAL),
-            None if serial & REVOCABLE == 0 => Ok(None),
-            // The teardown forgets a lease only after it has dealt with the key.
-            None => self.cache.check_leaks().map(|()| None),
+    ) -> Result<Option<RevokeAction>> {
+        let was_last = self.uncount(state, slot, serial & !REVOCABLE);
+        if was_last == Some(true) {
+            if let Some(action) = state.release_key(slot) {
+                return Ok(Some(action));
+            }
         }
+        if self.node.is_live() {
+            was_last.ok_or(EINVAL)?;
+        } else if serial & REVOCABLE != 0 {
+            // The teardown revokes the keys before it releases the leases, so its result is known.
+            state.check_leaks()?;
+        }
+        Ok(None)
     }
 
-    /// Ends a lease that [`CacheOwnerInner::give_back`] did not. Sleeps if its key dies with it.
-    ///
-    /// Fails with `EINVAL` for a lease that the owner does not have, unless the owner is going, and
-    /// with `ENOTRECOVERABLE` if the key could not be killed. After `EDEADLK` the key dies in the
-    /// background.
     #[cold]
     #[inline(never)]
-    pub(crate) fn revoke(self: &Arc<Self>, slot: u32, serial: u64) -> Result {
+    fn revoke(&self, slot: u32, serial: u64) -> Result {
         if serial & REVOCABLE != 0 && self.node.may_wait().is_err() {
             let started = self.revoke_async(slot, serial, None);
             return started.map_err(|error| if error == EINPROGRESS { EDEADLK } else { error });
         }
         let cache = &self.cache;
         let mut state = cache.state.lock();
-        match self.end_lease(&mut state, slot, serial) {
-            Ok(Some(Revocation::Invalidate { rkey })) => {
+        match self.release_slow(&mut state, slot, serial) {
+            Ok(Some(RevokeAction::Invalidate(rkey))) => cache.invalidate(state, slot, rkey),
+            Ok(Some(RevokeAction::Dereg)) => cache.dereg(state, slot),
+            Ok(Some(RevokeAction::Wait)) => {
                 drop(state);
-                cache.invalidate(slot, rkey)
+                let id = (self.node.id(), serial & !REVOCABLE);
+                cache.wait_for_keys(|state| state.live_key_slot(id));
+                cache.state.lock().check_leaks()
             }
-            Ok(Some(Revocation::Destroy)) => cache.destroy_queued(state, slot),
-            Ok(Some(Revocation::UnderWay)) => {
-                drop(state);
-                let serial = serial & !REVOCABLE;
-                cache.wait_for_keys(|state| {
-                    (state.live_key(self.node.id(), serial)? == (serial, slot)).then_some(slot)
-                });
-                cache.check_leaks()
-            }
-            outcome => {
-                cache.wake_reaper(state);
-                outcome.map(drop)
+            result => {
+                cache.schedule_destroy(state);
+                result.map(drop)
             }
         }
     }
 
-    /// Ends any lease, in any context, and has `done` called with the outcome: within this call if
-    /// there is nothing to wait for. Fails with `EINVAL`, and then does not call it.
-    pub(crate) fn release_async(
-        self: &Arc<Self>,
-        slot: u32,
-        serial: u64,
-        done: &mut InlineFn<Result>,
-    ) -> Result {
-        let outcome = match self.give_back(slot, serial) {
-            true => Ok(()),
-            false => self.revoke_async(slot, serial, Some(done)),
-        };
-        if outcome == Err(EINVAL) {
-            return outcome;
-        }
-        // SAFETY: `&mut` gives exclusive access. If the ledger took the closure, this does nothing.
-        unsafe { InlineFn::run(done, &outcome, &|| ()) };
-        Ok(())
-    }
-
-    /// Like [`CacheOwnerInner::revoke`], in any context. Fails with `EINPROGRESS` if the key has yet to
-    /// die, and has then taken `done`, to be called with the outcome.
+    /// Fails with `EINPROGRESS` if the key is still being revoked. It has then taken `done`, which
+    /// will be called with the result.
     #[cold]
     #[inline(never)]
-    pub(crate) fn revoke_async(
-        self: &Arc<Self>,
-        slot: u32,
-        serial: u64,
-        done: Option<&mut InlineFn<Result>>,
-    ) -> Result {
+    fn revoke_async(&self, slot: u32, serial: u64, done: Option<&mut ReleaseFn>) -> Result {
         let cache = &self.cache;
         let mut state = cache.state.lock();
-        let ended = self.end_lease(&mut state, slot, serial);
-        let Ok(Some(revocation)) = ended else {
-            cache.wake_reaper(state);
-            return ended.map(drop);
+        let result = self.release_slow(&mut state, slot, serial);
+        let Ok(Some(action)) = result else {
+            cache.schedule_destroy(state);
+            return result.map(drop);
         };
         if let Some(done) = done {
             let id = (self.node.id(), serial & !REVOCABLE);
-            state.call_when_dead(id, &self.callback_job, done);
+            state.set_callback(id, &self.callback_work, done);
         }
-        match revocation {
-            Revocation::Invalidate { rkey } => cache.start_invalidation(state, slot, rkey),
-            Revocation::Destroy => cache.destroy_later(state, slot),
-            Revocation::UnderWay => {}
+        match action {
+            RevokeAction::Invalidate(rkey) => cache.invalidate_async(state, slot, rkey),
+            RevokeAction::Dereg => cache.dereg_async(state, slot),
+            RevokeAction::Wait => {}
         }
         Err(EINPROGRESS)
     }
 
-    /// Calls the callbacks that are due. One that is slow delays only this owner's others.
+    /// Runs the callbacks that are due. A slow one delays only the others of this owner.
     pub(super) fn run_callbacks(&self) {
         loop {
             might_sleep();
-            let Some(node) = self.cache.state.lock().take_dead_key(self.node.id()) else {
+            let Some(node) = self.cache.state.lock().take_revoked_key(self.node.id()) else {
                 return;
             };
             let (_, mut key) = node.to_key_value();
             // SAFETY: `key` is a local, so nobody else has access to the closure.
-            unsafe { InlineFn::run(&raw mut key.done, &key.outcome, &|| ()) };
+            unsafe { InlineFn::run(&raw mut key.done, &key.result, &|| ()) };
         }
     }
 }

@@ -1,148 +1,140 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The remote key of each slot: whose it is, and how far its revocation has come.
+//! The rkey of each slot: which owner has it, and how far its revocation has come.
 //!
 //! ```text
 //! miss -> Leased -> Invalidating -> Invalid -> Registering -> Leased ...
 //!           |            |                          |
-//!           +------------+--> Queued <--------------+
-//!                               |
-//! miss -> Lazy -----------------+--> Destroying -> Invalid, and removed
+//!           +------------+--> DeregPending <--------+
+//!                               ^      |
+//! miss -> Lazy -----------------+      +--> Deregistering -> Invalid, and removed
 //! ```
 //!
-//! A key that is being revoked has a hold of its own on the slot, which keeps the memory pinned and
-//! mapped, and the slot is then in [`SlotList::Revoking`].
+//! From `Invalidating` or `DeregPending` until `Invalid`, the slot is on [`SlotList::Revoking`].
+//! That counts as a user, and so keeps the memory pinned and mapped.
+//!
+//! Each rkey that may be valid also has a [`RemoteKey`] in a tree that is sorted by owner, where
+//! the owner's teardown finds it.
 
-use super::{CacheSlot, CacheState, RawLease, SlotData};
+use super::{CacheSlot, CacheState, SlotData};
 use crate::{
     mr::{
         access::Permissions,
-        cache::{entry::CacheEntry, query::LeaseRequest},
+        cache::request::LeaseRequest,
         slots::{SlotList, SlotState},
-        umem::Umem,
         umem_reg::UmemReg,
     },
-    sys::{address_space::MmId, inline_fn::InlineFn, work::DelayedWork},
+    object::Node,
+    sys::{inline_fn::InlineFn, work::DelayedWork},
 };
 use kernel::{
     prelude::*,
     rbtree::{RBTree, RBTreeNode, RBTreeNodeReservation},
-    sync::Arc,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum KeyState {
-    /// The entry has no remote rights, and serves every owner.
+    /// The entry has no remote access, and serves every owner.
     Local,
-    /// It works until the entry or its owner goes.
+    /// Valid until the entry is destroyed or its owner is torn down.
     Lazy,
-    /// It works until its owner's last lease on it ends.
+    /// Valid until its owner releases its last lease on it.
     Leased,
+    /// An `IB_WR_LOCAL_INV` is under way.
     Invalidating,
-    /// The MR has to be destroyed, by whichever thread comes first.
-    Queued,
-    Destroying,
-    /// It is dead. If the entry is cached, any owner may give it a fresh one.
+    /// The MR has to be deregistered, by whichever thread comes first.
+    DeregPending,
+    Deregistering,
+    /// Revoked. If the entry is still cached, any owner may register a new key.
     Invalid,
+    /// An `IB_WR_REG_MR` for a new key is under way.
     Registering,
 }
 
 impl KeyState {
     fn is_being_revoked(self) -> bool {
-        matches!(self, Self::Invalidating | Self::Queued | Self::Destroying)
+        use KeyState::{DeregPending, Deregistering, Invalidating};
+        matches!(self, Invalidating | DeregPending | Deregistering)
     }
+}
+
+/// What the release of an owner's last lease on an rkey has left to do.
+#[derive(Clone, Copy)]
+pub(crate) enum RevokeAction {
+    /// Invalidate this rkey.
+    Invalidate(u32),
+    /// Deregister the MR, whose key no work request can invalidate.
+    Dereg,
+    /// Wait for the owner's teardown, which is revoking the key already.
+    Wait,
+}
+
+/// The callback of an asynchronous release.
+pub(crate) type ReleaseFn = InlineFn<Result>;
+
+/// An rkey, from its registration until it is revoked and the callback for that, if any, has run.
+pub(crate) struct RemoteKey {
+    slot: u32,
+    pub(crate) result: Result,
+    pub(crate) done: ReleaseFn,
+    /// The owner's work item that calls `done`, until it has been scheduled.
+    callback_work: Option<DelayedWork>,
 }
 
 /// An owner's ID, and the serial of a slot.
 type KeyId = (u64, u64);
 
-/// A remote key, from its registration until it is dead and any callback for that has been called.
-pub(crate) struct RemoteKey {
-    slot: u32,
-    pub(crate) outcome: Result,
-    pub(crate) done: InlineFn<Result>,
-    /// The owner's work item that calls `done`, until it has been scheduled.
-    to_wake: Option<DelayedWork>,
-}
+pub(super) type KeyTree = RBTree<KeyId, RemoteKey>;
 
-/// The memory for a [`RemoteKey`], so that no release has to allocate.
-pub(crate) type KeyMemory = RBTreeNodeReservation<KeyId, RemoteKey>;
+/// The memory for a [`RemoteKey`]. A lease allocates it, so that its release need not.
+pub(crate) type KeyReservation = RBTreeNodeReservation<KeyId, RemoteKey>;
 
-#[derive(Default)]
-pub(super) struct Keys {
-    live: RBTree<KeyId, RemoteKey>,
-    /// Those whose callbacks are due.
-    dead: RBTree<KeyId, RemoteKey>,
-    /// Counts the revocations that have begun.
-    started: u64,
-}
-
-/// The first key of `owner` in `tree` whose serial is at least `from`.
-fn first_of(tree: &RBTree<KeyId, RemoteKey>, owner: u64, from: u64) -> Option<(u64, u32)> {
+/// The serial and slot of the first key of `owner` in `tree` whose serial is at least `from`.
+fn first_key(tree: &KeyTree, owner: u64, from: u64) -> Option<(u64, u32)> {
     let cursor = tree.cursor_lower_bound(&(owner, from))?;
-    let (&(its, serial), key) = cursor.current();
-    (its == owner).then_some((serial, key.slot))
-}
-
-/// What a thread may wait for in [`CacheState::oldest_revocation`].
-#[derive(Clone, Copy)]
-pub(crate) enum Revocations {
-    All,
-    /// Those of entries that have left the cache.
-    Removed,
-    Of(MmId),
-    /// The same, without those that wait for a work request.
-    DestructionsOf(MmId),
+    let (&(key_owner, serial), key) = cursor.current();
+    (key_owner == owner).then_some((serial, key.slot))
 }
 
 impl SlotData {
-    pub(super) fn has_key_of(&self, owner: u64) -> bool {
-        matches!(self.key, KeyState::Lazy | KeyState::Leased) && self.owner == owner
+    /// Whether the key is valid, and either shared or that of `owner`.
+    #[inline(always)]
+    pub(crate) fn is_usable_by(&self, owner: &Node) -> bool {
+        let is_owned = matches!(self.key, KeyState::Lazy | KeyState::Leased);
+        (is_owned && self.owner == owner.id()) || self.key == KeyState::Local
     }
 }
 
 impl CacheState {
-    pub(crate) fn key_state(&self, index: u32) -> Option<KeyState> {
-        Some(self.slots.get(index)?.key)
-    }
-
-    pub(crate) fn entry(&mut self, index: u32) -> Option<&mut CacheEntry> {
-        self.slots.get_mut(index)?.entry.as_mut()
-    }
-
-    /// The pins of a cached entry for exactly `request`, if they are ibal's own.
-    pub(crate) fn pins_for(&self, request: &LeaseRequest) -> Option<Arc<Umem>> {
-        let pins = |slot: &CacheSlot| slot.entry.as_ref()?.pins.clone();
-        let index = self.find_exact(request.query(), |_, slot| pins(slot).is_some())?;
-        pins(self.slots.get(index)?)
-    }
-
-    /// An idle slot that could serve `request` with a fresh key.
+    /// An idle slot that could serve `request` with a new key.
     pub(crate) fn find_invalid(&self, request: &LeaseRequest) -> Option<u32> {
-        self.search(request, None, |slot| {
-            slot.key == KeyState::Invalid && slot.users() == 0
-        })
+        let is_invalid = |slot: &CacheSlot| slot.key == KeyState::Invalid && slot.users() == 0;
+        self.find(request, None, is_invalid)
     }
 
-    /// Whether [`CacheState::find_invalid`] is about to have an answer.
+    /// Whether [`CacheState::find_invalid`] will find a slot once an invalidation has completed.
     pub(crate) fn is_invalidating(&self, request: &LeaseRequest) -> bool {
-        self.slots.count(SlotList::Revoking) != 0
-            && self
-                .search(request, None, |slot| slot.key == KeyState::Invalidating)
-                .is_some()
+        let wanted = |slot: &CacheSlot| slot.key == KeyState::Invalidating;
+        self.slots.count(SlotList::Revoking) != 0 && self.find(request, None, wanted).is_some()
     }
 
-    /// Gives a slot from [`CacheState::find_invalid`] its first hold, and lends its registration,
-    /// with the rights that it has.
+    /// Takes out the registration of a slot from [`CacheState::find_invalid`], which the caller has
+    /// acquired, and returns it with its permissions.
     pub(crate) fn begin_rekey(&mut self, index: u32) -> Option<(UmemReg, Permissions)> {
-        self.slots.acquire(index, 1)?;
         let slot = self.slots.renew_serial(index)?;
         slot.key = KeyState::Registering;
-        let reg = slot.entry.as_mut()?.reg.take()?;
-        Some((reg, slot.request.permissions))
+        Some((slot.entry.as_mut()?.reg.take()?, slot.request.permissions))
     }
 
-    /// Takes back the registration that a slot lent.
+    /// Takes out the registration of a slot, if its key is [`KeyState::DeregPending`].
+    pub(crate) fn begin_dereg(&mut self, index: u32) -> Option<UmemReg> {
+        let slot = self.slots.get_mut(index);
+        let slot = slot.filter(|slot| slot.key == KeyState::DeregPending)?;
+        slot.key = KeyState::Deregistering;
+        slot.entry.as_mut()?.reg.take()
+    }
+
+    /// Puts back the registration that was taken out of a slot.
     pub(crate) fn restore(&mut self, index: u32, reg: UmemReg) {
         if let Some(slot) = self.slots.get_mut(index) {
             slot.extent = reg.extent;
@@ -152,176 +144,138 @@ impl CacheState {
         }
     }
 
-    /// Makes the key that a held slot was just given that of `owner`, and leases `request` of it.
-    pub(crate) fn issue_key(
-        &mut self,
-        index: u32,
-        request: &LeaseRequest,
-        owner: u64,
-        memory: KeyMemory,
-    ) -> Option<RawLease> {
-        let slot = self.slots.get_mut(index)?;
+    /// Gives `owner` the rkey that was just registered for a slot.
+    pub(crate) fn issue_key(&mut self, index: u32, owner: u64, memory: KeyReservation) {
+        let Some(slot) = self.slots.get_mut(index) else {
+            return;
+        };
         slot.owner = owner;
-        slot.key = match self.limits.lazy_remote {
-            true => KeyState::Lazy,
-            false => KeyState::Leased,
+        slot.key = if self.limits.lazy_remote {
+            KeyState::Lazy
+        } else {
+            KeyState::Leased
         };
         let key = RemoteKey {
             slot: index,
-            outcome: Ok(()),
+            result: Ok(()),
             done: InlineFn::empty(),
-            to_wake: None,
+            callback_work: None,
         };
         let node = memory.into_node((owner, slot.serial()), key);
-        self.keys.live.insert(node);
-        Some(RawLease::new(index, slot, Some(request.range)))
+        self.live_keys.insert(node);
     }
 
-    /// A hold on a slot has ended. If it was the last on a key that does not outlive its leases,
-    /// this begins the revocation, unless the owner's teardown has, and tells what is left to do.
-    pub(crate) fn leave_key(&mut self, index: u32) -> Option<Revocation> {
+    /// Takes one user off a slot. If that was the last lease counter on a key that is not lazy, it
+    /// begins the revocation, unless the owner's teardown has, and returns what is left to do.
+    pub(crate) fn release_key(&mut self, index: u32) -> Option<RevokeAction> {
         let slot = self.slots.get(index)?;
-        let revocation = match (slot.key, slot.users()) {
+        let action = match (slot.key, slot.users()) {
             (KeyState::Leased, 1) if slot.is_user_mr => {
-                self.queue_destruction(index);
-                Some(Revocation::Destroy)
+                self.mark_for_dereg(index);
+                Some(RevokeAction::Dereg)
             }
             (KeyState::Leased, 1) => {
                 let rkey = slot.extent.rkey;
                 self.set_revoking(index, KeyState::Invalidating);
-                Some(Revocation::Invalidate { rkey })
+                Some(RevokeAction::Invalidate(rkey))
             }
-            (key, 2) if key.is_being_revoked() => Some(Revocation::UnderWay),
+            (key, 2) if key.is_being_revoked() => Some(RevokeAction::Wait),
             _ => None,
         };
         self.slots.release(index);
-        revocation
+        action
     }
 
-    fn set_revoking(&mut self, index: u32, key: KeyState) -> Option<()> {
-        let slot = self.slots.get_mut(index)?;
+    fn set_revoking(&mut self, index: u32, key: KeyState) {
+        let Some(slot) = self.slots.get_mut(index) else {
+            return;
+        };
         if !core::mem::replace(&mut slot.key, key).is_being_revoked() {
-            self.keys.started = self.keys.started.wrapping_add(1);
-            slot.revocation = self.keys.started;
+            self.last_revocation = self.last_revocation.wrapping_add(1);
+            slot.revocation = self.last_revocation;
             self.slots.begin_revoking(index);
         }
-        Some(())
     }
 
-    /// Removes a slot that is idle or held, and marks its MR to be destroyed.
-    pub(crate) fn queue_destruction(&mut self, index: u32) {
-        self.set_revoking(index, KeyState::Queued);
+    /// Removes a slot that is cached or has users, and makes its key [`KeyState::DeregPending`].
+    pub(crate) fn mark_for_dereg(&mut self, index: u32) {
+        self.set_revoking(index, KeyState::DeregPending);
         self.remove(index);
     }
 
-    /// Like [`CacheState::queue_destruction`], but only for a key that works and is not doomed already.
-    pub(crate) fn take_key_away(&mut self, index: u32, owner: u64) {
-        let suits = |slot: &CacheSlot| {
-            slot.has_key_of(owner) && (slot.state() == SlotState::Cached || slot.users() != 0)
+    /// Like [`CacheState::mark_for_dereg`], for the slot of any live key. It does nothing if the
+    /// key is being revoked, or if the slot is unused and so about to be destroyed.
+    pub(crate) fn force_dereg(&mut self, index: u32) {
+        let needs_dereg = |slot: &CacheSlot| {
+            !slot.key.is_being_revoked() && (slot.state() == SlotState::Cached || slot.users() != 0)
         };
-        if self.slots.get(index).is_some_and(suits) {
-            self.queue_destruction(index);
+        if self.slots.get(index).is_some_and(needs_dereg) {
+            self.mark_for_dereg(index);
         }
     }
 
-    /// Lends the registration of a slot whose key is [`KeyState::Queued`].
-    pub(crate) fn begin_destruction(&mut self, index: u32) -> Option<UmemReg> {
-        let slot = self.slots.get_mut(index);
-        let slot = slot.filter(|slot| slot.key == KeyState::Queued)?;
-        slot.key = KeyState::Destroying;
-        slot.entry.as_mut()?.reg.take()
-    }
-
-    /// Ends the revocation of a slot's key. Returns the work item that now has a callback due.
-    pub(crate) fn end_revocation(&mut self, index: u32, outcome: Result) -> Option<DelayedWork> {
+    /// Ends the revocation of a slot's key. Returns the work to schedule, if a callback is due.
+    pub(crate) fn end_revocation(&mut self, index: u32, result: Result) -> Option<DelayedWork> {
         let slot = self.slots.get_mut(index)?;
         slot.key = KeyState::Invalid;
         let id = (slot.owner, slot.serial());
         self.slots.end_revoking(index);
-        let key = self.keys.live.get_mut(&id)?;
-        key.outcome = outcome;
-        let work = key.to_wake.take();
-        let node = self.keys.live.remove_node(&id)?;
+        let key = self.live_keys.get_mut(&id)?;
+        key.result = result;
+        let work = key.callback_work.take();
+        let node = self.live_keys.remove_node(&id)?;
         if work.is_some() {
-            self.keys.dead.insert(node);
+            self.revoked_keys.insert(node);
         }
         work
     }
 
-    /// Forgets the key of a slot that is being freed. Only a lazy one can have lasted until then.
+    /// Forgets the key of a slot that is being freed. Only a lazy one can still be live then.
     pub(super) fn forget_key(&mut self, index: u32) {
         if let Some(slot) = self.slots.get_mut(index) {
             if core::mem::replace(&mut slot.key, KeyState::Local) != KeyState::Local {
-                self.keys.live.remove_node(&(slot.owner, slot.serial()));
+                self.live_keys.remove_node(&(slot.owner, slot.serial()));
             }
         }
     }
 
-    /// Takes `done`, for `work` to call once the key is dead.
-    pub(crate) fn call_when_dead(
-        &mut self,
-        id: KeyId,
-        work: &DelayedWork,
-        done: &mut InlineFn<Result>,
-    ) {
-        if let Some(key) = self.keys.live.get_mut(&id) {
+    /// Takes the closure out of `done`, for `work` to call once the key is revoked.
+    pub(crate) fn set_callback(&mut self, id: KeyId, work: &DelayedWork, done: &mut ReleaseFn) {
+        if let Some(key) = self.live_keys.get_mut(&id) {
             core::mem::swap(&mut key.done, done);
-            key.to_wake = Some(work.clone());
+            key.callback_work = Some(work.clone());
         }
     }
 
     /// Takes a key of `owner` whose callback is due.
-    pub(crate) fn take_dead_key(&mut self, owner: u64) -> Option<RBTreeNode<KeyId, RemoteKey>> {
-        let (serial, _) = first_of(&self.keys.dead, owner, 0)?;
-        self.keys.dead.remove_node(&(owner, serial))
+    pub(crate) fn take_revoked_key(&mut self, owner: u64) -> Option<RBTreeNode<KeyId, RemoteKey>> {
+        let (serial, _) = first_key(&self.revoked_keys, owner, 0)?;
+        self.revoked_keys.remove_node(&(owner, serial))
     }
 
-    /// The serial and slot of the first key of `owner`, from serial `from` on, that may still work.
-    pub(crate) fn live_key(&self, owner: u64, from: u64) -> Option<(u64, u32)> {
-        first_of(&self.keys.live, owner, from)
+    /// The serial and slot of the first key of `owner` that may be valid, from serial `from` on.
+    pub(crate) fn first_live_key(&self, owner: u64, from: u64) -> Option<(u64, u32)> {
+        first_key(&self.live_keys, owner, from)
     }
 
-    pub(crate) fn revocations_started(&self) -> u64 {
-        self.keys.started
+    /// The slot of a key, while that may be valid.
+    pub(crate) fn live_key_slot(&self, id: KeyId) -> Option<u32> {
+        Some(self.live_keys.get(&id)?.slot)
     }
 
-    /// The slots whose keys are being revoked, in the order in which that began.
-    fn revoking(&self) -> impl Iterator<Item = (u32, &CacheSlot)> {
-        let indices = self.slots.iter(SlotList::Revoking);
-        indices.filter_map(|index| Some((index, self.slots.get(index)?)))
+    /// The `wanted` slot whose revocation began first, among those with a number up to `last`.
+    pub(crate) fn oldest_revocation(
+        &self,
+        last: u64,
+        wanted: impl Fn(&CacheSlot) -> bool,
+    ) -> Option<u32> {
+        for index in self.slots.iter(SlotList::Revoking) {
+            // The list is in the order of those numbers.
+            let slot = self.slots.get(index).filter(|it| it.revocation <= last)?;
+            if wanted(slot) {
+                return Some(index);
+            }
+        }
+        None
     }
-
-    /// The slot of the oldest of `which` that has not ended, among the first `started`.
-    pub(crate) fn oldest_revocation(&self, which: Revocations, started: u64) -> Option<u32> {
-        self.revoking()
-            .take_while(|(_, slot)| slot.revocation <= started)
-            .find(|(_, slot)| match which {
-                Revocations::All => true,
-                Revocations::Removed => slot.state() == SlotState::Removed,
-                Revocations::Of(space) => slot.request.space == space,
-                Revocations::DestructionsOf(space) => {
-                    slot.request.space == space && slot.key != KeyState::Invalidating
-                }
-            })
-            .map(|(index, _)| index)
-    }
-
-    /// The oldest slot whose key is [`KeyState::Queued`], among those of one kind.
-    pub(crate) fn oldest_queued(&self, is_user_mr: bool) -> Option<u32> {
-        self.revoking()
-            .find(|(_, slot)| slot.key == KeyState::Queued && slot.is_user_mr == is_user_mr)
-            .map(|(index, _)| index)
-    }
-}
-
-/// What the release of a key's last lease has to do about it.
-#[derive(Clone, Copy)]
-pub(crate) enum Revocation {
-    Invalidate {
-        rkey: u32,
-    },
-    /// The MR is queued for destruction.
-    Destroy,
-    /// The owner's teardown is at it already.
-    UnderWay,
 }
