@@ -28,7 +28,7 @@ mod region;
 
 use crate::{
     object::{Handle, Node, Resource},
-    sys::log::log_err,
+    sys::log_err,
 };
 use core::mem::ManuallyDrop;
 use kernel::prelude::*;

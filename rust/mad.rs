@@ -29,7 +29,7 @@ pub(crate) mod public {
     pub use super::pool::{MadPool, MadPoolBuilder};
 }
 
-use crate::verbs::mad::{MadBytes, MAD_BYTES};
+use crate::verbs::{MadBytes, MAD_BYTES};
 
 /// Copies as many bytes as the shorter slice has.
 fn copy_prefix(to: &mut [u8], from: &[u8]) {

@@ -34,20 +34,13 @@ mod teardown;
 
 pub(crate) use create::NodeBuilder;
 pub(crate) use handle::{AnyHandle, Handle};
-pub(crate) use inspect::{Objects, Stats};
+pub(crate) use inspect::{ObjectsFile, StatsFile};
 pub(crate) use owner::Owner;
 pub(crate) use public::{impl_destroy, impl_object, Sealed, Unsealed};
 pub use public::{Destroy, Object};
 pub(crate) use resource::{Kind, Resource};
 
-use crate::sys::{
-    active_ref::{ActiveGuard, ActiveRef},
-    callback::Callback,
-    module::ModulePin,
-    read_once::ReadOnce,
-    trace,
-    work::threads::ThreadWorkLink,
-};
+use crate::sys::{trace, ActiveGuard, ActiveRef, Callback, ModulePin, ReadOnce, ThreadWorkLink};
 use core::any::TypeId;
 use kernel::{
     prelude::*,
@@ -92,7 +85,7 @@ struct NodeState {
     phase: NodePhase,
     /// Without this, an object that is stopped stays in the tree.
     destroy_requested: bool,
-    /// The tree itself has a reference in `refs`: see [`Node::keep`].
+    /// The tree itself has a reference in `refs`: see [`Node::make_persistent`].
     persistent: bool,
     /// The hardware is released, so it is too late to set `release_cb`.
     released: bool,
@@ -259,7 +252,7 @@ impl Node {
     }
 
     /// Makes the object persistent: it needs no handle, and lives until it is destroyed.
-    pub(crate) fn keep(&self) {
+    pub(crate) fn make_persistent(&self) {
         let mut state = self.state.lock();
         if !state.released && !state.persistent {
             state.persistent = self.try_get();

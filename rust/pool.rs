@@ -7,8 +7,8 @@
 //! implements [`PoolOps`] to allocate and destroy the entries.
 //!
 //! [`FreeList::get`] returns an [`EntryGuard`], and dropping that puts the entry back. An entry is
-//! *out* from the get to the put, and *free* otherwise. [`FreeList::get_wait`] and [`Waiter`] wait
-//! for entries. [`resize`] grows and shrinks the pool in the background.
+//! *out* from the get to the put, and *free* otherwise. [`FreeList::get_wait`] and [`PoolWaiter`]
+//! wait for entries. [`resize`] grows and shrinks the pool in the background.
 //!
 //! # Magazines and the depot
 //!
@@ -40,14 +40,9 @@ mod state;
 mod waiter;
 
 pub(crate) use entry::{entry_bytes, EntryBatch, EntryGuard, ENTRY_OVERHEAD};
-pub(crate) use waiter::Waiter;
+pub(crate) use waiter::PoolWaiter;
 
-use crate::sys::{
-    memory::LargeVec,
-    reclaim,
-    shrinker::Shrinker,
-    work::{threads::ThreadPool, ClientThreads, DelayedWork, Workqueue},
-};
+use crate::sys::{reclaim, ClientThreads, DelayedWork, LargeVec, Shrinker, ThreadPool, Workqueue};
 use kernel::{
     alloc::Flags,
     prelude::*,
@@ -228,10 +223,10 @@ impl<S: PoolOps> Pool<S> {
         let pool = try_pin_init!(Self {
             ops,
             limits,
-            state <- new_spinlock_irq!(PoolState::new(), "ibal::Pool::ledger"),
-            allocs_done <- new_condvar!("ibal::Pool::made"),
-            resize_lock <- new_mutex!((), "ibal::Pool::upkeep"),
-            callback_done <- new_condvar!("ibal::Pool::called"),
+            state <- new_spinlock_irq!(PoolState::new(), "ibal::Pool::state"),
+            allocs_done <- new_condvar!("ibal::Pool::allocs_done"),
+            resize_lock <- new_mutex!((), "ibal::Pool::resize_lock"),
+            callback_done <- new_condvar!("ibal::Pool::callback_done"),
             shrinker <- new_mutex!(None, "ibal::Pool::shrinker"),
             resize_work: DelayedWork::new(Workqueue::Upkeep)?,
             callback_work: DelayedWork::parallel(threads)?,
@@ -354,7 +349,7 @@ impl<S: PoolOps> Pool<S> {
     }
 
     /// Makes each task in [`FreeList::get_wait`] call its `still_wanted` again. Any context.
-    pub(crate) fn interrupt(&self) {
+    pub(crate) fn wake_waiters(&self) {
         self.state.lock().waiters.wake_all();
     }
 
@@ -430,6 +425,6 @@ impl<S: PoolOps> Pool<S> {
             free_list.release();
         }
         // This also waits for another thread that is still releasing a free list.
-        self.reap();
+        self.flush_discards();
     }
 }

@@ -7,29 +7,28 @@
 //! only.
 
 pub(crate) mod active_ref;
+pub(crate) mod addr_range;
 pub(crate) mod address_map;
 pub(crate) mod address_space;
+pub(crate) mod atomic_ptr;
 pub(crate) mod callback;
 pub(crate) mod completion;
 pub(crate) mod context;
 pub(crate) mod cpu;
 pub(crate) mod debugfs;
 pub(crate) mod flags_lock;
+pub(crate) mod hash_table;
 pub(crate) mod inline_fn;
 pub(crate) mod intervals;
-pub(crate) mod page;
-pub(crate) mod read_once;
-
-pub(crate) mod addr_range;
-pub(crate) mod atomic_ptr;
-pub(crate) mod hash_table;
 pub(crate) mod log;
 pub(crate) mod memory;
 pub(crate) mod module;
+pub(crate) mod page;
 pub(crate) mod pin_caches;
 pub(crate) mod pinning;
 pub(crate) mod promise;
 pub(crate) mod random;
+pub(crate) mod read_once;
 pub(crate) mod reclaim;
 pub(crate) mod shrinker;
 pub(crate) mod timeout;
@@ -37,4 +36,36 @@ pub(crate) mod trace;
 pub(crate) mod watchdog;
 pub(crate) mod work;
 
-pub(crate) use work::{threads, work_slots};
+pub(crate) use active_ref::{ActiveGuard, ActiveRef};
+pub(crate) use addr_range::AddrRange;
+pub(crate) use address_map::{synchronize_expedited, AddressMap};
+pub(crate) use address_space::{check_mapped, classify_fault, IntervalNotifier, IntervalOps, MmId};
+pub(crate) use atomic_ptr::AtomicPtr;
+pub(crate) use callback::Callback;
+pub(crate) use completion::{msecs, Completion, Timeout};
+pub(crate) use debugfs::{SeqItem, SeqShow};
+pub(crate) use flags_lock::{FlagsGuard, FlagsLock};
+pub(crate) use hash_table::{HashTable, Probe};
+pub(crate) use inline_fn::InlineFn;
+pub(crate) use intervals::{IntervalTrees, RootMemory};
+pub(crate) use log::{log_err, Escaped};
+pub(crate) use memory::{
+    copy_shared, kvfree_atomic, leak_on_purpose, KVmallocAtomicFree, LargeVec, MIN_VMALLOC,
+};
+pub(crate) use module::{ModuleId, ModulePin, UnloadNotifier};
+pub(crate) use page::{page_parts, PagePtr};
+pub(crate) use pin_caches::PinCache;
+pub(crate) use pinning::{
+    check_fits_in_ram, check_memlock_limit, check_pinnable, prepare_driver_pin, PinnedPages,
+    UserPages,
+};
+pub(crate) use read_once::ReadOnce;
+pub(crate) use reclaim::{MemBudget, NoIo};
+pub(crate) use shrinker::{Shrink, Shrinker};
+pub(crate) use timeout::TIMEOUTS;
+pub(crate) use watchdog::{watch_progress, with_watchdog};
+pub(crate) use work::{
+    threads::{ThreadPool, ThreadWork, ThreadWorkLink},
+    work_slots::WorkSlot,
+    ClientThreads, DelayedWork, Workqueue,
+};

@@ -14,7 +14,6 @@
 
 pub(crate) mod adapter;
 pub(crate) mod address;
-pub(crate) mod arrival;
 pub(crate) mod buffer;
 pub(crate) mod client;
 pub(crate) mod cm;
@@ -31,8 +30,37 @@ pub(crate) mod observer;
 pub(crate) mod queue;
 mod restrack;
 mod root;
+pub(crate) mod ud;
 pub(crate) mod wr;
 mod wr_tracker;
+
+pub(crate) use adapter::{Adapter, Event};
+pub(crate) use address::{Address, AddressInner, Destination, Path};
+pub(crate) use buffer::Buffer;
+pub(crate) use client::{Client, ClientInner, ClientOps};
+pub(crate) use device::{Device, DeviceInner};
+pub(crate) use dma::Dma;
+pub(crate) use domain::{Domain, DomainInner, PdOwner};
+pub(crate) use inflight::stop_queues;
+pub(crate) use mad::{
+    MadAh, MadBytes, MadHandlers, MadPeer, MadRegistration, MgmtClass, PendingRequest, PortAddr,
+    RecvWc, BASE_VERSION, GRH_BYTES, MAD_BYTES, METHOD_RESP,
+};
+pub(crate) use mr::{
+    node_possible, CoherentSgTable, DriverQuirks, Integrity, IntegrityStatus, IoPins, Memory,
+    Mismatch, MrCaps, MrInitAttr, MrKeys, MrList, MrListId, PhysRange, PiSgLists, RawMr, RawPd,
+    SgTable, Source, SourceIter, UserMemory, LOCAL_WRITE, RELAXED_ORDERING, REMOTE_READ,
+    REMOTE_WRITE,
+};
+pub(crate) use observer::QueueObserver;
+pub(crate) use queue::{
+    IbalQp, PostGuard, Queue, QueueBuilder, QueueInner, Received, RecvOrder, Refused,
+    SqReservation, Timestamp, WrChain,
+};
+pub(crate) use ud::{RoceInfo, UdSource};
+pub(crate) use wr::{
+    BadWrs, ExpectedWc, Remote, SendWr, Sge, UlpPoster, UlpWrChain, WorkCompletion,
+};
 
 pub(crate) use {client::device, hotplug::Hotplug, root::root};
 
@@ -52,7 +80,7 @@ pub(crate) mod public {
     pub use crate::verbs::wr::Remote;
 }
 
-use crate::sys::read_once::ReadOnce;
+use crate::sys::ReadOnce;
 use core::ptr::null_mut;
 use kernel::{error::from_err_ptr, prelude::*};
 
@@ -72,11 +100,11 @@ impl<T> IbPtr<T> {
     /// No barrier is needed: the object is published later, when it is linked into the tree.
     pub(crate) fn set(&self, ptr: *mut T) -> Result {
         self.0.set(from_err_ptr(ptr)?);
-        self.made().map(drop).ok_or(EINVAL)
+        self.try_get().map(drop).ok_or(EINVAL)
     }
 
     /// The pointer, or `None` if creation failed before it was set.
-    pub(crate) fn made(&self) -> Option<*mut T> {
+    pub(crate) fn try_get(&self) -> Option<*mut T> {
         Some(self.get()).filter(|ptr| !ptr.is_null())
     }
 

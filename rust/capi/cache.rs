@@ -3,7 +3,7 @@
 //! The C API of the registration cache. `rdma/ibal_cache.h` has the contracts.
 
 use super::{
-    borrow, check_prototypes, errno, export, fmr::supplied, region::export_extent, OrDefault,
+    borrow, check_prototypes, errno, export, fmr::supplied_queue, region::export_extent, OrDefault,
 };
 use crate::{
     bindings::{
@@ -12,8 +12,8 @@ use crate::{
     mr::cache::{
         builder::CacheBuilder, owner::CacheOwnerInner, state::RawLease, CacheInner, CacheRange,
     },
-    sys::{inline_fn::InlineFn, log::log_err, read_once::ReadOnce},
-    verbs::domain::DomainInner,
+    sys::{log_err, InlineFn, ReadOnce},
+    verbs::DomainInner,
 };
 use core::ptr::NonNull;
 use kernel::{prelude::*, uaccess::UserPtr};
@@ -83,7 +83,7 @@ unsafe extern "C" fn ibal_cache_create(
             .lazy_remote(attr.flags & bindings::IBAL_CACHE_UNSAFE_LAZY_REMOTE != 0);
         // SAFETY: `via.queue` is null or a handle, and `via.run` is null or stays callable with
         // `via.context` while the cache lives.
-        builder.supplied = unsafe { supplied(&attr.via) }?;
+        builder.supplied = unsafe { supplied_queue(&attr.via) }?;
         Ok(builder.build()?.0)
     })
 }

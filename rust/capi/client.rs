@@ -6,12 +6,8 @@ use super::{borrow, check_prototypes, export, is_pointer};
 use crate::{
     bindings,
     object::Resource,
-    sys::module::ModuleId,
-    verbs::{
-        adapter::Event,
-        client::{ClientInner, ClientOps},
-        device::Device,
-    },
+    sys::ModuleId,
+    verbs::{ClientInner, ClientOps, Device, Event},
 };
 use core::mem::ManuallyDrop;
 use kernel::{prelude::*, sync::Arc};

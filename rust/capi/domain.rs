@@ -6,7 +6,7 @@ use super::{borrow, check_prototypes, errno, export, is_pointer};
 use crate::{
     bindings,
     object::Resource,
-    verbs::{device::DeviceInner, domain::DomainInner, queue::QueueInner},
+    verbs::{DeviceInner, DomainInner, QueueInner},
 };
 use kernel::prelude::*;
 

@@ -14,8 +14,8 @@ use crate::{
         FastRegInner, FastRegPool,
     },
     pool::EntryGuard,
-    sys::{log::log_err, read_once::ReadOnce},
-    verbs::{domain::DomainInner, kinds, queue::QueueInner},
+    sys::{log_err, ReadOnce},
+    verbs::{kinds, DomainInner, QueueInner},
 };
 use core::{mem::ManuallyDrop, ptr::NonNull};
 use kernel::{alloc::NumaNode, prelude::*, sync::Arc};
@@ -155,12 +155,12 @@ unsafe extern "C" fn ibal_fast_reg_pool_query(
     errno(|| {
         // SAFETY: The caller passes a handle.
         let pool = unsafe { borrow::<FastRegInner, _>(pool) }?;
-        let (shape, stats) = (pool.shape(), pool.stats());
+        let (geometry, stats) = (pool.geometry(), pool.stats());
         let value = ibal_fast_reg_info {
-            max_pages: shape.pages,
-            page_size: shape.page_size,
+            max_pages: geometry.pages,
+            page_size: geometry.page_size,
             slots_per_mr: FastRegPool::SLOTS_PER_MR,
-            sg_gaps: shape.gaps,
+            sg_gaps: geometry.gaps,
             allocated: stats.allocated as u32,
             out: stats.out as u32,
         };

@@ -17,10 +17,10 @@ use crate::{
             request::MapRequest,
             FmrInner, FmrLeaseId, RawFmrLease,
         },
-        reg_qp::Supplied,
+        reg_qp::SuppliedQueue,
     },
-    sys::{callback::Callback, log::log_err, read_once::ReadOnce},
-    verbs::{domain::DomainInner, queue::QueueInner, wr::UlpPoster},
+    sys::{log_err, Callback, ReadOnce},
+    verbs::{DomainInner, QueueInner, UlpPoster},
 };
 use core::ptr::NonNull;
 use kernel::{prelude::*, sync::Arc};
@@ -53,7 +53,7 @@ unsafe fn fmr_builder<'a>(
         .or_default(attr.max_maps, FmrBuilder::max_maps);
     builder.access = attr.access;
     // SAFETY: `via.queue` is null or a live handle, and `via.run` behaves as the header requires.
-    builder.supplied = unsafe { supplied(&attr.via) }?;
+    builder.supplied = unsafe { supplied_queue(&attr.via) }?;
     Ok(builder)
 }
 
@@ -63,18 +63,18 @@ unsafe fn fmr_builder<'a>(
 ///
 /// `via.queue` is null, an error pointer or a handle that the caller holds during the call. If
 /// `via.run` is set, it meets the requirements of [`UlpPoster::new`] with `via.context`.
-pub(super) unsafe fn supplied(via: &ibal_supplied_queue) -> Result<Option<Supplied>> {
+pub(super) unsafe fn supplied_queue(via: &ibal_supplied_queue) -> Result<Option<SuppliedQueue>> {
     if via.queue.is_null() && via.run.is_none() {
         return Ok(None);
     }
     // SAFETY: If `via.queue` is a handle, the caller holds it during the call.
     let queue = unsafe { borrow::<QueueInner, _>(via.queue) }?.arc().clone();
-    let runner = via.run.map(|run| {
+    let poster = via.run.map(|run| {
         // SAFETY: Any thread may call `run` while the queue is active. It returns only once the
         // requests can no longer run, and returns 0 only if all succeeded.
         (unsafe { UlpPoster::new(run, via.context) }, via.max_chain)
     });
-    Ok(Some(Supplied { queue, runner }))
+    Ok(Some(SuppliedQueue { queue, poster }))
 }
 
 /// Converts a C array. Fails with `EINVAL` if it is null but not empty.
@@ -83,7 +83,7 @@ pub(super) unsafe fn supplied(via: &ibal_supplied_queue) -> Result<Option<Suppli
 ///
 /// `first` is null, or points to `count` values that do not change for `'a`.
 #[inline]
-pub(super) unsafe fn list<'a, T>(first: *const T, count: u32) -> Result<&'a [T]> {
+pub(super) unsafe fn slice_from_c<'a, T>(first: *const T, count: u32) -> Result<&'a [T]> {
     match (first.is_null(), count) {
         (_, 0) => Ok(&[]),
         (true, _) => Err(log_err!(EINVAL, "a list is null")),
@@ -153,7 +153,7 @@ macro_rules! define_map {
                 let object = unsafe { borrow::<$inner, _>(handle) }?;
                 // SAFETY: `pages` is null or has `count` addresses, whose pages the caller keeps
                 // DMA-mapped until the key is revoked.
-                let request = unsafe { MapRequest::raw(list(pages, count)?, iova) };
+                let request = unsafe { MapRequest::raw(slice_from_c(pages, count)?, iova) };
                 let lease = object.arc().map(request)?;
                 // SAFETY: `out` is not null, so it is valid for writes.
                 unsafe { out.write(export_mapping(lease)) };
@@ -176,7 +176,7 @@ macro_rules! define_map {
                 let object = unsafe { borrow::<$inner, _>(handle) }?;
                 // SAFETY: `pages` is null or has `count` addresses, whose pages the caller keeps
                 // DMA-mapped until the key is revoked.
-                let request = unsafe { MapRequest::raw(list(pages, count)?, iova) };
+                let request = unsafe { MapRequest::raw(slice_from_c(pages, count)?, iova) };
                 // SAFETY: Any thread may call `done` once. `mapping` is null or valid until then.
                 let done = unsafe { map_callback(mapping, done, context) }?;
                 object.arc().map_async(request, done)
@@ -227,7 +227,7 @@ unsafe extern "C" fn ibal_fmr_unmap_async(
 unsafe extern "C" fn ibal_fmr_unmap_all(fmrs: *const *mut ibal_fmr, count: u32) -> c_int {
     errno(|| {
         // SAFETY: `fmrs` is null, or has `count` entries that do not change during the call.
-        let fmrs = unsafe { list(fmrs, count) }?;
+        let fmrs = unsafe { slice_from_c(fmrs, count) }?;
         FmrInner::unmap_all(fmrs.iter().map(|&fmr| {
             // SAFETY: The caller holds each handle in the list during the call.
             let fmr = Arc::as_ptr(unsafe { borrow::<FmrInner, _>(fmr) }?.arc());

@@ -15,13 +15,8 @@ use crate::{
         pool::{MadPoolAttr, MadPoolInner},
     },
     object::Resource,
-    sys::log::log_err,
-    verbs::{
-        client::ClientInner,
-        domain::DomainInner,
-        queue::Refused,
-        wr::{Sge, WorkCompletion},
-    },
+    sys::log_err,
+    verbs::{ClientInner, DomainInner, Refused, Sge, WorkCompletion},
 };
 use core::{
     mem::{offset_of, ManuallyDrop},

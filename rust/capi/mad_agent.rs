@@ -15,11 +15,7 @@ use crate::{
         element::Mad,
         key::PoolKeyInner,
     },
-    verbs::{
-        address::Path,
-        device::DeviceInner,
-        mad::{MadPeer, MgmtClass},
-    },
+    verbs::{DeviceInner, MadPeer, MgmtClass, Path},
 };
 use core::{net::Ipv6Addr, ptr::null_mut};
 use kernel::{prelude::*, time::Delta};

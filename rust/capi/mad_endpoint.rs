@@ -14,10 +14,7 @@ use crate::{
         endpoint::{EndpointAttr, EndpointInner, MadEndpoint},
         key::PoolKeyInner,
     },
-    verbs::{
-        address::{Address, AddressInner},
-        domain::DomainInner,
-    },
+    verbs::{Address, AddressInner, DomainInner},
 };
 use core::mem::ManuallyDrop;
 use kernel::{prelude::*, sync::Arc};

@@ -18,11 +18,9 @@ use crate::{
         fast_reg::{options::MapParams, FastRegInner},
     },
     object::Resource,
-    sys::{callback::Callback, log::log_err},
+    sys::{log_err, Callback},
     verbs::{
-        mr::{Protected, Source, UserMemory, REMOTE_WRITE},
-        queue::QueueInner,
-        wr::{BadWrs, UlpWrChain, WorkCompletion},
+        BadWrs, PiSgLists, QueueInner, Source, UlpWrChain, UserMemory, WorkCompletion, REMOTE_WRITE,
     },
 };
 use core::ptr::{null_mut, NonNull};
@@ -169,7 +167,7 @@ unsafe extern "C" fn ibal_mr_map_integrity(
         let mr = set.single_mut()?;
         // SAFETY: The lists have that many DMA-mapped entries. The caller keeps them mapped, and
         // does not access the memory, until the MR is idle.
-        unsafe { mr.map_integrity_sg(&Protected::new(data, protection, *sig_attrs), permissions) }
+        unsafe { mr.map_integrity_sg(&PiSgLists::new(data, protection, *sig_attrs), permissions) }
     })
 }
 

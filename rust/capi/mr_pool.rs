@@ -6,7 +6,7 @@ use super::{check_prototypes, errno};
 use crate::{
     bindings::{self, ib_mr, ib_mr_type, ib_qp, ib_udata, list_head, rdma_cm_id},
     mr::drop_in,
-    verbs::mr::{MrInitAttr, MrList, RawMr},
+    verbs::{MrInitAttr, MrList, RawMr},
 };
 use core::ptr::null_mut;
 use kernel::prelude::*;

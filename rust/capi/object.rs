@@ -6,8 +6,8 @@ use super::{borrow, check_prototypes, errno, is_pointer, not_a, tag_of};
 use crate::{
     bindings,
     object::{AnyHandle, Node, Resource},
-    sys::{callback::Callback, log::log_err},
-    verbs::{client::ClientInner, kinds},
+    sys::{log_err, Callback},
+    verbs::{kinds, ClientInner},
 };
 use core::mem::ManuallyDrop;
 use kernel::prelude::*;

@@ -4,7 +4,7 @@
 
 use super::{
     borrow, check_prototypes, errno, export,
-    fmr::{list, supplied},
+    fmr::{slice_from_c, supplied_queue},
 };
 use crate::{
     bindings::{self, ibal_client, ibal_domain, ibal_extent, ibal_region, ibal_region_attr},
@@ -14,8 +14,8 @@ use crate::{
         region::{builder::RegionBuilder, lkeys, Region, RegionInner},
     },
     object::Resource,
-    sys::log::log_err,
-    verbs::{client::ClientInner, domain::DomainInner, mr::Source},
+    sys::log_err,
+    verbs::{ClientInner, DomainInner, Source},
 };
 use core::ptr::{null_mut, NonNull};
 use kernel::{prelude::*, uaccess::UserPtr};
@@ -64,13 +64,13 @@ unsafe fn create(
         let mut builder = RegionBuilder::new(domain.arc(), Permissions::checked(attr.access)?);
         builder.relaxed = attr.relaxed;
         // SAFETY: `via` is zeroed, or has a queue handle and a `run` that keeps to the header.
-        builder.supplied = unsafe { supplied(&attr.via) }?;
+        builder.supplied = unsafe { supplied_queue(&attr.via) }?;
         if !attr.cookie.is_null() || attr.cookie_len != 0 || attr.join_only {
             if attr.cookie_len > bindings::IBAL_MAX_COOKIE as usize {
                 return Err(ENAMETOOLONG);
             }
             // SAFETY: `cookie` is null, or points to `cookie_len` bytes.
-            let cookie = unsafe { list(attr.cookie.cast::<u8>(), attr.cookie_len as u32) }?;
+            let cookie = unsafe { slice_from_c(attr.cookie.cast::<u8>(), attr.cookie_len as u32) }?;
             builder = if attr.join_only {
                 builder.join(cookie)
             } else {
@@ -104,7 +104,7 @@ unsafe extern "C" fn ibal_region_pages(
 ) -> *mut ibal_region {
     let register = |builder: RegionBuilder<'_>| {
         // SAFETY: `pages` is null, or points to `count` pointers.
-        if unsafe { list(pages, count) }?.contains(&null_mut()) {
+        if unsafe { slice_from_c(pages, count) }?.contains(&null_mut()) {
             return Err(log_err!(EINVAL, "a page is null"));
         }
         // SAFETY: The pointers are to pages, which the caller keeps allocated until this region and

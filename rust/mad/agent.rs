@@ -22,17 +22,10 @@ pub(crate) use send::{SendKind, SendResult};
 use super::{element::Mad, header::MadHeader, key::PoolKeyInner, rmpp::RmppStatus};
 use crate::{
     object::{Handle, Kind, Node, NodeBuilder, Resource},
-    sys::{
-        active_ref::ActiveRef,
-        log::log_err,
-        reclaim,
-        work::{DelayedWork, Workqueue},
-    },
+    sys::{log_err, reclaim, ActiveRef, DelayedWork, Workqueue},
     verbs::{
-        device::DeviceInner,
-        kinds,
-        mad::{MadAh, MadHandlers, MadPeer, MadRegistration, MgmtClass, RecvWc, MAD_BYTES},
-        queue::Refused,
+        kinds, DeviceInner, MadAh, MadHandlers, MadPeer, MadRegistration, MgmtClass, RecvWc,
+        Refused, MAD_BYTES,
     },
 };
 use engine::{AgentEngine, AgentEvent};
@@ -136,7 +129,7 @@ impl AgentInner {
         builder.create(init, |this| {
             this.timeout_work.start(this, |this| this.run_timeouts())?;
             this.callback_work
-                .start(this, |this| this.node.callback(|| this.run_callback()))?;
+                .start(this, |this| this.node.run_callback(|| this.run_callback()))?;
             let adapter = &device.adapter;
             // SAFETY: `create` holds an active reference to the device, so the adapter is not
             // released yet. `stop` drops the registration, and runs before the device is released.

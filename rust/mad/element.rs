@@ -10,18 +10,14 @@
 
 mod buffer;
 
-pub(super) use buffer::{Binding, MadPoolOps};
+pub(super) use buffer::{KeyMapping, MadPoolOps};
 
 use super::zero_padded;
 use crate::{
     object::Node,
     pool::EntryGuard,
-    sys::memory::LargeVec,
-    verbs::{
-        arrival::{Arrival, Framing},
-        mad::{GRH_BYTES, MAD_BYTES},
-        wr::{Sge, WorkCompletion},
-    },
+    sys::LargeVec,
+    verbs::{RoceInfo, Sge, UdSource, WorkCompletion, GRH_BYTES, MAD_BYTES},
 };
 use core::ptr::NonNull;
 use kernel::{
@@ -83,7 +79,7 @@ pub(crate) struct MadPrivate {
     size: u32,
     magic: u32,
     /// From the last receive. Valid only with `info.has_grh`.
-    framing: Framing,
+    framing: RoceInfo,
     /// Holds the MAD if it is too large for the buffer. It is not mapped.
     large: Option<KBox<LargeVec<u8>>>,
     next: Option<Mad>,
@@ -94,6 +90,22 @@ pub(crate) struct MadPrivate {
 /// It starts as 256 zero bytes. It holds its [`PoolKey`](crate::PoolKey), and stays readable and
 /// writable if that is destroyed. Dropping it, in any context but NMI, returns it and every
 /// element chained behind it.
+///
+/// # Examples
+///
+/// Get an element through the pool key `key`, and enlarge it for an RMPP transfer:
+///
+/// ```
+/// # let key = rig.pool_key()?;
+/// let mut mad = key.get()?;
+/// assert_eq!(mad.bytes(), [0; 256]);
+/// MadHeader::of_mut(mad.bytes_mut())?.set_attribute_id(0x10);
+///
+/// mad.resize(1000)?;
+/// mad.bytes_mut()[40..].fill(0x5a);
+/// assert_eq!(mad.bytes().len(), 1000);
+/// assert_eq!(MadHeader::of(mad.bytes())?.attribute_id(), 0x10);
+/// ```
 #[repr(transparent)]
 pub struct Mad(EntryGuard<MadPoolOps>);
 
@@ -275,7 +287,7 @@ impl Mad {
         };
         let (info, status) = (&mut private.info, completion.status());
         info.status = status.map_or_else(Error::to_errno, |()| 0);
-        if let Some(arrival) = completion.arrival() {
+        if let Some(arrival) = completion.ud_source() {
             let received = (completion.byte_len() as usize).saturating_sub(GRH_BYTES);
             info.received = received.min(MAD_BYTES) as u16;
             info.remote_qpn = arrival.qpn;
@@ -290,9 +302,9 @@ impl Mad {
     }
 
     /// Returns the source of the last receive.
-    pub(super) fn arrival(&self) -> Arrival {
+    pub(super) fn ud_source(&self) -> UdSource {
         let MadPrivate { info, framing, .. } = self.0.private();
-        Arrival {
+        UdSource {
             qpn: info.remote_qpn,
             lid: info.remote_lid,
             pkey_index: info.pkey_index,

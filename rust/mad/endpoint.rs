@@ -15,15 +15,11 @@ use super::{
 };
 use crate::{
     object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
-    pool::Waiter,
-    sys::{callback::Callback, log::log_err},
+    pool::PoolWaiter,
+    sys::{log_err, Callback},
     verbs::{
-        address::{Address, AddressInner, Destination},
-        domain::DomainInner,
-        kinds,
-        mad::{BASE_VERSION, MAD_BYTES},
-        queue::{QueueBuilder, QueueInner, Refused},
-        wr::{SendWr, WorkCompletion},
+        kinds, Address, AddressInner, Destination, DomainInner, QueueBuilder, QueueInner, Refused,
+        SendWr, WorkCompletion, BASE_VERSION, MAD_BYTES,
     },
 };
 use kernel::{
@@ -82,7 +78,7 @@ pub(crate) struct EndpointInner {
     #[pin]
     receiving: Mutex<RecvState>,
     #[pin]
-    waiter: Waiter<MadPoolOps>,
+    waiter: PoolWaiter<MadPoolOps>,
 }
 
 /// One receive of an endpoint, counted against its pool's quota.
@@ -129,7 +125,7 @@ impl EndpointInner {
         let init = |node| {
             try_pin_init!(Self {
                 node,
-                waiter <- Waiter::new(key.free_list.pool().clone()),
+                waiter <- PoolWaiter::new(key.free_list.pool().clone()),
                 key: key.arc().clone(),
                 domain: domain.clone(),
                 queue: queue.0.arc().clone(),
@@ -141,7 +137,7 @@ impl EndpointInner {
         };
         let builder = NodeBuilder::under(domain.node()).using(key.node());
         builder.create(init, |endpoint| {
-            endpoint.queue.node().keep();
+            endpoint.queue.node().make_persistent();
             endpoint.node.share_pollers(endpoint.queue.node())?;
             endpoint.post_recvs()
         })
@@ -164,7 +160,7 @@ impl EndpointInner {
             };
             let Some(charge) = ReceiveCharge::new(self) else {
                 // Give back an element that the pool has granted to `waiter` meanwhile.
-                receiving.waiting = receiving.waiting && self.waiter.collect().is_none();
+                receiving.waiting = receiving.waiting && self.waiter.take_result().is_none();
                 return Ok(());
             };
             let Some(mut mad) = self.next_element(&mut receiving)? else {
@@ -184,7 +180,7 @@ impl EndpointInner {
     /// Gets an element for the receive queue, or returns `None` while the pool is empty.
     fn next_element(self: &Arc<Self>, receiving: &mut RecvState) -> Result<Option<Mad>> {
         let got = if receiving.waiting {
-            let answer = self.waiter.collect();
+            let answer = self.waiter.take_result();
             receiving.waiting = answer.is_none();
             answer.transpose()?
         } else {
@@ -287,6 +283,29 @@ impl Resource for EndpointInner {
 /// It holds its key, and is torn down if its QP fails.
 ///
 /// Its callbacks run on one of the client's workqueues, or in the teardown, and may sleep.
+///
+/// # Examples
+///
+/// An endpoint on the pool key `key` sends a MAD to itself. `deliver` is the ULP's handler.
+///
+/// ```
+/// # let (domain, port, key, timeout) = (&rig.domain, PORT, rig.pool_key()?, limit());
+/// # let (device, (deliver, inbox)) = (&rig.device, callback()?);
+/// const QKEY: u32 = 0x1234;
+///
+/// let builder = MadEndpoint::builder(&key, port, QKEY).recv_depth(4);
+/// let endpoint = builder.open(move |_endpoint, mad| deliver(mad))?;
+///
+/// let mut mad = key.get_wait(timeout)?;
+/// let header = MadHeader::of_mut(mad.bytes_mut())?;
+/// header.set_base_version(1).set_transaction_id(7);
+/// mad.info_mut().remote_qpn = endpoint.number();
+/// mad.info_mut().remote_qkey = QKEY;
+///
+/// let address = Address::new(domain, &Path::loopback(device, port)?)?;
+/// endpoint.send(mad, &address, |_sent, _mad| ())?;
+/// # assert_eq!(MadHeader::of(inbox.take()?.bytes())?.transaction_id(), 7);
+/// ```
 #[derive(Clone)]
 pub struct MadEndpoint(pub(crate) Handle<EndpointInner>);
 
@@ -311,8 +330,8 @@ impl MadEndpoint {
 
     /// Creates an address handle for the sender of `mad`, which this endpoint received. Sleeps.
     pub fn sender_of(&self, mad: &Mad) -> Result<Address> {
-        let arrival = mad.arrival();
-        AddressInner::back_to(&self.0.domain, self.0.port, &arrival, mad.grh()).map(Address)
+        let arrival = mad.ud_source();
+        AddressInner::from_wc(&self.0.domain, self.0.port, &arrival, mad.grh()).map(Address)
     }
 
     /// Sends `mad` through `address`, to the QP and Q_Key in its [`MadInfo`](crate::MadInfo).

@@ -5,7 +5,7 @@
 //! `of` and `of_mut` borrow a view from the bytes of a MAD. The fields are big-endian on the wire,
 //! and the accessors convert them.
 
-use crate::verbs::mad::METHOD_RESP;
+use crate::verbs::METHOD_RESP;
 use kernel::prelude::*;
 
 const CLASS_BM: u8 = 0x05;
@@ -65,6 +65,22 @@ macro_rules! view {
 
 view! {
     /// The header that every MAD starts with.
+    ///
+    /// # Examples
+    ///
+    /// Fill in a header, and read it back:
+    ///
+    /// ```
+    /// let mut mad = [0; 256];
+    /// MadHeader::of_mut(&mut mad)?
+    ///     .set_base_version(1)
+    ///     .set_class(0x04)
+    ///     .set_attribute_id(0x0012);
+    /// assert_eq!(mad[16..18], [0x00, 0x12]);
+    ///
+    /// assert_eq!(MadHeader::of(&mad)?.class(), 0x04);
+    /// assert_eq!(MadHeader::of(&mad[..23]).err(), Some(EMSGSIZE));
+    /// ```
     MadHeader[0; 24] {
         "version of the MAD format" base_version, set_base_version: u8 = 0;
         "management class" class, set_class: u8 = 1;

@@ -7,18 +7,14 @@
 //! queue on which an element may be posted is stopped before the element is unmapped.
 
 use super::{
-    element::{Binding, Mad, MadPoolOps},
+    element::{KeyMapping, Mad, MadPoolOps},
     pool::{MadPool, MadPoolAttr, MadPoolInner, ReceiveQuota},
 };
 use crate::{
     object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
     pool::FreeList,
-    sys::log::log_err,
-    verbs::{
-        domain::{Domain, DomainInner, Origin},
-        kinds,
-        queue::QueueInner,
-    },
+    sys::log_err,
+    verbs::{kinds, stop_queues, Domain, DomainInner, PdOwner, QueueInner},
 };
 use kernel::{
     fmt,
@@ -45,7 +41,7 @@ impl PoolKeyInner {
             return Err(log_err!(EINVAL, "{}", why));
         }
         let global = match &domain.origin {
-            Origin::Alias(shared) => Some(Self::global(shared)?),
+            PdOwner::Shared(shared) => Some(Self::global(shared)?),
             _ => None,
         };
         Self::create(pool, domain, global.as_deref())
@@ -69,7 +65,7 @@ impl PoolKeyInner {
         let add_free_list = |node| {
             // SAFETY: The binding is used only for this key's free list. `release` releases that,
             // and a key is released before its adapter.
-            let binding = unsafe { Binding::new(node, domain.dma(), lkey) }?;
+            let binding = unsafe { KeyMapping::new(node, domain.dma(), lkey) }?;
             pool.elements.add_free_list(Some(binding), 0, None)
         };
         // Add the free list last and in place, so that any later failure runs `release`.
@@ -118,9 +114,9 @@ impl PoolKeyInner {
         // Pairs with the barrier in `Mad::sge_for_ulp`.
         smp_mb(Full);
         let mut found = false;
-        self.free_list.pool().for_each(|storage, binding| {
-            let is_ours = |binding: &Arc<Binding>| Arc::ptr_eq(&binding.node, &self.node);
-            found |= storage.is_sge_out() && binding.as_ref().is_some_and(is_ours);
+        self.free_list.pool().for_each(|buffer, binding| {
+            let is_ours = |binding: &Arc<KeyMapping>| Arc::ptr_eq(&binding.node, &self.node);
+            found |= buffer.is_sge_out() && binding.as_ref().is_some_and(is_ours);
         });
         found
     }
@@ -153,7 +149,10 @@ impl Resource for PoolKeyInner {
         let is_lent = |queue: &Arc<QueueInner>| queue.ibal_qp().is_err();
         let lent = || self.domain.dependents_of().filter(is_lent);
         if !self.free_list.try_close() && lent().next().is_some() && self.has_sge_out() {
-            Node::stop_each(|| lent().map(|queue| queue.node().clone()));
+            stop_queues(
+                &|visit| lent().for_each(|queue| visit(queue.node().clone())),
+                || (),
+            );
         }
     }
 
@@ -175,6 +174,23 @@ impl Resource for PoolKeyInner {
 /// The key holds the pool and the domain, and is torn down before either. Its elements hold the
 /// key. If it is destroyed while some are out, they are unmapped, but can still be read and
 /// dropped. Its endpoints and agents are destroyed with it; no [`Queue`](crate::Queue) is stopped.
+///
+/// # Examples
+///
+/// Get the only element of a pool, and put it back:
+///
+/// ```
+/// # let (client, domain) = (&rig.client, &rig.domain);
+/// let pool = MadPool::builder(client).min(1).max(1).build()?;
+/// let key = PoolKey::new(&pool, domain)?;
+///
+/// let mad = key.get()?;
+/// assert_eq!(key.outstanding(), 1);
+/// assert_eq!(key.get().err(), Some(EAGAIN));
+///
+/// drop(mad);
+/// assert_eq!(key.outstanding(), 0);
+/// ```
 #[derive(Clone)]
 pub struct PoolKey(pub(crate) Handle<PoolKeyInner>);
 

@@ -9,7 +9,7 @@ use super::element::MadPoolOps;
 use crate::{
     object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
     pool::{Pool, PoolLimits},
-    verbs::{client::Client, device::Device, kinds},
+    verbs::{kinds, Client, Device},
 };
 use kernel::{
     fmt,
@@ -137,6 +137,22 @@ impl Resource for MadPoolInner {
 /// A bounded supply of [`Mad`](crate::Mad)s, independent of any device.
 ///
 /// Get elements through a [`PoolKey`](crate::PoolKey). Destroying the pool destroys its keys.
+///
+/// # Examples
+///
+/// One pool serves any number of domains, through a key for each:
+///
+/// ```
+/// # let (client, domain) = (&rig.client, &rig.domain);
+/// let pool = MadPool::builder(client).min(8).max(64).build()?;
+/// assert_eq!(pool.allocated(), 8);
+///
+/// let key = PoolKey::new(&pool, domain)?;
+/// assert_eq!(key.get()?.bytes().len(), 256);
+///
+/// pool.destroy();
+/// assert_eq!(key.get().err(), Some(ENODEV));
+/// ```
 #[derive(Clone)]
 pub struct MadPool(pub(crate) Handle<MadPoolInner>);
 

@@ -16,7 +16,7 @@ use super::{
     header::{MadHeader, RmppHeader},
     zero_padded,
 };
-use crate::verbs::mad::{MadBytes, MAD_BYTES, METHOD_RESP};
+use crate::verbs::{MadBytes, MAD_BYTES, METHOD_RESP};
 
 /// Where the RMPP header ends. Payload lengths count from here, in every segment.
 const PAYLOAD_START: usize = size_of::<MadHeader>() + size_of::<RmppHeader>();

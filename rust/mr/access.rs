@@ -4,13 +4,27 @@
 //! combination that devices accept.
 
 use crate::{
-    sys::log::log_err,
-    verbs::mr::{LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE},
+    sys::log_err,
+    verbs::{LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE},
 };
 use core::ops::BitOr;
 use kernel::{dma::DataDirection, prelude::*};
 
 /// The access flags of registered memory. Combine them with `|`.
+///
+/// # Examples
+///
+/// Register a buffer that peers may read and write:
+///
+/// ```
+/// # let domain = &rig.domain;
+/// let permissions = Permissions::REMOTE_READ | Permissions::REMOTE_WRITE;
+/// // Remote write includes local write, as the IBTA specification requires.
+/// assert_eq!(permissions | Permissions::LOCAL_WRITE, permissions);
+///
+/// let region = Region::builder(domain, permissions).kernel(Buffer::new(512)?)?;
+/// assert_eq!(region.extent().size, 512);
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Permissions(u32);
 

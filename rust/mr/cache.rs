@@ -33,11 +33,8 @@ pub(crate) mod state;
 
 use crate::{
     object::{impl_destroy, Handle, Kind, Node, Resource},
-    sys::{address_space::MmId, flags_lock::FlagsLock, pin_caches, work::DelayedWork},
-    verbs::{
-        domain::{Domain, DomainInner},
-        kinds,
-    },
+    sys::{pin_caches, DelayedWork, FlagsLock, MmId},
+    verbs::{kinds, Domain, DomainInner},
 };
 use builder::CacheBuilder;
 use kernel::{
@@ -154,6 +151,27 @@ impl Resource for CacheInner {
 /// After its release, memory stays pinned and DMA-mapped until its entry is evicted or flushed, or
 /// its process changes the mapping. Keys without remote permissions are shared by all owners. An
 /// rkey belongs to one owner, and is revoked when that owner releases its last lease on it.
+///
+/// # Examples
+///
+/// A process does I/O twice from the `len` bytes at `start`, which are registered only once:
+///
+/// ```
+/// # let (domain, (_mapping, start, len)) = (&rig.domain, user_memory(b"hello")?);
+/// let cache = Cache::builder(domain).max_entries(64).build()?;
+/// let owner = CacheOwner::new(&cache)?;
+/// let range = CacheRange::user(start, len);
+///
+/// let miss = owner.lease(range, Permissions::LOCAL_READ)?;
+/// let lkey = miss.extent().lkey;
+/// drop(miss);
+///
+/// let hit = owner.lease(range, Permissions::LOCAL_READ)?;
+/// assert_eq!(hit.extent().lkey, lkey);
+/// drop(hit);
+///
+/// assert_eq!(cache.flush(range), Ok(1));
+/// ```
 #[derive(Clone)]
 pub struct Cache(pub(crate) Handle<CacheInner>);
 

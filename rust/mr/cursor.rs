@@ -7,8 +7,8 @@
 //! last may end within one, so an unaligned fragment starts a new MR.
 
 use crate::{
-    sys::log::log_err,
-    verbs::mr::{IoPins, PhysRange, Source, SourceIter},
+    sys::log_err,
+    verbs::{IoPins, PhysRange, Source, SourceIter},
 };
 use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
 
@@ -17,7 +17,7 @@ pub(crate) const MAX_LEN: u32 = 1 << 31;
 
 /// The limits of one MR.
 #[derive(Clone, Copy)]
-pub(crate) struct Shape {
+pub(crate) struct MrGeometry {
     /// The most pages, or with `gaps` the most fragments.
     pub(crate) pages: u32,
     /// A power of two.
@@ -110,22 +110,22 @@ impl<'a> Cursor<'a> {
         Some(part)
     }
 
-    /// Consumes as much as one MR of `shape` can cover, up to `limit` bytes. Calls `emit` with each
-    /// fragment, at most `shape.pages` times.
+    /// Consumes as much as one MR of `geometry` can cover, up to `limit` bytes. Calls `emit` with
+    /// each fragment, at most `geometry.pages` times.
     #[inline]
     pub(crate) fn take(
         &mut self,
-        shape: Shape,
+        geometry: MrGeometry,
         limit: u32,
         mut emit: impl FnMut(PhysRange) -> Result,
     ) -> Result<MrSize> {
-        let shift = shape.page_size.trailing_zeros() % u32::BITS;
+        let shift = geometry.page_size.trailing_zeros() % u32::BITS;
         let mask = (1u64 << shift) - 1;
         let limit = self.left.min(limit as usize);
         // The last fragment is held back, since the next may extend it.
         let mut merged = PhysRange::default();
         let mut taken = 0;
-        let mut pages_left = u64::from(shape.pages);
+        let mut pages_left = u64::from(geometry.pages);
         while taken < limit {
             let mut next = self.peek()?;
             next.len = next.len.min(limit - taken);
@@ -136,7 +136,7 @@ impl<'a> Cursor<'a> {
             if pages == 0 {
                 break;
             }
-            if shape.gaps {
+            if geometry.gaps {
                 pages_left = pages - 1;
             } else {
                 let offset = next.address & mask;
@@ -163,7 +163,7 @@ impl<'a> Cursor<'a> {
         }
         Ok(MrSize {
             len: taken as u32,
-            pages: shape.pages - pages_left as u32,
+            pages: geometry.pages - pages_left as u32,
         })
     }
 }

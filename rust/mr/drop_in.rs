@@ -17,17 +17,8 @@ use super::reg::dereg_or_leak;
 use crate::{
     object::{Kind, Node, NodeBuilder, Owner, Resource},
     pool::{EntryGuard, FreeList, Pool, PoolLimits, PoolOps},
-    sys::{
-        address_map::{synchronize_expedited, AddressMap},
-        atomic_ptr::AtomicPtr,
-        log::log_err,
-        module::ModulePin,
-        read_once::ReadOnce,
-    },
-    verbs::{
-        self, kinds,
-        mr::{MrInitAttr, MrList, MrListId, RawMr, RawPd},
-    },
+    sys::{log_err, synchronize_expedited, AddressMap, AtomicPtr, ModulePin, ReadOnce},
+    verbs::{self, kinds, MrInitAttr, MrList, MrListId, RawMr, RawPd},
 };
 use core::ptr::{from_ref, null_mut, NonNull};
 use kernel::{
@@ -49,9 +40,9 @@ const TOLERATED_PAGES: u32 = 1 << 16;
 static POOLS: AddressMap<DropInPool> = AddressMap::new();
 
 /// Frees [`POOLS`] when the module is unloaded.
-pub(crate) struct Table(());
+pub(crate) struct PoolMapGuard(());
 
-impl Table {
+impl PoolMapGuard {
     /// # Safety
     ///
     /// The result is dropped only when no ULP is loaded.
@@ -60,7 +51,7 @@ impl Table {
     }
 }
 
-impl Drop for Table {
+impl Drop for PoolMapGuard {
     fn drop(&mut self) {
         // SAFETY: No ULP is loaded, so no other call on the map can run.
         unsafe { POOLS.free() };
@@ -234,7 +225,7 @@ unsafe fn add_pool(list: MrList, count: usize, attr: MrInitAttr) -> Result {
         builder.create(init, |_| Ok(()))
     });
     let added = added.inspect_err(|_| pool.release())?;
-    added.node.keep();
+    added.node.make_persistent();
     let inserted = POOLS.insert(list.address(), added.arc().clone());
     inserted.inspect_err(|_| added.node.destroy())
 }

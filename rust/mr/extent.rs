@@ -2,7 +2,7 @@
 
 //! [`Extent`]: the address, size, keys and DMA ordering of a region or a cache lease.
 
-use crate::verbs::wr::Remote;
+use crate::verbs::Remote;
 
 /// Whether a device's accesses to registered memory take effect in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

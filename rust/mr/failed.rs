@@ -2,10 +2,25 @@
 
 //! [`Failed`]: the error of an operation that took ownership of memory, and returns it.
 
-use crate::verbs::mr::Mismatch;
+use crate::verbs::Mismatch;
 use kernel::{fmt, prelude::*};
 
 /// An operation on mapped memory that was started, and did not succeed.
+///
+/// # Examples
+///
+/// The peer refuses a read with a bad key. That ends the connection, and the buffer comes back:
+///
+/// ```
+/// # let (pool, queue, timeout) = (mr_pool(rig)?, loopback(rig)?, limit());
+/// let (address, rkey) = (0, 0xdead00);
+/// let sink = pool.get(1)?.map(Buffer::new(512)?, Access::ReadInto)?;
+/// let (promise, read) = Pending::new()?;
+/// queue.read_into(sink, Remote { address, rkey }, |data| promise.keep(data))?;
+///
+/// let failed = read.wait(timeout)?.err().ok_or(EINVAL)?;
+/// assert_eq!(failed.memory.map(|buffer| buffer.len()), Some(512));
+/// ```
 #[non_exhaustive]
 pub struct Failed<M> {
     /// The cause. `ECANCELED` means that the queue had failed or was torn down.

@@ -46,12 +46,8 @@ pub(crate) use inner::FastRegInner;
 
 use crate::{
     object::{impl_destroy, Handle},
-    sys::completion::msecs,
-    verbs::{
-        domain::Domain,
-        mr::{Memory, UserMemory},
-        queue::{Queue, Refused},
-    },
+    sys::msecs,
+    verbs::{Domain, Memory, Queue, Refused, UserMemory},
 };
 use builder::FastRegBuilder;
 use kernel::{
@@ -69,6 +65,28 @@ use set::{Mapped, MrSet};
 ///
 /// After the last handle is dropped, the pool lives until all its MRs are back. Destroying it
 /// revokes the MRs that are out, and stops the queues on which they have work requests.
+///
+/// # Examples
+///
+/// Write a buffer to the peer, and read it back into another:
+///
+/// ```
+/// # let (domain, queue, timeout) = (&rig.domain, loopback(rig)?, limit());
+/// # let (_region, remote) = peer_memory(rig, &[0; 5])?;
+/// let pool = FastRegPool::builder(domain).build()?;
+///
+/// let data = Buffer::try_from(b"hello".as_slice())?;
+/// let source = pool.map_wait(data, Access::WriteFrom, Some(&queue), timeout)?;
+/// let (promise, written) = Pending::new()?;
+/// queue.write_from(source, remote, |data| promise.keep(data))?;
+/// let data = written.wait(timeout)??;
+///
+/// // `get` and `map` do not sleep.
+/// let sink = pool.get(1)?.map(Buffer::new(5)?, Access::ReadInto)?;
+/// let (promise, read) = Pending::new()?;
+/// queue.read_into(sink, remote, |copy| promise.keep(copy))?;
+/// assert_eq!(*read.wait(timeout)??, *data);
+/// ```
 #[derive(Clone)]
 pub struct FastRegPool(pub(crate) Handle<FastRegInner>);
 
@@ -98,17 +116,17 @@ impl FastRegPool {
 
     /// The number of pages in an MR of the largest size class, after applying the device's limit.
     pub fn max_pages(&self) -> u32 {
-        self.0.shape().pages
+        self.0.geometry().pages
     }
 
     /// The size of an MR's pages, in bytes.
     pub fn page_size(&self) -> u32 {
-        self.0.shape().page_size
+        self.0.geometry().page_size
     }
 
     /// Whether one MR can map fragments with gaps between them (`IB_MR_TYPE_SG_GAPS`).
     pub fn has_sg_gaps(&self) -> bool {
-        self.0.shape().gaps
+        self.0.geometry().gaps
     }
 
     /// Computes the MRs needed to map the whole range of `memory` that `options` selects. Any

@@ -20,8 +20,8 @@ pub(crate) mod request;
 
 use crate::{
     object::{impl_destroy, Handle, Kind, Node, Resource},
-    sys::{log::log_err, reclaim::NoIo},
-    verbs::{domain::Domain, kinds, wr::Remote},
+    sys::{log_err, NoIo},
+    verbs::{kinds, Domain, Remote},
 };
 use builder::FmrBuilder;
 use kernel::{
@@ -118,7 +118,7 @@ impl FmrInner {
     }
 
     pub(crate) fn map(&self, request: MapRequest<'_>) -> Result<RawFmrLease> {
-        self.node.may_wait()?;
+        self.node.check_may_wait()?;
         let mut mr = self.take()?;
         mr.prepare_map(request)?;
         mr.run()?;
@@ -126,7 +126,7 @@ impl FmrInner {
     }
 
     pub(crate) fn unmap(&self) -> Result {
-        self.node.may_wait()?;
+        self.node.check_may_wait()?;
         FmrMr::unmap_all(&mut [self.take_mapped()?])
     }
 
@@ -135,7 +135,7 @@ impl FmrInner {
         let mut domain = None;
         for fmr in fmrs {
             let fmr = fmr?;
-            fmr.node.may_wait()?;
+            fmr.node.check_may_wait()?;
             if !Arc::ptr_eq(domain.get_or_insert(&fmr.shared.domain), &fmr.shared.domain) {
                 return Err(log_err!(EINVAL, "a batch of FMRs spans two domains"));
             }
@@ -238,6 +238,28 @@ impl Resource for FmrInner {
 /// returns `Ok`, it calls `done` exactly once, at the latest during the FMR's teardown. Otherwise
 /// it never calls `done`. `done` runs in one of the client's callback threads, or in the teardown.
 /// It may sleep and use the FMR again, and may capture up to 128 bytes.
+///
+/// # Examples
+///
+/// Map two pages at an I/O address of the ULP's choice, for the peer to write:
+///
+/// ```
+/// # let (domain, queue) = (&rig.domain, loopback(rig)?);
+/// use kernel::page::PAGE_SIZE;
+///
+/// let fmr = Fmr::builder(domain).local_write().remote_write().build()?;
+/// let pages = FmrPages::new(2, PAGE_SIZE as u32)?;
+/// let mapping = fmr.map(&pages, 0x10_0000)?;
+/// assert_eq!(mapping.address, 0x10_0000);
+///
+/// // The peer is sent `mapping.remote()`, and writes "ping" there.
+/// # rdma_write(&queue, mapping.remote(), b"ping")?;
+///
+/// fmr.unmap()?;
+/// let mut header = [0; 4];
+/// pages.read(0, &mut header)?;
+/// assert_eq!(&header, b"ping");
+/// ```
 #[derive(Clone)]
 pub struct Fmr(pub(crate) Handle<FmrInner>);
 

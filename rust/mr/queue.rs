@@ -15,11 +15,9 @@ use super::{
 };
 use crate::{
     object::Resource,
-    sys::log::log_err,
+    sys::log_err,
     verbs::{
-        buffer::Buffer,
-        queue::{PostGuard, Queue, QueueInner, Refused, WrChain},
-        wr::{Remote, SendWr, Sge, WorkCompletion},
+        Buffer, PostGuard, Queue, QueueInner, Refused, Remote, SendWr, Sge, WorkCompletion, WrChain,
     },
 };
 use core::ops::Range;
@@ -51,10 +49,9 @@ impl Queue {
             if matches!(mapped.access, Access::WriteFrom | Access::ReadInto) {
                 return Err(wrong_access());
             }
-            self.check_kind(false)?;
+            self.check_qp_type(false)?;
             let wr_count = mrs.reg_wr_count().saturating_add(1);
-            let (guard, slots) =
-                queue.reserve_send_and_more(wr_count, mrs.iter().count() as u32)?;
+            let (guard, slots) = queue.reserve_send_split(wr_count, mrs.iter().count() as u32)?;
             // SAFETY: The mapping is dropped first: here after an error, and otherwise in
             // `complete`, which owns the message and runs before the queue has stopped.
             let mapping = unsafe { self.map(&message, message.size(), DataDirection::ToDevice) }?;
@@ -267,7 +264,7 @@ impl Queue {
 
     /// Checks that this queue may access `part` of the memory, and returns the SGE for it.
     fn sge(&self, view: &RegisteredView<'_>, part: Range<u64>, needs: Permissions) -> Result<Sge> {
-        self.check_kind(false)?;
+        self.check_qp_type(false)?;
         if !Arc::ptr_eq(view.domain, &self.0.domain) {
             return Err(log_err!(EINVAL, "the memory is of another domain"));
         }

@@ -12,12 +12,8 @@
 
 use super::access::Permissions;
 use crate::{
-    sys::{log::log_err, random, reclaim::NoIo},
-    verbs::{
-        domain::DomainInner,
-        mr::{MrKeys, RawMr, SgTable},
-        wr::SendWr,
-    },
+    sys::{log_err, random, NoIo},
+    verbs::{DomainInner, MrKeys, RawMr, SendWr, SgTable},
 };
 use kernel::{
     prelude::*,

@@ -22,21 +22,12 @@ mod request;
 mod supplied;
 
 pub(crate) use request::{RegBatch, RegOwner, RegRequest};
-pub(crate) use supplied::Supplied;
+pub(crate) use supplied::SuppliedQueue;
 
 use crate::{
     object::{Handle, Kind, Node, NodeBuilder, Resource},
-    sys::{
-        log::log_err,
-        memory::LargeVec,
-        work::{DelayedWork, Workqueue},
-    },
-    verbs::{
-        domain::DomainInner,
-        kinds,
-        queue::{IbalQp, PostGuard, Queue, QueueInner},
-        wr::{SendWr, WorkCompletion},
-    },
+    sys::{log_err, DelayedWork, LargeVec, Workqueue},
+    verbs::{kinds, DomainInner, IbalQp, PostGuard, Queue, QueueInner, SendWr, WorkCompletion},
 };
 use kernel::{
     prelude::*,
@@ -99,7 +90,7 @@ struct RegQpState {
 pub(crate) struct RegQp {
     node: Arc<Node>,
     domain: Arc<DomainInner>,
-    supplied: Option<Supplied>,
+    supplied: Option<SuppliedQueue>,
     #[pin]
     state: SpinLockIrq<RegQpState>,
     /// Held while the loopback QP is replaced, or while a lent queue runs the chain in this buffer.
@@ -118,7 +109,7 @@ impl RegQp {
     /// iWARP if no queue is supplied, and with `EINVAL` if the supplied one is unsuitable.
     pub(crate) fn get(
         domain: &Arc<DomainInner>,
-        supplied: Option<Supplied>,
+        supplied: Option<SuppliedQueue>,
     ) -> Result<Handle<Self>> {
         if let Some(supplied) = &supplied {
             supplied.check(domain)?;
@@ -126,13 +117,13 @@ impl RegQp {
             let why = "an iWARP QP cannot connect to itself: supply a connected queue";
             return Err(log_err!(EOPNOTSUPP, "{}", why));
         } else {
-            let id = domain.private_queue.load(Relaxed);
+            let id = domain.reg_qp_id.load(Relaxed);
             let node = domain.node().find_dependent(id).filter(|it| it.is_live());
             if let Some(shared) = node.and_then(|node| node.handle()) {
                 return Ok(shared);
             }
         }
-        let lent = supplied.as_ref().is_some_and(|it| it.runner.is_some());
+        let lent = supplied.as_ref().is_some_and(|it| it.poster.is_some());
         let state = RegQpState {
             pending: RequestList::default(),
             posted: RequestList::default(),
@@ -149,7 +140,7 @@ impl RegQp {
                 domain: domain.clone(),
                 supplied,
                 state <- new_spinlock_irq!(state, "ibal::RegQp::state"),
-                qp_mutex <- new_mutex!(lent_wrs, "ibal::RegQp::turn"),
+                qp_mutex <- new_mutex!(lent_wrs, "ibal::RegQp::qp_mutex"),
                 recovery_work: DelayedWork::new(Workqueue::Upkeep)?,
                 lent_work: DelayedWork::on(domain.node().owner().threads().callbacks())?,
             })
@@ -164,7 +155,7 @@ impl RegQp {
             } else if this.supplied.is_none() {
                 let loopback = this.create_loopback()?;
                 this.state.lock().loopback = Some(loopback);
-                domain.private_queue.store(this.node.id(), Relaxed);
+                domain.reg_qp_id.store(this.node.id(), Relaxed);
             }
             Ok(())
         })
@@ -224,7 +215,7 @@ impl RegQp {
         requests: impl Iterator<Item = (&'a mut RegRequest, SendWr)>,
         retries: u32,
     ) -> Result {
-        self.node.may_wait()?;
+        self.node.check_may_wait()?;
         pin_init::stack_pin_init!(let waiter = RegWaiter::new());
         let mut batch = RegBatch::new();
         batch.retries = retries;
@@ -304,7 +295,7 @@ impl RegQp {
             // MRs until `finish`.
             unsafe { post_guard.post(state.wrs.fill(&requests), done) };
             // If the driver refused a chain of one, that request is at fault.
-            let refused = count == 1 && queue.ibal_qp().is_ok_and(IbalQp::has_lost_a_post);
+            let refused = count == 1 && queue.ibal_qp().is_ok_and(IbalQp::has_failed_post);
             for request in requests.iter_mut() {
                 request.chain_id = chain_id;
                 if refused {
@@ -337,7 +328,7 @@ impl RegQp {
     #[cold]
     fn errno_for(&self, request: &RegRequest, error: Error) -> Error {
         let torn_down = |queue: &QueueInner| {
-            !queue.node().is_live() && !queue.ibal_qp().is_ok_and(IbalQp::has_lost_a_post)
+            !queue.node().is_live() && !queue.ibal_qp().is_ok_and(IbalQp::has_failed_post)
         };
         match &self.supplied {
             _ if !self.node.is_live() || !self.domain.node().is_live() => ENODEV,
@@ -371,7 +362,7 @@ fn reserve_sq(queue: &QueueInner, wanted: usize) -> Result<(PostGuard<'_, true>,
 
 impl Resource for RegQp {
     fn kind() -> Kind {
-        kinds::PRIVATE_QUEUE
+        kinds::REG_QP
     }
 
     fn node(&self) -> &Arc<Node> {

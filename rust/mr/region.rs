@@ -22,11 +22,7 @@ use super::{
 };
 use crate::{
     object::{impl_destroy, Handle, Kind, Node, Resource, Unsealed},
-    verbs::{
-        client::Client,
-        domain::{Domain, DomainInner},
-        kinds,
-    },
+    verbs::{kinds, Client, Domain, DomainInner},
 };
 use builder::RegionBuilder;
 use kernel::{
@@ -138,7 +134,7 @@ impl Resource for RegionInner {
 
     fn release(&self) {
         lkeys::remove(self);
-        self.transfers.settle();
+        self.transfers.drain();
         let mr = self.mr.lock().take();
         // SAFETY: Our transfers have completed or their queues have stopped. The C API requires a
         // ULP's own work requests to complete first.
@@ -158,6 +154,27 @@ impl Resource for RegionInner {
 ///
 /// A device may access the memory at any time, so its bytes are only copied in and out. A forced
 /// teardown gives the region's transfers one second to complete, and then stops their queues.
+///
+/// # Examples
+///
+/// A ring that the peer writes into for as long as the connection lasts:
+///
+/// ```
+/// # let (domain, queue) = (&rig.domain, loopback(rig)?);
+/// let memory = Buffer::paged(64 << 10)?;
+/// let ring = Region::builder(domain, Permissions::REMOTE_WRITE).kernel(memory)?;
+/// let remote = ring.extent().remote();
+///
+/// // The peer is sent `remote`, and writes "ping" there.
+/// # rdma_write(&queue, remote, b"ping")?;
+///
+/// let mut header = [0; 4];
+/// ring.read(0, &mut header)?;
+/// assert_eq!(&header, b"ping");
+///
+/// ring.destroy();
+/// assert_eq!(ring.read(0, &mut header), Err(ENODEV));
+/// ```
 #[derive(Clone)]
 pub struct Region(pub(crate) Handle<RegionInner>);
 
@@ -200,7 +217,7 @@ impl Region {
 #[allow(private_interfaces)]
 impl SealedView for Region {
     fn view(&self) -> Unsealed<RegisteredView<'_>> {
-        // INVARIANT: `release` deregisters the MR only after `Transfers::settle`.
+        // INVARIANT: `release` deregisters the MR only after `Transfers::drain`.
         Unsealed(RegisteredView {
             node: &self.0.node,
             domain: &self.0.domain,

@@ -2,9 +2,10 @@
 
 //! The keyed cache engine, under the registration cache and FMR pools.
 //!
-//! [`Slots`] is a fixed array with a hash table over it, a use count for each slot, and LRU lists.
-//! It allocates only in [`Slots::new`], so its owner can keep it under a spinlock. The owner
-//! supplies the hashes and each slot's value, and registers and deregisters MRs outside its lock.
+//! [`SlotTable`] is a fixed array with a hash table over it, a use count for each slot, and LRU
+//! lists. It allocates only in [`SlotTable::new`], so its owner can keep it under a spinlock. The
+//! owner supplies the hashes and each slot's value, and registers and deregisters MRs outside its
+//! lock.
 //!
 //! ```text
 //!       reserve            publish           remove
@@ -24,7 +25,7 @@ mod lists;
 
 pub(crate) use lists::SlotList;
 
-use crate::sys::{hash_table::HashTable, memory::LargeVec, random};
+use crate::sys::{random, HashTable, LargeVec};
 use core::ops::{Deref, DerefMut};
 use kernel::prelude::*;
 use lists::SlotLists;
@@ -40,8 +41,8 @@ pub(crate) enum SlotState {
     Removed,
 }
 
-/// One entry of [`Slots`]. It dereferences to the owner's value.
-pub(crate) struct Slot<T> {
+/// One entry of [`SlotTable`]. It dereferences to the owner's value.
+pub(crate) struct TableSlot<T> {
     value: T,
     state: SlotState,
     /// Its hash, while it is in the table.
@@ -51,7 +52,7 @@ pub(crate) struct Slot<T> {
     serial: u64,
 }
 
-impl<T> Slot<T> {
+impl<T> TableSlot<T> {
     #[inline]
     pub(crate) fn state(&self) -> SlotState {
         self.state
@@ -69,7 +70,7 @@ impl<T> Slot<T> {
     }
 }
 
-impl<T> Deref for Slot<T> {
+impl<T> Deref for TableSlot<T> {
     type Target = T;
 
     #[inline]
@@ -78,27 +79,27 @@ impl<T> Deref for Slot<T> {
     }
 }
 
-impl<T> DerefMut for Slot<T> {
+impl<T> DerefMut for TableSlot<T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut T {
         &mut self.value
     }
 }
 
-pub(crate) struct Slots<T> {
-    slots: LargeVec<Slot<T>>,
+pub(crate) struct SlotTable<T> {
+    slots: LargeVec<TableSlot<T>>,
     lists: SlotLists,
     /// Each value is a slot's index plus one.
     table: HashTable,
     last_serial: u64,
 }
 
-impl<T> Slots<T> {
+impl<T> SlotTable<T> {
     /// Makes `count` free slots, each with a `value()`.
     pub(crate) fn new(count: u32, value: impl Fn() -> T) -> Result<Self> {
         let mut slots = LargeVec::with_capacity(count as usize, GFP_KERNEL)?;
         for _ in 0..count {
-            slots.push_within_capacity(Slot {
+            slots.push_within_capacity(TableSlot {
                 value: value(),
                 state: SlotState::Free,
                 hash: None,
@@ -117,12 +118,12 @@ impl<T> Slots<T> {
     }
 
     #[inline(always)]
-    pub(crate) fn get(&self, index: u32) -> Option<&Slot<T>> {
+    pub(crate) fn get(&self, index: u32) -> Option<&TableSlot<T>> {
         self.slots.get(index as usize)
     }
 
     #[inline(always)]
-    pub(crate) fn get_mut(&mut self, index: u32) -> Option<&mut Slot<T>> {
+    pub(crate) fn get_mut(&mut self, index: u32) -> Option<&mut TableSlot<T>> {
         self.slots.get_mut(index as usize)
     }
 
@@ -147,7 +148,11 @@ impl<T> Slots<T> {
 
     /// A cached slot with `hash` that `wanted` accepts.
     #[inline(always)]
-    pub(crate) fn find(&self, hash: u32, wanted: impl Fn(u32, &Slot<T>) -> bool) -> Option<u32> {
+    pub(crate) fn find(
+        &self,
+        hash: u32,
+        wanted: impl Fn(u32, &TableSlot<T>) -> bool,
+    ) -> Option<u32> {
         let accepts = |index| self.get(index).is_some_and(|slot| wanted(index, slot));
         let probe = self.table.find(hash, |value| accepts(value - 1));
         probe.value.checked_sub(1)
@@ -155,7 +160,7 @@ impl<T> Slots<T> {
 
     /// Adds `users` to a slot that is cached or has users already.
     #[inline(always)]
-    pub(crate) fn acquire(&mut self, index: u32, users: u64) -> Option<&mut Slot<T>> {
+    pub(crate) fn acquire(&mut self, index: u32, users: u64) -> Option<&mut TableSlot<T>> {
         let slot = self.slots.get_mut(index as usize)?;
         if slot.users == 0 {
             self.lists.remove(SlotList::Idle, index);
@@ -199,7 +204,7 @@ impl<T> Slots<T> {
     }
 
     /// Gives a slot a new serial, which no earlier lease matches.
-    pub(crate) fn renew_serial(&mut self, index: u32) -> Option<&mut Slot<T>> {
+    pub(crate) fn renew_serial(&mut self, index: u32) -> Option<&mut TableSlot<T>> {
         let slot = self.slots.get_mut(index as usize)?;
         self.last_serial = self.last_serial.wrapping_add(1);
         slot.serial = self.last_serial;
@@ -208,8 +213,8 @@ impl<T> Slots<T> {
 
     /// Gives a reserved slot its first user, and caches it unless it was removed meanwhile.
     ///
-    /// Without a `hash`, [`Slots::find`] does not find it.
-    pub(crate) fn publish(&mut self, index: u32, hash: Option<u32>) -> Option<&mut Slot<T>> {
+    /// Without a `hash`, [`SlotTable::find`] does not find it.
+    pub(crate) fn publish(&mut self, index: u32, hash: Option<u32>) -> Option<&mut TableSlot<T>> {
         let slot = self.slots.get_mut(index as usize)?;
         slot.users = 1;
         if slot.state == SlotState::Reserved {
@@ -243,7 +248,7 @@ impl<T> Slots<T> {
     }
 
     /// Reserves a slot that is idle or unused, or whose only user is the caller.
-    pub(crate) fn take(&mut self, index: u32) -> Option<&mut Slot<T>> {
+    pub(crate) fn take(&mut self, index: u32) -> Option<&mut TableSlot<T>> {
         self.remove(index);
         let slot = self.slots.get_mut(index as usize)?;
         if core::mem::take(&mut slot.users) == 0 {

@@ -4,13 +4,13 @@
 //!
 //! [`Queue`](crate::Queue)'s methods get a [`RegisteredView`] of the memory, and bracket each work
 //! request with [`Transfers::begin`] and [`Transfers::end`]. The object's teardown calls
-//! [`Transfers::settle`] before it revokes any key.
+//! [`Transfers::drain`] before it revokes any key.
 
 use super::{access::Permissions, extent::Extent};
 use crate::{
     object::{AnyHandle, Node, Unsealed},
-    sys::{active_ref::ActiveRef, timeout::TIMEOUTS},
-    verbs::{domain::DomainInner, inflight::stop_queues},
+    sys::{ActiveRef, TIMEOUTS},
+    verbs::{stop_queues, DomainInner},
 };
 use core::iter::successors;
 use kernel::{
@@ -87,7 +87,7 @@ impl Transfers {
 
     /// Refuses new transfers, and waits for those in flight. After a grace time it stops their
     /// queues instead. Sleeps.
-    pub(crate) fn settle(&self) {
+    pub(crate) fn drain(&self) {
         if self.active.drain_for(TIMEOUTS.grace.msecs()) {
             return;
         }
@@ -108,7 +108,7 @@ impl Transfers {
 ///
 /// # Invariants
 ///
-/// The keys are valid in `domain` until [`Transfers::settle`] returns, or the region or lease that
+/// The keys are valid in `domain` until [`Transfers::drain`] returns, or the region or lease that
 /// this came from is dropped.
 pub(crate) struct RegisteredView<'a> {
     pub(crate) node: &'a Node,
@@ -126,4 +126,24 @@ pub trait SealedView {
 }
 
 /// A [`Region`](crate::Region) or a [`CacheLease`](crate::CacheLease).
+///
+/// # Examples
+///
+/// Read from the peer into a part of a region. A lease would serve as well.
+///
+/// ```
+/// # let (domain, queue, timeout) = (&rig.domain, loopback(rig)?, limit());
+/// # let (_region, remote) = peer_memory(rig, b"world")?;
+/// let memory = Buffer::try_from(b"hello, .....".as_slice())?;
+/// let region = Region::builder(domain, Permissions::LOCAL_WRITE).kernel(memory)?;
+///
+/// let (promise, read) = Pending::new()?;
+/// queue.read_registered(region, 7..12, remote, |result, region| {
+///     promise.keep(result.map(|()| region))
+/// })?;
+///
+/// let mut bytes = [0; 12];
+/// read.wait(timeout)??.read(0, &mut bytes)?;
+/// assert_eq!(&bytes, b"hello, world");
+/// ```
 pub trait Registered: SealedView + Send + 'static {}

@@ -12,15 +12,8 @@ pub(crate) use owned::OwnedMemory;
 
 use super::cursor::Cursor;
 use crate::{
-    sys::{
-        addr_range::AddrRange,
-        log::log_err,
-        memory::{copy_shared, LargeVec},
-        page::{page_parts, PagePtr},
-        pinning::UserPages,
-        random,
-    },
-    verbs::mr::Source,
+    sys::{copy_shared, log_err, page_parts, random, AddrRange, LargeVec, PagePtr, UserPages},
+    verbs::Source,
 };
 use core::ops::Range;
 use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};

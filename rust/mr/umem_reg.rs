@@ -20,18 +20,12 @@ use super::{
 use crate::{
     object::{Handle, Resource},
     sys::{
-        addr_range::AddrRange,
-        address_space::{classify_fault, IntervalNotifier, IntervalOps, MmId},
-        log::log_err,
-        memory::leak_on_purpose,
-        pinning::{check_fits_in_ram, check_pinnable, prepare_driver_pin, UserPages},
+        check_fits_in_ram, check_pinnable, classify_fault, leak_on_purpose, log_err,
+        prepare_driver_pin, AddrRange, IntervalNotifier, IntervalOps, MmId, UserPages,
     },
     verbs::{
-        domain::DomainInner,
-        mr::{
-            CoherentSgTable, DriverQuirks, MrCaps, MrKeys, PhysRange, RawMr, SgTable,
-            RELAXED_ORDERING,
-        },
+        CoherentSgTable, DomainInner, DriverQuirks, MrCaps, MrKeys, PhysRange, RawMr, SgTable,
+        RELAXED_ORDERING,
     },
 };
 use kernel::{
@@ -47,7 +41,7 @@ use kernel::{
 
 /// How many times to register user memory whose pages change during the registration. The first
 /// pin can itself change them, by breaking COW for example.
-pub(crate) const ATTEMPTS: usize = 3;
+pub(crate) const MAX_PIN_ATTEMPTS: usize = 3;
 
 /// One for each value of a key's low byte.
 const KEYS_PER_MR: u16 = 256;
@@ -129,7 +123,7 @@ impl UmemReg {
 
 /// A flag that is set once the range's pages have changed.
 impl IntervalOps for Atomic<bool> {
-    fn changed(&self) {
+    fn range_changed(&self) {
         self.store(true, Relaxed);
     }
 }
@@ -224,7 +218,7 @@ impl<'a> RegParams<'a> {
     /// just before, and an MMU notifier sees no change from then until the driver has pinned.
     fn reg_user_mr_if_same(&self, umem: &Arc<Umem>, pages: &UserPages) -> Result<Option<UmemReg>> {
         let range = umem.range();
-        for _ in 0..ATTEMPTS {
+        for _ in 0..MAX_PIN_ATTEMPTS {
             let notifier = IntervalNotifier::new(range, Atomic::new(false))?;
             if !pages.are_mapped_at(range, self.permissions.writes())? {
                 break;

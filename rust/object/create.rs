@@ -6,12 +6,7 @@
 //! them either finds the new object linked, or waits until its creation has failed and is undone.
 
 use super::{Handle, Kind, Node, NodePhase, NodeState, Owner, Resource};
-use crate::sys::{
-    active_ref::{ActiveGuard, ActiveRef},
-    module::ModulePin,
-    read_once::ReadOnce,
-    work::threads::ThreadWorkLink,
-};
+use crate::sys::{ActiveGuard, ActiveRef, ModulePin, ReadOnce, ThreadWorkLink};
 use core::any::TypeId;
 use kernel::{
     prelude::*,

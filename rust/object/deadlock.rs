@@ -3,7 +3,7 @@
 //! Deadlock detection: a call that would wait for its own caller fails with `EDEADLK`.
 //!
 //! Each client has a [`WaitGraph`]. A task adds a [`TaskRecord`] to it while it runs a callback
-//! ([`Node::callback`]) or a teardown step, and while it waits for an object
+//! ([`Node::run_callback`]) or a teardown step, and while it waits for an object
 //! ([`Node::destroy_checked`], [`Node::stop_checked`]). Waiting for an object means waiting for
 //! every callback and step in its subtree, so a cycle is found even if it runs through other tasks.
 //!
@@ -17,7 +17,7 @@
 //! The graph's mutex is taken before a node's lock, and nothing is allocated under it.
 
 use super::{Node, NodePhase};
-use crate::sys::{context, log::log_err, read_once::ReadOnce};
+use crate::sys::{context, log_err, ReadOnce};
 use core::{cell::Cell, iter::successors, ptr::NonNull};
 use kernel::{
     prelude::*,
@@ -187,7 +187,7 @@ impl Node {
     }
 
     /// Runs `body`, a ULP callback that the object's teardown waits for. Sleeps.
-    pub(crate) fn callback<T>(&self, body: impl FnOnce() -> T) -> T {
+    pub(crate) fn run_callback<T>(&self, body: impl FnOnce() -> T) -> T {
         self.with_role(Role::Callback, |_| body())
     }
 
@@ -196,7 +196,7 @@ impl Node {
     /// Fails with `EDEADLK` instead if those wait for the caller, or in an interrupt. `body` is
     /// told whether the caller blocks the teardown of any object that depends on a CQ.
     pub(super) fn wait_checked(&self, body: impl FnOnce(&TaskRecord, bool) -> Result) -> Result {
-        context::may_wait()?;
+        context::check_may_wait()?;
         self.with_role(Role::Wait, |wait| {
             let state = self.owner.wait_graph.state.lock();
             if state.stack_blocks(wait, &|_| true) && state.has_cycle(wait) {
@@ -259,8 +259,8 @@ impl Node {
     }
 
     /// Fails with `EDEADLK` in an interrupt, or in a handler of a CQ that the object depends on.
-    pub(crate) fn may_wait(&self) -> Result {
-        context::may_wait()?;
+    pub(crate) fn check_may_wait(&self) -> Result {
+        context::check_may_wait()?;
         let is_caller = |&work: &usize| work != 0 && work == context::work();
         if self.pollers().iter().any(is_caller) {
             return Err(self.deadlock());

@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The tree as text: the debugfs files [`Objects`] and [`Stats`], and [`log_stuck`] for the log.
+//! The tree as text: the debugfs files [`ObjectsFile`] and [`StatsFile`], and [`log_stuck`] for the
+//! log.
 
 use super::{Node, NodePhase};
-use crate::sys::debugfs::{SeqItem, SeqShow};
+use crate::sys::{SeqItem, SeqShow};
 use core::iter::successors;
 use kernel::{
     fmt,
@@ -22,9 +23,9 @@ impl fmt::Display for Node {
 }
 
 /// `ibal/objects`: one line for each object, indented by its level.
-pub(crate) struct Objects;
+pub(crate) struct ObjectsFile;
 
-impl SeqShow<Node> for Objects {
+impl SeqShow<Node> for ObjectsFile {
     const NAME: &'static CStr = c"objects";
 
     fn show(node: &Node, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -45,9 +46,9 @@ impl SeqShow<Node> for Objects {
 }
 
 /// `ibal/stats`: one line for each object that has counters.
-pub(crate) struct Stats;
+pub(crate) struct StatsFile;
 
-impl SeqShow<Node> for Stats {
+impl SeqShow<Node> for StatsFile {
     const NAME: &'static CStr = c"stats";
 
     fn show(node: &Node, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -6,11 +6,7 @@
 //! looks up the IDs from [`Node::publish`].
 
 use super::{deadlock::WaitGraph, Handle, Node, Resource};
-use crate::sys::{
-    log::{log_err, Escaped},
-    module::ModuleId,
-    work::ClientThreads,
-};
+use crate::sys::{log_err, ClientThreads, Escaped, ModuleId};
 use kernel::{
     prelude::*,
     rbtree::RBTree,

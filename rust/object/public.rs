@@ -5,7 +5,7 @@
 //! A public type wraps a `Handle`, and implements them with `impl_object!` or `impl_destroy!`.
 
 use super::{Node, Owner};
-use crate::sys::callback::Callback;
+use crate::sys::Callback;
 use kernel::{prelude::*, sync::Arc};
 
 /// Wraps a private value in the signatures of [`Sealed`], so that other crates cannot use it.
@@ -27,6 +27,25 @@ pub trait Sealed: Sized {
 /// A handle may be dropped in any context but NMI. When an object has no handle left, and no
 /// other object uses it, it is torn down asynchronously. It is also torn down with its parent, its
 /// client or its device. Its handles then stay valid, and calls on them fail with `ENODEV`.
+///
+/// # Examples
+///
+/// Find an object by its ID, and learn when it is gone:
+///
+/// ```
+/// # let (client, device, timeout) = (&rig.client, &rig.device, limit());
+/// let domain = Domain::new(device)?;
+/// let id = domain.id()?;
+/// assert!(client.find::<Domain>(id)?.is_live());
+///
+/// let (promise, released) = Pending::new()?;
+/// domain.when_released(|| promise.keep(()))?;
+///
+/// // Dropping the last handle starts the teardown.
+/// drop(domain);
+/// released.wait(timeout)?;
+/// assert_eq!(client.find::<Domain>(id).err(), Some(ENOENT));
+/// ```
 pub trait Object: Sealed {
     /// Whether the object still accepts new work. Any context.
     fn is_live(&self) -> bool {
@@ -58,6 +77,22 @@ pub trait Object: Sealed {
 /// The sleeping forms wait for the callbacks of every object that is torn down, and for the
 /// completion handlers of every queue that is stopped. If that would mean waiting for the caller
 /// itself, they log a warning and do not wait.
+///
+/// # Examples
+///
+/// Destroying a domain takes its queues with it, although they still have handles:
+///
+/// ```
+/// # let (device, port) = (&rig.device, PORT);
+/// let domain = Domain::new(device)?;
+/// let queue = Queue::builder(&domain).loopback(port)?;
+/// assert_eq!(domain.try_destroy(), Err(EBUSY));
+///
+/// domain.destroy();
+/// assert!(!queue.is_live());
+/// let sent = queue.send(Buffer::new(8)?, |_, _| ());
+/// assert_eq!(sent.map_err(Error::from), Err(ENODEV));
+/// ```
 pub trait Destroy: Object {
     /// Tears down the object, its children and the objects that use it, and stops the queues that
     /// use its memory. Sleeps until the hardware is released; if that would deadlock, returns and

@@ -16,12 +16,7 @@
 //! teardown for each object in the subtree that does not have to wait for the stalled step.
 
 use super::{deadlock::Role, inspect, Node, NodePhase, NodeState, Resource};
-use crate::sys::{
-    callback::Callback,
-    timeout::TIMEOUTS,
-    watchdog::{watch_progress, with_watchdog},
-    work::threads::{ThreadWork, ThreadWorkLink},
-};
+use crate::sys::{watch_progress, with_watchdog, Callback, ThreadWork, ThreadWorkLink, TIMEOUTS};
 use kernel::{
     prelude::*,
     sync::{atomic::Relaxed, Arc},
@@ -87,15 +82,6 @@ impl Node {
         }
     }
 
-    /// Stops each object that `nodes` yields: in sequence, or in parallel if that is slow. Sleeps.
-    pub(crate) fn stop_each<I: Iterator<Item = Arc<Node>>>(nodes: impl Fn() -> I + Sync) {
-        with_watchdog(
-            TIMEOUTS.stall.msecs(),
-            &|| nodes().for_each(|node| node.stop_async()),
-            || nodes().for_each(|node| node.stop()),
-        );
-    }
-
     /// Has `release_cb` called after the object is released, and before its dependencies are.
     ///
     /// Fails with `ENODEV` if it is released already, and `EALREADY` if it has such a callback.
@@ -112,12 +98,12 @@ impl Node {
     }
 
     /// Runs `body`, a part of the object's teardown, and logs the cause if it gets stuck.
-    pub(crate) fn watched(&self, body: impl FnOnce()) {
+    pub(crate) fn with_stuck_watchdog(&self, body: impl FnOnce()) {
         with_watchdog(TIMEOUTS.stuck.msecs(), &|| inspect::log_stuck(self), body);
     }
 
     fn run_teardown(&self, body: impl FnOnce()) {
-        self.with_role(Role::Wait, |_| self.watched(body));
+        self.with_role(Role::Wait, |_| self.with_stuck_watchdog(body));
     }
 
     /// Completes the destroys that have been requested for dependents, direct or not.

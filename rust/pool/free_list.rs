@@ -9,9 +9,9 @@ use super::{
     entry::{EntryStack, OwnedEntry},
     magazine::Magazines,
     state::{PoolPhase, PoolState, FIRST_LIST},
-    Compatibility, EntryBatch, EntryGuard, FreeList, Pool, PoolOps, PoolStats, Waiter,
+    Compatibility, EntryBatch, EntryGuard, FreeList, Pool, PoolOps, PoolStats, PoolWaiter,
 };
-use crate::sys::{completion::Timeout, context, reclaim::Budget};
+use crate::sys::{context, MemBudget, Timeout};
 use kernel::{
     alloc::Flags,
     prelude::*,
@@ -105,18 +105,19 @@ impl<S: PoolOps> FreeList<S> {
     /// Gets `count` entries, sleeping until all are available or `timeout_msecs` have passed.
     ///
     /// Fails with `ETIMEDOUT`, with `EINTR` on a fatal signal, with `ENODEV` once closed, or with
-    /// the error of `still_wanted`, which is called before sleeping and after [`Pool::interrupt`].
+    /// the error of `still_wanted`, which is called before sleeping and after
+    /// [`Pool::wake_waiters`].
     pub(crate) fn get_wait(
         self: &Arc<Self>,
         count: usize,
         timeout_msecs: Option<u32>,
         still_wanted: impl Fn() -> Result,
     ) -> Result<EntryBatch<S>> {
-        context::may_wait()?;
+        context::check_may_wait()?;
         if let Some(batch) = self.get_many_fast(count) {
             return Ok(batch);
         }
-        stack_pin_init!(let waiter = Waiter::sleeping(self.pool.clone()));
+        stack_pin_init!(let waiter = PoolWaiter::sleeping(self.pool.clone()));
         let waiter = waiter.into_ref();
         if let Some(batch) = waiter.get_or_enqueue(self, count, None)? {
             return Ok(batch);
@@ -125,7 +126,7 @@ impl<S: PoolOps> FreeList<S> {
         loop {
             still_wanted()?;
             let woken = waiter.wakeup.wait_killable(&mut timeout);
-            if let Some(result) = waiter.collect() {
+            if let Some(result) = waiter.take_result() {
                 return result;
             }
             woken?;
@@ -222,7 +223,7 @@ impl<S: PoolOps> FreeList<S> {
         let pool = &*self.pool;
         let is_first = self.index == FIRST_LIST;
         let pool_min = if is_first { pool.limits.min } else { 0 };
-        let budget = Budget::new(pool.limits.bytes::<S>(min.max(pool_min)));
+        let budget = MemBudget::new(pool.limits.bytes::<S>(min.max(pool_min)));
         loop {
             while pool.destroy_one() {}
             let mut state = pool.state.lock();

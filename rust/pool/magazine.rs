@@ -17,7 +17,7 @@ use super::{
     entry::{EntryStack, OwnedEntry},
     PoolLimits, PoolOps,
 };
-use crate::sys::{atomic_ptr::AtomicPtr, cpu, memory::LargeVec, read_once::ReadOnce};
+use crate::sys::{cpu, AtomicPtr, LargeVec, ReadOnce};
 use core::{
     hint::assert_unchecked,
     marker::PhantomData,

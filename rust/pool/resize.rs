@@ -11,10 +11,7 @@ use super::{
     state::{PoolPhase, PoolState, FIRST_LIST},
     FreeList, Pool, PoolOps,
 };
-use crate::sys::{
-    reclaim::{self, NoIo},
-    shrinker::Shrink,
-};
+use crate::sys::{reclaim, NoIo, Shrink};
 use kernel::{
     prelude::*,
     sync::{Arc, MutexGuard},
@@ -136,7 +133,7 @@ impl<S: PoolOps> Pool<S> {
     }
 
     /// Returns once every entry that was discarded before the call is destroyed. Sleeps.
-    pub(crate) fn reap(&self) {
+    pub(crate) fn flush_discards(&self) {
         let _resize_guard = self.lock_resize();
         while self.destroy_one() {}
     }

@@ -16,7 +16,7 @@ use super::{
     waiter::WaitQueue,
     Compatibility, FreeList, Pool, PoolOps, PoolStats,
 };
-use crate::sys::memory::LargeVec;
+use crate::sys::LargeVec;
 use fairness::Fairness;
 use kernel::{
     list::{List, ListArc},

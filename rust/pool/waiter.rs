@@ -1,15 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Waiting for entries: [`Waiter`], and the pool's [`WaitQueue`] of them.
+//! Waiting for entries: [`PoolWaiter`], and the pool's [`WaitQueue`] of them.
 //!
-//! A waiter either sleeps ([`FreeList::get_wait`]) or has a callback ([`Waiter::get_or_call`]). The
-//! pool stores the entries in the waiter before it wakes it, so no other get can take them first.
+//! A waiter either sleeps ([`FreeList::get_wait`]) or has a callback ([`PoolWaiter::get_or_call`]).
+//! The pool stores the entries in the waiter before it wakes it, so no other get can take them
+//! first.
 //!
 //! The queue is intrusive, so that waiting does not allocate. It does not use the kernel crate's
 //! `List`, which cannot hold an item that lives on a stack.
 
 use super::{entry::EntryStack, EntryBatch, FreeList, Pool, PoolOps};
-use crate::sys::{callback::Callback, completion::Completion};
+use crate::sys::{Callback, Completion};
 use core::{cell::UnsafeCell, ptr::NonNull};
 use kernel::{
     prelude::*,
@@ -26,7 +27,7 @@ use kernel::{
 /// A waiter is on the `waiting` list of its pool while it has a request without a result, on the
 /// `callbacks` list while it has one with both a result and a callback, and on no list otherwise.
 #[pin_data(PinnedDrop)]
-pub(crate) struct Waiter<S: PoolOps> {
+pub(crate) struct PoolWaiter<S: PoolOps> {
     pool: Arc<Pool<S>>,
     /// Protected by the pool's spinlock.
     node: UnsafeCell<WaiterNode<S>>,
@@ -38,11 +39,11 @@ pub(crate) struct Waiter<S: PoolOps> {
 }
 
 // SAFETY: `node` holds `Send` values, and links that are followed only under the pool's spinlock.
-unsafe impl<S: PoolOps> Send for Waiter<S> {}
+unsafe impl<S: PoolOps> Send for PoolWaiter<S> {}
 // SAFETY: `node` is accessed only under the pool's spinlock, and the other fields are `Sync`.
-unsafe impl<S: PoolOps> Sync for Waiter<S> {}
+unsafe impl<S: PoolOps> Sync for PoolWaiter<S> {}
 
-type WaiterPtr<S> = NonNull<Waiter<S>>;
+type WaiterPtr<S> = NonNull<PoolWaiter<S>>;
 
 struct WaiterNode<S: PoolOps> {
     prev: Option<WaiterPtr<S>>,
@@ -73,8 +74,8 @@ unsafe fn node<'a, S: PoolOps>(waiter: WaiterPtr<S>) -> &'a mut WaiterNode<S> {
     unsafe { &mut *UnsafeCell::raw_get(&raw const (*waiter.as_ptr()).node) }
 }
 
-impl<S: PoolOps> Waiter<S> {
-    /// Creates a waiter for [`Waiter::get_or_call`]. Sleeps.
+impl<S: PoolOps> PoolWaiter<S> {
+    /// Creates a waiter for [`PoolWaiter::get_or_call`]. Sleeps.
     pub(crate) fn new(pool: Arc<Pool<S>>) -> impl PinInit<Self, Error> {
         try_pin_init!(Self {
             pool,
@@ -96,8 +97,8 @@ impl<S: PoolOps> Waiter<S> {
 
     /// Gets `count` entries from `free_list`, or queues a request and returns `None`. Any context.
     ///
-    /// In that case `callback` runs once, on a callback thread, when [`Waiter::collect`] has the
-    /// entries or an error. It must not stop the pool. In any other case it is dropped.
+    /// In that case `callback` runs once, on a callback thread, when [`PoolWaiter::take_result`]
+    /// has the entries or an error. It must not stop the pool. In any other case it is dropped.
     ///
     /// Fails with `EBUSY` if the previous request was neither collected nor cancelled.
     pub(crate) fn get_or_call(
@@ -142,7 +143,7 @@ impl<S: PoolOps> Waiter<S> {
     }
 
     /// Takes the request's result, if it has one yet. A callback that has not started never runs.
-    pub(crate) fn collect(&self) -> Option<Result<EntryBatch<S>>> {
+    pub(crate) fn take_result(&self) -> Option<Result<EntryBatch<S>>> {
         let mut state = self.pool.state.lock();
         // SAFETY: The pool's spinlock is held, and the reference ends with the statement.
         unsafe { node(self.into()) }
@@ -159,7 +160,7 @@ impl<S: PoolOps> Waiter<S> {
     /// Cancels the request, and puts back any entries that it has received. Any context.
     ///
     /// Returns whether that kept a callback from running. If not, one may still be running: see
-    /// [`Waiter::flush`].
+    /// [`PoolWaiter::flush`].
     pub(crate) fn cancel(&self) -> bool {
         let mut state = self.pool.state.lock();
         // SAFETY: `state` is that of this waiter's pool.
@@ -183,7 +184,7 @@ impl<S: PoolOps> Waiter<S> {
 }
 
 #[pinned_drop]
-impl<S: PoolOps> PinnedDrop for Waiter<S> {
+impl<S: PoolOps> PinnedDrop for PoolWaiter<S> {
     fn drop(self: Pin<&mut Self>) {
         self.cancel();
     }
@@ -361,7 +362,7 @@ impl<S: PoolOps> WaitQueue<S> {
     /// # Safety
     ///
     /// This is the queue of the waiter's pool.
-    unsafe fn remove(&mut self, waiter: &Waiter<S>) -> Option<WaitRequest<S>> {
+    unsafe fn remove(&mut self, waiter: &PoolWaiter<S>) -> Option<WaitRequest<S>> {
         let waiter = NonNull::from(waiter);
         // SAFETY: `waiter` is borrowed, and `&mut self` shows that its pool's spinlock is held.
         let request = unsafe { node(waiter) }.request.take()?;

@@ -78,7 +78,7 @@ pub(crate) trait IntervalOps: Send + Sync {
     /// Pages in the range are about to be unmapped, replaced or protected, or the process exits.
     ///
     /// This runs inside the memory allocator and under spinlocks: it must not allocate or sleep.
-    fn changed(&self);
+    fn range_changed(&self);
 }
 
 #[repr(C)]
@@ -90,7 +90,7 @@ struct NotifierInner<T> {
 /// An `mmu_interval_notifier`. It holds its `mm_struct`, so that [`MmId`] stays unique.
 ///
 /// Pages that are pinned after [`IntervalNotifier::new`] are the ones that the process sees, until
-/// [`IntervalOps::changed`] is first called. The pinning itself may cause that call.
+/// [`IntervalOps::range_changed`] is first called. The pinning itself may cause that call.
 ///
 /// Dropping it sleeps. That must not happen in reclaim, or under a lock that the callback takes.
 ///
@@ -150,7 +150,7 @@ impl<T: IntervalOps> IntervalNotifier<T> {
         // SAFETY: The notifier is inserted, and `sequence` is the one that we were given.
         unsafe { bindings::ibal_helper_mmu_interval_set_seq(notifier, sequence) };
         // SAFETY: The notifier starts a `NotifierInner<T>`, and removing it waits for this call.
-        unsafe { &(*notifier.cast::<NotifierInner<T>>()).target }.changed();
+        unsafe { &(*notifier.cast::<NotifierInner<T>>()).target }.range_changed();
         true
     }
 }

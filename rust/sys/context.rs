@@ -21,7 +21,7 @@ pub(crate) fn work() -> usize {
 }
 
 /// Fails with `EDEADLK` in a hard or soft interrupt, such as a handler of a softirq CQ.
-pub(crate) fn may_wait() -> Result {
+pub(crate) fn check_may_wait() -> Result {
     // SAFETY: It only reads the preemption count.
     if !unsafe { bindings::ibal_helper_in_task() } {
         return Err(log_err!(EDEADLK, "an interrupt cannot wait"));

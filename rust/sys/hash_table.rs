@@ -130,7 +130,7 @@ impl HashTable {
     }
 
     /// For each bucket, its hash and value if it is in use.
-    pub(crate) fn cells(&self) -> impl Iterator<Item = Option<(u32, u32)>> + '_ {
+    pub(crate) fn buckets(&self) -> impl Iterator<Item = Option<(u32, u32)>> + '_ {
         let used = |bucket: &HashBucket| (bucket.value != 0).then_some((bucket.hash, bucket.value));
         self.buckets.iter().map(used)
     }
@@ -140,7 +140,7 @@ impl HashTable {
     /// `larger` is left with the unused buckets, for the caller to free outside its lock.
     pub(crate) fn grow_into(&mut self, larger: &mut Self) {
         if larger.capacity() > self.capacity() {
-            for (hash, value) in self.cells().flatten() {
+            for (hash, value) in self.buckets().flatten() {
                 larger.set(larger.find(hash, |_| false), value);
             }
             core::mem::swap(self, larger);

@@ -60,7 +60,7 @@ unsafe impl Allocator for KVmallocAtomicFree {
         reclaim::check_mem_available(layout.size()).map_err(|_| AllocError)?;
         let flags = flags | __GFP_NOWARN;
         // `kvmalloc` falls back on `vmalloc`, which crashes in a hard interrupt.
-        if ptr.is_none() && flags.contains(GFP_ATOMIC) {
+        if old_layout.size() == 0 && flags.contains(GFP_ATOMIC) {
             // SAFETY: There is no old allocation. `KVmalloc` also handles those of `Kmalloc`.
             return unsafe { Kmalloc::realloc(None, layout, old_layout, flags, nid) };
         }

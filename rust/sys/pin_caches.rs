@@ -15,7 +15,7 @@ use kernel::{
 /// Both methods sleep, and may still be called after [`remove`].
 pub(crate) trait PinCache: Send + Sync {
     /// Waits until each entry of `mm` that has no lease is either idle or unpinned.
-    fn settle(&self, mm: MmId);
+    fn wait_for_unused(&self, mm: MmId);
 
     /// Unpins an idle entry of `mm`, and returns whether there was one.
     fn unpin_one(&self, mm: MmId) -> bool;

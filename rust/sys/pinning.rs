@@ -14,7 +14,7 @@ use super::{
     memory::LargeVec,
     page::PagePtr,
     pin_caches,
-    reclaim::{self, Budget},
+    reclaim::{self, MemBudget},
 };
 use crate::bindings;
 use kernel::{
@@ -38,7 +38,7 @@ fn pinned_vm(mm: &Mm) -> &Atomic<i64> {
 }
 
 /// Fails with `EDQUOT` if the calling process may not have that many pages pinned.
-pub(crate) fn check_allowance(pages: i64) -> Result {
+pub(crate) fn check_memlock_limit(pages: i64) -> Result {
     // SAFETY: Both calls only read the current task, and have no preconditions.
     let allowed = unsafe {
         pages <= (bindings::ibal_helper_memlock_limit() / PAGE_SIZE) as i64
@@ -54,7 +54,7 @@ pub(crate) fn check_allowance(pages: i64) -> Result {
 pub(crate) fn prepare_driver_pin(range: AddrRange, write: bool) -> Result {
     let task = current!();
     let pinned = pinned_vm(current_mm(task)?);
-    let fits = || check_allowance(pinned.load(Relaxed).saturating_add(range.pages() as i64));
+    let fits = || check_memlock_limit(pinned.load(Relaxed).saturating_add(range.pages() as i64));
     fits().or_else(|_| unpin_idle(range, write, &fits))?;
     if is_large(range) {
         check_pinnable(range, write)?;
@@ -68,13 +68,13 @@ pub(crate) fn prepare_driver_pin(range: AddrRange, write: bool) -> Result {
 /// that error, and evicts nothing.
 #[cold]
 fn unpin_idle(range: AddrRange, write: bool, fits: &dyn Fn() -> Result) -> Result {
-    check_allowance(range.pages() as i64)?;
+    check_memlock_limit(range.pages() as i64)?;
     check_pinnable(range, write)?;
     let mm = MmId::current()?;
     loop {
         let mut unpinned = false;
         for cache in pin_caches::all() {
-            cache.settle(mm);
+            cache.wait_for_unused(mm);
             if fits().is_ok() {
                 return Ok(());
             }
@@ -149,7 +149,7 @@ impl PinnedPages {
         if is_large(range) {
             check_can_fault_in(range)?;
         }
-        let budget = Budget::new(range.size());
+        let budget = MemBudget::new(range.size());
         let mut pinned = Self::with_capacity(range.pages())?;
         pinned.writable = write;
         let flags = bindings::FOLL_LONGTERM | if write { bindings::FOLL_WRITE } else { 0 };
@@ -168,7 +168,7 @@ impl PinnedPages {
         &mut self,
         range: AddrRange,
         flags: u32,
-        budget: &Budget,
+        budget: &MemBudget,
     ) -> Result<&[PagePtr]> {
         let first = self.pages.len();
         if range.pages() > self.pages.capacity() - first || MmId::current().is_err() {
@@ -249,8 +249,8 @@ impl UserPages {
         let pages = range.pages() as i64;
         let before = pinned_vm(&mm).fetch_add(pages, Relaxed);
         let charge = PinnedVmCharge { mm, pages };
-        let fits = || check_allowance(pinned_vm(&charge.mm).load(Relaxed));
-        check_allowance(before.saturating_add(pages))
+        let fits = || check_memlock_limit(pinned_vm(&charge.mm).load(Relaxed));
+        check_memlock_limit(before.saturating_add(pages))
             .or_else(|_| unpin_idle(range, write, &fits))?;
         Ok(Self {
             pins: PinnedPages::long_term(range, write)?,

@@ -31,14 +31,41 @@ fn lock_class() -> (&'static CStr, Pin<&'static LockClassKey>) {
 }
 
 /// The sending end of a [`Pending`], for a callback. It may be dropped in any context but NMI.
+///
+/// # Examples
+///
+/// A promise that is dropped also wakes the waiter, so a refused operation cannot leave it asleep:
+///
+/// ```
+/// let (promise, answer) = Pending::new()?;
+/// promise.keep(42);
+/// assert_eq!(answer.wait(None), Ok(42));
+///
+/// let (promise, answer) = Pending::<u32>::new()?;
+/// drop(promise);
+/// assert_eq!(answer.wait(None), Err(ECANCELED));
+/// ```
 pub struct Promise<T>(Arc<PromiseInner<T>>);
 
 /// A value that a callback will supply, for code that prefers to sleep until then.
 ///
-/// ```ignore
+/// # Examples
+///
+/// Sleep until a message arrives:
+///
+/// ```
+/// # let (queue, timeout) = (loopback(rig)?, limit());
 /// let (promise, arrival) = Pending::new()?;
-/// queue.recv(buffer, |received, buffer| promise.keep(received.map(|_| buffer)))?;
-/// let message = arrival.wait(None)??;
+/// queue.recv(Buffer::new(64)?, |received, buffer| {
+///     promise.keep(received.map(|_| buffer))
+/// })?;
+///
+/// // The peer sends "hello".
+/// # queue.send(b"hello".as_slice().try_into()?, |_, _| ())?;
+///
+/// // The first `?` is for the wait, and the second for the receive.
+/// let message = arrival.wait(timeout)??;
+/// assert_eq!(&*message, b"hello");
 /// ```
 #[must_use]
 pub struct Pending<T>(Arc<PromiseInner<T>>);
@@ -73,7 +100,7 @@ impl<T: Unpin> Pending<T> {
     /// Fails with `ETIMEDOUT`, `EINTR` on a fatal signal, or `ECANCELED` if the promise was
     /// dropped. A callback must not wait for another of the same CQ or agent: they run in sequence.
     pub fn wait(self, timeout: Option<Delta>) -> Result<T> {
-        context::may_wait()?;
+        context::check_may_wait()?;
         let mut timeout = Timeout::new(timeout.map(msecs));
         self.0.done.wait_killable(&mut timeout)?;
         self.0.value.lock().take().ok_or(ECANCELED)

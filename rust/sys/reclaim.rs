@@ -4,7 +4,7 @@
 //!
 //! [`NoIo`] is a `memalloc_noio_save()` scope. The checks fail a request that would take more than
 //! half of the available memory: [`check_mem_available`] if its size is known in advance, and
-//! [`check_mem_growth`] or [`Budget`] if it allocates piecemeal.
+//! [`check_mem_growth`] or [`MemBudget`] if it allocates piecemeal.
 
 use crate::bindings;
 use kernel::{page::PAGE_SIZE, prelude::*, types::NotThreadSafe};
@@ -67,12 +67,12 @@ pub(crate) fn check_mem_growth(taken: usize) -> Result {
 }
 
 /// Tracks the available memory during a long call whose real cost is not known in advance.
-pub(crate) struct Budget {
+pub(crate) struct MemBudget {
     /// The bytes available at the start, or 0 if the call is too small to track.
     before: usize,
 }
 
-impl Budget {
+impl MemBudget {
     /// Starts tracking a call that is expected to allocate about `bytes`.
     pub(crate) fn new(bytes: usize) -> Self {
         let before = if bytes > SMALL { available() } else { 0 };

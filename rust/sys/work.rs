@@ -204,7 +204,7 @@ impl DelayedWork {
             threads,
             parallel,
             link: ThreadWorkLink::new(),
-            state <- new_spinlock_irq!(WorkState::default(), "ibal::Job"),
+            state <- new_spinlock_irq!(WorkState::default(), "ibal::DelayedWork"),
             idle <- new_condvar!(),
         });
         Ok(Self(Arc::pin_init(inner, GFP_KERNEL)?))

@@ -9,7 +9,7 @@ use super::{kinds, IbPtr};
 use crate::{
     bindings,
     object::{Handle, Kind, Node, NodeBuilder, Resource},
-    sys::log::Escaped,
+    sys::Escaped,
 };
 use core::ops::RangeInclusive;
 use kernel::{
@@ -257,7 +257,7 @@ impl Resource for Adapter {
     }
 
     fn stop(&self) {
-        if self.device.made().is_some() {
+        if self.device.try_get().is_some() {
             // SAFETY: `create` registered the handler when it set `device`.
             unsafe { bindings::ib_unregister_event_handler(self.event_handler.get()) };
         }

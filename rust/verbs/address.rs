@@ -7,15 +7,16 @@
 
 use super::{
     adapter::Adapter,
-    arrival::Arrival,
     device::Device,
     domain::{Domain, DomainInner},
-    kinds, IbPtr,
+    kinds,
+    ud::UdSource,
+    IbPtr,
 };
 use crate::{
     bindings,
     object::{impl_object, Handle, Kind, Node, NodeBuilder, Resource},
-    sys::log::log_err,
+    sys::log_err,
 };
 use core::{net::Ipv6Addr, ptr::null_mut};
 use kernel::{error::to_result, prelude::*, sync::Arc};
@@ -23,6 +24,20 @@ use kernel::{error::to_result, prelude::*, sync::Arc};
 const HOP_LIMIT: u8 = 64;
 
 /// A path from a local port to a destination port.
+///
+/// # Examples
+///
+/// Make an address handle for each of a device's own ports:
+///
+/// ```
+/// # let (device, domain) = (&rig.device, &rig.domain);
+/// let mut addresses = KVec::new();
+/// for port in device.ports() {
+///     let path = Path::loopback(device, port)?;
+///     assert_eq!(path.port, port);
+///     addresses.push(Address::new(domain, &path)?, GFP_KERNEL)?;
+/// }
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Path {
@@ -159,10 +174,10 @@ impl AddressInner {
     }
 
     /// Creates an AH for replying to a datagram that was received on `port`.
-    pub(crate) fn back_to(
+    pub(crate) fn from_wc(
         domain: &Arc<DomainInner>,
         port: u32,
-        arrival: &Arrival,
+        arrival: &UdSource,
         grh: &[u8; size_of::<bindings::ib_grh>()],
     ) -> Result<Handle<Self>> {
         // On RoCE the core assumes that there is a GRH.
@@ -205,7 +220,7 @@ impl Resource for AddressInner {
     }
 
     fn release(&self) {
-        let Some(ah) = self.ah.made() else { return };
+        let Some(ah) = self.ah.try_get() else { return };
         let flags = bindings::RDMA_DESTROY_AH_SLEEPABLE;
         // SAFETY: The object owns `ah`, and no work request uses it: each send holds the object
         // until it completes, and a domain's teardown stops its queues before this step.
@@ -217,6 +232,32 @@ impl Resource for AddressInner {
 }
 
 /// An address handle: a [`Path`] that the datagram queues of one domain can send to.
+///
+/// # Examples
+///
+/// Send a datagram along `path`, which here leads back to the same port:
+///
+/// ```
+/// # let (domain, port, path, timeout) = (&rig.domain, PORT, rig.path()?, limit());
+/// const QKEY: u32 = 0x1234;
+///
+/// let receiver = Queue::builder(domain).datagram(port, QKEY)?;
+/// let (promise, arrival) = Pending::new()?;
+/// receiver.recv(Buffer::new(256)?, |received, buffer| {
+///     promise.keep(received.map(|_| buffer))
+/// })?;
+///
+/// let sender = Queue::builder(domain).datagram(port, QKEY)?;
+/// let to = Destination {
+///     address: &Address::new(domain, &path)?,
+///     queue: receiver.number(),
+///     qkey: QKEY,
+/// };
+/// sender.send_to(b"ping".as_slice().try_into()?, &to, |_, _| ())?;
+///
+/// // The first 40 bytes are for the GRH.
+/// assert_eq!(&arrival.wait(timeout)??[40..], b"ping");
+/// ```
 #[derive(Clone)]
 pub struct Address(pub(crate) Handle<AddressInner>);
 

@@ -5,10 +5,7 @@
 //! A [`Buffer`] moves into an operation and is returned with its completion, so safe code never has
 //! a reference to bytes that a device is using.
 
-use crate::sys::{
-    memory::{kvfree_atomic, MIN_VMALLOC},
-    reclaim,
-};
+use crate::sys::{kvfree_atomic, reclaim, MIN_VMALLOC};
 use core::{
     alloc::Layout,
     ops::{Deref, DerefMut},
@@ -31,6 +28,21 @@ use kernel::{
 ///
 /// `start` owns `capacity` initialised bytes, from `Kmalloc` if `contiguous` and otherwise from
 /// `Vmalloc`. The allocation has at least `MIN_VMALLOC` bytes, and `len <= capacity`.
+///
+/// # Examples
+///
+/// Build a message in place:
+///
+/// ```
+/// let mut buffer = Buffer::new(64)?;
+/// buffer[..5].copy_from_slice(b"hello");
+///
+/// // A send would move only these five bytes.
+/// buffer.set_len(5)?;
+/// assert_eq!(&*buffer, b"hello");
+/// assert_eq!(buffer.capacity(), 64);
+/// assert_eq!(buffer.set_len(65), Err(EMSGSIZE));
+/// ```
 pub struct Buffer {
     start: NonNull<u8>,
     len: u32,

@@ -16,7 +16,7 @@ use super::{
 use crate::{
     bindings,
     object::{Handle, Kind, Node, NodeBuilder, Object, Owner, Resource, Unsealed},
-    sys::module::ModuleId,
+    sys::ModuleId,
 };
 use device::{Device, DeviceInner};
 use kernel::{
@@ -31,6 +31,33 @@ use kernel::{
 /// `add` runs in the task that opens the client, and `remove` in the task that closes it or removes
 /// the device. Either may run in one of ibal's shared threads instead; `event` always does. Calls
 /// for different devices may overlap.
+///
+/// # Examples
+///
+/// Count the devices as they come and go:
+///
+/// ```
+/// # let module = this_module();
+/// use kernel::sync::atomic::{Atomic, Relaxed};
+///
+/// static DEVICES: Atomic<usize> = Atomic::new(0);
+/// struct MyUlp;
+///
+/// impl ClientOps for MyUlp {
+///     fn add(&self, _device: &Device) {
+///         DEVICES.fetch_add(1, Relaxed);
+///     }
+///
+///     fn remove(&self, _device: &Device) {
+///         DEVICES.fetch_sub(1, Relaxed);
+///     }
+/// }
+///
+/// let client = Client::open(module, c"my_ulp", MyUlp)?;
+/// assert_eq!(DEVICES.load(Relaxed), client.devices().count());
+/// client.close();
+/// assert_eq!(DEVICES.load(Relaxed), 0);
+/// ```
 pub trait ClientOps: Send + Sync + 'static {
     /// Called when a device is added, and for each existing device when the client is opened.
     fn add(&self, _device: &Device) {}
@@ -118,6 +145,22 @@ impl Resource for ClientInner {
 ///
 /// Dropping a client closes it in the background. Unloading the ULP's module waits for that, and
 /// also closes any client that was leaked.
+///
+/// # Examples
+///
+/// `module` is the argument of the ULP's `Module::init`.
+///
+/// ```
+/// # let module = this_module();
+/// let client = Client::open(module, c"my_ulp", ())?;
+/// let device = client.devices().next().ok_or(ENODEV)?;
+/// let domain = Domain::new(&device)?;
+///
+/// // This releases the PD. The handles stay valid.
+/// client.close();
+/// assert!(!domain.is_live());
+/// assert_eq!(Domain::new(&device).err(), Some(ENODEV));
+/// ```
 pub struct Client(pub(crate) Handle<ClientInner>);
 
 impl Client {

@@ -22,10 +22,7 @@ use super::{
 use crate::{
     bindings,
     object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
-    sys::{
-        completion::{Completion, Timeout},
-        timeout::TIMEOUTS,
-    },
+    sys::{Completion, Timeout, TIMEOUTS},
 };
 use core::{
     net::SocketAddr,
@@ -289,6 +286,22 @@ impl Resource for CmIdInner {
 ///
 /// [`QueueBuilder::connected`](crate::QueueBuilder::connected) creates its only queue. A request
 /// that is torn down without being accepted is rejected.
+///
+/// # Examples
+///
+/// Connect to the socket address `server`, and exchange private data with it:
+///
+/// ```
+/// # let (client, (_listener, server)) = (&rig.client, listen(rig)?);
+/// let id = CmId::resolve(client, server)?;
+/// let domain = Domain::new(&id.device()?)?;
+/// let queue = Queue::builder(&domain).connected(&id)?;
+/// queue.connect(b"hello")?;
+///
+/// let mut answer = [0; 7];
+/// assert_eq!(id.peer_data(&mut answer), 7);
+/// assert_eq!(&answer, b"welcome");
+/// ```
 #[derive(Clone)]
 pub struct CmId(pub(crate) Handle<CmIdInner>);
 

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     bindings,
     object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
-    sys::{log::log_err, reclaim, work_slots::WorkSlot},
+    sys::{log_err, reclaim, WorkSlot},
 };
 use kernel::{
     fmt,
@@ -163,7 +163,7 @@ impl Resource for CqInner {
     }
 
     fn release(&self) {
-        if let Some(cq) = self.cq.made() {
+        if let Some(cq) = self.cq.try_get() {
             // SAFETY: `cq` is this object's CQ, `release` runs once, and the CQ's queues are
             // released.
             unsafe { self.free(cq) };
@@ -181,6 +181,21 @@ impl Resource for CqInner {
 }
 
 /// A completion queue that several queues can share.
+///
+/// # Examples
+///
+/// Two queues share a CQ, whose callbacks run in a softirq:
+///
+/// ```
+/// # let (device, domain, port) = (&rig.device, &rig.domain, PORT);
+/// let cq = Cq::new(device, 8, Poll::Softirq)?;
+/// let builder = || Queue::builder(domain).send_depth(2).recv_depth(2).cq(&cq);
+/// let _first = builder().loopback(port)?;
+/// let _second = builder().loopback(port)?;
+///
+/// // A third could overrun the CQ.
+/// assert_eq!(builder().loopback(port).err(), Some(ENOSPC));
+/// ```
 #[derive(Clone)]
 pub struct Cq(pub(crate) Handle<CqInner>);
 

@@ -3,8 +3,8 @@
 //! Streaming DMA mappings of contiguous kernel memory.
 //!
 //! [`Dma::map`] maps a range for one transfer, and returns a guard that unmaps it.
-//! [`Dma::map_lasting`] creates a persistent, bidirectional mapping, which the caller synchronises
-//! around each transfer and unmaps itself.
+//! [`Dma::map_persistent`] creates a persistent, bidirectional mapping, which the caller
+//! synchronises around each transfer and unmaps itself.
 
 use super::adapter::Adapter;
 use crate::bindings;
@@ -81,9 +81,9 @@ impl Dma {
     ///
     /// # Safety
     ///
-    /// Until [`Dma::unmap_lasting`], the adapter must not be released, and the range must stay
+    /// Until [`Dma::unmap_persistent`], the adapter must not be released, and the range must stay
     /// allocated in the kernel's linear map.
-    pub(crate) unsafe fn map_lasting(self, start: *mut u8, len: u32) -> Result<(u64, bool)> {
+    pub(crate) unsafe fn map_persistent(self, start: *mut u8, len: u32) -> Result<(u64, bool)> {
         // SAFETY: The guard is never dropped, and the caller keeps the adapter and the range until
         // it unmaps.
         let mapping = unsafe { self.map(start, len, DataDirection::Bidirectional) }?;
@@ -100,7 +100,7 @@ impl Dma {
     ///
     /// # Safety
     ///
-    /// The range must be within a live mapping from [`Dma::map_lasting`] on this adapter.
+    /// The range must be within a live mapping from [`Dma::map_persistent`] on this adapter.
     pub(crate) unsafe fn sync_for_device(self, address: u64, len: u32) {
         let (len, dir) = (len as usize, DataDirection::Bidirectional as c_int);
         // SAFETY: The range is mapped bidirectionally, so the adapter is not released.
@@ -111,7 +111,7 @@ impl Dma {
     ///
     /// # Safety
     ///
-    /// The range must be within a live mapping from [`Dma::map_lasting`] on this adapter, and no
+    /// The range must be within a live mapping from [`Dma::map_persistent`] on this adapter, and no
     /// reference to its bytes may exist.
     pub(crate) unsafe fn sync_for_cpu(self, address: u64, len: u32) {
         let (len, dir) = (len as usize, DataDirection::Bidirectional as c_int);
@@ -124,9 +124,9 @@ impl Dma {
     ///
     /// # Safety
     ///
-    /// The range must be a live mapping from [`Dma::map_lasting`] on this adapter, and the device
-    /// must have finished with it.
-    pub(crate) unsafe fn unmap_lasting(self, address: u64, len: u32) {
+    /// The range must be a live mapping from [`Dma::map_persistent`] on this adapter, and the
+    /// device must have finished with it.
+    pub(crate) unsafe fn unmap_persistent(self, address: u64, len: u32) {
         // SAFETY: The adapter is not released while it has a mapping.
         let Some(device) = (unsafe { self.device() }) else {
             return;

@@ -19,7 +19,7 @@ use super::{
 use crate::{
     bindings,
     object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
-    sys::{log::log_err, read_once::ReadOnce},
+    sys::{log_err, ReadOnce},
 };
 use kernel::{
     error::to_result,
@@ -32,11 +32,11 @@ use kernel::{
 };
 
 /// Where a domain's PD comes from.
-pub(crate) enum Origin {
-    Own,
-    Lent,
+pub(crate) enum PdOwner {
+    Ibal,
+    Ulp,
     /// An alias of the adapter's shared domain, which is released after all its aliases.
-    Alias(Arc<DomainInner>),
+    Shared(Arc<DomainInner>),
 }
 
 /// # Invariants
@@ -47,12 +47,12 @@ pub(crate) struct DomainInner {
     pub(crate) adapter: Arc<Adapter>,
     /// The domain's device, or the adapter for the shared domain.
     pub(crate) parent: Arc<Node>,
-    pub(crate) origin: Origin,
+    pub(crate) origin: PdOwner,
     pub(crate) observers: QueueObservers,
     /// Set by [`Domain::forbid_relaxed_ordering`].
     pub(crate) forbids_relaxed: ReadOnce<bool>,
     /// The ID of the domain's shared registration QP. It may be stale.
-    pub(crate) private_queue: Atomic<u64>,
+    pub(crate) reg_qp_id: Atomic<u64>,
     /// The number of region keys that could be neither invalidated nor deregistered.
     pub(crate) leaked: Atomic<u64>,
     pd: IbPtr<bindings::ib_pd>,
@@ -66,7 +66,7 @@ impl DomainInner {
         // The name outlives the PD.
         let alloc = || unsafe { bindings::__ib_alloc_pd(adapter.as_raw(), 0, KernName::get()) };
         // SAFETY: The new PD is on `adapter`, and only `release` frees it.
-        unsafe { Self::create(parent, adapter, Origin::Own, alloc) }
+        unsafe { Self::create(parent, adapter, PdOwner::Ibal, alloc) }
     }
 
     pub(crate) fn own(device: &DeviceInner) -> Result<Handle<Self>> {
@@ -76,7 +76,7 @@ impl DomainInner {
     pub(crate) fn alias(device: &DeviceInner) -> Result<Handle<Self>> {
         let adapter = &device.adapter;
         let shared = adapter.shared(adapter.node(), || Self::allocate(adapter.node(), adapter))?;
-        let origin = Origin::Alias(shared.arc().clone());
+        let origin = PdOwner::Shared(shared.arc().clone());
         // SAFETY: The alias uses the shared domain, so it is released before that frees the PD.
         unsafe { Self::create(device.node(), adapter, origin, || shared.as_raw_pd()) }
     }
@@ -93,7 +93,7 @@ impl DomainInner {
             return Err(log_err!(EINVAL, "the lent PD is on another device"));
         }
         // SAFETY: `pd` is on this adapter, and the caller keeps it valid until the release.
-        unsafe { Self::create(device.node(), &device.adapter, Origin::Lent, || pd) }
+        unsafe { Self::create(device.node(), &device.adapter, PdOwner::Ulp, || pd) }
     }
 
     /// # Safety
@@ -103,11 +103,11 @@ impl DomainInner {
     unsafe fn create(
         parent: &Arc<Node>,
         adapter: &Arc<Adapter>,
-        origin: Origin,
+        origin: PdOwner,
         get_pd: impl FnOnce() -> *mut bindings::ib_pd,
     ) -> Result<Handle<Self>> {
         let shared = match &origin {
-            Origin::Alias(shared) => Some(shared.node.clone()),
+            PdOwner::Shared(shared) => Some(shared.node.clone()),
             _ => None,
         };
         let init = |node| {
@@ -118,7 +118,7 @@ impl DomainInner {
                 origin,
                 observers: QueueObservers::new()?,
                 forbids_relaxed: ReadOnce::new(false),
-                private_queue: Atomic::new(0),
+                reg_qp_id: Atomic::new(0),
                 leaked: Atomic::new(0),
                 pd: IbPtr::new(),
                 lkey: ReadOnce::new(0),
@@ -165,7 +165,7 @@ impl Resource for DomainInner {
     }
 
     fn release(&self) {
-        let (Origin::Own, Some(pd)) = (&self.origin, self.pd.made()) else {
+        let (PdOwner::Ibal, Some(pd)) = (&self.origin, self.pd.try_get()) else {
             return;
         };
         // The core would free the PD even under a QP or an MR that the device failed to destroy.
@@ -183,9 +183,9 @@ impl Resource for DomainInner {
 
     fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self.origin {
-            Origin::Own => " pd=own",
-            Origin::Lent => " pd=lent",
-            Origin::Alias(_) => " pd=shared",
+            PdOwner::Ibal => " pd=own",
+            PdOwner::Ulp => " pd=lent",
+            PdOwner::Shared(_) => " pd=shared",
         })
     }
 
@@ -198,6 +198,21 @@ impl Resource for DomainInner {
 }
 
 /// A protection domain. Its queues can use only the memory keys of the same PD.
+///
+/// # Examples
+///
+/// What is made in a domain holds it, so a ULP need not keep the handle:
+///
+/// ```
+/// # let (device, port) = (&rig.device, PORT);
+/// let domain = Domain::new(device)?;
+/// let queue = Queue::builder(&domain).loopback(port)?;
+/// let pool = FastRegPool::builder(&domain).build()?;
+///
+/// drop(domain);
+/// assert!(queue.is_live());
+/// assert_eq!(pool.get(1)?.count(), 1);
+/// ```
 #[derive(Clone)]
 pub struct Domain(pub(crate) Handle<DomainInner>);
 

@@ -15,11 +15,7 @@ use super::{
 use crate::{
     bindings,
     object::{Node, Resource},
-    sys::{
-        module::{ModuleId, UnloadNotifier},
-        timeout::TIMEOUTS,
-        watchdog::with_watchdog,
-    },
+    sys::{with_watchdog, ModuleId, UnloadNotifier, TIMEOUTS},
 };
 use kernel::{
     error::to_result,
@@ -91,7 +87,7 @@ unsafe fn add_adapter(device: *mut bindings::ib_device) -> Result {
     let root = guard.as_ref().ok_or(ENODEV)?;
     // SAFETY: `device` stays registered until `remove_device` has destroyed the adapter.
     let adapter = unsafe { Adapter::create(root, device, DeviceInner::dispatch_event) }?;
-    adapter.node().keep();
+    adapter.node().make_persistent();
     for client in root.live_dependents::<ClientInner>() {
         // A failure for one client does not keep the device from the others.
         if let Err(error) = DeviceInner::create(&client, &adapter) {
@@ -143,7 +139,7 @@ extern "C" fn remove_device(device: *mut bindings::ib_device, _data: *mut c_void
     drop(guard);
     // Call each client's `remove` first, while the adapter and the objects on it still work.
     let node = adapter.node();
-    node.watched(|| DeviceInner::remove_all(node));
+    node.with_stuck_watchdog(|| DeviceInner::remove_all(node));
     node.destroy();
 }
 

@@ -9,7 +9,7 @@
 
 use crate::{
     object::Node,
-    sys::{timeout::TIMEOUTS, watchdog::watch_progress},
+    sys::{watch_progress, TIMEOUTS},
 };
 use kernel::sync::Arc;
 
@@ -40,10 +40,10 @@ pub(crate) fn stop_queues(scan: QueueScan<'_>, stalled: impl Fn() + Sync) {
             }
         });
         // A stop runs a ULP's callbacks, so it must not be called under the scan's locks.
-        watch_progress(TIMEOUTS.stall.msecs(), &stop_others, |progress| {
+        watch_progress(TIMEOUTS.stall.msecs(), &stop_others, |touch| {
             for queue in batch.iter().flatten() {
                 queue.stop();
-                progress.step();
+                touch();
             }
         });
         // A full batch may have left some queues out.

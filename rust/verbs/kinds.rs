@@ -65,5 +65,5 @@ pub(crate) const ADAPTER: Kind = kind(INTERNAL + 2, c"adapter");
 pub(crate) const CQ: Kind = independent(INTERNAL + 3, c"cq");
 pub(crate) const CM_ID: Kind = independent(INTERNAL + 4, c"cm_id");
 pub(crate) const LISTENER: Kind = independent(INTERNAL + 5, c"listener");
-pub(crate) const PRIVATE_QUEUE: Kind = kind(INTERNAL + 20, c"private_queue");
+pub(crate) const REG_QP: Kind = kind(INTERNAL + 20, c"private_queue");
 pub(crate) const MR_POOL: Kind = kind(INTERNAL + 40, c"mr_pool");

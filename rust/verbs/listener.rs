@@ -14,7 +14,7 @@ use super::{
 use crate::{
     bindings,
     object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
-    sys::log::log_err,
+    sys::log_err,
 };
 use core::net::{Ipv4Addr, SocketAddr};
 use kernel::{error::to_result, fmt, prelude::*, sync::Arc};
@@ -54,7 +54,7 @@ impl ListenerInner {
             let target = (this.clone(), client.clone(), handler);
             let work = &this.accept_queue.work;
             work.start(&target, |(this, client, handler)| {
-                this.node.callback(|| this.deliver(client, handler))
+                this.node.run_callback(|| this.deliver(client, handler))
             })?;
             this.listen(&this.id, address)?;
             if let Some(id) = &this.ipv4 {
@@ -115,6 +115,32 @@ impl Resource for ListenerInner {
 }
 
 /// Listens for connection requests on an address. Its connections outlive it.
+///
+/// # Examples
+///
+/// Accept the peers that speak version 1 of a protocol. `add_connection` keeps each queue, since
+/// dropping one would disconnect it.
+///
+/// ```
+/// # let (client, address, add_connection) = (&rig.client, unused_address(rig)?, callback()?.0);
+/// let _listener = Listener::bind(client, address, move |request| {
+///     let mut version = [0];
+///     request.peer_data(&mut version);
+///     if version != [1] {
+///         return Err(EPROTO);
+///     }
+///     let domain = Domain::new(&request.device()?)?;
+///     let queue = Queue::builder(&domain).connected(&request)?;
+///     queue.accept(&[])?;
+///     add_connection(queue);
+///     Ok(())
+/// })?;
+///
+/// // The peer's side.
+/// let id = CmId::resolve(client, address)?;
+/// let queue = Queue::builder(&Domain::new(&id.device()?)?).connected(&id)?;
+/// assert_eq!(queue.connect(&[1]), Ok(()));
+/// ```
 #[derive(Clone)]
 pub struct Listener(pub(crate) Handle<ListenerInner>);
 

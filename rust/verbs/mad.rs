@@ -22,7 +22,7 @@ pub(crate) use recv::RecvWc;
 use super::{adapter::Adapter, IbPtr};
 use crate::{
     bindings,
-    sys::{active_ref::ActiveRef, log::log_err},
+    sys::{log_err, ActiveRef},
 };
 use core::ptr::null_mut;
 use kernel::{

@@ -13,9 +13,9 @@ mod sg_table;
 mod source;
 mod user;
 
-pub(crate) use caps::{is_possible, DriverQuirks, MrCaps};
+pub(crate) use caps::{node_possible, DriverQuirks, MrCaps};
 pub use dif::{Dif, DifField, Integrity, Mismatch};
-pub(crate) use dif::{IntegrityStatus, Protected};
+pub(crate) use dif::{IntegrityStatus, PiSgLists};
 pub(crate) use list::{MrList, MrListId};
 pub(crate) use sg_table::{CoherentSgTable, SgTable};
 pub(crate) use source::SourceIter;
@@ -26,7 +26,7 @@ pub use user::UserMemory;
 use super::{domain::DomainInner, wr::SendWr};
 use crate::{
     bindings,
-    sys::{addr_range::AddrRange, log::log_err},
+    sys::{log_err, AddrRange},
 };
 use core::ptr::{null_mut, without_provenance_mut, NonNull};
 use kernel::{
@@ -131,10 +131,6 @@ impl RawMr {
         self.0.as_ptr()
     }
 
-    pub(super) fn is(&self, mr: *mut bindings::ib_mr) -> bool {
-        self.as_raw() == mr
-    }
-
     /// `ib_alloc_mr()`, or `ib_alloc_mr_integrity()` for that type. Sleeps.
     ///
     /// # Safety
@@ -229,7 +225,7 @@ impl RawMr {
     /// queued.
     pub(crate) unsafe fn map_sg_pi(
         &self,
-        lists: &Protected<'_>,
+        lists: &PiSgLists<'_>,
         page_size: u32,
     ) -> Result<(u64, u64)> {
         let (mr, null) = (self.as_raw(), null_mut());

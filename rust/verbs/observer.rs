@@ -35,7 +35,7 @@ type ObserverTree = RBTree<u64, Arc<dyn QueueObserver>>;
 
 impl QueueObservers {
     pub(super) fn new() -> Result<Self> {
-        let tree = new_spinlock_irq!(RBTree::new(), "ibal::Watchers");
+        let tree = new_spinlock_irq!(RBTree::new(), "ibal::QueueObservers");
         KBox::pin_init(tree, GFP_KERNEL).map(Self)
     }
 

@@ -30,7 +30,7 @@ use super::{
 };
 use crate::{
     object::{impl_destroy, Handle},
-    sys::log::log_err,
+    sys::log_err,
 };
 use kernel::{
     dma::DataDirection,
@@ -43,6 +43,22 @@ use kernel::{
 ///
 /// The error is `EAGAIN` while the queue is full, `ENOTCONN` before it is connected, and `ENODEV`
 /// once it is torn down.
+///
+/// # Examples
+///
+/// A full queue hands the buffer back, to be posted later. `?` would keep only the error.
+///
+/// ```
+/// # let (domain, port) = (&rig.domain, PORT);
+/// let queue = Queue::builder(domain).recv_depth(2).loopback(port)?;
+/// queue.recv(Buffer::new(64)?, |_, _| ())?;
+/// queue.recv(Buffer::new(64)?, |_, _| ())?;
+///
+/// let third = queue.recv(Buffer::new(512)?, |_, _| ());
+/// let refused = third.err().ok_or(EINVAL)?;
+/// assert_eq!(refused.error, EAGAIN);
+/// assert_eq!(refused.memory.capacity(), 512);
+/// ```
 #[non_exhaustive]
 pub struct Refused<T> {
     /// The reason.
@@ -111,6 +127,28 @@ macro_rules! or_refuse {
 ///
 /// Once the queue has failed, or its connection has ended, operations complete with `ECANCELED`.
 /// Their closures and memory are leaked only if the device neither flushes nor destroys the QP.
+///
+/// # Examples
+///
+/// Send a message over a queue that is connected to itself:
+///
+/// ```
+/// # let (domain, port, timeout) = (&rig.domain, PORT, limit());
+/// let queue = Queue::builder(domain).loopback(port)?;
+///
+/// let (promise, arrival) = Pending::new()?;
+/// queue.recv(Buffer::new(64)?, |received, buffer| {
+///     promise.keep(received.map(|_| buffer))
+/// })?;
+///
+/// let message = Buffer::try_from(b"ping".as_slice())?;
+/// queue.send(message, |sent, _message| {
+///     if let Err(error) = sent {
+///         pr_warn!("the send failed: {:?}\n", error);
+///     }
+/// })?;
+/// assert_eq!(&*arrival.wait(timeout)??, b"ping");
+/// ```
 #[derive(Clone)]
 pub struct Queue(pub(crate) Handle<QueueInner>);
 
@@ -238,7 +276,7 @@ impl Queue {
         to: &Destination<'_>,
         done: impl FnOnce(Result, Buffer) + Send + 'static,
     ) -> Result<(), Refused<Buffer>> {
-        or_refuse!(self.check_kind(true), buffer);
+        or_refuse!(self.check_qp_type(true), buffer);
         if !Arc::ptr_eq(&to.address.0.domain, &self.0.domain) {
             return Err(Refused::new(EINVAL, buffer));
         }
@@ -253,7 +291,7 @@ impl Queue {
     }
 
     /// Fails with `EINVAL` unless the QP is UD if `datagram` is set, and RC if it is not.
-    pub(crate) fn check_kind(&self, datagram: bool) -> Result {
+    pub(crate) fn check_qp_type(&self, datagram: bool) -> Result {
         if self.0.ibal_qp()?.is_datagram() != datagram {
             return Err(EINVAL);
         }
@@ -268,7 +306,7 @@ impl Queue {
         request: impl FnOnce(Sge) -> SendWr,
         done: impl FnOnce(Result, Buffer) + Send + 'static,
     ) -> Result<(), Refused<Buffer>> {
-        or_refuse!(self.check_kind(false), buffer);
+        or_refuse!(self.check_qp_type(false), buffer);
         // SAFETY: The QP is RC, and those requests name no local resource but the SGE.
         unsafe { self.transfer(buffer, direction, request, done) }
     }

@@ -5,7 +5,7 @@
 //! Resource tracking stores only a pointer to the name. A resource that the device failed to
 //! destroy stays listed after ibal is unloaded, so the name cannot be in the module's own memory.
 
-use crate::sys::{memory::leak_on_purpose, read_once::ReadOnce};
+use crate::sys::{leak_on_purpose, ReadOnce};
 use core::ptr::null_mut;
 use kernel::{
     prelude::*,

@@ -12,13 +12,30 @@ pub(crate) use ulp::{BadWrs, ExpectedWc, UlpPoster, UlpWrChain};
 
 use super::{
     address::Destination,
-    arrival::{Arrival, Framing},
+    ud::{RoceInfo, UdSource},
 };
-use crate::{bindings, sys::log::log_err};
+use crate::{bindings, sys::log_err};
 use core::ptr::null_mut;
 use kernel::prelude::*;
 
 /// The peer's memory, by the address and rkey that the peer advertised.
+///
+/// # Examples
+///
+/// The peer has sent the `address` and `rkey` of "hello, world". Read the second word:
+///
+/// ```
+/// # let (queue, timeout) = (loopback(rig)?, limit());
+/// # let (_region, Remote { address, rkey }) = peer_memory(rig, b"hello, world")?;
+/// let address = address.checked_add(7).ok_or(EPROTO)?;
+/// let from = Remote { address, rkey };
+///
+/// let (promise, read) = Pending::new()?;
+/// queue.read(Buffer::new(5)?, from, |result, buffer| {
+///     promise.keep(result.map(|()| buffer))
+/// })?;
+/// assert_eq!(&*read.wait(timeout)??, b"world");
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Remote {
     /// The I/O address of the first byte.
@@ -250,19 +267,19 @@ impl WorkCompletion {
     }
 
     /// The source of a datagram, or `None` unless this is a successful receive.
-    pub(crate) fn arrival(&self) -> Option<Arrival> {
+    pub(crate) fn ud_source(&self) -> Option<UdSource> {
         let wc = &self.0;
         let received =
             wc.status == bindings::IB_WC_SUCCESS && wc.opcode & bindings::IB_WC_RECV != 0;
         let has = |flag: bindings::ib_wc_flags| wc.wc_flags & flag as c_int != 0;
-        received.then_some(Arrival {
+        received.then_some(UdSource {
             qpn: wc.src_qp,
             lid: wc.slid,
             pkey_index: wc.pkey_index,
             service_level: wc.sl,
             path_bits: wc.dlid_path_bits,
             has_grh: has(bindings::IB_WC_GRH),
-            framing: Framing {
+            framing: RoceInfo {
                 vlan: has(bindings::IB_WC_WITH_VLAN).then_some(wc.vlan_id),
                 network: has(bindings::IB_WC_WITH_NETWORK_HDR_TYPE).then_some(wc.network_hdr_type),
             },

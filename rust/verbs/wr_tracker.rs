@@ -20,12 +20,7 @@ use super::wr::WorkCompletion;
 use crate::{
     bindings,
     object::Node,
-    sys::{
-        active_ref::{ActiveGuard, ActiveRef},
-        inline_fn::InlineFn,
-        memory::LargeVec,
-        read_once::ReadOnce,
-    },
+    sys::{ActiveGuard, ActiveRef, InlineFn, LargeVec, ReadOnce},
 };
 use core::{cell::UnsafeCell, mem::ManuallyDrop};
 use drain::DrainWr;

@@ -6,12 +6,32 @@ use super::{AgentAttr, AgentInner, RequestHandler, Retry, SendKind, SendResult};
 use crate::{
     mad::{element::Mad, key::PoolKey},
     object::{impl_destroy, Handle},
-    sys::completion::msecs,
-    verbs::{device::Device, mad::MadPeer, queue::Refused},
+    sys::msecs,
+    verbs::{Device, MadPeer, Refused},
 };
 use kernel::{prelude::*, time::Delta};
 
 /// Identifies one send of a [`MadAgent`]. The agent never reuses it.
+///
+/// # Examples
+///
+/// Cancel a request of `agent` that `peer` does not answer:
+///
+/// ```
+/// # let (key, peer, timeout) = (rig.pool_key()?, MadPeer::new(rig.path()?), limit());
+/// # let agent = MadAgent::builder(&rig.device, PORT, &key, 0x33).oui(0x02_ba14).build()?;
+/// use kernel::time::Delta;
+///
+/// let mut request = key.get_wait(timeout)?;
+/// MadHeader::of_mut(request.bytes_mut())?.set_method(0x10);
+///
+/// let retry = Retry::new(Delta::from_secs(600), 0);
+/// let (promise, answer) = Pending::new()?;
+/// let id = agent.request(request, &peer, retry, |response, _| promise.keep(response))?;
+///
+/// agent.cancel(id)?;
+/// assert_eq!(answer.wait(timeout)?.err(), Some(ECANCELED));
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SendId(u64);
 
@@ -21,6 +41,31 @@ pub struct SendId(u64);
 /// agent's teardown completes every outstanding send with `ENODEV`.
 ///
 /// The callbacks run in a shared thread of ibal's, or in the teardown.
+///
+/// # Examples
+///
+/// An echo service in a vendor class, and a request to it. `key` is a pool key, and `retry` is a
+/// `Retry`.
+///
+/// ```
+/// # let (device, port, key) = (&rig.device, PORT, rig.pool_key()?);
+/// # let (retry, timeout) = (no_retry(), limit());
+/// const GET: u8 = 0x01;
+/// const GET_RESPONSE: u8 = 0x81;
+///
+/// let builder = || MadAgent::builder(device, port, &key, 0x33).oui(0x02_ba13);
+/// let _server = builder().serve(&[GET], |request, _from| Some(request))?;
+/// let client = builder().build()?;
+///
+/// let mut request = key.get_wait(timeout)?;
+/// MadHeader::of_mut(request.bytes_mut())?.set_method(GET);
+/// let to = MadPeer::new(Path::loopback(device, port)?);
+/// let (promise, answer) = Pending::new()?;
+/// client.request(request, &to, retry, |response, _| promise.keep(response))?;
+///
+/// let response = answer.wait(timeout)??;
+/// assert_eq!(MadHeader::of(response.bytes())?.method(), GET_RESPONSE);
+/// ```
 #[derive(Clone)]
 pub struct MadAgent(pub(crate) Handle<AgentInner>);
 

@@ -18,8 +18,8 @@ use crate::{
         key::PoolKeyInner,
         rmpp::{RmppPacket, RmppSender, RmppStatus},
     },
-    sys::log::log_err,
-    verbs::mad::{MadPeer, MadRegistration, BASE_VERSION, MAD_BYTES},
+    sys::log_err,
+    verbs::{MadPeer, MadRegistration, BASE_VERSION, MAD_BYTES},
 };
 use core::mem::MaybeUninit;
 use kernel::{

@@ -15,8 +15,8 @@ use crate::{
         rmpp::{AckResult, RmppSender, RmppStatus},
         zero_padded,
     },
-    sys::{completion::msecs, timeout::TIMEOUTS},
-    verbs::mad::{MadAh, MadBytes, PendingRequest, PortAddr},
+    sys::{msecs, TIMEOUTS},
+    verbs::{MadAh, MadBytes, PendingRequest, PortAddr},
 };
 use kernel::{prelude::*, sync::Arc, time::Delta};
 

@@ -10,12 +10,8 @@ use super::MadPrivate;
 use crate::{
     object::Node,
     pool::{entry_bytes, Compatibility, PoolOps, ENTRY_OVERHEAD},
-    sys::read_once::ReadOnce,
-    verbs::{
-        dma::Dma,
-        mad::{GRH_BYTES, MAD_BYTES},
-        wr::Sge,
-    },
+    sys::ReadOnce,
+    verbs::{Dma, Sge, GRH_BYTES, MAD_BYTES},
 };
 use kernel::{
     alloc::Flags,
@@ -42,7 +38,7 @@ static_assert!(entry_bytes::<MadPoolOps>() == ELEMENT_BYTES);
 ///
 /// The adapter of `dma` is not released before the key's free list is.
 #[pin_data]
-pub(crate) struct Binding {
+pub(crate) struct KeyMapping {
     /// The key's node.
     pub(crate) node: Arc<Node>,
     lkey: u32,
@@ -52,7 +48,7 @@ pub(crate) struct Binding {
     syncing: SpinLockIrq<()>,
 }
 
-impl Binding {
+impl KeyMapping {
     /// # Safety
     ///
     /// The result must be the class only of a free list that is released before `dma`'s adapter.
@@ -90,8 +86,8 @@ struct DmaState {
 ///
 /// # Invariants
 ///
-/// While `state.mapped` is set, the buffer is mapped at `state.address` for the [`Binding`] of the
-/// element's free list. `state.io.awaits_sync` is set only while `state.mapped` is.
+/// While `state.mapped` is set, the buffer is mapped at `state.address` for the [`KeyMapping`] of
+/// the element's free list. `state.io.awaits_sync` is set only while `state.mapped` is.
 #[repr(C)]
 pub(crate) struct MadBuffer {
     state: DmaState,
@@ -140,13 +136,17 @@ impl MadBuffer {
     ///
     /// The element must be pinned, unmapped, new or free, and about to join the free list of
     /// `binding`.
-    unsafe fn map(&self, binding: Option<&Binding>) -> Result {
+    unsafe fn map(&self, binding: Option<&KeyMapping>) -> Result {
         let Some(binding) = binding else {
             return Ok(());
         };
         // SAFETY: The buffer is pinned in `kmalloc` memory. The pool unmaps it, through `destroy`
         // or `convert`, before freeing it and before the free list's release, and so the adapter's.
-        let mapping = unsafe { binding.dma.map_lasting(self.as_ptr().cast(), MAPPED_BYTES) };
+        let mapping = unsafe {
+            binding
+                .dma
+                .map_persistent(self.as_ptr().cast(), MAPPED_BYTES)
+        };
         let (address, needs_sync) = mapping?;
         // SAFETY: The element is new or free, so nothing else can reach it.
         unsafe { *self.state.address.get() = address };
@@ -158,21 +158,21 @@ impl MadBuffer {
     /// # Safety
     ///
     /// `binding` must be that of the element's free list, and no work request may use the element.
-    unsafe fn unmap(&self, binding: &Binding) {
+    unsafe fn unmap(&self, binding: &KeyMapping) {
         let _guard = binding.syncing.lock();
         // SAFETY: `binding` is that of the element's free list, and its lock is held.
         unsafe { self.sync_for_cpu(binding) };
         if self.state.mapped.get() {
             self.state.mapped.set(false);
             // SAFETY: `mapped` was set, so this is a mapping of `binding`. No work request uses it.
-            unsafe { binding.dma.unmap_lasting(self.address(), MAPPED_BYTES) };
+            unsafe { binding.dma.unmap_persistent(self.address(), MAPPED_BYTES) };
         }
     }
 
     /// # Safety
     ///
     /// `binding` must be that of the element's free list, and `binding.syncing` must be held.
-    unsafe fn sync_for_cpu(&self, binding: &Binding) {
+    unsafe fn sync_for_cpu(&self, binding: &KeyMapping) {
         if self.state.io.awaits_sync.get() {
             self.state.io.awaits_sync.set(false);
             // SAFETY: `awaits_sync` is set only while the buffer is mapped and given to the device,
@@ -188,7 +188,7 @@ impl MadBuffer {
     /// The caller must own the element, and `binding` must be that of its free list. No reference
     /// to the bytes may exist until [`MadBuffer::take_from_device`] or the element's put.
     #[inline]
-    pub(super) unsafe fn give_to_device(&self, binding: &Binding, offset: u32) -> Result<Sge> {
+    pub(super) unsafe fn give_to_device(&self, binding: &KeyMapping, offset: u32) -> Result<Sge> {
         if !binding.node.is_live() {
             return Err(ENODEV);
         }
@@ -215,7 +215,7 @@ impl MadBuffer {
     ///
     /// The caller must own the element, and `binding` must be that of its free list.
     #[inline]
-    pub(super) unsafe fn take_from_device(&self, binding: &Binding) {
+    pub(super) unsafe fn take_from_device(&self, binding: &KeyMapping) {
         if self.state.needs_sync.get() {
             let _guard = binding.syncing.lock();
             // SAFETY: `binding` is that of the element's free list, and its lock is held.
@@ -253,7 +253,7 @@ pub(crate) struct MadPoolOps;
 impl PoolOps for MadPoolOps {
     type Item = MadBuffer;
     type Private = MadPrivate;
-    type Class = Option<Arc<Binding>>;
+    type Class = Option<Arc<KeyMapping>>;
 
     const ALLOCS_ATOMICALLY: bool = true;
 

@@ -5,7 +5,7 @@
 use super::{clear_header, HeaderTemplate, RmppSegment, RmppStatus, PAYLOAD_BYTES};
 use crate::{
     mad::{copy_prefix, element::Mad},
-    verbs::mad::MadBytes,
+    verbs::MadBytes,
 };
 
 /// The segments between ACKs: a sixteenth of `ib_mad`'s default receive queue.

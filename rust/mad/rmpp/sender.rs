@@ -3,7 +3,7 @@
 //! The sending end of an RMPP transfer.
 
 use super::{HeaderTemplate, RmppStatus, DATA, FIRST, LAST};
-use crate::{mad::copy_prefix, verbs::mad::MadBytes};
+use crate::{mad::copy_prefix, verbs::MadBytes};
 
 /// Which segments an ACK has acknowledged.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -7,16 +7,10 @@ use super::{
     Cache, CacheInner,
 };
 use crate::{
-    mr::reg_qp::{RegQp, Supplied},
+    mr::reg_qp::{RegQp, SuppliedQueue},
     object::{NodeBuilder, Resource},
-    sys::{
-        flags_lock::FlagsLock,
-        log::log_err,
-        pin_caches, reclaim,
-        shrinker::Shrinker,
-        work::{DelayedWork, Workqueue},
-    },
-    verbs::{domain::DomainInner, queue::Queue},
+    sys::{log_err, pin_caches, reclaim, DelayedWork, FlagsLock, Shrinker, Workqueue},
+    verbs::{DomainInner, Queue},
 };
 use kernel::{
     page::PAGE_SIZE,
@@ -38,7 +32,7 @@ const MAX_ENTRIES: u32 = 1 << 20;
 pub struct CacheBuilder<'a> {
     domain: &'a Arc<DomainInner>,
     limits: CacheLimits,
-    pub(crate) supplied: Option<Supplied>,
+    pub(crate) supplied: Option<SuppliedQueue>,
 }
 
 impl<'a> CacheBuilder<'a> {
@@ -85,7 +79,7 @@ impl<'a> CacheBuilder<'a> {
     /// Posts fast registrations and invalidations on `queue`, like
     /// [`FmrBuilder::queue`](crate::FmrBuilder::queue).
     pub fn queue(mut self, queue: &Queue) -> Self {
-        self.supplied = Some(Supplied::own(queue));
+        self.supplied = Some(SuppliedQueue::from_queue(queue));
         self
     }
 
@@ -111,7 +105,7 @@ impl<'a> CacheBuilder<'a> {
                 user_dereg_work: DelayedWork::new(Workqueue::Background)?,
                 state <- FlagsLock::new(state, c"ibal::Cache", static_lock_class!()),
                 key_changed <- new_condvar!("ibal::Cache::key_changed"),
-                destroy_lock <- new_mutex!((), "ibal::Cache::reaping"),
+                destroy_lock <- new_mutex!((), "ibal::Cache::destroy_lock"),
             })
         };
         let cache = NodeBuilder::under(domain.node()).create(init, |this| {

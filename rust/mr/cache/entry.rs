@@ -10,8 +10,8 @@ use crate::{
         umem::Umem,
         umem_reg::UmemReg,
     },
-    sys::address_space::{IntervalNotifier, IntervalOps},
-    verbs::domain::DomainInner,
+    sys::{IntervalNotifier, IntervalOps},
+    verbs::DomainInner,
 };
 use kernel::{prelude::*, sync::Arc};
 
@@ -51,7 +51,7 @@ pub(super) struct SlotRef {
 
 /// Removes the slot from the cache when the mapping of its user memory changes.
 impl IntervalOps for SlotRef {
-    fn changed(&self) {
+    fn range_changed(&self) {
         let mut state = self.cache.state.lock();
         if state.remove(self.slot) {
             state.stats.invalidations += 1;

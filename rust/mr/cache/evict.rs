@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     mr::slots::{SlotList, SlotState},
-    sys::{address_space::MmId, pin_caches::PinCache, shrinker::Shrink},
+    sys::{MmId, PinCache, Shrink},
 };
 use kernel::{prelude::*, task::might_sleep};
 
@@ -81,7 +81,7 @@ impl CacheInner {
     /// See [`Cache::flush`](super::Cache::flush).
     pub(crate) fn flush(&self, range: CacheRange) -> Result<usize> {
         let LeaseRequest { mm, range, .. } = LeaseRequest::new(range.request(0)?)?;
-        self.node.may_wait()?;
+        self.node.check_may_wait()?;
         let mut removed = 0;
         while self.state.lock().flush_one(mm, range) {
             removed += 1;
@@ -96,7 +96,7 @@ impl CacheInner {
 }
 
 impl PinCache for CacheInner {
-    fn settle(&self, mm: MmId) {
+    fn wait_for_unused(&self, mm: MmId) {
         // The caller may be another client's, and must not wait for a completion on this ULP's CQ.
         let may_wait_for_cq = !self.node.is_polled();
         self.wait_for_revocations(|slot| {

@@ -10,7 +10,7 @@ use crate::{
         transfers::{Registered, RegisteredView, SealedView},
     },
     object::{impl_destroy, Handle, Unsealed},
-    sys::inline_fn::InlineFn,
+    sys::InlineFn,
 };
 use core::mem::ManuallyDrop;
 use kernel::{prelude::*, sync::Arc};
@@ -20,6 +20,22 @@ use kernel::{prelude::*, sync::Arc};
 /// Tearing the owner down releases all its leases and revokes all its rkeys, lazy ones too. A lease
 /// keeps its owner alive only during a transfer, but makes
 /// [`Destroy::try_destroy`](crate::Destroy::try_destroy) fail with `EBUSY`.
+///
+/// # Examples
+///
+/// Each connection has an owner in `cache`. Closing one ends its leases on `range`, and no others:
+///
+/// ```
+/// # let (_mapping, start, len) = user_memory(b"hello")?;
+/// # let (cache, range) = (Cache::builder(&rig.domain).build()?, CacheRange::user(start, len));
+/// let (first, second) = (CacheOwner::new(&cache)?, CacheOwner::new(&cache)?);
+/// let first_lease = first.lease(range, Permissions::LOCAL_READ)?;
+/// let second_lease = second.lease(range, Permissions::LOCAL_READ)?;
+///
+/// first.destroy();
+/// assert!(first_lease.is_stale());
+/// assert!(!second_lease.is_stale());
+/// ```
 #[derive(Clone)]
 pub struct CacheOwner(pub(crate) Handle<CacheOwnerInner>);
 
@@ -70,6 +86,24 @@ impl CacheOwner {
 /// # Invariants
 ///
 /// Until `owner` is released, `raw` is one of the leases that it counts.
+///
+/// # Examples
+///
+/// Let the peer read the `len` bytes at the user address `start`, for one request:
+///
+/// ```
+/// # let (_mapping, start, len) = user_memory(b"hello")?;
+/// # let owner = CacheOwner::new(&Cache::builder(&rig.domain).build()?)?;
+/// let lease = owner.lease(CacheRange::user(start, len), Permissions::REMOTE_READ)?;
+/// assert_eq!(lease.extent().size, len as u64);
+/// let remote = lease.extent().remote();
+///
+/// // The peer is sent `remote`, reads from there, and replies.
+/// # assert_eq!(&*rdma_read(&loopback(rig)?, remote, len)?, b"hello");
+///
+/// // This returns when the rkey is invalid.
+/// assert_eq!(lease.release(), Ok(()));
+/// ```
 pub struct CacheLease {
     /// Taken out by the release.
     owner: ManuallyDrop<Arc<CacheOwnerInner>>,

@@ -6,7 +6,7 @@
 //! *counter* covers one or more leases, and is one user of its slot. Nothing but
 //! [`LeaseCounts::new`] allocates, so the counts can live under the cache's spinlock.
 
-use crate::sys::hash_table::{HashTable, Probe};
+use crate::sys::{HashTable, Probe};
 use kernel::prelude::*;
 
 const INITIAL_CAPACITY: usize = 8;
@@ -132,7 +132,7 @@ impl LeaseCounts {
     /// For `single` and then each bucket of the table, the slot of the counter that is there.
     pub(super) fn buckets(&self) -> impl Iterator<Item = Option<u32>> + '_ {
         let single = core::iter::once((self.single < CLOSED).then_some(self.single));
-        let table = self.table.cells().map(|cell| Some(unhash(cell?.0)));
+        let table = self.table.buckets().map(|cell| Some(unhash(cell?.0)));
         Iterator::chain(single, table)
     }
 

@@ -18,11 +18,8 @@ use crate::{
         umem_reg::{RegParams, UmemReg},
     },
     sys::{
-        address_space::{check_mapped, IntervalNotifier, MmId},
-        intervals::RootMemory,
-        page::PagePtr,
-        pinning::{check_allowance, check_pinnable},
-        reclaim,
+        check_mapped, check_memlock_limit, check_pinnable, reclaim, IntervalNotifier, MmId,
+        PagePtr, RootMemory,
     },
 };
 use kernel::{prelude::*, sync::Arc};
@@ -84,7 +81,7 @@ impl CacheInner {
         }
         if request.mm != MmId::KERNEL {
             params.check_user_size(range)?;
-            check_allowance(range.pages() as i64)?;
+            check_memlock_limit(range.pages() as i64)?;
         } else if range.pages() > RegParams::max_pages(&self.domain)? as usize {
             return Err(E2BIG);
         }

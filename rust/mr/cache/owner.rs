@@ -19,14 +19,11 @@ use super::{
 use crate::{
     mr::{
         transfers::Transfers,
-        umem_reg::{RegParams, UmemReg, ATTEMPTS},
+        umem_reg::{RegParams, UmemReg, MAX_PIN_ATTEMPTS},
     },
     object::{Handle, Kind, Node, NodeBuilder, Resource},
-    sys::{context, hash_table::HashTable, work::DelayedWork},
-    verbs::{
-        kinds,
-        mr::{REMOTE_READ, REMOTE_WRITE},
-    },
+    sys::{context, DelayedWork, HashTable},
+    verbs::{kinds, REMOTE_READ, REMOTE_WRITE},
 };
 use kernel::{
     prelude::*,
@@ -56,7 +53,7 @@ impl CacheOwnerInner {
                 transfers <- Transfers::new(),
             })
         };
-        let run = |this: &Arc<Self>| this.node.callback(|| this.run_callbacks());
+        let run = |this: &Arc<Self>| this.node.run_callback(|| this.run_callbacks());
         NodeBuilder::under(&cache.node).create(init, |this| this.callback_work.start(this, run))
     }
 
@@ -81,7 +78,7 @@ impl CacheOwnerInner {
         }
         let capacity = leases.capacity();
         drop(state);
-        context::may_wait()?;
+        context::check_may_wait()?;
         let mut larger = HashTable::new(capacity.saturating_mul(2))?;
         let mut state = self.cache.state.lock();
         self.leases.access_mut(&mut state).grow_into(&mut larger);
@@ -138,7 +135,7 @@ impl CacheOwnerInner {
         state.stats.misses += u64::from(!may_rekey);
         drop(state);
 
-        self.node.may_wait()?;
+        self.node.check_may_wait()?;
         let _guard = self.node.enter()?;
         let is_remote = request.permissions.is_remote();
         let key = is_remote.then(|| KeyReservation::new(GFP_KERNEL));
@@ -221,7 +218,7 @@ impl CacheOwnerInner {
             let result = loop {
                 let mut state = self.cache.state.lock();
                 // If the mapping changed meanwhile, try again. The last try gives a stale lease.
-                if attempts < ATTEMPTS && state.is_removed(index) {
+                if attempts < MAX_PIN_ATTEMPTS && state.is_removed(index) {
                     break Ok(());
                 }
                 if self.leases.access_mut(&mut state).add(index).is_some() {
@@ -299,7 +296,7 @@ impl Resource for CacheOwnerInner {
     }
 
     fn release(&self) {
-        self.transfers.settle();
+        self.transfers.drain();
         self.cache.revoke_keys_of(self.node.id());
         self.release_all();
         // With no key left, no further callback can become due.

@@ -4,7 +4,7 @@
 
 use crate::{
     mr::access::Permissions,
-    sys::{addr_range::AddrRange, address_space::MmId, random},
+    sys::{random, AddrRange, MmId},
 };
 use kernel::prelude::*;
 

@@ -13,7 +13,7 @@ use super::{
     state::{CacheGuard, CacheSlot, CacheState, KeyState},
     CacheInner,
 };
-use crate::{mr::reg_qp::RegQp, object::Handle, verbs::wr::SendWr};
+use crate::{mr::reg_qp::RegQp, object::Handle, verbs::SendWr};
 use kernel::{prelude::*, task::might_sleep};
 
 impl CacheInner {

@@ -2,8 +2,8 @@
 
 //! What a cache's spinlock protects: the slots, the indexes over them, and the byte count.
 //!
-//! The hash table of [`Slots`] finds an entry by its exact request. Interval trees find it by its
-//! range. There is one for each address space and set of permissions, so that a search skips no
+//! The hash table of [`SlotTable`] finds an entry by its exact request. Interval trees find it by
+//! its range. There is one for each address space and set of permissions, so that a search skips no
 //! entries of the wrong kind. A slot is in both indexes exactly while it is [`SlotState::Cached`].
 //!
 //! A slot's users are the owners' lease counters, and a revocation of its key: see [`keys`].
@@ -24,18 +24,12 @@ use crate::{
         access::Permissions,
         extent::Extent,
         reg_qp::RegQp,
-        slots::{Slot, SlotList, SlotState, Slots},
+        slots::{SlotList, SlotState, SlotTable, TableSlot},
         umem::Umem,
     },
     object::Handle,
-    sys::{
-        addr_range::AddrRange,
-        address_space::MmId,
-        flags_lock::FlagsGuard,
-        intervals::{IntervalTrees, RootMemory},
-        shrinker::Shrinker,
-    },
-    verbs::mr::SgTable,
+    sys::{AddrRange, FlagsGuard, IntervalTrees, MmId, RootMemory, Shrinker},
+    verbs::SgTable,
 };
 use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
 use keys::KeyTree;
@@ -48,7 +42,7 @@ const LRU_SCAN_MAX: usize = 64;
 pub(super) const REVOCABLE: u64 = 1 << 63;
 
 pub(super) type CacheGuard<'a> = FlagsGuard<'a, CacheState>;
-pub(super) type CacheSlot = Slot<SlotData>;
+pub(super) type CacheSlot = TableSlot<SlotData>;
 
 /// Names an interval tree: an address space, and access flags.
 type TreeId = (MmId, u32);
@@ -127,7 +121,7 @@ pub(super) struct CacheStats {
 }
 
 pub(super) struct CacheState {
-    pub(super) slots: Slots<SlotData>,
+    pub(super) slots: SlotTable<SlotData>,
     hasher: RequestHasher,
     ranges: IntervalTrees<TreeId>,
     /// The rkeys that may be valid.
@@ -168,7 +162,7 @@ impl CacheState {
             entry: None,
         };
         Ok(Self {
-            slots: Slots::new(limits.entries, free)?,
+            slots: SlotTable::new(limits.entries, free)?,
             hasher: RequestHasher::new(),
             ranges: IntervalTrees::new(limits.entries as usize)?,
             live_keys: KeyTree::new(),
@@ -216,7 +210,7 @@ impl CacheState {
 
     /// Whether an MMU notifier has removed a slot since it was reserved.
     pub(super) fn is_removed(&self, index: u32) -> bool {
-        self.slots.get(index).map(Slot::state) == Some(SlotState::Removed)
+        self.slots.get(index).map(TableSlot::state) == Some(SlotState::Removed)
     }
 
     /// Describes a lease for `request`, which the caller has counted on a slot that covers it.

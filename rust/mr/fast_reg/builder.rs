@@ -10,14 +10,11 @@ use super::{
     FastRegPool,
 };
 use crate::{
-    mr::cursor::Shape,
+    mr::cursor::MrGeometry,
     object::{Node, NodeBuilder, Resource},
     pool::{Pool, PoolLimits},
-    sys::{log::log_err, timeout::TIMEOUTS},
-    verbs::{
-        domain::DomainInner,
-        mr::{is_possible, MrCaps, SgTable},
-    },
+    sys::{log_err, TIMEOUTS},
+    verbs::{node_possible, DomainInner, MrCaps, SgTable},
 };
 use kernel::{alloc::NumaNode, prelude::*, sync::Arc, types::ScopeGuard};
 use pin_init::pin_init_scope;
@@ -32,6 +29,21 @@ const MAX_PAGE_SIZE: u32 = 1 << 30;
 const MAX_SMALL_CLASSES: usize = 3;
 
 /// The settings for a new [`FastRegPool`].
+///
+/// # Examples
+///
+/// A pool of exactly two MRs, with 32 pages each:
+///
+/// ```
+/// # let domain = &rig.domain;
+/// let builder = FastRegPool::builder(domain).min(2).max(2);
+/// let pool = builder.max_pages(32).build()?;
+/// assert_eq!(pool.get(33).err(), Some(E2BIG));
+///
+/// let _first = pool.get(32)?;
+/// let _second = pool.get(32)?;
+/// assert_eq!(pool.get(32).err(), Some(EAGAIN));
+/// ```
 #[must_use]
 pub struct FastRegBuilder<'a> {
     domain: &'a Arc<DomainInner>,
@@ -146,12 +158,13 @@ impl<'a> FastRegBuilder<'a> {
     /// MRs of the kind asked for, and with `ENOMEM` or `ENODEV`.
     pub fn build(self) -> Result<FastRegPool> {
         let caps = MrCaps::of(self.domain)?;
-        let shape = self.shape(&caps)?;
-        let limits = self.limits(shape)?;
-        if !self.numa_node.is_none_or(is_possible) {
+        let geometry = self.geometry(&caps)?;
+        let limits = self.limits(geometry)?;
+        if !self.numa_node.is_none_or(node_possible) {
             return Err(log_err!(EINVAL, "this machine has no such NUMA node"));
         }
-        let new = |node| self.new_inner(node, shape, limits, self.numa_node.unwrap_or(caps.node));
+        let new =
+            |node| self.new_inner(node, geometry, limits, self.numa_node.unwrap_or(caps.node));
         // Create the free lists after the object is allocated, because only `release` can undo
         // that.
         let init = |node| pin_init_scope(move || Ok(new(node)));
@@ -159,7 +172,7 @@ impl<'a> FastRegBuilder<'a> {
         pool.map(FastRegPool)
     }
 
-    fn shape(&self, caps: &MrCaps) -> Result<Shape> {
+    fn geometry(&self, caps: &MrCaps) -> Result<MrGeometry> {
         if self.max_pages == 0 || self.bad_class {
             return Err(log_err!(
                 EINVAL,
@@ -182,14 +195,14 @@ impl<'a> FastRegBuilder<'a> {
         if limit == 0 {
             return Err(log_err!(EOPNOTSUPP, "the device has no integrity MRs"));
         }
-        Ok(Shape {
+        Ok(MrGeometry {
             pages: self.max_pages.min(limit),
             page_size,
             gaps: self.gaps && caps.gaps,
         })
     }
 
-    fn limits(&self, shape: Shape) -> Result<PoolLimits> {
+    fn limits(&self, geometry: MrGeometry) -> Result<PoolLimits> {
         let max = self.max.unwrap_or(DEFAULT_MAX.max(self.min.unwrap_or(0)));
         let min = self.min.unwrap_or(DEFAULT_MIN.min(max));
         if max == 0 || min > max {
@@ -199,7 +212,7 @@ impl<'a> FastRegBuilder<'a> {
             ));
         }
         let tables = 1 + usize::from(self.integrity);
-        let pages = (shape.pages as usize).saturating_mul(tables);
+        let pages = (geometry.pages as usize).saturating_mul(tables);
         Ok(PoolLimits {
             min: min as usize,
             max: max as usize,
@@ -214,7 +227,7 @@ impl<'a> FastRegBuilder<'a> {
     fn new_inner(
         &self,
         node: Arc<Node>,
-        shape: Shape,
+        geometry: MrGeometry,
         limits: PoolLimits,
         numa_node: NumaNode,
     ) -> Result<FastRegInner> {
@@ -222,17 +235,17 @@ impl<'a> FastRegBuilder<'a> {
         let shared = PoolShared::new(domain, id, numa_node, self.integrity, self.lazy_remote)?;
         let class = |pages| SizeClass {
             shared: shared.clone(),
-            shape: Shape { pages, ..shape },
+            geometry: MrGeometry { pages, ..geometry },
             reserve: None,
         };
         let pool = Pool::new(MrOps { node: node.clone() }, limits)?;
         let pool = ScopeGuard::new_with_data(pool, |pool| pool.release());
-        let largest = pool.add_free_list(class(shape.pages), limits.min, None)?;
+        let largest = pool.add_free_list(class(geometry.pages), limits.min, None)?;
 
         // Add the smaller classes in descending order, without duplicates.
         let sizes = self.small_classes.into_iter();
         let mut smaller = KVec::new();
-        let mut above = shape.pages;
+        let mut above = geometry.pages;
         while let Some(pages) = sizes.clone().filter(|size| (1..above).contains(size)).max() {
             smaller.push(pool.add_free_list(class(pages), 0, None)?, GFP_KERNEL)?;
             above = pages;
@@ -241,7 +254,9 @@ impl<'a> FastRegBuilder<'a> {
         Ok(FastRegInner {
             node,
             largest,
-            max_small_pages: smaller.first().map_or(0, |list| list.class().shape.pages),
+            max_small_pages: smaller
+                .first()
+                .map_or(0, |list| list.class().geometry.pages),
             smaller,
         })
     }

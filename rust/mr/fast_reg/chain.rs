@@ -21,12 +21,8 @@ use super::{
 use crate::{
     mr::cursor::Cursor,
     pool::EntryBatch,
-    sys::{callback::Callback, context, log::log_err},
-    verbs::{
-        mr::{Source, UserMemory},
-        queue::QueueInner,
-        wr::{BadWrs, SendWr, WorkCompletion},
-    },
+    sys::{context, log_err, Callback},
+    verbs::{BadWrs, QueueInner, SendWr, Source, UserMemory, WorkCompletion},
 };
 use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc, task::might_sleep};
 
@@ -144,11 +140,11 @@ impl MrChain {
             ));
         }
         // SAFETY: Only the length of this source is used.
-        let len = Cursor::new(unsafe { Source::outline(memory) }, offset, len)?.left();
+        let len = Cursor::new(unsafe { Source::user_layout(memory) }, offset, len)?.left();
         let capacity = self.iter().fold(0, |bytes: usize, mr| {
-            let shape = mr.0.free_list().class().shape;
-            let page_size = PAGE_SIZE.max(shape.page_size as usize);
-            bytes.saturating_add(page_size.saturating_mul(shape.pages as usize))
+            let geometry = mr.0.free_list().class().geometry;
+            let page_size = PAGE_SIZE.max(geometry.page_size as usize);
+            bytes.saturating_add(page_size.saturating_mul(geometry.pages as usize))
         });
         if len > capacity && !params.prefix {
             return Err(too_few_mrs());
@@ -359,7 +355,7 @@ impl MrChain {
     /// wait for. It then fails with `EDEADLK`, and the revocation continues in the background.
     pub(crate) fn revoke_checked(self) -> Result {
         let stop_queues = || {
-            context::may_wait()?;
+            context::check_may_wait()?;
             self.iter()
                 .filter(|mr| mr.needs_destroy())
                 .filter_map(|mr| mr.entry().start_revoke(mr.shared()))

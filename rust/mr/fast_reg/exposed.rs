@@ -11,11 +11,8 @@ use super::{
 };
 use crate::{
     mr::failed::Failed,
-    sys::{callback::Callback, context, log::log_err},
-    verbs::{
-        queue::{Received, Refused, SqReservation, WrChain},
-        wr::WorkCompletion,
-    },
+    sys::{context, log_err, Callback},
+    verbs::{Received, Refused, SqReservation, WorkCompletion, WrChain},
 };
 use core::mem::ManuallyDrop;
 use kernel::prelude::*;
@@ -40,6 +37,31 @@ struct ExposedInner<M> {
 ///
 /// Dropping it, in any context, revokes the keys in the background and then drops the memory. The
 /// memory is leaked if an allocation for that fails while the queue or the pool is being torn down.
+///
+/// # Examples
+///
+/// Let the peer write its answer into a buffer:
+///
+/// ```
+/// # let (pool, queue, timeout) = (mr_pool(rig)?, receiving_loopback(rig)?, limit());
+/// let mapped = pool.get(1)?.map(Buffer::new(5)?, Access::PeerWrite)?;
+/// let (remote, _len) = mapped.remotes().next().ok_or(EINVAL)?;
+/// let mut request = Buffer::new(12)?;
+/// request[..8].copy_from_slice(&remote.address.to_be_bytes());
+/// request[8..].copy_from_slice(&remote.rkey.to_be_bytes());
+///
+/// let (promise, sent) = Pending::new()?;
+/// queue.send_exposing(mapped, request, |exposed, _request| promise.keep(exposed))?;
+/// let exposed = sent.wait(timeout)??;
+///
+/// // The peer writes "hello", and replies.
+/// # rdma_write(&queue, remote, b"hello")?;
+///
+/// // The buffer comes back only once its key is invalid.
+/// let (promise, invalidated) = Pending::new()?;
+/// exposed.finish(|buffer| promise.keep(buffer))?;
+/// assert_eq!(&*invalidated.wait(timeout)??, b"hello");
+/// ```
 pub struct Exposed<M: Send + 'static>(ManuallyDrop<ExposedInner<M>>);
 
 impl<M: Send + 'static> Exposed<M> {
@@ -100,7 +122,7 @@ impl<M: Send + 'static> Exposed<M> {
             return Ok(());
         }
         let queue = self.0.slots.queue().clone();
-        let started = queue.enter_to_send().and_then(|entered| {
+        let started = queue.begin_send().and_then(|entered| {
             self.0.mrs.start_invalidate()?;
             Ok(entered)
         });
@@ -112,7 +134,7 @@ impl<M: Send + 'static> Exposed<M> {
             mrs, memory, slots, ..
         } = self.into_inner();
         // SAFETY: `slots` belongs to `queue`, and has a slot for each MR, so at least one.
-        let guard = unsafe { entered.spend(slots) };
+        let guard = unsafe { entered.with_reservation(slots) };
         let mut chain = WrChain::new();
         // SAFETY: There is a slot for each MR, and the chain is posted below with a closure that
         // owns the MRs.
@@ -133,7 +155,7 @@ impl<M: Send + 'static> Exposed<M> {
     /// device refuses to destroy an MR. In interrupt context it acts like a drop, and fails with
     /// `EDEADLK`.
     pub fn revoke(self) -> Result<M, Failed<M>> {
-        context::may_wait().map_err(|error| Failed::new(error, None))?;
+        context::check_may_wait().map_err(|error| Failed::new(error, None))?;
         let ExposedInner { mrs, memory, .. } = self.into_inner();
         IoStatus::revoked(mrs.revoke()).into_result(memory)
     }

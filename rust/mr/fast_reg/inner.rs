@@ -14,14 +14,10 @@ use super::{
     options::Demand,
 };
 use crate::{
-    mr::cursor::{Cursor, Shape, MAX_LEN},
+    mr::cursor::{Cursor, MrGeometry, MAX_LEN},
     object::{Handle, Kind, Node, NodeBuilder, Resource},
     pool::{FreeList, Pool, PoolStats},
-    verbs::{
-        kinds,
-        mr::{Source, UserMemory},
-        queue::QueueInner,
-    },
+    verbs::{kinds, QueueInner, Source, UserMemory},
 };
 use kernel::{fmt, prelude::*, sync::Arc};
 use pin_init::pin_init_scope;
@@ -41,7 +37,8 @@ impl FastRegInner {
     /// Enables a new pool's work items, and subscribes it to the events of its domain's queues.
     pub(super) fn start(self: &Arc<Self>) -> Result {
         let shared = self.shared();
-        let run_callbacks = |this: &Arc<Self>| this.node.callback(|| this.run_revoke_callbacks());
+        let run_callbacks =
+            |this: &Arc<Self>| this.node.run_callback(|| this.run_revoke_callbacks());
         shared
             .revoke_work
             .start(self, |this| this.run_revocations())?;
@@ -56,7 +53,7 @@ impl FastRegInner {
         let new = |node: Arc<Node>| {
             let class = SizeClass {
                 shared: self.shared().clone(),
-                shape: self.shape(),
+                geometry: self.geometry(),
                 reserve: Some(node.clone()),
             };
             let grows_on = Some(&*self.largest);
@@ -82,8 +79,8 @@ impl FastRegInner {
 
     /// What an MR of the largest class can hold.
     #[inline]
-    pub(crate) fn shape(&self) -> Shape {
-        self.largest.class().shape
+    pub(crate) fn geometry(&self) -> MrGeometry {
+        self.largest.class().geometry
     }
 
     /// The only free list, if this is a reserve.
@@ -108,7 +105,7 @@ impl FastRegInner {
         let mut cursor = Cursor::new(source, offset, len)?;
         let mut demand = Demand { count: 0, pages: 0 };
         while cursor.left() != 0 {
-            let piece = cursor.take(self.shape(), MAX_LEN, |_| Ok(()))?;
+            let piece = cursor.take(self.geometry(), MAX_LEN, |_| Ok(()))?;
             demand.count = demand.count.checked_add(1).ok_or(E2BIG)?;
             demand.pages = demand.pages.max(piece.pages);
         }
@@ -123,7 +120,7 @@ impl FastRegInner {
         len: Option<usize>,
     ) -> Result<Demand> {
         // SAFETY: `demand` only measures the source, and maps none of its addresses.
-        self.demand(unsafe { Source::outline(memory) }, offset, len)
+        self.demand(unsafe { Source::user_layout(memory) }, offset, len)
     }
 
     /// The free list of the smallest class that holds `pages`, or for 0 of the largest.
@@ -132,7 +129,7 @@ impl FastRegInner {
         if pages == 0 {
             return Ok(&self.largest);
         }
-        let fits = |list: &&Arc<FreeList<MrOps>>| pages <= list.class().shape.pages;
+        let fits = |list: &&Arc<FreeList<MrOps>>| pages <= list.class().geometry.pages;
         let small = self.smaller.iter().rev().find(fits);
         small.or(Some(&self.largest).filter(fits)).ok_or(E2BIG)
     }
@@ -141,7 +138,7 @@ impl FastRegInner {
     #[inline]
     pub(crate) fn get_fast(&self, pages: u32) -> Option<Mr> {
         // 0 wraps around, and so also selects the largest class.
-        let fits = pages.wrapping_sub(1) >= self.max_small_pages && pages <= self.shape().pages;
+        let fits = pages.wrapping_sub(1) >= self.max_small_pages && pages <= self.geometry().pages;
         fits.then(|| self.largest.get_fast())?.map(Mr)
     }
 
@@ -238,15 +235,19 @@ impl Resource for FastRegInner {
     }
 
     fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (limits, stats, shape) = (self.pool().limits(), self.stats(), self.shape());
+        let (limits, stats, geometry) = (self.pool().limits(), self.stats(), self.geometry());
         match self.reserve() {
             Some(_) => f.write_str(" reserve=1")?,
             None => write!(f, " min={} max={}", limits.min, limits.max)?,
         }
         write!(f, " allocated={} out={}", stats.allocated, stats.out)?;
-        write!(f, " page_size={} pages={}", shape.page_size, shape.pages)?;
+        write!(
+            f,
+            " page_size={} pages={}",
+            geometry.page_size, geometry.pages
+        )?;
         let mut smaller = self.smaller.iter();
-        smaller.try_for_each(|list| write!(f, ",{}", list.class().shape.pages))
+        smaller.try_for_each(|list| write!(f, ",{}", list.class().geometry.pages))
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {

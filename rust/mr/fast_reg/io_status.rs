@@ -8,7 +8,7 @@
 use super::{chain::MrChain, mr::Mr};
 use crate::{
     mr::failed::Failed,
-    verbs::{mr::Mismatch, wr::WorkCompletion},
+    verbs::{Mismatch, WorkCompletion},
 };
 use core::mem::ManuallyDrop;
 use kernel::prelude::*;

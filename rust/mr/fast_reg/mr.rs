@@ -21,16 +21,12 @@ pub(super) use entry::{MrOps, PoolShared, SizeClass};
 use crate::{
     mr::{
         access::Permissions,
-        cursor::{Cursor, Shape},
+        cursor::{Cursor, MrGeometry},
     },
     object::Resource,
     pool::EntryGuard,
-    sys::{callback::Callback, log::log_err, read_once::ReadOnce, trace},
-    verbs::{
-        mr::MrKeys,
-        queue::QueueInner,
-        wr::{BadWrs, ExpectedWc, SendWr, Sge},
-    },
+    sys::{log_err, trace, Callback, ReadOnce},
+    verbs::{BadWrs, ExpectedWc, MrKeys, QueueInner, SendWr, Sge},
 };
 use entry::MrEntry;
 use history::KeyHistory;
@@ -170,12 +166,14 @@ impl Mr {
         permissions: Permissions,
         address: Option<u64>,
     ) -> Result {
-        self.map_with(false, permissions, |entry, mapping, shape, sequence| {
+        self.map_with(false, permissions, |entry, mapping, geometry, sequence| {
             // SAFETY: `map_with` has locked the idle MR, and the memory outlives the mapping.
-            let (len, offset) = unsafe { mapping.map_sg(&entry.raw, shape, cursor, permissions) }?;
+            let mapped = unsafe { mapping.map_sg(&entry.raw, geometry, cursor, permissions) };
+            let (len, offset) = mapped?;
             // Keys repeat after 256 mappings, but this address only after 2^32.
             let address = address.unwrap_or((u64::from(sequence) << 32) | u64::from(offset));
-            let aligned = shape.gaps || address as u32 & shape.page_size.wrapping_sub(1) == offset;
+            let aligned =
+                geometry.gaps || address as u32 & geometry.page_size.wrapping_sub(1) == offset;
             if !aligned || address.checked_add(len.into()).is_none() {
                 let why = "wraps, or is not as far into its page as the memory is";
                 return Err(log_err!(EINVAL, "the I/O address {address:#x} {}", why));
@@ -191,7 +189,7 @@ impl Mr {
         &mut self,
         integrity: bool,
         permissions: Permissions,
-        map: impl FnOnce(&MrEntry, &mut MrMapping, Shape, u32) -> Result<(u64, u32)>,
+        map: impl FnOnce(&MrEntry, &mut MrMapping, MrGeometry, u32) -> Result<(u64, u32)>,
     ) -> Result {
         let (entry, private, class) = self.0.parts();
         let guard = entry.lock_idle(&class.shared, integrity)?;
@@ -204,7 +202,7 @@ impl Mr {
         }
         // SAFETY: The state is locked, which gives exclusive access to `mapping`.
         let mapping = unsafe { &mut *entry.mapping.get() };
-        match map(entry, mapping, class.shape, sequence) {
+        match map(entry, mapping, class.geometry, sequence) {
             Ok(mapped) => (private.address, private.len) = mapped,
             Err(error) => {
                 mapping.clear();
@@ -312,7 +310,9 @@ impl Mr {
             self.cancel_invalidate();
         }
         // If only the deferred invalidation was posted, the device's state is unknown: stay bound.
-        if unposted.registers(&self.entry().raw) && self.deferred_rkey().is_none_or(invalidates) {
+        if unposted.registers(self.entry().raw.as_raw())
+            && self.deferred_rkey().is_none_or(invalidates)
+        {
             self.unbind();
         }
     }

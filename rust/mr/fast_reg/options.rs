@@ -7,7 +7,7 @@
 
 use crate::{
     mr::{access::Permissions, cursor::Cursor},
-    verbs::mr::Memory,
+    verbs::Memory,
 };
 use kernel::prelude::*;
 
@@ -52,6 +52,24 @@ pub(crate) struct MapParams {
 }
 
 /// Which bytes to map, and how. An [`Access`] converts into the options that map all the memory.
+///
+/// # Examples
+///
+/// Map a part of a buffer, and then as much of it as one MR covers:
+///
+/// ```
+/// # let pool = mr_pool(rig)?;
+/// let mr_size = pool.max_pages() as usize * pool.page_size() as usize;
+/// let data = Buffer::paged(2 * mr_size)?;
+///
+/// let part = MapOptions::from(Access::PeerRead).offset(512).size(1024);
+/// let mapped = pool.get(0)?.map(data, part)?;
+/// assert_eq!(mapped.size(), 1024);
+///
+/// let prefix = MapOptions::from(Access::PeerRead).prefix();
+/// let mapped = pool.get(0)?.map(mapped.cancel(), prefix)?;
+/// assert_eq!(mapped.size(), mr_size);
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct MapOptions {

@@ -8,16 +8,28 @@ use super::{
     chain::MrChain,
     options::{Access, MapOptions},
 };
-use crate::verbs::{
-    mr::{Integrity, Memory, UserMemory},
-    queue::Refused,
-    wr::Remote,
-};
+use crate::verbs::{Integrity, Memory, Refused, Remote, UserMemory};
 use kernel::prelude::*;
 
 /// One or more idle MRs from a [`FastRegPool`](crate::FastRegPool), for one I/O.
 ///
 /// Dropping the set, in any context, puts them back.
+///
+/// # Examples
+///
+/// The MRs of this `pool` have four pages each, so ten pages take three of them:
+///
+/// ```
+/// # let pool = mr_pool(rig)?;
+/// use kernel::page::PAGE_SIZE;
+///
+/// let data = Buffer::paged(10 * PAGE_SIZE)?;
+/// let mrs = pool.get_many(pool.demand(&data, Access::PeerRead)?)?;
+/// assert_eq!(mrs.count(), 3);
+///
+/// let mapped = mrs.map(data, Access::PeerRead)?;
+/// assert_eq!(mapped.size(), 10 * PAGE_SIZE);
+/// ```
 pub struct MrSet(pub(super) MrChain);
 
 impl MrSet {
@@ -99,6 +111,25 @@ impl MrSet {
 /// domain. Its [`Access`] says which of the queue's methods takes it.
 ///
 /// Dropping it, in any context, unmaps the memory, puts the MRs back, and then drops the memory.
+///
+/// # Examples
+///
+/// List the segments for a request, and take the memory back if that is never sent:
+///
+/// ```
+/// # let (pool, timeout) = (mr_pool(rig)?, limit());
+/// let mapped = pool.map_wait(Buffer::paged(20_000)?, Access::PeerWrite, None, timeout)?;
+///
+/// let mut total = 0;
+/// for (remote, len) in mapped.remotes() {
+///     pr_debug!("{} bytes under the rkey {:#x}\n", len, remote.rkey);
+///     total += len;
+/// }
+/// assert_eq!(total, 20_000);
+///
+/// let buffer = mapped.cancel();
+/// assert_eq!(buffer.len(), 20_000);
+/// ```
 pub struct Mapped<M> {
     /// Declared before `memory`, so that the memory is unmapped before it is dropped.
     pub(crate) mrs: MrChain,

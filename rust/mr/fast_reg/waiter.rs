@@ -10,8 +10,8 @@ use super::{
 };
 use crate::{
     object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
-    pool::Waiter,
-    sys::callback::Callback,
+    pool::PoolWaiter,
+    sys::Callback,
     verbs::kinds,
 };
 use kernel::{
@@ -31,7 +31,7 @@ pub(crate) struct MrWaiterInner {
     #[pin]
     handler: SpinLockIrq<Option<MrHandler>>,
     #[pin]
-    waiter: Waiter<MrOps>,
+    waiter: PoolWaiter<MrOps>,
 }
 
 impl MrWaiterInner {
@@ -42,7 +42,7 @@ impl MrWaiterInner {
         let init = |node| {
             try_pin_init!(Self {
                 node,
-                waiter <- Waiter::new(parent.pool().clone()),
+                waiter <- PoolWaiter::new(parent.pool().clone()),
                 parent: parent.arc().clone(),
                 handler <- new_spinlock_irq!(Some(handler)),
             })
@@ -68,9 +68,9 @@ impl MrWaiterInner {
         // SAFETY: `context` points to a waiter, which the tree keeps alive until it has stopped.
         let this = unsafe { &*context.cast::<Self>() };
         // There is nothing to collect if `stop` has just cancelled the request.
-        let batch = this.waiter.collect().unwrap_or(Err(ENODEV));
+        let batch = this.waiter.take_result().unwrap_or(Err(ENODEV));
         this.node
-            .callback(|| this.call_handler(batch.map(MrChain::from_batch)));
+            .run_callback(|| this.call_handler(batch.map(MrChain::from_batch)));
     }
 
     fn call_handler(&self, mrs: Result<MrChain>) {
@@ -104,6 +104,25 @@ impl Resource for MrWaiterInner {
 }
 
 /// Waits for the MRs of a [`FastRegPool`] with a callback, for a caller that cannot sleep.
+///
+/// # Examples
+///
+/// `resume_io` is the ULP's function that goes on with an I/O once it has its MRs.
+///
+/// ```
+/// # let (domain, (resume_io, resumed)) = (&rig.domain, callback()?);
+/// let pool = FastRegPool::builder(domain).min(1).max(1).build()?;
+/// let waiter = MrWaiter::new(&pool, resume_io)?;
+/// let demand = Demand { count: 1, pages: 0 };
+///
+/// let first = waiter.get(demand)?;
+/// assert!(first.is_some());
+///
+/// // The pool is empty, so this request waits. Dropping `first` passes its MR to `resume_io`.
+/// assert!(waiter.get(demand)?.is_none());
+/// drop(first);
+/// # assert_eq!(resumed.take()??.count(), 1);
+/// ```
 #[derive(Clone)]
 pub struct MrWaiter(pub(crate) Handle<MrWaiterInner>);
 

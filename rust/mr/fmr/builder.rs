@@ -12,15 +12,11 @@ use crate::{
     mr::{
         access::Permissions,
         cursor::MAX_LEN,
-        reg_qp::{RegQp, Supplied},
+        reg_qp::{RegQp, SuppliedQueue},
     },
     object::{Handle, NodeBuilder, Resource},
-    sys::log::log_err,
-    verbs::{
-        domain::DomainInner,
-        mr::{DriverQuirks, MrCaps, LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE},
-        queue::Queue,
-    },
+    sys::log_err,
+    verbs::{DomainInner, DriverQuirks, MrCaps, Queue, LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE},
 };
 use kernel::{
     page::PAGE_SIZE,
@@ -40,7 +36,7 @@ pub struct FmrBuilder<'a> {
     page_size: u32,
     max_maps: u32,
     pub(crate) access: u32,
-    pub(crate) supplied: Option<Supplied>,
+    pub(crate) supplied: Option<SuppliedQueue>,
 }
 
 impl<'a> FmrBuilder<'a> {
@@ -97,7 +93,7 @@ impl<'a> FmrBuilder<'a> {
     /// its teardown, mapping fails and unmapping still works. The methods that sleep wait for the
     /// queue's completions, so they fail with `EDEADLK` in a callback of its CQ.
     pub fn queue(mut self, queue: &Queue) -> Self {
-        self.supplied = Some(Supplied::own(queue));
+        self.supplied = Some(SuppliedQueue::from_queue(queue));
         self
     }
 

@@ -27,11 +27,8 @@ use super::{
 };
 use crate::{
     mr::{reg::Reg, reg_qp::RegRequest},
-    sys::{memory::LargeVec, reclaim::NoIo},
-    verbs::{
-        mr::{PhysRange, SgTable},
-        wr::SendWr,
-    },
+    sys::{LargeVec, NoIo},
+    verbs::{PhysRange, SendWr, SgTable},
 };
 use async_ops::OpState;
 use core::{mem, ops::DerefMut};

@@ -8,14 +8,8 @@
 
 use crate::{
     mr::{reg::DmaMapped, umem::Umem},
-    sys::{
-        addr_range::AddrRange,
-        log::log_err,
-        memory::{leak_on_purpose, LargeVec},
-        page::PagePtr,
-        reclaim,
-    },
-    verbs::{adapter::Adapter, buffer::Buffer, dma::Dma},
+    sys::{leak_on_purpose, log_err, reclaim, AddrRange, LargeVec, PagePtr},
+    verbs::{Adapter, Buffer, Dma},
 };
 use kernel::{
     page::PAGE_SIZE,
@@ -30,8 +24,8 @@ type DmaSyncFn = unsafe fn(Dma, u64, u32);
 ///
 /// # Invariants
 ///
-/// While `adapter` is set, `addresses` are mappings from [`Dma::map_lasting`] of the first pages on
-/// that adapter, which is not released unless `leaked` is set.
+/// While `adapter` is set, `addresses` are mappings from [`Dma::map_persistent`] of the first pages
+/// on that adapter, which is not released unless `leaked` is set.
 #[derive(Default)]
 struct PagesDmaMap {
     adapter: Option<Arc<Adapter>>,
@@ -54,7 +48,7 @@ impl PagesDmaMap {
             // and no Rust reference to its bytes is ever made.
             unsafe {
                 dma.sync_for_cpu(address, page_size);
-                dma.unmap_lasting(address, page_size);
+                dma.unmap_persistent(address, page_size);
             }
         }
     }
@@ -78,6 +72,22 @@ struct FmrPagesInner {
 ///
 /// Dropping works in any context but NMI. [`FmrPages::new`], [`FmrPages::read`] and
 /// [`FmrPages::write`] sleep.
+///
+/// # Examples
+///
+/// Copy bytes in and out, across a page boundary:
+///
+/// ```
+/// use kernel::page::PAGE_SIZE;
+///
+/// let pages = FmrPages::new(2, PAGE_SIZE as u32)?;
+/// pages.write(PAGE_SIZE - 2, b"ping")?;
+///
+/// let mut bytes = [0xff; 5];
+/// pages.read(PAGE_SIZE - 2, &mut bytes)?;
+/// assert_eq!(&bytes, b"ping\0");
+/// assert_eq!(pages.write(pages.size(), b"!"), Err(ERANGE));
+/// ```
 #[derive(Clone)]
 pub struct FmrPages(Arc<FmrPagesInner>);
 
@@ -107,8 +117,8 @@ impl FmrPages {
         }
         let pages = Arc::new(pages, GFP_KERNEL)?;
         let mut iter = (0..bytes).step_by(PAGE_SIZE).map(|offset| {
-            let page = pages.get(offset / size).ok_or(ERANGE)?;
-            PagePtr::at_virtual(page.start().addr() + offset % size)
+            let page = pages.get(offset >> size.trailing_zeros()).ok_or(ERANGE)?;
+            PagePtr::at_virtual(page.start().addr() + (offset & (size - 1)))
         });
         let range = AddrRange::new(0, bytes)?;
         // SAFETY: The `Umem` owns a share of the buffers, and no Rust reference to their bytes is
@@ -162,11 +172,20 @@ impl FmrPages {
         };
         let (size, mut at) = (self.0.page_size as usize, offset);
         while at < end {
-            let page = dma_map.addresses.get(at / size).ok_or(ERANGE)?;
-            let part = (size - at % size).min(end - at);
+            let page = dma_map
+                .addresses
+                .get(at >> size.trailing_zeros())
+                .ok_or(ERANGE)?;
+            let part = (size - (at & (size - 1))).min(end - at);
             // SAFETY: The part is within a page that is mapped on `adapter`, which is not released
             // since `leaked` is clear. No Rust reference to its bytes is ever made.
-            unsafe { sync(Dma::of(adapter), page + (at % size) as u64, part as u32) };
+            unsafe {
+                sync(
+                    Dma::of(adapter),
+                    page + (at & (size - 1)) as u64,
+                    part as u32,
+                )
+            };
             at += part;
         }
         Ok(())
@@ -206,7 +225,7 @@ impl FmrPages {
                 let result = self.0.pages.iter().try_for_each(|page| -> Result {
                     // SAFETY: The page is from `kmalloc`. It and the adapter outlast every
                     // `PagesDmaRef`, and the last of those unmaps it.
-                    let (address, _) = unsafe { dma.map_lasting(page.start(), size) }?;
+                    let (address, _) = unsafe { dma.map_persistent(page.start(), size) }?;
                     Ok(dma_map.addresses.push_within_capacity(address)?)
                 });
                 result.inspect_err(|_| dma_map.unmap(size))?;

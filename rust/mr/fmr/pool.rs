@@ -3,7 +3,7 @@
 //! The Rust API of FMR pools: [`FmrPool`] and [`FmrLease`].
 //!
 //! A released FMR may stay mapped, and is then looked up by its pages. So the pool is built on the
-//! keyed cache engine, [`Slots`](crate::mr::slots::Slots), and not on the free list.
+//! keyed cache engine, [`SlotTable`](crate::mr::slots::SlotTable), and not on the free list.
 //!
 //! [`inner`] has the tree object, which the C API shares, and [`state`] what its spinlock protects.
 
@@ -30,6 +30,27 @@ use kernel::prelude::*;
 ///
 /// The `_async` methods work like those of an [`Fmr`](crate::Fmr). But if there is nothing to wait
 /// for, they call `done` before they return, in the caller's context.
+///
+/// # Examples
+///
+/// A pool of one FMR serves one mapping at a time, each with a new key:
+///
+/// ```
+/// # let domain = &rig.domain;
+/// use kernel::page::PAGE_SIZE;
+///
+/// let fmr = Fmr::builder(domain).max_pages(4).remote_read();
+/// let pool = FmrPool::builder(fmr).size(1).build()?;
+/// let pages = FmrPages::new(4, PAGE_SIZE as u32)?;
+///
+/// let lease = pool.map(&pages, 0x10_0000)?;
+/// let old_rkey = lease.rkey;
+/// assert_eq!(pool.map(&pages, 0x20_0000).err(), Some(EAGAIN));
+///
+/// // This returns when the rkey is invalid.
+/// lease.release()?;
+/// assert!(pool.map(&pages, 0x20_0000)?.rkey != old_rkey);
+/// ```
 #[derive(Clone)]
 pub struct FmrPool(pub(crate) Handle<FmrPoolInner>);
 

@@ -7,8 +7,8 @@
 use super::{RegQp, RegQpState, POLL_MSECS, SQ_DEPTH};
 use crate::{
     object::Resource,
-    sys::{log::log_err, reclaim::NoIo, timeout::TIMEOUTS},
-    verbs::queue::{Queue, QueueBuilder, QueueInner},
+    sys::{log_err, NoIo, TIMEOUTS},
+    verbs::{Queue, QueueBuilder, QueueInner},
 };
 use core::mem::take;
 use kernel::{prelude::*, sync::Arc};

@@ -6,7 +6,7 @@
 //! The owner is a [`RegOwner`], whose box the request holds until it is done, or a [`RegWaiter`] on
 //! the stack of a sleeping task. Requests are submitted in a [`RegBatch`].
 
-use crate::{sys::completion::Completion, verbs::wr::SendWr};
+use crate::{sys::Completion, verbs::SendWr};
 use core::ptr::{from_ref, null_mut, NonNull};
 use kernel::{
     prelude::*,

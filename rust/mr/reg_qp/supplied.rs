@@ -1,32 +1,28 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A ULP's queue in place of the loopback QP, as iWARP requires: [`Supplied`].
+//! A ULP's queue in place of the loopback QP, as iWARP requires: [`SuppliedQueue`].
 //!
 //! If the queue is lent, ibal cannot post on it, and [`RegQp::run_lent`] has the ULP do so.
 
 use super::{RegQp, SQ_DEPTH};
 use crate::{
     object::Resource,
-    sys::log::log_err,
-    verbs::{
-        domain::DomainInner,
-        queue::{Queue, QueueInner},
-        wr::UlpPoster,
-    },
+    sys::log_err,
+    verbs::{DomainInner, Queue, QueueInner, UlpPoster},
 };
 use kernel::{prelude::*, sync::Arc};
 
 /// A queue that the ULP supplies. This is not a handle, so the queue may be torn down at any time.
-pub(crate) struct Supplied {
+pub(crate) struct SuppliedQueue {
     pub(crate) queue: Arc<QueueInner>,
     /// For a lent queue: the ULP's `run` callback, and the longest chain that it accepts.
-    pub(crate) runner: Option<(UlpPoster, u32)>,
+    pub(crate) poster: Option<(UlpPoster, u32)>,
 }
 
-impl Supplied {
-    pub(crate) fn own(queue: &Queue) -> Self {
-        let (queue, runner) = (queue.0.arc().clone(), None);
-        Self { queue, runner }
+impl SuppliedQueue {
+    pub(crate) fn from_queue(queue: &Queue) -> Self {
+        let (queue, poster) = (queue.0.arc().clone(), None);
+        Self { queue, poster }
     }
 
     pub(super) fn check(&self, domain: &Arc<DomainInner>) -> Result {
@@ -34,8 +30,8 @@ impl Supplied {
             return Err(log_err!(EINVAL, "the queue is of another domain"));
         }
         let suitable = match self.queue.ibal_qp() {
-            Ok(qp) => self.runner.is_none() && !qp.is_datagram(),
-            Err(_) => self.runner.is_some(),
+            Ok(qp) => self.poster.is_none() && !qp.is_datagram(),
+            Err(_) => self.poster.is_some(),
         };
         if !suitable {
             let why = "the queue must be reliable, and have a run callback just if it is lent";
@@ -47,7 +43,7 @@ impl Supplied {
 
 impl RegQp {
     pub(super) fn is_lent(&self) -> bool {
-        self.supplied.as_ref().is_some_and(|it| it.runner.is_some())
+        self.supplied.as_ref().is_some_and(|it| it.poster.is_some())
     }
 
     /// Has the ULP run the pending requests on its lent queue, if there is one. Sleeps.
@@ -55,9 +51,9 @@ impl RegQp {
     /// A task must call this before it waits for a request. While memory is short, it may be its
     /// client's only callback thread, and then the work item cannot run.
     pub(crate) fn run_lent(&self) {
-        let Some(Supplied {
+        let Some(SuppliedQueue {
             queue,
-            runner: Some((poster, max_chain)),
+            poster: Some((poster, max_chain)),
         }) = &self.supplied
         else {
             return;

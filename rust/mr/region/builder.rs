@@ -10,18 +10,14 @@ use crate::{
     mr::{
         access::Permissions,
         failed::Failed,
-        reg_qp::{RegQp, Supplied},
+        reg_qp::{RegQp, SuppliedQueue},
         transfers::Transfers,
         umem::{OwnedMemory, Umem},
         umem_reg::RegParams,
     },
     object::{NodeBuilder, Resource},
-    sys::{addr_range::AddrRange, log::log_err},
-    verbs::{
-        domain::DomainInner,
-        mr::{Memory, Source},
-        queue::Queue,
-    },
+    sys::{log_err, AddrRange},
+    verbs::{DomainInner, Memory, Queue, Source},
 };
 use kernel::{
     prelude::*,
@@ -38,6 +34,24 @@ use kernel::{
 /// for a length of 0, `EOVERFLOW` for addresses that wrap, `E2BIG` past the device's limit,
 /// `EOPNOTSUPP` with a log line that says why, `ENOMEM` or `ENODEV`. A failure leaves nothing
 /// pinned.
+///
+/// # Examples
+///
+/// In a system call, register the `len` bytes at the user address `start`. Then register the same
+/// pages with other permissions:
+///
+/// ```
+/// # let (domain, (_mapping, start, len)) = (&rig.domain, user_memory(b"hello")?);
+/// let exposed = Region::builder(domain, Permissions::REMOTE_READ).user(start, len)?;
+/// assert_eq!(exposed.extent().size, len as u64);
+///
+/// let local = Region::builder(domain, Permissions::LOCAL_READ).again(&exposed)?;
+/// exposed.destroy();
+///
+/// let mut bytes = [0; 5];
+/// local.read(0, &mut bytes)?;
+/// assert_eq!(&bytes, b"hello");
+/// ```
 #[must_use]
 pub struct RegionBuilder<'a> {
     domain: &'a Arc<DomainInner>,
@@ -45,7 +59,7 @@ pub struct RegionBuilder<'a> {
     pub(crate) relaxed: bool,
     /// A cookie, and the access to allow others if the region may create its entry.
     cookie: Option<(&'a [u8], Option<Permissions>)>,
-    pub(crate) supplied: Option<Supplied>,
+    pub(crate) supplied: Option<SuppliedQueue>,
 }
 
 impl<'a> RegionBuilder<'a> {
@@ -84,7 +98,7 @@ impl<'a> RegionBuilder<'a> {
     /// Uses `queue` for a fast registration, as [`FmrBuilder::queue`](crate::FmrBuilder::queue)
     /// does. The region may outlive the queue.
     pub fn queue(self, queue: &Queue) -> Self {
-        let supplied = Some(Supplied::own(queue));
+        let supplied = Some(SuppliedQueue::from_queue(queue));
         Self { supplied, ..self }
     }
 

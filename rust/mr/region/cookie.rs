@@ -10,7 +10,7 @@ use super::with_tables;
 use crate::{
     mr::{access::Permissions, umem::Umem},
     object::Node,
-    sys::{addr_range::AddrRange, log::log_err, memory::LargeVec, page::PagePtr},
+    sys::{log_err, AddrRange, LargeVec, PagePtr},
 };
 use kernel::{
     prelude::*,

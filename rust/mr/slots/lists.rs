@@ -2,7 +2,7 @@
 
 //! Doubly linked lists of slot indices, in one array. A slot is on at most one list.
 
-use crate::sys::memory::LargeVec;
+use crate::sys::LargeVec;
 use kernel::prelude::*;
 
 #[derive(Clone, Copy)]

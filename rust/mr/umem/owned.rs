@@ -6,7 +6,7 @@
 //! back through [`OwnedMemory::into_inner`].
 
 use super::Umem;
-use crate::verbs::mr::Memory;
+use crate::verbs::Memory;
 use kernel::{
     prelude::*,
     sync::{Arc, UniqueArc},

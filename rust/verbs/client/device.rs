@@ -9,12 +9,7 @@
 use super::{ClientInner, ClientOps};
 use crate::{
     object::{impl_object, Handle, Kind, Node, NodeBuilder, Resource},
-    sys::{
-        completion::{msecs, Completion},
-        timeout::TIMEOUTS,
-        watchdog::with_watchdog,
-        work::{DelayedWork, Workqueue},
-    },
+    sys::{msecs, with_watchdog, Completion, DelayedWork, Workqueue, TIMEOUTS},
     verbs::{
         adapter::{Adapter, Event},
         kinds,
@@ -94,7 +89,7 @@ impl DeviceInner {
             this.hotplug_work.start(this, |this| this.add_or_remove())
         };
         match builder.create(init, start) {
-            Ok(device) => device.node.keep(),
+            Ok(device) => device.node.make_persistent(),
             Err(error) if error == ENODEV => {}
             Err(error) => return Err(error),
         }
@@ -170,7 +165,7 @@ impl DeviceInner {
 
     fn call_client(&self, call: impl FnOnce(&dyn ClientOps, &Device)) {
         if let (Some(ops), Some(handle)) = (self.client.ops(), self.node.handle()) {
-            self.node.callback(move || call(&*ops, &Device(handle)));
+            self.node.run_callback(move || call(&*ops, &Device(handle)));
         }
     }
 
@@ -239,6 +234,22 @@ impl Resource for DeviceInner {
 /// An RDMA device, as one client sees it.
 ///
 /// It is torn down when the device is removed or the client is closed.
+///
+/// # Examples
+///
+/// A device displays as its name. Find the one that is called `name`, such as `c"rxe0"`:
+///
+/// ```
+/// # let (client, name) = (&rig.client, env().device());
+/// use kernel::str::CString;
+///
+/// let has_name = |device: &Device| {
+///     let its_name = CString::try_from_fmt(fmt!("{}", device));
+///     its_name.is_ok_and(|its_name| *its_name == *name)
+/// };
+/// let device = client.devices().find(has_name).ok_or(ENODEV)?;
+/// assert!(device.ports().contains(&1));
+/// ```
 #[derive(Clone)]
 pub struct Device(pub(crate) Handle<DeviceInner>);
 

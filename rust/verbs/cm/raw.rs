@@ -9,11 +9,7 @@
 use super::{CmContext, ConnParam};
 use crate::{
     bindings,
-    sys::{
-        log::log_err,
-        read_once::ReadOnce,
-        work::{DelayedWork, Workqueue},
-    },
+    sys::{log_err, DelayedWork, ReadOnce, Workqueue},
     verbs::{address::Path, restrack::KernName},
 };
 use core::{

@@ -13,7 +13,7 @@ pub(crate) use send_buf::PendingRequest;
 pub(super) use send_buf::{send_handler, send_id_of};
 
 use super::{MadBytes, MadPeer, PortAddr, RawMadAgent};
-use crate::{bindings, sys::log::log_err, verbs::IbPtr};
+use crate::{bindings, sys::log_err, verbs::IbPtr};
 use core::ptr::null_mut;
 use kernel::{
     error::to_result,
@@ -144,7 +144,7 @@ impl MadAh {
 
 impl Drop for MadAh {
     fn drop(&mut self) {
-        if let Some(raw) = self.raw.made() {
+        if let Some(raw) = self.raw.try_get() {
             let flags = bindings::RDMA_DESTROY_AH_SLEEPABLE;
             // SAFETY: We created `raw`. Every send buffer holds its `MadAh`, so none still uses it.
             let destroyed = unsafe { bindings::rdma_destroy_ah_user(raw, flags, null_mut()) };

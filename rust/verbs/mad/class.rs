@@ -3,7 +3,7 @@
 //! The management class that an agent registers for, and how `ib_mad` treats each class.
 
 use super::METHOD_RESP;
-use crate::{bindings, sys::log::log_err};
+use crate::{bindings, sys::log_err};
 use kernel::prelude::*;
 
 /// `ib_mad` has no table for higher class versions.

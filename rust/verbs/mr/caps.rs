@@ -52,7 +52,7 @@ impl MrCaps {
 }
 
 /// `node_possible()`, or `true` for no node. `NumaNode` itself checks only for `MAX_NUMNODES`.
-pub(crate) fn is_possible(node: NumaNode) -> bool {
+pub(crate) fn node_possible(node: NumaNode) -> bool {
     let nid = (0..bindings::MAX_NUMNODES as c_int).find(|nid| NumaNode::new(*nid) == Ok(node));
     // SAFETY: `nid` is below `MAX_NUMNODES`.
     nid.is_none_or(|nid| unsafe { bindings::ibal_helper_node_possible(nid) })

@@ -2,11 +2,11 @@
 
 //! T10 protection information (DIF) for integrity MRs.
 //!
-//! [`Integrity`] and [`Dif`] build an `ib_sig_attrs`, [`Protected`] pairs that with the memory to
+//! [`Integrity`] and [`Dif`] build an `ib_sig_attrs`, [`PiSgLists`] pairs that with the memory to
 //! map, and [`Mismatch`] reports a failed check.
 
 use super::SgTable;
-use crate::{bindings, sys::log::log_err};
+use crate::{bindings, sys::log_err};
 use core::marker::PhantomData;
 use kernel::prelude::*;
 
@@ -89,6 +89,24 @@ impl Dif {
 
 /// What an integrity MR generates and checks. If only one of memory and wire has protection
 /// information, the device inserts or strips it.
+///
+/// # Examples
+///
+/// Have the device add T10 protection information to two blocks as the peer reads them:
+///
+/// ```
+/// # let domain = &mock_domain(rig)?;
+/// let builder = FastRegPool::builder(domain).min(1).max(1).max_pages(2);
+/// let pool = builder.integrity(true).build()?;
+///
+/// let first_block = 70;
+/// let integrity = Integrity::new(512).wire(Dif::default().ref_tag(first_block, true));
+///
+/// // The memory has no protection information of its own.
+/// let (mr, data) = (pool.get(0)?, Buffer::paged(2 * 512)?);
+/// let mapped = mr.map_integrity(data, None::<Buffer>, Access::PeerRead, integrity)?;
+/// assert_eq!(mapped.size(), 2 * (512 + 8));
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Integrity {
@@ -172,14 +190,14 @@ type MappedSg = (*mut bindings::scatterlist, c_int);
 /// # Invariants
 ///
 /// For `'a`, each list is valid and has that many DMA-mapped entries. `protection` may have none.
-pub(crate) struct Protected<'a> {
+pub(crate) struct PiSgLists<'a> {
     pub(super) data: MappedSg,
     pub(super) protection: MappedSg,
     pub(super) attrs: bindings::ib_sig_attrs,
     _lists: PhantomData<&'a SgTable>,
 }
 
-impl<'a> Protected<'a> {
+impl<'a> PiSgLists<'a> {
     /// # Safety
     ///
     /// For `'a`, each list is valid and has that many DMA-mapped entries.

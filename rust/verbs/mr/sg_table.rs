@@ -8,10 +8,7 @@
 use super::{PhysRange, RawMr};
 use crate::{
     bindings,
-    sys::{
-        log::log_err,
-        memory::{kvfree_atomic, KVmallocAtomicFree},
-    },
+    sys::{kvfree_atomic, log_err, KVmallocAtomicFree},
     verbs::adapter::Adapter,
 };
 use core::{alloc::Layout, ptr::NonNull};

@@ -6,7 +6,7 @@
 //! buffer. [`SourceIter`] reads any of them as a series of fragments, each physically contiguous.
 
 use super::{user::IovIterCopy, IoPins, PhysRange, UserMemory};
-use crate::{bindings, sys::log::log_err, verbs::buffer::Buffer};
+use crate::{bindings, sys::log_err, verbs::buffer::Buffer};
 use core::{marker::PhantomData, ptr::NonNull};
 use kernel::{
     page::{Page, PAGE_SIZE},
@@ -20,6 +20,23 @@ use kernel::{
 ///
 /// The bytes that [`Memory::source`] describes stay allocated and in place for as long as the
 /// value exists, wherever it moves. No reference to them can be made except through the value.
+///
+/// # Examples
+///
+/// A vector of pages can be mapped, as a `Buffer` can:
+///
+/// ```
+/// # let pool = mr_pool(rig)?;
+/// use kernel::page::{Page, PAGE_SIZE};
+///
+/// let mut pages = KVec::new();
+/// for _ in 0..2 {
+///     pages.push(Page::alloc_page(GFP_KERNEL | __GFP_ZERO)?, GFP_KERNEL)?;
+/// }
+/// let mapped = pool.get(2)?.map(pages, Access::PeerWrite)?;
+/// assert_eq!(mapped.size(), 2 * PAGE_SIZE);
+/// assert_eq!(mapped.cancel().len(), 2);
+/// ```
 pub unsafe trait Memory: Send + 'static {
     /// Where the bytes are.
     fn source(&self) -> Source<'_>;
@@ -128,7 +145,7 @@ impl<'a> Source<'a> {
     /// # Safety
     ///
     /// The result is used only to count fragments, and is never mapped: its addresses are made up.
-    pub(crate) unsafe fn outline(memory: UserMemory<'a>) -> Self {
+    pub(crate) unsafe fn user_layout(memory: UserMemory<'a>) -> Self {
         let iter = IovIterCopy::of(memory.0);
         let len = iter.len();
         Self::new(SourcePos::UserLayout(iter), len)
@@ -156,7 +173,7 @@ enum SourcePos {
     },
     /// Over kernel memory.
     Iter(IovIterCopy),
-    /// Over user memory: see [`Source::outline`].
+    /// Over user memory: see [`Source::user_layout`].
     UserLayout(IovIterCopy),
     Pinned {
         pins: *const Arc<IoPins>,
@@ -177,7 +194,7 @@ enum SourcePos {
 /// # Invariants
 ///
 /// All that the position points to is valid for `'a`. The fragments are memory with `struct page`s,
-/// unless they are DMA-mapped or from [`Source::outline`].
+/// unless they are DMA-mapped or from [`Source::user_layout`].
 #[derive(Clone)]
 pub(crate) struct SourceIter<'a>(SourcePos, PhantomData<&'a ()>);
 

@@ -8,10 +8,7 @@
 use super::PhysRange;
 use crate::{
     bindings,
-    sys::{
-        addr_range::AddrRange, log::log_err, memory::LargeVec, page::page_parts,
-        pinning::PinnedPages, reclaim::Budget, work,
-    },
+    sys::{log_err, page_parts, work, AddrRange, LargeVec, MemBudget, PinnedPages},
 };
 use kernel::{
     iov::{IovIterDest, IovIterSource},
@@ -66,6 +63,30 @@ impl Clone for IovIterCopy {
 /// The remaining bytes of an iterator over the current process's memory, which is not advanced.
 ///
 /// The conversions fail with `EINVAL` for an iterator over kernel memory.
+///
+/// # Examples
+///
+/// A file's `write_iter` that writes the caller's bytes to the peer, without a copy:
+///
+/// ```
+/// # let (pool, queue, timeout) = (mr_pool(rig)?, loopback(rig)?, limit());
+/// # let (_region, remote) = peer_memory(rig, &[0; 5])?;
+/// use kernel::iov::IovIterSource;
+///
+/// let write_iter = |iter: &mut IovIterSource<'_>| -> Result<usize> {
+///     let memory = UserMemory::try_from(iter)?;
+///     let demand = pool.demand_user(memory, Access::WriteFrom)?;
+///     let mrs = pool.get_wait(demand, Some(&queue), timeout)?;
+///     let source = mrs.map_user(memory, Access::WriteFrom)?;
+///     let len = source.size();
+///
+///     let (promise, written) = Pending::new()?;
+///     queue.write_from(source, remote, |result| promise.keep(result))?;
+///     written.wait(timeout)??;
+///     Ok(len)
+/// };
+/// # assert_eq!(user_writes(b"hello", write_iter), Ok(5));
+/// ```
 // INVARIANT: The iterator is valid, and over user memory.
 #[derive(Clone, Copy)]
 pub struct UserMemory<'a>(pub(super) &'a bindings::iov_iter);
@@ -121,7 +142,7 @@ impl<'a> UserMemory<'a> {
         .try_into()?;
         let mut pages = PinnedPages::with_capacity(count)?;
         let mut ranges = LargeVec::with_capacity(count, GFP_KERNEL)?;
-        let budget = Budget::new(len);
+        let budget = MemBudget::new(len);
         // SAFETY: The iterator is valid, and over user memory.
         while let Some((start, len)) = unsafe { iter.next_user_segment(|_| usize::MAX) } {
             let range = AddrRange::new(start, len).map_err(|_| EFAULT)?;
@@ -131,7 +152,7 @@ impl<'a> UserMemory<'a> {
                 ranges.push_within_capacity(PhysRange { address, len })?;
             }
         }
-        let unpin = pin_init!(UnpinWork { pages, work <- new_work!("ibal::Pins") });
+        let unpin = pin_init!(UnpinWork { pages, work <- new_work!("ibal::IoPins") });
         let mut unpin = KBox::pin_init(unpin, GFP_KERNEL)?;
         // Set last, so that a failure dirties no page: that takes the page lock, which the caller
         // of a `nofault` iterator may hold.

@@ -9,7 +9,7 @@ use super::{ibal_qp::Transport, inner::QpOwner, IbalQp, Queue, QueueInner};
 use crate::{
     bindings,
     object::{Node, NodeBuilder, Resource},
-    sys::{log::log_err, read_once::ReadOnce, reclaim, timeout::TIMEOUTS},
+    sys::{log_err, reclaim, ReadOnce, TIMEOUTS},
     verbs::{
         address::Path,
         cm::CmId,
@@ -45,6 +45,22 @@ fn ack_timeout() -> u8 {
 /// create the queue, and sleep. They fail with `EINVAL` for a depth that the device does not
 /// support or a CQ or ID of another device, with `ENOMEM`, and with `ENOSPC` if the CQ has too few
 /// entries left.
+///
+/// # Examples
+///
+/// Make an RC QP and a UD QP:
+///
+/// ```
+/// # let (domain, port) = (&rig.domain, PORT);
+/// const QKEY: u32 = 0x1234;
+///
+/// let reliable = Queue::builder(domain).send_depth(128).loopback(port)?;
+/// let datagram = Queue::builder(domain).recv_depth(16).datagram(port, QKEY)?;
+/// assert!(reliable.number() != datagram.number());
+///
+/// let too_deep = Queue::builder(domain).send_depth(u32::MAX).loopback(port);
+/// assert_eq!(too_deep.err(), Some(EINVAL));
+/// ```
 #[must_use]
 pub struct QueueBuilder<'a> {
     domain: &'a Arc<DomainInner>,

@@ -6,7 +6,7 @@
 
 use crate::{
     bindings,
-    sys::{log::log_err, memory::leak_on_purpose, read_once::ReadOnce, timeout::TIMEOUTS},
+    sys::{leak_on_purpose, log_err, ReadOnce, TIMEOUTS},
     verbs::{
         adapter::Adapter, cm::CmIdInner, cq::CqInner, restrack::KernName, wr_tracker::WrTracker,
     },
@@ -57,7 +57,7 @@ impl IbalQp {
         matches!(self.transport, Transport::Datagram)
     }
 
-    pub(crate) fn has_lost_a_post(&self) -> bool {
+    pub(crate) fn has_failed_post(&self) -> bool {
         self.post_failed.get()
     }
 

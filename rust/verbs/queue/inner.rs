@@ -13,7 +13,7 @@ use super::{ibal_qp::IbalQp, recv_order::RecvOrder, ulp_qp::UlpQp};
 use crate::{
     bindings,
     object::{Handle, Kind, Node, NodeBuilder, Resource},
-    sys::{log::log_err, read_once::ReadOnce},
+    sys::{log_err, ReadOnce},
     verbs::{domain::DomainInner, kinds, IbPtr},
 };
 use core::{mem::offset_of, ptr::null};
@@ -155,7 +155,7 @@ impl QueueInner {
 
     /// Like [`QueueInner::reserve_send`] for `now` entries, but also reserves `later` entries for
     /// another operation. It reserves both or neither.
-    pub(crate) fn reserve_send_and_more(
+    pub(crate) fn reserve_send_split(
         self: &Arc<Self>,
         now: u32,
         later: u32,
@@ -171,7 +171,7 @@ impl QueueInner {
     }
 
     /// Prepares to post with a [`SqReservation`] of this queue. Fails only with `ENODEV`.
-    pub(crate) fn enter_to_send(&self) -> Result<SendGuard<'_>> {
+    pub(crate) fn begin_send(&self) -> Result<SendGuard<'_>> {
         let (own, guard) = (self.ibal_qp()?, self.node.enter()?);
         let reservation = own.tracker.reserve_empty()?;
         Ok(SendGuard(PostGuard {
@@ -227,7 +227,7 @@ impl Resource for QueueInner {
 
     fn refuse(&self) {
         // A queue that failed to get a QP must not disturb the ID, which may have another queue.
-        if let (QpOwner::Ibal(own), Some(_)) = (&self.owner, self.qp.made()) {
+        if let (QpOwner::Ibal(own), Some(_)) = (&self.owner, self.qp.try_get()) {
             if let Some(cm) = own.transport.cm_id() {
                 cm.abort_connect();
             }
@@ -238,9 +238,9 @@ impl Resource for QueueInner {
     fn stop(&self) {
         match &self.owner {
             // SAFETY: The tree calls `stop` once, after the active references have drained.
-            QpOwner::Ibal(own) => unsafe { own.stop(&self.domain.adapter, self.qp.made()) },
+            QpOwner::Ibal(own) => unsafe { own.stop(&self.domain.adapter, self.qp.try_get()) },
             // SAFETY: The tree calls `stop` once, after the active references have drained.
-            QpOwner::Ulp(lent) => unsafe { lent.stop(self.qp.made()) },
+            QpOwner::Ulp(lent) => unsafe { lent.stop(self.qp.try_get()) },
         }
     }
 

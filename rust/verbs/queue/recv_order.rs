@@ -63,13 +63,13 @@ impl RecvOrder {
 
     /// Every message that is reported from now on was executed after this time.
     #[inline]
-    pub(crate) fn horizon(&self) -> Timestamp {
+    pub(crate) fn executed_after(&self) -> Timestamp {
         Timestamp(self.executed_after.load(Acquire))
     }
 
     /// Every message that is reported from now on completed after this time. That does not bound
     /// when it was executed, which a device may do long before it completes it.
-    pub(crate) fn drained(&self) -> Timestamp {
+    pub(crate) fn completed_after(&self) -> Timestamp {
         Timestamp(self.completed_after.load(Acquire))
     }
 
@@ -83,7 +83,7 @@ impl RecvOrder {
     }
 
     /// Whether [`RecvOrder::send_completed_after`] has any effect.
-    pub(crate) fn follows_sends(&self) -> bool {
+    pub(crate) fn shares_cq_with_sends(&self) -> bool {
         self.order == CompletionOrder::AllInOrder
     }
 
@@ -91,7 +91,7 @@ impl RecvOrder {
     ///
     /// The completion of a send-queue request that was posted after `time` must have been handled.
     pub(crate) unsafe fn send_completed_after(&self, time: Timestamp) {
-        if self.follows_sends() {
+        if self.shares_cq_with_sends() {
             raise(&self.completed_after, time);
         }
     }

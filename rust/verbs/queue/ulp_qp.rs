@@ -8,8 +8,8 @@
 use super::recv_order::CompletionOrder;
 use crate::{
     bindings,
-    sys::{log::log_err, read_once::ReadOnce},
-    verbs::domain::{DomainInner, Origin},
+    sys::{log_err, ReadOnce},
+    verbs::domain::{DomainInner, PdOwner},
 };
 use kernel::prelude::*;
 
@@ -33,7 +33,7 @@ impl UlpQp {
         let qp = attr.qp;
         // SAFETY: The ULP keeps `qp` valid until the queue has stopped.
         let (pd, cqs) = unsafe { ((*qp).pd, [(*qp).send_cq, (*qp).recv_cq]) };
-        if !matches!(domain.origin, Origin::Lent) || pd != domain.as_raw_pd() {
+        if !matches!(domain.origin, PdOwner::Ulp) || pd != domain.as_raw_pd() {
             return Err(log_err!(
                 EINVAL,
                 "a lent QP must be in its domain's lent PD"

@@ -10,7 +10,7 @@
 use super::{SendWr, UNSIGNALLED};
 use crate::{
     bindings,
-    sys::{log::log_err, read_once::ReadOnce},
+    sys::{log_err, ReadOnce},
 };
 use core::{marker::PhantomData, mem::MaybeUninit, ptr::null_mut};
 use kernel::prelude::*;

@@ -6,7 +6,7 @@
 //! points into the tracker even though every operation has ended. The completion of one last work
 //! request proves that it does not.
 
-use crate::{bindings, sys::completion::Completion, verbs::wr::SendWr};
+use crate::{bindings, sys::Completion, verbs::wr::SendWr};
 use core::ptr::{from_ref, null};
 use kernel::prelude::*;
 

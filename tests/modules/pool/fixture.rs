@@ -3,7 +3,9 @@
 //! A `PoolOps` that counts what happens to its items, and helpers to drive a pool with it.
 
 use crate::{
-    pool::{Compatibility, EntryBatch, EntryGuard, FreeList, Pool, PoolLimits, PoolOps, Waiter},
+    pool::{
+        Compatibility, EntryBatch, EntryGuard, FreeList, Pool, PoolLimits, PoolOps, PoolWaiter,
+    },
     rig::*,
     sys::callback::Callback,
 };
@@ -152,8 +154,8 @@ impl<const ATOMIC: bool> Fixture<ATOMIC> {
         self.pool.add_free_list(class, min, None)
     }
 
-    pub(crate) fn waiter(&self) -> Result<Pin<KBox<Waiter<Counted<ATOMIC>>>>> {
-        KBox::pin_init(Waiter::new(self.pool.clone()), GFP_KERNEL)
+    pub(crate) fn waiter(&self) -> Result<Pin<KBox<PoolWaiter<Counted<ATOMIC>>>>> {
+        KBox::pin_init(PoolWaiter::new(self.pool.clone()), GFP_KERNEL)
     }
 
     /// A callback that counts in `called`.

@@ -2,25 +2,12 @@
 
 //! Tests of the pool engine. It is private to ibal, so this module builds a copy of its own.
 
-#[allow(dead_code, unused_imports)]
+#[allow(dead_code, unused_imports, unused_macros, unreachable_pub)]
 #[path = "../../../rust"]
 mod copy {
     pub(crate) mod bindings;
     pub(crate) mod pool;
-
-    pub(crate) mod sys {
-        pub(crate) mod atomic_ptr;
-        pub(crate) mod callback;
-        pub(crate) mod completion;
-        pub(crate) mod context;
-        pub(crate) mod cpu;
-        pub(crate) mod log;
-        pub(crate) mod memory;
-        pub(crate) mod read_once;
-        pub(crate) mod reclaim;
-        pub(crate) mod shrinker;
-        pub(crate) mod work;
-    }
+    pub(crate) mod sys;
 }
 mod fixture;
 #[path = "../common/rig/base.rs"]

@@ -149,11 +149,11 @@ mod tests {
 
         all.by_ref().take(2).for_each(drop);
         assert_eq!(free_list.get().err(), Some(EAGAIN));
-        assert!(big.collect().is_none() && little.collect().is_none());
+        assert!(big.take_result().is_none() && little.take_result().is_none());
         drop(all.next());
         assert!(eventually(|| fx.tally.called.get() == 1));
-        assert!(little.collect().is_none());
-        assert_eq!(big.collect().ok_or(ENOENT)??.len(), 3);
+        assert!(little.take_result().is_none());
+        assert_eq!(big.take_result().ok_or(ENOENT)??.len(), 3);
         assert!(eventually(|| fx.tally.called.get() == 2));
         drop((little, all));
         assert_eq!(fx.pool.stats().out, 0);
@@ -184,7 +184,7 @@ mod tests {
         let thread = sleeper(fx.tally.clone())?;
         assert!(eventually(|| free_list.stats().misses == 3));
         fx.tally.failing.set(1);
-        fx.pool.interrupt();
+        fx.pool.wake_waiters();
         assert_eq!(thread.take()?, Err(EPIPE));
 
         fx.tally.failing.set(0);
@@ -194,7 +194,7 @@ mod tests {
         fx.pool.stop();
         assert_eq!(thread.take()?, Err(ENODEV));
         assert_eq!(fx.tally.called.get(), 1);
-        assert_eq!(waiter.collect().ok_or(ENOENT)?.err(), Some(ENODEV));
+        assert_eq!(waiter.take_result().ok_or(ENOENT)?.err(), Some(ENODEV));
         drop(held);
         assert!(fx.ends_clean());
         Ok(())

@@ -115,7 +115,7 @@ mod tests {
         let fx = Slow::new(limits(2, 2, 1))?;
         let free_list = fx.free_list(Class(0), 0)?;
         free_list.get()?.discard();
-        fx.pool.reap();
+        fx.pool.flush_discards();
         assert_eq!(fx.tally.destroyed.get(), 1);
         assert!(wait_for(&free_list, 2)?.all(|held| held.item().destroyed.get() == 0));
         assert_eq!((fx.tally.allocated.get(), fx.pool.stats().discards), (3, 1));

@@ -4,13 +4,17 @@
 
 use crate::{
     fixture::{limits, Counted, Kind::*, Slow},
-    pool::{EntryBatch, FreeList, Waiter},
+    pool::{EntryBatch, FreeList, PoolWaiter},
     rig::*,
 };
 
 type Ops = Counted<false>;
 
-fn join(fx: &Slow, free_list: &Arc<FreeList<Ops>>, count: usize) -> Result<Pin<KBox<Waiter<Ops>>>> {
+fn join(
+    fx: &Slow,
+    free_list: &Arc<FreeList<Ops>>,
+    count: usize,
+) -> Result<Pin<KBox<PoolWaiter<Ops>>>> {
     let waiter = fx.waiter()?;
     let now = waiter
         .as_ref()
@@ -24,7 +28,7 @@ struct Line<'a> {
     fx: &'a Slow,
     free_list: &'a Arc<FreeList<Ops>>,
     held: KVec<EntryBatch<Ops>>,
-    waiting: KVec<Pin<KBox<Waiter<Ops>>>>,
+    waiting: KVec<Pin<KBox<PoolWaiter<Ops>>>>,
     served: usize,
 }
 
@@ -53,7 +57,7 @@ impl<'a> Line<'a> {
 
     /// Replaces the waiters that were served, and puts one entry back.
     fn step(&mut self) -> Result {
-        while let Some(answer) = self.waiting.first().and_then(|first| first.collect()) {
+        while let Some(answer) = self.waiting.first().and_then(|first| first.take_result()) {
             self.held.push(answer?, GFP_KERNEL)?;
             self.waiting.remove(0)?;
             self.served += 1;
@@ -83,9 +87,9 @@ mod tests {
         // From here on the waiter lacks only what passed it.
         drop(out);
         assert_eq!(free_list.get().err(), Some(EAGAIN));
-        assert!(waiter.collect().is_none());
+        assert!(waiter.take_result().is_none());
         drop(last);
-        assert_eq!(waiter.collect().ok_or(ENOENT)??.len(), 32);
+        assert_eq!(waiter.take_result().ok_or(ENOENT)??.len(), 32);
         assert!(fx.ends_clean());
         Ok(())
     }
@@ -101,7 +105,7 @@ mod tests {
         drop(out);
         assert!(eventually(|| free_list.get().is_ok()));
         drop(stays);
-        assert_eq!(waiter.collect().ok_or(ENOENT)??.len(), 4);
+        assert_eq!(waiter.take_result().ok_or(ENOENT)??.len(), 4);
         assert!(fx.ends_clean());
         Ok(())
     }
@@ -143,10 +147,10 @@ mod tests {
         let (first, second) = (join(&fx, &free_list, 1)?, join(&fx, &free_list, 1)?);
         assert_eq!(free_list.get().err(), Some(EAGAIN));
         drop(out);
-        drop(first.collect());
+        drop(first.take_result());
         // On a slow machine the handoff has expired, and the second waiter has the entry.
         let idle = free_list.close_when_idle();
-        let answer = second.collect().ok_or(ENOENT)?;
+        let answer = second.take_result().ok_or(ENOENT)?;
         assert_eq!(idle, answer.is_err());
         drop(answer);
         assert_eq!(fx.tally.drained.get(), usize::from(!idle));

@@ -13,8 +13,8 @@ use crate::{
         header::MadHeader,
         rmpp::{RmppPacket, RmppReceiver, RmppSegment, RmppStatus, SegmentResult},
     },
-    sys::timeout::TIMEOUTS,
-    verbs::mad::{MadAh, MadBytes, MadPeer, RecvWc, BASE_VERSION, MAD_BYTES},
+    sys::TIMEOUTS,
+    verbs::{MadAh, MadBytes, MadPeer, RecvWc, BASE_VERSION, MAD_BYTES},
 };
 use kernel::{prelude::*, sync::Arc};
 

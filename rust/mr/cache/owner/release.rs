@@ -12,7 +12,7 @@
 use super::CacheOwnerInner;
 use crate::{
     mr::cache::state::{CacheState, ReleaseFn, RevokeAction, REVOCABLE},
-    sys::inline_fn::InlineFn,
+    sys::InlineFn,
 };
 use kernel::{prelude::*, sync::Arc, task::might_sleep};
 
@@ -103,7 +103,7 @@ impl CacheOwnerInner {
     #[cold]
     #[inline(never)]
     fn revoke(&self, slot: u32, serial: u64) -> Result {
-        if serial & REVOCABLE != 0 && self.node.may_wait().is_err() {
+        if serial & REVOCABLE != 0 && self.node.check_may_wait().is_err() {
             let started = self.revoke_async(slot, serial, None);
             return started.map_err(|error| if error == EINPROGRESS { EDEADLK } else { error });
         }

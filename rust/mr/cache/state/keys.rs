@@ -25,7 +25,7 @@ use crate::{
         umem_reg::UmemReg,
     },
     object::Node,
-    sys::{inline_fn::InlineFn, work::DelayedWork},
+    sys::{DelayedWork, InlineFn},
 };
 use kernel::{
     prelude::*,

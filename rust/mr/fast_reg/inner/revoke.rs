@@ -11,7 +11,7 @@ use super::FastRegInner;
 use crate::{
     mr::fast_reg::{chain::finish_revoke_async, mr::SizeClass},
     object::Node,
-    verbs::{inflight::stop_queues, observer::QueueObserver},
+    verbs::{stop_queues, QueueObserver},
 };
 use kernel::{sync::Arc, task::might_sleep};
 
@@ -120,7 +120,7 @@ impl FastRegInner {
 impl QueueObserver for FastRegInner {
     fn queue_closed(&self) {
         // A sleeping get may be on behalf of that queue.
-        self.pool().interrupt();
+        self.pool().wake_waiters();
     }
 
     fn queue_stopped(&self) {

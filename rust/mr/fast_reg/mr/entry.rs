@@ -13,22 +13,11 @@ use super::{
     MrPrivate,
 };
 use crate::{
-    mr::{cursor::Shape, reg::dereg_or_leak},
+    mr::{cursor::MrGeometry, reg::dereg_or_leak},
     object::{Node, Resource},
     pool::{entry_bytes, Compatibility, PoolOps},
-    sys::{
-        log::log_err,
-        read_once::ReadOnce,
-        reclaim::NoIo,
-        threads::ThreadPool,
-        trace,
-        work::{DelayedWork, Workqueue},
-    },
-    verbs::{
-        domain::DomainInner,
-        mr::{RawMr, SgTable},
-        queue::{QueueInner, Timestamp},
-    },
+    sys::{log_err, trace, DelayedWork, NoIo, ReadOnce, ThreadPool, Workqueue},
+    verbs::{DomainInner, QueueInner, RawMr, SgTable, Timestamp},
 };
 use core::cell::UnsafeCell;
 use kernel::{
@@ -87,11 +76,11 @@ impl PoolShared {
             numa_node,
             integrity,
             lazy_remote,
-            revoke_queue <- new_spinlock_irq!(RevokeQueue::default(), "ibal::FastRegPool::backlog"),
+            revoke_queue <- new_spinlock_irq!(RevokeQueue::default(), "ibal::RevokeQueue"),
             revoke_work: DelayedWork::new(Workqueue::Teardown)?,
             revoke_done_work: DelayedWork::parallel(threads)?,
-            destroy_lock <- new_mutex!((), "ibal::FastRegPool::destroying"),
-            mapping_lock <- new_spinlock_irq!((), "ibal::FastRegPool::salvage"),
+            destroy_lock <- new_mutex!((), "ibal::FastRegPool::destroy_lock"),
+            mapping_lock <- new_spinlock_irq!((), "ibal::FastRegPool::mapping_lock"),
             revoked: Atomic::new(0),
             leaked: Atomic::new(0),
         });
@@ -113,7 +102,7 @@ impl PoolShared {
 /// What the MRs of one free list have in common.
 pub(crate) struct SizeClass {
     pub(crate) shared: Arc<PoolShared>,
-    pub(crate) shape: Shape,
+    pub(crate) geometry: MrGeometry,
     /// The reserve's tree node, if the free list is a reserve.
     pub(crate) reserve: Option<Arc<Node>>,
 }
@@ -144,16 +133,25 @@ unsafe impl Sync for MrEntry {}
 
 impl MrEntry {
     fn new(class: &SizeClass, flags: Flags) -> Result<Self> {
-        let SizeClass { shared, shape, .. } = class;
-        let table = || SgTable::new(&shared.domain.adapter, shape.pages, flags, shared.numa_node);
+        let SizeClass {
+            shared, geometry, ..
+        } = class;
+        let table = || {
+            SgTable::new(
+                &shared.domain.adapter,
+                geometry.pages,
+                flags,
+                shared.numa_node,
+            )
+        };
         let mut mapping = MrMapping::new(table()?);
         let raw = if shared.integrity {
             mapping.protection = Some(KBox::new(table()?, flags)?);
             // SAFETY: The pool is released before its domain, and destroys all its MRs then.
-            unsafe { RawMr::allocate_integrity(&shared.domain, shape.pages) }?
+            unsafe { RawMr::allocate_integrity(&shared.domain, geometry.pages) }?
         } else {
             // SAFETY: The pool is released before its domain, and destroys all its MRs then.
-            unsafe { RawMr::allocate(&shared.domain, shape.pages, shape.gaps) }?
+            unsafe { RawMr::allocate(&shared.domain, geometry.pages, geometry.gaps) }?
         };
         Ok(Self {
             tag: ReadOnce::new(0),
@@ -344,7 +342,7 @@ impl PoolOps for MrOps {
     }
 
     fn compatibility(&self, from: &SizeClass, to: &SizeClass) -> Compatibility {
-        if from.reserve.is_none() && from.shape.pages >= to.shape.pages {
+        if from.reserve.is_none() && from.geometry.pages >= to.geometry.pages {
             Compatibility::AsIs
         } else {
             Compatibility::No

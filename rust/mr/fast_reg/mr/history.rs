@@ -17,7 +17,7 @@
 
 use crate::{
     sys::random,
-    verbs::queue::{QueueInner, RecvOrder, Timestamp},
+    verbs::{QueueInner, RecvOrder, Timestamp},
 };
 use kernel::sync::Arc;
 
@@ -86,7 +86,7 @@ impl KeyHistory {
     /// Before the MR was `allocated`, another MR may have had any of its keys.
     #[inline]
     pub(super) fn bind_remote(&mut self, allocated: Timestamp, order: &RecvOrder) {
-        let executed_after = order.horizon();
+        let executed_after = order.executed_after();
         let key_is_new = |age, time| age != MAX_AGE && time <= executed_after;
         self.trusted = allocated <= executed_after.max(order.created)
             && (key_is_new(self.older_age, self.older_time)
@@ -94,7 +94,7 @@ impl KeyHistory {
         let time = if self.trusted {
             self.newer_time.max(allocated)
         } else {
-            order.drained()
+            order.completed_after()
         };
         self.completes_after = Some(time)
             .filter(|time| *time > executed_after)
@@ -120,7 +120,7 @@ impl KeyHistory {
             // other was handled after `bind_remote` read the queue's bound on completion times.
             unsafe { order.receive_completed_after(self.completes_after) };
         }
-        if !self.trusted && order.follows_sends() {
+        if !self.trusted && order.shares_cq_with_sends() {
             self.untrusted_queue = Some(queue.clone());
             self.completes_after = Timestamp::now();
         }

@@ -9,9 +9,9 @@ use super::{entry::MrEntry, mapping::dma_map, state::IDLE, too_few_mrs, Mr};
 use crate::{
     mr::{
         access::Permissions,
-        cursor::{Cursor, Shape, MAX_LEN},
+        cursor::{Cursor, MrGeometry, MAX_LEN},
     },
-    verbs::mr::{Integrity, IntegrityStatus, Mismatch, Protected, SgTable, Source},
+    verbs::{Integrity, IntegrityStatus, Mismatch, PiSgLists, SgTable, Source},
 };
 use kernel::prelude::*;
 
@@ -23,12 +23,12 @@ impl Mr {
     /// The memory must stay DMA-mapped, and must meet the requirement of [`Mr::map`].
     pub(crate) unsafe fn map_integrity_sg(
         &mut self,
-        memory: &Protected<'_>,
+        memory: &PiSgLists<'_>,
         permissions: Permissions,
     ) -> Result {
-        self.map_with(true, permissions, |entry, _, shape, _| {
+        self.map_with(true, permissions, |entry, _, geometry, _| {
             // SAFETY: `map_with` has locked the MR, and checked that it is an idle integrity MR.
-            let (address, len) = unsafe { map_sg_pi(entry, shape, memory) }?;
+            let (address, len) = unsafe { map_sg_pi(entry, geometry, memory) }?;
             Ok((address, len.try_into()?))
         })
     }
@@ -47,13 +47,13 @@ impl Mr {
         permissions: Permissions,
     ) -> Result {
         let len = integrity.wire_len(data.len, protection.as_ref().map_or(0, |pi| pi.len))?;
-        self.map_with(true, permissions, |entry, mapping, mut shape, _| {
+        self.map_with(true, permissions, |entry, mapping, mut geometry, _| {
             // Leave it to the driver to refuse the gaps that it cannot handle.
-            shape.gaps = true;
+            geometry.gaps = true;
             let dma_map_all = |table: &mut SgTable, source| {
                 let mut cursor = Cursor::new(source, 0, None)?;
                 // SAFETY: The table is this MR's, and the memory outlives the mapping.
-                unsafe { dma_map(table, shape, MAX_LEN, &mut cursor, permissions) }?;
+                unsafe { dma_map(table, geometry, MAX_LEN, &mut cursor, permissions) }?;
                 if cursor.left() != 0 {
                     return Err(too_few_mrs());
                 }
@@ -62,9 +62,9 @@ impl Mr {
             let pi_table = mapping.protection.as_deref_mut().ok_or(EINVAL)?;
             dma_map_all(&mut mapping.data, data)?;
             protection.map_or(Ok(()), |source| dma_map_all(pi_table, source))?;
-            let memory = Protected::of(&mapping.data, pi_table, integrity);
+            let memory = PiSgLists::of(&mapping.data, pi_table, integrity);
             // SAFETY: `map_with` has locked the MR, and checked that it is an idle integrity MR.
-            Ok((unsafe { map_sg_pi(entry, shape, &memory) }?.0, len))
+            Ok((unsafe { map_sg_pi(entry, geometry, &memory) }?.0, len))
         })
     }
 
@@ -92,10 +92,14 @@ impl Mr {
 /// # Safety
 ///
 /// `entry` must be an integrity MR that is idle and locked.
-unsafe fn map_sg_pi(entry: &MrEntry, shape: Shape, memory: &Protected<'_>) -> Result<(u64, u64)> {
+unsafe fn map_sg_pi(
+    entry: &MrEntry,
+    geometry: MrGeometry,
+    memory: &PiSgLists<'_>,
+) -> Result<(u64, u64)> {
     // A device keeps a failed check until it is read, and this I/O must not inherit it.
     // SAFETY: The MR is locked, so it is valid and ours alone.
     unsafe { entry.raw.integrity_status() }?;
     // SAFETY: It is a locked integrity MR, and no work request names an idle MR.
-    unsafe { entry.raw.map_sg_pi(memory, shape.page_size) }
+    unsafe { entry.raw.map_sg_pi(memory, geometry.page_size) }
 }

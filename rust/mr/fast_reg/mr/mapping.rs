@@ -9,10 +9,10 @@
 use crate::{
     mr::{
         access::Permissions,
-        cursor::{Cursor, Shape, MAX_LEN},
+        cursor::{Cursor, MrGeometry, MAX_LEN},
     },
-    sys::memory::leak_on_purpose,
-    verbs::mr::{IoPins, RawMr, SgTable},
+    sys::leak_on_purpose,
+    verbs::{IoPins, RawMr, SgTable},
 };
 use kernel::{prelude::*, sync::Arc};
 
@@ -67,7 +67,7 @@ impl MrMapping {
     pub(super) unsafe fn map_sg(
         &mut self,
         mr: &RawMr,
-        shape: Shape,
+        geometry: MrGeometry,
         cursor: &mut Cursor<'_>,
         permissions: Permissions,
     ) -> Result<(u32, u32)> {
@@ -76,10 +76,10 @@ impl MrMapping {
         let mut limit = MAX_LEN;
         loop {
             // SAFETY: `data` is an MR's table, and the memory outlives the mapping.
-            let len = unsafe { dma_map(&mut self.data, shape, limit, cursor, permissions) }?;
+            let len = unsafe { dma_map(&mut self.data, geometry, limit, cursor, permissions) }?;
             // SAFETY: The MR is locked, so it is valid and ours alone. No work request names an
             // idle MR.
-            let (mapped, offset) = unsafe { mr.map_sg(&self.data, shape.page_size) }?;
+            let (mapped, offset) = unsafe { mr.map_sg(&self.data, geometry.page_size) }?;
             if mapped == u64::from(len) {
                 return Ok((len, offset));
             }
@@ -104,13 +104,13 @@ impl MrMapping {
 #[inline]
 pub(super) unsafe fn dma_map(
     table: &mut SgTable,
-    shape: Shape,
+    geometry: MrGeometry,
     limit: u32,
     cursor: &mut Cursor<'_>,
     permissions: Permissions,
 ) -> Result<u32> {
     let mapped = cursor.is_mapped();
-    let piece = cursor.take(shape, limit, |range| {
+    let piece = cursor.take(geometry, limit, |range| {
         if mapped {
             return table.push_mapped(range);
         }

@@ -17,11 +17,7 @@ use crate::{
         reg_qp::{RegBatch, RegOwner, RegRequest},
     },
     object::Owner,
-    sys::{
-        active_ref::{ActiveGuard, ActiveRef},
-        inline_fn::InlineFn,
-        work::{DelayedWork, Workqueue},
-    },
+    sys::{ActiveGuard, ActiveRef, DelayedWork, InlineFn, Workqueue},
 };
 use core::mem;
 use kernel::{

@@ -12,8 +12,8 @@ use crate::{
         reg_qp::RegQp,
     },
     object::Node,
-    sys::log::log_err,
-    verbs::{domain::DomainInner, mr::SgTable},
+    sys::log_err,
+    verbs::{DomainInner, SgTable},
 };
 use kernel::{
     fmt,
@@ -48,7 +48,7 @@ impl FmrShared {
         let (ops, target) = (&self.ops, (self.clone(), node.clone()));
         ops.step_work.start(self, |this| this.ops.run_deferred())?;
         ops.callback_work.start(&target, |(this, node)| {
-            node.callback(|| this.ops.run_callback())
+            node.run_callback(|| this.ops.run_callback())
         })
     }
 

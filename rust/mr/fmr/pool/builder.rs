@@ -8,8 +8,8 @@ use super::{
 };
 use crate::{
     mr::fmr::builder::FmrBuilder,
-    sys::log::log_err,
-    verbs::mr::{REMOTE_READ, REMOTE_WRITE},
+    sys::log_err,
+    verbs::{REMOTE_READ, REMOTE_WRITE},
 };
 use kernel::{prelude::*, sync::Arc};
 
@@ -20,6 +20,27 @@ const DEFAULT_AGE_MSECS: u32 = 1000;
 const MAX_AGE_MSECS: u32 = 3_600_000;
 
 /// The settings for a new [`FmrPool`].
+///
+/// # Examples
+///
+/// With a cache, mappings of the same pages at the same address share a key:
+///
+/// ```
+/// # let domain = &rig.domain;
+/// use kernel::page::PAGE_SIZE;
+///
+/// let fmr = Fmr::builder(domain).max_pages(4).remote_read();
+/// let pool = FmrPool::builder(fmr).size(8).cache(true).build()?;
+/// let pages = FmrPages::new(4, PAGE_SIZE as u32)?;
+///
+/// let first = pool.map(&pages, 0x10_0000)?;
+/// let second = pool.map(&pages, 0x10_0000)?;
+/// assert_eq!(first.remote(), second.remote());
+///
+/// // The pool is lazy, so the key works until the next flush.
+/// drop((first, second));
+/// pool.flush()?;
+/// ```
 #[must_use]
 pub struct FmrPoolBuilder<'a> {
     fmr: FmrBuilder<'a>,

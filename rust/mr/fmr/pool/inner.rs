@@ -16,11 +16,7 @@ use crate::{
         RawFmrLease,
     },
     object::{Handle, Kind, Node, NodeBuilder, Resource},
-    sys::{
-        reclaim::{self, Budget},
-        shrinker::{Shrink, Shrinker},
-        work::{DelayedWork, Workqueue},
-    },
+    sys::{reclaim, DelayedWork, MemBudget, Shrink, Shrinker, Workqueue},
     verbs::kinds,
 };
 use kernel::{
@@ -77,9 +73,9 @@ impl FmrPoolInner {
                 node,
                 shared: shared.clone(),
                 attr,
-                state <- new_spinlock_irq!(state, "ibal::FmrPool::ledger"),
+                state <- new_spinlock_irq!(state, "ibal::FmrPool::state"),
                 batch_ended <- new_condvar!(),
-                releasing <- new_mutex!((), "ibal::FmrPool::releasing"),
+                releasing <- new_mutex!((), "ibal::FmrPool::batch_ended"),
                 shrinker <- new_mutex!(None, "ibal::FmrPool::shrinker"),
                 flush_work: DelayedWork::new(Workqueue::Upkeep)?,
                 callback_work: DelayedWork::on(shared.domain.node().owner().threads().callbacks())?,
@@ -92,7 +88,7 @@ impl FmrPoolInner {
             pool.flush_work.start(pool, Self::run_flush_work)?;
             if let Some(flushed) = on_flush {
                 let (work, target) = (&pool.callback_work, (pool.node.clone(), flushed));
-                work.start(&target, |(node, flushed)| node.callback(&**flushed))?;
+                work.start(&target, |(node, flushed)| node.run_callback(&**flushed))?;
             }
             let shrinker = Shrinker::register(c"ibal-fmr", pool.clone())?;
             *pool.shrinker.lock() = Some(shrinker);
@@ -102,7 +98,7 @@ impl FmrPoolInner {
 
     /// Allocates the first `min` FMRs.
     fn alloc_min(&self) -> Result {
-        let budget = Budget::new(self.shared.bytes(self.attr.min as usize));
+        let budget = MemBudget::new(self.shared.bytes(self.attr.min as usize));
         for _ in 0..self.attr.min {
             budget.check()?;
             let index = self.state.lock().reserve().ok_or(EINVAL)?;
@@ -162,7 +158,7 @@ impl FmrPoolInner {
 
     #[inline(never)]
     fn miss(self: &Arc<Self>, request: MapRequest<'_>) -> Result<RawFmrLease> {
-        self.node.may_wait()?;
+        self.node.check_may_wait()?;
         let _active = self.node.enter()?;
         let mut mr = self.prepare(request, true)?;
         // `put_back` returns the error.

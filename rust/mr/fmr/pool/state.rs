@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What an FMR pool's spinlock protects: its [`Slots`], its counters, and the state of its flushes.
+//! What an FMR pool's spinlock protects: its [`SlotTable`], its counters, and the state of its
+//! flushes.
 //!
 //! | Slot                | FMR                                                     |
 //! | ------------------- | ------------------------------------------------------- |
@@ -19,7 +20,7 @@ use super::batches::FlushBatches;
 use crate::mr::{
     fmr::{mr::FmrMr, pages::PagesDmaRef, request::MapRequest, FmrLeaseId, RawFmrLease},
     reg::Reg,
-    slots::{Slot, SlotList, Slots},
+    slots::{SlotList, SlotTable, TableSlot},
 };
 use kernel::prelude::*;
 
@@ -32,7 +33,7 @@ struct FmrSlot {
 
 /// Describes a lease on the slot at `index`, which has a mapped FMR.
 #[inline(always)]
-fn lease_on(index: u32, slot: &Slot<FmrSlot>) -> Option<RawFmrLease> {
+fn lease_on(index: u32, slot: &TableSlot<FmrSlot>) -> Option<RawFmrLease> {
     let (mapping, serial) = (slot.mr.as_ref()?.mapping()?, slot.serial());
     let id = FmrLeaseId {
         slot: index,
@@ -50,7 +51,7 @@ pub(super) enum FlushSchedule {
 }
 
 pub(super) struct FmrPoolState {
-    slots: Slots<FmrSlot>,
+    slots: SlotTable<FmrSlot>,
     /// The number of slots that are leased, or whose FMR is out with `op.busy` set. A flush makes
     /// every other allocated FMR clean, so a map can wait for those.
     pub(super) busy: usize,
@@ -69,7 +70,7 @@ pub(super) struct FmrPoolState {
 impl FmrPoolState {
     pub(super) fn new(size: u32) -> Result<Self> {
         Ok(Self {
-            slots: Slots::new(size, FmrSlot::default)?,
+            slots: SlotTable::new(size, FmrSlot::default)?,
             busy: 0,
             nr_to_free: 0,
             scheduled: FlushSchedule::None,

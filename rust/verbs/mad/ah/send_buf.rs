@@ -80,7 +80,7 @@ impl MadSendBuf {
 
     /// Posts the buffer. Call it once; on success, the send handler runs [`MadSendBuf::complete`].
     pub(super) fn post(self: &Arc<Self>) -> Result {
-        let ah = self.ah.raw.made().ok_or(EHOSTUNREACH)?;
+        let ah = self.ah.raw.try_get().ok_or(EHOSTUNREACH)?;
         let raw = self.raw.get();
         let context = Arc::into_raw(self.clone());
         // SAFETY: `raw` is not posted yet, so we may write to it. `context` keeps it and `ah` alive
@@ -108,7 +108,7 @@ impl MadSendBuf {
 
 impl Drop for MadSendBuf {
     fn drop(&mut self) {
-        if let Some(raw) = self.raw.made() {
+        if let Some(raw) = self.raw.try_get() {
             // SAFETY: We created `raw`. A posted buffer holds a reference, so it is not posted.
             unsafe { bindings::ib_free_send_mad(raw) };
         }

@@ -9,7 +9,7 @@
 use super::{IbalQp, QueueInner};
 use crate::{
     bindings,
-    sys::active_ref::ActiveGuard,
+    sys::ActiveGuard,
     verbs::{
         wr::{SendWr, Sge, WorkCompletion},
         wr_tracker::WrReservation,
@@ -201,7 +201,10 @@ impl<'a> SendGuard<'a> {
     /// # Safety
     ///
     /// `reserved` must be for the same queue, and must not be empty.
-    pub(crate) unsafe fn spend(mut self, mut reserved: SqReservation) -> PostGuard<'a, true> {
+    pub(crate) unsafe fn with_reservation(
+        mut self,
+        mut reserved: SqReservation,
+    ) -> PostGuard<'a, true> {
         self.0.reservation.requests = core::mem::take(&mut reserved.requests);
         self.0
     }

@@ -68,7 +68,7 @@ impl FmrPoolInner {
 
     #[inline(never)]
     fn release_and_wait(self: &Arc<Self>, id: FmrLeaseId) -> Result {
-        if let Err(error) = self.node.may_wait() {
+        if let Err(error) = self.node.check_may_wait() {
             return self.start_release(id, None).and(Err(error));
         }
         let Ok(_guard) = self.shared.ops.enter() else {
@@ -129,7 +129,7 @@ impl FmrPoolInner {
     }
 
     pub(crate) fn flush(self: &Arc<Self>) -> Result {
-        self.node.may_wait()?;
+        self.node.check_may_wait()?;
         let result = self.node.enter().map(|_active| self.flush_and_wait());
         self.shared.check_leaks().and(result)
     }

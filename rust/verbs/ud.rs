@@ -8,27 +8,27 @@ use kernel::prelude::*;
 
 /// What RoCE needs, besides the GRH, to find the local GID that a datagram was sent to.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Framing {
+pub(crate) struct RoceInfo {
     pub(super) vlan: Option<u16>,
     /// An `rdma_network_type`.
     pub(super) network: Option<u8>,
 }
 
 /// The address fields of a UD receive completion.
-pub(crate) struct Arrival {
+pub(crate) struct UdSource {
     pub(crate) qpn: u32,
     pub(crate) lid: u32,
     pub(crate) pkey_index: u16,
     pub(crate) service_level: u8,
     pub(crate) path_bits: u8,
     pub(crate) has_grh: bool,
-    pub(crate) framing: Framing,
+    pub(crate) framing: RoceInfo,
 }
 
-impl Arrival {
+impl UdSource {
     /// Rebuilds the fields of the completion that `ib_create_ah_from_wc` reads.
     pub(super) fn to_raw(&self) -> bindings::ib_wc {
-        let Framing { vlan, network } = self.framing;
+        let RoceInfo { vlan, network } = self.framing;
         let flag =
             |present: bool, flag: bindings::ib_wc_flags| c_int::from(present) * flag as c_int;
         bindings::ib_wc {
