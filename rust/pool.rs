@@ -29,7 +29,7 @@
 //! # Lock order
 //!
 //! 1. `Pool::resize_lock`, a mutex.
-//! 2. The spinlock of an object in the tree.
+//! 2. The spinlock of the `object::Node` that owns the pool.
 //! 3. `Pool::state`, an IRQ-safe spinlock.
 
 mod entry;
@@ -258,7 +258,10 @@ impl<S: PoolOps> Pool<S> {
         self.state.lock().stats()
     }
 
-    /// Adds a free list that always has `min` entries of its own, and allocates them. Sleeps.
+    /// Adds a free list, and allocates `min` entries for it. Sleeps.
+    ///
+    /// Shrinking and eviction leave the list that many, free or out; conversion for another list
+    /// does not. They count towards the pool's own `min`.
     ///
     /// With `grows_on`, the list is a reserve of fixed size: when it runs out, that other list
     /// grows instead. The other list must be compatible with it, and outlive it.
@@ -326,6 +329,8 @@ impl<S: PoolOps> Pool<S> {
 
     /// Calls `visit` at least once for the item of every entry, free or out. Sleeps.
     ///
+    /// It can miss a free entry that is converted meanwhile, but never one that stays out.
+    ///
     /// `visit` may sleep, but must not wait for the pool. No item is destroyed during the walk, and
     /// those that are discarded before its end are destroyed by the time that this returns.
     pub(crate) fn for_each(&self, mut visit: impl FnMut(&S::Item, &S::Class)) {
@@ -384,7 +389,7 @@ impl<S: PoolOps> Pool<S> {
     }
 
     /// Like [`Pool::refuse`], and returns whether no entry is out. If one is, [`PoolOps::drained`]
-    /// is called after the last put, unless [`Pool::refuse`] comes first. Any context.
+    /// is called after the last put; a later [`Pool::refuse`] cancels that. Any context.
     pub(crate) fn close_when_idle(&self) -> bool {
         self.close(Some(PoolPhase::Draining))
     }
@@ -417,7 +422,7 @@ impl<S: PoolOps> Pool<S> {
     /// Stops the pool, and releases every free list. Sleeps. Calling it again does nothing.
     pub(crate) fn release(&self) {
         self.stop();
-        // Unlike the other work, this goes on after a stop, to destroy discarded entries.
+        // `stop` leaves this work running, to destroy discarded entries.
         self.resize_work.stop();
         loop {
             let last = self.state.lock().iter().last().map(|l| l.free_list.clone());

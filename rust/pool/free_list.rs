@@ -39,7 +39,7 @@ impl<S: PoolOps> FreeList<S> {
 
     /// Gets an entry without waiting.
     ///
-    /// Fails with `EAGAIN` if no compatible list has a free entry, or if the free ones are reserved
+    /// Fails with `EAGAIN` if no compatible list has a free entry, or if the free ones are held
     /// for waiters. The pool then grows, if `max` allows. Fails with `ENODEV` once closed.
     #[inline]
     pub(crate) fn get(self: &Arc<Self>) -> Result<EntryGuard<S>> {
@@ -163,7 +163,7 @@ impl<S: PoolOps> FreeList<S> {
             Some(list) => {
                 list.counters.discards += 1;
                 list.nr_to_alloc += 1;
-                state.mark_for_free(entry);
+                state.queue_destroy(entry);
                 None
             }
             None => state.put_free(entry),

@@ -148,7 +148,9 @@ impl<S: PoolOps> Magazines<S> {
     #[inline]
     pub(super) fn pop(&self) -> Option<OwnedEntry<S>> {
         let raw = self.local().pop()?;
-        // SAFETY: The slot owned this entry, and the exchange transferred it to us.
+        // SAFETY: The slot owned this entry, and the exchange transferred it to us. That is fully
+        // ordered, so we see what the last holder wrote. An entry that left the slot and came back
+        // meanwhile is as good as any other.
         Some(unsafe { OwnedEntry::from_raw(raw.as_ptr()) })
     }
 

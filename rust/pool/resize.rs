@@ -3,9 +3,9 @@
 //! Growing and shrinking a [`Pool`].
 //!
 //! Gets, the shrinker and the idle scan may not sleep or allocate freely, so they only set targets:
-//! a list's `nr_to_alloc` and `nr_to_free`, and the pool's `to_destroy`. [`Pool::resize`] then does
-//! the work on a workqueue. An entry is charged against `max` before it is allocated, and uncharged
-//! after it is destroyed.
+//! a list's `nr_to_alloc` and `nr_to_destroy`, and the pool's `to_destroy`. [`Pool::resize`] then
+//! does the work on a workqueue. An entry is charged against `max` before it is allocated, and
+//! uncharged after it is destroyed.
 
 use super::{
     state::{PoolPhase, PoolState, FIRST_LIST},
@@ -21,7 +21,7 @@ use kernel::{
 const RETRY_MSECS: u32 = 100;
 
 impl<S: PoolOps> Pool<S> {
-    /// Takes `resize_lock`. I/O may be waiting for entries, so allocations under it start none.
+    /// Takes `resize_lock`. Its holder is in `memalloc_noio`, since reclaim I/O may need this pool.
     pub(super) fn lock_resize(&self) -> (NoIo, MutexGuard<'_, ()>) {
         let guard = self.resize_lock.lock();
         (NoIo::new(), guard)
@@ -107,16 +107,16 @@ impl<S: PoolOps> Pool<S> {
         let mut state = self.state.lock();
         let may_shrink = state.nr_entries > self.limits.min && !state.waiters.has_waiting();
         let mut victim = None;
-        for list in state.iter().filter(|list| list.nr_to_free > 0) {
+        for list in state.iter().filter(|list| list.nr_to_destroy > 0) {
             victim = if may_shrink { list.pop_excess() } else { None };
             if victim.is_some() {
-                list.nr_to_free -= 1;
+                list.nr_to_destroy -= 1;
                 break;
             }
-            list.nr_to_free = 0;
+            list.nr_to_destroy = 0;
         }
         if let Some(entry) = victim {
-            state.mark_for_free(entry);
+            state.queue_destroy(entry);
         }
     }
 
@@ -138,11 +138,11 @@ impl<S: PoolOps> Pool<S> {
         while self.destroy_one() {}
     }
 
-    /// Counts the free entries above the minimums that are not yet in `nr_to_free`, and adds up to
-    /// `to_free` of them to it.
-    fn scan_excess(&self, mut to_free: usize) -> usize {
+    /// Counts the free entries above the minimums that are not yet in `nr_to_destroy`, and adds up
+    /// to `to_destroy` of them to it.
+    fn scan_excess(&self, mut to_destroy: usize) -> usize {
         let mut state = self.state.lock();
-        let marked: usize = state.iter().map(|list| list.nr_to_free).sum();
+        let marked: usize = state.iter().map(|list| list.nr_to_destroy).sum();
         let allowed = state.nr_entries.saturating_sub(self.limits.min + marked);
         let mut found = 0;
         for list in state.iter() {
@@ -150,11 +150,11 @@ impl<S: PoolOps> Pool<S> {
             if list.disabled_for.is_none() {
                 free += list.free_list.magazines.estimate();
             }
-            let spare = free.min(list.excess()).saturating_sub(list.nr_to_free);
+            let spare = free.min(list.excess()).saturating_sub(list.nr_to_destroy);
             let spare = spare.min(allowed - found);
             found += spare;
-            list.nr_to_free += spare.min(to_free);
-            to_free = to_free.saturating_sub(spare);
+            list.nr_to_destroy += spare.min(to_destroy);
+            to_destroy = to_destroy.saturating_sub(spare);
         }
         found
     }
@@ -175,13 +175,13 @@ impl<S: PoolOps> Pool<S> {
             let gets = list.gets();
             let unused = core::mem::replace(&mut list.gets_at_scan, gets) == gets;
             let low_water = core::mem::replace(&mut list.low_water, list.depot.len());
-            // Other lists borrow from the depot without counting in `gets`. So a list without gets
-            // adds only its magazines to the depot's low-water mark.
+            // `low_water` entries of the depot went unused, and without any get so did those in the
+            // magazines. Borrowing by other lists lowers `low_water`, but is not counted in `gets`.
             let cached = match list.disabled_for {
                 None if unused => list.free_list.magazines.count(),
                 _ => 0,
             };
-            list.nr_to_free = (low_water + cached).min(list.excess());
+            list.nr_to_destroy = (low_water + cached).min(list.excess());
         }
         state.idle_scan_armed = false;
         self.arm_idle_scan(&mut state);

@@ -63,11 +63,11 @@ pub(super) struct FreeListState<S: PoolOps> {
     /// How many entries `resize_work` is still to allocate.
     pub(super) nr_to_alloc: usize,
     /// How many free entries `resize_work` is still to destroy.
-    pub(super) nr_to_free: usize,
+    pub(super) nr_to_destroy: usize,
     /// While the magazines are disabled, the number of locked operations until they are enabled.
     pub(super) disabled_for: Option<usize>,
-    /// The free entries are reserved for a waiter.
-    reserved: bool,
+    /// The free entries are held for a waiter, so no later get may take them.
+    held_for_waiter: bool,
     /// A waiter on this list could not be served, so later waiters on it are skipped.
     blocked: bool,
     /// The depot's smallest size since the last idle scan.
@@ -89,9 +89,9 @@ impl<S: PoolOps> FreeListState<S> {
             min,
             grows_on,
             nr_to_alloc: 0,
-            nr_to_free: 0,
+            nr_to_destroy: 0,
             disabled_for: None,
-            reserved: false,
+            held_for_waiter: false,
             blocked: false,
             low_water: 0,
             gets_at_scan: 0,
@@ -262,7 +262,7 @@ impl<S: PoolOps> PoolState<S> {
     }
 
     /// Queues `entry` for `resize_work` to destroy. Its list must not be released.
-    pub(super) fn mark_for_free(&mut self, mut entry: OwnedEntry<S>) {
+    pub(super) fn queue_destroy(&mut self, mut entry: OwnedEntry<S>) {
         self.fairness.entry_returned(&mut entry);
         if let Some(list) = self.of(entry.free_list()) {
             list.remove(&entry);
@@ -298,7 +298,7 @@ impl<S: PoolOps> PoolState<S> {
     ) -> Result<OwnedEntry<S>> {
         let (item, from) = (&entry.entry().item, entry.free_list());
         if let Err(error) = to.pool.ops.convert(item, &from.class, &to.class) {
-            self.mark_for_free(entry);
+            self.queue_destroy(entry);
             to.pool.resize_work.schedule();
             return Err(error);
         }

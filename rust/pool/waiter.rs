@@ -248,8 +248,8 @@ pub(super) struct WaitQueue<S: PoolOps> {
     waiting: WaiterList<S>,
     /// The waiters that have a result, and whose callback has not started.
     callbacks: WaiterList<S>,
-    /// A waiter was cancelled, and its reservations have yet to be cleared.
-    stale_reservations: bool,
+    /// A waiter was cancelled, and its holds have yet to be cleared.
+    stale_holds: bool,
 }
 
 // SAFETY: It points only to waiters, which are `Sync`.
@@ -260,7 +260,7 @@ impl<S: PoolOps> WaitQueue<S> {
         Self {
             waiting: WaiterList::EMPTY,
             callbacks: WaiterList::EMPTY,
-            stale_reservations: false,
+            stale_holds: false,
         }
     }
 
@@ -272,9 +272,9 @@ impl<S: PoolOps> WaitQueue<S> {
         self.callbacks.first.is_some()
     }
 
-    /// Whether there are waiters to serve or reservations to clear. The caller must then do so.
+    /// Whether there are waiters to serve or holds to clear. The caller must then do so.
     pub(super) fn take_needs_service(&mut self) -> bool {
-        core::mem::take(&mut self.stale_reservations) || self.has_waiting()
+        core::mem::take(&mut self.stale_holds) || self.has_waiting()
     }
 
     pub(super) fn first(&self) -> Option<WaiterPtr<S>> {
@@ -369,7 +369,7 @@ impl<S: PoolOps> WaitQueue<S> {
         if request.result.is_none() {
             // SAFETY: A waiter whose request has no result is on the `waiting` list.
             unsafe { self.waiting.remove(waiter) };
-            self.stale_reservations = true;
+            self.stale_holds = true;
         } else if request.callback.is_some() {
             // SAFETY: With both a result and a callback, the waiter is on the `callbacks` list.
             unsafe { self.callbacks.remove(waiter) };

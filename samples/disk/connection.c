@@ -92,7 +92,7 @@ static int lend(struct disk *disk, struct ibal_client *client)
 		.max_pages = DISK_MAX_IO / PAGE_SIZE + 1,
 		.size_classes = { 2 },
 	};
-	struct ibal_queue_attr loan = { .qp = disk->id->qp, .flags = IBAL_QUEUE_IN_ORDER };
+	struct ibal_queue_attr queue_attr = { .qp = disk->id->qp, .flags = IBAL_QUEUE_IN_ORDER };
 
 	if (IS_ERR(device))
 		return PTR_ERR(device);
@@ -103,7 +103,7 @@ static int lend(struct disk *disk, struct ibal_client *client)
 	disk->pool = ibal_fast_reg_pool_create(disk->domain, &size);
 	if (IS_ERR(disk->pool))
 		return PTR_ERR(disk->pool);
-	WRITE_ONCE(disk->queue, ibal_queue_lend(disk->domain, &loan));
+	WRITE_ONCE(disk->queue, ibal_queue_lend(disk->domain, &queue_attr));
 	return PTR_ERR_OR_ZERO(disk->queue) ?:
 	       ibal_when_released(disk->queue, disk_abort_all, disk);
 }

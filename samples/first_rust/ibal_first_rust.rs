@@ -19,7 +19,7 @@ const SERVER: (Ipv4Addr, u16) = (Ipv4Addr::new(192, 0, 2, 1), 7174);
 const GREETING: &[u8] = b"hello from Rust\0";
 /// rping's messages: an address, a key and a length, all big-endian.
 const MESSAGE_LEN: usize = 16;
-const PATIENCE: Option<Delta> = Some(Delta::from_secs(10));
+const TIMEOUT: Option<Delta> = Some(Delta::from_secs(10));
 
 struct First;
 
@@ -32,12 +32,12 @@ impl kernel::Module for First {
         let pool = FastRegPool::builder(&domain).build()?;
 
         let (promise, reply) = Pending::new()?;
-        let room = Buffer::new(MESSAGE_LEN)?;
-        queue.recv(room, |received, _| promise.keep(received))?;
+        let inbox = Buffer::new(MESSAGE_LEN)?;
+        queue.recv(inbox, |received, _| promise.keep(received))?;
         queue.connect(&[])?;
 
         let exposed = expose(&queue, &pool, GREETING.try_into()?)?;
-        reply.wait(PATIENCE)??;
+        reply.wait(TIMEOUT)??;
         let greeting = take_back(exposed)?;
         pr_info!("the key is dead, and {} bytes are back\n", greeting.len());
         Ok(Self)
@@ -50,13 +50,13 @@ fn expose(queue: &Queue, pool: &FastRegPool, memory: Buffer) -> Result<Exposed<B
 
     let (promise, sent) = Pending::new()?;
     queue.send_exposing(mapped, request, |exposed, _| promise.keep(exposed))?;
-    Ok(sent.wait(PATIENCE)??)
+    Ok(sent.wait(TIMEOUT)??)
 }
 
 fn take_back(exposed: Exposed<Buffer>) -> Result<Buffer> {
     let (promise, invalidated) = Pending::new()?;
     exposed.finish(|memory| promise.keep(memory))?;
-    Ok(invalidated.wait(PATIENCE)??)
+    Ok(invalidated.wait(TIMEOUT)??)
 }
 
 /// The message that tells the peer where to read.

@@ -164,7 +164,7 @@ static int run(struct ping *ping, struct ibal_client *client, struct ib_pd *pd)
 {
 	struct ibal_device *view = ibal_device_get(client, pd->device);
 	struct ibal_mad_pool_attr size = { .min = 8, .max = 64 };
-	struct ibal_queue_attr loan = { .qp = ping->qp, .stop = stop_qp, .context = ping };
+	struct ibal_queue_attr queue_attr = { .qp = ping->qp, .stop = stop_qp, .context = ping };
 	struct ibal_mad_pool *pool;
 	struct ibal_domain *domain;
 	ktime_t start;
@@ -179,7 +179,7 @@ static int run(struct ping *ping, struct ibal_client *client, struct ib_pd *pd)
 
 	pool = ibal_mad_pool_create(client, &size);
 	ping->key = IS_ERR(pool) ? ERR_CAST(pool) : ibal_pool_key_create(pool, domain);
-	ping->queue = ibal_queue_lend(domain, &loan);
+	ping->queue = ibal_queue_lend(domain, &queue_attr);
 	err = PTR_ERR_OR_ZERO(ping->key) ?: PTR_ERR_OR_ZERO(ping->queue);
 
 	start = ktime_get();

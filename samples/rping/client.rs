@@ -8,25 +8,25 @@ use ibal::{Access, Buffer, Client, CmId, Destroy, FastRegPool, Pending, Queue};
 use kernel::{prelude::*, time::Delta};
 
 /// A dead server is noticed only when a send times out, so waiting for a reply needs a time-out.
-const PATIENCE: Option<Delta> = Some(Delta::from_secs(20));
+const TIMEOUT: Option<Delta> = Some(Delta::from_secs(20));
 
-pub(crate) struct Order {
+pub(crate) struct Command {
     server: SocketAddr,
     size: usize,
     count: usize,
 }
 
-impl Order {
+impl Command {
     /// Reads "ADDRESS:PORT SIZE COUNT".
     pub(crate) fn parse(line: &[u8]) -> Option<Self> {
         let mut words = core::str::from_utf8(line).ok()?.split_ascii_whitespace();
-        let order = Self {
+        let command = Self {
             server: words.next()?.parse().ok()?,
             size: words.next()?.parse().ok()?,
             count: words.next()?.parse().ok()?,
         };
-        let sound = (1..=MAX_PING).contains(&order.size) && order.count != 0;
-        (sound && words.next().is_none()).then_some(order)
+        let sound = (1..=MAX_PING).contains(&command.size) && command.count != 0;
+        (sound && words.next().is_none()).then_some(command)
     }
 
     /// Fails with `EBADMSG` if a byte comes back wrong.
@@ -61,7 +61,7 @@ impl Order {
 /// Exposes `data` to the server until it answers. After an error ibal revokes the key, and only
 /// then frees the memory.
 fn lend(queue: &Queue, pool: &FastRegPool, data: Buffer, access: Access) -> Result<Buffer> {
-    let data = pool.map_wait(data, access, Some(queue), PATIENCE)?;
+    let data = pool.map_wait(data, access, Some(queue), TIMEOUT)?;
     let (remote, len) = data.remotes().next().ok_or(EINVAL)?;
     // An advertisement has room for one key.
     if len as usize != data.size() {
@@ -74,15 +74,15 @@ fn lend(queue: &Queue, pool: &FastRegPool, data: Buffer, access: Access) -> Resu
     };
 
     let (promise, reply) = Pending::new()?;
-    let room = Buffer::new(size_of::<Advert>())?;
-    queue.recv(room, |received, _| promise.keep(received))?;
+    let inbox = Buffer::new(size_of::<Advert>())?;
+    queue.recv(inbox, |received, _| promise.keep(received))?;
     let (promise, sent) = Pending::new()?;
     let message = advert.as_bytes().try_into()?;
     queue.send_exposing(data, message, |exposed, _| promise.keep(exposed))?;
 
-    let mut exposed = sent.wait(PATIENCE)??;
-    exposed.note(&reply.wait(PATIENCE)??)?;
+    let mut exposed = sent.wait(TIMEOUT)??;
+    exposed.note(&reply.wait(TIMEOUT)??)?;
     let (promise, closed) = Pending::new()?;
     exposed.finish(|data| promise.keep(data))?;
-    Ok(closed.wait(PATIENCE)??)
+    Ok(closed.wait(TIMEOUT)??)
 }

@@ -92,8 +92,8 @@ impl AttributeOperations<0> for Rping {
     }
 
     fn store(this: &Self, line: &[u8]) -> Result {
-        let order = client::Order::parse(line).ok_or(EINVAL)?;
-        order.run(&this.client, &this.pools)
+        let command = client::Command::parse(line).ok_or(EINVAL)?;
+        command.run(&this.client, &this.pools)
     }
 }
 

@@ -2,11 +2,11 @@
 
 //! Fairness between waiters and gets that cannot wait.
 //!
-//! Waiters reserve the free entries, so on their own they would starve a caller that only retries
+//! Waiters hold the free entries, so on their own they would starve a caller that only retries
 //! after `EAGAIN`. Once such a get has failed, [`PoolState::try_get_contended`] has two ways to let
 //! the next one succeed:
 //!
-//! - *Stealing.* It takes reserved entries if the first waiter could not be served anyway. Stealing
+//! - *Stealing.* It takes held entries if the first waiter could not be served anyway. Stealing
 //!   stops when the waiter lacks only stolen entries, so it delays the waiter by at most one use of
 //!   an entry.
 //! - *Handoff.* If waiters are served steadily, no entry stays free for long enough to be stolen.
@@ -113,6 +113,8 @@ impl<S: PoolOps> Fairness<S> {
                 self.steal_pause_msecs = self.steal_pause_msecs.saturating_mul(2);
             }
         }
+        // Stealing an entry that the waiter could use raises both counts. So this asks whether it
+        // would still be short with all stolen entries back.
         self.get_failed && self.first_short > self.nr_stolen
     }
 }
@@ -166,9 +168,9 @@ impl<S: PoolOps> PoolState<S> {
         if !self.fairness.may_steal() {
             return None;
         }
-        self.clear_reservations();
+        self.clear_holds();
         let Ok(mut entries) = self.take(free_list, count) else {
-            // This restores the reservations.
+            // This restores the holds.
             self.serve_waiters();
             return None;
         };
@@ -198,7 +200,7 @@ impl<S: PoolOps> PoolState<S> {
                     handoff.short = short;
                     handoff.progress = Some(Instant::now());
                 }
-                self.reserve_for(&handoff.free_list, short);
+                self.hold_for_waiter(&handoff.free_list, short);
             }
             Err(TakeError::Failed(_)) => return,
         }
@@ -228,7 +230,7 @@ impl<S: PoolOps> PoolState<S> {
     /// Called when the last waiter has left.
     pub(super) fn end_contention(&mut self) {
         self.cancel_handoff();
-        self.clear_reservations();
+        self.clear_holds();
         self.fairness.forget_stolen();
         self.fairness.get_failed = false;
         self.fairness.steal_pause_msecs = STEAL_PAUSE_MSECS;

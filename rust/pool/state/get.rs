@@ -6,7 +6,7 @@
 //! there are too few, it asks for the pool to grow, and at `max` evicts incompatible entries.
 //!
 //! [`PoolState::serve_waiters`] does the same for the waiters, in FIFO order. A waiter that cannot
-//! be served yet *reserves* the lists that could supply it, and no later get or waiter takes from
+//! be served yet *holds* the lists that could supply it, and no later get or waiter takes from
 //! those. Other lists are unaffected. See [`fairness`](super::fairness) for the exceptions.
 
 use super::{
@@ -63,7 +63,7 @@ impl<S: PoolOps> PoolState<S> {
         let mut short = count;
         for index in self.search_order(free_list) {
             let Some(list) = self.at(index) else { continue };
-            if list.reserved || !list.can_supply(free_list) {
+            if list.held_for_waiter || !list.can_supply(free_list) {
                 continue;
             }
             if list.depot.len() < short {
@@ -77,7 +77,7 @@ impl<S: PoolOps> PoolState<S> {
         short
     }
 
-    /// Takes `count` entries for `free_list` from lists that are not reserved, or none.
+    /// Takes `count` entries for `free_list` from lists that no waiter holds, or none.
     pub(super) fn take(
         &mut self,
         free_list: &Arc<FreeList<S>>,
@@ -113,7 +113,7 @@ impl<S: PoolOps> PoolState<S> {
         taken: &mut EntryStack<S>,
     ) -> Result {
         let how = match self.at(index) {
-            Some(list) if !list.reserved && list.depot.len() > 0 => {
+            Some(list) if !list.held_for_waiter && list.depot.len() > 0 => {
                 list.free_list.compatibility(free_list)
             }
             _ => Compatibility::No,
@@ -131,8 +131,9 @@ impl<S: PoolOps> PoolState<S> {
             taken.push(entry);
         }
 
-        // Using another list's entries always takes the lock. So grow after borrowing an entry, or
-        // after converting the last free one of any list but the first.
+        // Using another list's entries always takes the lock, so grow to make later gets lockless:
+        // after borrowing an entry, or converting the last free one. The first list and `grows_on`
+        // are there to be drawn from.
         let own = free_list.index;
         let grows_on = self.of(free_list).map_or(own, |list| list.grows_on);
         let emptied = index != FIRST_LIST && self.at(index).is_some_and(|l| l.depot.len() == 0);
@@ -153,7 +154,7 @@ impl<S: PoolOps> PoolState<S> {
         let Some(list) = grows_on.and_then(|index| self.at(index)) else {
             return;
         };
-        list.nr_to_free = 0;
+        list.nr_to_destroy = 0;
         if list.nr_to_alloc < short {
             let more = short - list.nr_to_alloc;
             list.nr_to_alloc += more.checked_next_multiple_of(limits.grow).unwrap_or(more);
@@ -174,13 +175,13 @@ impl<S: PoolOps> PoolState<S> {
         for index in self.search_order(free_list).skip(1) {
             while self.nr_entries + count > pool.limits.max {
                 let Some(list) = self.at(index) else { break };
-                if list.reserved || (!evict_compatible && list.can_supply(free_list)) {
+                if list.held_for_waiter || (!evict_compatible && list.can_supply(free_list)) {
                     break;
                 }
                 let Some(entry) = list.pop_excess() else {
                     break;
                 };
-                self.mark_for_free(entry);
+                self.queue_destroy(entry);
                 pool.resize_work.schedule();
             }
         }
@@ -195,7 +196,7 @@ impl<S: PoolOps> PoolState<S> {
         fits
     }
 
-    /// Completes the waiters that can be served or have failed, and recomputes the reservations of
+    /// Completes the waiters that can be served or have failed, and recomputes the holds of
     /// the rest. Call it after every change to the wait queue, and any that could help a waiter.
     pub(crate) fn serve_waiters(&mut self) {
         if !self.waiters.take_needs_service() {
@@ -203,7 +204,7 @@ impl<S: PoolOps> PoolState<S> {
         }
         // Every put must take the lock, so that it sees the waiters.
         self.iter().for_each(FreeListState::disable_magazines);
-        self.clear_reservations();
+        self.clear_holds();
         self.fairness.first_short = 0;
         self.serve_handoff();
         let mut nr_blocked = 0;
@@ -216,6 +217,7 @@ impl<S: PoolOps> PoolState<S> {
             if self.of(&free_list).is_some_and(|list| list.blocked) {
                 continue;
             }
+            let is_first = self.waiters.first() == Some(waiter);
             let result = match self.take(&free_list, count) {
                 Ok(taken) => Ok(taken),
                 Err(TakeError::Failed(error)) => Err(error),
@@ -223,10 +225,10 @@ impl<S: PoolOps> PoolState<S> {
                 Err(TakeError::Short(short)) => match self.check_count(&free_list, count) {
                     Err(error) => Err(error),
                     Ok(()) => {
-                        if self.waiters.first() == Some(waiter) {
+                        if is_first {
                             self.fairness.first_short = short;
                         }
-                        self.reserve_for(&free_list, short);
+                        self.hold_for_waiter(&free_list, short);
                         nr_blocked += 1;
                         if nr_blocked == self.iter().count() {
                             break;
@@ -238,7 +240,7 @@ impl<S: PoolOps> PoolState<S> {
             // SAFETY: `waiter` is still on the waiting list, which has not changed since the peek.
             unsafe { self.waiters.complete(waiter, result) };
             // Serving a waiter that was not the first does not count as progress.
-            if nr_blocked == 0 && self.waiters.has_waiting() {
+            if is_first && self.waiters.has_waiting() {
                 self.fairness.first_waiter_served();
                 self.serve_handoff();
             }
@@ -248,19 +250,19 @@ impl<S: PoolOps> PoolState<S> {
         }
     }
 
-    pub(super) fn clear_reservations(&mut self) {
+    pub(super) fn clear_holds(&mut self) {
         for list in self.iter() {
-            list.reserved = false;
+            list.held_for_waiter = false;
             list.blocked = false;
         }
     }
 
-    /// Reserves the lists that can help a waiter on `free_list`, which lacks `short` entries: the
+    /// Holds the lists that can help a waiter on `free_list`, which lacks `short` entries: the
     /// compatible ones, and if the pool is full also those whose entries can be evicted.
-    pub(super) fn reserve_for(&mut self, free_list: &FreeList<S>, short: usize) {
+    pub(super) fn hold_for_waiter(&mut self, free_list: &FreeList<S>, short: usize) {
         let must_evict = !self.replenish(free_list, short);
         for list in self.iter() {
-            list.reserved |= list.can_supply(free_list) || (must_evict && list.excess() > 0);
+            list.held_for_waiter |= list.can_supply(free_list) || (must_evict && list.excess() > 0);
             list.blocked |= list.free_list.index == free_list.index;
         }
     }

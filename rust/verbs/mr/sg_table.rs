@@ -191,7 +191,11 @@ impl CoherentSgTable {
             unsafe { bindings::ibal_helper_ib_dma_map_sg_attrs(device, sg, len, dir, COHERENT) };
         if mapped <= 0 {
             let why = "the device cannot map it, or only through a bounce buffer or a cache flush";
-            return Err(log_err!(EOPNOTSUPP, "lasting memory is refused: {}", why));
+            return Err(log_err!(
+                EOPNOTSUPP,
+                "memory cannot stay registered: {}",
+                why
+            ));
         }
         // INVARIANT: The mapping was just made.
         table.mapped = mapped as u32;

@@ -192,6 +192,7 @@ static int get_and_put(void *pool)
 	return PTR_ERR_OR_ZERO(mr) ?: ibal_mr_put(mr);
 }
 
+/* No test sees a write to a shared cache line; the benchmark's mr_scaling does. */
 static void the_steady_state_takes_no_lock(struct kunit *test)
 {
 	expect_no_lock_or_allocation(test, get_and_put, set_up(test, NULL));

@@ -394,6 +394,7 @@ static int get_and_put(void *key)
 	return 0;
 }
 
+/* No test sees a write to a shared cache line; the benchmark's mr_scaling does. */
 static void the_steady_state_takes_no_lock(struct kunit *test)
 {
 	expect_no_lock_or_allocation(test, get_and_put, new_key(test, new_pool(test, 64, 64)));
