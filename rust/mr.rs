@@ -27,10 +27,13 @@
 //! "Nobody" is for an MR from `ib_reg_user_mr()`, which needs no work request. [`queue`] is above
 //! the front ends, with the methods of [`Queue`](crate::Queue) that take their memory.
 //!
+//! A [`Domain`](crate::Domain) is a PD. Objects and their *active references* are described in
+//! [`crate::object`]. A key is *revoked* once it has been invalidated, or its MR deregistered.
+//!
 //! Two rules hold in all but the drop-in, whose ULP tracks its own MRs:
 //!
-//! - Memory is unmapped and handed back only once its remote key is revoked: the key has been
-//!   invalidated, or its MR deregistered.
+//! - Memory is unmapped and handed back only once its remote key is revoked, unless a C ULP has
+//!   asked for lazy remote keys.
 //! - After a failed or flushed work request, an MR's state is unknown. It is replaced, not reused.
 
 pub(crate) mod access;

@@ -54,7 +54,7 @@ impl Permissions {
         let unknown = flags & !(LOCAL_WRITE | REMOTE_WRITE | REMOTE_READ) != 0;
         if unknown || flags & (LOCAL_WRITE | REMOTE_WRITE) == REMOTE_WRITE {
             let why = "are unknown, or have remote write without local write";
-            return Err(log_err!(EINVAL, "the rights {flags:#x} {}", why));
+            return Err(log_err!(EINVAL, "the access flags {flags:#x} {}", why));
         }
         Ok(Self(flags))
     }

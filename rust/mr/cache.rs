@@ -13,7 +13,7 @@
 //!   lock, it inserts an MMU notifier and registers the memory. The owner then publishes the slot.
 //! - **A release** (`owner::release`) undoes the count, and a slot without users goes back on the
 //!   LRU list. An owner's last release of an rkey revokes it first ([`revoke`], `state::keys`).
-//! - **An eviction** ([`evict`]) has two steps, as have a flush and an MMU notifier's invalidation.
+//! - **An eviction** ([`evict`]) has two steps, as have a flush and an MMU notifier's callback.
 //!   [`CacheState::remove`] makes the slot unfindable, in any context. Once its last user has gone
 //!   the slot is *unused*, and a thread that may sleep destroys the entry and frees the slot.
 //!

@@ -6,9 +6,9 @@
 //! `ib_mr` pointers, and have no ibal client or domain. So each pool is a child of the tree's root,
 //! where no device removal reaches it, and only its ULP destroys it.
 //!
-//! The core deregisters whatever is on a QP's MR lists, so the ULP's list stays empty. Its address
+//! `ib_core` deregisters whatever is on a QP's MR lists, so the ULP's list stays empty. Its address
 //! is the key to its pools in [`POOLS`], and an MR that is out points to its pool entry through
-//! [`RawMr::set_context`]. MRs that are in no pool belong to the core, and go through its calls.
+//! [`RawMr::set_context`]. MRs that are in no pool belong to `ib_core`, and go through its calls.
 //!
 //! A list that is freed without a destroy leaves its pools under its address. A later list there
 //! with another PD neither sees nor destroys them, since their own PD may be gone.

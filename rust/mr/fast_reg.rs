@@ -4,8 +4,9 @@
 //!
 //! An I/O gets one or more MRs, maps its memory into them, and binds them to a queue. The
 //! registrations are posted ahead of the I/O's own work requests. When the I/O is over, the keys
-//! are invalidated, the memory is unmapped, and the MRs go back. If anything fails, the MRs are
-//! *revoked* instead: they are deregistered, and the pool allocates new ones.
+//! are invalidated, the memory is unmapped, and the MRs go back. If anything fails, the keys are
+//! revoked by deregistering the MRs instead, and the pool allocates new ones. Here, as in the API,
+//! to *revoke* an MR always means that.
 //!
 //! From the bottom up:
 //!
@@ -30,7 +31,8 @@
 //! - An MR records the queue that it is bound to, but no queue lists its MRs. So an I/O writes no
 //!   shared cache line of the pool's, and a teardown, which is rare, scans the pool.
 //!
-//! Lock order: `Pool::upkeep`, `PoolShared::destroy_lock`, `PoolShared::mapping_lock`.
+//! Lock order: `Pool::resize_lock`, `PoolShared::destroy_lock`, `PoolShared::mapping_lock`. Nothing
+//! but a work item's lock is taken under `PoolShared::revoke_queue`.
 
 pub(crate) mod builder;
 pub(crate) mod chain;

@@ -139,6 +139,8 @@ impl Queue {
         };
         let Mapped { mrs, memory, .. } = mapped;
         let complete = move |wc: &WorkCompletion| {
+            // As in `rdma_rw`, the key of an integrity MR is deferred too: the device has finished
+            // its checks when the read or write completes.
             // SAFETY: `wc` is the completion of the whole chain. A key with remote access is that
             // of an iWARP sink, which its read has invalidated. `post_chain` reports a failure in a
             // context that may sleep.

@@ -5,10 +5,10 @@
 //! Each FMR, region and cache entry has a [`Reg`]. For a fast registration, its owner calls
 //! [`Reg::replace_mr`] if it [`Reg::is_spent`], then [`Reg::map_sg`] and [`Reg::next_key`], and
 //! posts the resulting `IB_WR_REG_MR` through a [`RegQp`](super::reg_qp::RegQp). A consumer chooses
-//! only the low byte of a key, so the MR is replaced before a key that a peer has seen can repeat.
+//! only the low byte of a key, so the MR is replaced before it would repeat one.
 //!
-//! Every MR that ibal allocates, in any front end, ends in [`dereg_or_leak`]. If the device fails
-//! to deregister it while a key may be valid, the memory is never unmapped or freed.
+//! ibal deregisters MRs, of any front end, only through [`dereg_or_leak`]. If the device fails
+//! to deregister one while a key may be valid, the memory is never unmapped or freed.
 
 use super::access::Permissions;
 use crate::{
@@ -35,10 +35,13 @@ pub(crate) unsafe fn dereg_or_leak(mr: &RawMr, leak_memory: impl FnOnce() -> boo
         return Ok(());
     };
     if leak_memory() {
-        log_err!(error, "a key cannot be killed, so its memory stays");
+        log_err!(
+            error,
+            "an MR cannot be deregistered, so its memory is leaked"
+        );
         return Err(ENOTRECOVERABLE);
     }
-    log_err!(error, "an MR cannot be destroyed");
+    log_err!(error, "an MR cannot be deregistered");
     Ok(())
 }
 
@@ -138,7 +141,7 @@ impl<M: DmaMapped> Reg<M> {
         let deregistered = unsafe { self.dereg(leaked) };
         self.mr = Some(new);
         self.keys_left = keys;
-        // An earlier MR may have had this index. Start at random, so as not to repeat its keys.
+        // An earlier MR may have had this index. A random start makes an early repeat unlikely.
         self.key = random::next_u32() as u8;
         deregistered
     }

@@ -13,9 +13,10 @@
 //! A failure flushes everybody's requests, and leaves their MRs in an unknown state. The loopback
 //! QP is then replaced, and the owners replace their MRs, which is all that an invalidation needs.
 //! A registration is submitted again, and is alone on the new QP, so that only a request that is
-//! itself bad fails permanently.
+//! itself bad fails permanently. On a ULP's queue, every failure is final.
 //!
-//! Lock order: `qp_mutex`, `state`, a tree node's spinlock. Owners are called without `state`.
+//! Lock order: `qp_mutex`, `state`, a tree node's spinlock. Owners are called without `state`,
+//! but on a lent queue under `qp_mutex`, which therefore precedes their spinlocks.
 
 mod recovery;
 mod request;
@@ -168,7 +169,7 @@ impl RegQp {
     ///
     /// # Safety
     ///
-    /// `wr` registers or invalidates an MR of the domain, which stays valid until `done`.
+    /// `wr` registers or invalidates an MR of the domain, which stays allocated until `done`.
     pub(crate) unsafe fn submit<T: RegOwner>(
         self: &Arc<Self>,
         owner: KBox<T>,
@@ -177,7 +178,7 @@ impl RegQp {
     ) {
         let mut batch = RegBatch::new();
         batch.retries = retries;
-        // SAFETY: The MR is of this QP's domain, and stays valid until `done`.
+        // SAFETY: The MR is of this QP's domain, and stays allocated until `done`.
         unsafe { batch.push(owner, wr) };
         self.submit_all(batch);
     }

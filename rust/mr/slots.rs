@@ -18,8 +18,9 @@
 //! stays on no list, and is not cached when it is published.
 //!
 //! A cached or removed slot may have users. Without any, a cached slot is on [`SlotList::Idle`] and
-//! a removed one on [`SlotList::Unused`]. A lease names its slot by index and serial number, so a
-//! stale lease, or one from another cache, matches no slot.
+//! a removed one on [`SlotList::Unused`]: the cache then destroys its entry, and an FMR pool keeps
+//! it as a clean FMR. A lease names its slot by index and serial number, so a stale lease, or one
+//! from another cache, matches no slot.
 
 mod lists;
 

@@ -11,11 +11,11 @@
 need_link
 need_mock_dma
 need_siw
-plan $((LEASE_CASES + 5))
+plan $((LEASE_CASES + 6))
 before=$(pinned_pages)
 check "Rust on siw" load_module ibal_test_leases siw=1
 require "the test ULP loads" load_modules ibal_mock ibal_test_regions
 run_lease_cases mock_iommu
 run_cases lease_cases mock_iommu failed_requests
 check_equal "no page stays pinned" "$before" "$(pinned_pages)"
-run_cases lease_cases mock_iommu unkillable_key
+run_cases lease_cases mock_iommu unkillable_key unkillable_miss

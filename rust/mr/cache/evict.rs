@@ -56,7 +56,8 @@ impl CacheInner {
             let Some((slot, entry)) = take(&mut self.state.lock()) else {
                 return;
             };
-            // SAFETY: The slot has no lease, and a lease outlasts the work requests with its keys.
+            // SAFETY: The slot has no lease, so no work request names its MR: in Rust a request's
+            // closure owns the lease, and a C ULP releases one only after its requests.
             drop(unsafe { self.destroy_entry(slot, entry) });
         }
     }

@@ -65,7 +65,10 @@ impl CacheInner {
                 Ok(entry) => return Ok((slot, entry)),
                 Err(error) => error,
             };
-            self.state.lock().free(slot.index);
+            let mut state = self.state.lock();
+            state.free(slot.index);
+            state.leaked |= error == ENOTRECOVERABLE;
+            drop(state);
             if !is_shortage(error, batch) || !self.evict(batch as usize) {
                 return Err(error);
             }
@@ -112,7 +115,8 @@ impl CacheInner {
         }
         if let Some((slot, entry)) = state.take_unused_or_lru() {
             drop(state);
-            // SAFETY: The slot has no lease, and a lease outlasts the work requests with its keys.
+            // SAFETY: The slot has no lease, so no work request names its MR: in Rust a request's
+            // closure owns the lease, and a C ULP releases one only after its requests.
             return Ok(unsafe { self.destroy_entry(slot, entry) }.reserve(request));
         }
         if state.slots.count(SlotList::Revoking) == 0 {

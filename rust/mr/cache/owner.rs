@@ -159,7 +159,6 @@ impl CacheOwnerInner {
     /// registration fails: the miss that follows reports any lasting error.
     fn rekey(&self, request: &LeaseRequest) -> Result<Option<(CacheGuard<'_>, u32)>> {
         let cache = &self.cache;
-        cache.run_lent();
         let mut state = cache.state.lock();
         let slot = loop {
             match state.find_invalid(request) {
@@ -169,7 +168,10 @@ impl CacheOwnerInner {
                     state = cache.state.lock();
                 }
                 // An invalidation completes sooner than a second entry could be registered.
-                None if state.is_invalidating(request) => cache.key_changed.wait(&mut state),
+                None if state.is_invalidating(request) => {
+                    cache.wait_for_invalidation(state);
+                    state = cache.state.lock();
+                }
                 None => {
                     state.stats.misses += 1;
                     return Ok(None);

@@ -33,13 +33,6 @@ impl CacheInner {
         Ok(qp)
     }
 
-    /// Call this before waiting for a work request: see [`RegQp::run_lent`]. Sleeps.
-    pub(super) fn run_lent(&self) {
-        if let Some(qp) = self.reg_qp() {
-            qp.run_lent();
-        }
-    }
-
     /// Invalidates `rkey`, the key of a slot that is [`KeyState::Invalidating`]. Sleeps.
     ///
     /// If that fails it deregisters the MR, and if that fails too it returns `ENOTRECOVERABLE`.
@@ -133,11 +126,18 @@ impl CacheInner {
         }
     }
 
+    /// Unlocks, and sleeps until an invalidation may have ended.
+    pub(super) fn wait_for_invalidation(&self, mut state: CacheGuard<'_>) {
+        match state.reg_qp.clone() {
+            Some(qp) => qp.wait(&self.key_changed, state),
+            None => self.key_changed.wait(&mut state),
+        }
+    }
+
     /// Returns once `next` gives no slot. Sleeps.
     ///
     /// Each slot that it gives must be unused, or have a key that is being revoked.
     pub(super) fn wait_for_keys(&self, next: impl Fn(&CacheState) -> Option<u32>) {
-        let mut ran_lent_for = None;
         loop {
             might_sleep();
             let mut state = self.state.lock();
@@ -151,10 +151,7 @@ impl CacheInner {
                     drop(state);
                     self.destroy_unused();
                 }
-                Some(KeyState::Invalidating) if ran_lent_for.replace(slot) != Some(slot) => {
-                    drop(state);
-                    self.run_lent();
-                }
+                Some(KeyState::Invalidating) => self.wait_for_invalidation(state),
                 _ => self.key_changed.wait(&mut state),
             }
         }

@@ -7,7 +7,11 @@
 //! decides every race with them. That module has a picture of the steps.
 //!
 //! A key without remote access is not invalidated at the end of its I/O. The `IB_WR_LOCAL_INV` is
-//! *deferred*: it is posted ahead of the MR's next `IB_WR_REG_MR`, which saves a completion.
+//! *deferred*: it is posted ahead of the MR's next `IB_WR_REG_MR`, which saves a completion. The
+//! page list changes while that key is valid, as in `rdma_rw`, but no work request uses the key.
+//!
+//! An MR is *bound* from when it is assigned to a queue until its I/O is over. That has nothing to
+//! do with memory windows.
 
 mod entry;
 mod history;
@@ -193,7 +197,7 @@ impl Mr {
     ) -> Result {
         let (entry, private, class) = self.0.parts();
         let guard = entry.lock_idle(&class.shared, integrity)?;
-        // SAFETY: The MR is locked, so it is valid and ours alone.
+        // SAFETY: The MR is locked, so it is allocated and ours alone.
         let rkey = || unsafe { entry.raw.rkey() };
         let mut sequence = private.history.next_sequence(rkey);
         // After 255 cancelled mappings, the next key would be the one that is still valid.
@@ -210,7 +214,7 @@ impl Mr {
                 return Err(error);
             }
         }
-        // SAFETY: The MR is locked, so it is valid and ours alone. No work request names an idle
+        // SAFETY: The MR is locked, so it is allocated and ours alone. No work request names an idle
         // MR.
         private.keys = unsafe { entry.raw.set_iova_and_key(private.address, sequence as u8) };
         private.permissions = permissions;
@@ -390,7 +394,8 @@ impl Mr {
     pub(super) unsafe fn complete(&mut self, defer: bool) -> Result {
         let (entry, private, class) = self.0.parts();
         entry.unmap(BOUND, &class.shared)?;
-        // SAFETY: The registration has succeeded, and so has any local invalidation.
+        // SAFETY: The registration has run. The caller knows that any local invalidation has
+        // succeeded, so it has handled that completion.
         unsafe { private.history.complete(!defer) };
         private.deferred = defer.then_some(private.keys.rkey as u8);
         private.deferred_remote = defer && private.permissions.is_remote();

@@ -282,8 +282,8 @@ impl FmrMr {
         if self.reg.is_spent() {
             self.replace_mr()?;
         }
-        // The device reads the page list while the MR is valid. So the new list cannot be written,
-        // nor the registration posted, until the invalidation has completed.
+        // Some devices read the page list while the key is valid, and a peer may still use the old
+        // key. So the new list is written only once the invalidation has completed.
         match self.invalidate() {
             Some(wr) => Ok(Some(Step::Post(wr, 0))),
             None => self.register().map(Some),

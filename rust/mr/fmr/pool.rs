@@ -78,7 +78,7 @@ impl FmrPool {
     ///
     /// The requirements of [`Fmr::map_addresses`](crate::Fmr::map_addresses) apply until the key is
     /// revoked. If the lease is dropped, or the pool is lazy, the key outlives the lease: it is
-    /// known to be revoked only after the next flush.
+    /// known to be revoked only once a flush has succeeded.
     #[inline]
     pub unsafe fn map_addresses(&self, pages: &[u64], address: u64) -> Result<FmrLease> {
         // SAFETY: The caller keeps the pages DMA-mapped, without a conflicting reference, until the

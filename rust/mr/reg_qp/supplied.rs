@@ -10,7 +10,17 @@ use crate::{
     sys::log_err,
     verbs::{DomainInner, Queue, QueueInner, UlpPoster},
 };
-use kernel::{prelude::*, sync::Arc};
+use kernel::{
+    prelude::*,
+    sync::{
+        lock::{Backend, Guard},
+        Arc, CondVar,
+    },
+    time::{delay::fsleep, Delta},
+};
+
+/// How often [`RegQp::wait`] looks for a request that another task is about to submit.
+const LENT_POLL: Delta = Delta::from_millis(1);
 
 /// A queue that the ULP supplies. This is not a handle, so the queue may be torn down at any time.
 pub(crate) struct SuppliedQueue {
@@ -34,7 +44,7 @@ impl SuppliedQueue {
             Err(_) => self.poster.is_some(),
         };
         if !suitable {
-            let why = "the queue must be reliable, and have a run callback just if it is lent";
+            let why = "the queue must be reliable, and only a lent one has a run callback";
             return Err(log_err!(EINVAL, "{}", why));
         }
         self.queue.node().enter().map(drop)
@@ -44,6 +54,22 @@ impl SuppliedQueue {
 impl RegQp {
     pub(super) fn is_lent(&self) -> bool {
         self.supplied.as_ref().is_some_and(|it| it.poster.is_some())
+    }
+
+    /// Unlocks, and sleeps until a request of another task may have ended, which signals `ended`.
+    /// The caller then checks again.
+    ///
+    /// On a lent queue this polls, since the caller may have to run the request itself once the
+    /// other task has submitted it: see [`RegQp::run_lent`].
+    pub(crate) fn wait<T, B: Backend>(&self, ended: &CondVar, mut guard: Guard<'_, T, B>) {
+        if !self.is_lent() {
+            return ended.wait(&mut guard);
+        }
+        drop(guard);
+        if self.state.lock().pending.is_empty() {
+            fsleep(LENT_POLL);
+        }
+        self.run_lent();
     }
 
     /// Has the ULP run the pending requests on its lent queue, if there is one. Sleeps.

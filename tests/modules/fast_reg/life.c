@@ -341,6 +341,20 @@ static void memory_stays_mapped_under_a_key_that_cannot_be_killed(struct kunit *
 	EXPECT(ibal_try_destroy(pool), 0);
 }
 
+static void a_lazy_key_that_cannot_be_killed_fails_the_revocation(struct kunit *test)
+{
+	struct ibal_fast_reg_attr lazy = { 1, 1, .flags = IBAL_FAST_REG_UNSAFE_LAZY_REMOTE };
+	struct link *link = set_up_link(test, &lazy);
+	struct ibal_mr *set = map_set(test, 64, PEER_MAY_READ);
+
+	WRITE_ONCE(ibal_mock.lazy_keys, true);
+	ASSERT(register_set(test, link, set), IB_WC_SUCCESS);
+	ASSERT(invalidate_set(test, link, set), 0);
+	ibal_mock_keep_next_mr();
+	EXPECT(ibal_mr_revoke(set), -EIO);
+	EXPECT(ibal_mock_free_kept_mr(), 0);
+}
+
 static void an_integrity_mr_has_its_status_after_the_invalidation(struct kunit *test)
 {
 	struct ibal_fast_reg_attr one = { .min = 1, .max = 1, .flags = IBAL_FAST_REG_INTEGRITY };
@@ -391,6 +405,7 @@ static struct kunit_case cases[] = {
 	KUNIT_CASE(a_post_that_fails_halfway_settles_each_mr),
 	ON_EACH_DEVICE(destroying_the_pool_stops_only_the_queues_that_use_it),
 	KUNIT_CASE(memory_stays_mapped_under_a_key_that_cannot_be_killed),
+	KUNIT_CASE(a_lazy_key_that_cannot_be_killed_fails_the_revocation),
 	KUNIT_CASE(an_integrity_mr_has_its_status_after_the_invalidation),
 	{}
 };

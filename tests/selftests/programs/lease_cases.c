@@ -283,6 +283,19 @@ static void unkillable_key(void)
 	_exit(0);
 }
 
+/* This leaves a page pinned for good. */
+static void unkillable_miss(void)
+{
+	char *page = map(1, 'a');
+
+	make_cache(0, 0, 0);
+	ok(call(OP_MOCK, .flags = MOCK_FAIL_POST | MOCK_KEEP_MR));
+	expect(-ENOTRECOVERABLE, lease(0, at(page, PAGE), .access = READ));
+	expect(-ENOTRECOVERABLE, call(OP_FLUSH, .slot = CACHE, at(page, 1)));
+	ok(call(OP_MOCK, .flags = MOCK_FREE_KEPT_MR));
+	_exit(0);
+}
+
 int main(int argc, char **argv)
 {
 	static const struct test_case cases[] = {
@@ -290,6 +303,7 @@ int main(int argc, char **argv)
 		CASE(no_more_than_asked), CASE(keys_never_return), CASE(lazy_keys),
 		CASE(release_meets_teardown), CASE(peer_invalidates),
 		CASE(beyond_fast_registration), CASE(failed_requests), CASE(unkillable_key),
+		CASE(unkillable_miss),
 	};
 
 	return run_case(argc, argv, cases, ARRAY_SIZE(cases));

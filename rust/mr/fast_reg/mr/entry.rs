@@ -57,7 +57,7 @@ pub(crate) struct PoolShared {
     mapping_lock: SpinLockIrq<()>,
     /// Counts the MRs that were destroyed while bound.
     revoked: Atomic<u64>,
-    /// Counts those of them whose memory was leaked.
+    /// Counts the MRs whose key could not be revoked.
     leaked: Atomic<u64>,
 }
 
@@ -304,7 +304,8 @@ impl MrEntry {
         // SAFETY: `REVOKING` is set, so `mapping_lock` gives exclusive access to `mapping`.
         let mapping = unsafe { &mut *self.mapping.get() };
         let bound = self.state.read().is(BOUND);
-        let leak = bound && dereg_failed;
+        // In a lazy pool, even an idle MR may have a valid remote key.
+        let leak = dereg_failed && (bound || shared.lazy_remote);
         if leak {
             mapping.leak();
             // Set both at once, so that a holder that has got `EIO` can put the MR.

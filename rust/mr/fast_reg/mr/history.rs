@@ -2,10 +2,10 @@
 
 //! Deciding whether a remote invalidation applies to an MR's current registration.
 //!
-//! A device lets any peer in the PD invalidate the key that an MR holds, even a second time, and
-//! refuses every other key. An MR has only 256 keys, and a receive completion can wait in its CQ
-//! for any length of time. So a completion that names the current key may date from an earlier
-//! registration with the same key, while the current one is still valid.
+//! An InfiniBand or RoCE device lets any peer in the PD invalidate the key that an MR holds, even a
+//! second time, and refuses every other key. An MR has only 256 keys, and a receive completion can
+//! wait in its CQ for any length of time. So a completion that names the current key may date from
+//! an earlier registration with the same key, while the current one is still valid.
 //!
 //! The queue's [`RecvOrder`] gives a time after which all its unreported messages were executed. A
 //! remote invalidation is trusted only if no earlier registration has had the key since that time.
@@ -116,8 +116,9 @@ impl KeyHistory {
         }
         let order = &queue.recv_order;
         if self.completes_after != Timestamp::default() {
-            // SAFETY: A trusted message followed the registration, which followed the sample. Any
-            // other was handled after `bind_remote` read the queue's bound on completion times.
+            // SAFETY: This receive completed after `completes_after`. If it is trusted, it followed
+            // the registration, which was posted after that time was read. Otherwise that time is
+            // the queue's `completed_after` from before the receive was handled.
             unsafe { order.receive_completed_after(self.completes_after) };
         }
         if !self.trusted && order.shares_cq_with_sends() {

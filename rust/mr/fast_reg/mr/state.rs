@@ -58,7 +58,7 @@ const LOCKED: u32 = 1 << 8;
 pub(super) const REVOKING: u32 = 1 << 9;
 /// The `ib_mr` has been passed to `ib_dereg_mr()`, and must not be used again.
 pub(crate) const DESTROYED: u32 = 1 << 10;
-/// That call failed while the MR was bound, so the memory stays mapped for good.
+/// That call failed while a key may be valid, so the memory stays mapped for good.
 pub(super) const LEAKED: u32 = 1 << 11;
 
 /// The bits from here up count the bindings, so that a `cmpxchg` cannot mistake one for the next.

@@ -75,7 +75,7 @@ impl FmrPoolInner {
                 attr,
                 state <- new_spinlock_irq!(state, "ibal::FmrPool::state"),
                 batch_ended <- new_condvar!(),
-                releasing <- new_mutex!((), "ibal::FmrPool::batch_ended"),
+                releasing <- new_mutex!((), "ibal::FmrPool::releasing"),
                 shrinker <- new_mutex!(None, "ibal::FmrPool::shrinker"),
                 flush_work: DelayedWork::new(Workqueue::Upkeep)?,
                 callback_work: DelayedWork::on(shared.domain.node().owner().threads().callbacks())?,

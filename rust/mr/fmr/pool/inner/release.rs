@@ -7,7 +7,8 @@
 //! - In a lazy pool it only marks the FMR as dirty, and schedules the flush work.
 //! - In another pool it invalidates the key, as a batch of one that a flush also waits for.
 //! - Once the teardown has closed [`AsyncOps`], it cannot post. The MR is deregistered instead, by
-//!   the release or by the teardown, and the release reports how that went.
+//!   the release or by the teardown, and the release reports how that went. One that neither waits
+//!   nor has a callback then does nothing, and does not check the lease.
 
 use super::FmrPoolInner;
 use crate::mr::{
@@ -139,9 +140,12 @@ impl FmrPoolInner {
         self.start_flush();
         let end = self.state.lock().batches.end();
         self.shared.reg_qp.run_lent();
-        let mut state = self.state.lock();
-        while state.batches.oldest < end {
-            self.batch_ended.wait(&mut state);
+        loop {
+            let state = self.state.lock();
+            if state.batches.oldest >= end {
+                return;
+            }
+            self.shared.reg_qp.wait(&self.batch_ended, state);
         }
     }
 
