@@ -13,6 +13,8 @@ from rust_types import Json, Scope, listed, tagged
 
 # No code in the kernel can depend on these.
 UNPROMISED = {"Drop", "Freeze", "RefUnwindSafe", "StructuralPartialEq", "UnwindSafe"}
+# Supertraits that only keep other crates from implementing a trait.
+SEALS = {"Sealed", "SealedView"}
 
 
 def pin(macro: str, scope: Scope, text: str, linked: bool = False) -> str:
@@ -133,7 +135,7 @@ class Crate:
                 yield from self.member_pins(scope, path_to(scope.own, member["name"]), member)
 
     def trait_impl_pins(self, impl: Json, members: list[Json]) -> Iterator[str]:
-        if impl["trait"]["name"] in UNPROMISED | {"Sealed"}:
+        if impl["trait"]["name"] in UNPROMISED | SEALS:
             return
         scope = Scope(impl["generics"])
         scope.own = scope.type(impl["for"])
@@ -161,14 +163,14 @@ class Crate:
             return scope
 
         above = Scope().bounds(inner["bounds"])
-        for bound in ["Sized"] + [bound for bound in above if bound != "Sealed"]:
+        for bound in ["Sized"] + [bound for bound in above if bound not in SEALS]:
             yield pin("implements", implementor(), f"T => {bound}")
         members = [self.item(number) for number in inner["items"]]
         for member in members:
             path = f"<T as {item['name']}>::{member['name']}"
             yield from self.member_pins(implementor(), path, member)
         # All of the crate's other supertraits are sealed.
-        if not (self.names | {"Sealed"}) & set(above):
+        if not (self.names | SEALS) & set(above):
             needed = "".join(self.header(member) for member in members
                              if not member["inner"]["function"]["has_body"])
             safety = "unsafe " * inner["is_unsafe"]
