@@ -73,6 +73,7 @@ struct Ibal {
 
 impl kernel::InPlaceModule for Ibal {
     fn init(_module: &'static ThisModule) -> impl PinInit<Self, Error> {
+        sys::page::init();
         // SAFETY: Module init runs once, and finishes before any ULP can be loaded.
         unsafe { mr::region::init() };
         // SAFETY: Module init runs once, and finishes before any ULP can create a cache.

@@ -18,11 +18,18 @@
 //! Some operations need an exact count: is the list empty, is any entry out, can a waiter be
 //! served? They first *disable* the magazines, which moves all free entries to the depot and sends
 //! every get and put through the spinlock. The magazines are enabled again after enough locked
-//! operations to amortise that, and never while there are waiters.
+//! operations to amortise that, and never while a waiter could use a put.
+//!
+//! # Reserves
+//!
+//! A *reserve* is a free list of fixed size, whose entries no other list can use. When it runs out,
+//! it borrows from the *shared* lists. A pool has a few shared lists and any number of reserves, so
+//! only closing the pool, its statistics and [`Pool::for_each`] visit all reserves.
 //!
 //! # Invariants
 //!
-//! - At most `max` entries exist, including those that are being allocated or destroyed.
+//! - The shared lists have at most `max` entries, including those that are being allocated or
+//!   destroyed.
 //! - A get never fails because the free entries are in another CPU's magazine.
 //! - An entry keeps its free list and pool allocated, so a put is valid even after the release.
 //!
@@ -42,7 +49,9 @@ mod waiter;
 pub(crate) use entry::{entry_bytes, EntryBatch, EntryGuard, ENTRY_OVERHEAD};
 pub(crate) use waiter::PoolWaiter;
 
-use crate::sys::{reclaim, ClientThreads, DelayedWork, LargeVec, Shrinker, ThreadPool, Workqueue};
+use crate::sys::{
+    log_err, reclaim, ClientThreads, DelayedWork, LargeVec, Shrinker, ThreadPool, Workqueue,
+};
 use kernel::{
     alloc::Flags,
     prelude::*,
@@ -52,7 +61,7 @@ use kernel::{
     task::might_sleep,
 };
 use magazine::Magazines;
-use state::{FreeListState, PoolPhase, PoolState};
+use state::{FreeListState, PoolPhase, PoolState, Reserves, Stack};
 
 /// The upper limit of `max`. It keeps all sums of entry counts far from overflow.
 const MAX_ENTRIES: usize = 1 << 24;
@@ -75,6 +84,9 @@ pub(crate) trait PoolOps: Send + Sync + Sized + 'static {
 
     /// Initialises an item for the free list of `class`.
     fn alloc(&self, class: &Self::Class, flags: Flags) -> impl PinInit<Self::Item, Error>;
+
+    /// Adjusts the default private part of an entry whose `item` was just initialised.
+    fn init_private(_item: &Self::Item, _private: &mut Self::Private) {}
 
     /// Frees the hardware resources of `item`. Called once, and may sleep. The entry may be out if
     /// its free list is being released.
@@ -118,7 +130,7 @@ pub(crate) enum Compatibility {
 pub(crate) struct PoolLimits {
     /// The pool never shrinks below this many entries. They are allocated on its first free list.
     pub(crate) min: usize,
-    /// The most entries that exist at any time.
+    /// The most entries that the shared lists have at any time.
     pub(crate) max: usize,
     /// An empty free list grows by a multiple of this.
     pub(crate) grow: usize,
@@ -178,6 +190,9 @@ pub(crate) struct FreeList<S: PoolOps> {
     class: S::Class,
     pool: Arc<Pool<S>>,
     index: usize,
+    /// The index of the shared list that grows when this one runs out. Only a reserve has another
+    /// than its own.
+    grows_on: usize,
 }
 
 /// A bounded set of entries on one or more [`FreeList`]s. The owner must call [`Pool::release`].
@@ -211,10 +226,15 @@ pub(crate) struct Pool<S: PoolOps> {
 impl<S: PoolOps> Pool<S> {
     /// Creates a pool without free lists. Adding the first one allocates `min` entries. Sleeps.
     ///
-    /// Fails with `EINVAL` unless `min <= max`, `grow > 0`, and `max` is from 1 to 2^24.
+    /// `max` is cut down to 2^24. Fails with `EINVAL` if it or `grow` is 0, or `min` is above it.
     pub(crate) fn new(ops: S, mut limits: PoolLimits) -> Result<Arc<Self>> {
-        if !(1..=MAX_ENTRIES).contains(&limits.max) || limits.min > limits.max || limits.grow == 0 {
-            return Err(EINVAL);
+        limits.max = limits.max.min(MAX_ENTRIES);
+        let PoolLimits { min, max, grow, .. } = limits;
+        if max == 0 || min > max || grow == 0 {
+            return Err(log_err!(
+                EINVAL,
+                "a pool cannot have from {min} to {max} entries"
+            ));
         }
         limits.grow = limits.grow.min(limits.max);
         reclaim::check_mem_available(limits.bytes::<S>(limits.min.max(limits.grow)))?;
@@ -258,30 +278,40 @@ impl<S: PoolOps> Pool<S> {
         self.state.lock().stats()
     }
 
-    /// Adds a free list, and allocates `min` entries for it. Sleeps.
+    /// Adds a shared free list, and allocates `min` entries for it. Sleeps.
     ///
     /// Shrinking and eviction leave the list that many, free or out; conversion for another list
     /// does not. They count towards the pool's own `min`.
     ///
-    /// With `grows_on`, the list is a reserve of fixed size: when it runs out, that other list
-    /// grows instead. The other list must be compatible with it, and outlive it.
-    ///
-    /// Fails with `EINVAL` if the minimums of all lists would exceed `max`, and with `EBUSY` if the
-    /// entries that would have to be destroyed to make room are out.
+    /// Fails with `EINVAL` if the minimums of all shared lists would exceed `max`, and with `EBUSY`
+    /// if the entries that would have to be destroyed to make room are out.
     pub(crate) fn add_free_list(
         self: &Arc<Self>,
         class: S::Class,
         min: usize,
-        grows_on: Option<&FreeList<S>>,
+    ) -> Result<Arc<FreeList<S>>> {
+        self.add_list(class, min, None)
+    }
+
+    /// Adds a shared list, or with `grows_on` a reserve.
+    fn add_list(
+        self: &Arc<Self>,
+        class: S::Class,
+        min: usize,
+        grows_on: Option<usize>,
     ) -> Result<Arc<FreeList<S>>> {
         let resize_guard = self.lock_resize();
-        let index = self.alloc_index(min)?;
+        let (index, most) = match grows_on {
+            Some(_) => (self.unused_reserve_index(min)?, min),
+            None => (self.unused_index(min)?, self.limits.max),
+        };
         reclaim::check_mem_available(self.limits.bytes::<S>(min))?;
         let free_list = FreeList {
-            magazines: Magazines::new(&self.limits, grows_on.map_or(self.limits.max, |_| min))?,
+            magazines: Magazines::new(&self.limits, most)?,
             class,
             pool: self.clone(),
             index,
+            grows_on: grows_on.unwrap_or(index),
         };
         let free_list = Arc::new(free_list, GFP_KERNEL)?;
 
@@ -289,9 +319,10 @@ impl<S: PoolOps> Pool<S> {
         if state.phase != PoolPhase::Open {
             return Err(ENODEV);
         }
-        let grows_on = grows_on.map_or(index, |other| other.index);
-        *state.lists.get_mut(index).ok_or(EINVAL)? =
-            Some(FreeListState::new(free_list.clone(), min, grows_on));
+        if free_list.is_reserve() {
+            state.reserves.pop(Stack::Unused);
+        }
+        *state.slot(index).ok_or(EINVAL)? = Some(FreeListState::new(free_list.clone(), min));
         state.serve_waiters();
         drop(state);
 
@@ -301,9 +332,29 @@ impl<S: PoolOps> Pool<S> {
         Ok(free_list)
     }
 
-    /// Returns an unused index for a free list with `min` entries, growing the table if it is full.
-    /// The caller holds `resize_lock`.
-    fn alloc_index(&self, min: usize) -> Result<usize> {
+    /// Returns the top of [`Stack::Unused`], growing the table if it is full. The caller holds
+    /// `resize_lock`.
+    fn unused_reserve_index(&self, count: usize) -> Result<usize> {
+        if count > MAX_ENTRIES {
+            return Err(log_err!(
+                EINVAL,
+                "a reserve has at most {MAX_ENTRIES} entries"
+            ));
+        }
+        let state = self.state.lock();
+        if let Some(index) = state.reserves.top(Stack::Unused) {
+            return Ok(index);
+        }
+        let indices = state.reserves.indices();
+        drop(state);
+        let mut slots = Reserves::alloc_slots((2 * indices.len()).max(1))?;
+        self.state.lock().reserves.grow(&mut slots);
+        Ok(indices.end)
+    }
+
+    /// Returns an unused index for a shared list with `min` entries, growing the table if it is
+    /// full. The caller holds `resize_lock`.
+    fn unused_index(&self, min: usize) -> Result<usize> {
         let mut state = self.state.lock();
         if min > self.limits.max - state.sum_of_mins() {
             return Err(EINVAL);
@@ -333,10 +384,22 @@ impl<S: PoolOps> Pool<S> {
     ///
     /// `visit` may sleep, but must not wait for the pool. No item is destroyed during the walk, and
     /// those that are discarded before its end are destroyed by the time that this returns.
-    pub(crate) fn for_each(&self, mut visit: impl FnMut(&S::Item, &S::Class)) {
+    pub(crate) fn for_each(&self, visit: impl FnMut(&S::Item, &S::Class)) {
+        let all = |state: &mut PoolState<S>| {
+            Iterator::chain(0..state.lists.len(), state.reserves.indices())
+        };
+        self.for_each_in(all, visit);
+    }
+
+    /// [`Pool::for_each`] for the lists whose `indices` are given under the locks.
+    fn for_each_in<I: Iterator<Item = usize>>(
+        &self,
+        indices: impl FnOnce(&mut PoolState<S>) -> I,
+        mut visit: impl FnMut(&S::Item, &S::Class),
+    ) {
         let _resize_guard = self.lock_resize();
-        let nr_lists = self.state.lock().lists.len();
-        for index in 0..nr_lists {
+        let indices = indices(&mut self.state.lock());
+        for index in indices {
             let mut state = self.state.lock();
             let Some(list) = state.at(index) else {
                 continue;
@@ -425,7 +488,12 @@ impl<S: PoolOps> Pool<S> {
         // `stop` leaves this work running, to destroy discarded entries.
         self.resize_work.stop();
         loop {
-            let last = self.state.lock().iter().last().map(|l| l.free_list.clone());
+            let last = self
+                .state
+                .lock()
+                .iter_all()
+                .last()
+                .map(|l| l.free_list.clone());
             let Some(free_list) = last else { break };
             free_list.release();
         }

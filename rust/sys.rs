@@ -2,7 +2,7 @@
 
 //! Wrappers for kernel facilities that the kernel crate lacks, or has in too slow a form.
 //!
-//! Nothing here knows about RDMA or the object tree. [`read_once`], [`atomic_ptr`], [`cpu`] and
+//! Nothing here knows about RDMA or the object tree. [`read_once`], [`inline_atomic`], [`cpu`] and
 //! [`flags_lock`] duplicate parts of the kernel crate to avoid calls into C. They are for hot paths
 //! only.
 
@@ -10,7 +10,6 @@ pub(crate) mod active_ref;
 pub(crate) mod addr_range;
 pub(crate) mod address_map;
 pub(crate) mod address_space;
-pub(crate) mod atomic_ptr;
 pub(crate) mod callback;
 pub(crate) mod completion;
 pub(crate) mod context;
@@ -18,6 +17,7 @@ pub(crate) mod cpu;
 pub(crate) mod debugfs;
 pub(crate) mod flags_lock;
 pub(crate) mod hash_table;
+pub(crate) mod inline_atomic;
 pub(crate) mod inline_fn;
 pub(crate) mod intervals;
 pub(crate) mod log;
@@ -40,12 +40,12 @@ pub(crate) use active_ref::{ActiveGuard, ActiveRef};
 pub(crate) use addr_range::AddrRange;
 pub(crate) use address_map::{synchronize_expedited, AddressMap};
 pub(crate) use address_space::{check_mapped, classify_fault, IntervalNotifier, IntervalOps, MmId};
-pub(crate) use atomic_ptr::AtomicPtr;
 pub(crate) use callback::Callback;
 pub(crate) use completion::{msecs, Completion, Timeout};
 pub(crate) use debugfs::{SeqItem, SeqShow};
 pub(crate) use flags_lock::{FlagsGuard, FlagsLock};
 pub(crate) use hash_table::{HashTable, Probe};
+pub(crate) use inline_atomic::{AtomicPtr, InlineAtomic};
 pub(crate) use inline_fn::InlineFn;
 pub(crate) use intervals::{IntervalTrees, RootMemory};
 pub(crate) use log::{log_err, Escaped};
@@ -53,7 +53,7 @@ pub(crate) use memory::{
     copy_shared, kvfree_atomic, leak_on_purpose, KVmallocAtomicFree, LargeVec, MIN_VMALLOC,
 };
 pub(crate) use module::{ModuleId, ModulePin, UnloadNotifier};
-pub(crate) use page::{page_parts, PagePtr};
+pub(crate) use page::{page_parts, page_to_phys, phys_to_page, PagePtr};
 pub(crate) use pin_caches::PinCache;
 pub(crate) use pinning::{
     check_fits_in_ram, check_memlock_limit, check_pinnable, prepare_driver_pin, PinnedPages,
@@ -69,3 +69,8 @@ pub(crate) use work::{
     work_slots::WorkSlot,
     ClientThreads, DelayedWork, Workqueue,
 };
+
+/// Tells the compiler that the branch which calls this is unlikely.
+#[cold]
+#[inline]
+pub(crate) const fn cold_path() {}

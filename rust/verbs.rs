@@ -47,9 +47,9 @@ pub(crate) use mad::{
     RecvWc, BASE_VERSION, GRH_BYTES, MAD_BYTES, METHOD_RESP,
 };
 pub(crate) use mr::{
-    node_possible, CoherentSgTable, DriverQuirks, Integrity, IntegrityStatus, IoPins, Memory,
-    Mismatch, MrCaps, MrInitAttr, MrKeys, MrList, MrListId, PhysRange, PiSgLists, RawMr, RawPd,
-    SgTable, Source, SourceIter, UserMemory, LOCAL_WRITE, RELAXED_ORDERING, REMOTE_READ,
+    node_possible, CoherentSgTable, DmaList, DriverQuirks, Integrity, IntegrityStatus, IoPins,
+    Memory, Mismatch, MrCaps, MrInitAttr, MrKeys, MrList, MrListId, PhysRange, PiSgLists, RawMr,
+    RawPd, SgTable, Source, SourceIter, UserMemory, LOCAL_WRITE, RELAXED_ORDERING, REMOTE_READ,
     REMOTE_WRITE,
 };
 pub(crate) use observer::QueueObserver;
@@ -58,9 +58,7 @@ pub(crate) use queue::{
     SqReservation, Timestamp, WrChain,
 };
 pub(crate) use ud::{RoceInfo, UdSource};
-pub(crate) use wr::{
-    BadWrs, ExpectedWc, Remote, SendWr, Sge, UlpPoster, UlpWrChain, WorkCompletion,
-};
+pub(crate) use wr::{BadWrs, Remote, SendWr, Sge, UlpPoster, UlpWrChain, WorkCompletion};
 
 pub(crate) use {client::device, hotplug::Hotplug, root::root};
 

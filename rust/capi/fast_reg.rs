@@ -14,7 +14,7 @@ use crate::{
         FastRegInner, FastRegPool,
     },
     pool::EntryGuard,
-    sys::{log_err, ReadOnce},
+    sys::{cold_path, log_err, ReadOnce},
     verbs::{kinds, DomainInner, QueueInner},
 };
 use core::{mem::ManuallyDrop, ptr::NonNull};
@@ -85,6 +85,24 @@ pub(super) unsafe fn borrow_set(set: *const ibal_mr) -> Result<ManuallyDrop<MrCh
     Ok(ManuallyDrop::new(first.into()))
 }
 
+/// Borrows the caller's set if it has one MR, for a fast path. Logs nothing.
+///
+/// # Safety
+///
+/// `set` must meet the requirements of [`borrow_set`].
+#[inline(always)]
+pub(super) unsafe fn borrow_single(set: *const ibal_mr) -> Option<ManuallyDrop<Mr>> {
+    // SAFETY: Every pointer that ibal gives to C points to a tag.
+    unsafe { tag_of(set) }.filter(|tag| *tag == kinds::MR_TAG)?;
+    // SAFETY: `set` is a pointer from ibal, and stays valid during the borrow.
+    let first = unsafe { borrow_member(set) }.ok()?;
+    if first.next().is_some() {
+        cold_path();
+        return None;
+    }
+    Some(first)
+}
+
 /// Takes the ownership of a set back from C.
 ///
 /// # Safety
@@ -107,6 +125,7 @@ fn configure<'a>(
     const FLAGS: u32 = bindings::IBAL_FAST_REG_SG_GAPS
         | bindings::IBAL_FAST_REG_NUMA_NODE
         | bindings::IBAL_FAST_REG_INTEGRITY
+        | bindings::IBAL_FAST_REG_DMA_MAPPED
         | bindings::IBAL_FAST_REG_UNSAFE_LAZY_REMOTE;
     if attr.flags & !FLAGS != 0 {
         return Err(log_err!(EINVAL, "unknown flags {:#x}", attr.flags));
@@ -128,7 +147,10 @@ fn configure<'a>(
     }
     // SAFETY: The pool is given only to C, and the header states the risk.
     let builder = unsafe { builder.lazy_remote(has(bindings::IBAL_FAST_REG_UNSAFE_LAZY_REMOTE)) };
+    // C has no call that DMA-maps memory for an integrity MR.
+    let dma_mapped = has(bindings::IBAL_FAST_REG_DMA_MAPPED | bindings::IBAL_FAST_REG_INTEGRITY);
     Ok(builder
+        .dma_mapped(dma_mapped)
         .integrity(has(bindings::IBAL_FAST_REG_INTEGRITY))
         .sg_gaps(has(bindings::IBAL_FAST_REG_SG_GAPS)))
 }
@@ -283,13 +305,9 @@ unsafe extern "C" fn ibal_mr_put(set: *mut ibal_mr) -> c_int {
 /// `set` must meet the requirements of [`take_set`].
 #[inline]
 unsafe fn take_single_idle(set: *mut ibal_mr) -> Option<Mr> {
-    // SAFETY: Every pointer that ibal gives to C points to a tag.
-    unsafe { tag_of(set) }.filter(|tag| *tag == kinds::MR_TAG)?;
-    // SAFETY: `set` is a pointer from ibal, and stays valid during the call.
-    let first = unsafe { borrow_member(set) }.ok()?;
-    if !first.is_single_and_idle() {
-        return None;
-    }
+    // SAFETY: `set` is null, an error pointer or a valid pointer from ibal, and nothing else uses
+    // it.
+    let first = unsafe { borrow_single(set) }.filter(|mr| mr.is_single_and_idle())?;
     first.entry().tag.set(0);
     Some(ManuallyDrop::into_inner(first))
 }

@@ -5,25 +5,32 @@
 //! Each call translates its arguments for a step of
 //! [`MrChain`](crate::mr::fast_reg::chain::MrChain). The ULP posts the work requests on its own QP
 //! and reports their completions. ibal checks what it can, and otherwise trusts those reports.
+//!
+//! The calls of a usual I/O first try a shortcut for a set of one MR. Everything else, errors
+//! included, is in a `_slow` function that is out of line, so that the shortcut saves few
+//! registers.
 
 use super::{
     borrow, check_prototypes, errno,
-    fast_reg::{borrow_member, borrow_set, export_member, take_set},
+    fast_reg::{borrow_member, borrow_set, borrow_single, export_member, take_set},
+    try_borrow,
 };
 use crate::{
     bindings::{self, ibal_mr, ibal_mr_map_attr, ibal_wr},
     mr::{
         access::Permissions,
-        cursor::Cursor,
-        fast_reg::{options::MapParams, FastRegInner},
+        fast_reg::{mr::Mr, options::MapParams, FastRegInner},
     },
     object::Resource,
-    sys::{log_err, Callback},
+    sys::{cold_path, log_err, Callback},
     verbs::{
         BadWrs, PiSgLists, QueueInner, Source, UlpWrChain, UserMemory, WorkCompletion, REMOTE_WRITE,
     },
 };
-use core::ptr::{null_mut, NonNull};
+use core::{
+    mem::ManuallyDrop,
+    ptr::{null_mut, NonNull},
+};
 use kernel::prelude::*;
 
 check_prototypes!(
@@ -121,8 +128,68 @@ unsafe extern "C" fn ibal_mr_demand(
     })
 }
 
+#[inline]
+fn len_or_errno(result: Result<usize>) -> isize {
+    result.map_or_else(|error| error.to_errno() as isize, |len| len as isize)
+}
+
 #[no_mangle]
 unsafe extern "C" fn ibal_mr_map(set: *mut ibal_mr, attr: *const ibal_mr_map_attr) -> isize {
+    // SAFETY: The caller passes a set, and null or valid attributes.
+    let single = unsafe {
+        attr.as_ref()
+            .and_then(|attr| Some((borrow_single(set)?, attr)))
+    };
+    if let Some((mr, attr)) = single {
+        let others = attr.pages.addr() | attr.iter.addr() | attr.offset | attr.length;
+        if others == 0 && !attr.sg.is_null() {
+            if attr.flags == bindings::IBAL_MR_DMA_MAPPED {
+                // SAFETY: These are the caller's arguments, and `attr` has only a mapped list.
+                return unsafe { map_list::<true>(mr, attr) };
+            }
+            if attr.flags == 0 {
+                // SAFETY: These are the caller's arguments, and `attr` has only a list.
+                return unsafe { map_list::<false>(mr, attr) };
+            }
+        }
+    }
+    cold_path();
+    // SAFETY: The caller passes a set, and null or valid attributes.
+    unsafe { map_slow(set, attr, true) }
+}
+
+/// # Safety
+///
+/// `mr` and `attr` must meet the requirements of `ibal_mr_map()`. `attr` must have a list, no
+/// range, and no flag but `IBAL_MR_DMA_MAPPED` if `MAPPED` is set.
+#[inline(never)]
+unsafe fn map_list<const MAPPED: bool>(mut mr: ManuallyDrop<Mr>, attr: &ibal_mr_map_attr) -> isize {
+    let source = if MAPPED {
+        // SAFETY: The caller passes a valid list that is DMA-mapped.
+        unsafe { Source::mapped_scatterlist(attr.sg, attr.count) }
+    } else {
+        // SAFETY: The caller passes a valid list with pages.
+        unsafe { Source::scatterlist(attr.sg, attr.count) }
+    };
+    if let Some(permissions) = Permissions::new(attr.access) {
+        // SAFETY: The caller keeps the memory allocated, and does not access it, until the set is
+        // idle, put or revoked.
+        match unsafe { mr.map_whole(&source, (0, None), permissions, None) } {
+            Ok(len) => return len as isize,
+            Err(error) if error != E2BIG => return error.to_errno() as isize,
+            Err(_) => {}
+        }
+    }
+    cold_path();
+    // SAFETY: These are the caller's set and attributes.
+    unsafe { map_slow(mr.0.as_raw().cast(), attr, false) }
+}
+
+/// # Safety
+///
+/// `set` and `attr` must meet the requirements of `ibal_mr_map()`.
+#[inline(never)]
+unsafe fn map_slow(set: *mut ibal_mr, attr: *const ibal_mr_map_attr, try_whole: bool) -> isize {
     let map = || {
         // SAFETY: The caller passes a set, and null or valid attributes.
         let (mut set, attr) = unsafe { (borrow_set(set)?, attr.as_ref().ok_or(EINVAL)?) };
@@ -134,18 +201,22 @@ unsafe extern "C" fn ibal_mr_map(set: *mut ibal_mr, attr: *const ibal_mr_map_att
             prefix: has(bindings::IBAL_MR_PREFIX),
             address: has(bindings::IBAL_MR_ADDRESS).then_some(attr.address),
         };
-        let (offset, len) = map_range(attr);
+        let range = map_range(attr);
         // SAFETY: The caller passes a valid list or iterator, and keeps it during the call.
         match unsafe { map_source(attr) }? {
             // SAFETY: The caller keeps the memory allocated, and does not access it, until the set
             // is idle, put or revoked.
             MapSource::Kernel(source) => unsafe {
-                set.map(Cursor::new(source, offset, len)?, params)
+                if try_whole {
+                    set.map(source, range, params)
+                } else {
+                    set.map_in_parts(source, range, params)
+                }
             },
-            MapSource::User(memory) => set.map_user(memory, offset, len, params),
+            MapSource::User(memory) => set.map_user(memory, range.0, range.1, params),
         }
     };
-    map().map_or_else(|error: Error| error.to_errno() as isize, |len| len as isize)
+    len_or_errno(map())
 }
 
 #[no_mangle]
@@ -227,6 +298,37 @@ unsafe extern "C" fn ibal_mr_register(
     capacity: c_uint,
     next: *mut bindings::ib_send_wr,
 ) -> c_int {
+    let fast = || {
+        // SAFETY: The caller passes a set and a handle.
+        let (mut mr, queue) = unsafe { (borrow_single(set)?, try_borrow::<QueueInner, _>(queue)?) };
+        // SAFETY: The caller passes null or an array of `capacity` work requests, for our use
+        // alone.
+        let mut chain = unsafe { UlpWrChain::for_one(wrs, capacity) }?;
+        match mr.try_register(&queue)? {
+            Ok(wr) => chain.push(&wr),
+            Err(error) => return Some(error.to_errno()),
+        }
+        Some(chain.continue_with(next) as c_int)
+    };
+    if let Some(count) = fast() {
+        return count;
+    }
+    cold_path();
+    // SAFETY: These are the caller's arguments.
+    unsafe { register_slow(set, queue, wrs, capacity, next) }
+}
+
+/// # Safety
+///
+/// The arguments must meet the requirements of `ibal_mr_register()`.
+#[inline(never)]
+unsafe fn register_slow(
+    set: *mut ibal_mr,
+    queue: *mut bindings::ibal_queue,
+    wrs: *mut ibal_wr,
+    capacity: c_uint,
+    next: *mut bindings::ib_send_wr,
+) -> c_int {
     count_or_errno(|| {
         // SAFETY: The caller passes a set and a handle.
         let (mut set, queue) = unsafe { (borrow_set(set)?, borrow::<QueueInner, _>(queue)?) };
@@ -270,12 +372,38 @@ unsafe extern "C" fn ibal_mr_remote_invalidated(
         // SAFETY: The caller reports an invalidation that `queue` received. With
         // `IBAL_QUEUE_IN_ORDER` it does so from the receive's handler, which can match a message to
         // a set only once the set is bound.
-        unsafe { set.remote_invalidated(queue.arc(), rkey) }
+        unsafe { set.remote_invalidated(&queue, rkey) }
     })
 }
 
 #[no_mangle]
 unsafe extern "C" fn ibal_mr_invalidate(
+    set: *mut ibal_mr,
+    wrs: *mut ibal_wr,
+    capacity: c_uint,
+    cqe: *mut bindings::ib_cqe,
+) -> c_int {
+    let fast = || {
+        // SAFETY: The caller passes a set, and null or an array of `capacity` work requests, for
+        // our use alone.
+        let (mut mr, mut chain) =
+            unsafe { (borrow_single(set)?, UlpWrChain::for_one(wrs, capacity)?) };
+        chain.push(&mr.try_invalidate(cqe.addr())?);
+        Some(chain.signal(cqe) as c_int)
+    };
+    if let Some(count) = fast() {
+        return count;
+    }
+    cold_path();
+    // SAFETY: These are the caller's arguments.
+    unsafe { invalidate_slow(set, wrs, capacity, cqe) }
+}
+
+/// # Safety
+///
+/// The arguments must meet the requirements of `ibal_mr_invalidate()`.
+#[inline(never)]
+unsafe fn invalidate_slow(
     set: *mut ibal_mr,
     wrs: *mut ibal_wr,
     capacity: c_uint,
@@ -300,14 +428,27 @@ unsafe extern "C" fn ibal_mr_invalidate(
 
 #[no_mangle]
 unsafe extern "C" fn ibal_mr_complete(set: *mut ibal_mr, wc: *const bindings::ib_wc) -> c_int {
-    errno(|| {
-        // SAFETY: The caller passes a set.
-        let mut set = unsafe { borrow_set(set) }?;
-        // SAFETY: The caller passes null or a valid work completion.
-        set.check_wc((!wc.is_null()).then(|| unsafe { WorkCompletion::from_raw(wc) }))?;
-        // SAFETY: The caller reports that the last work request that names the set has succeeded.
-        unsafe { set.complete() }
-    })
+    // SAFETY: The caller passes null or a valid work completion.
+    let wc = (!wc.is_null()).then(|| unsafe { WorkCompletion::from_raw(wc) });
+    // SAFETY: The caller passes a set.
+    if let (Some(mut mr), Some(wc)) = (unsafe { borrow_single(set) }, wc) {
+        // SAFETY: The caller passes a completion from the device.
+        if unsafe { mr.try_complete(wc) } {
+            return 0;
+        }
+    }
+    cold_path();
+    // SAFETY: These are the caller's arguments.
+    unsafe { complete_slow(set, wc) }
+}
+
+/// # Safety
+///
+/// The arguments must meet the requirements of `ibal_mr_complete()`.
+#[inline(never)]
+unsafe fn complete_slow(set: *mut ibal_mr, wc: Option<&WorkCompletion>) -> c_int {
+    // SAFETY: The caller passes a set, and the completion of the last work request that names it.
+    errno(|| unsafe { borrow_set(set)?.complete(wc) })
 }
 
 #[no_mangle]

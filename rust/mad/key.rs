@@ -66,7 +66,7 @@ impl PoolKeyInner {
             // SAFETY: The binding is used only for this key's free list. `release` releases that,
             // and a key is released before its adapter.
             let binding = unsafe { KeyMapping::new(node, domain.dma(), lkey) }?;
-            pool.elements.add_free_list(Some(binding), 0, None)
+            pool.elements.add_free_list(Some(binding), 0)
         };
         // Add the free list last and in place, so that any later failure runs `release`.
         let init = |key: Arc<Node>| {

@@ -89,9 +89,8 @@ impl MadPoolInner {
                 elements: Pool::new(MadPoolOps, limits)?,
             })
         };
-        NodeBuilder::under(parent).create(init, |pool| {
-            pool.elements.add_free_list(None, 0, None).map(drop)
-        })
+        NodeBuilder::under(parent)
+            .create(init, |pool| pool.elements.add_free_list(None, 0).map(drop))
     }
 
     pub(crate) fn allocated(&self) -> usize {
@@ -195,7 +194,8 @@ impl<'a> MadPoolBuilder<'a> {
         self
     }
 
-    /// The limit on allocated elements, up to 2^24. By default 4096, or `min` if greater.
+    /// The limit on allocated elements. By default 4096, or `min` if greater. It is capped at
+    /// 2^24.
     pub fn max(mut self, max: u32) -> Self {
         self.attr.max = max;
         self
@@ -209,7 +209,7 @@ impl<'a> MadPoolBuilder<'a> {
 
     /// Creates the pool. Sleeps.
     ///
-    /// Fails with `EINVAL` if `min` is above `max` or `max` above 2^24, with `ENODEV`, or with
+    /// Fails with `EINVAL` if `min` is above `max` or 2^24, with `ENODEV`, or with
     /// `ENOMEM`, at once if `min` or `grow` would take half of the available memory.
     pub fn build(self) -> Result<MadPool> {
         MadPoolInner::create(self.client, self.attr).map(MadPool)

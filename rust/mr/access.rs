@@ -3,12 +3,13 @@
 //! Access flags. Every MR that ibal registers gets them from a [`Permissions`], which is always a
 //! combination that devices accept.
 
-use crate::{
-    sys::log_err,
-    verbs::{LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE},
-};
+use crate::{sys::log_err, verbs};
 use core::ops::BitOr;
 use kernel::{dma::DataDirection, prelude::*};
+
+const LOCAL_WRITE: u8 = verbs::LOCAL_WRITE as u8;
+const REMOTE_WRITE: u8 = verbs::REMOTE_WRITE as u8;
+const REMOTE_READ: u8 = verbs::REMOTE_READ as u8;
 
 /// The access flags of registered memory. Combine them with `|`.
 ///
@@ -26,7 +27,7 @@ use kernel::{dma::DataDirection, prelude::*};
 /// assert_eq!(region.extent().size, 512);
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Permissions(u32);
+pub struct Permissions(u8);
 
 impl Permissions {
     /// The device may read it for local work requests, as it always may.
@@ -48,21 +49,25 @@ impl Permissions {
         Self(LOCAL_WRITE | REMOTE_WRITE | REMOTE_READ),
     ];
 
-    /// From a caller's `ib_access_flags`. Fails with `EINVAL`.
+    /// From a caller's `ib_access_flags`, if they are valid.
+    #[inline]
+    pub(crate) fn new(flags: u32) -> Option<Self> {
+        Self::ALL
+            .into_iter()
+            .any(|valid| valid.flags() == flags)
+            .then_some(Self(flags as u8))
+    }
+
+    /// Like [`Permissions::new`], but fails with `EINVAL`.
     #[inline]
     pub(crate) fn checked(flags: u32) -> Result<Self> {
-        let unknown = flags & !(LOCAL_WRITE | REMOTE_WRITE | REMOTE_READ) != 0;
-        if unknown || flags & (LOCAL_WRITE | REMOTE_WRITE) == REMOTE_WRITE {
-            let why = "are unknown, or have remote write without local write";
-            return Err(log_err!(EINVAL, "the access flags {flags:#x} {}", why));
-        }
-        Ok(Self(flags))
+        Self::new(flags).ok_or_else(|| invalid(flags))
     }
 
     /// As `ib_access_flags`.
     #[inline]
     pub(crate) fn flags(self) -> u32 {
-        self.0
+        self.0.into()
     }
 
     #[inline]
@@ -90,6 +95,12 @@ impl Permissions {
             (true, true) => DataDirection::Bidirectional,
         }
     }
+}
+
+#[cold]
+fn invalid(flags: u32) -> Error {
+    let why = "are unknown, or have remote write without local write";
+    log_err!(EINVAL, "the access flags {flags:#x} {}", why)
 }
 
 impl BitOr for Permissions {

@@ -24,6 +24,23 @@ pub(crate) struct MrGeometry {
     pub(crate) page_size: u32,
     /// `IB_MR_TYPE_SG_GAPS`: fragments may begin and end anywhere.
     pub(crate) gaps: bool,
+    /// The most bytes from the start of the first page to the end of the memory.
+    pub(crate) max_end: u32,
+    /// The bits that must be clear in the address at which one fragment ends or the next begins.
+    pub(crate) gap_mask: u32,
+}
+
+impl MrGeometry {
+    pub(crate) fn new(pages: u32, page_size: u32, gaps: bool) -> Self {
+        let bytes = pages.saturating_mul(page_size).min(MAX_LEN);
+        Self {
+            pages,
+            page_size,
+            gaps,
+            max_end: if gaps { MAX_LEN } else { bytes },
+            gap_mask: if gaps { 0 } else { page_size - 1 },
+        }
+    }
 }
 
 /// The bytes that [`Cursor::take`] consumed, and the page list entries that they need.
@@ -47,7 +64,7 @@ impl<'a> Cursor<'a> {
     /// empty, or extends past the source.
     #[inline]
     pub(crate) fn new(source: Source<'a>, offset: usize, len: Option<usize>) -> Result<Self> {
-        let available = source.len.saturating_sub(offset);
+        let available = source.len().saturating_sub(offset);
         let left = len.unwrap_or(available);
         if left == 0 || left > available {
             return Err(out_of_range());

@@ -107,7 +107,7 @@ impl PoolOps for DropInOps {
         // No get can run any more, but a put can.
         let guard = mr.guard.read();
         let orphaned = guard.map_addr(|address| address | ORPHANED);
-        if !guard.is_null() && mr.guard.cmpxchg(guard, orphaned).is_some() {
+        if !guard.is_null() && mr.guard.cmpxchg(guard, orphaned).is_ok() {
             class.orphans.add(1, Relaxed);
             return;
         }
@@ -209,7 +209,7 @@ unsafe fn add_pool(list: MrList, count: usize, attr: MrInitAttr) -> Result {
     // INVARIANT: The PD outlives the MRs.
     let class = DropInClass { pd, attr, orphans };
     let pool = Pool::new(DropInOps, limits)?;
-    let added = pool.add_free_list(class, 0, None).and_then(|free_list| {
+    let added = pool.add_free_list(class, 0).and_then(|free_list| {
         let entries = index_entries(&pool)?;
         let init = |node| {
             Ok(DropInPool {
@@ -333,7 +333,7 @@ unsafe fn put_entry(list: MrList, mr: RawMr, entry: NonNull<DropInMr>) {
     // SAFETY: The entry is valid until its guard is dropped, which comes after the last use.
     let field = &unsafe { entry.as_ref() }.guard;
     // A destroy may set `ORPHANED` at any moment, and deregisters the MR once it is idle.
-    match field.cmpxchg(entry.as_ptr().cast(), null_mut()) {
+    match field.cmpxchg(entry.as_ptr().cast(), null_mut()).ok() {
         // SAFETY: The field held the entry's raw guard, and the exchange made it ours.
         Some(guard) => unsafe { drop_guard(guard) },
         // SAFETY: The entry has not been put, and nothing has used `mr` since it was given up.
@@ -362,7 +362,7 @@ unsafe fn put_orphan(list: MrList, mr: RawMr, entry: NonNull<DropInMr>) {
     // SAFETY: The entry is valid until its guard is dropped, which comes after the last use.
     let field = &unsafe { entry.as_ref() }.guard;
     let orphaned = entry.as_ptr().map_addr(|address| address | ORPHANED);
-    let Some(guard) = field.cmpxchg(orphaned.cast(), null_mut()) else {
+    let Ok(guard) = field.cmpxchg(orphaned.cast(), null_mut()) else {
         log_err!(EINVAL, "ib_mr_pool_put() of an MR that is not out");
         return;
     };

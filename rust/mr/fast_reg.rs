@@ -28,11 +28,13 @@
 //! - Memory is unmapped only once no peer can access it. If the device refuses to deregister an MR
 //!   whose key may be valid, the memory is leaked. Only a C ULP can opt out, with `lazy_remote`.
 //! - No MR is deregistered while a work request that names it can run: its queue is stopped first.
-//! - An MR records the queue that it is bound to, but no queue lists its MRs. So an I/O writes no
-//!   shared cache line of the pool's, and a teardown, which is rare, scans the pool.
+//! - An MR records the queue that it is bound to, and a queue only counts its MRs: a list would
+//!   take a lock for each I/O. So closing an idle queue costs nothing here, but closing one that
+//!   still has MRs scans the pool.
 //!
 //! Lock order: `Pool::resize_lock`, `PoolShared::destroy_lock`, `PoolShared::mapping_lock`. Nothing
-//! but a work item's lock is taken under `PoolShared::revoke_queue`.
+//! but a work item's lock is taken under `PoolShared::revoke_queue`, and only the driver's under
+//! `PoolShared::spare_table`.
 
 pub(crate) mod builder;
 pub(crate) mod chain;
@@ -106,12 +108,11 @@ impl FastRegPool {
     /// Reserves `count` MRs of the largest size class, typically for one queue. Sleeps.
     ///
     /// The result is a pool that gives out those MRs first, and then borrows from this pool. Nobody
-    /// else can get them, and they count towards this pool's `max`. Destroying the reserve revokes
-    /// its own MRs, but not those that it has borrowed.
+    /// else can get them, and they are in addition to this pool's `max`. Destroying the reserve
+    /// revokes its own MRs, but not those that it has borrowed.
     ///
-    /// Fails with `EINVAL` if `count` is 0, if all reserves and `min` together would exceed `max`,
-    /// or if this pool is a reserve itself. Fails with `EBUSY` if too many MRs are out, and with
-    /// `ENOMEM` or `ENODEV`.
+    /// Fails with `EINVAL` if `count` is 0 or above 2^24, or if this pool is a reserve itself, and
+    /// with `ENOMEM` or `ENODEV`.
     pub fn reserve(&self, count: u32) -> Result<Self> {
         self.0.create_reserve(count).map(Self)
     }
@@ -202,11 +203,12 @@ impl FastRegPool {
         let mut time_left = timeout;
         let mrs = self.demand(&memory, options).and_then(|mut demand| loop {
             let mut mrs = self.get_wait(demand, queue, time_left)?.0;
-            let cursor = options.cursor(&memory)?;
-            let total = cursor.left();
+            let (source, params) = (memory.source(), options.prefix().params(mrs.is_on_iwarp()));
+            let rest = || source.len().saturating_sub(options.offset);
+            let total = options.len.unwrap_or_else(rest);
             // SAFETY: `Mapped` takes the memory, and gives it up only after the MRs are unmapped.
             // If they do not get that far, they are dropped first, which unmaps them.
-            let mapped = unsafe { mrs.map(cursor, options.prefix().params(mrs.is_on_iwarp())) }?;
+            let mapped = unsafe { mrs.map(source, options.range(), params) }?;
             if mapped == total || options.prefix {
                 return Ok(mrs);
             }

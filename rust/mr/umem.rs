@@ -73,7 +73,7 @@ impl Umem {
         max_pages: u32,
         owner: PageOwner,
     ) -> Result<Arc<Self>> {
-        if AddrRange::new(skip, len)?.last() >= source.len {
+        if AddrRange::new(skip, len)?.last() >= source.len() {
             return Err(ERANGE);
         }
         let mut cursor = Cursor::new(source, skip, Some(len))?;

@@ -101,7 +101,10 @@ impl<S: PoolOps> OwnedEntry<S> {
         // SAFETY: The entry is allocated, so the pointer to its field is not null.
         let item = unsafe { NonNull::new_unchecked((&raw const (*entry).item).cast_mut()) };
         // INVARIANT: The entry is new.
-        Ok((Self(item), list_arc))
+        let mut this = Self(item);
+        let (item, data) = this.split();
+        S::init_private(item, &mut data.private);
+        Ok((this, list_arc))
     }
 
     #[inline]
@@ -276,6 +279,19 @@ impl<S: PoolOps> Drop for EntryGuard<S> {
 
 /// Entries that are out. Dropping it puts back those that were not taken from it.
 pub(crate) struct EntryBatch<S: PoolOps>(pub(super) EntryStack<S>);
+
+impl<S: PoolOps> Default for EntryBatch<S> {
+    fn default() -> Self {
+        Self(EntryStack::new())
+    }
+}
+
+impl<S: PoolOps> EntryBatch<S> {
+    /// Adds an entry, which is the next to be taken. This allocates nothing.
+    pub(crate) fn push(&mut self, entry: EntryGuard<S>) {
+        self.0.push(entry.into_owned());
+    }
+}
 
 impl<S: PoolOps> Iterator for EntryBatch<S> {
     type Item = EntryGuard<S>;

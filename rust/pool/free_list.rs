@@ -8,7 +8,7 @@
 use super::{
     entry::{EntryStack, OwnedEntry},
     magazine::Magazines,
-    state::{PoolPhase, PoolState, FIRST_LIST},
+    state::{PoolPhase, PoolState, Stack, FIRST_LIST},
     Compatibility, EntryBatch, EntryGuard, FreeList, Pool, PoolOps, PoolStats, PoolWaiter,
 };
 use crate::sys::{context, MemBudget, Timeout};
@@ -29,6 +29,30 @@ impl<S: PoolOps> FreeList<S> {
     #[inline]
     pub(crate) fn pool(&self) -> &Arc<Pool<S>> {
         &self.pool
+    }
+
+    #[inline]
+    pub(crate) fn is_reserve(&self) -> bool {
+        self.grows_on != self.index
+    }
+
+    /// What each of the list's entries adds to the count that `max` bounds.
+    pub(super) fn charge(&self) -> usize {
+        usize::from(!self.is_reserve())
+    }
+
+    /// Adds a reserve of `count` entries to the pool, and allocates them. Sleeps.
+    ///
+    /// When it runs out, this list grows instead, which must be compatible with it, and outlive it.
+    /// Fails with `EINVAL` if `count` is above 2^24.
+    pub(crate) fn add_reserve(&self, class: S::Class, count: usize) -> Result<Arc<Self>> {
+        self.pool.add_list(class, count, Some(self.grows_on))
+    }
+
+    /// [`Pool::for_each`] for this list alone.
+    pub(crate) fn for_each(&self, visit: impl FnMut(&S::Item, &S::Class)) {
+        let own = |state: &mut PoolState<S>| state.of(self).map(|_| self.index).into_iter();
+        self.pool.for_each_in(own, visit);
     }
 
     /// The statistics of this list alone. They are all zero once it is released.
@@ -93,7 +117,7 @@ impl<S: PoolOps> FreeList<S> {
                 let taken = state.try_get_contended(self, count);
                 return taken.map(EntryBatch).ok_or(EAGAIN);
             }
-            if !S::ALLOCS_ATOMICALLY || !self.pool.try_charge_growth(&mut state) {
+            if !S::ALLOCS_ATOMICALLY || self.is_reserve() || !self.try_charge_growth(&mut state) {
                 return Err(EAGAIN);
             }
             drop(state);
@@ -195,13 +219,13 @@ impl<S: PoolOps> FreeList<S> {
         }
     }
 
-    /// Allocates the entry that [`Pool::try_charge`] has charged for, and adds it to the depot.
+    /// Allocates the entry that [`FreeList::try_charge`] has charged for, and adds it to the depot.
     ///
     /// The allocation may use the class's hardware, so [`FreeList::release`] waits for it.
     pub(super) fn alloc_charged(self: &Arc<Self>, flags: Flags) -> Result {
         let allocated = OwnedEntry::alloc(self, flags | __GFP_NOWARN);
         let mut state = self.pool.state.lock();
-        state.nr_in_transit -= 1;
+        state.nr_in_transit -= self.charge();
         state.nr_allocating -= 1;
         if state.nr_allocating == 0 {
             self.pool.allocs_done.notify_all();
@@ -211,7 +235,8 @@ impl<S: PoolOps> FreeList<S> {
         list.add(list_arc);
         list.depot.push(entry);
         list.nr_to_alloc = list.nr_to_alloc.saturating_sub(1);
-        state.nr_entries += 1;
+        *state.nr_entries_of(self) += 1;
+        state.reserves.push(Stack::ToServe, self.index);
         self.pool.arm_idle_scan(&mut state);
         state.serve_waiters();
         Ok(())
@@ -231,10 +256,10 @@ impl<S: PoolOps> FreeList<S> {
                 return Ok(());
             }
             budget.check()?;
-            if !state.evict_for(self, 1, true) {
+            if !self.is_reserve() && !state.evict_for(self, 1, true) {
                 return Err(EBUSY);
             }
-            if pool.try_charge(&mut state) {
+            if self.try_charge(&mut state) {
                 drop(state);
                 self.alloc_charged(GFP_KERNEL)?;
             }
@@ -268,6 +293,7 @@ impl<S: PoolOps> FreeList<S> {
             } else if let Some(phase) = if_busy {
                 list.phase = phase;
             }
+            state.reserves.push(Stack::ToServe, self.index);
         }
         state.serve_waiters();
         idle
@@ -276,8 +302,8 @@ impl<S: PoolOps> FreeList<S> {
     /// Closes the list and destroys its entries, except free ones that can be converted for the
     /// pool's first list. Sleeps. Calling it again does nothing.
     ///
-    /// Entries that are out are destroyed too, but stay allocated, and count towards `max`, until
-    /// they are put.
+    /// Entries that are out are destroyed too, but stay allocated until they are put. Those of a
+    /// shared list count towards `max` until then.
     pub(crate) fn release(&self) {
         let pool = &*self.pool;
         self.refuse();
@@ -292,14 +318,15 @@ impl<S: PoolOps> FreeList<S> {
         }
 
         let mut state = pool.state.lock();
-        let slot = state.lists.get_mut(self.index);
+        let slot = state.slot(self.index);
         let Some(mut list) = slot.and_then(|slot| slot.take_if(|list| list.is_for(self))) else {
             return;
         };
         state.released_stats.add_counters(&list.stats());
-        state.nr_entries -= list.depot.len();
+        state.reserves.push(Stack::Unused, self.index);
+        *state.nr_entries_of(self) -= list.depot.len();
         // An entry that is put meanwhile must count towards `max` until it is destroyed.
-        state.nr_in_transit += list.len;
+        state.nr_in_transit += list.len * self.charge();
         drop(state);
 
         while list.depot.pop().is_some() {}
@@ -310,7 +337,7 @@ impl<S: PoolOps> FreeList<S> {
         while pool.destroy_one() {}
 
         let mut state = pool.state.lock();
-        state.nr_in_transit -= list.len;
+        state.nr_in_transit -= list.len * self.charge();
         state.serve_waiters();
         pool.resize_work.schedule();
     }

@@ -138,9 +138,9 @@ impl<S: PoolOps> Magazines<S> {
         let raw = entry.into_raw();
         // INVARIANT: On success the slot owns the entry.
         match slot.cmpxchg(EMPTY, raw) {
-            Some(_) => Ok(()),
+            Ok(_) => Ok(()),
             // SAFETY: `raw` is from `into_raw`, and the slot did not take it.
-            None => Err(unsafe { OwnedEntry::from_raw(raw) }),
+            Err(_) => Err(unsafe { OwnedEntry::from_raw(raw) }),
         }
     }
 
@@ -203,7 +203,7 @@ impl<S: PoolOps> Magazines<S> {
     pub(super) fn enable(&self) {
         self.all().for_each(|magazine| magazine.set_len(0));
         for slot in self.slots() {
-            slot.cmpxchg(DISABLED, EMPTY);
+            let _ = slot.cmpxchg(DISABLED, EMPTY);
         }
     }
 
@@ -319,7 +319,7 @@ fn take(slot: &AtomicPtr) -> Option<NonNull<c_void>> {
     if !is_entry(seen) {
         return None;
     }
-    let old = slot.cmpxchg(seen, EMPTY)?;
+    let old = slot.cmpxchg(seen, EMPTY).ok()?;
     // SAFETY: `old` equals `seen`, which is an entry. Without this, the compiler tests it again.
     unsafe { assert_unchecked(!old.is_null()) };
     NonNull::new(old)

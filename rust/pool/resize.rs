@@ -8,7 +8,7 @@
 //! uncharged after it is destroyed.
 
 use super::{
-    state::{PoolPhase, PoolState, FIRST_LIST},
+    state::{PoolPhase, PoolState, Stack, FIRST_LIST},
     FreeList, Pool, PoolOps,
 };
 use crate::sys::{reclaim, NoIo, Shrink};
@@ -20,27 +20,32 @@ use kernel::{
 /// The delay after a failure to grow.
 const RETRY_MSECS: u32 = 100;
 
+impl<S: PoolOps> FreeList<S> {
+    /// Charges a new entry against `max`, if it fits. [`FreeList::alloc_charged`] must follow.
+    pub(super) fn try_charge(&self, state: &mut PoolState<S>) -> bool {
+        if !self.is_reserve() && state.nr_entries + state.nr_in_transit >= self.pool.limits.max {
+            return false;
+        }
+        state.nr_in_transit += self.charge();
+        state.nr_allocating += 1;
+        true
+    }
+
+    /// Like [`FreeList::try_charge`], but beyond the minimums it also fails if memory is short.
+    pub(super) fn try_charge_growth(&self, state: &mut PoolState<S>) -> bool {
+        let limits = &self.pool.limits;
+        let min = limits.min.max(state.sum_of_mins());
+        let grown = limits.bytes::<S>(state.nr_entries.saturating_sub(min));
+        let below_min = self.is_reserve() || state.iter().any(|list| list.len < list.min);
+        (below_min || reclaim::check_mem_growth(grown).is_ok()) && self.try_charge(state)
+    }
+}
+
 impl<S: PoolOps> Pool<S> {
     /// Takes `resize_lock`. Its holder is in `memalloc_noio`, since reclaim I/O may need this pool.
     pub(super) fn lock_resize(&self) -> (NoIo, MutexGuard<'_, ()>) {
         let guard = self.resize_lock.lock();
         (NoIo::new(), guard)
-    }
-
-    /// Charges a new entry against `max`, if it fits. [`FreeList::alloc_charged`] must follow.
-    pub(super) fn try_charge(&self, state: &mut PoolState<S>) -> bool {
-        let fits = state.nr_entries + state.nr_in_transit < self.limits.max;
-        state.nr_in_transit += usize::from(fits);
-        state.nr_allocating += usize::from(fits);
-        fits
-    }
-
-    /// Like [`Pool::try_charge`], but beyond the minimums it also fails if memory is short.
-    pub(super) fn try_charge_growth(&self, state: &mut PoolState<S>) -> bool {
-        let min = self.limits.min.max(state.sum_of_mins());
-        let grown = self.limits.bytes::<S>(state.nr_entries.saturating_sub(min));
-        let below_min = state.iter().any(|list| list.len < list.min);
-        (below_min || reclaim::check_mem_growth(grown).is_ok()) && self.try_charge(state)
     }
 
     /// The function of `resize_work`: destroys and allocates entries until all targets are met.
@@ -57,7 +62,7 @@ impl<S: PoolOps> Pool<S> {
             };
             // The charge fails if memory is short, or if a get is allocating the last entry. That
             // allocation may fail too, so retry in either case.
-            let charged = self.try_charge_growth(&mut state);
+            let charged = free_list.try_charge_growth(&mut state);
             drop(state);
             if !charged || free_list.alloc_charged(GFP_KERNEL).is_err() {
                 return self.back_off();
@@ -68,13 +73,20 @@ impl<S: PoolOps> Pool<S> {
     /// Picks the list for the next new entry: one below its minimum, then the first waiter's, then
     /// any that is to grow, and last the first list if the pool is below its minimum.
     fn next_to_grow(&self, state: &mut PoolState<S>) -> Option<Arc<FreeList<S>>> {
+        while let Some(index) = state.reserves.top(Stack::ToRefill) {
+            match state.at(index) {
+                Some(list) if list.phase == PoolPhase::Open && list.len < list.min => {
+                    return Some(list.free_list.clone());
+                }
+                _ => state.reserves.pop(Stack::ToRefill),
+            };
+        }
         if state.nr_entries >= self.limits.max {
             state.iter().for_each(|list| list.nr_to_alloc = 0);
             return None;
         }
         let below_min = state.nr_entries < self.limits.min;
-        let waited_on = state.waiters.first_list_index();
-        let waited_on = waited_on.and_then(|index| Some(state.at(index)?.grows_on));
+        let waited_on = state.waiters.first_grows_on();
         let mut best = None;
         for list in state.iter() {
             let index = list.free_list.index;
@@ -124,10 +136,10 @@ impl<S: PoolOps> Pool<S> {
     pub(super) fn destroy_one(&self) -> bool {
         let entry = self.state.lock().to_destroy.pop();
         let Some(entry) = entry else { return false };
-        let class = entry.free_list().class();
+        let (class, charge) = (entry.free_list().class(), entry.free_list().charge());
         self.ops.destroy(&entry.entry().item, class);
         drop(entry);
-        self.state.lock().nr_in_transit -= 1;
+        self.state.lock().nr_in_transit -= charge;
         kernel::task::might_sleep();
         true
     }

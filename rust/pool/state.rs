@@ -5,15 +5,19 @@
 //! This file keeps the accounts. [`get`] decides which entries a get or a waiter receives, and
 //! [`fairness`] how gets that cannot wait share them with the waiters.
 //!
-//! An entry is counted in exactly one of `nr_entries` and `nr_in_transit`, except that while its
-//! list is being released it may be in both.
+//! An entry of a shared list is counted in exactly one of `nr_entries` and `nr_in_transit`, except
+//! that while its list is being released it may be in both. One of a reserve is in `nr_reserved`
+//! instead of the first.
 
 mod fairness;
 mod get;
+mod reserves;
+
+pub(super) use reserves::{Reserves, Stack};
 
 use super::{
     entry::{EntryStack, OwnedEntry, PoolEntry},
-    waiter::WaitQueue,
+    waiter::{ReserveWaiters, WaitQueue},
     Compatibility, FreeList, Pool, PoolOps, PoolStats,
 };
 use crate::sys::LargeVec;
@@ -58,8 +62,6 @@ pub(super) struct FreeListState<S: PoolOps> {
     pub(super) len: usize,
     /// Neither shrinking nor eviction takes `len` below this.
     pub(super) min: usize,
-    /// The index of the list that grows when this one runs out.
-    pub(super) grows_on: usize,
     /// How many entries `resize_work` is still to allocate.
     pub(super) nr_to_alloc: usize,
     /// How many free entries `resize_work` is still to destroy.
@@ -68,8 +70,13 @@ pub(super) struct FreeListState<S: PoolOps> {
     pub(super) disabled_for: Option<usize>,
     /// The free entries are held for a waiter, so no later get may take them.
     held_for_waiter: bool,
-    /// A waiter on this list could not be served, so later waiters on it are skipped.
+    /// A waiter on this list or its reserves could not be served, so the later ones are skipped.
     blocked: bool,
+    /// The number of waiters on this list and its reserves.
+    nr_waiters: usize,
+    /// If this is a reserve, its waiters. `held_for_waiter`, `blocked` and `nr_waiters` are
+    /// only for shared lists.
+    own_waiters: ReserveWaiters<S>,
     /// The depot's smallest size since the last idle scan.
     pub(super) low_water: usize,
     /// The value of [`FreeListState::gets`] at the last idle scan.
@@ -79,7 +86,7 @@ pub(super) struct FreeListState<S: PoolOps> {
 }
 
 impl<S: PoolOps> FreeListState<S> {
-    pub(super) fn new(free_list: Arc<FreeList<S>>, min: usize, grows_on: usize) -> Self {
+    pub(super) fn new(free_list: Arc<FreeList<S>>, min: usize) -> Self {
         Self {
             free_list,
             phase: PoolPhase::Open,
@@ -87,12 +94,13 @@ impl<S: PoolOps> FreeListState<S> {
             all_entries: List::new(),
             len: 0,
             min,
-            grows_on,
             nr_to_alloc: 0,
             nr_to_destroy: 0,
             disabled_for: None,
             held_for_waiter: false,
             blocked: false,
+            nr_waiters: 0,
+            own_waiters: ReserveWaiters::EMPTY,
             low_water: 0,
             gets_at_scan: 0,
             counters: PoolStats::default(),
@@ -190,13 +198,16 @@ impl<S: PoolOps> FreeListState<S> {
 /// The part of a pool that its spinlock protects. `max` bounds `nr_entries + nr_in_transit`.
 pub(super) struct PoolState<S: PoolOps> {
     pub(super) phase: PoolPhase,
-    /// Indexed by [`FreeList::index`]. The index of a released list is reused.
+    /// The shared lists, by [`FreeList::index`]. The index of a released list is reused.
     pub(super) lists: LargeVec<Option<FreeListState<S>>>,
+    pub(super) reserves: Reserves<S>,
     /// Entries that are free or out, including those that are still out from released lists.
     pub(super) nr_entries: usize,
     /// Entries that are being allocated or destroyed, including `to_destroy`.
     pub(super) nr_in_transit: usize,
-    /// Those of `nr_in_transit` that are being allocated.
+    /// Like `nr_entries`, for the reserves.
+    nr_reserved: usize,
+    /// Entries of any list that are being allocated.
     pub(super) nr_allocating: usize,
     pub(super) to_destroy: EntryStack<S>,
     pub(super) waiters: WaitQueue<S>,
@@ -214,6 +225,8 @@ impl<S: PoolOps> PoolState<S> {
         Self {
             phase: PoolPhase::Open,
             lists: LargeVec::new(),
+            reserves: Reserves::new(),
+            nr_reserved: 0,
             nr_entries: 0,
             nr_in_transit: 0,
             nr_allocating: 0,
@@ -225,9 +238,25 @@ impl<S: PoolOps> PoolState<S> {
         }
     }
 
+    /// The place for the state of the list at `index`.
+    #[inline]
+    pub(super) fn slot(&mut self, index: usize) -> Option<&mut Option<FreeListState<S>>> {
+        self.lists
+            .get_mut(index)
+            .or_else(|| self.reserves.get(index))
+    }
+
     /// The state of the list at `index`.
     pub(super) fn at(&mut self, index: usize) -> Option<&mut FreeListState<S>> {
-        self.lists.get_mut(index)?.as_mut()
+        self.slot(index)?.as_mut()
+    }
+
+    /// `nr_entries`, or for a reserve `nr_reserved`.
+    pub(super) fn nr_entries_of(&mut self, free_list: &FreeList<S>) -> &mut usize {
+        if free_list.is_reserve() {
+            return &mut self.nr_reserved;
+        }
+        &mut self.nr_entries
     }
 
     /// The state of `free_list`, unless that is released.
@@ -242,9 +271,14 @@ impl<S: PoolOps> PoolState<S> {
         list.ok_or(ENODEV)
     }
 
-    /// The state of each list.
+    /// The state of each shared list.
     pub(super) fn iter(&mut self) -> impl Iterator<Item = &mut FreeListState<S>> {
         self.lists.iter_mut().flatten()
+    }
+
+    /// The state of each shared list, and then of each reserve.
+    pub(super) fn iter_all(&mut self) -> impl Iterator<Item = &mut FreeListState<S>> {
+        Iterator::chain(self.lists.iter_mut().flatten(), self.reserves.iter())
     }
 
     pub(super) fn sum_of_mins(&mut self) -> usize {
@@ -254,11 +288,11 @@ impl<S: PoolOps> PoolState<S> {
     /// Whether no entry is out. Disables all magazines, for an exact answer.
     pub(super) fn is_idle(&mut self) -> bool {
         let mut free = 0;
-        for list in self.iter() {
+        for list in self.iter_all() {
             list.disable_magazines();
             free += list.depot.len();
         }
-        free == self.nr_entries
+        free == self.nr_entries + self.nr_reserved
     }
 
     /// Queues `entry` for `resize_work` to destroy. Its list must not be released.
@@ -267,8 +301,10 @@ impl<S: PoolOps> PoolState<S> {
         if let Some(list) = self.of(entry.free_list()) {
             list.remove(&entry);
         }
-        self.nr_entries -= 1;
-        self.nr_in_transit += 1;
+        let free_list = entry.free_list();
+        *self.nr_entries_of(free_list) -= 1;
+        self.nr_in_transit += free_list.charge();
+        self.reserves.push(Stack::ToRefill, free_list.index);
         self.to_destroy.push(entry);
     }
 
@@ -276,10 +312,14 @@ impl<S: PoolOps> PoolState<S> {
     pub(super) fn put_free(&mut self, mut entry: OwnedEntry<S>) -> Option<OwnedEntry<S>> {
         self.fairness.entry_returned(&mut entry);
         let Some(list) = self.of(entry.free_list()) else {
-            self.nr_entries -= 1;
+            *self.nr_entries_of(entry.free_list()) -= 1;
             return Some(entry);
         };
         list.depot.push(entry);
+        if list.own_waiters.first().is_some() {
+            let index = list.free_list.index;
+            self.reserves.push(Stack::ToServe, index);
+        }
         None
     }
 
@@ -314,10 +354,12 @@ impl<S: PoolOps> PoolState<S> {
     /// Ends a locked get or put: enables the magazines if that is due, and rebalances this CPU's so
     /// that the next operations are lockless.
     pub(super) fn rebalance(&mut self, free_list: &FreeList<S>, after_put: bool) {
-        if self.waiters.has_waiting() {
+        // A reserve minds only its own waiters, but the put of a stolen entry must be seen.
+        if self.waiters.has_waiting() && (!free_list.is_reserve() || self.fairness.has_stolen()) {
             return;
         }
-        let Ok(list) = self.open(free_list) else {
+        let list = self.open(free_list).ok();
+        let Some(list) = list.filter(|list| list.own_waiters.first().is_none()) else {
             return;
         };
         if let Some(left) = list.disabled_for {
@@ -334,7 +376,7 @@ impl<S: PoolOps> PoolState<S> {
     /// Moves the pool to `phase`, closes its open lists, and fails the waiters.
     pub(super) fn close(&mut self, phase: PoolPhase) {
         self.phase = phase;
-        for list in self.iter() {
+        for list in self.iter_all() {
             list.disable_magazines();
             if list.phase == PoolPhase::Open {
                 list.phase = PoolPhase::Closed;
@@ -345,11 +387,11 @@ impl<S: PoolOps> PoolState<S> {
 
     pub(super) fn stats(&mut self) -> PoolStats {
         let mut sum = PoolStats {
-            allocated: self.nr_entries,
-            out: self.nr_entries,
+            allocated: self.nr_entries + self.nr_reserved,
+            out: self.nr_entries + self.nr_reserved,
             ..self.released_stats
         };
-        for list in self.iter() {
+        for list in self.iter_all() {
             let stats = list.stats();
             sum.out = sum.out.saturating_sub(stats.allocated - stats.out);
             sum.add_counters(&stats);

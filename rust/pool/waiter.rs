@@ -26,6 +26,7 @@ use kernel::{
 ///
 /// A waiter is on the `waiting` list of its pool while it has a request without a result, on the
 /// `callbacks` list while it has one with both a result and a callback, and on no list otherwise.
+/// While it waits on a reserve, it is also on that reserve's list.
 #[pin_data(PinnedDrop)]
 pub(crate) struct PoolWaiter<S: PoolOps> {
     pool: Arc<Pool<S>>,
@@ -43,11 +44,16 @@ unsafe impl<S: PoolOps> Send for PoolWaiter<S> {}
 // SAFETY: `node` is accessed only under the pool's spinlock, and the other fields are `Sync`.
 unsafe impl<S: PoolOps> Sync for PoolWaiter<S> {}
 
-type WaiterPtr<S> = NonNull<PoolWaiter<S>>;
+pub(super) type WaiterPtr<S> = NonNull<PoolWaiter<S>>;
+
+/// The index of the links for the `waiting` or the `callbacks` list.
+const POOL: usize = 0;
+/// The index of the links for a reserve's list.
+const RESERVE: usize = 1;
 
 struct WaiterNode<S: PoolOps> {
-    prev: Option<WaiterPtr<S>>,
-    next: Option<WaiterPtr<S>>,
+    prev: [Option<WaiterPtr<S>>; 2],
+    next: [Option<WaiterPtr<S>>; 2],
     request: Option<WaitRequest<S>>,
 }
 
@@ -80,7 +86,7 @@ impl<S: PoolOps> PoolWaiter<S> {
         try_pin_init!(Self {
             pool,
             in_callback: Some(Arc::new(Atomic::new(false), GFP_KERNEL)?),
-            node: UnsafeCell::new(WaiterNode { prev: None, next: None, request: None }),
+            node: UnsafeCell::new(WaiterNode { prev: [None; 2], next: [None; 2], request: None }),
             wakeup <- Completion::new(),
         })
     }
@@ -90,7 +96,7 @@ impl<S: PoolOps> PoolWaiter<S> {
         pin_init!(Self {
             pool,
             in_callback: None,
-            node: UnsafeCell::new(WaiterNode { prev: None, next: None, request: None }),
+            node: UnsafeCell::new(WaiterNode { prev: [None; 2], next: [None; 2], request: None }),
             wakeup <- Completion::new(),
         })
     }
@@ -138,6 +144,8 @@ impl<S: PoolOps> PoolWaiter<S> {
         // SAFETY: The waiter had no request, so it is on no list. It is pinned, and its destructor
         // removes it.
         unsafe { state.waiters.waiting.push(this) };
+        // SAFETY: The waiter has just joined that list.
+        unsafe { state.waiter_joined(this, free_list) };
         state.serve_waiters();
         Ok(None)
     }
@@ -167,6 +175,10 @@ impl<S: PoolOps> PoolWaiter<S> {
         let Some(request) = (unsafe { state.waiters.remove(self) }) else {
             return false;
         };
+        if request.result.is_none() {
+            // SAFETY: The waiter was on the waiting list, and so is counted.
+            unsafe { state.waiter_left(self.into(), &request.free_list) };
+        }
         state.serve_waiters();
         drop(state);
         let prevented = request.callback.is_some();
@@ -190,35 +202,45 @@ impl<S: PoolOps> PinnedDrop for PoolWaiter<S> {
     }
 }
 
-/// A doubly linked FIFO list of waiters.
+/// A doubly linked FIFO list of waiters, through their links at index `L`.
 ///
 /// # Invariants
 ///
 /// The list is under a pool's spinlock, and its waiters are that pool's. They are pinned, and valid
 /// while they are linked, since a waiter's destructor takes the lock and unlinks it.
-struct WaiterList<S: PoolOps> {
+pub(super) struct WaiterList<S: PoolOps, const L: usize> {
     first: Option<WaiterPtr<S>>,
     last: Option<WaiterPtr<S>>,
 }
 
-impl<S: PoolOps> WaiterList<S> {
-    const EMPTY: Self = Self {
+/// The waiters on one reserve.
+pub(super) type ReserveWaiters<S> = WaiterList<S, RESERVE>;
+
+// SAFETY: It points only to waiters, which are `Sync`.
+unsafe impl<S: PoolOps, const L: usize> Send for WaiterList<S, L> {}
+
+impl<S: PoolOps, const L: usize> WaiterList<S, L> {
+    pub(super) const EMPTY: Self = Self {
         first: None,
         last: None,
     };
 
+    pub(super) fn first(&self) -> Option<WaiterPtr<S>> {
+        self.first
+    }
+
     /// # Safety
     ///
-    /// `waiter` is a valid, pinned waiter of this pool, and is on no list.
-    unsafe fn push(&mut self, waiter: WaiterPtr<S>) {
+    /// `waiter` is a valid, pinned waiter of this pool, and these links of it are unused.
+    pub(super) unsafe fn push(&mut self, waiter: WaiterPtr<S>) {
         let prev = self.last.replace(waiter);
         // SAFETY: `waiter` is valid, and `&mut self` shows that its pool's spinlock is held.
         let new = unsafe { node(waiter) };
-        new.prev = prev;
-        new.next = None;
+        new.prev[L] = prev;
+        new.next[L] = None;
         match prev {
             // SAFETY: `prev` is on this list, and so is valid and not `waiter`.
-            Some(prev) => unsafe { node(prev) }.next = Some(waiter),
+            Some(prev) => unsafe { node(prev) }.next[L] = Some(waiter),
             None => self.first = Some(waiter),
         }
     }
@@ -226,17 +248,18 @@ impl<S: PoolOps> WaiterList<S> {
     /// # Safety
     ///
     /// `waiter` is on this list.
-    unsafe fn remove(&mut self, waiter: WaiterPtr<S>) {
+    pub(super) unsafe fn remove(&mut self, waiter: WaiterPtr<S>) {
         // SAFETY: `waiter` is on this list, and `&mut self` shows that the spinlock is held.
-        let &mut WaiterNode { prev, next, .. } = unsafe { node(waiter) };
+        let old = unsafe { node(waiter) };
+        let (prev, next) = (old.prev[L], old.next[L]);
         match prev {
             // SAFETY: `prev` is on this list too.
-            Some(prev) => unsafe { node(prev) }.next = next,
+            Some(prev) => unsafe { node(prev) }.next[L] = next,
             None => self.first = next,
         }
         match next {
             // SAFETY: `next` is on this list too.
-            Some(next) => unsafe { node(next) }.prev = prev,
+            Some(next) => unsafe { node(next) }.prev[L] = prev,
             None => self.last = prev,
         }
     }
@@ -245,15 +268,12 @@ impl<S: PoolOps> WaiterList<S> {
 /// The waiters of a pool. It is part of the pool's state, so a borrow shows that the lock is held.
 pub(super) struct WaitQueue<S: PoolOps> {
     /// The waiters that have no result yet.
-    waiting: WaiterList<S>,
+    waiting: WaiterList<S, POOL>,
     /// The waiters that have a result, and whose callback has not started.
-    callbacks: WaiterList<S>,
+    callbacks: WaiterList<S, POOL>,
     /// A waiter was cancelled, and its holds have yet to be cleared.
     stale_holds: bool,
 }
-
-// SAFETY: It points only to waiters, which are `Sync`.
-unsafe impl<S: PoolOps> Send for WaitQueue<S> {}
 
 impl<S: PoolOps> WaitQueue<S> {
     pub(super) fn new() -> Self {
@@ -281,11 +301,11 @@ impl<S: PoolOps> WaitQueue<S> {
         self.waiting.first
     }
 
-    /// The index of the free list that the first waiter waits on.
-    pub(super) fn first_list_index(&mut self) -> Option<usize> {
+    /// The index of the shared list that has to grow for the first waiter.
+    pub(super) fn first_grows_on(&mut self) -> Option<usize> {
         // SAFETY: The waiter is linked, and so valid while the spinlock is held.
         let request = unsafe { node(self.waiting.first?) }.request.as_ref()?;
-        Some(request.free_list.index)
+        Some(request.free_list.grows_on)
     }
 
     /// Returns the free list and the count that `waiter` asked for, and the waiter after it.
@@ -301,7 +321,7 @@ impl<S: PoolOps> WaitQueue<S> {
         let node = unsafe { node(waiter) };
         // SAFETY: A linked waiter has a request.
         let request = unsafe { node.request.as_ref().unwrap_unchecked() };
-        (request.free_list.clone(), request.count, node.next)
+        (request.free_list.clone(), request.count, node.next[POOL])
     }
 
     /// Gives `waiter` its result, and wakes it or schedules its callback.
@@ -334,7 +354,7 @@ impl<S: PoolOps> WaitQueue<S> {
             // SAFETY: The waiter is linked, and so valid while the spinlock is held.
             let (this, node) = unsafe { (waiter.as_ref(), node(waiter)) };
             this.wakeup.complete();
-            cursor = node.next;
+            cursor = node.next[POOL];
         }
     }
 
@@ -345,7 +365,7 @@ impl<S: PoolOps> WaitQueue<S> {
         while let Some(waiter) = cursor {
             // SAFETY: The waiter is linked, and so valid while the spinlock is held.
             let (this, node) = unsafe { (waiter.as_ref(), node(waiter)) };
-            cursor = node.next;
+            cursor = node.next[POOL];
             if let Some(in_callback) = this.in_callback.as_ref().filter(|f| !f.load(Relaxed)) {
                 let callback = node.request.as_mut()?.callback.take()?;
                 // SAFETY: The waiter was reached through the `callbacks` list.

@@ -5,14 +5,12 @@
 //! A user calls [`ActiveRef::enter`], and may use the resource until it drops the guard. The owner
 //! calls [`ActiveRef::drain`] before it takes the resource away.
 
-use super::completion::Completion;
-use kernel::{
-    prelude::*,
-    sync::atomic::{Acquire, Atomic, Full, Relaxed},
-};
+use super::{completion::Completion, inline_atomic::InlineAtomic};
+use kernel::prelude::*;
 
-const CLOSED: usize = 1;
-const USER: usize = 2;
+const CLOSED: u64 = 1;
+/// The count has 63 bits, so it cannot overflow.
+const USER: u64 = 2;
 
 /// A count of active references. Closing it is permanent. Only draining sleeps.
 ///
@@ -23,7 +21,7 @@ const USER: usize = 2;
 #[pin_data]
 pub(crate) struct ActiveRef {
     /// The count, in units of `USER`, and the `CLOSED` bit.
-    state: Atomic<usize>,
+    state: InlineAtomic<u64>,
     #[pin]
     drained: Completion,
 }
@@ -34,17 +32,15 @@ pub(crate) struct ActiveGuard<'a>(&'a ActiveRef);
 
 impl ActiveRef {
     pub(crate) fn new() -> impl PinInit<Self> {
-        pin_init!(Self { state: Atomic::new(0), drained <- Completion::new() })
+        pin_init!(Self { state: InlineAtomic::new(0), drained <- Completion::new() })
     }
 
     /// Takes an active reference. Fails with `ENODEV` once closed.
     #[inline]
     pub(crate) fn enter(&self) -> Result<ActiveGuard<'_>> {
-        // Guessing a count of zero saves a load in the usual case.
-        let mut state = 0;
+        let mut state = self.state.read();
         while state & CLOSED == 0 {
-            let next = state.checked_add(USER).ok_or(EOVERFLOW)?;
-            match self.state.cmpxchg(state, next, Acquire) {
+            match self.state.cmpxchg(state, state.wrapping_add(USER)) {
                 Ok(_) => return Ok(ActiveGuard(self)),
                 Err(actual) => state = actual,
             }
@@ -66,7 +62,7 @@ impl ActiveRef {
     pub(crate) fn close(&self) {
         let mut state = 0;
         while state & CLOSED == 0 {
-            match self.state.cmpxchg(state, state | CLOSED, Full) {
+            match self.state.cmpxchg(state, state | CLOSED) {
                 Ok(0) => return self.drained.complete_all(),
                 Ok(_) => return,
                 Err(actual) => state = actual,
@@ -76,7 +72,7 @@ impl ActiveRef {
 
     /// Closes only if there is no active reference. Returns whether it is closed and drained.
     pub(crate) fn try_close(&self) -> bool {
-        match self.state.cmpxchg(0, CLOSED, Full) {
+        match self.state.cmpxchg(0, CLOSED) {
             Ok(_) => {
                 self.drained.complete_all();
                 true
@@ -86,7 +82,7 @@ impl ActiveRef {
     }
 
     pub(crate) fn users(&self) -> usize {
-        self.state.load(Relaxed) / USER
+        (self.state.read() / USER) as usize
     }
 
     /// Closes, and waits until all active references are dropped.
@@ -113,7 +109,7 @@ impl ActiveGuard<'_> {
 impl Drop for ActiveGuard<'_> {
     #[inline]
     fn drop(&mut self) {
-        if self.0.state.fetch_sub(USER, Full) == USER | CLOSED {
+        if self.0.state.fetch_add(USER.wrapping_neg()) == USER | CLOSED {
             self.0.drained.complete_all();
         }
     }

@@ -5,7 +5,7 @@
 //! Keys are stored in the table itself, which is never rehashed, so only the objects need RCU. A
 //! key whose bucket is full goes to the next level, which is four times as large.
 
-use super::atomic_ptr::AtomicPtr;
+use super::inline_atomic::AtomicPtr;
 use core::{
     alloc::Layout,
     marker::PhantomData,
@@ -117,7 +117,7 @@ impl<T> AddressMap<T> {
         for level in 0..LEVELS {
             self.alloc_level(level)?;
             for slot in self.bucket(level, key).ok_or(ENOSPC)? {
-                if slot.key.cmpxchg(null_mut(), key.as_ptr()).is_some() {
+                if slot.key.cmpxchg(null_mut(), key.as_ptr()).is_ok() {
                     // INVARIANT: The value owns the reference.
                     slot.value.xchg(Arc::into_raw(value).cast_mut().cast());
                     return Ok(());
@@ -143,7 +143,7 @@ impl<T> AddressMap<T> {
             if !matches(unsafe { value.cast().as_ref() }) {
                 return None;
             }
-            slot.value.cmpxchg(value.as_ptr(), null_mut())?;
+            slot.value.cmpxchg(value.as_ptr(), null_mut()).ok()?;
             slot.key.xchg(null_mut());
             // SAFETY: The value owned this reference, and the exchange made it ours.
             Some(unsafe { Arc::from_raw(value.as_ptr().cast_const().cast()) })
@@ -156,7 +156,7 @@ impl<T> AddressMap<T> {
             let layout = layout(level)?;
             let buckets = KVmalloc::alloc(layout, GFP_KERNEL | __GFP_ZERO, NumaNode::NO_NODE)?;
             // INVARIANT: Zeroed buckets are empty.
-            if slot.cmpxchg(null_mut(), buckets.as_ptr().cast()).is_none() {
+            if slot.cmpxchg(null_mut(), buckets.as_ptr().cast()).is_err() {
                 // SAFETY: Another thread was first, so the allocation is still ours.
                 unsafe { KVmalloc::free(buckets.cast(), layout) };
             }

@@ -3,10 +3,57 @@
 //! Pointers to pages that something else keeps allocated, which the kernel crate's `Page` cannot
 //! express: it owns its page.
 
-use super::addr_range::AddrRange;
+use super::{addr_range::AddrRange, read_once::ReadOnce};
 use crate::bindings;
 use core::{ops::Range, ptr::NonNull};
-use kernel::{page::PAGE_SIZE, prelude::*};
+use kernel::{
+    page::{PAGE_SHIFT, PAGE_SIZE},
+    prelude::*,
+};
+
+/// Whether all `struct page`s are in one array, so that a conversion needs no call into C.
+const FLAT: bool = cfg!(any(CONFIG_SPARSEMEM_VMEMMAP, CONFIG_FLATMEM));
+
+/// Where that array would have the page at physical address 0.
+static PAGE_0: ReadOnce<*mut bindings::page> = ReadOnce::new(core::ptr::null_mut());
+
+/// Must be called before any page is converted.
+pub(crate) fn init() {
+    if FLAT {
+        // SAFETY: With one array, the helper only computes an address.
+        PAGE_0.set(unsafe { bindings::ibal_helper_pfn_to_page(0) });
+    }
+}
+
+/// `page_to_phys()`.
+///
+/// # Safety
+///
+/// `page` points to a `struct page`.
+#[inline]
+pub(crate) unsafe fn page_to_phys(page: *mut bindings::page) -> u64 {
+    if !FLAT {
+        // SAFETY: `page` points to a `struct page`.
+        return unsafe { bindings::ibal_helper_page_to_phys(page) };
+    }
+    let pfn = page.addr().wrapping_sub(PAGE_0.get().addr()) / size_of::<bindings::page>();
+    (pfn as u64) << PAGE_SHIFT
+}
+
+/// `phys_to_page()`.
+///
+/// # Safety
+///
+/// `address` is a physical address of memory with `struct page`s.
+#[inline]
+pub(crate) unsafe fn phys_to_page(address: u64) -> *mut bindings::page {
+    let pfn = (address >> PAGE_SHIFT) as usize;
+    if !FLAT {
+        // SAFETY: The frame has a `struct page`.
+        return unsafe { bindings::ibal_helper_pfn_to_page(pfn) };
+    }
+    PAGE_0.get().wrapping_add(pfn)
+}
 
 /// A pointer to a `struct page`. It holds no reference, so access to the bytes is `unsafe`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,7 +71,7 @@ impl PagePtr {
     /// `address` is a physical address of memory with `struct page`s.
     pub(crate) unsafe fn at_physical(address: u64) -> Result<Self> {
         // SAFETY: `address` has a `struct page`.
-        Self::from_raw(unsafe { bindings::ibal_helper_phys_to_page(address) })
+        Self::from_raw(unsafe { phys_to_page(address) })
     }
 
     /// The page at a linear or `vmalloc` address. Fails with `EFAULT` for any other.
@@ -59,7 +106,7 @@ impl PagePtr {
 
     pub(crate) fn physical(self) -> u64 {
         // SAFETY: It is a `struct page`, and only its address is used.
-        unsafe { bindings::ibal_helper_page_to_phys(self.0.as_ptr()) }
+        unsafe { page_to_phys(self.0.as_ptr()) }
     }
 
     /// Maps the page with `kmap_local_page()` for the duration of `visit`.

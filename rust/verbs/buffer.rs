@@ -26,8 +26,8 @@ use kernel::{
 ///
 /// # Invariants
 ///
-/// `start` owns `capacity` initialised bytes, from `Kmalloc` if `contiguous` and otherwise from
-/// `Vmalloc`. The allocation has at least `MIN_VMALLOC` bytes, and `len <= capacity`.
+/// `start` owns `capacity` initialised bytes, from `Vmalloc` if `PAGED` and otherwise from
+/// `Kmalloc`. The allocation has at least `MIN_VMALLOC` bytes, and `len <= capacity`.
 ///
 /// # Examples
 ///
@@ -46,9 +46,12 @@ use kernel::{
 pub struct Buffer {
     start: NonNull<u8>,
     len: u32,
+    /// Also has `PAGED`. A flag of its own would take a third word to copy with each operation.
     capacity: u32,
-    contiguous: bool,
 }
+
+/// The bytes are from `Vmalloc`.
+const PAGED: u32 = 1 << 31;
 
 // SAFETY: The buffer owns its allocation, which any thread may use and free.
 unsafe impl Send for Buffer {}
@@ -87,23 +90,23 @@ impl Buffer {
             }
             _ => return Err(E2BIG),
         };
-        // INVARIANT: The bytes were just allocated and zeroed. Both limits fit 32 bits.
+        // INVARIANT: The bytes were just allocated and zeroed. Both limits are below `PAGED`.
         Ok(Self {
             start: bytes.cast(),
             len: len as u32,
-            capacity: len as u32,
-            contiguous,
+            capacity: len as u32 | if contiguous { 0 } else { PAGED },
         })
     }
 
     /// The length that the buffer was allocated with.
     pub fn capacity(&self) -> usize {
-        self.capacity as usize
+        (self.capacity & !PAGED) as usize
     }
 
     /// Sets the length of the slice, which is also what an operation transfers. No byte changes.
     ///
     /// Fails with `EMSGSIZE` past the capacity.
+    #[inline]
     pub fn set_len(&mut self, len: usize) -> Result {
         if len > self.capacity() {
             return Err(EMSGSIZE);
@@ -113,7 +116,7 @@ impl Buffer {
     }
 
     pub(crate) fn is_contiguous(&self) -> bool {
-        self.contiguous
+        self.capacity & PAGED == 0
     }
 
     /// The address of the first byte. Unlike `as_ptr`, it creates no reference to the bytes, which

@@ -12,7 +12,7 @@ use kernel::{dma::DataDirection, prelude::*};
 
 /// An adapter's `ib_device`, for DMA mapping. It holds no reference, so its methods are `unsafe`.
 #[derive(Clone, Copy)]
-pub(crate) struct Dma(*mut bindings::ib_device);
+pub(crate) struct Dma(pub(super) *mut bindings::ib_device);
 
 // SAFETY: The pointer is used only for the DMA API, which any thread may call.
 unsafe impl Send for Dma {}
@@ -72,9 +72,25 @@ impl Dma {
     /// # Safety
     ///
     /// The adapter must not be released.
+    #[inline]
     unsafe fn device(self) -> Option<*mut bindings::device> {
         // SAFETY: The `ib_device` is valid, since the adapter is not released.
         Some(unsafe { (*self.0).dma_device }).filter(|device| !device.is_null())
+    }
+
+    /// Whether the mappings that were made so far have anything to undo. With direct, coherent DMA
+    /// they have not.
+    ///
+    /// # Safety
+    ///
+    /// The adapter must not be released.
+    #[inline]
+    pub(super) unsafe fn needs_unmap(self) -> bool {
+        // SAFETY: The adapter is not released, so its DMA device is valid.
+        unsafe {
+            self.device()
+                .is_some_and(|device| bindings::ibal_helper_dma_need_unmap(device))
+        }
     }
 
     /// Creates a persistent mapping. Returns its address, and whether it needs the `sync_*` calls.
@@ -150,6 +166,10 @@ impl Drop for DmaMapping {
     fn drop(&mut self) {
         let (len, dir) = (self.len as usize, self.direction as c_int);
         // SAFETY: The fields are those that `map` used, and the adapter is not released.
-        unsafe { bindings::ibal_helper_ib_dma_unmap_single(self.dma.0, self.address, len, dir) }
+        unsafe {
+            if self.dma.needs_unmap() {
+                bindings::ibal_helper_ib_dma_unmap_single(self.dma.0, self.address, len, dir);
+            }
+        }
     }
 }

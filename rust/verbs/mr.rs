@@ -8,6 +8,7 @@
 
 mod caps;
 mod dif;
+mod fragments;
 mod list;
 mod sg_table;
 mod source;
@@ -28,7 +29,11 @@ use crate::{
     bindings,
     sys::{log_err, AddrRange},
 };
-use core::ptr::{null_mut, without_provenance_mut, NonNull};
+use core::{
+    marker::PhantomData,
+    ptr::{null_mut, without_provenance_mut, NonNull},
+};
+use fragments::SgIter;
 use kernel::{
     error::{from_err_ptr, to_result},
     prelude::*,
@@ -50,6 +55,38 @@ impl PhysRange {
     #[inline]
     pub(crate) fn end(&self) -> u64 {
         self.address.wrapping_add(self.len as u64)
+    }
+}
+
+/// A scatterlist, and the number of its entries that have DMA addresses.
+type MappedSg = (*mut bindings::scatterlist, c_int);
+
+/// A scatterlist that its ULP has DMA-mapped.
+///
+/// # Invariants
+///
+/// The list is valid and unchanged for `'a`, and has as many DMA-mapped entries as it says.
+#[derive(Clone, Copy)]
+pub(crate) struct DmaList<'a>(SgIter, PhantomData<&'a ()>);
+
+impl DmaList<'_> {
+    /// # Safety
+    ///
+    /// `list` must meet the invariants.
+    #[inline]
+    unsafe fn new(list: SgIter) -> Self {
+        Self(list, PhantomData)
+    }
+
+    #[inline]
+    pub(crate) fn count(&self) -> u32 {
+        self.0.left
+    }
+
+    /// Whether no entry is empty or missing. `ib_sg_to_pages()` gives an empty one a whole page.
+    #[inline]
+    pub(crate) fn is_well_formed(mut self) -> bool {
+        (0..self.count()).all(|_| self.0.next_dma().is_some_and(|entry| entry.len != 0))
     }
 }
 
@@ -201,20 +238,48 @@ impl RawMr {
     /// # Safety
     ///
     /// The MR is valid, nobody else uses it, and no work request that names it is queued.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn map_sg(&self, table: &SgTable, page_size: u32) -> Result<(u64, u32)> {
-        let (mr, (sg, nents)) = (self.as_raw(), table.mapped());
-        let mut offset = 0;
+        // SAFETY: The MR is valid and ours alone, and no work request names it.
+        let (_, iova, length) = unsafe { self.map_entries(table.mapped(), page_size) }?;
+        Ok((length, iova as u32 & page_size.wrapping_sub(1)))
+    }
+
+    /// Like [`RawMr::map_sg`], but fails with `E2BIG` unless the MR takes all of `list`, whatever
+    /// the reason.
+    ///
+    /// # Safety
+    ///
+    /// The MR is valid, nobody else uses it, and no work request that names it is queued.
+    #[inline(always)]
+    pub(crate) unsafe fn map_all(&self, list: DmaList<'_>, page_size: u32) -> Result<(u64, u32)> {
+        let (sg, nents) = (list.0.next, list.0.left as c_int);
+        // SAFETY: The MR is valid and ours alone, and no work request names it.
+        let result = unsafe { self.map_entries((sg, nents), page_size) };
+        // An MR of one page reports a longer first entry with the driver's own errno.
+        let (mapped, iova, length) = result.map_err(|_| E2BIG)?;
+        if mapped != nents {
+            return Err(E2BIG);
+        }
+        Ok((length, iova as u32 & page_size.wrapping_sub(1)))
+    }
+
+    /// Returns the number of whole entries that were mapped, and the MR's address and length.
+    ///
+    /// # Safety
+    ///
+    /// The MR is valid, nobody else uses it, and no work request that names it is queued. `sg` has
+    /// `nents` DMA-mapped entries.
+    #[inline(always)]
+    unsafe fn map_entries(&self, (sg, nents): MappedSg, size: u32) -> Result<(c_int, u64, u64)> {
+        let (mr, mut offset) = (self.as_raw(), 0);
         // SAFETY: The MR is valid and ours alone, and `sg` has `nents` DMA-mapped entries.
-        let mapped = unsafe { bindings::ib_map_mr_sg(mr, sg, nents, &mut offset, page_size) };
-        to_result(mapped)?;
-        // This is how hns fails. It leaves the length and the pages of the previous mapping.
-        if mapped == 0 && offset == 0 {
-            return Err(log_err!(ENOMEM, "the device mapped nothing"));
+        let mapped = unsafe { bindings::ib_map_mr_sg(mr, sg, nents, &mut offset, size) };
+        if mapped <= 0 {
+            check_partly_mapped(mapped, offset)?;
         }
         // SAFETY: The MR is valid and ours alone.
-        let (length, iova) = unsafe { ((*mr).length, (*mr).iova) };
-        Ok((length, iova as u32 & page_size.wrapping_sub(1)))
+        Ok(unsafe { (mapped, (*mr).iova, (*mr).length) })
     }
 
     /// `ib_map_mr_sg_pi()`. Returns the I/O address and the length that the device chose.
@@ -267,6 +332,7 @@ impl RawMr {
     }
 
     /// An `IB_WR_REG_MR_INTEGRITY` for the current mapping.
+    #[inline]
     pub(crate) fn register_integrity(&self, keys: MrKeys, access: u32) -> SendWr {
         let mut request = self.register(keys, access);
         request.wr.plain.opcode = bindings::IB_WR_REG_MR_INTEGRITY;
@@ -338,4 +404,15 @@ impl RawMr {
         // SAFETY: The MR is valid, and this is its last use.
         to_result(unsafe { bindings::ib_dereg_mr_user(self.as_raw(), null_mut()) })
     }
+}
+
+/// Fails unless `ib_map_mr_sg()`, which returned `mapped`, has mapped a part of the first entry.
+#[cold]
+fn check_partly_mapped(mapped: c_int, offset: u32) -> Result {
+    to_result(mapped)?;
+    // This is how hns fails. It leaves the length and the pages of the previous mapping.
+    if offset == 0 {
+        return Err(log_err!(ENOMEM, "the device mapped nothing"));
+    }
+    Ok(())
 }

@@ -2,8 +2,8 @@
 
 //! Notifies a domain's MR pools as each of its queues is torn down.
 //!
-//! A pool adds a [`QueueObserver`] to its domain's [`QueueObservers`], which every queue calls once
-//! in each pass of its teardown.
+//! A pool adds a [`QueueObserver`] to its domain's [`QueueObservers`], which a queue calls in each
+//! pass of its teardown.
 //!
 //! Lock order: a queue's node lock, the [`QueueObservers`] lock, any lock that an observer takes.
 
@@ -20,12 +20,12 @@ pub(crate) trait QueueObserver: Send + Sync {
     /// A queue has stopped. Called under a spinlock, so it must not drop a handle.
     fn queue_stopped(&self) {}
 
-    /// The queue with this ID is being released. This may sleep.
+    /// The queue at this address is being released, and still has MRs bound to it. This may sleep.
     ///
     /// # Safety
     ///
     /// The queue has stopped.
-    unsafe fn queue_released(&self, queue: u64);
+    unsafe fn queue_released(&self, queue: usize);
 }
 
 /// The observers of one domain, by object ID.
@@ -55,8 +55,8 @@ impl QueueObservers {
     ///
     /// # Safety
     ///
-    /// The queue with this ID has stopped.
-    pub(super) unsafe fn queue_released(&self, queue: u64) {
+    /// The queue at this address has stopped.
+    pub(super) unsafe fn queue_released(&self, queue: usize) {
         let mut from = 0;
         while let Some((id, observer)) = self.first_from(from) {
             from = id + 1;

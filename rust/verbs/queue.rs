@@ -32,12 +32,7 @@ use crate::{
     object::{impl_destroy, Handle},
     sys::log_err,
 };
-use kernel::{
-    dma::DataDirection,
-    fmt,
-    prelude::*,
-    sync::{atomic::Relaxed, Arc},
-};
+use kernel::{dma::DataDirection, fmt, prelude::*, sync::Arc};
 
 /// The error of an operation that was not started. It returns the memory; the closure was dropped.
 ///
@@ -211,7 +206,7 @@ impl Queue {
                 Ok(Received {
                     invalidated: completion.invalidated(),
                     queue: queue.node.id(),
-                    epoch: queue.ibal_qp()?.tracker.epoch.load(Relaxed),
+                    epoch: queue.ibal_qp()?.tracker.epoch.read(),
                 })
             });
             done(outcome, buffer);
@@ -291,6 +286,7 @@ impl Queue {
     }
 
     /// Fails with `EINVAL` unless the QP is UD if `datagram` is set, and RC if it is not.
+    #[inline]
     pub(crate) fn check_qp_type(&self, datagram: bool) -> Result {
         if self.0.ibal_qp()?.is_datagram() != datagram {
             return Err(EINVAL);
@@ -342,6 +338,7 @@ impl Queue {
     ///
     /// `len` must not exceed the buffer's capacity. The mapping must be dropped before `buffer` is,
     /// and before the queue has stopped.
+    #[inline]
     pub(crate) unsafe fn map(
         &self,
         buffer: &Buffer,

@@ -8,7 +8,7 @@
 
 mod ulp;
 
-pub(crate) use ulp::{BadWrs, ExpectedWc, UlpPoster, UlpWrChain};
+pub(crate) use ulp::{BadWrs, UlpPoster, UlpWrChain};
 
 use super::{
     address::Destination,
@@ -256,14 +256,15 @@ impl WorkCompletion {
         present.then_some(unsafe { self.0.ex.invalidate_rkey })
     }
 
-    /// Whether this successful completion is that of the ULP's local invalidation.
+    /// Whether this is the successful completion of a local invalidation, with the `ib_cqe` at the
+    /// address `expected` unless that is 0.
     #[inline]
-    pub(crate) fn is_invalidation(&self, expected: &ExpectedWc) -> bool {
+    pub(crate) fn is_invalidation(&self, expected: usize) -> bool {
         // SAFETY: Any bits are a valid raw pointer, and this one is not dereferenced.
         let cqe = unsafe { self.0.__bindgen_anon_1.wr_cqe }.addr();
-        self.0.opcode == bindings::IB_WC_LOCAL_INV
-            && self.0.qp.addr() == expected.qp
-            && (expected.cqe == 0 || cqe == expected.cqe)
+        self.0.status == bindings::IB_WC_SUCCESS
+            && self.0.opcode == bindings::IB_WC_LOCAL_INV
+            && (cqe == expected || expected == 0)
     }
 
     /// The source of a datagram, or `None` unless this is a successful receive.

@@ -20,16 +20,13 @@ use super::wr::WorkCompletion;
 use crate::{
     bindings,
     object::Node,
-    sys::{ActiveGuard, ActiveRef, InlineFn, LargeVec, ReadOnce},
+    sys::{ActiveGuard, ActiveRef, InlineAtomic, InlineFn, LargeVec, ReadOnce},
 };
 use core::{cell::UnsafeCell, mem::ManuallyDrop};
 use drain::DrainWr;
 use kernel::{
     prelude::*,
-    sync::{
-        atomic::{Acquire, Atomic, Full, Release},
-        new_spinlock_irq, Arc, SpinLockIrq,
-    },
+    sync::{new_spinlock_irq, Arc, SpinLockIrq},
 };
 
 // The values of `WrSlot::state`.
@@ -50,7 +47,7 @@ const DEFERRED: u32 = 3;
 struct WrSlot {
     /// Must be first: `wr_cqe` is cast to the slot.
     cqe: bindings::ib_cqe,
-    state: Atomic<u32>,
+    state: InlineAtomic<u32>,
     operation: UnsafeCell<Operation>,
 }
 
@@ -77,7 +74,7 @@ unsafe impl Sync for WrSlot {}
 ///
 /// At least `avail` slots are free, in addition to one for each [`WrReservation`] that has WRs.
 pub(super) struct WorkQueue {
-    avail: Atomic<u32>,
+    avail: InlineAtomic<u32>,
     pub(super) depth: u32,
     /// Where to look for a free slot. Operations complete in order, so it is usually right.
     next: ReadOnce<usize>,
@@ -92,7 +89,7 @@ impl WorkQueue {
                 cqe: bindings::ib_cqe {
                     done: Some(WrSlot::completed),
                 },
-                state: Atomic::new(FREE),
+                state: InlineAtomic::new(FREE),
                 operation: UnsafeCell::new(Operation {
                     requests: 0,
                     wq: core::ptr::null(),
@@ -103,7 +100,7 @@ impl WorkQueue {
             })?;
         }
         Ok(Self {
-            avail: Atomic::new(depth),
+            avail: InlineAtomic::new(depth),
             depth,
             next: ReadOnce::new(0),
             slots,
@@ -115,10 +112,10 @@ impl WorkQueue {
         if !(1..=self.depth).contains(&requests) {
             return Err(ENOSPC);
         }
-        let mut avail = self.depth;
+        let mut avail = self.avail.read();
         loop {
             let left = avail.checked_sub(requests).ok_or(EAGAIN)?;
-            match self.avail.cmpxchg(avail, left, Acquire) {
+            match self.avail.cmpxchg(avail, left) {
                 Ok(_) => return Ok(()),
                 Err(actual) => avail = actual,
             }
@@ -127,7 +124,7 @@ impl WorkQueue {
 
     #[inline]
     pub(super) fn unreserve(&self, requests: u32) {
-        self.avail.fetch_add(requests, Full);
+        self.avail.fetch_add(requests);
     }
 
     /// Takes a free slot. The caller must have reserved at least one WR, which guarantees that
@@ -141,7 +138,7 @@ impl WorkQueue {
                 continue;
             };
             index += 1;
-            if slot.state.cmpxchg(FREE, OWNED, Acquire).is_ok() {
+            if slot.state.cmpxchg(FREE, OWNED).is_ok() {
                 self.next.set(index);
                 return slot;
             }
@@ -162,9 +159,9 @@ impl WrSlot {
     }
 
     /// Runs or defers the closure. Does nothing unless the slot is `POSTED`.
-    #[inline]
+    #[inline(always)]
     fn complete(&self, completion: &WorkCompletion) {
-        if self.state.cmpxchg(POSTED, OWNED, Acquire).is_err() {
+        if self.state.cmpxchg(POSTED, OWNED).is_err() {
             return;
         }
         let operation = self.operation.get();
@@ -182,13 +179,13 @@ impl WrSlot {
             // SAFETY: The slot is still `OWNED` by this thread.
             if let Some(status) = unsafe { &mut (*operation).defer_error } {
                 *status = completion.0.status;
-                self.state.store(DEFERRED, Release);
+                self.state.set_release(DEFERRED);
                 return tracker.queue.destroy_async();
             }
         }
         // Return the WRs before the closure runs, so that it can post again.
         let free_slot = || {
-            self.state.store(FREE, Release);
+            self.state.set_release(FREE);
             wq.unreserve(requests);
         };
         // SAFETY: The slot is `OWNED` by this thread until `free_slot` is called.
@@ -202,7 +199,7 @@ pub(super) struct WrTracker {
     /// The queue's node.
     pub(super) queue: Arc<Node>,
     /// Orders receive handlers against registrations, since rkeys repeat.
-    pub(super) epoch: Atomic<u64>,
+    pub(super) epoch: InlineAtomic<u64>,
     pub(super) sq: WorkQueue,
     pub(super) rq: WorkQueue,
     /// Each operation holds a reference from its reservation until its closure has returned.
@@ -221,7 +218,7 @@ impl WrTracker {
     pub(super) fn new(queue: Arc<Node>, send_depth: u32, recv_depth: u32) -> Result<Arc<Self>> {
         let tracker = try_pin_init!(Self {
             queue,
-            epoch: Atomic::new(0),
+            epoch: InlineAtomic::new(0),
             sq: WorkQueue::new(send_depth)?,
             rq: WorkQueue::new(recv_depth)?,
             in_flight <- ActiveRef::new(),
@@ -234,6 +231,7 @@ impl WrTracker {
 
     /// A send-queue reservation of no WRs. Set its `requests`, from WRs that were reserved earlier,
     /// before calling [`WrReservation::fill`].
+    #[inline]
     pub(super) fn reserve_empty(&self) -> Result<WrReservation<'_>> {
         Ok(WrReservation {
             tracker: self,
@@ -278,7 +276,7 @@ impl WrTracker {
         let mut count = 0;
         for slot in self.slots() {
             // The slot stays `OWNED` forever, so a late completion does nothing.
-            if slot.state.cmpxchg(POSTED, OWNED, Acquire).is_ok() {
+            if slot.state.cmpxchg(POSTED, OWNED).is_ok() {
                 // SAFETY: The slot was `POSTED`, so it owned a detached reference.
                 drop(unsafe { self.in_flight.reattach() });
                 count += 1;
@@ -294,7 +292,7 @@ impl WrTracker {
     /// Runs the closures of the `DEFERRED` slots. Call it after `in_flight` has drained. Sleeps.
     pub(super) fn run_deferred(&self) {
         for slot in &self.sq.slots {
-            if slot.state.cmpxchg(DEFERRED, OWNED, Acquire).is_err() {
+            if slot.state.cmpxchg(DEFERRED, OWNED).is_err() {
                 continue;
             }
             let operation = slot.operation.get();
@@ -337,7 +335,7 @@ impl WrReservation<'_> {
         operation.defer_error = defer_error.then_some(bindings::IB_WC_SUCCESS);
         operation.done.put(done);
         // INVARIANT: The operation is filled in, and `_guard` is never dropped.
-        slot.state.store(POSTED, Release);
+        slot.state.set_release(POSTED);
         core::ptr::from_ref(slot).cast_mut().cast()
     }
 }

@@ -28,6 +28,11 @@ void ibal_helper_ib_dma_unmap_single(struct ib_device *device, u64 address,
 	ib_dma_unmap_single(device, address, size, direction);
 }
 
+bool ibal_helper_dma_need_unmap(struct device *device)
+{
+	return dma_need_unmap(device);
+}
+
 bool ibal_helper_rdma_is_port_valid(const struct ib_device *device, u32 port)
 {
 	return rdma_is_port_valid(device, port);

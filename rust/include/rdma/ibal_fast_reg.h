@@ -21,20 +21,25 @@ struct ibal_mr_waiter;
  *	access to its MR's next registration, as ibal does for other keys. This is
  *	unsafe: until then, a peer can access memory that has returned to its owner.
  *	Such a pool refuses to map user memory.
+ * @IBAL_FAST_REG_DMA_MAPPED: every mapping has %IBAL_MR_DMA_MAPPED, or fails with
+ *	-EINVAL. The MRs then need no scatterlists of their own, which are most of their
+ *	memory. ibal does not validate such a list, so as for ib_map_mr_sg(), none of
+ *	its entries may be empty.
  */
 enum ibal_fast_reg_flags {
 	IBAL_FAST_REG_SG_GAPS = 1 << 0,
 	IBAL_FAST_REG_NUMA_NODE = 1 << 1,
 	IBAL_FAST_REG_INTEGRITY = 1 << 2,
 	IBAL_FAST_REG_UNSAFE_LAZY_REMOTE = 1 << 3,
+	IBAL_FAST_REG_DMA_MAPPED = 1 << 4,
 };
 
 /**
  * struct ibal_fast_reg_attr - the attributes of a pool; zero selects a default
  * @min: the number of MRs of the largest size class that the pool keeps even under
  *	memory pressure. The default is 16, or @max if that is less.
- * @max: the limit on the number of MRs, of all size classes and reserves together.
- *	The default is 1,024, or @min if that is more.
+ * @max: the limit on the number of MRs, of all size classes together. Reserves are
+ *	extra. The default is 1,024, or @min if that is more. It is capped at 2^24.
  * @max_pages: the number of pages in an MR of the largest size class. The default
  *	is 256. If the device's limit is lower, the pool uses that.
  * @size_classes: the number of pages in an MR of each smaller size class, in any
@@ -103,7 +108,7 @@ int ibal_fast_reg_pool_query(struct ibal_fast_reg_pool *pool, struct ibal_fast_r
 /**
  * ibal_fast_reg_reserve() - reserve MRs of the largest size class, typically for one queue
  * @pool: a handle, borrowed. It must not be a reserve itself.
- * @count: the number of MRs. They count towards the pool's &ibal_fast_reg_attr.max.
+ * @count: the number of MRs. They are in addition to the pool's &ibal_fast_reg_attr.max.
  *
  * Use the reserve like a pool. It gives out its own MRs first, and then borrows
  * from @pool. Nobody else can get its MRs.
@@ -112,8 +117,7 @@ int ibal_fast_reg_pool_query(struct ibal_fast_reg_pool *pool, struct ibal_fast_r
  * on the reserve revokes its own MRs, but not those that it has borrowed.
  *
  * Context: Sleeps.
- * Return: A handle, or the ERR_PTR() of -EINVAL if all reserves and the pool's
- * minimum together would exceed its limit, -EBUSY if too many MRs are out,
+ * Return: A handle, or the ERR_PTR() of -EINVAL if @count is 0 or above 2^24,
  * -ENOMEM or -ENODEV.
  */
 struct ibal_fast_reg_pool *ibal_fast_reg_reserve(struct ibal_fast_reg_pool *pool, u32 count);

@@ -30,8 +30,8 @@ struct ibal_mad;
 /**
  * struct ibal_mad_pool_attr - the size of a MAD pool, in elements
  * @min: allocated up front, and kept from the shrinker; 0 by default
- * @max: the limit on allocated elements, up to 2^24; by default 4096, or @min if
- *	that is greater
+ * @max: the limit on allocated elements; by default 4096, or @min if that is
+ *	greater. It is capped at 2^24.
  * @grow: added when the pool runs empty; 16 by default
  */
 struct ibal_mad_pool_attr {
@@ -49,7 +49,7 @@ struct ibal_mad_pool_attr {
  * ibal_destroy() destroys its keys.
  *
  * Context: Sleeps.
- * Return: A handle, or the ERR_PTR() of -EINVAL if min is above max or max above
+ * Return: A handle, or the ERR_PTR() of -EINVAL if min is above max or
  * 2^24, of -ENODEV, or of -ENOMEM. It fails with -ENOMEM at once if min or grow
  * would take half of the available memory.
  */

@@ -6,7 +6,7 @@
 
 use super::{
     inner::FastRegInner,
-    mr::{MrOps, PoolShared, SizeClass},
+    mr::{MrKind, MrOps, PoolShared, SizeClass},
     FastRegPool,
 };
 use crate::{
@@ -59,6 +59,7 @@ pub struct FastRegBuilder<'a> {
     gaps: bool,
     integrity: bool,
     lazy_remote: bool,
+    dma_mapped: bool,
 }
 
 impl<'a> FastRegBuilder<'a> {
@@ -75,6 +76,7 @@ impl<'a> FastRegBuilder<'a> {
             gaps: false,
             integrity: false,
             lazy_remote: false,
+            dma_mapped: false,
         }
     }
 
@@ -86,9 +88,9 @@ impl<'a> FastRegBuilder<'a> {
         Self { min, ..self }
     }
 
-    /// Sets the limit on the number of MRs, of all size classes and reserves together.
+    /// Sets the limit on the number of MRs, of all size classes together. Reserves are extra.
     ///
-    /// The default is 1,024, or `min` if that is more.
+    /// The default is 1,024, or `min` if that is more. It is capped at 2^24.
     pub fn max(self, max: u32) -> Self {
         let max = Some(max);
         Self { max, ..self }
@@ -151,6 +153,11 @@ impl<'a> FastRegBuilder<'a> {
         self
     }
 
+    /// Makes a pool only for lists that the ULP has DMA-mapped, whose MRs need no scatterlists.
+    pub(crate) fn dma_mapped(self, dma_mapped: bool) -> Self {
+        Self { dma_mapped, ..self }
+    }
+
     /// Creates the pool, and allocates its `min` MRs. Sleeps.
     ///
     /// Fails with `EINVAL` for an invalid size or limit, a page size that the device does not
@@ -195,11 +202,8 @@ impl<'a> FastRegBuilder<'a> {
         if limit == 0 {
             return Err(log_err!(EOPNOTSUPP, "the device has no integrity MRs"));
         }
-        Ok(MrGeometry {
-            pages: self.max_pages.min(limit),
-            page_size,
-            gaps: self.gaps && caps.gaps,
-        })
+        let (pages, gaps) = (self.max_pages.min(limit), self.gaps && caps.gaps);
+        Ok(MrGeometry::new(pages, page_size, gaps))
     }
 
     fn limits(&self, geometry: MrGeometry) -> Result<PoolLimits> {
@@ -232,22 +236,28 @@ impl<'a> FastRegBuilder<'a> {
         numa_node: NumaNode,
     ) -> Result<FastRegInner> {
         let (domain, id) = (self.domain.clone(), node.id());
-        let shared = PoolShared::new(domain, id, numa_node, self.integrity, self.lazy_remote)?;
+        let kind = MrKind {
+            numa_node,
+            integrity: self.integrity,
+            lazy_remote: self.lazy_remote,
+            dma_mapped: self.dma_mapped,
+        };
+        let shared = PoolShared::new(domain, id, kind, geometry)?;
         let class = |pages| SizeClass {
             shared: shared.clone(),
-            geometry: MrGeometry { pages, ..geometry },
+            geometry: MrGeometry::new(pages, geometry.page_size, geometry.gaps),
             reserve: None,
         };
         let pool = Pool::new(MrOps { node: node.clone() }, limits)?;
         let pool = ScopeGuard::new_with_data(pool, |pool| pool.release());
-        let largest = pool.add_free_list(class(geometry.pages), limits.min, None)?;
+        let largest = pool.add_free_list(class(geometry.pages), limits.min)?;
 
         // Add the smaller classes in descending order, without duplicates.
         let sizes = self.small_classes.into_iter();
         let mut smaller = KVec::new();
         let mut above = geometry.pages;
         while let Some(pages) = sizes.clone().filter(|size| (1..above).contains(size)).max() {
-            smaller.push(pool.add_free_list(class(pages), 0, None)?, GFP_KERNEL)?;
+            smaller.push(pool.add_free_list(class(pages), 0)?, GFP_KERNEL)?;
             above = pages;
         }
         pool.dismiss();

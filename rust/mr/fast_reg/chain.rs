@@ -8,12 +8,13 @@
 //! ```
 //!
 //! The methods of [`MrChain`] are in that order. A step that finds an MR in the wrong phase changes
-//! none of them. [`MrChain::revoke`] ends an I/O at any point. Nothing here posts a work request:
-//! that is left to the ULP on a lent queue, and to [`crate::mr::queue`] on ibal's own.
+//! none of them. Most I/Os have one MR, and for those the C calls first try a shortcut of [`Mr`].
+//! [`MrChain::revoke`] ends an I/O at any point. Nothing here posts a work request: that is left to
+//! the ULP on a lent queue, and to [`crate::mr::queue`] on ibal's own.
 
 use super::{
     mr::{
-        state::{BOUND, DESTROYED, IDLE, INVALIDATING, MAPPED, REGISTERING, VALID},
+        state::{BOUND, DESTROYED, IDLE, INVALIDATING, LAZY_REMOTE, MAPPED, REGISTERING, VALID},
         too_few_mrs, Mr, MrOps,
     },
     options::MapParams,
@@ -24,7 +25,7 @@ use crate::{
     sys::{context, log_err, Callback},
     verbs::{BadWrs, QueueInner, SendWr, Source, UserMemory, WorkCompletion},
 };
-use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc, task::might_sleep};
+use kernel::{page::PAGE_SIZE, prelude::*, task::might_sleep};
 
 /// A singly linked list of MRs, in the order of the memory that they map. The API calls it a set.
 ///
@@ -54,6 +55,7 @@ impl MrChain {
     }
 
     /// Fails with `EINVAL` unless there is exactly one MR.
+    #[inline]
     pub(crate) fn single_mut(&mut self) -> Result<&mut Mr> {
         let single = self.0.as_mut().filter(|mr| mr.next().is_none());
         single.ok_or(EINVAL)
@@ -74,7 +76,8 @@ impl MrChain {
         self.0.as_ref().is_some_and(is_on_iwarp)
     }
 
-    /// Maps `cursor` into as many of the idle MRs as it needs, and puts the others back.
+    /// Maps a `range` of `source` into as many of the idle MRs as it needs, and puts the others
+    /// back. The range is an offset, and a length unless it goes to the end.
     ///
     /// Returns the number of bytes mapped. After an error the chain is as it was.
     ///
@@ -82,12 +85,37 @@ impl MrChain {
     ///
     /// The memory must stay allocated, with no reference to it, until all the MRs have been
     /// unmapped or destroyed without an error.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn map(
         &mut self,
-        mut cursor: Cursor<'_>,
+        source: Source<'_>,
+        range: (usize, Option<usize>),
         params: MapParams,
     ) -> Result<usize> {
+        if let Ok(mr) = self.single_mut() {
+            // SAFETY: The memory stays allocated and unreferenced for as long as the MR maps it.
+            match unsafe { mr.map_whole(&source, range, params.permissions, params.address) } {
+                Err(error) if error == E2BIG => {}
+                result => return result.map(|len| len as usize),
+            }
+        }
+        // SAFETY: The memory stays allocated and unreferenced for as long as the MRs map it.
+        unsafe { self.map_in_parts(source, range, params) }
+    }
+
+    /// [`MrChain::map`], without first trying [`Mr::map_whole`].
+    ///
+    /// # Safety
+    ///
+    /// The memory must meet the requirement of [`MrChain::map`].
+    #[inline(never)]
+    pub(crate) unsafe fn map_in_parts(
+        &mut self,
+        source: Source<'_>,
+        (offset, len): (usize, Option<usize>),
+        params: MapParams,
+    ) -> Result<usize> {
+        let mut cursor = Cursor::new(source, offset, len)?;
         if self.iter().any(|mr| !mr.is_idle()) {
             return Err(EINVAL);
         }
@@ -133,7 +161,7 @@ impl MrChain {
     ) -> Result<usize> {
         might_sleep();
         // A ULP can take that risk for its own memory, but unpinned pages may go to anybody.
-        if self.iter().any(|mr| mr.shared().lazy_remote) {
+        if self.iter().any(|mr| mr.state().is(LAZY_REMOTE)) {
             return Err(log_err!(
                 EINVAL,
                 "a pool that leaves keys open to peers cannot map user memory"
@@ -152,12 +180,19 @@ impl MrChain {
         let pins = memory.pin(offset, len.min(capacity), params.permissions.writes())?;
         // SAFETY: Each MR holds the pins while it maps the pages, and the kernel makes no
         // references to user memory.
-        unsafe { self.map(Cursor::new(Source::pinned(&pins), 0, None)?, params) }
+        unsafe { self.map_in_parts(Source::pinned(&pins), (0, None), params) }
     }
 
     /// Binds all of the mapped MRs to `queue`, or none. Fails like [`Mr::bind`].
-    #[inline]
+    #[inline(always)]
     pub(crate) fn bind(&mut self, queue: &QueueInner) -> Result {
+        match self.single_mut() {
+            Ok(mr) => mr.bind(queue),
+            Err(_) => self.bind_each(queue),
+        }
+    }
+
+    fn bind_each(&mut self, queue: &QueueInner) -> Result {
         let mut bound = 0;
         let mut next = self.0.as_mut();
         while let Some(mr) = next {
@@ -197,6 +232,7 @@ impl MrChain {
     ///
     /// The registrations must have succeeded. No work request that names one of the MRs may be
     /// outstanding or be posted later, other than its invalidation.
+    #[inline]
     pub(crate) unsafe fn set_registered(&self) {
         // SAFETY: Each registration has succeeded, and only an invalidation will name the MR.
         self.iter().for_each(|mr| unsafe { mr.set_registered() });
@@ -211,11 +247,8 @@ impl MrChain {
     ///
     /// `queue` must have received a message that invalidated `rkey`. If the queue reports its
     /// receives in order, the receive's handler must have started after the chain was bound.
-    pub(crate) unsafe fn remote_invalidated(
-        &mut self,
-        queue: &Arc<QueueInner>,
-        rkey: u32,
-    ) -> Result {
+    #[inline]
+    pub(crate) unsafe fn remote_invalidated(&mut self, queue: &QueueInner, rkey: u32) -> Result {
         let mut next = self.0.as_mut();
         while let Some(mr) = next {
             let state = mr.state();
@@ -246,8 +279,17 @@ impl MrChain {
     ///
     /// Fails with `EINVAL` if one is only mapped or is invalidating already, or with `ENODEV` if
     /// one is being revoked.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn start_invalidate(&self) -> Result {
+        match &self.0 {
+            Some(mr) if mr.next().is_none() && mr.state().is(VALID) && mr.needs_invalidate() => {
+                mr.start_invalidate()
+            }
+            _ => self.start_invalidate_each(),
+        }
+    }
+
+    fn start_invalidate_each(&self) -> Result {
         let is_ready = |mr: &Mr| mr.state().is(IDLE | REGISTERING | VALID);
         if !self.iter().all(is_ready) {
             return Err(log_err!(EINVAL, "an MR to invalidate is not registered"));
@@ -271,41 +313,32 @@ impl MrChain {
     #[inline]
     pub(crate) fn set_expected_cqe(&mut self, cqe: usize) {
         if let Some(first) = &mut self.0 {
-            first.private_mut().expected_wc.cqe = cqe;
+            first.private_mut().expected_cqe = cqe;
         }
     }
 
-    /// Checks the work completion that a ULP reports as the chain's last.
+    /// Unmaps all the MRs and makes them idle. `wc` is what a ULP reports as their last completion.
     ///
-    /// Fails with its errno, or with `EINVAL` if the chain has invalidations and it is not theirs.
-    #[inline]
-    pub(crate) fn check_wc(&self, wc: Option<&WorkCompletion>) -> Result {
-        wc.map_or(Ok(()), WorkCompletion::status)?;
-        if !self.iter().any(|mr| mr.state().is(INVALIDATING)) {
-            return Ok(());
-        }
-        match (&self.0, wc) {
-            (Some(first), Some(wc)) if wc.is_invalidation(&first.private().expected_wc) => Ok(()),
-            _ => Err(log_err!(
-                EINVAL,
-                "an invalidation is reported without its completion"
-            )),
-        }
-    }
-
-    /// Unmaps all the MRs and makes them idle.
-    ///
-    /// Fails with `EINVAL`, changing nothing, if one is only mapped or still needs an invalidation.
-    /// Fails with `EIO` if one was revoked and its memory leaked.
+    /// Fails with its errno, or with `EINVAL` if the chain has invalidations and it is not theirs,
+    /// or if an MR is only mapped or still needs an invalidation. That changes no MR but those that
+    /// are destroyed, which need no evidence. Fails with `EIO` if the memory of one was leaked.
     ///
     /// # Safety
     ///
-    /// All work requests that name the MRs must have succeeded.
-    #[inline]
-    pub(crate) unsafe fn complete(&mut self) -> Result {
+    /// `wc` must come from the device. Without invalidations, all work requests that name the MRs
+    /// must have succeeded unless it is a failure.
+    pub(crate) unsafe fn complete(&mut self, wc: Option<&WorkCompletion>) -> Result {
+        wc.map_or(Ok(()), WorkCompletion::status)?;
+        let not_theirs = || log_err!(EINVAL, "an invalidation is reported without its completion");
+        let mut invalidation = None;
+        if self.iter().any(|mr| mr.state().is(INVALIDATING)) {
+            let cqe = self.0.as_ref().map_or(0, |mr| mr.private().expected_cqe);
+            let theirs = wc.filter(|wc| wc.is_invalidation(cqe));
+            invalidation = Some(theirs.ok_or_else(not_theirs)?);
+        }
         let is_ready = |mr: &Mr| {
             let state = mr.state();
-            state.is(IDLE | INVALIDATING | DESTROYED) || (state.is(BOUND) && mr.may_defer())
+            state.is(IDLE | INVALIDATING | DESTROYED) || (state.is(BOUND) && mr.may_defer(state))
         };
         if !self.iter().all(is_ready) {
             return Err(log_err!(
@@ -318,9 +351,14 @@ impl MrChain {
         while let Some(mr) = next {
             let state = mr.state();
             if state.is(BOUND) {
-                // SAFETY: The work requests have succeeded. If no invalidation was among them,
-                // `is_ready` has checked that it may be deferred, or that the MR is destroyed.
-                result = result.and(unsafe { mr.complete(!state.is(INVALIDATING)) });
+                // SAFETY: The work requests have succeeded, if `invalidation` is from their QP.
+                // Without one, `is_ready` has checked that it may be deferred, or that the MR is
+                // destroyed.
+                match unsafe { mr.complete(!state.is(INVALIDATING), invalidation) } {
+                    // All have the same QP, so this is the first MR that is not destroyed.
+                    Err(error) if error == EINVAL => return result.and(Err(not_theirs())),
+                    completed => result = result.and(completed),
+                }
             }
             next = mr.private_mut().next.as_mut();
         }

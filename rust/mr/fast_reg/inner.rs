@@ -3,8 +3,8 @@
 //! A pool or a reserve as an object in the tree: its free lists, gets, and teardown.
 //!
 //! A pool has one free list for each size class, all in one [`Pool`]. A reserve is a child object
-//! with one more free list in its parent's `Pool`. It shares the parent's limit and [`PoolShared`],
-//! and its teardown affects only its own free list.
+//! with one more free list in its parent's `Pool`. It shares the parent's [`PoolShared`], and its
+//! teardown affects only its own free list.
 
 mod revoke;
 
@@ -56,10 +56,9 @@ impl FastRegInner {
                 geometry: self.geometry(),
                 reserve: Some(node.clone()),
             };
-            let grows_on = Some(&*self.largest);
             Ok(Self {
                 node,
-                largest: self.pool().add_free_list(class, count as usize, grows_on)?,
+                largest: self.largest.add_reserve(class, count as usize)?,
                 smaller: KVec::new(),
                 max_small_pages: 0,
             })
@@ -84,8 +83,8 @@ impl FastRegInner {
     }
 
     /// The only free list, if this is a reserve.
-    fn reserve(&self) -> Option<&Arc<FreeList<MrOps>>> {
-        Some(&self.largest).filter(|list| list.class().reserve.is_some())
+    pub(super) fn reserve(&self) -> Option<&Arc<FreeList<MrOps>>> {
+        Some(&self.largest).filter(|list| list.is_reserve())
     }
 
     pub(crate) fn stats(&self) -> PoolStats {
@@ -211,12 +210,11 @@ impl Resource for FastRegInner {
 
     fn stop(&self) {
         match self.reserve() {
-            // Nothing is out. Scanning the whole pool for each of its reserves would be quadratic.
             Some(list) if list.try_close() => {}
-            Some(list) => self.start_revoke_all(|class| core::ptr::eq(class, list.class())),
+            Some(_) => self.start_revoke_all(),
             None => {
                 self.pool().stop();
-                self.start_revoke_all(|_| true);
+                self.start_revoke_all();
             }
         }
     }

@@ -80,6 +80,7 @@ impl IoStatus {
 /// - `wc` must be the completion of the last work request that names the MRs.
 /// - If it is a success, each key must be invalid, or have no remote access and make `defer` true.
 /// - If it is a failure, the caller must be able to sleep.
+#[inline]
 pub(crate) unsafe fn end_io(
     mut mrs: MrChain,
     wc: &WorkCompletion,
@@ -97,7 +98,7 @@ pub(crate) unsafe fn end_io(
             }
             // SAFETY: The last work request has succeeded, and so have those before it. The key is
             // invalid unless `defer` is true, and then it has no remote access.
-            status.leaked |= unsafe { mr.complete(defer(&mr)) }.is_err();
+            status.leaked |= unsafe { mr.complete(defer(&mr), None) }.is_err();
         }
         status.check_integrity(&mr);
         mr.put();

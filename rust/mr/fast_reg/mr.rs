@@ -17,70 +17,74 @@ mod entry;
 mod history;
 mod integrity;
 mod mapping;
+mod private;
 mod revoke_queue;
+mod shared;
 pub(super) mod state;
 
-pub(super) use entry::{MrOps, PoolShared, SizeClass};
+pub(super) use entry::MrEntry;
+pub(super) use shared::{MrKind, PoolShared, SizeClass};
 
 use crate::{
-    mr::{
-        access::Permissions,
-        cursor::{Cursor, MrGeometry},
-    },
-    object::Resource,
-    pool::EntryGuard,
-    sys::{log_err, trace, Callback, ReadOnce},
-    verbs::{BadWrs, ExpectedWc, MrKeys, QueueInner, SendWr, Sge},
+    mr::{access::Permissions, cursor::Cursor},
+    object::Node,
+    pool::{entry_bytes, Compatibility, EntryGuard, PoolOps},
+    sys::{log_err, trace, ThreadPool},
+    verbs::{BadWrs, QueueInner, RawMr, SendWr, Sge, Source, WorkCompletion},
 };
-use entry::MrEntry;
 use history::KeyHistory;
-use kernel::{
-    prelude::*,
-    sync::{atomic::Relaxed, Arc},
-};
-use mapping::MrMapping;
+use kernel::{alloc::Flags, prelude::*, sync::Arc};
+use mapping::{map_dma_list, map_part, MrMapping};
+use private::{Deferred, IoAddress, MrPrivate};
 use state::{
-    StateBits, BOUND, DESTROYED, IDLE, INVALIDATING, MAPPED, REGISTERING, REVOKING, VALID,
+    StateBits, BOUND, DESTROYED, IDLE, INTEGRITY, INVALIDATING, LAZY_REMOTE, MAPPED, REGISTERING,
+    REVOKING, VALID,
 };
 
-/// The part of an MR that only its holder accesses. It persists from one I/O to the next.
-pub(crate) struct MrPrivate {
-    /// The next MR of the same I/O.
-    pub(super) next: Option<Mr>,
-    /// This field and the next three describe the last mapping.
-    address: u64,
-    len: u32,
-    keys: MrKeys,
-    permissions: Permissions,
-    history: KeyHistory,
-    /// The low byte of a key that is still valid, because its invalidation was deferred.
-    deferred: Option<u8>,
-    /// That key has remote access, which only a `lazy_remote` pool allows.
-    deferred_remote: bool,
-    /// The current binding has been in the phase `VALID`.
-    was_valid: ReadOnce<bool>,
-    /// In the first MR of a chain on a lent queue: identifies the completion of its invalidations.
-    pub(super) expected_wc: ExpectedWc,
-    /// In the first MR of a chain that is revoked asynchronously: the callback, and the list link.
-    pub(super) revoke_done: Option<Callback>,
-    revoke_next: Option<Mr>,
+// One more byte would take each MR from the 192-byte slab to the 256-byte one.
+static_assert!(entry_bytes::<MrOps>() <= 192);
+
+/// Allocates and destroys MRs for [`crate::pool`].
+pub(crate) struct MrOps {
+    /// The pool's tree node.
+    pub(crate) node: Arc<Node>,
 }
 
-impl Default for MrPrivate {
-    fn default() -> Self {
-        Self {
-            next: None,
-            address: 0,
-            len: 0,
-            keys: MrKeys::default(),
-            permissions: Permissions::LOCAL_READ,
-            history: KeyHistory::default(),
-            deferred: None,
-            deferred_remote: false,
-            was_valid: ReadOnce::new(false),
-            expected_wc: ExpectedWc::default(),
-            revoke_done: None,
-            revoke_next: None,
+impl PoolOps for MrOps {
+    type Item = MrEntry;
+    type Private = MrPrivate;
+    type Class = SizeClass;
+
+    fn alloc(&self, class: &SizeClass, flags: Flags) -> impl PinInit<MrEntry, Error> {
+        MrEntry::new(class, flags)
+    }
+
+    fn init_private(entry: &MrEntry, private: &mut MrPrivate) {
+        // SAFETY: The MR is new, so it is allocated and nobody changes its keys.
+        private.history = KeyHistory::new(unsafe { entry.raw.rkey() });
+    }
+
+    fn destroy(&self, entry: &MrEntry, class: &SizeClass) {
+        // SAFETY: Either the MR was put back, which happens only after its last work request, or
+        // the pool has stopped, which started the MR's revocation and stopped its queue.
+        let _ = unsafe { entry.destroy(&class.shared) };
+    }
+
+    fn compatibility(&self, from: &SizeClass, to: &SizeClass) -> Compatibility {
+        if from.reserve.is_none() && from.geometry.pages >= to.geometry.pages {
+            Compatibility::AsIs
+        } else {
+            Compatibility::No
+        }
+    }
+
+    fn callback_threads(&self) -> &'static ThreadPool {
+        self.node.owner().threads().callbacks()
+    }
+
+    fn drained(&self, class: Option<&SizeClass>) {
+        if let Some(node) = class.map_or(Some(&self.node), |class| class.reserve.as_ref()) {
+            node.destroy_async();
         }
     }
 }
@@ -115,9 +119,11 @@ impl Mr {
         self.entry().state.read()
     }
 
-    #[inline]
+    #[inline(always)]
     fn trace(&self, state: &CStr) {
-        trace::mr(self.shared().id, self.rkey(), state);
+        if trace::mr_enabled() {
+            trace::mr(self.shared().id, self.rkey(), state);
+        }
     }
 
     #[inline]
@@ -156,6 +162,47 @@ impl Mr {
         self.private().permissions
     }
 
+    /// A shortcut for [`Mr::map`], which maps all of a `range` of `source` into this idle MR.
+    /// `E2BIG` means that the caller has to use [`Mr::map`], which also diagnoses a bad range.
+    ///
+    /// # Safety
+    ///
+    /// The memory must meet the requirement of [`Mr::map`].
+    #[inline(always)]
+    pub(crate) unsafe fn map_whole(
+        &mut self,
+        source: &Source<'_>,
+        range: (usize, Option<usize>),
+        permissions: Permissions,
+        address: Option<u64>,
+    ) -> Result<u32> {
+        let (entry, private, class) = self.0.parts();
+        let (guard, geometry) = (entry.lock_idle(false)?, &class.geometry);
+        private.permissions = permissions;
+        // SAFETY: The state is locked, which gives exclusive access to `mapping`.
+        let extent = match (source.dma_list(), unsafe { entry.mapping() }) {
+            // A pool for DMA-mapped lists relies on them as `ib_map_mr_sg()` does.
+            (Some(list), mapping)
+                if range.0 == 0 && (mapping.is_none() || list.is_well_formed()) =>
+            {
+                // SAFETY: The MR is idle and locked.
+                unsafe { map_dma_list(&entry.raw, geometry, list, range.1) }
+            }
+            // SAFETY: The MR is idle and locked, and the memory outlives the mapping.
+            (None, Some(mapping)) if !class.shared.kind.dma_mapped => unsafe {
+                mapping.map_whole(&entry.raw, geometry, source, range, permissions)
+            },
+            _ => Err(E2BIG),
+        };
+        let mapped = extent.and_then(
+            #[inline(always)]
+            |extent| Ok((IoAddress::new(address, extent, class)?, extent.len)),
+        );
+        private.end_map(entry, guard, mapped)?;
+        self.trace(c"mapped");
+        Ok(self.private().len)
+    }
+
     /// Maps as much from the front of `cursor` as this idle MR can hold, under a new key. Without
     /// an `address`, the mapping also gets a new I/O address.
     ///
@@ -163,122 +210,126 @@ impl Mr {
     ///
     /// The memory must stay allocated, with no reference to it, until the MR has been unmapped or
     /// destroyed without an error.
-    #[inline]
     pub(super) unsafe fn map(
         &mut self,
         cursor: &mut Cursor<'_>,
         permissions: Permissions,
         address: Option<u64>,
-    ) -> Result {
-        self.map_with(false, permissions, |entry, mapping, geometry, sequence| {
-            // SAFETY: `map_with` has locked the idle MR, and the memory outlives the mapping.
-            let mapped = unsafe { mapping.map_sg(&entry.raw, geometry, cursor, permissions) };
-            let (len, offset) = mapped?;
-            // Keys repeat after 256 mappings, but this address only after 2^32.
-            let address = address.unwrap_or((u64::from(sequence) << 32) | u64::from(offset));
-            let aligned =
-                geometry.gaps || address as u32 & geometry.page_size.wrapping_sub(1) == offset;
-            if !aligned || address.checked_add(len.into()).is_none() {
-                let why = "wraps, or is not as far into its page as the memory is";
-                return Err(log_err!(EINVAL, "the I/O address {address:#x} {}", why));
+    ) -> Result<u32> {
+        self.map_with(false, permissions, |raw, mapping, class| {
+            let (shared, dma_mapped) = (&class.shared, cursor.is_mapped());
+            if shared.kind.dma_mapped && !dma_mapped {
+                return Err(log_err!(EINVAL, "the pool is only for DMA-mapped lists"));
             }
-            Ok((address, len))
+            let pins = cursor.pins().cloned();
+            let mut map = |table: &mut _| {
+                // SAFETY: `map_with` has locked the idle MR. Unless the memory is DMA-mapped, the
+                // table is the MR's own, and the memory outlives the mapping.
+                let extent = unsafe { map_part(raw, class.geometry, table, cursor, permissions) };
+                // The driver has copied the addresses.
+                if dma_mapped {
+                    table.clear();
+                }
+                extent
+            };
+            let extent = match mapping {
+                Some(mapping) => {
+                    mapping.pins = pins;
+                    map(&mut mapping.data)
+                }
+                None => map((*shared.spare_table.lock()).as_mut().ok_or(EINVAL)?),
+            }?;
+            Ok((IoAddress::new(address, extent, class)?, extent.len))
         })
     }
 
-    /// Locks an idle MR, calls `map`, and sets the next key. `map` gets the mapping's sequence
-    /// number, and returns its I/O address and length.
-    #[inline]
+    /// Locks an idle MR, calls `map`, and sets the next key. `map` returns the I/O address, and the
+    /// length, which this passes on.
     fn map_with(
         &mut self,
         integrity: bool,
         permissions: Permissions,
-        map: impl FnOnce(&MrEntry, &mut MrMapping, MrGeometry, u32) -> Result<(u64, u32)>,
-    ) -> Result {
+        map: impl FnOnce(&RawMr, Option<&mut MrMapping>, &SizeClass) -> Result<(IoAddress, u32)>,
+    ) -> Result<u32> {
         let (entry, private, class) = self.0.parts();
-        let guard = entry.lock_idle(&class.shared, integrity)?;
-        // SAFETY: The MR is locked, so it is allocated and ours alone.
-        let rkey = || unsafe { entry.raw.rkey() };
-        let mut sequence = private.history.next_sequence(rkey);
-        // After 255 cancelled mappings, the next key would be the one that is still valid.
-        if private.deferred == Some(sequence as u8) {
-            sequence = private.history.next_sequence(rkey);
-        }
-        // SAFETY: The state is locked, which gives exclusive access to `mapping`.
-        let mapping = unsafe { &mut *entry.mapping.get() };
-        match map(entry, mapping, class.geometry, sequence) {
-            Ok(mapped) => (private.address, private.len) = mapped,
-            Err(error) => {
-                mapping.clear();
-                guard.unlock(IDLE);
-                return Err(error);
-            }
-        }
-        // SAFETY: The MR is locked, so it is allocated and ours alone. No work request names an idle
-        // MR.
-        private.keys = unsafe { entry.raw.set_iova_and_key(private.address, sequence as u8) };
+        let guard = entry.lock_idle(integrity)?;
         private.permissions = permissions;
-        guard.unlock(MAPPED);
+        // SAFETY: The state is locked, which gives exclusive access to `mapping`.
+        let mapped = map(&entry.raw, unsafe { entry.mapping() }, class);
+        private.end_map(entry, guard, mapped)?;
         self.trace(c"mapped");
-        Ok(())
+        Ok(self.private().len)
     }
 
     /// Undoes [`Mr::map`]. Fails with `EINVAL` unless the phase is `MAPPED`.
-    #[inline]
     pub(super) fn cancel(&self) -> Result {
-        self.entry().unmap(MAPPED, self.shared())?;
+        self.entry().cancel(self.shared())?;
         self.trace(c"idle");
         Ok(())
     }
 
     /// Binds a mapped MR to the queue that will get its work requests. Fails with `EINVAL`, or with
-    /// `ENODEV` if the MR is being revoked.
+    /// `ENODEV` if the MR is being revoked or the queue torn down.
     #[inline]
     pub(super) fn bind(&mut self, queue: &QueueInner) -> Result {
+        let state = self.state();
         if !self.shared().has_domain_of(queue) {
             return Err(log_err!(EINVAL, "an MR's queue is of another domain"));
         }
-        if self.shared().integrity && queue.ibal_qp().is_ok_and(|qp| !qp.integrity) {
+        if state.is(INTEGRITY) && queue.ibal_qp().is_ok_and(|qp| !qp.integrity) {
             return Err(log_err!(EINVAL, "the queue is not for integrity MRs"));
         }
-        if !self.state().is(MAPPED) {
+        if !state.is(MAPPED) {
             return Err(EINVAL);
         }
-        let (entry, private, _) = self.0.parts();
-        // The fully ordered change of phase publishes this to revocations.
-        entry.queue.store(queue.node().id(), Relaxed);
-        private.was_valid.set(false);
-        private.expected_wc.qp = queue.qp_address();
-        private.history.start_binding();
-        if private.permissions.is_remote() {
-            private
-                .history
-                .bind_remote(entry.allocated, &queue.recv_order);
-        }
-        if !entry.state.bind() {
-            return Err(ENODEV);
-        }
+        self.bind_checked(state, queue)?;
         self.trace(c"registering");
         Ok(())
     }
 
+    /// [`Mr::bind`] for an MR whose only work request is the plain registration that this returns.
+    /// Returns `None`, having done nothing, in any other case and while MRs are traced.
+    #[inline(always)]
+    pub(crate) fn try_register(&mut self, queue: &QueueInner) -> Option<Result<SendWr>> {
+        let state = self.state();
+        let plain = state.is(MAPPED) && !state.is(INTEGRITY) && self.reg_wr_count() == 1;
+        if !plain || !self.shared().has_domain_of(queue) || trace::mr_enabled() {
+            return None;
+        }
+        if let Err(error) = self.bind_checked(state, queue) {
+            return Some(Err(error));
+        }
+        let (keys, access) = (self.private().keys, self.permissions().flags());
+        Some(Ok(self.entry().raw.register(keys, access)))
+    }
+
+    /// The MR's `state` is `MAPPED`, and it suits `queue`.
+    #[inline(always)]
+    fn bind_checked(&mut self, state: StateBits, queue: &QueueInner) -> Result {
+        let (entry, private, _) = self.0.parts();
+        private.was_valid.set(false);
+        private.history.bind(&queue.recv_order);
+        entry.bind(state, queue)
+    }
+
     /// Undoes [`Mr::bind`]. None of the MR's work requests may have been posted.
     pub(super) fn unbind(&self) {
-        if self.entry().state.set_phase(REGISTERING, MAPPED) {
+        let phases = (REGISTERING, MAPPED);
+        if self.entry().leave(phases, self.shared(), |_| true).is_ok() {
             self.trace(c"mapped");
         }
     }
 
     #[inline]
     fn deferred_rkey(&self) -> Option<u32> {
-        let low_byte = self.private().deferred?;
+        let low_byte = self.private().deferred.low_byte()?;
         Some((self.rkey() & !0xff) | u32::from(low_byte))
     }
 
     /// The number of work requests from [`Mr::push_reg_wrs`].
     #[inline]
     pub(crate) fn reg_wr_count(&self) -> u32 {
-        1 + u32::from(self.private().deferred.is_some())
+        1 + u32::from(self.private().deferred.low_byte().is_some())
     }
 
     /// Passes `push` the deferred invalidation, if there is one, and then the registration.
@@ -288,7 +339,7 @@ impl Mr {
             push(SendWr::invalidate(rkey));
         }
         let (keys, access) = (self.private().keys, self.permissions().flags());
-        push(if self.shared().integrity {
+        push(if self.state().is(INTEGRITY) {
             self.entry().raw.register_integrity(keys, access)
         } else {
             self.entry().raw.register(keys, access)
@@ -299,9 +350,10 @@ impl Mr {
     ///
     /// The registration must have succeeded. No work request that names the MR may be outstanding
     /// or be posted later, other than its invalidation.
+    #[inline]
     pub(super) unsafe fn set_registered(&self) {
         // The MR is idle already if the peer has invalidated its key.
-        if self.entry().state.set_phase(REGISTERING, VALID) {
+        if self.entry().state.set_phase(REGISTERING, VALID).is_some() {
             self.private().was_valid.set(true);
             self.trace(c"valid");
         }
@@ -324,7 +376,7 @@ impl Mr {
     /// Whether the last binding was to `queue`, and gave a peer access through `rkey`.
     #[inline]
     pub(super) fn has_rkey_on(&self, queue: &QueueInner, rkey: u32) -> bool {
-        self.entry().queue.load(Relaxed) == queue.node().id()
+        self.entry().was_bound_to(queue.address())
             && self.permissions().is_remote()
             && self.rkey() == rkey
     }
@@ -335,40 +387,63 @@ impl Mr {
     ///
     /// The MR must be bound, and meet the requirements of [`KeyHistory::remote_invalidated`].
     #[inline]
-    pub(super) unsafe fn remote_invalidated(&mut self, queue: &Arc<QueueInner>) -> Result {
+    pub(super) unsafe fn remote_invalidated(&mut self, queue: &QueueInner) -> Result {
         // siw checks neither the key's low byte nor that it is valid, so a peer that guesses the
         // key could have invalidated it ahead of its registration.
-        if self.shared().domain.adapter.is_iwarp() {
+        if queue.domain.adapter.is_iwarp() {
             return Ok(());
         }
+        // A destroyed MR needs no evidence, and its queue may have been freed, and the address
+        // reused for `queue`.
+        let destroyed = self.state().is(DESTROYED);
+        let (entry, MrPrivate { history, .. }, _) = self.0.parts();
         // SAFETY: The MR is bound to `queue` with remote access, a message there has invalidated
         // its key, and no local invalidation is posted.
-        if !unsafe { self.private_mut().history.remote_invalidated(queue) } {
+        if !destroyed && !unsafe { history.remote_invalidated(entry.allocated, &queue.recv_order) }
+        {
             return Ok(());
         }
-        // SAFETY: The invalidation is trusted, so the registration has run and the key is invalid.
-        unsafe { self.complete(false) }
+        // SAFETY: The MR is destroyed, or the invalidation is trusted: the registration has run,
+        // and the key is invalid.
+        unsafe { self.complete(false, None) }
     }
 
     /// Whether the key may stay valid until the MR's next registration.
     #[inline]
-    pub(super) fn may_defer(&self) -> bool {
-        let shared = self.shared();
-        !shared.integrity && (shared.lazy_remote || !self.permissions().is_remote())
+    pub(super) fn may_defer(&self, state: StateBits) -> bool {
+        !state.is(INTEGRITY) && (state.is(LAZY_REMOTE) || !self.permissions().is_remote())
     }
 
+    #[inline]
     pub(super) fn needs_invalidate(&self) -> bool {
-        self.state().is(BOUND) && !self.may_defer()
+        let state = self.state();
+        state.is(BOUND) && !self.may_defer(state)
     }
 
     /// Call this before posting the invalidation. Fails with `ENODEV` if the MR is being revoked.
     #[inline]
     pub(super) fn start_invalidate(&self) -> Result {
-        if !self.entry().state.start_invalidate() {
+        if !self.entry().state.start_invalidate(self.state()) {
             return Err(ENODEV);
         }
         self.trace(c"invalidating");
         Ok(())
+    }
+
+    /// [`Mr::start_invalidate`] for the only MR of a ULP's set, if it needs the invalidation that
+    /// this returns. Returns `None`, having done nothing, in any other case and while MRs are
+    /// traced.
+    #[inline(always)]
+    pub(crate) fn try_invalidate(&mut self, cqe: usize) -> Option<SendWr> {
+        let state = self.state();
+        if self.may_defer(state)
+            || trace::mr_enabled()
+            || !self.entry().state.start_invalidate(state)
+        {
+            return None;
+        }
+        self.private_mut().expected_cqe = cqe;
+        Some(SendWr::invalidate(self.rkey()).fenced(self.permissions().writes()))
     }
 
     /// Undoes [`Mr::start_invalidate`]. The invalidation must not have been posted.
@@ -378,29 +453,62 @@ impl Mr {
         } else {
             (REGISTERING, c"registering")
         };
-        if self.entry().state.set_phase(INVALIDATING, phase) {
+        if self.entry().state.set_phase(INVALIDATING, phase).is_some() {
             self.trace(name);
         }
     }
 
     /// Unmaps a bound MR and makes it idle. With `defer`, its next registration invalidates the
-    /// key.
+    /// key. Fails with `EINVAL` if `wc` is given, and is from another QP than the MR's.
     ///
     /// # Safety
     ///
     /// All work requests that name the MR must have succeeded. The key must be invalid, unless
     /// `defer` is set and either the key has no remote access or the pool is `lazy_remote`.
-    #[inline]
-    pub(super) unsafe fn complete(&mut self, defer: bool) -> Result {
+    #[inline(always)]
+    pub(super) unsafe fn complete(&mut self, defer: bool, wc: Option<&WorkCompletion>) -> Result {
         let (entry, private, class) = self.0.parts();
-        entry.unmap(BOUND, &class.shared)?;
-        // SAFETY: The registration has run. The caller knows that any local invalidation has
-        // succeeded, so it has handled that completion.
-        unsafe { private.history.complete(!defer) };
-        private.deferred = defer.then_some(private.keys.rkey as u8);
-        private.deferred_remote = defer && private.permissions.is_remote();
+        entry.leave(
+            (BOUND, IDLE),
+            &class.shared,
+            #[inline(always)]
+            |queue| {
+                // SAFETY: The work requests have succeeded, and the key is invalid unless `defer`
+                // is set.
+                unsafe { private.end_binding(queue, defer, wc) }
+            },
+        )?;
         self.trace(c"idle");
         Ok(())
+    }
+
+    /// [`Mr::complete`] for the only MR of a ULP's set, if `wc` is the successful completion of its
+    /// invalidation. Returns `false`, having done nothing, in any other case, and if the key's
+    /// history or a trace needs more.
+    ///
+    /// # Safety
+    ///
+    /// `wc` must come from the device.
+    #[inline(always)]
+    pub(crate) unsafe fn try_complete(&mut self, wc: &WorkCompletion) -> bool {
+        let (entry, private, _) = self.0.parts();
+        let state = entry.state.read();
+        if !state.is(INVALIDATING) || !wc.is_invalidation(private.expected_cqe) {
+            return false;
+        }
+        if private.history.has_work() || trace::mr_enabled() {
+            return false;
+        }
+        let Some(bound) = entry.try_lock_bound(state) else {
+            return false;
+        };
+        if !bound.queue().is_source_of(wc) {
+            bound.restore();
+            return false;
+        }
+        private.deferred = Deferred::None;
+        bound.leave(IDLE);
+        true
     }
 
     /// Returns an idle or destroyed MR to the pool, which replaces it if it was revoked.
@@ -426,7 +534,8 @@ impl Mr {
     /// Whether revoking the MR means destroying it: it is bound, or has a deferred remote key.
     pub(super) fn needs_destroy(&self) -> bool {
         let state = self.state();
-        !state.is(DESTROYED) && (state.is(BOUND) || self.private().deferred_remote)
+        let deferred_remote = matches!(self.private().deferred, Deferred::Remote(_));
+        !state.is(DESTROYED) && (state.is(BOUND) || deferred_remote)
     }
 
     /// Destroys the MR, in any phase, and has the pool replace it. Sleeps.

@@ -3,13 +3,9 @@
 //! The arguments of a get and of a mapping.
 //!
 //! A Rust caller gives [`MapOptions`], and a C caller a `struct ibal_mr_map_attr`. Both become a
-//! [`Cursor`] over the bytes to map, and [`MapParams`].
+//! range of the memory, and [`MapParams`].
 
-use crate::{
-    mr::{access::Permissions, cursor::Cursor},
-    verbs::Memory,
-};
-use kernel::prelude::*;
+use crate::mr::access::Permissions;
 
 /// What mapped memory will be used for. Its MRs get the access flags for that, and no others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -136,8 +132,8 @@ impl MapOptions {
     }
 
     #[inline]
-    pub(super) fn cursor<'a>(&self, memory: &'a impl Memory) -> Result<Cursor<'a>> {
-        Cursor::new(memory.source(), self.offset, self.len)
+    pub(super) fn range(&self) -> (usize, Option<usize>) {
+        (self.offset, self.len)
     }
 }
 

@@ -51,10 +51,9 @@ impl MrSet {
         options: impl Into<MapOptions>,
     ) -> Result<Mapped<M>, Refused<M>> {
         let options = options.into();
-        let result = options.cursor(&memory).and_then(|cursor| {
-            // SAFETY: `Mapped` takes the memory, and gives it up only after the MRs are unmapped.
-            unsafe { self.0.map(cursor, options.params(self.0.is_on_iwarp())) }
-        });
+        let params = options.params(self.0.is_on_iwarp());
+        // SAFETY: `Mapped` takes the memory, and gives it up only after the MRs are unmapped.
+        let result = unsafe { self.0.map(memory.source(), options.range(), params) };
         match result {
             Ok(_) => Ok(Mapped::new(self.0, options.access, memory)),
             Err(error) => Err(Refused::new(error, memory)),

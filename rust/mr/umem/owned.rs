@@ -36,7 +36,7 @@ impl<M: Memory> OwnedMemory<M> {
     /// Fails as [`Umem::from_source`] does.
     pub(crate) fn umem(&self, max_pages: u32) -> Result<Arc<Umem>> {
         let source = self.0 .0.as_ref().ok_or(EINVAL)?.source();
-        let len = source.len;
+        let len = source.len();
         // SAFETY: The `Umem` holds the memory, and `into_inner` returns it only once every `Umem`
         // is dropped. Only ibal can make a DMA-mapped source, and none of its `Memory` types does.
         unsafe { Umem::from_source(source, 0, len, max_pages, Some(self.0.clone())) }

@@ -78,6 +78,10 @@ impl<S: PoolOps> Fairness<S> {
         }
     }
 
+    pub(super) fn has_stolen(&self) -> bool {
+        self.nr_stolen != 0
+    }
+
     pub(super) fn entry_returned(&mut self, entry: &mut OwnedEntry<S>) {
         if core::mem::take(entry.steal_gen()) == self.generation {
             self.nr_stolen = self.nr_stolen.saturating_sub(1);

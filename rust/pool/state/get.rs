@@ -8,11 +8,15 @@
 //! [`PoolState::serve_waiters`] does the same for the waiters, in FIFO order. A waiter that cannot
 //! be served yet *holds* the lists that could supply it, and no later get or waiter takes from
 //! those. Other lists are unaffected. See [`fairness`](super::fairness) for the exceptions.
+//!
+//! A waiter on a reserve queues for the shared lists as if it were on the one that it borrows from.
+//! Whatever its place there, it is served as soon as the reserve alone has enough.
 
 use super::{
-    Compatibility, EntryStack, FreeList, FreeListState, PoolOps, PoolState, TakeError, FIRST_LIST,
+    Compatibility, EntryStack, FreeList, FreeListState, PoolOps, PoolPhase, PoolState, Stack,
+    TakeError, FIRST_LIST,
 };
-use crate::sys::reclaim;
+use crate::{pool::waiter::WaiterPtr, sys::reclaim};
 use kernel::{prelude::*, sync::Arc};
 
 impl<S: PoolOps> PoolState<S> {
@@ -22,7 +26,12 @@ impl<S: PoolOps> PoolState<S> {
         free_list: &Arc<FreeList<S>>,
         count: usize,
     ) -> Result<Option<EntryStack<S>>> {
-        match self.take(free_list, count) {
+        // A reserve's waiters hold all of it.
+        let taken = match self.open(free_list)?.own_waiters.first() {
+            Some(_) => Err(TakeError::Short(count)),
+            None => self.take(free_list, count),
+        };
+        match taken {
             Ok(taken) => {
                 self.rebalance(free_list, false);
                 Ok(Some(taken))
@@ -37,7 +46,7 @@ impl<S: PoolOps> PoolState<S> {
         }
     }
 
-    /// The indices of all lists, starting with that of `free_list`.
+    /// The index of `free_list`, and then those of all other shared lists.
     fn search_order(&self, free_list: &FreeList<S>) -> impl Iterator<Item = usize> {
         let own = free_list.index;
         let others = (0..self.lists.len()).filter(move |&index| index != own);
@@ -46,12 +55,12 @@ impl<S: PoolOps> PoolState<S> {
 
     /// Fails with `EINVAL` if `free_list` could never supply `count` entries at once.
     fn check_count(&mut self, free_list: &FreeList<S>, count: usize) -> Result {
-        self.open(free_list)?;
+        let own = self.open(free_list)?.min * usize::from(free_list.is_reserve());
         let incompatible = self.iter().filter(|list| !list.can_supply(free_list));
         let unusable: usize = incompatible.map(|list| list.min).sum();
         let limits = &free_list.pool.limits;
-        let fits = count <= self.nr_entries || reclaim::fits_in_ram(limits.bytes::<S>(count));
-        if count == 0 || count > limits.max.saturating_sub(unusable) || !fits {
+        let fits = count <= self.nr_entries + own || reclaim::fits_in_ram(limits.bytes::<S>(count));
+        if count == 0 || count > own + limits.max.saturating_sub(unusable) || !fits {
             return Err(EINVAL);
         }
         Ok(())
@@ -134,8 +143,7 @@ impl<S: PoolOps> PoolState<S> {
         // Using another list's entries always takes the lock, so grow to make later gets lockless:
         // after borrowing an entry, or converting the last free one. The first list and `grows_on`
         // are there to be drawn from.
-        let own = free_list.index;
-        let grows_on = self.of(free_list).map_or(own, |list| list.grows_on);
+        let (own, grows_on) = (free_list.index, free_list.grows_on);
         let emptied = index != FIRST_LIST && self.at(index).is_some_and(|l| l.depot.len() == 0);
         if index != own && index != grows_on && (how == Compatibility::AsIs || emptied) {
             self.request_growth(free_list, 1);
@@ -150,8 +158,7 @@ impl<S: PoolOps> PoolState<S> {
         if self.nr_entries >= limits.max {
             return;
         }
-        let grows_on = self.of(free_list).map(|list| list.grows_on);
-        let Some(list) = grows_on.and_then(|index| self.at(index)) else {
+        let Some(list) = self.at(free_list.grows_on) else {
             return;
         };
         list.nr_to_destroy = 0;
@@ -202,19 +209,18 @@ impl<S: PoolOps> PoolState<S> {
         if !self.waiters.take_needs_service() {
             return;
         }
-        // Every put must take the lock, so that it sees the waiters.
+        // Every put on a shared list must take the lock, so that it sees the waiters.
         self.iter().for_each(FreeListState::disable_magazines);
         self.clear_holds();
         self.fairness.first_short = 0;
         self.serve_handoff();
-        let mut nr_blocked = 0;
         let mut cursor = self.waiters.first();
         while let Some(waiter) = cursor {
             // SAFETY: `waiter` was on the waiting list when its pointer was read, and since then
             // the lock has been held and only its predecessor removed.
             let (free_list, count, next) = unsafe { self.waiters.peek(waiter) };
             cursor = next;
-            if self.of(&free_list).is_some_and(|list| list.blocked) {
+            if self.at(free_list.grows_on).is_some_and(|list| list.blocked) {
                 continue;
             }
             let is_first = self.waiters.first() == Some(waiter);
@@ -229,8 +235,7 @@ impl<S: PoolOps> PoolState<S> {
                             self.fairness.first_short = short;
                         }
                         self.hold_for_waiter(&free_list, short);
-                        nr_blocked += 1;
-                        if nr_blocked == self.iter().count() {
+                        if self.iter().all(|list| list.blocked || list.nr_waiters == 0) {
                             break;
                         }
                         continue;
@@ -238,16 +243,88 @@ impl<S: PoolOps> PoolState<S> {
                 },
             };
             // SAFETY: `waiter` is still on the waiting list, which has not changed since the peek.
-            unsafe { self.waiters.complete(waiter, result) };
+            unsafe { self.complete_waiter(waiter, &free_list, result) };
             // Serving a waiter that was not the first does not count as progress.
             if is_first && self.waiters.has_waiting() {
                 self.fairness.first_waiter_served();
                 self.serve_handoff();
             }
         }
+        while let Some(index) = self.reserves.pop(Stack::ToServe) {
+            self.serve_reserve(index);
+        }
         if !self.waiters.has_waiting() {
             self.end_contention();
         }
+    }
+
+    /// Completes the first waiter of the reserve at `index`, if that needs no shared list.
+    fn serve_reserve(&mut self, index: usize) -> Option<()> {
+        let list = self.at(index)?;
+        let (waiter, nr_free) = (list.own_waiters.first()?, list.depot.len());
+        let is_open = list.phase == PoolPhase::Open;
+        // SAFETY: A reserve's waiters are on the waiting list too.
+        let (free_list, count, _) = unsafe { self.waiters.peek(waiter) };
+        if is_open && count > nr_free {
+            return None;
+        }
+        let result = match self.take(&free_list, count) {
+            Ok(taken) => Ok(taken),
+            Err(TakeError::Failed(error)) => Err(error),
+            Err(TakeError::Short(_)) => return None,
+        };
+        // SAFETY: `waiter` is still on the waiting list.
+        unsafe { self.complete_waiter(waiter, &free_list, result) };
+        Some(())
+    }
+
+    /// Counts a waiter that has just joined the waiting list.
+    ///
+    /// # Safety
+    ///
+    /// `waiter` is on that list, for `free_list`, and has not been counted.
+    pub(crate) unsafe fn waiter_joined(&mut self, waiter: WaiterPtr<S>, free_list: &FreeList<S>) {
+        if let Some(shared) = self.at(free_list.grows_on) {
+            shared.nr_waiters += 1;
+        }
+        if let Some(reserve) = self.of(free_list).filter(|_| free_list.is_reserve()) {
+            // Every put must take the lock, so that it sees the waiter.
+            reserve.disable_magazines();
+            // SAFETY: The waiter is valid and pinned while it waits, and is on no reserve's list.
+            unsafe { reserve.own_waiters.push(waiter) };
+        }
+    }
+
+    /// Undoes [`PoolState::waiter_joined`]. A list is closed, which completes its waiters, before
+    /// it is released.
+    ///
+    /// # Safety
+    ///
+    /// `waiter` is valid, and has been counted for `free_list` and not yet uncounted.
+    pub(crate) unsafe fn waiter_left(&mut self, waiter: WaiterPtr<S>, free_list: &FreeList<S>) {
+        if let Some(shared) = self.at(free_list.grows_on) {
+            shared.nr_waiters = shared.nr_waiters.saturating_sub(1);
+        }
+        if let Some(reserve) = self.of(free_list).filter(|_| free_list.is_reserve()) {
+            // SAFETY: `waiter_joined` put the waiter on this list.
+            unsafe { reserve.own_waiters.remove(waiter) };
+            self.reserves.push(Stack::ToServe, free_list.index);
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `waiter` is on the waiting list, for `free_list`.
+    unsafe fn complete_waiter(
+        &mut self,
+        waiter: WaiterPtr<S>,
+        free_list: &FreeList<S>,
+        result: Result<EntryStack<S>>,
+    ) {
+        // SAFETY: A waiter is valid and counted while it is on the waiting list.
+        unsafe { self.waiter_left(waiter, free_list) };
+        // SAFETY: `waiter` is on the waiting list.
+        unsafe { self.waiters.complete(waiter, result) };
     }
 
     pub(super) fn clear_holds(&mut self) {
@@ -263,7 +340,7 @@ impl<S: PoolOps> PoolState<S> {
         let must_evict = !self.replenish(free_list, short);
         for list in self.iter() {
             list.held_for_waiter |= list.can_supply(free_list) || (must_evict && list.excess() > 0);
-            list.blocked |= list.free_list.index == free_list.index;
+            list.blocked |= list.free_list.index == free_list.grows_on;
         }
     }
 }

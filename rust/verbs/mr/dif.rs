@@ -5,7 +5,7 @@
 //! [`Integrity`] and [`Dif`] build an `ib_sig_attrs`, [`PiSgLists`] pairs that with the memory to
 //! map, and [`Mismatch`] reports a failed check.
 
-use super::SgTable;
+use super::{MappedSg, SgTable};
 use crate::{bindings, sys::log_err};
 use core::marker::PhantomData;
 use kernel::prelude::*;
@@ -181,9 +181,6 @@ impl Integrity {
         }
     }
 }
-
-/// A scatterlist, and the number of its DMA-mapped entries.
-type MappedSg = (*mut bindings::scatterlist, c_int);
 
 /// The arguments of [`RawMr::map_sg_pi`](super::RawMr::map_sg_pi).
 ///

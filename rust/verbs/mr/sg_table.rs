@@ -5,18 +5,39 @@
 //! An [`SgTable`] is allocated with its MR, and refilled for each I/O. A [`CoherentSgTable`] is
 //! mapped once, for memory that stays registered.
 
-use super::{PhysRange, RawMr};
+use super::{
+    fragments::{chain_ptr, dma_len, PageFragment, SG_CHAIN, SG_END, SG_FLAGS},
+    MappedSg, PhysRange, RawMr,
+};
 use crate::{
     bindings,
-    sys::{kvfree_atomic, log_err, KVmallocAtomicFree},
-    verbs::adapter::Adapter,
+    sys::{cold_path, kvfree_atomic, log_err, phys_to_page, KVmallocAtomicFree},
+    verbs::{adapter::Adapter, dma::Dma},
 };
 use core::{alloc::Layout, ptr::NonNull};
 use kernel::{
     alloc::{Allocator, Flags, NumaNode},
     dma::DataDirection,
+    page::PAGE_SIZE,
     prelude::*,
 };
+
+/// The sizes of the chunks of a list for `capacity` entries. All but the last end in a chain link.
+///
+/// One allocation would be rounded up to a power of two, which nearly doubles that of 257 entries.
+/// So this splits off a power of two at a time, until rounding wastes at most a sixteenth.
+fn chunk_lens(capacity: usize) -> impl Iterator<Item = usize> {
+    let mut left = capacity;
+    core::iter::from_fn(move || {
+        let below = 1 << left.checked_ilog2()?;
+        let waste = left.next_power_of_two() - left;
+        if waste <= (capacity / 16).max(1) {
+            return Some(core::mem::take(&mut left));
+        }
+        left -= below - 1;
+        Some(below)
+    })
+}
 
 /// A copy of the fragments that an MR covers, and their DMA mapping.
 ///
@@ -24,12 +45,14 @@ use kernel::{
 ///
 /// # Invariants
 ///
-/// - `entries` owns an initialised scatterlist of `capacity` entries.
+/// - `entries` owns an initialised scatterlist of `capacity` entries, in [`chunk_lens`] chunks.
 /// - The first `len` entries have pages, and the first `mapped` have DMA addresses. Neither count
 ///   is above `capacity`.
 /// - If both are non-zero, this table DMA-mapped the `len` entries on `device` in `direction`.
+///   Otherwise `tail` follows the last entry that is in use.
 pub(crate) struct SgTable {
     entries: NonNull<bindings::scatterlist>,
+    tail: *mut bindings::scatterlist,
     device: *mut bindings::ib_device,
     capacity: u32,
     len: u32,
@@ -39,6 +62,37 @@ pub(crate) struct SgTable {
 
 // SAFETY: Neither the list nor the DMA API is tied to a thread.
 unsafe impl Send for SgTable {}
+
+/// Sets the entry at `tail`, or behind the chain link there, and returns the new tail.
+///
+/// # Safety
+///
+/// `tail` is an entry or a chain link of a list that the caller may write.
+#[inline]
+unsafe fn set_entry(
+    mut tail: *mut bindings::scatterlist,
+    fragment: PageFragment,
+) -> *mut bindings::scatterlist {
+    let mut link = fragment.page.expose_provenance();
+    // SAFETY: `tail` is valid, and so is the entry that a link points to.
+    let entry = unsafe {
+        if (*tail).page_link & SG_FLAGS != 0 {
+            cold_path();
+            if (*tail).page_link & SG_CHAIN != 0 {
+                tail = chain_ptr((*tail).page_link);
+            }
+            link |= (*tail).page_link & SG_END;
+        }
+        &mut *tail
+    };
+    (entry.page_link, entry.offset, entry.length) = (link, fragment.offset, fragment.len);
+    // An IOMMU marks a list that it bounced, and never takes the mark off.
+    #[cfg(CONFIG_NEED_SG_DMA_FLAGS)]
+    {
+        entry.dma_flags = 0;
+    }
+    tail.wrapping_add(1)
+}
 
 impl SgTable {
     /// An estimate of the memory for a table of `pages` entries, together with its MR.
@@ -53,23 +107,43 @@ impl SgTable {
         flags: Flags,
         node: NumaNode,
     ) -> Result<Self> {
-        if !(1..=c_int::MAX as u32).contains(&capacity) {
+        if capacity > c_int::MAX as u32 {
             return Err(EINVAL);
         }
-        let layout =
-            Layout::array::<bindings::scatterlist>(capacity as usize).map_err(|_| ENOMEM)?;
-        let entries = KVmallocAtomicFree::alloc(layout, flags, node)?.cast();
-        // SAFETY: The allocation has room for `capacity` entries, which is not 0.
-        unsafe { bindings::sg_init_table(entries.as_ptr(), capacity) };
-        // INVARIANT: The list is initialised and empty.
-        Ok(Self {
-            entries,
+        let alloc_chunk = |len: usize| {
+            let layout = Layout::array::<bindings::scatterlist>(len).map_err(|_| ENOMEM)?;
+            let chunk = KVmallocAtomicFree::alloc(layout, flags, node)?.cast();
+            // SAFETY: The allocation has room for `len` entries, which is not 0.
+            unsafe { bindings::sg_init_table(chunk.as_ptr(), len as u32) };
+            Ok::<_, Error>(chunk)
+        };
+        let mut lens = chunk_lens(capacity as usize);
+        let mut len = lens.next().ok_or(EINVAL)?;
+        let mut chunk = alloc_chunk(len)?;
+        // INVARIANT: The list is empty. If a chunk cannot be added, it is only dropped.
+        let table = Self {
+            entries: chunk,
+            tail: chunk.as_ptr(),
             device: adapter.as_raw(),
             capacity,
             len: 0,
             mapped: 0,
             direction: DataDirection::None,
-        })
+        };
+        for next_len in lens {
+            let next = alloc_chunk(next_len)?;
+            let link = next.as_ptr().expose_provenance() | SG_CHAIN;
+            // SAFETY: `chunk` has `len` initialised entries, and is ours alone.
+            unsafe { chunk.add(len - 1).as_mut() }.page_link = link;
+            (chunk, len) = (next, next_len);
+        }
+        Ok(table)
+    }
+
+    /// Whether the table has a DMA mapping of its own to undo.
+    #[inline]
+    pub(crate) fn has_pages(&self) -> bool {
+        self.len != 0
     }
 
     /// Appends to a list that is not mapped. Fails with `E2BIG` if it is full.
@@ -82,12 +156,61 @@ impl SgTable {
         if self.len == self.capacity || self.mapped != 0 {
             return Err(E2BIG);
         }
-        // SAFETY: The index is within the capacity.
-        let entry = unsafe { self.entries.add(self.len as usize) }.as_ptr();
-        // SAFETY: The entry is initialised. The fragment has `struct page`s, and its length fits.
-        unsafe { bindings::ibal_helper_sg_set_phys(entry, fragment.address, fragment.len as u32) };
+        let fragment = PageFragment {
+            // SAFETY: The fragment has `struct page`s.
+            page: unsafe { phys_to_page(fragment.address) },
+            offset: (fragment.address as usize % PAGE_SIZE) as u32,
+            len: fragment.len as u32,
+        };
+        // SAFETY: The list is not full, so there is an entry at `tail` or behind it.
+        self.tail = unsafe { set_entry(self.tail, fragment) };
         self.len += 1;
         Ok(())
+    }
+
+    /// Fills an empty table from `first` and then `rest`, in one pass, up to `limit` bytes. Returns
+    /// the number of bytes, or `None` if the fragments are not fit for one MR as they are: one is
+    /// empty, two meet at an offset with a bit of `gap_mask`, or they are too many.
+    #[inline(always)]
+    pub(super) fn fill(
+        &mut self,
+        first: PageFragment,
+        mut rest: impl Iterator<Item = PageFragment>,
+        limit: u32,
+        gap_mask: u32,
+    ) -> Option<u32> {
+        if self.len | self.mapped != 0 {
+            return None;
+        }
+        let (mut tail, mut room) = (self.entries.as_ptr(), self.capacity);
+        let (mut fragment, mut left, mut gaps) = (first, limit, 0);
+        loop {
+            // One test finds both an empty fragment and the one that reaches the limit.
+            if fragment.len.wrapping_sub(1) >= left.wrapping_sub(1) {
+                if fragment.len == 0 {
+                    return None;
+                }
+                fragment.len = core::mem::take(&mut left);
+                // SAFETY: `room` is not 0, so there is an entry at `tail` or behind it.
+                tail = unsafe { set_entry(tail, fragment) };
+                break;
+            }
+            // SAFETY: `room` is not 0, so there is an entry at `tail` or behind it.
+            tail = unsafe { set_entry(tail, fragment) };
+            left = left.wrapping_sub(fragment.len);
+            let Some(next) = rest.next() else { break };
+            gaps |= fragment.offset.wrapping_add(fragment.len) | next.offset;
+            (fragment, room) = (next, room.wrapping_sub(1));
+            if room == 0 {
+                return None;
+            }
+        }
+        if gaps & gap_mask != 0 {
+            return None;
+        }
+        // INVARIANT: That many entries were just set.
+        (self.tail, self.len) = (tail, self.capacity.wrapping_sub(room).wrapping_add(1));
+        Some(limit.wrapping_sub(left))
     }
 
     /// Appends a range that the ULP has DMA-mapped, and will unmap, to a list that has only such
@@ -97,13 +220,16 @@ impl SgTable {
         if self.mapped == self.capacity || self.len != 0 {
             return Err(E2BIG);
         }
-        // SAFETY: The index is within the capacity.
-        let entry = unsafe { self.entries.add(self.mapped as usize) }.as_ptr();
-        // SAFETY: The entry is initialised.
+        let mut entry = self.tail;
+        // SAFETY: The list is not full, so there is an entry at `tail` or behind it.
         unsafe {
+            if (*entry).page_link & SG_CHAIN != 0 {
+                entry = chain_ptr((*entry).page_link);
+            }
             (*entry).dma_address = fragment.address as bindings::dma_addr_t;
-            bindings::ibal_helper_sg_set_dma_len(entry, fragment.len as u32);
+            *dma_len(entry) = fragment.len as u32;
         }
+        self.tail = entry.wrapping_add(1);
         self.mapped += 1;
         Ok(())
     }
@@ -134,14 +260,15 @@ impl SgTable {
 
     /// The entries that have DMA addresses. An IOMMU can make them fewer than the fragments.
     #[inline]
-    pub(super) fn mapped(&self) -> (*mut bindings::scatterlist, c_int) {
+    pub(super) fn mapped(&self) -> MappedSg {
         (self.entries.as_ptr(), self.mapped as c_int)
     }
 
     /// Unmaps and empties the list. Any context.
     #[inline]
     pub(crate) fn clear(&mut self) {
-        if self.mapped != 0 && self.len != 0 {
+        // SAFETY: While the table is mapped, the caller of `map` keeps the device valid.
+        if self.mapped != 0 && self.len != 0 && unsafe { Dma(self.device).needs_unmap() } {
             let (entries, len) = (self.entries.as_ptr(), self.len as c_int);
             let direction = self.direction as c_int;
             // SAFETY: `map` mapped these `len` entries in `direction`, and its caller keeps the
@@ -154,14 +281,23 @@ impl SgTable {
     /// Empties the list without unmapping it, so the memory stays DMA-mapped permanently.
     #[inline]
     pub(crate) fn leak(&mut self) {
-        (self.len, self.mapped) = (0, 0);
+        (self.tail, self.len, self.mapped) = (self.entries.as_ptr(), 0, 0);
     }
 }
 
 impl Drop for SgTable {
     fn drop(&mut self) {
-        // SAFETY: `entries` is a non-empty allocation from `KVmalloc`, and this is its last use.
-        unsafe { kvfree_atomic(self.entries.cast()) }
+        let mut chunk = self.entries.as_ptr();
+        for len in chunk_lens(self.capacity as usize) {
+            // SAFETY: The chunk has `len` initialised entries.
+            let link = unsafe { (*chunk.add(len - 1)).page_link };
+            // SAFETY: It is a non-empty allocation from `KVmalloc`, and this is its last use.
+            unsafe { kvfree_atomic(NonNull::new_unchecked(chunk.cast())) };
+            if link & SG_CHAIN == 0 {
+                break;
+            }
+            chunk = chain_ptr(link);
+        }
     }
 }
 

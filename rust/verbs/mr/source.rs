@@ -4,10 +4,19 @@
 //!
 //! A [`Source`] describes a scatterlist, a page array, an `iov_iter`, pinned user pages or a kernel
 //! buffer. [`SourceIter`] reads any of them as a series of fragments, each physically contiguous.
+//! [`Source::copy_to`] and [`Source::dma_list`] are shortcuts for memory that fits one MR as it is.
 
-use super::{user::IovIterCopy, IoPins, PhysRange, UserMemory};
-use crate::{bindings, sys::log_err, verbs::buffer::Buffer};
-use core::{marker::PhantomData, ptr::NonNull};
+use super::{
+    fragments::{BvecIter, PageFragment, SgIter},
+    user::IovIterCopy,
+    DmaList, IoPins, PhysRange, SgTable, UserMemory,
+};
+use crate::{
+    bindings,
+    sys::{log_err, page_to_phys},
+    verbs::buffer::Buffer,
+};
+use core::marker::PhantomData;
 use kernel::{
     page::{Page, PAGE_SIZE},
     prelude::*,
@@ -53,7 +62,7 @@ unsafe impl Memory for Buffer {
         } else {
             SourcePos::Vmalloc { next, left }
         };
-        Source::new(pos, left)
+        Source::new(pos)
     }
 }
 
@@ -73,15 +82,14 @@ unsafe impl Memory for KVec<Page> {
 #[derive(Clone)]
 pub struct Source<'a> {
     pub(crate) iter: SourceIter<'a>,
-    pub(crate) len: usize,
 }
 
 /// The public constructors are for implementations of [`Memory`] on the kernel's C types.
 impl<'a> Source<'a> {
     #[inline]
-    fn new(pos: SourcePos, len: usize) -> Self {
+    fn new(pos: SourcePos) -> Self {
         let iter = SourceIter(pos, PhantomData);
-        Self { iter, len }
+        Self { iter }
     }
 
     /// The first `count` entries of a scatterlist that is not DMA-mapped.
@@ -89,8 +97,10 @@ impl<'a> Source<'a> {
     /// # Safety
     ///
     /// The list has that many entries with pages, and is valid and unchanged for `'a`.
+    #[inline]
     pub unsafe fn scatterlist(list: *mut bindings::scatterlist, count: u32) -> Self {
-        Self::from_sg(list, count, false)
+        let left = if list.is_null() { 0 } else { count };
+        Self::new(SourcePos::Sg(SgIter { next: list, left }))
     }
 
     /// The first `count` DMA entries of a scatterlist.
@@ -99,13 +109,9 @@ impl<'a> Source<'a> {
     ///
     /// The list has that many entries that are DMA-mapped for the device that will use them, and is
     /// valid and unchanged for `'a`.
-    pub(crate) unsafe fn mapped_scatterlist(list: *mut bindings::scatterlist, count: u32) -> Self {
-        Self::from_sg(list, count, true)
-    }
-
     #[inline]
-    fn from_sg(next: *mut bindings::scatterlist, left: u32, mapped: bool) -> Self {
-        Self::with_computed_len(SourcePos::Sg { next, left, mapped })
+    pub(crate) unsafe fn mapped_scatterlist(next: *mut bindings::scatterlist, left: u32) -> Self {
+        Self::new(SourcePos::MappedSg(SgIter { next, left }))
     }
 
     /// `count` whole pages.
@@ -113,10 +119,10 @@ impl<'a> Source<'a> {
     /// # Safety
     ///
     /// `pages` is that many pointers to pages, and is valid and unchanged for `'a`.
+    #[inline]
     pub unsafe fn page_list(pages: *const *mut bindings::page, count: u32) -> Self {
         let (next, left) = (pages, count);
-        let len = (count as usize).saturating_mul(PAGE_SIZE);
-        Self::new(SourcePos::Pages { next, left }, len)
+        Self::new(SourcePos::Pages { next, left })
     }
 
     /// All that is left of `iter`, which is not advanced.
@@ -126,18 +132,21 @@ impl<'a> Source<'a> {
     /// # Safety
     ///
     /// `iter`, and the vector or queue behind it, is valid and unchanged for `'a`.
+    #[inline]
     pub unsafe fn iov_iter(iter: &'a bindings::iov_iter) -> Result<Self> {
         // SAFETY: `iter` and its vector are valid and unchanged for `'a`.
         if unsafe { UserMemory::of(iter) }.is_some() {
             return Err(log_err!(EINVAL, "user memory has to be pinned"));
         }
-        let iter = IovIterCopy::of(iter);
-        let len = iter.len();
-        Ok(Self::new(SourcePos::Iter(iter), len))
+        // SAFETY: `iter` and its vector are valid and unchanged for `'a`.
+        Ok(Self::new(match unsafe { BvecIter::of(iter) } {
+            Some(bvecs) => SourcePos::Bvec(bvecs),
+            None => SourcePos::Iter(IovIterCopy::of(iter)),
+        }))
     }
 
     pub(crate) fn pinned(pins: &'a Arc<IoPins>) -> Self {
-        Self::with_computed_len(SourcePos::Pinned { pins, next: 0 })
+        Self::new(SourcePos::Pinned { pins, next: 0 })
     }
 
     /// The lengths and page offsets of the fragments that pinning `memory` would give.
@@ -146,32 +155,95 @@ impl<'a> Source<'a> {
     ///
     /// The result is used only to count fragments, and is never mapped: its addresses are made up.
     pub(crate) unsafe fn user_layout(memory: UserMemory<'a>) -> Self {
-        let iter = IovIterCopy::of(memory.0);
-        let len = iter.len();
-        Self::new(SourcePos::UserLayout(iter), len)
+        Self::new(SourcePos::UserLayout(IovIterCopy::of(memory.0)))
     }
 
-    fn with_computed_len(pos: SourcePos) -> Self {
-        let mut source = Self::new(pos, 0);
-        let iter = source.iter.clone();
-        source.len = iter.fold(0, |len, next| len.saturating_add(next.len));
-        source
+    /// The number of bytes. This walks a scatterlist.
+    pub(crate) fn len(&self) -> usize {
+        match &self.iter.0 {
+            SourcePos::Pages { left, .. } => (*left as usize).saturating_mul(PAGE_SIZE),
+            SourcePos::Bvec(bvecs) => bvecs.left,
+            SourcePos::Iter(iter) | SourcePos::UserLayout(iter) => iter.len(),
+            SourcePos::Linear { left, .. } | SourcePos::Vmalloc { left, .. } => *left,
+            SourcePos::Sg(_) | SourcePos::MappedSg(_) | SourcePos::Pinned { .. } => {
+                let fragments = self.iter.clone();
+                fragments.fold(0, |len, next| len.saturating_add(next.len))
+            }
+        }
+    }
+
+    /// The ULP's own list, if this is a DMA-mapped scatterlist.
+    #[inline(always)]
+    pub(crate) fn dma_list(&self) -> Option<DmaList<'a>> {
+        match self.iter.0 {
+            // SAFETY: The list has that many DMA-mapped entries, and is valid for `'a`.
+            SourcePos::MappedSg(list) => Some(unsafe { DmaList::new(list) }),
+            _ => None,
+        }
+    }
+
+    /// Copies the description of up to `limit` bytes from `offset` on to the empty `table`, as
+    /// [`SgTable::fill`] does. Also returns `None` for the rarer kinds of memory, and for an offset
+    /// that only a walk could find.
+    #[inline(always)]
+    pub(crate) fn copy_to(
+        &self,
+        table: &mut SgTable,
+        offset: usize,
+        limit: u32,
+        gap_mask: u32,
+    ) -> Option<u32> {
+        let skip = |fragment: PageFragment, bytes: usize| {
+            let bytes = u32::try_from(bytes).ok()?;
+            Some(PageFragment {
+                page: fragment.page,
+                offset: fragment.offset.checked_add(bytes)?,
+                len: fragment.len.checked_sub(bytes)?,
+            })
+        };
+        match self.iter.0 {
+            SourcePos::Sg(mut list) => {
+                // SAFETY: The entries of a list that is not DMA-mapped have pages.
+                let first = skip(unsafe { list.next_pages() }?, offset)?;
+                // SAFETY: The entries of a list that is not DMA-mapped have pages.
+                table.fill(first, unsafe { list.into_pages() }, limit, gap_mask)
+            }
+            SourcePos::Pages {
+                next,
+                left: left @ 1..,
+            } => {
+                // SAFETY: The array has that many page pointers, and is unchanged while borrowed.
+                let pages = unsafe { core::slice::from_raw_parts(next, left as usize) };
+                let mut pages = pages.get(offset / PAGE_SIZE..)?.iter().map(whole_page);
+                let first = skip(pages.next()?, offset % PAGE_SIZE)?;
+                table.fill(first, pages, limit, gap_mask)
+            }
+            SourcePos::Bvec(mut bvecs) => {
+                let first = skip(bvecs.next()?, offset)?;
+                table.fill(first, bvecs, limit, gap_mask)
+            }
+            SourcePos::Linear { next, left } => {
+                let len = left.checked_sub(offset).filter(|len| *len != 0)?;
+                // SAFETY: The address is within the buffer, which is in the linear map.
+                let first = unsafe { linear_fragment(next.wrapping_add(offset), len) };
+                table.fill(first, core::iter::empty(), limit, gap_mask)
+            }
+            _ => None,
+        }
     }
 }
 
 /// What a [`SourceIter`] has left to read.
 #[derive(Clone)]
 enum SourcePos {
-    Sg {
-        next: *mut bindings::scatterlist,
-        left: u32,
-        mapped: bool,
-    },
+    Sg(SgIter),
+    MappedSg(SgIter),
+    Bvec(BvecIter),
     Pages {
         next: *const *mut bindings::page,
         left: u32,
     },
-    /// Over kernel memory.
+    /// Over kernel memory, and not an `ITER_BVEC`.
     Iter(IovIterCopy),
     /// Over user memory: see [`Source::user_layout`].
     UserLayout(IovIterCopy),
@@ -202,7 +274,7 @@ impl SourceIter<'_> {
     /// Whether the fragments are DMA addresses.
     #[inline]
     pub(crate) fn is_mapped(&self) -> bool {
-        matches!(self.0, SourcePos::Sg { mapped: true, .. })
+        matches!(self.0, SourcePos::MappedSg(_))
     }
 
     /// The pins on the fragments, if they are user memory.
@@ -216,19 +288,23 @@ impl SourceIter<'_> {
     }
 }
 
+#[inline]
+fn whole_page(&page: &*mut bindings::page) -> PageFragment {
+    let (offset, len) = (0, PAGE_SIZE as u32);
+    PageFragment { page, offset, len }
+}
+
 /// # Safety
 ///
-/// `sg` is valid, and has a DMA address if `mapped` and a page otherwise.
-unsafe fn sg_fragment(sg: *mut bindings::scatterlist, mapped: bool) -> PhysRange {
-    let (address, len) = if mapped {
-        // SAFETY: `sg` is valid, and has a DMA address.
-        unsafe { ((*sg).dma_address, bindings::ibal_helper_sg_dma_len(sg)) }
-    } else {
-        // SAFETY: `sg` is valid, and has a page.
-        unsafe { (bindings::ibal_helper_sg_phys(sg), (*sg).length) }
-    };
-    let len = len as usize;
-    PhysRange { address, len }
+/// `start` is in the linear map, and `len` is below 4 GiB.
+#[inline]
+unsafe fn linear_fragment(start: *mut u8, len: usize) -> PageFragment {
+    PageFragment {
+        // SAFETY: The address is in the linear map.
+        page: unsafe { bindings::ibal_helper_virt_to_page(start.cast()) },
+        offset: (start.addr() % PAGE_SIZE) as u32,
+        len: len as u32,
+    }
 }
 
 /// Takes the next bytes of `iter` that are within one page.
@@ -244,7 +320,7 @@ unsafe fn next_kernel_fragment(iter: &mut bindings::iov_iter) -> Option<PhysRang
         unsafe { bindings::iov_iter_extract_pages(iter, &mut pages, PAGE_SIZE, 1, 0, &mut offset) };
     let len = usize::try_from(len).ok().filter(|len| *len != 0)?;
     // SAFETY: The length is positive, so `page` is a valid page pointer.
-    let address = unsafe { bindings::ibal_helper_page_to_phys(page) }.wrapping_add(offset as u64);
+    let address = unsafe { page_to_phys(page) }.wrapping_add(offset as u64);
     Some(PhysRange { address, len })
 }
 
@@ -268,18 +344,14 @@ impl Iterator for SourceIter<'_> {
     #[inline]
     fn next(&mut self) -> Option<PhysRange> {
         match &mut self.0 {
-            SourcePos::Sg { left: 0, .. } | SourcePos::Pages { left: 0, .. } => None,
-            SourcePos::Sg { next, left, mapped } => {
-                let entry = NonNull::new(*next)?.as_ptr();
-                // SAFETY: `left` is not 0, so `entry` is a valid entry of the list.
-                *next = unsafe { bindings::ibal_helper_sg_next(entry) };
-                *left -= 1;
-                // SAFETY: `entry` is valid, and `mapped` tells which kind of list it is in.
-                Some(unsafe { sg_fragment(entry, *mapped) })
-            }
+            // SAFETY: The entries of a list that is not DMA-mapped have pages.
+            SourcePos::Sg(list) => unsafe { list.next_pages() }.map(PhysRange::from),
+            SourcePos::MappedSg(list) => list.next_dma(),
+            SourcePos::Bvec(bvecs) => bvecs.next().map(PhysRange::from),
+            SourcePos::Pages { left: 0, .. } => None,
             SourcePos::Pages { next, left } => {
                 // SAFETY: `left` is not 0, so `next` points to a valid page pointer.
-                let address = unsafe { bindings::ibal_helper_page_to_phys(**next) };
+                let address = unsafe { page_to_phys(**next) };
                 let len = PAGE_SIZE;
                 (*next, *left) = (next.wrapping_add(1), *left - 1);
                 Some(PhysRange { address, len })
@@ -295,11 +367,10 @@ impl Iterator for SourceIter<'_> {
                 Some(fragment)
             }
             SourcePos::Linear { left: 0, .. } | SourcePos::Vmalloc { left: 0, .. } => None,
-            SourcePos::Linear { next, left } => Some(PhysRange {
-                // SAFETY: The address is in the linear map.
-                address: unsafe { bindings::ibal_helper_virt_to_phys(next.cast()) },
-                len: core::mem::take(left),
-            }),
+            SourcePos::Linear { next, left } => {
+                // SAFETY: This is a buffer in the linear map, whose length has 32 bits.
+                Some(unsafe { linear_fragment(*next, core::mem::take(left)) }.into())
+            }
             SourcePos::Vmalloc { next, left } => {
                 // SAFETY: The address is in a live `vmalloc` area.
                 let address = unsafe { bindings::ibal_helper_vmalloc_to_phys(next.cast()) };

@@ -115,9 +115,14 @@ impl<'a> UserMemory<'a> {
     /// # Safety
     ///
     /// `iter`, and the vector behind it, is valid and unchanged for `'a`.
+    #[inline]
     pub(crate) unsafe fn of(iter: &'a bindings::iov_iter) -> Option<Self> {
-        // SAFETY: `iter` is valid.
-        unsafe { bindings::ibal_helper_user_backed_iter(iter) }.then_some(Self(iter))
+        let kind = u32::from(iter.iter_type);
+        matches!(
+            kind,
+            bindings::iter_type_ITER_UBUF | bindings::iter_type_ITER_IOVEC
+        )
+        .then_some(Self(iter))
     }
 
     /// Pins `len` bytes from `offset` on, for a device to read or also to `write`. Sleeps.

@@ -220,7 +220,7 @@ impl<'a> QueueBuilder<'a> {
         if let Some(cm) = &cm {
             builder = builder.using(cm.node());
         }
-        let init = |node: Arc<Node>| {
+        let new = |node: Arc<Node>| {
             let own = IbalQp {
                 transport,
                 cq: cq.arc().clone(),
@@ -232,6 +232,7 @@ impl<'a> QueueBuilder<'a> {
             };
             Ok(QueueInner::new(node, domain, QpOwner::Ibal(own)))
         };
+        let init = |node| pin_init::pin_init_scope(move || new(node));
         let queue = builder.create(init, |queue| {
             let own = queue.ibal_qp()?;
             cq.reserve(entries)?;

@@ -13,12 +13,14 @@ use super::{ibal_qp::IbalQp, recv_order::RecvOrder, ulp_qp::UlpQp};
 use crate::{
     bindings,
     object::{Handle, Kind, Node, NodeBuilder, Resource},
-    sys::{log_err, ReadOnce},
-    verbs::{domain::DomainInner, kinds, IbPtr},
+    sys::{log_err, ActiveRef, ReadOnce},
+    verbs::{domain::DomainInner, kinds, wr::WorkCompletion, IbPtr},
 };
 use core::{mem::offset_of, ptr::null};
 use kernel::{fmt, prelude::*, sync::Arc};
 use post::SendGuard;
+
+const RESCAN_MSECS: u32 = 10;
 
 /// Who owns the QP, and so posts to it and knows how to stop it.
 pub(super) enum QpOwner {
@@ -31,6 +33,7 @@ pub(super) enum QpOwner {
 /// `qp` is a valid QP in `domain`'s PD until the queue has stopped. Whoever posts to it holds an
 /// active reference on the queue, except a ULP that has a `stop` callback, which may post until
 /// that returns.
+#[pin_data]
 pub(crate) struct QueueInner {
     pub(super) node: Arc<Node>,
     pub(crate) domain: Arc<DomainInner>,
@@ -38,11 +41,19 @@ pub(crate) struct QueueInner {
     pub(crate) recv_order: RecvOrder,
     pub(super) qp: IbPtr<bindings::ib_qp>,
     number: ReadOnce<u32>,
+    /// Has a reference for each fast-registration MR that is bound to the queue. The release waits
+    /// for them, so such an MR can point to the queue.
+    #[pin]
+    pub(crate) bound_mrs: ActiveRef,
 }
 
 impl QueueInner {
-    pub(super) fn new(node: Arc<Node>, domain: &Arc<DomainInner>, owner: QpOwner) -> Self {
-        Self {
+    pub(super) fn new(
+        node: Arc<Node>,
+        domain: &Arc<DomainInner>,
+        owner: QpOwner,
+    ) -> impl PinInit<Self, Error> + '_ {
+        try_pin_init!(Self {
             node,
             domain: domain.clone(),
             recv_order: match &owner {
@@ -52,7 +63,8 @@ impl QueueInner {
             owner,
             qp: IbPtr::new(),
             number: ReadOnce::new(0),
-        }
+            bound_mrs <- ActiveRef::new(),
+        })
     }
 
     /// Creates a queue for a QP that the ULP lends.
@@ -73,7 +85,7 @@ impl QueueInner {
         let owner = QpOwner::Ulp(unsafe { UlpQp::new(domain, attr) }?);
         // SAFETY: The ULP keeps `attr.qp` valid until the queue has stopped.
         let cqs = unsafe { [(*attr.qp).send_cq, (*attr.qp).recv_cq] };
-        let init = |node| Ok(Self::new(node, domain, owner));
+        let init = |node| Self::new(node, domain, owner);
         let queue = NodeBuilder::under(domain.node()).create(init, |this| this.set_cqs(cqs))?;
         // Set the QP last, so that a failure leaves it running. If a teardown has started, it has
         // found no QP to stop, and this fails.
@@ -108,10 +120,16 @@ impl QueueInner {
         self.number.get()
     }
 
-    /// The QP's address, to compare with that in a work completion.
+    /// Identifies the queue for as long as it is allocated.
     #[inline]
-    pub(crate) fn qp_address(&self) -> usize {
-        self.qp.get().addr()
+    pub(crate) fn address(&self) -> usize {
+        core::ptr::from_ref(self).addr()
+    }
+
+    /// Whether `wc` is a completion of this queue's QP.
+    #[inline]
+    pub(crate) fn is_source_of(&self, wc: &WorkCompletion) -> bool {
+        wc.0.qp == self.qp.get()
     }
 
     /// Fails with `EOPNOTSUPP` for a lent queue, which ibal never posts to.
@@ -127,7 +145,7 @@ impl QueueInner {
     ///
     /// Fails with `ENODEV`, `ENOTCONN`, `EAGAIN` while the queue is full, or `ENOSPC` if the chain
     /// is longer than the queue.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn reserve_send(&self, requests: u32) -> Result<PostGuard<'_, true>> {
         let (own, guard) = (self.ibal_qp()?, self.node.enter()?);
         if !own.can_send.get() {
@@ -155,6 +173,7 @@ impl QueueInner {
 
     /// Like [`QueueInner::reserve_send`] for `now` entries, but also reserves `later` entries for
     /// another operation. It reserves both or neither.
+    #[inline(always)]
     pub(crate) fn reserve_send_split(
         self: &Arc<Self>,
         now: u32,
@@ -171,6 +190,7 @@ impl QueueInner {
     }
 
     /// Prepares to post with a [`SqReservation`] of this queue. Fails only with `ENODEV`.
+    #[inline(always)]
     pub(crate) fn begin_send(&self) -> Result<SendGuard<'_>> {
         let (own, guard) = (self.ibal_qp()?, self.node.enter()?);
         let reservation = own.tracker.reserve_empty()?;
@@ -226,6 +246,7 @@ impl Resource for QueueInner {
     }
 
     fn refuse(&self) {
+        self.bound_mrs.close();
         // A queue that failed to get a QP must not disturb the ID, which may have another queue.
         if let (QpOwner::Ibal(own), Some(_)) = (&self.owner, self.qp.try_get()) {
             if let Some(cm) = own.transport.cm_id() {
@@ -249,8 +270,13 @@ impl Resource for QueueInner {
     }
 
     fn release(&self) {
-        // SAFETY: An object is released after it has stopped.
-        unsafe { self.domain.observers.queue_released(self.node.id()) };
+        // A scan can miss an MR that is just being bound.
+        let mut msecs = 0;
+        while !self.bound_mrs.drain_for(msecs) {
+            // SAFETY: An object is released after it has stopped.
+            unsafe { self.domain.observers.queue_released(self.address()) };
+            msecs = RESCAN_MSECS;
+        }
     }
 
     fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -7,7 +7,8 @@
 //! [`RecvOrder`] keeps a [`Timestamp`] after which all unreported messages were executed. Earlier
 //! completions raise that bound, because a QP executes and completes messages in order.
 
-use kernel::sync::atomic::{Acquire, Atomic, Full, Relaxed, Release};
+use crate::sys::InlineAtomic;
+use kernel::sync::atomic::{Atomic, Full};
 
 /// A value of a global logical clock, which each read advances. The default precedes all others.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,15 +40,15 @@ pub(crate) struct RecvOrder {
     order: CompletionOrder,
     /// When the queue was created or lent.
     pub(crate) created: Timestamp,
-    executed_after: Atomic<u64>,
-    completed_after: Atomic<u64>,
+    executed_after: InlineAtomic<u64>,
+    completed_after: InlineAtomic<u64>,
 }
 
 impl RecvOrder {
     /// For a QP that is about to be created on one of ibal's CQs, and so has received nothing.
     pub(super) fn for_ibal_qp() -> Self {
         let this = Self::for_ulp_qp(CompletionOrder::AllInOrder);
-        this.executed_after.store(this.created.0, Relaxed);
+        this.executed_after.set(this.created.0);
         this
     }
 
@@ -56,21 +57,21 @@ impl RecvOrder {
         Self {
             order,
             created: Timestamp::now(),
-            executed_after: Atomic::new(0),
-            completed_after: Atomic::new(0),
+            executed_after: InlineAtomic::new(0),
+            completed_after: InlineAtomic::new(0),
         }
     }
 
     /// Every message that is reported from now on was executed after this time.
     #[inline]
     pub(crate) fn executed_after(&self) -> Timestamp {
-        Timestamp(self.executed_after.load(Acquire))
+        Timestamp(self.executed_after.read_acquire())
     }
 
     /// Every message that is reported from now on completed after this time. That does not bound
     /// when it was executed, which a device may do long before it completes it.
     pub(crate) fn completed_after(&self) -> Timestamp {
-        Timestamp(self.completed_after.load(Acquire))
+        Timestamp(self.completed_after.read_acquire())
     }
 
     /// # Safety
@@ -98,8 +99,8 @@ impl RecvOrder {
 }
 
 /// A race may leave the lower of two values, which is still a bound.
-fn raise(bound: &Atomic<u64>, time: Timestamp) {
-    if bound.load(Relaxed) < time.0 {
-        bound.store(time.0, Release);
+fn raise(bound: &InlineAtomic<u64>, time: Timestamp) {
+    if bound.read() < time.0 {
+        bound.set_release(time.0);
     }
 }

@@ -4,13 +4,12 @@
 //!
 //! - [`UlpWrChain`] writes them to the ULP's array.
 //! - [`BadWrs`] inspects the rest of a chain after `ib_post_send` failed.
-//! - [`ExpectedWc`] recognises the completion of an invalidation.
 //! - [`UlpPoster`] is a callback that posts a chain and waits for it.
 
 use super::{SendWr, UNSIGNALLED};
 use crate::{
     bindings,
-    sys::{log_err, ReadOnce},
+    sys::{cold_path, log_err, ReadOnce},
 };
 use core::{marker::PhantomData, mem::MaybeUninit, ptr::null_mut};
 use kernel::prelude::*;
@@ -55,6 +54,21 @@ impl UlpWrChain<'_> {
         Ok(Self { wrs, len: 0 })
     }
 
+    /// Like [`UlpWrChain::new`] for one request, without the log line.
+    ///
+    /// # Safety
+    ///
+    /// The arguments must meet the requirements of [`UlpWrChain::new`].
+    #[inline]
+    pub(crate) unsafe fn for_one(wrs: *mut bindings::ibal_wr, capacity: u32) -> Option<Self> {
+        if wrs.is_null() {
+            cold_path();
+            return None;
+        }
+        // SAFETY: `wrs` points to at least one element, which nothing else accesses.
+        (capacity != 0).then(|| unsafe { Self::new(wrs, 1, 1) }.ok())?
+    }
+
     /// Appends an unsignalled copy of `request`, which must have no SGE.
     #[inline]
     pub(crate) fn push(&mut self, request: &SendWr) {
@@ -94,15 +108,6 @@ impl UlpWrChain<'_> {
             last.__bindgen_anon_1.wr_cqe = cqe;
         })
     }
-}
-
-/// Identifies the completion of a ULP's invalidations. The addresses are only compared.
-#[derive(Default)]
-pub(crate) struct ExpectedWc {
-    /// The address of the QP.
-    pub(crate) qp: usize,
-    /// The address of the `ib_cqe`, or 0 if the ULP sets a `wr_id` of its own.
-    pub(crate) cqe: usize,
 }
 
 /// The unposted rest of a chain, from the `bad_wr` of `ib_post_send`.

@@ -16,12 +16,12 @@ static void on_available(void *context, struct ibal_mr *set)
 static void attributes_are_checked_and_can_be_read_back(struct kunit *test)
 {
 	struct ibal_fast_reg_attr attr = {
-		.min = 1, .max_pages = 9999, .page_size = SZ_64K, .size_classes = { 2 },
-		.flags = IBAL_FAST_REG_SG_GAPS,
+		.min = 1, .max = U32_MAX, .max_pages = 9999, .page_size = SZ_64K,
+		.size_classes = { 2 }, .flags = IBAL_FAST_REG_SG_GAPS,
 	};
 	struct ibal_fast_reg_attr bad[] = {
 		{ .min = 2, .max = 1 }, { .page_size = SZ_8K }, { .page_size = 5000 },
-		{ .flags = 1 << 20 }, { .max = U32_MAX },
+		{ .flags = 1 << 20 }, { .min = U32_MAX },
 		{ .flags = IBAL_FAST_REG_NUMA_NODE, .numa_node = nr_node_ids },
 	};
 	struct ibal_fast_reg_pool *pool = set_up(test, &attr);
@@ -163,7 +163,7 @@ static void a_reserve_makes_progress_when_nothing_can_be_allocated(struct kunit 
 
 	KUNIT_ASSERT_NOT_ERR_OR_NULL(test, reserve);
 	EXPECT(ibal_fast_reg_reserve(reserve, 1), -EINVAL);
-	EXPECT(ibal_fast_reg_reserve(pool, 7), -EINVAL);
+	EXPECT(ibal_fast_reg_reserve(pool, 0), -EINVAL);
 	WRITE_ONCE(ibal_mock.no_new_mrs, true);
 	hoard = ibal_mr_get(pool, 0);
 	EXPECT(ibal_mr_get_wait(pool, 0, 1, NULL, 30), -ETIMEDOUT);
@@ -183,6 +183,20 @@ static void a_reserve_makes_progress_when_nothing_can_be_allocated(struct kunit 
 	EXPECT(ibal_mr_put(hoard), 0);
 	EXPECT(ibal_try_destroy(reserve), 0);
 	ibal_put(reserve);
+}
+
+static void reserves_need_no_room_in_the_pool(struct kunit *test)
+{
+	struct ibal_fast_reg_pool *pool = set_up(test, NULL);
+	struct ibal_mr *all = ibal_mr_get_many(pool, 0, POOL_MRS);
+	struct ibal_fast_reg_pool *reserve = KEEP(ibal_fast_reg_reserve(pool, 2 * POOL_MRS));
+
+	EXPECT(pool_info(test).allocated, 3 * POOL_MRS);
+	EXPECT(ibal_mr_get(pool, 0), -EAGAIN);
+	EXPECT(ibal_mr_put(ibal_mr_get_many(reserve, 0, 2 * POOL_MRS)), 0);
+	EXPECT(ibal_mr_put(all), 0);
+	EXPECT(ibal_mr_put(ibal_mr_get_many(reserve, 0, 3 * POOL_MRS)), 0);
+	EXPECT(ibal_mr_get_many(reserve, 0, 3 * POOL_MRS + 1), -EINVAL);
 }
 
 static int get_and_put(void *pool)
@@ -206,6 +220,7 @@ static struct kunit_case cases[] = {
 	KUNIT_CASE(competing_requests_for_several_mrs_all_finish),
 	KUNIT_CASE(a_wait_ends_with_its_time_or_its_queue),
 	KUNIT_CASE(a_reserve_makes_progress_when_nothing_can_be_allocated),
+	KUNIT_CASE(reserves_need_no_room_in_the_pool),
 	KUNIT_CASE(the_steady_state_takes_no_lock),
 	{}
 };

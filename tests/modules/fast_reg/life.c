@@ -131,6 +131,38 @@ static void the_mrs_of_a_dead_queue_are_replaced(struct kunit *test)
 	expect_whole_pool_works(test, other);
 }
 
+/* The queue's release would wait for good for an MR that it still counted. */
+static void every_way_out_of_a_binding_lets_the_queue_go(struct kunit *test)
+{
+	struct link *link = set_up_link(test, NULL), *other = rig_link(test);
+	struct ibal_mr *moved = map_set(test, 64, PEER_MAY_READ), *set;
+	union ibal_wr wr;
+
+	ASSERT(ibal_mr_register(moved, link->queue, &wr, 1, NULL), 1);
+	EXPECT(ibal_mr_post_failed(moved, &wr.wr), 0);
+	ASSERT(register_set(test, other, moved), IB_WC_SUCCESS);
+
+	set = map_set(test, 64, PEER_MAY_READ);
+	ASSERT(register_set(test, link, set), IB_WC_SUCCESS);
+	EXPECT(ibal_mr_registered(set), 0);
+	EXPECT(ibal_mr_revoke(set), 0);
+
+	set = map_set(test, 64, PEER_MAY_READ);
+	ASSERT(register_set(test, link, set), IB_WC_SUCCESS);
+	ASSERT(ibal_mr_invalidate(set, &wr, 1, &rig.sent.cqe), 1);
+	EXPECT(rig_post(test, link->qp, &wr.wr), IB_WC_SUCCESS);
+	EXPECT(ibal_destroy(link->queue), 0);
+	EXPECT(ibal_mr_complete(set, &rig.sent.wc), 0);
+	EXPECT(ibal_mr_put(set), 0);
+
+	set = map_set(test, 64, PEER_MAY_READ);
+	EXPECT(ibal_mr_register(set, link->queue, &wr, 1, NULL), -ENODEV);
+	EXPECT(ibal_mr_put(set), 0);
+	EXPECT(peer_access(test, other, IB_WR_RDMA_READ, describe(test, moved), 0), 0);
+	EXPECT(invalidate_set(test, other, moved), 0);
+	EXPECT(ibal_mr_put(moved), 0);
+}
+
 static void unposted_mappings_never_confuse_the_keys(struct kunit *test)
 {
 	struct ibal_fast_reg_attr one = { .min = 1, .max = 1 };
@@ -395,6 +427,7 @@ static struct kunit_case cases[] = {
 	KUNIT_CASE(so_is_a_remote_key_in_a_pool_that_opts_in),
 	ON_EACH_DEVICE(flushed_invalidations_complete_once_and_nothing_is_reused),
 	ON_EACH_DEVICE(the_mrs_of_a_dead_queue_are_replaced),
+	KUNIT_CASE(every_way_out_of_a_binding_lets_the_queue_go),
 	ON_EACH_DEVICE(unposted_mappings_never_confuse_the_keys),
 	ON_EACH_DEVICE(a_peer_that_invalidates_the_wrong_key_cleans_nothing),
 	KUNIT_CASE(a_set_that_is_partly_invalidated_cannot_be_mapped),

@@ -87,7 +87,7 @@ static void a_fatal_signal_ends_a_wait(struct kunit *test)
 static void bad_input_is_refused(struct kunit *test)
 {
 	struct ibal_mad_pool_attr upside_down = { .min = 2, .max = 1 };
-	struct ibal_mad_pool_attr endless = { .max = U32_MAX };
+	struct ibal_mad_pool_attr endless = { .min = U32_MAX };
 	struct ibal_mad_pool_attr huge = { .min = 1 << 24 };
 	struct ibal_mad_pool *pool = new_pool(test, 1, 1);
 	struct ibal_pool_key *key = new_key(test, pool);

@@ -24,6 +24,7 @@ pub(crate) struct Tally {
     /// While it is not zero, allocating and converting fail.
     pub(crate) failing: Counter,
     existing: Counter,
+    reserved: Counter,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
@@ -63,7 +64,7 @@ impl<const ATOMIC: bool> Counted<ATOMIC> {
             return Err(ENOMEM);
         }
         tally.allocated.bump();
-        if tally.existing.bump() > self.max {
+        if tally.existing.bump() > self.max + tally.reserved.get() {
             tally.faults.bump();
         }
         Ok(Item {
@@ -151,7 +152,17 @@ impl<const ATOMIC: bool> Fixture<ATOMIC> {
         class: Kind,
         min: usize,
     ) -> Result<Arc<FreeList<Counted<ATOMIC>>>> {
-        self.pool.add_free_list(class, min, None)
+        self.pool.add_free_list(class, min)
+    }
+
+    /// A reserve's entries are in addition to `max`.
+    pub(crate) fn reserve(
+        &self,
+        shared: &FreeList<Counted<ATOMIC>>,
+        count: usize,
+    ) -> Result<Arc<FreeList<Counted<ATOMIC>>>> {
+        self.tally.reserved.set(self.tally.reserved.get() + count);
+        shared.add_reserve(Kind::Reserve, count)
     }
 
     pub(crate) fn waiter(&self) -> Result<Pin<KBox<PoolWaiter<Counted<ATOMIC>>>>> {

@@ -115,7 +115,7 @@ mod tests {
     fn a_reserve_serves_when_nothing_can_be_made() -> Result {
         let fx = Slow::new(limits(0, 16, 1))?;
         let shared = fx.free_list(Class(0), 2)?;
-        let reserve = fx.pool.add_free_list(Reserve, 2, Some(&shared))?;
+        let reserve = fx.reserve(&shared, 2)?;
         fx.tally.failing.set(1);
         let waiter = fx.waiter()?;
         let queued = waiter.as_ref().get_or_call(&shared, 3, fx.callback()?)?;
@@ -126,8 +126,76 @@ mod tests {
         fx.tally.failing.set(0);
         assert!(eventually(|| fx.tally.called.get() == 1));
         drop(waiter);
-        assert_eq!(wait_for(&reserve, 16)?.len(), 16);
+        assert_eq!(wait_for(&reserve, 18)?.len(), 18);
+        assert_eq!(wait_for(&reserve, 19).err(), Some(EINVAL));
         assert_eq!(reserve.stats().allocated, 2);
+        assert!(fx.ends_clean());
+        Ok(())
+    }
+
+    #[test]
+    fn a_reserve_serves_its_own_waiters_in_order_whoever_else_waits() -> Result {
+        let fx = Slow::new(limits(1, 1, 1))?;
+        let shared = fx.free_list(Class(0), 1)?;
+        let (stuck, ours) = (fx.reserve(&shared, 1)?, fx.reserve(&shared, 2)?);
+        let (_shared, _stuck) = (shared.get()?, stuck.get()?);
+        let mut own = ours.get_many(2)?;
+        let [first, big, cancelled, little] = core::array::from_fn(|_| fx.waiter());
+        let (first, big, cancelled, little) = (first?, big?, cancelled?, little?);
+        for (waiter, list, count) in [
+            (&first, &stuck, 1),
+            (&big, &ours, 2),
+            (&cancelled, &ours, 3),
+            (&little, &ours, 1),
+        ] {
+            let queued = waiter.as_ref().get_or_call(list, count, fx.callback()?);
+            assert!(queued?.is_none());
+        }
+
+        drop(own.next());
+        assert_eq!(ours.get().err(), Some(EAGAIN));
+        assert!(big.take_result().is_none() && little.take_result().is_none());
+        drop(own.next());
+        assert_eq!(big.take_result().ok_or(ENOENT)??.len(), 2);
+        assert!(little.take_result().is_none());
+        assert!(cancelled.cancel());
+        let last = little.take_result().ok_or(ENOENT)??;
+
+        assert!(big
+            .as_ref()
+            .get_or_call(&ours, 2, fx.callback()?)?
+            .is_none());
+        ours.refuse();
+        assert_eq!(big.take_result().ok_or(ENOENT)?.err(), Some(ENODEV));
+        assert!(first.take_result().is_none());
+        drop((first, last, _shared, _stuck));
+        assert!(fx.ends_clean());
+        Ok(())
+    }
+
+    #[test]
+    fn reserves_come_and_go_and_refill_beside_a_full_pool() -> Result {
+        let fx = Slow::new(limits(2, 2, 1))?;
+        let shared = fx.free_list(Class(0), 2)?;
+        let mut reserves = KVec::new();
+        for round in 0..40 {
+            reserves.push(fx.reserve(&shared, 1)?, GFP_KERNEL)?;
+            if round % 3 == 2 {
+                reserves.remove(round / 3)?.release();
+            }
+        }
+        let all_shared = shared.get_many(2)?;
+        for reserve in &reserves {
+            reserve.get()?.discard();
+        }
+        for reserve in &reserves {
+            assert_eq!(wait_for(reserve, 1)?.len(), 1);
+            assert_eq!(reserve.stats().allocated, 1);
+        }
+        assert_eq!(fx.pool.stats().allocated, 2 + reserves.len());
+        assert!(!fx.pool.try_close());
+        drop(all_shared);
+        assert!(fx.pool.try_close());
         assert!(fx.ends_clean());
         Ok(())
     }
@@ -223,8 +291,9 @@ mod tests {
     fn classes_survive_a_race() -> Result {
         let fx = Slow::new(limits(0, 10, 2))?;
         let (small, large) = (fx.free_list(Class(0), 0)?, fx.free_list(Class(1), 2)?);
-        let reserve = fx.pool.add_free_list(Reserve, 2, Some(&large))?;
-        race([small, large, reserve], &fx.tally)?;
+        let reserve = fx.reserve(&large, 2)?;
+        race([small, large.clone(), reserve.clone()], &fx.tally)?;
+        race([fx.reserve(&large, 1)?, large, reserve], &fx.tally)?;
         assert!(fx.pool.try_close());
         assert!(fx.ends_clean());
         Ok(())

@@ -15,9 +15,11 @@ mod tests {
 
     #[test]
     fn bad_limits_are_refused() -> Result {
-        for (min, max, grow) in [(2, 1, 1), (0, 0, 1), (1, 1, 0), (0, usize::MAX, 1)] {
+        for (min, max, grow) in [(2, 1, 1), (0, 0, 1), (1, 1, 0), (usize::MAX, usize::MAX, 1)] {
             assert_eq!(Slow::new(limits(min, max, grow)).err(), Some(EINVAL));
         }
+        let unlimited = Slow::new(limits(0, usize::MAX, 1))?;
+        assert_eq!(unlimited.pool.limits().max, 1 << 24);
         let huge = PoolLimits {
             extra_bytes: 1 << 20,
             ..limits(1 << 24, 1 << 24, 1)

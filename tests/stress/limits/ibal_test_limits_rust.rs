@@ -64,12 +64,11 @@ fn queues(device: &Device, domain: &Domain) -> Result {
 
 fn mads(client: &Client, device: &Device, domain: &Domain) -> Result {
     let pool = || MadPool::builder(client);
-    let key = PoolKey::new(&pool().build()?, domain)?;
+    let key = PoolKey::new(&pool().max(u32::MAX).build()?, domain)?;
     let endpoint = || MadEndpoint::builder(&key, 1, 0);
     let agent = || MadAgent::builder(device, 1, &key, 0x32).oui(1);
     refused! {
         EINVAL: pool().min(u32::MAX).build();
-        EINVAL: pool().max(u32::MAX).build();
         ENOMEM: pool().min(1 << 24).build();
         ENOMEM: pool().max(1 << 24).grow(u32::MAX).build();
         EMSGSIZE: key.get()?.resize(usize::MAX);
@@ -84,12 +83,11 @@ fn mads(client: &Client, device: &Device, domain: &Domain) -> Result {
 
 fn fast_reg(domain: &Domain) -> Result {
     let builder = || FastRegPool::builder(domain);
-    let pool = builder().min(1).max(1 << 24).build()?;
+    let pool = builder().min(1).max(u32::MAX).build()?;
     let many = |count| Demand { count, pages: 1 };
     let options = MapOptions::from(Access::PeerRead);
     refused! {
         EINVAL: builder().min(u32::MAX).build();
-        EINVAL: builder().max(u32::MAX).build();
         EINVAL: builder().page_size(1 << 31).build();
         ENOMEM: builder().min(40_000).max_pages(u32::MAX).build();
         EINVAL: pool.reserve(u32::MAX);

@@ -49,7 +49,7 @@ static void refuse_mads(struct fixture *fix)
 
 #define POOL(...) ibal_mad_pool_create(client, ATTR(mad_pool, __VA_ARGS__))
 	REFUSED(EINVAL, POOL(.min = U32_MAX));
-	REFUSED(EINVAL, POOL(.max = U32_MAX));
+	end(POOL(.max = U32_MAX));
 	REFUSED(ENOMEM, POOL(.min = 1 << 24));
 	REFUSED(ENOMEM, POOL(.max = 1 << 24, .grow = U32_MAX));
 
@@ -83,14 +83,13 @@ static void never_called(void *context, struct ibal_mr *set)
 static void refuse_fast_reg(struct fixture *fix)
 {
 #define FAST_REG(...) ibal_fast_reg_pool_create(fix->domain, ATTR(fast_reg, __VA_ARGS__))
-	struct ibal_fast_reg_pool *pool = FAST_REG(.min = 1, .max = 1 << 24, .max_pages = U32_MAX);
+	struct ibal_fast_reg_pool *pool = FAST_REG(.min = 1, .max = U32_MAX, .max_pages = U32_MAX);
 	struct ibal_mr_waiter *waiter = ibal_mr_waiter_create(pool, never_called, NULL);
 	struct ibal_mr *set = ibal_mr_get(pool, 0);
 	struct page *page = ZERO_PAGE(0);
 	u32 pages;
 
 	REFUSED(EINVAL, FAST_REG(.min = U32_MAX));
-	REFUSED(EINVAL, FAST_REG(.max = U32_MAX));
 	REFUSED(EINVAL, FAST_REG(.page_size = SZ_2G));
 	REFUSED(ENOMEM, FAST_REG(.min = 1 << 24, .max_pages = 1));
 	REFUSED(ENOMEM, FAST_REG(.min = 40000, .max_pages = U32_MAX));

@@ -9,7 +9,10 @@
 
 use super::FastRegInner;
 use crate::{
-    mr::fast_reg::{chain::finish_revoke_async, mr::SizeClass},
+    mr::fast_reg::{
+        chain::finish_revoke_async,
+        mr::{MrEntry, SizeClass},
+    },
     object::Node,
     verbs::{stop_queues, QueueObserver},
 };
@@ -63,17 +66,19 @@ impl FastRegInner {
         }
     }
 
-    /// Starts to revoke all MRs of the classes that match `filter`, and stops the queues that may
-    /// have work requests for them. Sleeps.
-    pub(super) fn start_revoke_all(&self, filter: impl Fn(&SizeClass) -> bool + Sync) {
+    /// Starts to revoke all MRs of this pool or reserve, and stops the queues that may have work
+    /// requests for them. Sleeps.
+    pub(super) fn start_revoke_all(&self) {
         let scan = |visit: &mut dyn FnMut(Arc<Node>)| {
-            self.pool().for_each(|entry, class| {
-                if filter(class) {
-                    if let Some(queue) = entry.start_revoke(&class.shared) {
-                        visit(queue);
-                    }
+            let revoke = |entry: &MrEntry, class: &SizeClass| {
+                if let Some(queue) = entry.start_revoke(&class.shared) {
+                    visit(queue);
                 }
-            });
+            };
+            match self.reserve() {
+                Some(list) => list.for_each(revoke),
+                None => self.pool().for_each(revoke),
+            }
         };
         stop_queues(&scan, || self.teardown_stalled());
     }
@@ -94,7 +99,7 @@ impl FastRegInner {
                 // If the queue is being torn down too, wait for it to stop: its ULP has had no
                 // chance to finish the work requests that use the lkey.
                 let shared = &class.shared;
-                destroyed &= !entry.is_on_stopping_queue(shared) && entry.try_destroy(shared);
+                destroyed &= !entry.start_revoke_must_wait(shared) && entry.try_destroy(shared);
             }
         });
         destroyed
@@ -131,7 +136,7 @@ impl QueueObserver for FastRegInner {
     }
 
     /// Destroys the MRs that are still bound to the queue. Their holders can only give them up.
-    unsafe fn queue_released(&self, queue: u64) {
+    unsafe fn queue_released(&self, queue: usize) {
         self.pool().for_each(|entry, class| {
             if entry.start_revoke_if_bound_to(queue) {
                 // SAFETY: The revocation has started, and the MR's queue has stopped.

@@ -1,111 +1,31 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The part of an MR that the pool can reach even while the MR is out, and what all MRs share.
+//! The part of an MR that the pool can reach even while the MR is out.
 //!
-//! [`MrOps`] allocates an [`MrEntry`] for the free list. Revoking one takes up to three steps:
-//! [`MrEntry::start_revoke`], stopping the queue that it returns, and [`MrEntry::destroy`]. Several
-//! threads may do that at once, while the holder is still using the MR.
+//! Revoking an [`MrEntry`] takes up to three steps: [`MrEntry::start_revoke`], stopping the queue
+//! that it returns, and [`MrEntry::destroy`]. Several threads may do that at once, while the holder
+//! is still using the MR.
 
 use super::{
     mapping::MrMapping,
-    revoke_queue::RevokeQueue,
-    state::{MrState, MrStateGuard, BOUND, DESTROYED, IDLE, IN_FLIGHT, LEAKED, REVOKING, VALID},
-    MrPrivate,
+    shared::{PoolShared, SizeClass},
+    state::{
+        MrState, MrStateGuard, StateBits, BOUND, DESTROYED, IDLE, INTEGRITY, IN_FLIGHT,
+        LAZY_REMOTE, LEAKED, MAPPED, REVOKING, VALID,
+    },
 };
 use crate::{
-    mr::{cursor::MrGeometry, reg::dereg_or_leak},
+    mr::reg::dereg_or_leak,
     object::{Node, Resource},
-    pool::{entry_bytes, Compatibility, PoolOps},
-    sys::{log_err, trace, DelayedWork, NoIo, ReadOnce, ThreadPool, Workqueue},
-    verbs::{DomainInner, QueueInner, RawMr, SgTable, Timestamp},
+    sys::{cold_path, log_err, trace, NoIo, ReadOnce},
+    verbs::{QueueInner, RawMr, SgTable, Timestamp},
 };
 use core::cell::UnsafeCell;
 use kernel::{
-    alloc::{Flags, NumaNode},
+    alloc::Flags,
     prelude::*,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        new_mutex, new_spinlock_irq, Arc, Mutex, SpinLockIrq,
-    },
+    sync::{atomic::Relaxed, Arc},
 };
-
-// One more byte would take each MR from the 256-byte slab to the 512-byte one.
-static_assert!(entry_bytes::<MrOps>() <= 256);
-
-/// What the MRs of a pool and of its reserves share.
-#[pin_data]
-pub(crate) struct PoolShared {
-    pub(crate) domain: Arc<DomainInner>,
-    /// The pool's object ID, for tracepoints.
-    pub(super) id: u64,
-    /// Where the scatterlists are allocated.
-    numa_node: NumaNode,
-    pub(super) integrity: bool,
-    /// The invalidation of keys with remote access is deferred too.
-    pub(crate) lazy_remote: bool,
-    #[pin]
-    pub(crate) revoke_queue: SpinLockIrq<RevokeQueue>,
-    /// Destroys MRs. It never waits for a ULP.
-    pub(crate) revoke_work: DelayedWork,
-    /// Runs the callbacks of completed revocations.
-    pub(crate) revoke_done_work: DelayedWork,
-    /// Held to destroy an MR, so that a second thread that revokes it waits for the first.
-    #[pin]
-    destroy_lock: Mutex<()>,
-    /// Protects the mappings of all MRs that have `REVOKING` set.
-    #[pin]
-    mapping_lock: SpinLockIrq<()>,
-    /// Counts the MRs that were destroyed while bound.
-    revoked: Atomic<u64>,
-    /// Counts the MRs whose key could not be revoked.
-    leaked: Atomic<u64>,
-}
-
-impl PoolShared {
-    pub(crate) fn new(
-        domain: Arc<DomainInner>,
-        id: u64,
-        numa_node: NumaNode,
-        integrity: bool,
-        lazy_remote: bool,
-    ) -> Result<Arc<Self>> {
-        let threads = domain.node().owner().threads().callbacks();
-        let shared = try_pin_init!(Self {
-            domain,
-            id,
-            numa_node,
-            integrity,
-            lazy_remote,
-            revoke_queue <- new_spinlock_irq!(RevokeQueue::default(), "ibal::RevokeQueue"),
-            revoke_work: DelayedWork::new(Workqueue::Teardown)?,
-            revoke_done_work: DelayedWork::parallel(threads)?,
-            destroy_lock <- new_mutex!((), "ibal::FastRegPool::destroy_lock"),
-            mapping_lock <- new_spinlock_irq!((), "ibal::FastRegPool::mapping_lock"),
-            revoked: Atomic::new(0),
-            leaked: Atomic::new(0),
-        });
-        Arc::pin_init(shared, GFP_KERNEL)
-    }
-
-    /// Whether the pool's MRs can be registered on `queue`.
-    #[inline]
-    pub(crate) fn has_domain_of(&self, queue: &QueueInner) -> bool {
-        Arc::ptr_eq(&queue.domain, &self.domain)
-    }
-
-    pub(crate) fn report(&self, report: &mut dyn FnMut(&'static str, u64)) {
-        report("revoked", self.revoked.load(Relaxed));
-        report("leaked", self.leaked.load(Relaxed));
-    }
-}
-
-/// What the MRs of one free list have in common.
-pub(crate) struct SizeClass {
-    pub(crate) shared: Arc<PoolShared>,
-    pub(crate) geometry: MrGeometry,
-    /// The reserve's tree node, if the free list is a reserve.
-    pub(crate) reserve: Option<Arc<Node>>,
-}
 
 /// An `ib_mr`, its state, and its mapping. Methods that take a [`PoolShared`] need the MR's own.
 ///
@@ -115,16 +35,18 @@ pub(crate) struct SizeClass {
 ///   That sets `REVOKING` first, so `raw` is valid while `state` is locked.
 /// - `mapping` is accessed only with `state` locked or, once `REVOKING` is set, under
 ///   `PoolShared::mapping_lock`.
-/// - While the MR is bound, `queue` is the ID of the only queue whose work requests may name it.
+/// - While the MR is bound and not destroyed, `queue` points to the only queue whose work requests
+///   may name it, and the MR has a detached reference in that queue's `bound_mrs`. That ends only
+///   with `state` locked or under `mapping_lock`.
 #[repr(C)]
 pub(crate) struct MrEntry {
     /// Comes first, because every pointer that C gets points to a type tag.
     pub(crate) tag: ReadOnce<u32>,
     pub(super) state: MrState,
-    pub(super) queue: Atomic<u64>,
+    queue: ReadOnce<*mut QueueInner>,
     pub(super) raw: RawMr,
     pub(super) allocated: Timestamp,
-    pub(super) mapping: UnsafeCell<MrMapping>,
+    mapping: UnsafeCell<Option<KBox<MrMapping>>>,
 }
 
 // SAFETY: `mapping` is `Send`, and is accessed only with `state` locked or under `mapping_lock`,
@@ -132,31 +54,33 @@ pub(crate) struct MrEntry {
 unsafe impl Sync for MrEntry {}
 
 impl MrEntry {
-    fn new(class: &SizeClass, flags: Flags) -> Result<Self> {
+    pub(super) fn new(class: &SizeClass, flags: Flags) -> Result<Self> {
         let SizeClass {
             shared, geometry, ..
         } = class;
-        let table = || {
-            SgTable::new(
-                &shared.domain.adapter,
-                geometry.pages,
-                flags,
-                shared.numa_node,
-            )
-        };
-        let mut mapping = MrMapping::new(table()?);
-        let raw = if shared.integrity {
-            mapping.protection = Some(KBox::new(table()?, flags)?);
+        let (domain, kind, pages) = (&shared.domain, shared.kind, geometry.pages);
+        let table = || SgTable::new(&domain.adapter, pages, flags, kind.numa_node);
+        let mut mapping = None;
+        if shared.has_mappings {
+            let mapping = mapping.insert(KBox::new(MrMapping::new(table()?), flags)?);
+            if kind.integrity {
+                mapping.protection = Some(KBox::new(table()?, flags)?);
+            }
+        }
+        let raw = if kind.integrity {
             // SAFETY: The pool is released before its domain, and destroys all its MRs then.
-            unsafe { RawMr::allocate_integrity(&shared.domain, geometry.pages) }?
+            unsafe { RawMr::allocate_integrity(domain, pages) }?
         } else {
             // SAFETY: The pool is released before its domain, and destroys all its MRs then.
-            unsafe { RawMr::allocate(&shared.domain, geometry.pages, geometry.gaps) }?
+            unsafe { RawMr::allocate(domain, pages, geometry.gaps) }?
         };
+        let flag = |flag, set| flag * u32::from(set);
         Ok(Self {
             tag: ReadOnce::new(0),
-            state: MrState::new(),
-            queue: Atomic::new(0),
+            state: MrState::new(
+                flag(INTEGRITY, kind.integrity) | flag(LAZY_REMOTE, kind.lazy_remote),
+            ),
+            queue: ReadOnce::new(core::ptr::null_mut()),
             raw,
             allocated: Timestamp::now(),
             mapping: UnsafeCell::new(mapping),
@@ -166,53 +90,171 @@ impl MrEntry {
     /// Locks an idle MR for a call that is, or is not, meant for `integrity` MRs.
     ///
     /// Fails with `ENODEV` if it is being revoked, or `EINVAL` if it is not idle or not that kind.
-    #[inline]
-    pub(super) fn lock_idle(
-        &self,
-        shared: &PoolShared,
-        integrity: bool,
-    ) -> Result<MrStateGuard<'_>> {
-        if shared.integrity != integrity {
-            return Err(log_err!(
-                EINVAL,
-                "integrity MRs and plain MRs have different calls"
-            ));
-        }
-        let locked = self.state.try_lock(IDLE);
-        locked.map_err(|state| if state.is(REVOKING) { ENODEV } else { EINVAL })
-    }
-
-    /// Unmaps the memory of an MR whose phase is in `from`, and makes it idle. Any context.
-    ///
-    /// Fails with `EINVAL` in another phase, or with `EIO` if the memory was leaked.
-    #[inline]
-    pub(super) fn unmap(&self, from: u32, shared: &PoolShared) -> Result {
-        match self.state.try_lock(from) {
-            Ok(guard) => {
-                // SAFETY: The state is locked, which gives exclusive access to `mapping`.
-                unsafe { &mut *self.mapping.get() }.clear();
-                guard.unlock(IDLE);
-                Ok(())
+    #[inline(always)]
+    pub(super) fn lock_idle(&self, integrity: bool) -> Result<MrStateGuard<'_>> {
+        let state = self.state.read();
+        if state.is(IDLE) && state.is(INTEGRITY) == integrity {
+            if let Some(guard) = self.state.try_lock(state) {
+                return Ok(guard);
             }
-            // SAFETY: `REVOKING` is set, and is never cleared.
-            Err(state) if state.is(REVOKING) => unsafe { self.unmap_revoking(from, shared) },
-            Err(_) => Err(EINVAL),
         }
+        Err(self.why_not_idle(integrity))
     }
 
+    #[cold]
+    #[inline(never)]
+    fn why_not_idle(&self, integrity: bool) -> Error {
+        let state = self.state.read();
+        if state.is(INTEGRITY) != integrity {
+            return log_err!(EINVAL, "integrity MRs and plain MRs have different calls");
+        }
+        if state.is(REVOKING) {
+            return ENODEV;
+        }
+        EINVAL
+    }
+
+    /// The MR's own scatterlists and pins, if it has any.
+    ///
     /// # Safety
     ///
-    /// `REVOKING` must be set.
+    /// The caller must have exclusive access to `mapping` while it uses the result.
+    #[allow(clippy::mut_from_ref)]
+    #[inline(always)]
+    pub(super) unsafe fn mapping(&self) -> Option<&mut MrMapping> {
+        // SAFETY: The caller has exclusive access.
+        unsafe { &mut *self.mapping.get() }.as_deref_mut()
+    }
+
+    /// Undoes whatever a mapping has done before its `error`, and unlocks the MR.
     #[cold]
-    unsafe fn unmap_revoking(&self, from: u32, shared: &PoolShared) -> Result {
-        let _guard = shared.mapping_lock.lock();
-        self.check_not_leaked()?;
-        if !self.state.set_phase(from, IDLE) {
+    #[inline(never)]
+    pub(super) fn fail_map(&self, guard: MrStateGuard<'_>, error: Error) -> Error {
+        // SAFETY: The state is locked, which gives exclusive access to `mapping`.
+        if let Some(mapping) = unsafe { self.mapping() } {
+            mapping.clear();
+        }
+        guard.restore();
+        error
+    }
+
+    /// Goes from `old`, which is `MAPPED`, to `REGISTERING` on `queue`. Fails with `ENODEV` if the
+    /// MR is being revoked, or the queue torn down.
+    #[inline(always)]
+    pub(super) fn bind(&self, old: StateBits, queue: &QueueInner) -> Result {
+        let reference = queue.bound_mrs.enter()?;
+        // The fully ordered change of phase publishes this to revocations.
+        self.queue.set(core::ptr::from_ref(queue).cast_mut());
+        if !self.state.bind(old) {
+            cold_path();
+            return Err(ENODEV);
+        }
+        // INVARIANT: The MR is bound, and keeps the reference.
+        reference.detach();
+        Ok(())
+    }
+
+    /// Whether the last binding was to a queue at this address.
+    #[inline]
+    pub(super) fn was_bound_to(&self, queue: usize) -> bool {
+        self.queue.get().addr() == queue
+    }
+
+    /// Locks an MR whose state is `old`, if that is bound, unless a revocation has started.
+    #[inline(always)]
+    pub(super) fn try_lock_bound(&self, old: StateBits) -> Option<BoundGuard<'_>> {
+        let guard = self.state.try_lock(old.is(BOUND).then_some(old)?)?;
+        Some(BoundGuard {
+            entry: self,
+            guard,
+            // SAFETY: The MR is bound and locked, and so not destroyed: it has its queue.
+            queue: unsafe { &*self.queue.get() },
+        })
+    }
+
+    /// Unmaps an MR that is `MAPPED`, and makes it idle. Fails like [`MrEntry::leave`].
+    pub(super) fn cancel(&self, shared: &PoolShared) -> Result {
+        let old = self.state.read();
+        let Some(guard) = old.is(MAPPED).then(|| self.state.try_lock(old)).flatten() else {
+            return self.leave_revoking((MAPPED, IDLE), shared, &mut |_| true);
+        };
+        // SAFETY: The state is locked, which gives exclusive access to `mapping`.
+        unsafe { self.clear_mapping() };
+        guard.unlock(IDLE);
+        Ok(())
+    }
+
+    /// Takes a bound MR from a phase in `from` to `MAPPED` or, unmapping it, to `IDLE`. `last_use`
+    /// is called if the MR still has its queue, and can refuse. Any context.
+    ///
+    /// Fails with `EINVAL` in another phase or if it refuses, or with `EIO` if the memory was
+    /// leaked.
+    #[inline(always)]
+    pub(super) fn leave(
+        &self,
+        (from, to): (u32, u32),
+        shared: &PoolShared,
+        mut last_use: impl FnMut(&QueueInner) -> bool,
+    ) -> Result {
+        let old = self.state.read();
+        let bound = if old.is(from) {
+            self.try_lock_bound(old)
+        } else {
+            None
+        };
+        let Some(bound) = bound else {
+            return self.leave_revoking((from, to), shared, &mut last_use);
+        };
+        if !last_use(bound.queue) {
+            bound.restore();
             return Err(EINVAL);
         }
-        // SAFETY: `REVOKING` is set, so `mapping_lock` gives exclusive access to `mapping`.
-        unsafe { &mut *self.mapping.get() }.clear();
+        bound.leave(to);
         Ok(())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn leave_revoking(
+        &self,
+        (from, to): (u32, u32),
+        shared: &PoolShared,
+        last_use: &mut dyn FnMut(&QueueInner) -> bool,
+    ) -> Result {
+        let _guard = shared.mapping_lock.lock();
+        self.check_not_leaked()?;
+        let old = self.state.read();
+        if !old.is(from) || !old.is(REVOKING) {
+            return Err(EINVAL);
+        }
+        // SAFETY: The MR has its queue, and under `mapping_lock` nobody else can change that.
+        let queue = old.holds_queue().then(|| unsafe { &*self.queue.get() });
+        if !queue.is_none_or(last_use) {
+            return Err(EINVAL);
+        }
+        if to == IDLE {
+            // SAFETY: `REVOKING` is set, so `mapping_lock` gives exclusive access to `mapping`.
+            unsafe { self.clear_mapping() };
+        }
+        self.state.set_phase(from, to);
+        if let Some(queue) = queue {
+            // SAFETY: The MR had this reference, and is no longer bound.
+            drop(unsafe { queue.bound_mrs.reattach() });
+        }
+        Ok(())
+    }
+
+    /// Unmaps the memory, if ibal has DMA-mapped it.
+    ///
+    /// # Safety
+    ///
+    /// The caller must have exclusive access to `mapping`.
+    #[inline(always)]
+    unsafe fn clear_mapping(&self) {
+        // SAFETY: The caller has exclusive access.
+        if let Some(mapping) = unsafe { self.mapping() }.filter(|it| it.data.has_pages()) {
+            mapping.clear();
+        }
     }
 
     pub(super) fn check_not_leaked(&self) -> Result {
@@ -222,34 +264,40 @@ impl MrEntry {
         Ok(())
     }
 
-    /// The queue that the MR was last bound to, unless that has stopped.
-    fn running_queue(&self, shared: &PoolShared) -> Option<Arc<Node>> {
-        let id = self.queue.load(Relaxed);
-        let queue = shared.domain.node().find_dependent(id);
-        queue.filter(|queue| !queue.has_stopped())
-    }
-
-    /// Whether the MR is `VALID` on a queue that is being torn down, but has not stopped yet.
-    pub(crate) fn is_on_stopping_queue(&self, shared: &PoolShared) -> bool {
-        let is_stopping = |queue: Arc<Node>| !queue.is_live();
-        self.state.read().is(VALID) && self.running_queue(shared).is_some_and(is_stopping)
+    /// Starts a revocation. Returns the old state, and the MR's queue unless that has stopped.
+    /// Sleeps.
+    fn start_revoke_and_find_queue(&self, shared: &PoolShared) -> (StateBits, Option<Arc<Node>>) {
+        let old = self.state.start_revoke();
+        if !old.holds_queue() {
+            return (old, None);
+        }
+        let guard = shared.mapping_lock.lock();
+        // SAFETY: `REVOKING` is set, so under `mapping_lock` an MR that has its queue keeps it.
+        let node = || unsafe { &*self.queue.get() }.node().clone();
+        let queue = self.state.read().holds_queue().then(node);
+        drop(guard);
+        (old, queue.filter(|queue| !queue.has_stopped()))
     }
 
     /// Prevents new work requests for the MR. Returns the queue that may still have one, and so
     /// must be stopped before the MR is destroyed. Sleeps.
     pub(crate) fn start_revoke(&self, shared: &PoolShared) -> Option<Arc<Node>> {
-        let old = self.state.start_revoke();
-        if !old.is(IN_FLIGHT) || old.is(DESTROYED) {
-            return None;
-        }
-        self.running_queue(shared)
+        let (old, queue) = self.start_revoke_and_find_queue(shared);
+        queue.filter(|_| old.is(IN_FLIGHT))
     }
 
-    /// Starts a revocation if the MR is bound to the queue with this ID. Returns whether it did.
+    /// Starts a revocation. Returns whether the MR is `VALID` on a queue that is being torn down,
+    /// but has not stopped yet, so that destroying it should wait. Sleeps.
+    pub(crate) fn start_revoke_must_wait(&self, shared: &PoolShared) -> bool {
+        let (old, queue) = self.start_revoke_and_find_queue(shared);
+        old.is(VALID) && queue.is_some_and(|queue| !queue.is_live())
+    }
+
+    /// Starts a revocation if the MR is bound to the queue at this address. Returns whether it did.
     /// Sleeps.
-    pub(crate) fn start_revoke_if_bound_to(&self, queue: u64) -> bool {
-        let matches = || self.queue.load(Relaxed) == queue;
-        self.state.start_revoke_if_bound(matches)
+    pub(crate) fn start_revoke_if_bound_to(&self, queue: usize) -> bool {
+        self.state
+            .start_revoke_if_bound(|| self.was_bound_to(queue))
     }
 
     /// Destroys the MR and returns true, or starts to stop its queue and returns false. Sleeps, but
@@ -302,17 +350,21 @@ impl MrEntry {
         // Decide under the lock: the holder may see its invalidation complete, and unmap the MR.
         let guard = shared.mapping_lock.lock();
         // SAFETY: `REVOKING` is set, so `mapping_lock` gives exclusive access to `mapping`.
-        let mapping = unsafe { &mut *self.mapping.get() };
-        let bound = self.state.read().is(BOUND);
+        let mapping = unsafe { self.mapping() };
+        let bound = self.state.read().holds_queue();
         // In a lazy pool, even an idle MR may have a valid remote key.
-        let leak = dereg_failed && (bound || shared.lazy_remote);
-        if leak {
-            mapping.leak();
-            // Set both at once, so that a holder that has got `EIO` can put the MR.
-            self.state.finish_revoke(DESTROYED | LEAKED);
-        } else {
-            mapping.clear();
-            self.state.finish_revoke(DESTROYED);
+        let leak = dereg_failed && (bound || shared.kind.lazy_remote);
+        match mapping {
+            Some(mapping) if leak => mapping.leak(),
+            Some(mapping) => mapping.clear(),
+            None => {}
+        }
+        // Set both at once, so that a holder that has got `EIO` can put the MR.
+        self.state
+            .finish_revoke(DESTROYED | if leak { LEAKED } else { 0 });
+        if bound {
+            // SAFETY: The MR had its queue, and this reference, until it was destroyed just now.
+            drop(unsafe { (*self.queue.get()).bound_mrs.reattach() });
         }
         drop(guard);
         shared.revoked.add(u64::from(bound), Relaxed);
@@ -321,42 +373,36 @@ impl MrEntry {
     }
 }
 
-/// Allocates and destroys MRs for [`crate::pool`].
-pub(crate) struct MrOps {
-    /// The pool's tree node.
-    pub(crate) node: Arc<Node>,
+/// A bound MR that is locked, and its queue. Dropping it does not unlock.
+#[must_use]
+pub(super) struct BoundGuard<'a> {
+    entry: &'a MrEntry,
+    guard: MrStateGuard<'a>,
+    /// Valid only while the MR is locked, which `'a` may outlast.
+    queue: &'a QueueInner,
 }
 
-impl PoolOps for MrOps {
-    type Item = MrEntry;
-    type Private = MrPrivate;
-    type Class = SizeClass;
-
-    fn alloc(&self, class: &SizeClass, flags: Flags) -> impl PinInit<MrEntry, Error> {
-        MrEntry::new(class, flags)
+impl BoundGuard<'_> {
+    #[inline]
+    pub(super) fn queue(&self) -> &QueueInner {
+        self.queue
     }
 
-    fn destroy(&self, entry: &MrEntry, class: &SizeClass) {
-        // SAFETY: Either the MR was put back, which happens only after its last work request, or
-        // the pool has stopped, which started the MR's revocation and stopped its queue.
-        let _ = unsafe { entry.destroy(&class.shared) };
+    /// Unlocks, and changes nothing.
+    #[inline]
+    pub(super) fn restore(self) {
+        self.guard.restore();
     }
 
-    fn compatibility(&self, from: &SizeClass, to: &SizeClass) -> Compatibility {
-        if from.reserve.is_none() && from.geometry.pages >= to.geometry.pages {
-            Compatibility::AsIs
-        } else {
-            Compatibility::No
+    /// Ends the binding, and unlocks in the phase `MAPPED` or, having unmapped the MR, `IDLE`.
+    #[inline(always)]
+    pub(super) fn leave(self, to: u32) {
+        if to == IDLE {
+            // SAFETY: The state is locked, which gives exclusive access to `mapping`.
+            unsafe { self.entry.clear_mapping() };
         }
-    }
-
-    fn callback_threads(&self) -> &'static ThreadPool {
-        self.node.owner().threads().callbacks()
-    }
-
-    fn drained(&self, class: Option<&SizeClass>) {
-        if let Some(node) = class.map_or(Some(&self.node), |class| class.reserve.as_ref()) {
-            node.destroy_async();
-        }
+        self.guard.unlock(to);
+        // SAFETY: The MR had this reference, and is no longer bound.
+        drop(unsafe { self.queue.bound_mrs.reattach() });
     }
 }

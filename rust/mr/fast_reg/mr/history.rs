@@ -16,10 +16,9 @@
 //! two local invalidations.
 
 use crate::{
-    sys::random,
-    verbs::{QueueInner, RecvOrder, Timestamp},
+    sys::{cold_path, random},
+    verbs::{RecvOrder, Timestamp},
 };
-use kernel::sync::Arc;
 
 /// Ages saturate here. After that many mappings, the key may have wrapped around.
 const MAX_AGE: u8 = u8::MAX;
@@ -35,115 +34,118 @@ const SAMPLE_INTERVAL: u8 = 128;
 pub(super) struct KeyHistory {
     /// Counts the mappings. Its low byte is that of the key.
     sequence: u32,
-    seeded: bool,
-    older_age: u8,
     newer_age: u8,
+    /// How much older the older sample is.
+    older_by: u8,
+    /// A remote invalidation of this binding was not trusted, and `completed_after` is when.
+    distrusted: bool,
     older_time: Timestamp,
     newer_time: Timestamp,
-    /// A remote invalidation of the key, on the queue that the MR is bound to, is for this binding.
-    trusted: bool,
-    /// The binding's next completion comes after this time: a receive or, once `untrusted_queue` is
-    /// set, the local invalidation. It is the default if the queue has a later bound already.
-    completes_after: Timestamp,
-    /// The queue that reported a remote invalidation which was not trusted.
-    untrusted_queue: Option<Arc<QueueInner>>,
+    /// The two bounds of the queue's [`RecvOrder`], as they were when the MR was bound.
+    executed_after: Timestamp,
+    completed_after: Timestamp,
 }
 
 impl KeyHistory {
-    /// Returns the sequence number for a new mapping. `first_rkey` gives the key that the MR was
-    /// allocated with.
-    #[inline]
-    pub(super) fn next_sequence(&mut self, first_rkey: impl FnOnce() -> u32) -> u32 {
-        if !self.seeded {
-            self.seed(first_rkey());
+    /// For an MR that was allocated with `rkey`. It starts at random, so that keys and I/O
+    /// addresses differ from those of an earlier MR with the same index.
+    pub(super) fn new(rkey: u32) -> Self {
+        let random = random::next_u32();
+        let skipped = random as u8 % SAMPLE_INTERVAL;
+        Self {
+            sequence: ((random & !0xff) | (rkey & 0xff)).wrapping_add(skipped.into()),
+            newer_age: skipped,
+            ..Self::default()
         }
-        self.older_age = self.older_age.saturating_add(1);
-        self.newer_age = self.newer_age.saturating_add(1);
+    }
+
+    /// Returns the sequence number for a new mapping.
+    #[inline]
+    pub(super) fn next_sequence(&mut self) -> u32 {
+        self.newer_age += u8::from(self.newer_age != MAX_AGE);
         self.sequence = self.sequence.wrapping_add(1);
         self.sequence
     }
 
-    /// Starts at random, so that keys and I/O addresses differ from those of an earlier MR with
-    /// the same index.
-    #[cold]
-    fn seed(&mut self, rkey: u32) {
-        let random = random::next_u32();
-        let skipped = random as u8 % SAMPLE_INTERVAL;
-        self.sequence = ((random & !0xff) | (rkey & 0xff)).wrapping_add(skipped.into());
-        (self.older_age, self.newer_age) = (skipped, skipped);
-        self.seeded = true;
+    /// Whether [`KeyHistory::complete`] may have something to do.
+    #[inline]
+    pub(super) fn has_work(&self) -> bool {
+        self.distrusted || self.newer_age >= SAMPLE_INTERVAL
     }
 
-    /// Forgets the remote invalidation of an earlier binding that was undone.
+    /// Call this before a registration is posted to the queue that has `order`.
     #[inline]
-    pub(super) fn start_binding(&mut self) {
-        self.untrusted_queue = None;
-    }
-
-    /// Decides whether to trust a remote invalidation. Call this before the registration of a key
-    /// with remote access is posted to the queue that has `order`.
-    ///
-    /// Before the MR was `allocated`, another MR may have had any of its keys.
-    #[inline]
-    pub(super) fn bind_remote(&mut self, allocated: Timestamp, order: &RecvOrder) {
-        let executed_after = order.executed_after();
-        let key_is_new = |age, time| age != MAX_AGE && time <= executed_after;
-        self.trusted = allocated <= executed_after.max(order.created)
-            && (key_is_new(self.older_age, self.older_time)
-                || key_is_new(self.newer_age, self.newer_time));
-        let time = if self.trusted {
-            self.newer_time.max(allocated)
-        } else {
-            order.completed_after()
-        };
-        self.completes_after = Some(time)
-            .filter(|time| *time > executed_after)
-            .unwrap_or_default();
+    pub(super) fn bind(&mut self, order: &RecvOrder) {
+        self.distrusted = false;
+        self.executed_after = order.executed_after();
+        self.completed_after = order.completed_after();
     }
 
     /// Records a remote invalidation, and returns whether the key is certain to be invalid.
     ///
+    /// Before the MR was `allocated`, another MR may have had any of its keys.
+    ///
     /// # Safety
     ///
-    /// - [`KeyHistory::bind_remote`] must have been called for this binding, with `queue`.
-    /// - `queue` must have received a message that invalidated the key. If the queue reports its
+    /// - [`KeyHistory::bind`] must have been called for this binding, with `order`.
+    /// - That queue must have received a message that invalidated the key. If it reports its
     ///   receives in order, the receive's handler must have started after that call.
     /// - No local invalidation may have been posted yet.
     #[inline]
-    pub(super) unsafe fn remote_invalidated(&mut self, queue: &Arc<QueueInner>) -> bool {
-        if self.untrusted_queue.is_some() {
+    pub(super) unsafe fn remote_invalidated(
+        &mut self,
+        allocated: Timestamp,
+        order: &RecvOrder,
+    ) -> bool {
+        if self.distrusted {
             return false;
         }
-        let order = &queue.recv_order;
-        if self.completes_after != Timestamp::default() {
-            // SAFETY: This receive completed after `completes_after`. If it is trusted, it followed
-            // the registration, which was posted after that time was read. Otherwise that time is
-            // the queue's `completed_after` from before the receive was handled.
-            unsafe { order.receive_completed_after(self.completes_after) };
+        let executed_after = self.executed_after;
+        let older_age = self.newer_age.saturating_add(self.older_by);
+        let key_is_new = |age, time| age != MAX_AGE && time <= executed_after;
+        let trusted = allocated <= executed_after.max(order.created)
+            && (key_is_new(older_age, self.older_time)
+                || key_is_new(self.newer_age, self.newer_time));
+        let completed_after = if trusted {
+            self.newer_time.max(allocated)
+        } else {
+            self.completed_after
+        };
+        if completed_after > executed_after {
+            // SAFETY: This receive completed after that time. If it is trusted, it followed the
+            // registration, which was posted after the time was read. Otherwise the time is the
+            // queue's `completed_after` from before the receive was handled.
+            unsafe { order.receive_completed_after(completed_after) };
         }
-        if !self.trusted && order.shares_cq_with_sends() {
-            self.untrusted_queue = Some(queue.clone());
-            self.completes_after = Timestamp::now();
+        if !trusted && order.shares_cq_with_sends() {
+            (self.distrusted, self.completed_after) = (true, Timestamp::now());
         }
-        self.trusted
+        trusted
     }
 
-    /// Ends the binding, and takes a new sample if one is due.
+    /// Ends the binding to the queue that has `order`, and takes a new sample if one is due.
     ///
     /// # Safety
     ///
     /// The registration must have run. If the key is `invalidated` after a remote invalidation that
     /// was not trusted, the completion of its local invalidation must have been handled.
     #[inline]
-    pub(super) unsafe fn complete(&mut self, invalidated: bool) {
-        if let Some(queue) = self.untrusted_queue.take().filter(|_| invalidated) {
+    pub(super) unsafe fn complete(&mut self, invalidated: bool, order: &RecvOrder) {
+        if self.distrusted && invalidated {
+            cold_path();
             // SAFETY: The local invalidation was posted after `remote_invalidated` read this time,
             // and its completion has been handled.
-            unsafe { queue.recv_order.send_completed_after(self.completes_after) };
+            unsafe { order.send_completed_after(self.completed_after) };
         }
         if self.newer_age >= SAMPLE_INTERVAL {
-            (self.older_age, self.older_time) = (self.newer_age, self.newer_time);
-            (self.newer_age, self.newer_time) = (0, Timestamp::now());
+            self.sample();
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn sample(&mut self) {
+        (self.older_by, self.older_time) = (self.newer_age, self.newer_time);
+        (self.newer_age, self.newer_time) = (0, Timestamp::now());
     }
 }

@@ -2,9 +2,15 @@
 
 //! The memory that one MR maps: its DMA-mapped scatterlists, and the pins of user pages.
 //!
-//! [`MrMapping::map_sg`] fills a mapping, and [`MrMapping::clear`] or [`MrMapping::leak`] empties
-//! it. The scatterlists are allocated with the MR, so that kernel memory can be mapped in any
-//! context.
+//! There are three ways to map, from the cheapest up:
+//!
+//! - [`map_dma_list`] gives the driver a list that the ULP has DMA-mapped, as it is.
+//! - [`MrMapping::map_whole`] copies memory that fits one MR in one pass, and DMA-maps the copy.
+//! - [`map_part`] takes as much as fits from any memory.
+//!
+//! The first two fail with `E2BIG` wherever they cannot be sure of the same result as the third.
+//! [`MrMapping::clear`] or [`MrMapping::leak`] empties a mapping. The scatterlists are allocated
+//! with the MR, so that kernel memory can be mapped in any context.
 
 use crate::{
     mr::{
@@ -12,16 +18,39 @@ use crate::{
         cursor::{Cursor, MrGeometry, MAX_LEN},
     },
     sys::leak_on_purpose,
-    verbs::{IoPins, RawMr, SgTable},
+    verbs::{DmaList, IoPins, RawMr, SgTable, Source},
 };
 use kernel::{prelude::*, sync::Arc};
 
+/// What an MR has mapped: the number of bytes, and the offset of the first in its page.
+#[derive(Clone, Copy)]
+pub(super) struct MrExtent {
+    pub(super) len: u32,
+    pub(super) offset: u32,
+}
+
+impl MrExtent {
+    /// Checks what a driver has mapped. It may hold more pages than it was asked to.
+    #[inline]
+    fn checked((len, offset): (u64, u32), expected: Option<usize>, max_end: u32) -> Result<Self> {
+        let fits = len.wrapping_sub(1) < max_end.saturating_sub(offset).into();
+        if !fits || expected.is_some_and(|expected| expected as u64 != len) {
+            return Err(E2BIG);
+        }
+        let len = len as u32;
+        Ok(Self { len, offset })
+    }
+}
+
+/// # Invariants
+///
+/// Outside a call that maps, `protection` and `pins` are empty unless `data` has pages.
 pub(super) struct MrMapping {
     pub(super) data: SgTable,
     /// The protection information of an integrity MR.
     pub(super) protection: Option<KBox<SgTable>>,
     /// Shared by all the MRs that map one range of user memory.
-    pins: Option<Arc<IoPins>>,
+    pub(super) pins: Option<Arc<IoPins>>,
 }
 
 impl MrMapping {
@@ -34,7 +63,7 @@ impl MrMapping {
     }
 
     /// Unmaps the memory, and then drops the pins. Any context.
-    #[inline]
+    #[inline(never)]
     pub(super) fn clear(&mut self) {
         self.data.clear();
         if let Some(protection) = &mut self.protection {
@@ -54,43 +83,92 @@ impl MrMapping {
         }
     }
 
-    /// DMA-maps as much from the front of `cursor` as `mr` can hold, and calls `ib_map_mr_sg()`.
-    ///
-    /// Returns the length, and the offset of the first byte in its page. After an error, the caller
-    /// must clear the mapping.
+    /// Maps `len` bytes of `source` from `offset` on, or all the rest, into `mr`. After an error,
+    /// the caller must clear the mapping.
     ///
     /// # Safety
     ///
     /// `self` must be the mapping of `mr`, which must be idle and locked. The memory must stay
     /// allocated, with no reference to it, until the mapping is cleared.
-    #[inline]
-    pub(super) unsafe fn map_sg(
+    #[inline(always)]
+    pub(super) unsafe fn map_whole(
         &mut self,
         mr: &RawMr,
-        geometry: MrGeometry,
-        cursor: &mut Cursor<'_>,
+        geometry: &MrGeometry,
+        source: &Source<'_>,
+        (offset, len): (usize, Option<usize>),
         permissions: Permissions,
-    ) -> Result<(u32, u32)> {
-        self.pins = cursor.pins().cloned();
-        let start = cursor.clone();
-        let mut limit = MAX_LEN;
-        loop {
-            // SAFETY: `data` is an MR's table, and the memory outlives the mapping.
-            let len = unsafe { dma_map(&mut self.data, geometry, limit, cursor, permissions) }?;
-            // SAFETY: The MR is locked, so it is valid and ours alone. No work request names an
-            // idle MR.
-            let (mapped, offset) = unsafe { mr.map_sg(&self.data, geometry.page_size) }?;
-            if mapped == u64::from(len) {
-                return Ok((len, offset));
-            }
-            // Bounce buffers can add gaps, at which the MR ends early. Start again with that
-            // length: bytes past it must not stay DMA-mapped, because the unmap would overwrite
-            // them.
-            let shorter = u32::try_from(mapped).ok();
-            limit = shorter.filter(|less| (1..len).contains(less)).ok_or(EIO)?;
-            self.data.clear();
-            *cursor = start.clone();
+    ) -> Result<MrExtent> {
+        let too_long = geometry.max_end.wrapping_add(1);
+        let limit = len.map_or(too_long, |len| len.min(too_long as usize).max(1) as u32);
+        let copied = source.copy_to(&mut self.data, offset, limit, geometry.gap_mask);
+        let copied = copied.ok_or(E2BIG)? as usize;
+        if copied == too_long as usize || len.is_some_and(|len| len != copied) {
+            return Err(E2BIG);
         }
+        // SAFETY: The MR is destroyed, which empties the table, before its domain and adapter are
+        // released. The memory stays allocated until the table is cleared.
+        unsafe { self.data.map(permissions.dma_direction()) }?;
+        // SAFETY: The MR is locked, so it is allocated and ours alone. No work request names an
+        // idle MR.
+        let mapped = unsafe { mr.map_sg(&self.data, geometry.page_size) }?;
+        MrExtent::checked(mapped, Some(copied), geometry.max_end)
+    }
+}
+
+/// Maps all of `list`, which must have `len` bytes if that is given, into `mr`.
+///
+/// # Safety
+///
+/// `mr` must be idle and locked.
+#[inline(always)]
+pub(super) unsafe fn map_dma_list(
+    mr: &RawMr,
+    geometry: &MrGeometry,
+    list: DmaList<'_>,
+    len: Option<usize>,
+) -> Result<MrExtent> {
+    if list.count().wrapping_sub(1) >= geometry.pages {
+        return Err(E2BIG);
+    }
+    // SAFETY: The MR is locked, so it is allocated and ours alone. No work request names an idle
+    // MR.
+    let mapped = unsafe { mr.map_all(list, geometry.page_size) }?;
+    MrExtent::checked(mapped, len, geometry.max_end)
+}
+
+/// Copies as much from the front of `cursor` as `mr` can hold to the empty `table`, and maps that.
+/// After an error, the caller must clear the table.
+///
+/// # Safety
+///
+/// `mr` must be idle and locked. Unless the memory is DMA-mapped already, `table` must be in the
+/// MR's mapping, and the memory must stay allocated, with no reference to it, until that is
+/// cleared.
+pub(super) unsafe fn map_part(
+    mr: &RawMr,
+    geometry: MrGeometry,
+    table: &mut SgTable,
+    cursor: &mut Cursor<'_>,
+    permissions: Permissions,
+) -> Result<MrExtent> {
+    let start = cursor.clone();
+    let mut limit = MAX_LEN;
+    loop {
+        // SAFETY: If this DMA-maps the memory, the table is an MR's, and the memory outlives it.
+        let len = unsafe { dma_map(table, geometry, limit, cursor, permissions) }?;
+        // SAFETY: The MR is locked, so it is allocated and ours alone. No work request names an
+        // idle MR.
+        let (mapped, offset) = unsafe { mr.map_sg(table, geometry.page_size) }?;
+        if mapped == u64::from(len) {
+            return Ok(MrExtent { len, offset });
+        }
+        // Bounce buffers can add gaps, at which the MR ends early. Start again with that length:
+        // bytes past it must not stay DMA-mapped, because the unmap would overwrite them.
+        let shorter = u32::try_from(mapped).ok();
+        limit = shorter.filter(|less| (1..len).contains(less)).ok_or(EIO)?;
+        table.clear();
+        *cursor = start.clone();
     }
 }
 
@@ -99,9 +177,8 @@ impl MrMapping {
 ///
 /// # Safety
 ///
-/// `table` must belong to an [`MrMapping`]. The memory must stay allocated, with no reference to
-/// it, until the table is cleared.
-#[inline]
+/// Unless the memory is DMA-mapped already, `table` must belong to an [`MrMapping`], and the memory
+/// must stay allocated, with no reference to it, until the table is cleared.
 pub(super) unsafe fn dma_map(
     table: &mut SgTable,
     geometry: MrGeometry,

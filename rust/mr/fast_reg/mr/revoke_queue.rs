@@ -5,26 +5,24 @@
 //! A revocation is for a whole chain of MRs. Its callback and its list link are in the chain's
 //! first MR, so queueing one allocates nothing and cannot fail.
 
-use super::Mr;
+use super::{Mr, MrOps};
+use crate::pool::EntryBatch;
 
-/// The first MRs of chains, newest first.
+/// The first MRs of chains, newest first. It must be empty when it is dropped.
 #[derive(Default)]
-pub(crate) struct RevokeList(Option<Mr>);
+pub(crate) struct RevokeList(EntryBatch<MrOps>);
 
 impl RevokeList {
-    pub(crate) fn push(&mut self, mut first: Mr) {
-        first.private_mut().revoke_next = self.0.take();
-        self.0 = Some(first);
+    pub(crate) fn push(&mut self, first: Mr) {
+        self.0.push(first.0);
     }
 
     pub(crate) fn pop(&mut self) -> Option<Mr> {
-        let mut first = self.0.take()?;
-        self.0 = first.private_mut().revoke_next.take();
-        Some(first)
+        self.0.next().map(Mr)
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_none()
+        self.0.len() == 0
     }
 }
 

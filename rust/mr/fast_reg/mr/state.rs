@@ -30,10 +30,8 @@
 //!
 //! `REVOKING` is never cleared. Once it is set, the MR cannot be mapped or get a new work request.
 
-use kernel::{
-    sync::atomic::{Acquire, Atomic, Full, Release},
-    time::{delay::fsleep, Delta},
-};
+use crate::sys::InlineAtomic;
+use kernel::time::{delay::fsleep, Delta};
 
 /// No memory is mapped. The device may still hold a key whose invalidation was deferred.
 pub(crate) const IDLE: u32 = 1 << 0;
@@ -61,8 +59,14 @@ pub(crate) const DESTROYED: u32 = 1 << 10;
 /// That call failed while a key may be valid, so the memory stays mapped for good.
 pub(super) const LEAKED: u32 = 1 << 11;
 
+/// The pool has integrity MRs. This and the next never change, and are here to save each step three
+/// dependent loads.
+pub(super) const INTEGRITY: u32 = 1 << 12;
+/// The pool defers the invalidation of keys with remote access too.
+pub(crate) const LAZY_REMOTE: u32 = 1 << 13;
+
 /// The bits from here up count the bindings, so that a `cmpxchg` cannot mistake one for the next.
-const GENERATION: u32 = 1 << 12;
+const GENERATION: u32 = 1 << 14;
 
 /// A revocation polls `LOCKED`: the bit is held briefly, and a wake-up would slow every unlock.
 const LOCK_POLL: Delta = Delta::from_micros(100);
@@ -78,6 +82,12 @@ impl StateBits {
         self.0 & mask != 0
     }
 
+    /// Whether the MR is bound and not destroyed. It then counts in its queue's `bound_mrs`.
+    #[inline]
+    pub(super) fn holds_queue(self) -> bool {
+        self.is(BOUND) && !self.is(DESTROYED)
+    }
+
     #[inline]
     fn with_phase(self, phase: u32) -> u32 {
         (self.0 & !PHASE_MASK) | phase
@@ -88,33 +98,25 @@ impl StateBits {
 ///
 /// Exactly one phase is set. `LOCKED` and `REVOKING` are never both set. While `LOCKED` is set,
 /// only the one [`MrStateGuard`] changes the word.
-pub(super) struct MrState(Atomic<u32>);
+pub(super) struct MrState(InlineAtomic<u32>);
 
 impl MrState {
-    pub(super) const fn new() -> Self {
-        Self(Atomic::new(IDLE))
+    /// `kind` may have `INTEGRITY` and `LAZY_REMOTE`.
+    pub(super) const fn new(kind: u32) -> Self {
+        Self(InlineAtomic::new(IDLE | kind))
     }
 
-    /// `READ_ONCE()`. Unlike `Atomic::load`, this is inlined.
     #[inline]
     pub(super) fn read(&self) -> StateBits {
-        // SAFETY: The pointer is valid and aligned, and the kernel's memory model makes a volatile
-        // read of a word atomic.
-        StateBits(unsafe { self.0.as_ptr().read_volatile() })
+        StateBits(self.0.read())
     }
 
-    /// Changes the word, fully ordered, if it has a bit of `from`, no bit of `unless`, and is not
-    /// locked. Returns the old value either way.
-    #[inline]
-    fn update(
-        &self,
-        from: u32,
-        unless: u32,
-        new: impl Fn(StateBits) -> u32,
-    ) -> Result<StateBits, StateBits> {
+    /// Changes the word, fully ordered, if it has a bit of `from` and is not locked. Returns the
+    /// old value either way.
+    fn update(&self, from: u32, new: impl Fn(StateBits) -> u32) -> Result<StateBits, StateBits> {
         let mut old = self.read();
-        while old.is(from) && !old.is(unless | LOCKED) {
-            match self.0.cmpxchg(old.0, new(old), Full) {
+        while old.is(from) && !old.is(LOCKED) {
+            match self.0.cmpxchg(old.0, new(old)) {
                 Ok(_) => return Ok(old),
                 Err(actual) => old = StateBits(actual),
             }
@@ -122,40 +124,45 @@ impl MrState {
         Err(old)
     }
 
-    /// Goes from `MAPPED` to `REGISTERING`, unless a revocation has started. Returns whether it
-    /// did.
+    /// The holder's step from `old`, which it has read, to `new`. It fails only if a revocation has
+    /// started, since nothing else changes the word behind the holder's back.
     #[inline]
-    pub(super) fn bind(&self) -> bool {
-        let bound = |old: StateBits| old.with_phase(REGISTERING).wrapping_add(GENERATION);
-        self.update(MAPPED, REVOKING, bound).is_ok()
+    fn step(&self, old: StateBits, new: u32) -> bool {
+        !old.is(REVOKING | LOCKED) && self.0.cmpxchg(old.0, new).is_ok()
     }
 
-    /// Goes to `INVALIDATING`, unless a revocation has started. Returns whether it did.
+    /// Goes from `old`, which is `MAPPED`, to `REGISTERING`, unless a revocation has started.
+    /// Returns whether it did.
     #[inline]
-    pub(super) fn start_invalidate(&self) -> bool {
-        let invalidating = |old: StateBits| old.with_phase(INVALIDATING);
-        self.update(REGISTERING | VALID, REVOKING, invalidating)
-            .is_ok()
+    pub(super) fn bind(&self, old: StateBits) -> bool {
+        self.step(old, old.with_phase(REGISTERING).wrapping_add(GENERATION))
     }
 
-    /// Goes from a phase in `from` to `to`, and returns whether it did. This also works during a
-    /// revocation, so it must not lead to a new work request.
+    /// Goes from `old` to `INVALIDATING`, unless it is in another phase than `REGISTERING` or
+    /// `VALID`, or a revocation has started. Returns whether it did.
     #[inline]
-    pub(super) fn set_phase(&self, from: u32, to: u32) -> bool {
-        self.update(from, 0, |old| old.with_phase(to)).is_ok()
+    pub(super) fn start_invalidate(&self, old: StateBits) -> bool {
+        old.is(REGISTERING | VALID) && self.step(old, old.with_phase(INVALIDATING))
     }
 
-    /// Sets `LOCKED`, if the phase is in `from` and no revocation has started.
+    /// Goes from a phase in `from` to `to`, and returns the old value if it did. This also works
+    /// during a revocation, so it must not lead to a new work request.
     #[inline]
-    pub(super) fn try_lock(&self, from: u32) -> Result<MrStateGuard<'_>, StateBits> {
-        let old = self.update(from, REVOKING, |old| old.0 | LOCKED)?;
-        Ok(MrStateGuard { state: self, old })
+    pub(super) fn set_phase(&self, from: u32, to: u32) -> Option<StateBits> {
+        self.update(from, |old| old.with_phase(to)).ok()
+    }
+
+    /// Sets `LOCKED`, if the word is still `old` and no revocation has started.
+    #[inline]
+    pub(super) fn try_lock(&self, old: StateBits) -> Option<MrStateGuard<'_>> {
+        self.step(old, old.0 | LOCKED)
+            .then_some(MrStateGuard { state: self, old })
     }
 
     /// Waits for `LOCKED` to clear, sets `REVOKING`, and returns the old value. Sleeps.
     pub(super) fn start_revoke(&self) -> StateBits {
         loop {
-            match self.update(PHASE_MASK, 0, |old| old.0 | REVOKING) {
+            match self.update(PHASE_MASK, |old| old.0 | REVOKING) {
                 Ok(old) => return old,
                 Err(_) => fsleep(LOCK_POLL),
             }
@@ -166,13 +173,13 @@ impl MrState {
     /// Returns whether it did. Sleeps.
     pub(super) fn start_revoke_if_bound(&self, matches: impl Fn() -> bool) -> bool {
         loop {
-            let old = StateBits(self.0.load(Acquire));
-            if !old.is(BOUND) || !matches() {
+            let old = StateBits(self.0.read_acquire());
+            if !old.holds_queue() || !matches() {
                 return false;
             }
             if old.is(LOCKED) {
                 fsleep(LOCK_POLL);
-            } else if self.0.cmpxchg(old.0, old.0 | REVOKING, Full).is_ok() {
+            } else if self.0.cmpxchg(old.0, old.0 | REVOKING).is_ok() {
                 return true;
             }
         }
@@ -180,7 +187,7 @@ impl MrState {
 
     /// Sets `flags`. Does nothing unless `REVOKING` is set.
     pub(super) fn finish_revoke(&self, flags: u32) {
-        let _ = self.update(REVOKING, 0, |old| old.0 | flags);
+        let _ = self.update(REVOKING, |old| old.0 | flags);
     }
 }
 
@@ -192,9 +199,15 @@ pub(super) struct MrStateGuard<'a> {
 }
 
 impl MrStateGuard<'_> {
+    /// Clears `LOCKED`, and stays in the same phase.
+    #[inline]
+    pub(super) fn restore(self) {
+        self.state.0.set_release(self.old.0);
+    }
+
     /// Clears `LOCKED` and enters `phase`, with one store.
     #[inline]
     pub(super) fn unlock(self, phase: u32) {
-        self.state.0.store(self.old.with_phase(phase), Release);
+        self.state.0.set_release(self.old.with_phase(phase));
     }
 }

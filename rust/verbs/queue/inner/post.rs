@@ -16,7 +16,7 @@ use crate::{
     },
 };
 use core::{mem::MaybeUninit, ptr::null};
-use kernel::sync::{atomic::Full, Arc};
+use kernel::sync::Arc;
 
 /// The most requests per doorbell. A longer chain takes several, but still has one completion.
 const BATCH: usize = 8;
@@ -25,21 +25,24 @@ const BATCH: usize = 8;
 ///
 /// # Invariants
 ///
-/// The first `len` elements of `requests` are initialised.
+/// The first `len` elements of `requests` are initialised, and `len` is at most `BATCH`.
 pub(crate) struct WrChain {
     len: usize,
     /// Posting an earlier batch failed, so the rest must not be posted.
     failed: bool,
-    requests: [MaybeUninit<SendWr>; BATCH],
+    requests: MaybeUninit<[SendWr; BATCH]>,
 }
 
 impl WrChain {
-    #[inline]
-    pub(crate) const fn new() -> Self {
-        Self {
-            len: 0,
-            failed: false,
-            requests: [const { MaybeUninit::uninit() }; BATCH],
+    #[inline(always)]
+    pub(crate) fn new() -> Self {
+        // A constant would be written as a whole, with a `memset()` of the requests.
+        let mut chain = MaybeUninit::<Self>::uninit();
+        // SAFETY: The fields are within `chain`, and the third may stay uninitialised.
+        unsafe {
+            (&raw mut (*chain.as_mut_ptr()).len).write(0);
+            (&raw mut (*chain.as_mut_ptr()).failed).write(false);
+            chain.assume_init()
         }
     }
 
@@ -88,17 +91,21 @@ impl PostGuard<'_, true> {
     ///
     /// The caller must end the chain with [`PostGuard::post_chain`]. The requirements of
     /// [`PostGuard::post`] apply to `request` from this call on.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn push(&self, chain: &mut WrChain, request: SendWr) {
         if chain.len == BATCH {
             // SAFETY: Each request in `chain` was pushed under the same requirements.
             unsafe { self.post_batch(chain) };
         }
-        if let Some(slot) = chain.requests.get_mut(chain.len) {
-            slot.write(request);
-            // INVARIANT: The request was just written.
-            chain.len += 1;
-        }
+        let slot = chain
+            .requests
+            .as_mut_ptr()
+            .cast::<SendWr>()
+            .wrapping_add(chain.len);
+        // SAFETY: The batch is not full, so the slot is within `requests`.
+        unsafe { slot.write(request) };
+        // INVARIANT: The request was just written.
+        chain.len = chain.len.wrapping_add(1);
     }
 
     /// # Safety
@@ -135,8 +142,9 @@ impl PostGuard<'_, true> {
     }
 
     /// Starts a new epoch, and returns it. Any receive handled from now on sees it or a later one.
+    #[inline]
     pub(crate) fn next_epoch(&self) -> u64 {
-        self.own.tracker.epoch.fetch_add(1, Full).wrapping_add(1)
+        self.own.tracker.epoch.fetch_add(1).wrapping_add(1)
     }
 }
 

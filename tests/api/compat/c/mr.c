@@ -16,6 +16,7 @@ VALUE(IBAL_FAST_REG_SG_GAPS, 1 << 0);
 VALUE(IBAL_FAST_REG_NUMA_NODE, 1 << 1);
 VALUE(IBAL_FAST_REG_INTEGRITY, 1 << 2);
 VALUE(IBAL_FAST_REG_UNSAFE_LAZY_REMOTE, 1 << 3);
+VALUE(IBAL_FAST_REG_DMA_MAPPED, 1 << 4);
 FIELD(struct ibal_fast_reg_attr, min, u32);
 FIELD(struct ibal_fast_reg_attr, max, u32);
 FIELD(struct ibal_fast_reg_attr, max_pages, u32);
