@@ -18,7 +18,8 @@ With a toolchain and kernels of their own, which they set up on first use:
                              everything at once, while links, QPs, CPUs and ULPs come and go
   make lint                  the formatter, linters and type checker alone
   make fmt                   format the Rust sources
-  make bench [T=CASE]        measure ibal beside the kernel's own C
+  make bench [T=CASE] [PROFILE=1]
+                             measure ibal beside the kernel's own C
   make doc                   the manual, with the C and Rust references, in build/doc/html
   make modules               build ibal, the samples and the test modules in build/KERNEL
   make ulp M=DIR             build your own ULP, C or Rust, against ibal

@@ -11,6 +11,7 @@
 /* One for each set-up loop. The client is closed after the loop's finish(). */
 struct bench_env {
 	u64 args[BENCH_ARGS];
+	char device_name[IB_DEVICE_NAME_MAX];
 	struct ib_device *ib_device;
 	struct ibal_client *client;
 	struct ibal_device *device;
@@ -38,9 +39,12 @@ struct bench_loop {
 /* Each file in cases/ has one array, which control.c lists. */
 extern const struct bench_loop bench_io_loops[];
 extern const struct bench_loop bench_cache_loops[];
+extern const struct bench_loop bench_exposed_loops[];
 extern const struct bench_loop bench_fmr_loops[];
 extern const struct bench_loop bench_mad_loops[];
 extern const struct bench_loop bench_mr_loops[];
+extern const struct bench_loop bench_path_loops[];
+extern const struct bench_loop bench_queues_loops[];
 extern const struct bench_loop bench_tree_loops[];
 
 /* Stores what a call returned in @place, unless that is an ERR_PTR(). Gives 0 or the errno. */
@@ -59,6 +63,9 @@ extern const struct bench_loop bench_tree_loops[];
  */
 int ibal_bench_relay(struct bench_thread *thread);
 unsigned int ibal_bench_thread_index(const struct bench_thread *thread);
+
+/* For the Rust module, whose kernel crate lacks it. */
+void ibal_bench_set_softirqs(bool enabled);
 
 /* For the Rust module: an array of arrays, which NULL ends. */
 void ibal_bench_register(struct module *owner, const struct bench_loop *const *areas);

@@ -3,7 +3,7 @@
  * The file "ibal_bench" in debugfs. Each opening of it holds one loop, from the
  * set-up until the close:
  *
- *   write "setup NAME [ARG]..."
+ *   write "setup DEVICE NAME [ARG]..."
  *   write "run THREADS COUNT"
  *   read  "NSECS IDLE_NSECS STACK_BYTES", of the last run
  */
@@ -16,9 +16,12 @@
 static const struct bench_loop *const c_areas[] = {
 	bench_io_loops,
 	bench_cache_loops,
+	bench_exposed_loops,
 	bench_fmr_loops,
 	bench_mad_loops,
 	bench_mr_loops,
+	bench_path_loops,
+	bench_queues_loops,
 	bench_tree_loops,
 	NULL
 };
@@ -66,7 +69,7 @@ static void add_device(void *context, struct ibal_device *device, struct ib_devi
 {
 	struct bench_env *env = context;
 
-	if (env->device || !ib_device_try_get(ib_device))
+	if (strcmp(dev_name(&ib_device->dev), env->device_name) || !ib_device_try_get(ib_device))
 		return;
 	env->device = ibal_get(device);
 	env->ib_device = ib_device;
@@ -124,8 +127,8 @@ static int obey(struct fixture *fixture, const char *command)
 		return bench_time(fixture->loop, fixture->state, threads, count, &fixture->result);
 	}
 
-	if (sscanf(command, "setup %63s %llu %llu %llu %llu", name,
-		   &args[0], &args[1], &args[2], &args[3]) < 1)
+	if (sscanf(command, "setup %63s %63s %llu %llu %llu %llu", fixture->env.device_name, name,
+		   &args[0], &args[1], &args[2], &args[3]) < 2)
 		return -EINVAL;
 	error = fill_fixture(fixture, name);
 	if (error)

@@ -4,10 +4,19 @@
 
 use core::{cell::UnsafeCell, mem::MaybeUninit};
 use ibal::{Client, Device};
-use kernel::{bindings, error::to_result, prelude::*, sync::Completion, types::Opaque};
+use kernel::{
+    bindings, error::to_result, prelude::*, str::CString, sync::Completion, types::Opaque,
+};
 
 /// The numbers that a case gives its loop. Those that it leaves out are zero.
 pub(crate) type Args = [u64; 4];
+
+/// The start of `struct bench_env`.
+#[repr(C)]
+struct Env {
+    args: Args,
+    device_name: [u8; 64],
+}
 
 /// `struct bench_thread`.
 #[repr(transparent)]
@@ -17,6 +26,7 @@ pub(crate) struct Thread(Opaque<()>);
 extern "C" {
     fn ibal_bench_register(owner: *mut bindings::module, areas: *const Area);
     fn ibal_bench_unregister();
+    fn ibal_bench_set_softirqs(enabled: bool);
     fn ibal_bench_relay(thread: *const Thread) -> c_int;
     fn ibal_bench_thread_index(thread: *const Thread) -> c_uint;
 }
@@ -34,6 +44,17 @@ impl Thread {
         let bin = unsafe { ibal_bench_relay(self) };
         to_result(bin).map(|()| if bin == 0 { even } else { odd })
     }
+}
+
+/// Runs `body`, which must not sleep, and then the softirqs that it has raised.
+#[inline(always)]
+pub(crate) fn without_softirqs<T>(body: impl FnOnce() -> T) -> T {
+    // SAFETY: A loop runs in a task with interrupts enabled, and the calls are balanced.
+    unsafe { ibal_bench_set_softirqs(false) };
+    let result = body();
+    // SAFETY: Softirqs were disabled above.
+    unsafe { ibal_bench_set_softirqs(true) };
+    result
 }
 
 /// Carries one value from a completion closure to the task that waits for it, as a C ULP would
@@ -107,11 +128,16 @@ macro_rules! timed {
 }
 pub(crate) use timed;
 
-/// Opens a client, and finds the device that the C loops use: the oldest.
-pub(crate) fn open_client() -> Result<(Client, Device)> {
+/// Opens a client, and finds the device called `name`.
+pub(crate) fn open_client(name: &CStr) -> Result<(Client, Device)> {
     let client = Client::open(kernel::module::this_module::<crate::Bench>(), c"bench", ())?;
-    let device = client.devices().last().ok_or(ENODEV)?;
+    let is_named = |device: &Device| name_of(device).is_ok_and(|its| *its == *name);
+    let device = client.devices().find(is_named).ok_or(ENODEV)?;
     Ok((client, device))
+}
+
+pub(crate) fn name_of(device: &Device) -> Result<CString> {
+    CString::try_from_fmt(fmt!("{}", device))
 }
 
 /// The state that C allocates and zeroes.
@@ -122,7 +148,7 @@ type State<F> = Option<KBox<(F, Client)>>;
 pub(crate) struct Loop {
     name: *const c_char,
     size: usize,
-    setup: Option<unsafe extern "C" fn(*mut c_void, *const Args) -> c_int>,
+    setup: Option<unsafe extern "C" fn(*mut c_void, *const Env) -> c_int>,
     run: Option<unsafe extern "C" fn(*mut c_void, *const Thread, u64) -> c_int>,
     finish: Option<unsafe extern "C" fn(*mut c_void)>,
 }
@@ -152,13 +178,14 @@ impl Loop {
 
     /// # Safety
     ///
-    /// `state` is a `State<F>` that nothing else uses. `args` starts a `struct bench_env`.
-    unsafe extern "C" fn setup<F: Fixture>(state: *mut c_void, args: *const Args) -> c_int {
+    /// `state` is a `State<F>` that nothing else uses. `env` starts a `struct bench_env`.
+    unsafe extern "C" fn setup<F: Fixture>(state: *mut c_void, env: *const Env) -> c_int {
         // SAFETY: By the contract.
-        let (state, args) = unsafe { (&mut *state.cast::<State<F>>(), *args) };
-        errno(open_client().and_then(|(client, device)| {
+        let (state, env) = unsafe { (&mut *state.cast::<State<F>>(), &*env) };
+        let name = CStr::from_bytes_until_nul(&env.device_name).map_err(|_| EINVAL);
+        errno(name.and_then(open_client).and_then(|(client, device)| {
             *state = Some(KBox::new(
-                (F::new(&client, &device, args)?, client),
+                (F::new(&client, &device, env.args)?, client),
                 GFP_KERNEL,
             )?);
             Ok(())

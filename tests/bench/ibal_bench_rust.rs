@@ -4,6 +4,7 @@
 
 mod cases {
     pub(crate) mod cache;
+    pub(crate) mod exposed;
     pub(crate) mod fmr;
     pub(crate) mod io;
     pub(crate) mod mad;
@@ -21,6 +22,7 @@ use kernel::prelude::*;
 static AREAS: &[Area] = &[
     Area::new(cases::io::LOOPS),
     Area::new(cases::cache::LOOPS),
+    Area::new(cases::exposed::LOOPS),
     Area::new(cases::fmr::LOOPS),
     Area::new(cases::mad::LOOPS),
     Area::new(cases::mr::LOOPS),

@@ -3,7 +3,6 @@
 
 import os
 import re
-import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -13,6 +12,7 @@ from pathlib import Path
 from model import Boot, Sample, Sampler
 
 CONTROL_FILE = "/sys/kernel/debug/ibal_bench"
+RXE, NULL_DIRECT, NULL_IOMMU = "rxe0", "null_direct", "null_iommu"
 SAMPLE_NSECS = 20_000_000
 # Allocations come in multiples of this, and the count of free pages wavers by less.
 BYTES_STEP = 8
@@ -40,10 +40,10 @@ class Fixture:
 
 
 @contextmanager
-def set_up(name: str, args: tuple[int, ...]) -> Iterator[Fixture]:
+def set_up(device: str, name: str, args: tuple[int, ...]) -> Iterator[Fixture]:
     with open(CONTROL_FILE, "r+b", buffering=0) as file:
         fixture = Fixture(file.fileno(), name)
-        fixture.command("setup", name, *args)
+        fixture.command("setup", device, name, *args)
         yield fixture
 
 
@@ -55,10 +55,11 @@ class Loop:
     args: tuple[int, ...] = ()
     threads: int = 1
     operations: int = 1
+    device: str = RXE
 
     @contextmanager
     def open(self, boot: Boot) -> Iterator[Sampler]:
-        with set_up(self.name, self.args) as fixture:
+        with set_up(self.device, self.name, self.args) as fixture:
             def nsecs(count: int) -> float:
                 return fixture.run(boot, self.threads, count).cost
 
@@ -76,10 +77,11 @@ class Once:
 
     name: str
     args: tuple[int, ...] = ()
+    device: str = RXE
 
     def open(self, boot: Boot) -> AbstractContextManager[Sampler]:
         def sample() -> Sample:
-            with set_up(self.name, self.args) as fixture:
+            with set_up(self.device, self.name, self.args) as fixture:
                 return fixture.run(boot, 1, 1)
 
         return nullcontext(sample)
@@ -93,14 +95,13 @@ def free_bytes() -> int:
 
 @dataclass(frozen=True)
 class Memory:
-    """The memory for each of the `entries` that a loop's set-up makes, less that of `beyond`,
-    and less `exempt` bytes."""
+    """The memory for each of the `entries` that a loop's set-up makes, less that of `beyond`."""
 
     name: str
     args: tuple[int, ...]
     entries: int
     beyond: "Memory | None" = None
-    exempt: int = 0
+    device: str = RXE
 
     @contextmanager
     def open(self, boot: Boot) -> Iterator[Sampler]:
@@ -108,8 +109,8 @@ class Memory:
         with ExitStack() as kept:
             def bytes_each(probe: Memory) -> float:
                 before = free_bytes()
-                kept.enter_context(set_up(probe.name, probe.args))
-                used = (before - free_bytes()) / probe.entries - probe.exempt
+                kept.enter_context(set_up(probe.device, probe.name, probe.args))
+                used = (before - free_bytes()) / probe.entries
                 return used - bytes_each(probe.beyond) if probe.beyond else used
 
             # Lets earlier cases' deferred frees end, and fills the holes that they left.
@@ -126,18 +127,3 @@ class Budget:
 
     def open(self, boot: Boot) -> AbstractContextManager[Sampler]:
         return nullcontext(lambda: Sample(self.cost))
-
-
-@dataclass(frozen=True)
-class Command:
-    """A program, run for each sample, whose last word is the nanoseconds of one operation."""
-
-    argv: tuple[str, ...]
-
-    def open(self, boot: Boot) -> AbstractContextManager[Sampler]:
-        def sample() -> Sample:
-            output = subprocess.check_output(
-                self.argv, text=True, env={**os.environ, "BENCH_BOOT": boot.value})
-            return Sample(float(output.split()[-1]))
-
-        return nullcontext(sample)

@@ -27,6 +27,15 @@ unsigned int ibal_bench_thread_index(const struct bench_thread *thread)
 }
 EXPORT_SYMBOL_GPL(ibal_bench_thread_index);
 
+void ibal_bench_set_softirqs(bool enabled)
+{
+	if (enabled)
+		local_bh_enable();
+	else
+		local_bh_disable();
+}
+EXPORT_SYMBOL_GPL(ibal_bench_set_softirqs);
+
 int ibal_bench_relay(struct bench_thread *thread)
 {
 	struct bench_thread *other = thread->other;

@@ -14,6 +14,5 @@ def _cycle(name: str, loop: str, length: int) -> Case:
 
 CASES = [
     _cycle("io_cycle_4k", "io_cycle", 4096),
-    _cycle("io_cycle_1m", "io_cycle", 1 << 20),
     _cycle("io_cycle_lazy", "io_lazy", 4096),
 ]

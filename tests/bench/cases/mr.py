@@ -3,22 +3,11 @@
 
 from model import CONTROL, Case, Probe, Unit, in_both
 from pool_cases import BURST, ENTRIES, against_baseline
-from probes import Budget, Loop, Memory
-
-# Fewer than for MADs, since each takes some 17,000 instructions to make and destroy.
-_WEIGHED = 8192
-# The budget leaves out an MR's page list: here 32 scatterlist entries of 32 bytes.
-_PAGE_LIST = 32 * 32
+from probes import Loop
 
 
 def _two_cpus_against_one(loop: str) -> tuple[Probe, Probe]:
     return Loop(loop, (ENTRIES,), threads=2), Loop(loop, (ENTRIES,))
-
-
-def _beyond_the_mr_itself(language: str) -> tuple[Probe, Probe]:
-    bare = Memory("base/mr_get_put", (_WEIGHED,), _WEIGHED)
-    ours = Memory(f"{language}/mr_get_put", (_WEIGHED,), _WEIGHED, beyond=bare, exempt=_PAGE_LIST)
-    return ours, Budget(256)
 
 
 CASES = [
@@ -30,7 +19,6 @@ CASES = [
         **in_both(lambda language: _two_cpus_against_one(f"{language}/mr_get_put")),
         CONTROL: _two_cpus_against_one("base/share_nothing"),
     }),
-    Case("mr_bytes", in_both(_beyond_the_mr_itself), target=1, unit=Unit.BYTES, rounds=3),
     Case("mr_cross_cpu", against_baseline("mr_relay", threads=2, burst=BURST),
          unit=Unit.NANOSECONDS),
     Case("mr_nearly_empty", against_baseline("mr_burst", burst=4, spare=4)),

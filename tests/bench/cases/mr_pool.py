@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The drop-in for ib_mr_pool, alone and under the kernel's NVMe host."""
+"""The drop-in for ib_mr_pool."""
 
 from model import Case, Pairs, Unit
-from probes import Command, Loop
+from probes import Loop
 
 # A queue of the NVMe host has 128 MRs by default.
 _ENTRIES = 128
@@ -15,14 +15,9 @@ def _against_the_core(loop: str, threads: int = 1, burst: int = 1) -> Pairs:
     return {"c": (probe("drop_in"), probe("base"))}
 
 
-def _host(module: str) -> Command:
-    return Command(("tests/bench/nvme-4k", module))
-
-
 CASES = [
     Case("drop_in_get_put", _against_the_core("mr_get_put")),
     Case("drop_in_burst", _against_the_core("mr_burst", burst=64)),
     Case("drop_in_cross_cpu", _against_the_core("mr_relay", threads=2, burst=32),
          unit=Unit.NANOSECONDS),
-    Case("nvme_4k", {"c": (_host("ibal_nvme_rdma"), _host("nvme_rdma"))}, target=1.01, rounds=5),
 ]

@@ -2,7 +2,7 @@
 
 //! Tearing down a client with `args[0]` alias domains. It runs once for each set-up.
 
-use crate::harness::{open_client, timed, Args, Fixture, Loop, Thread};
+use crate::harness::{name_of, open_client, timed, Args, Fixture, Loop, Thread};
 use ibal::{Client, Device, Domain, Object};
 use kernel::{
     prelude::*,
@@ -16,9 +16,9 @@ type Objects = (Option<Client>, KVVec<Domain>);
 struct Tree(Pin<KBox<Mutex<Objects>>>);
 
 impl Fixture for Tree {
-    fn new(_: &Client, _: &Device, [size, ..]: Args) -> Result<Self> {
+    fn new(_: &Client, device: &Device, [size, ..]: Args) -> Result<Self> {
         // Closing takes the client by value.
-        let (client, device) = open_client()?;
+        let (client, device) = open_client(&name_of(device)?)?;
         let mut domains = KVVec::with_capacity(size.try_into()?, GFP_KERNEL)?;
         for _ in 0..size {
             domains.push(Domain::shared(&device)?, GFP_KERNEL)?;

@@ -1,0 +1,12 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Whole I/Os on a queue of ibal's own, on the null provider."""
+
+from model import Case
+from probes import NULL_DIRECT, Loop
+
+
+def _batch(side: str) -> Loop:
+    return Loop(f"{side}/exposed", operations=32, device=NULL_DIRECT)
+
+
+CASES = [Case("rust_io_4k", {"rust": (_batch("rust"), _batch("base"))}, target=1.15)]
