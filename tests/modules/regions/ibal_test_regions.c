@@ -210,6 +210,13 @@ static void released(void *context, int error)
 	complete(&release->done);
 }
 
+/* As a completion handler would. */
+static int release_with_irqs_off(struct ibal_cache_owner *owner, struct ibal_lease *lease)
+{
+	guard(irqsave)();
+	return ibal_lease_release(owner, lease);
+}
+
 static int release_async(struct ibal_cache_owner *owner, struct ibal_lease *lease)
 {
 	struct release release = { COMPLETION_INITIALIZER_ONSTACK(release.done), current };
@@ -299,9 +306,7 @@ static int obey(struct session *session, struct test_call *call)
 	case OP_RELEASE:
 		if (session->remote[call->slot % LEASE_SLOTS] && !(call->flags & FLAG_LAZY))
 			return ibal_lease_release(parent, lease);
-		/* As a completion handler would. */
-		scoped_guard(irqsave)
-			return ibal_lease_release(parent, lease);
+		return release_with_irqs_off(parent, lease);
 	case OP_RELEASE_ASYNC:
 		return release_async(parent, lease);
 	case OP_PEER_READ:
