@@ -3,6 +3,7 @@
 //! FMRs from safe Rust, on the device under test and on both mock devices.
 
 mod callbacks;
+mod flush_batches;
 #[path = "../common/rig.rs"]
 mod rig;
 mod unusual;

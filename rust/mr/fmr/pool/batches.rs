@@ -41,12 +41,14 @@ impl FlushBatches {
         if ended {
             // INVARIANT: `in_next` becomes 0.
             self.in_oldest = core::mem::take(&mut self.in_next);
-            self.oldest += 1;
+            // If all members of the next batch have left first, it ends too: a flush may wait
+            // for it, and nobody else would end it.
+            self.oldest += if self.is_idle() { 2 } else { 1 };
         }
         ended
     }
 
-    /// The value that `oldest` reaches once all present members have left.
+    /// A value that `oldest` reaches once all present members have left.
     pub(super) fn end(&self) -> u64 {
         self.oldest + u64::from(self.in_oldest != 0) + u64::from(self.in_next != 0)
     }
