@@ -6,7 +6,7 @@
 # set_up NAME [ARG]...: ends the loop before it.
 set_up() {
 	finish
-	exec {_loop}<>/sys/kernel/debug/ibal_bench && echo "setup $*" >&"$_loop"
+	exec {_loop}<>/sys/kernel/debug/ibal_bench && echo "setup $LINK $*" >&"$_loop"
 }
 
 finish() {
