@@ -29,7 +29,7 @@
 //! # Invariants
 //!
 //! - The shared lists have at most `max` entries, including those that are being allocated or
-//!   destroyed.
+//!   destroyed. The same goes for a reserve and its size.
 //! - A get never fails because the free entries are in another CPU's magazine.
 //! - An entry keeps its free list and pool allocated, so a put is valid even after the release.
 //!

@@ -57,6 +57,10 @@ impl<S: PoolOps> Pool<S> {
                 continue;
             }
             let mut state = self.state.lock();
+            // A reserve's entries are not charged, so only this keeps it within its size.
+            if state.to_destroy.len() != 0 {
+                continue;
+            }
             let Some(free_list) = self.next_to_grow(&mut state) else {
                 return;
             };

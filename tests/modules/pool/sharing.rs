@@ -201,6 +201,25 @@ mod tests {
     }
 
     #[test]
+    fn a_reserve_destroys_an_entry_before_it_replaces_it() -> Result {
+        let fx = Slow::new(limits(1, 1, 1))?;
+        let shared = fx.free_list(Class(0), 0)?;
+        let (held, reserve) = (shared.get()?, fx.reserve(&shared, 2)?);
+        // Discard each new entry at once, while the pool is still looking for more to do.
+        in_parallel(2, move |_| {
+            let mut discarded = 0;
+            while discarded < 3000 {
+                discarded += reserve.get().map(|entry| entry.discard()).map_or(0, |()| 1);
+                kernel::task::might_sleep();
+            }
+            Ok(())
+        })?;
+        drop(held);
+        assert!(fx.ends_clean());
+        Ok(())
+    }
+
+    #[test]
     fn waiters_are_served_in_order() -> Result {
         let fx = Slow::new(limits(4, 4, 1))?;
         let free_list = fx.free_list(Class(0), 0)?;
