@@ -15,6 +15,7 @@
 
 mod cache;
 mod client;
+mod conn;
 mod domain;
 mod fast_reg;
 mod fmr;
@@ -116,8 +117,14 @@ fn export<T: Resource, C>(create: impl FnOnce() -> Result<Handle<T>>) -> *mut C 
     create().map_or_else(Error::to_ptr, |handle| handle.into_raw().cast_mut().cast())
 }
 
+/// Returns the result of `call` to C, as a count or a negative errno.
+#[inline(always)]
+fn count_or_errno(call: impl FnOnce() -> Result<u32>) -> c_int {
+    call().map_or_else(Error::to_errno, |count| count as c_int)
+}
+
 /// Returns the result of `call` to C, as 0 or a negative errno.
-#[inline]
+#[inline(always)]
 fn errno(call: impl FnOnce() -> Result) -> c_int {
     call().map_or_else(Error::to_errno, |()| 0)
 }

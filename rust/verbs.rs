@@ -17,6 +17,7 @@ pub(crate) mod address;
 pub(crate) mod buffer;
 pub(crate) mod client;
 pub(crate) mod cm;
+mod conn_qp;
 pub(crate) mod cq;
 pub(crate) mod dma;
 pub(crate) mod domain;
@@ -38,6 +39,7 @@ pub(crate) use adapter::{Adapter, Event};
 pub(crate) use address::{Address, AddressInner, Destination, Path};
 pub(crate) use buffer::Buffer;
 pub(crate) use client::{Client, ClientInner, ClientOps};
+pub(crate) use conn_qp::{ChainEnd, ConnQp, Cqe, CqeHandler, PostError};
 pub(crate) use device::{Device, DeviceInner};
 pub(crate) use dma::Dma;
 pub(crate) use domain::{Domain, DomainInner, PdOwner};
@@ -54,11 +56,11 @@ pub(crate) use mr::{
 };
 pub(crate) use observer::QueueObserver;
 pub(crate) use queue::{
-    IbalQp, PostGuard, Queue, QueueBuilder, QueueInner, Received, RecvOrder, Refused,
+    IbalQp, PostGuard, Queue, QueueBuilder, QueueInner, Received, RecvCounter, RecvOrder, Refused,
     SqReservation, Timestamp, WrChain,
 };
 pub(crate) use ud::{RoceInfo, UdSource};
-pub(crate) use wr::{BadWrs, Remote, SendWr, Sge, UlpPoster, UlpWrChain, WorkCompletion};
+pub(crate) use wr::{BadWrs, Remote, SendWr, Sge, UlpPoster, UlpWrChain, UlpWrs, WorkCompletion};
 
 pub(crate) use {client::device, hotplug::Hotplug, root::root};
 

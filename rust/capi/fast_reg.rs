@@ -6,7 +6,9 @@
 //! C holds it by its first MR. The tag is `MR_TAG` only while C owns the set, which catches most
 //! double puts. An MR from `ibal_mr_next()` has `MR_MEMBER_TAG`, so it cannot be used as a set.
 
-use super::{borrow, check_prototypes, errno, export, not_a, tag_of, try_borrow, OrDefault};
+use super::{
+    borrow, check_prototypes, errno, export, is_pointer, not_a, tag_of, try_borrow, OrDefault,
+};
 use crate::{
     bindings::{self, ibal_fast_reg_attr, ibal_fast_reg_info, ibal_fast_reg_pool, ibal_mr},
     mr::fast_reg::{
@@ -118,7 +120,7 @@ pub(super) unsafe fn take_set(set: *const ibal_mr) -> Result<MrChain> {
     Ok(set)
 }
 
-fn configure<'a>(
+pub(super) fn configure<'a>(
     mut builder: FastRegBuilder<'a>,
     attr: &ibal_fast_reg_attr,
 ) -> Result<FastRegBuilder<'a>> {
@@ -182,6 +184,8 @@ unsafe extern "C" fn ibal_fast_reg_pool_query(
             max_pages: geometry.pages,
             page_size: geometry.page_size,
             slots_per_mr: FastRegPool::SLOTS_PER_MR,
+            // A registration and an invalidation.
+            remote_slots_per_mr: 2,
             sg_gaps: geometry.gaps,
             allocated: stats.allocated as u32,
             out: stats.out as u32,
@@ -317,6 +321,9 @@ unsafe fn take_single_idle(set: *mut ibal_mr) -> Option<Mr> {
 /// `set` must meet the requirements of [`take_set`].
 #[inline(never)]
 unsafe fn put_slow(set: *mut ibal_mr) -> c_int {
+    if !is_pointer(set) {
+        return 0;
+    }
     errno(|| {
         // SAFETY: The caller gives up the set. If the put is refused, it is exported again.
         unsafe { take_set(set) }?.put().unwrap_or_else(|set| {

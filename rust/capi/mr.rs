@@ -3,7 +3,7 @@
 //! `<rdma/ibal_mr.h>`: mapping, registering, invalidating and revoking a set of MRs.
 //!
 //! Each call translates its arguments for a step of
-//! [`MrChain`](crate::mr::fast_reg::chain::MrChain). The ULP posts the work requests on its own QP
+//! [`MrChain`]. The ULP posts the work requests on its own QP
 //! and reports their completions. ibal checks what it can, and otherwise trusts those reports.
 //!
 //! The calls of a usual I/O first try a shortcut for a set of one MR. Everything else, errors
@@ -11,24 +11,30 @@
 //! registers.
 
 use super::{
-    borrow, check_prototypes, errno,
+    borrow, check_prototypes, count_or_errno, errno,
     fast_reg::{borrow_member, borrow_set, borrow_single, export_member, take_set},
     try_borrow,
 };
 use crate::{
-    bindings::{self, ibal_mr, ibal_mr_map_attr, ibal_wr},
+    bindings::{self, ibal_mr, ibal_mr_desc, ibal_mr_map_attr, ibal_wr},
     mr::{
         access::Permissions,
-        fast_reg::{mr::Mr, options::MapParams, FastRegInner},
+        fast_reg::{
+            chain::MrChain,
+            mr::{Mr, MrDesc},
+            options::{Demand, MapParams},
+            FastRegInner,
+        },
     },
     object::Resource,
     sys::{cold_path, log_err, Callback},
     verbs::{
-        BadWrs, PiSgLists, QueueInner, Source, UlpWrChain, UserMemory, WorkCompletion, REMOTE_WRITE,
+        BadWrs, PiSgLists, QueueInner, Source, UlpWrChain, UlpWrs, UserMemory, WorkCompletion,
+        REMOTE_WRITE,
     },
 };
 use core::{
-    mem::ManuallyDrop,
+    mem::{offset_of, ManuallyDrop},
     ptr::{null_mut, NonNull},
 };
 use kernel::prelude::*;
@@ -45,16 +51,57 @@ check_prototypes!(
     ibal_mr_post_failed,
     ibal_mr_remote_invalidated,
     ibal_mr_invalidate,
+    ibal_mr_invalidate_chain,
     ibal_mr_complete,
     ibal_mr_revoke,
     ibal_mr_revoke_async,
 );
 
 /// The memory that a `struct ibal_mr_map_attr` describes.
-enum MapSource<'a> {
+pub(super) enum MapSource<'a> {
     Kernel(Source<'a>),
     User(UserMemory<'a>),
 }
+
+impl MapSource<'_> {
+    pub(super) fn demand(
+        &self,
+        pool: &FastRegInner,
+        (offset, len): (usize, Option<usize>),
+    ) -> Result<Demand> {
+        match self {
+            Self::Kernel(source) => pool.demand(source.clone(), offset, len),
+            Self::User(memory) => pool.demand_user(*memory, offset, len),
+        }
+    }
+
+    /// Without `try_whole`, the caller knows that the memory does not fit one MR as it is.
+    ///
+    /// # Safety
+    ///
+    /// Kernel memory must meet the requirement of [`MrChain::map`].
+    #[inline(always)]
+    pub(super) unsafe fn map(
+        &self,
+        mrs: &mut MrChain,
+        range: (usize, Option<usize>),
+        params: MapParams,
+        try_whole: bool,
+    ) -> Result<usize> {
+        match self {
+            // SAFETY: The memory stays allocated and unreferenced for as long as the MRs map it.
+            Self::Kernel(source) if try_whole => unsafe { mrs.map(source.clone(), range, params) },
+            // SAFETY: The memory stays allocated and unreferenced for as long as the MRs map it.
+            Self::Kernel(source) => unsafe { mrs.map_in_parts(source.clone(), range, params) },
+            Self::User(memory) => mrs.map_user(*memory, range.0, range.1, params),
+        }
+    }
+}
+
+static_assert!(size_of::<MrDesc>() == size_of::<ibal_mr_desc>());
+static_assert!(offset_of!(MrDesc, lkey) == offset_of!(ibal_mr_desc, lkey));
+static_assert!(offset_of!(MrDesc, rkey) == offset_of!(ibal_mr_desc, rkey));
+static_assert!(offset_of!(MrDesc, id) == offset_of!(ibal_mr_desc, id));
 
 /// Checks the flags of `attr`, and returns its memory.
 ///
@@ -62,8 +109,8 @@ enum MapSource<'a> {
 ///
 /// Each of `sg`, `pages` and `iter` must be null, or be valid and unchanged while `attr` is
 /// borrowed. A list must have `count` entries, which must be DMA-mapped if the flags say so.
-#[inline]
-unsafe fn map_source(attr: &ibal_mr_map_attr) -> Result<MapSource<'_>> {
+#[inline(always)]
+pub(super) unsafe fn map_source(attr: &ibal_mr_map_attr) -> Result<MapSource<'_>> {
     const FLAGS: u32 = bindings::IBAL_MR_PREFIX
         | bindings::IBAL_MR_DMA_MAPPED
         | bindings::IBAL_MR_ADDRESS
@@ -96,14 +143,45 @@ unsafe fn map_source(attr: &ibal_mr_map_attr) -> Result<MapSource<'_>> {
 
 /// The offset, and the length unless the mapping goes to the end of the memory.
 #[inline]
-fn map_range(attr: &ibal_mr_map_attr) -> (usize, Option<usize>) {
+pub(super) fn map_range(attr: &ibal_mr_map_attr) -> (usize, Option<usize>) {
     (attr.offset, Some(attr.length).filter(|len| *len != 0))
 }
 
-/// Returns the result of `call` as a count or a negative errno.
-#[inline]
-fn count_or_errno(call: impl FnOnce() -> Result<u32>) -> c_int {
-    call().map_or_else(Error::to_errno, |count| count as c_int)
+/// The access and the options of a mapping.
+#[inline(always)]
+pub(super) fn map_params(
+    attr: &ibal_mr_map_attr,
+    is_iwarp: impl Fn() -> bool,
+) -> Result<MapParams> {
+    let has = |flag| attr.flags & flag != 0;
+    let iwarp_sink = has(bindings::IBAL_MR_READ_SINK) && is_iwarp();
+    let sink_access = if iwarp_sink { REMOTE_WRITE } else { 0 };
+    Ok(MapParams {
+        permissions: Permissions::checked(attr.access | sink_access)?,
+        prefix: has(bindings::IBAL_MR_PREFIX),
+        address: has(bindings::IBAL_MR_ADDRESS).then_some(attr.address),
+    })
+}
+
+/// Checks `attr`, and returns its memory and access.
+///
+/// # Safety
+///
+/// Each pointer must be null or valid. The lists must have that many DMA-mapped entries, and be
+/// unchanged while `attr` is borrowed.
+pub(super) unsafe fn integrity_memory(
+    attr: &bindings::ibal_mr_integrity_attr,
+) -> Result<(PiSgLists<'_>, Permissions)> {
+    // SAFETY: The pointer is null or valid.
+    let sig_attrs = unsafe { attr.sig_attrs.as_ref() }.ok_or(EINVAL)?;
+    let data = (attr.data, attr.data_count.try_into()?);
+    let protection = (attr.protection, attr.protection_count.try_into()?);
+    if data.0.is_null() || data.1 == 0 || (protection.0.is_null() && protection.1 != 0) {
+        return Err(EINVAL);
+    }
+    // SAFETY: The lists have that many DMA-mapped entries.
+    let lists = unsafe { PiSgLists::new(data, protection, *sig_attrs) };
+    Ok((lists, Permissions::checked(attr.access)?))
 }
 
 #[no_mangle]
@@ -116,12 +194,8 @@ unsafe extern "C" fn ibal_mr_demand(
         // SAFETY: The caller passes a handle, and null or valid attributes.
         let (pool, attr) = unsafe { (borrow::<FastRegInner, _>(pool)?, attr.as_ref()) };
         let attr = attr.ok_or(EINVAL)?;
-        let (offset, len) = map_range(attr);
         // SAFETY: The caller passes a valid list or iterator, and keeps it during the call.
-        let demand = match unsafe { map_source(attr) }? {
-            MapSource::Kernel(source) => pool.demand(source, offset, len),
-            MapSource::User(memory) => pool.demand_user(memory, offset, len),
-        }?;
+        let demand = unsafe { map_source(attr) }?.demand(&pool, map_range(attr))?;
         // SAFETY: The caller passes null or a pointer that is valid for writes.
         unsafe { NonNull::new(pages).ok_or(EINVAL)?.write(demand.pages) };
         Ok(demand.count.min(c_int::MAX as u32))
@@ -193,28 +267,10 @@ unsafe fn map_slow(set: *mut ibal_mr, attr: *const ibal_mr_map_attr, try_whole: 
     let map = || {
         // SAFETY: The caller passes a set, and null or valid attributes.
         let (mut set, attr) = unsafe { (borrow_set(set)?, attr.as_ref().ok_or(EINVAL)?) };
-        let has = |flag| attr.flags & flag != 0;
-        let iwarp_sink = has(bindings::IBAL_MR_READ_SINK) && set.is_on_iwarp();
-        let sink_access = if iwarp_sink { REMOTE_WRITE } else { 0 };
-        let params = MapParams {
-            permissions: Permissions::checked(attr.access | sink_access)?,
-            prefix: has(bindings::IBAL_MR_PREFIX),
-            address: has(bindings::IBAL_MR_ADDRESS).then_some(attr.address),
-        };
-        let range = map_range(attr);
-        // SAFETY: The caller passes a valid list or iterator, and keeps it during the call.
-        match unsafe { map_source(attr) }? {
-            // SAFETY: The caller keeps the memory allocated, and does not access it, until the set
-            // is idle, put or revoked.
-            MapSource::Kernel(source) => unsafe {
-                if try_whole {
-                    set.map(source, range, params)
-                } else {
-                    set.map_in_parts(source, range, params)
-                }
-            },
-            MapSource::User(memory) => set.map_user(memory, range.0, range.1, params),
-        }
+        let (params, range) = (map_params(attr, || set.is_on_iwarp())?, map_range(attr));
+        // SAFETY: The caller passes a valid list or iterator, and keeps it during the call. It
+        // keeps the memory allocated, and does not access it, until the set is idle, put or revoked.
+        unsafe { map_source(attr)?.map(&mut set, range, params, try_whole) }
     };
     len_or_errno(map())
 }
@@ -227,18 +283,11 @@ unsafe extern "C" fn ibal_mr_map_integrity(
     errno(|| {
         // SAFETY: The caller passes a set, and null or valid attributes.
         let (mut set, attr) = unsafe { (borrow_set(mr)?, attr.as_ref().ok_or(EINVAL)?) };
-        // SAFETY: The caller passes null or valid signature attributes.
-        let sig_attrs = unsafe { attr.sig_attrs.as_ref() }.ok_or(EINVAL)?;
-        let data = (attr.data, attr.data_count.try_into()?);
-        let protection = (attr.protection, attr.protection_count.try_into()?);
-        if data.0.is_null() || data.1 == 0 || (protection.0.is_null() && protection.1 != 0) {
-            return Err(EINVAL);
-        }
-        let permissions = Permissions::checked(attr.access)?;
-        let mr = set.single_mut()?;
-        // SAFETY: The lists have that many DMA-mapped entries. The caller keeps them mapped, and
-        // does not access the memory, until the MR is idle.
-        unsafe { mr.map_integrity_sg(&PiSgLists::new(data, protection, *sig_attrs), permissions) }
+        // SAFETY: The caller passes lists with that many DMA-mapped entries.
+        let (memory, permissions) = unsafe { integrity_memory(attr) }?;
+        // SAFETY: The caller keeps the lists mapped, and does not access the memory, until the MR
+        // is idle.
+        unsafe { set.single_mut()?.map_integrity_sg(&memory, permissions) }
     })
 }
 
@@ -260,24 +309,15 @@ unsafe extern "C" fn ibal_mr_integrity_status(
 }
 
 #[no_mangle]
-unsafe extern "C" fn ibal_mr_describe(
-    mr: *mut ibal_mr,
-    desc: *mut bindings::ibal_mr_desc,
-) -> c_int {
+unsafe extern "C" fn ibal_mr_describe(mr: *mut ibal_mr, desc: *mut ibal_mr_desc) -> c_int {
     errno(|| {
         // SAFETY: The caller passes an MR of a set.
         let mr = unsafe { borrow_member(mr) }?;
         if mr.is_idle() {
             return Err(EINVAL);
         }
-        let value = bindings::ibal_mr_desc {
-            address: mr.sge().address,
-            length: mr.sge().len,
-            lkey: mr.sge().lkey,
-            rkey: mr.rkey(),
-        };
         // SAFETY: The caller passes null or a pointer that is valid for writes.
-        unsafe { NonNull::new(desc).ok_or(EINVAL)?.write(value) };
+        unsafe { NonNull::new(desc).ok_or(EINVAL)?.cast().write(mr.desc()) };
         Ok(())
     })
 }
@@ -396,18 +436,17 @@ unsafe extern "C" fn ibal_mr_invalidate(
     }
     cold_path();
     // SAFETY: These are the caller's arguments.
-    unsafe { invalidate_slow(set, wrs, capacity, cqe) }
+    unsafe { ibal_mr_invalidate_chain(set, wrs, capacity, cqe, null_mut()) }
 }
 
-/// # Safety
-///
-/// The arguments must meet the requirements of `ibal_mr_invalidate()`.
+#[no_mangle]
 #[inline(never)]
-unsafe fn invalidate_slow(
+unsafe extern "C" fn ibal_mr_invalidate_chain(
     set: *mut ibal_mr,
     wrs: *mut ibal_wr,
     capacity: c_uint,
     cqe: *mut bindings::ib_cqe,
+    next: *mut bindings::ib_send_wr,
 ) -> c_int {
     count_or_errno(|| {
         // SAFETY: The caller passes a set.
@@ -422,7 +461,8 @@ unsafe fn invalidate_slow(
         let first = set.iter().next();
         let mut fence = first.is_some_and(|mr| mr.permissions().writes());
         set.push_inv_wrs(|wr| chain.push(&wr.fenced(core::mem::take(&mut fence))));
-        Ok(chain.signal(cqe))
+        // SAFETY: The caller passes null or a valid chain, for our use alone.
+        Ok(chain.signal_before(cqe, unsafe { UlpWrs::new(next) }))
     })
 }
 

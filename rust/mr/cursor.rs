@@ -7,8 +7,8 @@
 //! last may end within one, so an unaligned fragment starts a new MR.
 
 use crate::{
-    sys::log_err,
-    verbs::{IoPins, PhysRange, Source, SourceIter},
+    sys::{cold_path, log_err},
+    verbs::{DmaList, IoPins, PhysRange, Source, SourceIter},
 };
 use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
 
@@ -28,6 +28,8 @@ pub(crate) struct MrGeometry {
     pub(crate) max_end: u32,
     /// The bits that must be clear in the address at which one fragment ends or the next begins.
     pub(crate) gap_mask: u32,
+    /// One bit for each size above `page_size` that a mapping may use instead.
+    pub(crate) large_page_sizes: u32,
 }
 
 impl MrGeometry {
@@ -39,7 +41,20 @@ impl MrGeometry {
             gaps,
             max_end: if gaps { MAX_LEN } else { bytes },
             gap_mask: if gaps { 0 } else { page_size - 1 },
+            large_page_sizes: 0,
         }
+    }
+
+    /// The page size that maps `list` with the least work. The limits stay those of `page_size`.
+    #[inline(always)]
+    pub(crate) fn page_size_for(&self, list: DmaList<'_>) -> u32 {
+        // A list that starts with a page or two is most likely scattered, and not worth a walk.
+        if list.first_len() / 2 <= self.page_size as usize {
+            return self.page_size;
+        }
+        cold_path();
+        list.largest_page_size(self.large_page_sizes)
+            .unwrap_or(self.page_size)
     }
 }
 

@@ -15,13 +15,14 @@
 //! | [`mr`]        | `Mr`           | one MR and its state machine; start at [`mr::state`]        |
 //! | [`chain`]     | `MrChain`      | the MRs of one I/O, and its steps; C's `struct ibal_mr *`   |
 //! | [`inner`]     | `FastRegInner` | the pool or reserve: free lists, gets, revocation, teardown |
+//! | [`conn`]      | `Conn`, `Io`   | for C: a pool on a ULP's QP, and the requests that use it   |
 //! | [`set`]       | `MrSet`        | for Rust: a chain that is idle, and then `Mapped`           |
 //! | [`exposed`]   | `Exposed`      | for Rust: a chain that a peer can access                    |
 //! | [`io_status`] | `IoStatus`     | for Rust: what becomes of the MRs and memory in the end     |
 //!
 //! [`builder`] creates a pool, [`options`] has the arguments of a mapping, and [`waiter`] gets MRs
 //! through a callback. A C ULP drives an `MrChain` through `capi::mr`, and posts the work requests
-//! itself. For a Rust ULP, [`queue`](super::queue) posts them.
+//! itself, or leaves both to a `Conn`. For a Rust ULP, [`queue`](super::queue) posts them.
 //!
 //! # Invariants
 //!
@@ -38,6 +39,7 @@
 
 pub(crate) mod builder;
 pub(crate) mod chain;
+pub(crate) mod conn;
 pub(super) mod exposed;
 mod inner;
 pub(super) mod io_status;

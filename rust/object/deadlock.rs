@@ -208,6 +208,14 @@ impl Node {
         })
     }
 
+    /// [`Node::wait_checked`] for a `body` that may wait for anything in the subtree.
+    pub(crate) fn run_wait(&self, body: impl FnOnce()) -> Result {
+        self.wait_checked(|_, _| {
+            body();
+            Ok(())
+        })
+    }
+
     /// [`Node::destroy`] on behalf of a ULP. After `EDEADLK` the teardown continues asynchronously.
     pub(crate) fn destroy_checked(self: &Arc<Self>) -> Result {
         let result = self.wait_checked(|wait, blocks_queue| {

@@ -242,6 +242,11 @@ impl<S: PoolOps> EntryGuard<S> {
         self.0.free_list()
     }
 
+    /// Puts the entry back behind those in this CPU's magazine, which are then used first.
+    pub(crate) fn put_in_depot(self) {
+        FreeList::put_locked(self.into_owned(), false);
+    }
+
     /// Has the entry destroyed and replaced in the background. Any context.
     pub(crate) fn discard(self) {
         FreeList::discard(self.into_owned());

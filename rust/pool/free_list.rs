@@ -160,13 +160,13 @@ impl<S: PoolOps> FreeList<S> {
     #[inline]
     pub(super) fn put(entry: OwnedEntry<S>) {
         if let Err(entry) = Magazines::push(entry) {
-            Self::put_locked(entry);
+            Self::put_locked(entry, true);
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn put_locked(entry: OwnedEntry<S>) {
+    pub(super) fn put_locked(entry: OwnedEntry<S>, rebalance: bool) {
         // The entry may have the last reference to the list, and so to the lock.
         let free_list = entry.free_list().clone();
         let mut state = free_list.pool.state.lock();
@@ -176,7 +176,9 @@ impl<S: PoolOps> FreeList<S> {
             free_list.pool.resize_work.schedule();
         }
         state.serve_waiters();
-        state.rebalance(&free_list, true);
+        if rebalance {
+            state.rebalance(&free_list, true);
+        }
         free_list.unlock_after_put(state);
     }
 

@@ -11,7 +11,7 @@ pub(crate) mod device;
 use super::{
     adapter::{Adapter, Event},
     kinds,
-    root::ROOT,
+    root::{root, ROOT},
 };
 use crate::{
     bindings,
@@ -21,7 +21,10 @@ use crate::{
 use device::{Device, DeviceInner};
 use kernel::{
     prelude::*,
-    sync::{atomic::Relaxed, new_spinlock_irq, Arc, SpinLockIrq},
+    sync::{
+        atomic::{Atomic, Relaxed},
+        new_spinlock_irq, Arc, SpinLockIrq,
+    },
 };
 
 /// The callbacks of a [`Client`].
@@ -77,6 +80,8 @@ impl ClientOps for () {}
 #[pin_data]
 pub(crate) struct ClientInner {
     node: Arc<Node>,
+    /// ibal has opened it for a module, which has no handle: see [`ClientInner::of_module`].
+    implicit: Atomic<bool>,
     #[pin]
     ops: SpinLockIrq<Option<Arc<dyn ClientOps>>>,
 }
@@ -91,7 +96,13 @@ impl ClientInner {
         // On failure this is the last reference, so that the ULP's destructor runs with no lock
         // held.
         let _ops = ops.clone();
-        let init = |node| try_pin_init!(Self { node, ops <- new_spinlock_irq!(Some(ops)) });
+        let init = |node| {
+            try_pin_init!(Self {
+                node,
+                implicit: Atomic::new(false),
+                ops <- new_spinlock_irq!(Some(ops)),
+            })
+        };
         let guard = ROOT.lock();
         let root = guard.as_ref().ok_or(ENODEV)?;
         let builder = NodeBuilder::under(root).owned_by(owner);
@@ -105,6 +116,22 @@ impl ClientInner {
         for device in client.node.dependents_of::<DeviceInner>() {
             device.add();
         }
+        Ok(client)
+    }
+
+    /// The client for the connections of `module`, which lasts until that is unloaded. Sleeps.
+    ///
+    /// Two first calls may each open one, which costs only its threads.
+    pub(crate) fn of_module(module: ModuleId, name: &CStr) -> Result<Handle<Self>> {
+        let is_its = |client: &Handle<Self>| {
+            client.implicit.load(Relaxed) && client.node.owner().module() == Some(module)
+        };
+        if let Some(client) = root().ok_or(ENODEV)?.live_dependents().find(is_its) {
+            return Ok(client);
+        }
+        let client = Self::open(module, name, Arc::new((), GFP_KERNEL)?)?;
+        client.implicit.store(true, Relaxed);
+        client.node.make_persistent();
         Ok(client)
     }
 

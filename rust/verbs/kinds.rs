@@ -66,4 +66,6 @@ pub(crate) const CQ: Kind = independent(INTERNAL + 3, c"cq");
 pub(crate) const CM_ID: Kind = independent(INTERNAL + 4, c"cm_id");
 pub(crate) const LISTENER: Kind = independent(INTERNAL + 5, c"listener");
 pub(crate) const REG_QP: Kind = kind(INTERNAL + 20, c"private_queue");
+/// C holds a connection by this tag too, but not as a handle.
+pub(crate) const CONN: Kind = independent(INTERNAL + 21, c"conn");
 pub(crate) const MR_POOL: Kind = kind(INTERNAL + 40, c"mr_pool");

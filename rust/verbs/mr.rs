@@ -83,6 +83,29 @@ impl DmaList<'_> {
         self.0.left
     }
 
+    /// The length of the first entry, or 0.
+    #[inline(always)]
+    pub(crate) fn first_len(mut self) -> usize {
+        self.0.next_dma().map_or(0, |entry| entry.len)
+    }
+
+    /// The largest of the page `sizes` that has no gap of the list inside a page, but no more than
+    /// twice the list's length. A larger one would save nothing.
+    #[inline(never)]
+    pub(crate) fn largest_page_size(mut self, sizes: u32) -> Option<u32> {
+        let first = self.0.next_dma()?;
+        let (mut sizes, mut end, mut len) = (u64::from(sizes), first.end(), first.len as u64);
+        while let Some(next) = self.0.next_dma().filter(|_| sizes != 0) {
+            if next.address != end {
+                let gap = end | next.address;
+                sizes &= gap ^ gap.wrapping_sub(1);
+            }
+            (end, len) = (next.end(), len.wrapping_add(next.len as u64));
+        }
+        let useful = sizes & (u64::MAX >> len.leading_zeros().saturating_sub(1));
+        Some(1 << useful.checked_ilog2()?)
+    }
+
     /// Whether no entry is empty or missing. `ib_sg_to_pages()` gives an empty one a whole page.
     #[inline]
     pub(crate) fn is_well_formed(mut self) -> bool {
@@ -345,6 +368,14 @@ impl RawMr {
     pub(crate) unsafe fn rkey(&self) -> u32 {
         // SAFETY: The MR is valid, and no write races with this read.
         unsafe { (*self.as_raw()).rkey }
+    }
+
+    /// # Safety
+    ///
+    /// The MR is valid.
+    pub(crate) unsafe fn restrack_id(&self) -> u32 {
+        // SAFETY: The MR is valid, and its ID never changes.
+        unsafe { (*self.as_raw()).res.id }
     }
 
     /// `ib_check_mr_status()`.

@@ -19,7 +19,8 @@ mod ulp_qp;
 pub use builder::QueueBuilder;
 pub(crate) use ibal_qp::IbalQp;
 pub(crate) use inner::{PostGuard, QueueInner, SqReservation, WrChain};
-pub(crate) use recv_order::{RecvOrder, Timestamp};
+pub(crate) use recv_order::{RecvCounter, RecvOrder, Timestamp};
+pub(super) use {inner::poller_of, ulp_qp::can_drain};
 
 use super::{
     address::Destination,

@@ -8,7 +8,7 @@
 
 mod ulp;
 
-pub(crate) use ulp::{BadWrs, UlpPoster, UlpWrChain};
+pub(crate) use ulp::{BadWrs, UlpPoster, UlpWrChain, UlpWrs};
 
 use super::{
     address::Destination,
@@ -241,6 +241,12 @@ impl WorkCompletion {
         log_err!(error, "a work request failed: {}", why)
     }
 
+    /// Whether this is a successful receive.
+    #[inline]
+    pub(crate) fn is_receive(&self) -> bool {
+        self.0.status == bindings::IB_WC_SUCCESS && self.0.opcode & bindings::IB_WC_RECV != 0
+    }
+
     /// The length of the message, for a successful receive.
     #[inline]
     pub(crate) fn byte_len(&self) -> u32 {
@@ -256,24 +262,26 @@ impl WorkCompletion {
         present.then_some(unsafe { self.0.ex.invalidate_rkey })
     }
 
+    #[inline]
+    pub(super) fn cqe(&self) -> *mut bindings::ib_cqe {
+        // SAFETY: Any bits are a valid raw pointer.
+        unsafe { self.0.__bindgen_anon_1.wr_cqe }
+    }
+
     /// Whether this is the successful completion of a local invalidation, with the `ib_cqe` at the
     /// address `expected` unless that is 0.
     #[inline]
     pub(crate) fn is_invalidation(&self, expected: usize) -> bool {
-        // SAFETY: Any bits are a valid raw pointer, and this one is not dereferenced.
-        let cqe = unsafe { self.0.__bindgen_anon_1.wr_cqe }.addr();
         self.0.status == bindings::IB_WC_SUCCESS
             && self.0.opcode == bindings::IB_WC_LOCAL_INV
-            && (cqe == expected || expected == 0)
+            && (self.cqe().addr() == expected || expected == 0)
     }
 
     /// The source of a datagram, or `None` unless this is a successful receive.
     pub(crate) fn ud_source(&self) -> Option<UdSource> {
         let wc = &self.0;
-        let received =
-            wc.status == bindings::IB_WC_SUCCESS && wc.opcode & bindings::IB_WC_RECV != 0;
         let has = |flag: bindings::ib_wc_flags| wc.wc_flags & flag as c_int != 0;
-        received.then_some(UdSource {
+        self.is_receive().then_some(UdSource {
             qpn: wc.src_qp,
             lid: wc.slid,
             pkey_index: wc.pkey_index,

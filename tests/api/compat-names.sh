@@ -31,11 +31,13 @@ names() {
 pinned() { awk '/^[a-z]/ { for (i = 3; i <= NF; i++) print $1, $2, $i }' "${0%/*}/compat/names"; }
 
 need_link
-plan 6
+plan 7
 IFS=. read -r a b c d <<<"$IP4"
 check "the consumer in C loads" load_module ibal_compat_c
 check "the consumer in Rust loads" load_module ibal_compat_rust ip4=$((a << 24 | b << 16 | c << 8 | d))
 check "so does a ULP with the drop-in" load_module ibal_test_mr_pools address="$IP4"
+connect_disk() { load_module ibal_disk_target mebibytes=1 && load_module ibal_disk target="$IP4"; }
+check "and one with a connection" connect_disk
 names | sort -u >"$SCRATCH/found"
 pinned | sort -u >"$SCRATCH/pinned"
 check_equal "no name is gone" '' "$(comm -13 "$SCRATCH/found" "$SCRATCH/pinned")"

@@ -5,6 +5,7 @@
 #define _RDMA_IBAL_H
 
 #include <rdma/ibal_cache.h>
+#include <rdma/ibal_conn.h>
 #include <rdma/ibal_core.h>
 #include <rdma/ibal_fast_reg.h>
 #include <rdma/ibal_fmr.h>

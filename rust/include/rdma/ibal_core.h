@@ -245,7 +245,7 @@ struct ibal_client *ibal_client_open_for(struct module *module,
 
 /**
  * ibal_client_open() - register a ULP
- * @attr: the attributes, copied
+ * @...: a pointer to a &struct ibal_client_attr, which is copied
  *
  * Calls &ibal_client_attr.add for each device before it returns. A client that is
  * still open after its module's exit function has returned is closed automatically.
@@ -253,7 +253,7 @@ struct ibal_client *ibal_client_open_for(struct module *module,
  * Context: Sleeps.
  * Return: A handle, or the ERR_PTR() of -EINVAL, -ENAMETOOLONG or -ENOMEM.
  */
-#define ibal_client_open(attr) ibal_client_open_for(THIS_MODULE, attr)
+#define ibal_client_open(...) ibal_client_open_for(THIS_MODULE, __VA_ARGS__)
 
 /**
  * ibal_client_close() - tear down a client's objects, and put its handle

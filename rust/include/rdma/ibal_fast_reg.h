@@ -45,7 +45,8 @@ enum ibal_fast_reg_flags {
  * @size_classes: the number of pages in an MR of each smaller size class, in any
  *	order. These keep small I/Os from tying up large MRs.
  * @page_size: the size of an MR's pages. The default is PAGE_SIZE, or the next
- *	smaller size that the device supports.
+ *	smaller size that the device supports. A large contiguous range gets larger
+ *	pages on a device that honours them, unless it has %IBAL_MR_ADDRESS.
  * @flags: &enum ibal_fast_reg_flags
  * @numa_node: with %IBAL_FAST_REG_NUMA_NODE, the node for the MRs' scatterlists.
  *	Without that flag, they are allocated on the device's node.
@@ -84,6 +85,7 @@ struct ibal_fast_reg_pool *ibal_fast_reg_pool_create(struct ibal_domain *domain,
  * @out: how many of those are out of the pool
  * @slots_per_mr: the most send-queue slots that ibal's work requests for one MR
  *	take in one I/O
+ * @remote_slots_per_mr: the same, if all the pool's mappings have remote access
  * @sg_gaps: one MR can map fragments with gaps between them
  */
 struct ibal_fast_reg_info {
@@ -92,6 +94,7 @@ struct ibal_fast_reg_info {
 	u32 allocated;
 	u32 out;
 	u32 slots_per_mr;
+	u32 remote_slots_per_mr;
 	bool sg_gaps;
 };
 
@@ -202,7 +205,7 @@ struct ibal_mr *ibal_mr_get_or_call(struct ibal_mr_waiter *waiter, u32 pages, u3
 /**
  * ibal_mr_put() - return a set to its pool
  * @set: the set, which the caller gives up. It must be idle, mapped, or revoked by
- *	the teardown of its queue or pool.
+ *	the teardown of its queue or pool. NULL and an ERR_PTR() are ignored.
  *
  * A set that is mapped but not bound to a queue is unmapped first.
  *

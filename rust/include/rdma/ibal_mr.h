@@ -25,7 +25,10 @@
  *
  * Only one caller may use a set at a time. A completion handler may take it over
  * as soon as ibal_mr_register() or ibal_mr_invalidate() has returned, because the
- * work requests are in the poster's memory and not in the set.
+ * work requests are in the poster's memory and not in the set. They must be posted in
+ * the order in which they were built.
+ *
+ * For a request and its reply, the calls of <rdma/ibal_conn.h> do all of this.
  */
 
 /**
@@ -158,12 +161,14 @@ int ibal_mr_integrity_status(struct ibal_mr *mr, struct ib_mr_status *status);
  * @length: the number of bytes mapped
  * @lkey: the local key
  * @rkey: the remote key
+ * @id: the MR's restrack ID, which "rdma resource" shows as mrn; for tracing
  */
 struct ibal_mr_desc {
 	u64 address;
 	u32 length;
 	u32 lkey;
 	u32 rkey;
+	u32 id;
 };
 
 /**
@@ -281,6 +286,23 @@ int ibal_mr_remote_invalidated(struct ibal_mr *set, struct ibal_queue *queue, u3
  */
 int ibal_mr_invalidate(struct ibal_mr *set, union ibal_wr *wrs, unsigned int capacity,
 		       struct ib_cqe *cqe);
+
+/**
+ * ibal_mr_invalidate_chain() - like ibal_mr_invalidate(), ahead of other work requests
+ * @set: the set, borrowed
+ * @wrs: as for ibal_mr_invalidate()
+ * @capacity: as for ibal_mr_invalidate()
+ * @cqe: as for ibal_mr_invalidate()
+ * @next: the work requests to link to the end of the chain, or NULL
+ *
+ * If @next has the invalidations of another set with the same @cqe, these are not
+ * signalled: pass that one completion to ibal_mr_complete() for both sets.
+ *
+ * Context: Any context.
+ * Return: As for ibal_mr_invalidate(). After 0 the chain to post starts at @next.
+ */
+int ibal_mr_invalidate_chain(struct ibal_mr *set, union ibal_wr *wrs, unsigned int capacity,
+			     struct ib_cqe *cqe, struct ib_send_wr *next);
 
 /**
  * ibal_mr_complete() - report the completion of the last work request that names a set

@@ -14,7 +14,7 @@ use crate::{
     object::{Node, NodeBuilder, Resource},
     pool::{Pool, PoolLimits},
     sys::{log_err, TIMEOUTS},
-    verbs::{node_possible, DomainInner, MrCaps, SgTable},
+    verbs::{node_possible, DomainInner, DriverQuirks, MrCaps, SgTable},
 };
 use kernel::{alloc::NumaNode, prelude::*, sync::Arc, types::ScopeGuard};
 use pin_init::pin_init_scope;
@@ -60,6 +60,7 @@ pub struct FastRegBuilder<'a> {
     integrity: bool,
     lazy_remote: bool,
     dma_mapped: bool,
+    per_cpu: bool,
 }
 
 impl<'a> FastRegBuilder<'a> {
@@ -77,6 +78,7 @@ impl<'a> FastRegBuilder<'a> {
             integrity: false,
             lazy_remote: false,
             dma_mapped: false,
+            per_cpu: true,
         }
     }
 
@@ -158,6 +160,12 @@ impl<'a> FastRegBuilder<'a> {
         Self { dma_mapped, ..self }
     }
 
+    /// Makes a pool for one queue, whose CPUs share one cache of free MRs.
+    pub(super) fn for_one_queue(mut self) -> Self {
+        self.per_cpu = false;
+        self
+    }
+
     /// Creates the pool, and allocates its `min` MRs. Sleeps.
     ///
     /// Fails with `EINVAL` for an invalid size or limit, a page size that the device does not
@@ -203,7 +211,12 @@ impl<'a> FastRegBuilder<'a> {
             return Err(log_err!(EOPNOTSUPP, "the device has no integrity MRs"));
         }
         let (pages, gaps) = (self.max_pages.min(limit), self.gaps && caps.gaps);
-        Ok(MrGeometry::new(pages, page_size, gaps))
+        let mut geometry = MrGeometry::new(pages, page_size, gaps);
+        if !gaps && DriverQuirks::of(self.domain)?.has_large_pages {
+            let larger = 2 * u64::from(MAX_PAGE_SIZE - page_size);
+            geometry.large_page_sizes = (caps.page_sizes & larger) as u32;
+        }
+        Ok(geometry)
     }
 
     fn limits(&self, geometry: MrGeometry) -> Result<PoolLimits> {
@@ -223,7 +236,7 @@ impl<'a> FastRegBuilder<'a> {
             grow: GROW_BATCH,
             extra_bytes: SgTable::bytes_with_mr(pages),
             idle_msecs: TIMEOUTS.idle.msecs(),
-            per_cpu: true,
+            per_cpu: self.per_cpu,
         })
     }
 
@@ -245,7 +258,10 @@ impl<'a> FastRegBuilder<'a> {
         let shared = PoolShared::new(domain, id, kind, geometry)?;
         let class = |pages| SizeClass {
             shared: shared.clone(),
-            geometry: MrGeometry::new(pages, geometry.page_size, geometry.gaps),
+            geometry: MrGeometry {
+                large_page_sizes: geometry.large_page_sizes,
+                ..MrGeometry::new(pages, geometry.page_size, geometry.gaps)
+            },
             reserve: None,
         };
         let pool = Pool::new(MrOps { node: node.clone() }, limits)?;

@@ -10,7 +10,7 @@
 //! The methods of [`MrChain`] are in that order. A step that finds an MR in the wrong phase changes
 //! none of them. Most I/Os have one MR, and for those the C calls first try a shortcut of [`Mr`].
 //! [`MrChain::revoke`] ends an I/O at any point. Nothing here posts a work request: that is left to
-//! the ULP on a lent queue, and to [`crate::mr::queue`] on ibal's own.
+//! the ULP or [`conn`](super::conn) on a lent queue, and to [`crate::mr::queue`] on ibal's own.
 
 use super::{
     mr::{
@@ -31,6 +31,8 @@ use kernel::{page::PAGE_SIZE, prelude::*, task::might_sleep};
 ///
 /// Dropping it, in any context, unmaps the MRs and puts them back. It must not be dropped while
 /// they are bound: complete or revoke it first.
+#[derive(Default)]
+#[repr(transparent)]
 pub(crate) struct MrChain(Option<Mr>);
 
 impl MrChain {
@@ -68,6 +70,22 @@ impl MrChain {
         // An assignment would test `self.0` for a value to drop, although it is `None`.
         core::mem::forget(core::mem::replace(&mut self.0, rest));
         Some(first)
+    }
+
+    /// Puts `mr`, which has no successor, in front of the others.
+    #[inline]
+    pub(super) fn push(&mut self, mut mr: Mr) {
+        // An assignment would test each place for a value to drop, although both are `None`.
+        core::mem::forget(core::mem::replace(
+            &mut mr.private_mut().next,
+            self.0.take(),
+        ));
+        core::mem::forget(self.0.replace(mr));
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_none()
     }
 
     #[inline]
@@ -313,7 +331,7 @@ impl MrChain {
     #[inline]
     pub(crate) fn set_expected_cqe(&mut self, cqe: usize) {
         if let Some(first) = &mut self.0 {
-            first.private_mut().expected_cqe = cqe;
+            first.private_mut().set_expected_cqe(cqe);
         }
     }
 
@@ -332,7 +350,7 @@ impl MrChain {
         let not_theirs = || log_err!(EINVAL, "an invalidation is reported without its completion");
         let mut invalidation = None;
         if self.iter().any(|mr| mr.state().is(INVALIDATING)) {
-            let cqe = self.0.as_ref().map_or(0, |mr| mr.private().expected_cqe);
+            let cqe = self.0.as_ref().map_or(0, |mr| mr.private().expected_cqe());
             let theirs = wc.filter(|wc| wc.is_invalidation(cqe));
             invalidation = Some(theirs.ok_or_else(not_theirs)?);
         }
@@ -412,7 +430,9 @@ impl MrChain {
         let Some(mut first) = self.into_first() else {
             return done.map_or((), Callback::call);
         };
-        first.private_mut().revoke_done = done;
+        if let Some(done) = done {
+            first.private_mut().set_revoke_done(done);
+        }
         let shared = first.shared().clone();
         let mut queue = shared.revoke_queue.lock();
         if queue.closed {
@@ -458,7 +478,7 @@ fn put_all(first: Mr) -> Result {
 ///
 /// No MR of the chain still needs to be destroyed, so only the callback can sleep.
 pub(super) fn finish_revoke_async(mut first: Mr) {
-    let done = first.private_mut().revoke_done.take();
+    let done = first.private_mut().take_revoke_done();
     let result = MrChain::from(first).revoke();
     if let Some(done) = done {
         done.call_with(result);

@@ -134,7 +134,7 @@ impl FastRegInner {
     }
 
     /// The fast path of a get: an MR of the largest class, from this CPU's cache.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get_fast(&self, pages: u32) -> Option<Mr> {
         // 0 wraps around, and so also selects the largest class.
         let fits = pages.wrapping_sub(1) >= self.max_small_pages && pages <= self.geometry().pages;

@@ -62,6 +62,8 @@ impl PoolOps for MrOps {
     fn init_private(entry: &MrEntry, private: &mut MrPrivate) {
         // SAFETY: The MR is new, so it is allocated and nobody changes its keys.
         private.history = KeyHistory::new(unsafe { entry.raw.rkey() });
+        // SAFETY: The MR is new, so it is allocated.
+        private.id = unsafe { entry.raw.restrack_id() };
     }
 
     fn destroy(&self, entry: &MrEntry, class: &SizeClass) {
@@ -87,6 +89,16 @@ impl PoolOps for MrOps {
             node.destroy_async();
         }
     }
+}
+
+/// What work requests and peers need to access an MR's memory: a `struct ibal_mr_desc`.
+#[repr(C)]
+pub(crate) struct MrDesc {
+    pub(crate) address: u64,
+    pub(crate) length: u32,
+    pub(crate) lkey: u32,
+    pub(crate) rkey: u32,
+    pub(crate) id: u32,
 }
 
 /// An MR that is out. Drop it only if [`Mr::is_single_and_idle`]; otherwise put or revoke it.
@@ -152,6 +164,19 @@ impl Mr {
         }
     }
 
+    /// Describes the last mapping.
+    #[inline]
+    pub(crate) fn desc(&self) -> MrDesc {
+        let private = self.private();
+        MrDesc {
+            address: private.address,
+            length: private.len,
+            lkey: private.keys.lkey,
+            rkey: private.keys.rkey,
+            id: private.id,
+        }
+    }
+
     #[inline]
     pub(crate) fn rkey(&self) -> u32 {
         self.private().keys.rkey
@@ -186,11 +211,18 @@ impl Mr {
                 if range.0 == 0 && (mapping.is_none() || list.is_well_formed()) =>
             {
                 // SAFETY: The MR is idle and locked.
-                unsafe { map_dma_list(&entry.raw, geometry, list, range.1) }
+                unsafe { map_dma_list(&entry.raw, geometry, list, range.1, address.is_none()) }
             }
             // SAFETY: The MR is idle and locked, and the memory outlives the mapping.
             (None, Some(mapping)) if !class.shared.kind.dma_mapped => unsafe {
-                mapping.map_whole(&entry.raw, geometry, source, range, permissions)
+                mapping.map_whole(
+                    &entry.raw,
+                    geometry,
+                    source,
+                    range,
+                    permissions,
+                    address.is_none(),
+                )
             },
             _ => Err(E2BIG),
         };
@@ -442,7 +474,7 @@ impl Mr {
         {
             return None;
         }
-        self.private_mut().expected_cqe = cqe;
+        self.private_mut().set_expected_cqe(cqe);
         Some(SendWr::invalidate(self.rkey()).fenced(self.permissions().writes()))
     }
 
@@ -493,7 +525,7 @@ impl Mr {
     pub(crate) unsafe fn try_complete(&mut self, wc: &WorkCompletion) -> bool {
         let (entry, private, _) = self.0.parts();
         let state = entry.state.read();
-        if !state.is(INVALIDATING) || !wc.is_invalidation(private.expected_cqe) {
+        if !state.is(INVALIDATING) || !wc.is_invalidation(private.expected_cqe()) {
             return false;
         }
         if private.history.has_work() || trace::mr_enabled() {

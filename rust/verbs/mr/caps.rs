@@ -70,6 +70,9 @@ pub(crate) struct DriverQuirks {
     pub(crate) fast_reg_is_ordered: bool,
     /// `ib_map_mr_sg()` allocates with `GFP_KERNEL`.
     pub(crate) map_sleeps: bool,
+    /// A fast registration honours each page size that the device advertises, and a larger one
+    /// takes less work. erdma ignores the size, and rxe splits large pages again.
+    pub(crate) has_large_pages: bool,
     /// The most bytes in any MR.
     pub(crate) max_size: u64,
 }
@@ -90,6 +93,7 @@ impl DriverQuirks {
             has_user_mrs: known && cfg!(CONFIG_INFINIBAND_USER_MEM),
             fast_reg_is_ordered: known && driver != MLX5,
             map_sleeps: driver == bindings::RDMA_DRIVER_HNS,
+            has_large_pages: matches!(driver, CXGB4 | MLX4 | MLX5),
             max_size: match driver {
                 RXE => max_size.min(RXE_MAX_SIZE),
                 _ => max_size,

@@ -113,7 +113,7 @@ impl SgIter {
     }
 
     /// The DMA address and length of the next entry.
-    #[inline]
+    #[inline(always)]
     pub(super) fn next_dma(&mut self) -> Option<PhysRange> {
         let (entry, _) = self.advance()?;
         // SAFETY: `entry` is valid.

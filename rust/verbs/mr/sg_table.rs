@@ -6,8 +6,8 @@
 //! mapped once, for memory that stays registered.
 
 use super::{
-    fragments::{chain_ptr, dma_len, PageFragment, SG_CHAIN, SG_END, SG_FLAGS},
-    MappedSg, PhysRange, RawMr,
+    fragments::{chain_ptr, dma_len, PageFragment, SgIter, SG_CHAIN, SG_END, SG_FLAGS},
+    DmaList, MappedSg, PhysRange, RawMr,
 };
 use crate::{
     bindings,
@@ -39,19 +39,21 @@ fn chunk_lens(capacity: usize) -> impl Iterator<Item = usize> {
     })
 }
 
-/// A copy of the fragments that an MR covers, and their DMA mapping.
+/// The fragments that an MR covers, copied or borrowed, and their DMA mapping.
 ///
 /// It may be dropped in any context. That does not unmap it: see [`SgTable::clear`].
 ///
 /// # Invariants
 ///
 /// - `entries` owns an initialised scatterlist of `capacity` entries, in [`chunk_lens`] chunks.
-/// - The first `len` entries have pages, and the first `mapped` have DMA addresses. Neither count
-///   is above `capacity`.
+/// - `list` is `entries`, or a ULP's list that stays valid and unchanged until the table is cleared.
+/// - The first `len` entries of `list` have pages, and the first `mapped` have DMA addresses.
+///   Neither count is above `capacity`.
 /// - If both are non-zero, this table DMA-mapped the `len` entries on `device` in `direction`.
 ///   Otherwise `tail` follows the last entry that is in use.
 pub(crate) struct SgTable {
     entries: NonNull<bindings::scatterlist>,
+    list: *mut bindings::scatterlist,
     tail: *mut bindings::scatterlist,
     device: *mut bindings::ib_device,
     capacity: u32,
@@ -123,6 +125,7 @@ impl SgTable {
         // INVARIANT: The list is empty. If a chunk cannot be added, it is only dropped.
         let table = Self {
             entries: chunk,
+            list: chunk.as_ptr(),
             tail: chunk.as_ptr(),
             device: adapter.as_raw(),
             capacity,
@@ -213,6 +216,36 @@ impl SgTable {
         Some(limit.wrapping_sub(left))
     }
 
+    /// Like [`SgTable::fill`], but uses all of `list` in place, if it has less than `limit` bytes.
+    ///
+    /// # Safety
+    ///
+    /// The entries have pages. Nobody else accesses them until the table is cleared, and nothing is
+    /// appended meanwhile.
+    #[inline(always)]
+    pub(super) unsafe fn borrow(&mut self, list: SgIter, limit: u32, gap_mask: u32) -> Option<u32> {
+        if self.len | self.mapped != 0 || list.left > self.capacity {
+            return None;
+        }
+        let mut rest = list;
+        // SAFETY: The entries have pages.
+        let mut fragment = unsafe { rest.next_pages() }?;
+        let (mut total, mut gaps) = (0u64, 0);
+        for _ in 1..list.left {
+            // SAFETY: The entries have pages.
+            let next = unsafe { rest.next_pages() }.filter(|_| fragment.len != 0)?;
+            gaps |= fragment.offset.wrapping_add(fragment.len) | next.offset;
+            (total, fragment) = (total.wrapping_add(fragment.len.into()), next);
+        }
+        let total = u32::try_from(total.wrapping_add(fragment.len.into())).ok()?;
+        if fragment.len == 0 || total >= limit || gaps & gap_mask != 0 {
+            return None;
+        }
+        // INVARIANT: The list has that many entries, and outlives its use here.
+        (self.list, self.len) = (list.next, list.left);
+        Some(total)
+    }
+
     /// Appends a range that the ULP has DMA-mapped, and will unmap, to a list that has only such
     /// ranges. Fails with `E2BIG` if it is full.
     #[inline]
@@ -244,7 +277,7 @@ impl SgTable {
         if self.len == 0 || self.mapped != 0 {
             return Err(EINVAL);
         }
-        let (entries, len) = (self.entries.as_ptr(), self.len as c_int);
+        let (entries, len) = (self.list, self.len as c_int);
         // SAFETY: The device is valid, and the first `len` entries have allocated pages.
         let mapped = unsafe {
             bindings::ibal_helper_ib_dma_map_sg(self.device, entries, len, direction as c_int)
@@ -261,7 +294,15 @@ impl SgTable {
     /// The entries that have DMA addresses. An IOMMU can make them fewer than the fragments.
     #[inline]
     pub(super) fn mapped(&self) -> MappedSg {
-        (self.entries.as_ptr(), self.mapped as c_int)
+        (self.list, self.mapped as c_int)
+    }
+
+    /// The same entries, to walk.
+    #[inline]
+    pub(crate) fn dma_list(&self) -> DmaList<'_> {
+        let (next, left) = (self.list, self.mapped);
+        // SAFETY: That many entries have DMA addresses, and the table stays borrowed.
+        unsafe { DmaList::new(SgIter { next, left }) }
     }
 
     /// Unmaps and empties the list. Any context.
@@ -269,7 +310,7 @@ impl SgTable {
     pub(crate) fn clear(&mut self) {
         // SAFETY: While the table is mapped, the caller of `map` keeps the device valid.
         if self.mapped != 0 && self.len != 0 && unsafe { Dma(self.device).needs_unmap() } {
-            let (entries, len) = (self.entries.as_ptr(), self.len as c_int);
+            let (entries, len) = (self.list, self.len as c_int);
             let direction = self.direction as c_int;
             // SAFETY: `map` mapped these `len` entries in `direction`, and its caller keeps the
             // device valid. The DMA API wants the count that it was given, not the one it returned.
@@ -281,7 +322,8 @@ impl SgTable {
     /// Empties the list without unmapping it, so the memory stays DMA-mapped permanently.
     #[inline]
     pub(crate) fn leak(&mut self) {
-        (self.tail, self.len, self.mapped) = (self.entries.as_ptr(), 0, 0);
+        (self.list, self.tail) = (self.entries.as_ptr(), self.entries.as_ptr());
+        (self.len, self.mapped) = (0, 0);
     }
 }
 

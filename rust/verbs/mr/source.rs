@@ -82,6 +82,8 @@ unsafe impl Memory for KVec<Page> {
 #[derive(Clone)]
 pub struct Source<'a> {
     pub(crate) iter: SourceIter<'a>,
+    /// See [`Source::lent_scatterlist`].
+    lent: bool,
 }
 
 /// The public constructors are for implementations of [`Memory`] on the kernel's C types.
@@ -89,7 +91,7 @@ impl<'a> Source<'a> {
     #[inline]
     fn new(pos: SourcePos) -> Self {
         let iter = SourceIter(pos, PhantomData);
-        Self { iter }
+        Self { iter, lent: false }
     }
 
     /// The first `count` entries of a scatterlist that is not DMA-mapped.
@@ -101,6 +103,21 @@ impl<'a> Source<'a> {
     pub unsafe fn scatterlist(list: *mut bindings::scatterlist, count: u32) -> Self {
         let left = if list.is_null() { 0 } else { count };
         Self::new(SourcePos::Sg(SgIter { next: list, left }))
+    }
+
+    /// Like [`Source::scatterlist`], for a list that may be DMA-mapped in place.
+    ///
+    /// # Safety
+    ///
+    /// The list has that many entries with pages. Nobody else accesses it for as long as it is
+    /// mapped, and no mapping skips bytes of it.
+    #[inline]
+    pub(crate) unsafe fn lent_scatterlist(next: *mut bindings::scatterlist, left: u32) -> Self {
+        let source = Self::new(SourcePos::Sg(SgIter { next, left }));
+        Self {
+            lent: true,
+            ..source
+        }
     }
 
     /// The first `count` DMA entries of a scatterlist.
@@ -202,6 +219,9 @@ impl<'a> Source<'a> {
             })
         };
         match self.iter.0 {
+            // SAFETY: The entries have pages, and are lent until the table is cleared. The caller
+            // only maps a table that it has filled here.
+            SourcePos::Sg(list) if self.lent => unsafe { table.borrow(list, limit, gap_mask) },
             SourcePos::Sg(mut list) => {
                 // SAFETY: The entries of a list that is not DMA-mapped have pages.
                 let first = skip(unsafe { list.next_pages() }?, offset)?;

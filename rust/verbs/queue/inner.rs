@@ -47,6 +47,17 @@ pub(crate) struct QueueInner {
     pub(crate) bound_mrs: ActiveRef,
 }
 
+/// Identifies the work item that polls `cq`, or gives 0 for null.
+pub(crate) fn poller_of(cq: *mut bindings::ib_cq) -> usize {
+    // It is at the start of this union.
+    let work = offset_of!(bindings::ib_cq, __bindgen_anon_1);
+    if cq.is_null() {
+        0
+    } else {
+        cq.addr() + work
+    }
+}
+
 impl QueueInner {
     pub(super) fn new(
         node: Arc<Node>,
@@ -110,10 +121,7 @@ impl QueueInner {
     /// Records the work items that poll the QP's CQs. Stopping the queue waits for them, which the
     /// tree needs to know to detect a deadlock.
     pub(super) fn set_cqs(&self, cqs: [*mut bindings::ib_cq; 2]) -> Result {
-        // The work item that polls a CQ is at the start of this union.
-        let work = offset_of!(bindings::ib_cq, __bindgen_anon_1);
-        let pollers = cqs.map(|cq| if cq.is_null() { 0 } else { cq.addr() + work });
-        self.node.set_pollers(pollers)
+        self.node.set_pollers(cqs.map(poller_of))
     }
 
     pub(crate) fn number(&self) -> u32 {

@@ -98,6 +98,43 @@ impl RecvOrder {
     }
 }
 
+/// Raises the bound of a [`RecvOrder`] by counting, for receives that have a CQ of their own.
+///
+/// Only so many completions can wait in a CQ and in the batch that is being handled. Once more than
+/// that have been reported, the last of them is newer than the start of the count.
+pub(crate) struct RecvCounter {
+    capacity: u32,
+    left: InlineAtomic<u32>,
+    started: InlineAtomic<u64>,
+}
+
+impl RecvCounter {
+    pub(crate) fn new(cq_entries: u32) -> Self {
+        Self {
+            // A driver may round its ring up to a power of two. The core polls 16 at a time.
+            capacity: cq_entries.saturating_mul(2).saturating_add(16),
+            left: InlineAtomic::new(0),
+            started: InlineAtomic::new(0),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The caller is the core's handler of a receive on that CQ, for the queue that has `order`. It
+    /// calls this at most once.
+    pub(crate) unsafe fn count(&self, order: &RecvOrder) {
+        let Some(left) = self.left.read().checked_sub(1) else {
+            self.started.set(Timestamp::now().0);
+            return self.left.set(self.capacity.saturating_add(1));
+        };
+        self.left.set(left);
+        if left == 0 {
+            // SAFETY: This receive was not yet in the CQ when the count started.
+            unsafe { order.receive_completed_after(Timestamp(self.started.read())) };
+        }
+    }
+}
+
 /// A race may leave the lower of two values, which is still a bound.
 fn raise(bound: &InlineAtomic<u64>, time: Timestamp) {
     if bound.read() < time.0 {

@@ -13,6 +13,19 @@ use crate::{
 };
 use kernel::prelude::*;
 
+/// Whether `ib_drain_qp` works on `qp`: it posts an RDMA write, and has the core poll for it.
+///
+/// # Safety
+///
+/// `qp` is valid.
+pub(crate) unsafe fn can_drain(qp: *mut bindings::ib_qp) -> bool {
+    // SAFETY: `qp` is valid.
+    let (kind, cqs) = unsafe { ((*qp).qp_type, [(*qp).send_cq, (*qp).recv_cq]) };
+    // SAFETY: The CQs of a valid QP are valid. Only `ib_alloc_cq` sets `wc`, which never changes.
+    let polled_by_core = |cq: *mut bindings::ib_cq| !cq.is_null() && !unsafe { (*cq).wc }.is_null();
+    kind == bindings::IB_QPT_RC && cqs.into_iter().all(polled_by_core)
+}
+
 /// How to stop a lent QP: with the ULP's callback, or else with `ib_drain_qp`.
 pub(super) struct UlpQp {
     stop: Option<unsafe extern "C" fn(*mut c_void)>,
@@ -39,15 +52,8 @@ impl UlpQp {
                 "a lent QP must be in its domain's lent PD"
             ));
         }
-        // Only `ib_alloc_cq` sets `wc`.
-        let polled_by_core = |cq: *mut bindings::ib_cq| {
-            // SAFETY: The CQs of a valid QP are valid, and the field never changes.
-            !cq.is_null() && !unsafe { (*cq).wc }.is_null()
-        };
         // SAFETY: The ULP keeps `qp` valid until the queue has stopped.
-        let is_rc = unsafe { (*qp).qp_type } == bindings::IB_QPT_RC;
-        // `ib_drain_qp` posts an RDMA write.
-        if attr.stop.is_none() && !(is_rc && cqs.into_iter().all(polled_by_core)) {
+        if attr.stop.is_none() && !unsafe { can_drain(qp) } {
             return Err(log_err!(
                 EINVAL,
                 "a QP needs a stop, unless it is RC on CQs from ib_alloc_cq"

@@ -3,6 +3,7 @@
 //! Work requests that ibal builds, and that a C ULP posts on its own QP.
 //!
 //! - [`UlpWrChain`] writes them to the ULP's array.
+//! - [`UlpWrs`] is the ULP's own chain, which follows them.
 //! - [`BadWrs`] inspects the rest of a chain after `ib_post_send` failed.
 //! - [`UlpPoster`] is a callback that posts a chain and waits for it.
 
@@ -11,7 +12,11 @@ use crate::{
     bindings,
     sys::{cold_path, log_err, ReadOnce},
 };
-use core::{marker::PhantomData, mem::MaybeUninit, ptr::null_mut};
+use core::{
+    marker::PhantomData,
+    mem::MaybeUninit,
+    ptr::{null_mut, NonNull},
+};
 use kernel::prelude::*;
 
 /// A chain of registrations and invalidations that is being written to a ULP's array.
@@ -22,11 +27,25 @@ use kernel::prelude::*;
 pub(crate) struct UlpWrChain<'a> {
     wrs: &'a mut [MaybeUninit<bindings::ib_reg_wr>],
     len: usize,
+    /// The `wr_cqe` of the requests that are not signalled.
+    unsignalled: *mut bindings::ib_cqe,
 }
 
 static_assert!(size_of::<bindings::ibal_wr>() == size_of::<bindings::ib_reg_wr>());
 
-impl UlpWrChain<'_> {
+impl<'a> UlpWrChain<'a> {
+    #[inline]
+    pub(crate) fn on(
+        wrs: &'a mut [MaybeUninit<bindings::ib_reg_wr>],
+        unsignalled: *mut bindings::ib_cqe,
+    ) -> Self {
+        Self {
+            wrs,
+            len: 0,
+            unsignalled,
+        }
+    }
+
     /// Fails with `EINVAL` if `wrs` is null, and `ENOSPC` if `needed` requests do not fit.
     ///
     /// # Safety
@@ -51,7 +70,7 @@ impl UlpWrChain<'_> {
         // SAFETY: `wrs` has at least `needed` elements, to which the result has exclusive access.
         // `ibal_wr` has the size and alignment of `ib_reg_wr`.
         let wrs = unsafe { core::slice::from_raw_parts_mut(wrs.cast(), needed as usize) };
-        Ok(Self { wrs, len: 0 })
+        Ok(Self::on(wrs, (&raw const UNSIGNALLED).cast_mut()))
     }
 
     /// Like [`UlpWrChain::new`] for one request, without the log line.
@@ -79,12 +98,12 @@ impl UlpWrChain<'_> {
         // SAFETY: All bytes of a `SendWr` are initialised, and any bytes are a valid `ib_reg_wr`.
         let wr = &mut slot.write(unsafe { request.wr.reg }).wr;
         wr.next = next;
-        wr.__bindgen_anon_1.wr_cqe = (&raw const UNSIGNALLED).cast_mut();
+        wr.__bindgen_anon_1.wr_cqe = self.unsignalled;
         // INVARIANT: The element was just written.
         self.len += 1;
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish(self, set_last: impl FnOnce(&mut bindings::ib_send_wr)) -> u32 {
         if let Some(last) = self.wrs.get_mut(self.len.wrapping_sub(1)) {
             // SAFETY: The element at `len - 1` is initialised.
@@ -102,11 +121,105 @@ impl UlpWrChain<'_> {
     /// Ends the chain with a signalled request that completes to `cqe`, and returns its length.
     #[inline]
     pub(crate) fn signal(self, cqe: *mut bindings::ib_cqe) -> u32 {
+        self.signal_before(cqe, UlpWrs::NONE)
+    }
+
+    /// Like [`UlpWrChain::signal`], ahead of `next`. If that has a signalled invalidation with the
+    /// same `cqe`, its completion stands for these too.
+    #[inline(always)]
+    pub(crate) fn signal_before(self, cqe: *mut bindings::ib_cqe, next: UlpWrs) -> u32 {
+        if !next.0.is_null() && !cqe.is_null() && next.signals_invalidation(cqe) {
+            return self.continue_with(next.0);
+        }
         self.finish(|last| {
-            last.next = null_mut();
-            last.send_flags |= bindings::IB_SEND_SIGNALED as c_int;
+            last.next = next.0;
+            last.send_flags |= SIGNALED;
             last.__bindgen_anon_1.wr_cqe = cqe;
         })
+    }
+}
+
+const SIGNALED: c_int = bindings::IB_SEND_SIGNALED as c_int;
+
+/// A ULP's own chain of work requests, which may be empty.
+///
+/// # Invariants
+///
+/// The pointer is null, or starts a valid chain that nothing else accesses.
+#[derive(Clone, Copy)]
+pub(crate) struct UlpWrs(*mut bindings::ib_send_wr);
+
+impl UlpWrs {
+    pub(crate) const NONE: Self = Self(null_mut());
+
+    /// # Safety
+    ///
+    /// `first` must meet the invariants while the result is used.
+    #[inline]
+    pub(crate) unsafe fn new(first: *mut bindings::ib_send_wr) -> Self {
+        Self(first)
+    }
+
+    #[inline]
+    pub(crate) fn as_raw(self) -> *mut bindings::ib_send_wr {
+        self.0
+    }
+
+    #[inline]
+    fn iter(self) -> impl Iterator<Item = NonNull<bindings::ib_send_wr>> {
+        // SAFETY: `wr` is a request of the chain, which is valid.
+        let next = |wr: &NonNull<bindings::ib_send_wr>| NonNull::new(unsafe { wr.as_ref() }.next);
+        core::iter::successors(NonNull::new(self.0), next)
+    }
+
+    #[inline]
+    fn signals_invalidation(self, cqe: *mut bindings::ib_cqe) -> bool {
+        self.iter().any(|wr| {
+            // SAFETY: `wr` is a request of the chain, and any bits are a valid raw pointer.
+            let (wr, its_cqe) = unsafe { (wr.as_ref(), wr.as_ref().__bindgen_anon_1.wr_cqe) };
+            wr.opcode == bindings::IB_WR_LOCAL_INV
+                && wr.send_flags & SIGNALED != 0
+                && its_cqe == cqe
+        })
+    }
+
+    /// The last request, if the ULP has given it no `wr_cqe`.
+    #[inline]
+    pub(crate) fn unclaimed(self) -> Option<UnclaimedWr> {
+        // SAFETY: `wr` is a request of the chain, and any bits are a valid raw pointer.
+        let has_no_cqe = |wr: &NonNull<_>| unsafe { wr_cqe(*wr).read() }.is_null();
+        self.iter().last().filter(has_no_cqe).map(UnclaimedWr)
+    }
+}
+
+/// # Safety
+///
+/// `wr` is valid.
+#[inline]
+unsafe fn wr_cqe(wr: NonNull<bindings::ib_send_wr>) -> *mut *mut bindings::ib_cqe {
+    // SAFETY: `wr` is valid, so the field is within its allocation.
+    unsafe { &raw mut (*wr.as_ptr()).__bindgen_anon_1.wr_cqe }
+}
+
+/// A request of a [`UlpWrs`] whose completion the ULP leaves to ibal.
+#[derive(Clone, Copy)]
+pub(crate) struct UnclaimedWr(NonNull<bindings::ib_send_wr>);
+
+impl UnclaimedWr {
+    /// Has the request signalled, and completed to `cqe`.
+    #[inline]
+    pub(crate) fn claim(self, cqe: *mut bindings::ib_cqe) {
+        // SAFETY: The request is valid, and nothing else accesses it.
+        unsafe {
+            wr_cqe(self.0).write(cqe);
+            (*self.0.as_ptr()).send_flags |= SIGNALED;
+        }
+    }
+
+    /// Takes the `wr_cqe` out again, so that the ULP can post the same request once more.
+    #[inline]
+    pub(crate) fn unclaim(self) {
+        self.claim(null_mut());
     }
 }
 

@@ -37,6 +37,8 @@ def statement_pins(statement: str) -> Iterator[str]:
         for constant in enum[2].split(","):
             name, value = constant.split(" = ")
             yield f"VALUE({name.strip()}, {value});"
+    elif private := re.fullmatch(r"(struct \w+) \{ \}", statement):
+        yield f"DEFINED({private[1]});"
     elif record := re.fullmatch(r"((?:struct|union) \w+) \{(.*); \}", statement):
         for field in record[2].split(";"):
             yield "FIELD({}, {}, {});".format(record[1], *split(field.strip()))

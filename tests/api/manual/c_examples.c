@@ -20,5 +20,17 @@ static void __maybe_unused fast_reg(struct ibal_fast_reg_pool *pool, struct ibal
 #include "fast-reg-1.c"
 }
 
+static void __maybe_unused request(struct ib_qp *qp, struct ibal_io *io, struct scatterlist *sg,
+				   u32 nents, u32 access, struct ib_wc *wc,
+				   void (*done)(struct ibal_io *io, int err),
+				   void (*failed)(struct ib_cq *cq, struct ib_wc *wc))
+{
+	struct ib_send_wr send_wr = {};
+	struct ibal_mr_desc desc;
+	struct ibal_conn *conn;
+
+#include "requests-1.c"
+}
+
 MODULE_DESCRIPTION("The C examples of ibal's manual");
 MODULE_LICENSE("GPL");

@@ -224,6 +224,18 @@ static inline int mock_mrs(void)
 	return atomic_read(&ibal_mock.mrs);
 }
 
+static inline void rig_forget_driver(void *device)
+{
+	((struct ib_device *)device)->ops.driver_id = RDMA_DRIVER_UNKNOWN;
+}
+
+/* Has the mock pass for another driver until the case ends. */
+static inline void mock_driver(struct kunit *test, enum rdma_driver_id id)
+{
+	rig_defer(test, rig_forget_driver, rig.ib_device);
+	rig.ib_device->ops.driver_id = id;
+}
+
 /* Time and contexts */
 
 static inline void rig_hold_timeout(void *timeout)
@@ -403,10 +415,10 @@ static inline void link_stop(void *context)
 	ib_drain_qp(link->qp);
 }
 
-static inline struct link *rig_link(struct kunit *test)
+/* A link without a queue. */
+static inline struct link *rig_connect(struct kunit *test)
 {
 	struct link *link = rig_zalloc(test, sizeof(*link));
-	struct ibal_queue_attr loan = { .stop = link_stop, .context = link };
 
 	if (rig.on == SIW) {
 		link_over_siw(test, link);
@@ -415,7 +427,14 @@ static inline struct link *rig_link(struct kunit *test)
 		link->peer = link->qp;
 		ASSERT(connect_to_self(link->qp), 0);
 	}
-	loan.qp = link->qp;
+	return link;
+}
+
+static inline struct link *rig_link(struct kunit *test)
+{
+	struct link *link = rig_connect(test);
+	struct ibal_queue_attr loan = { .qp = link->qp, .stop = link_stop, .context = link };
+
 	link->queue = KEEP(ibal_queue_lend(rig.domain, &loan));
 	return link;
 }

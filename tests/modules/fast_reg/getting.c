@@ -33,6 +33,7 @@ static void attributes_are_checked_and_can_be_read_back(struct kunit *test)
 	EXPECT(info.sg_gaps, false);
 	EXPECT(info.allocated, 1);
 	EXPECT(info.slots_per_mr, 3);
+	EXPECT(info.remote_slots_per_mr, 2);
 	EXPECT(ibal_mr_put(small), 0);
 	EXPECT(ibal_mr_get(pool, MOCK_MAX_PAGES + 1), -E2BIG);
 	EXPECT(ibal_mr_get_many(pool, 0, 0), -EINVAL);

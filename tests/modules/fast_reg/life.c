@@ -63,6 +63,39 @@ static void a_set_costs_one_doorbell_and_completion_each_way(struct kunit *test)
 	EXPECT(ibal_mr_put(set), 0);
 }
 
+static void the_invalidations_of_two_sets_share_a_doorbell_and_completion(struct kunit *test)
+{
+	struct link *link = set_up_link(test, NULL);
+	struct ibal_mr *first = map_set(test, TWO_MRS, PEER_MAY_READ);
+	struct ibal_mr *second = map_set(test, 64, PEER_MAY_READ);
+	union ibal_wr wrs[3];
+
+	ASSERT(register_set(test, link, first), IB_WC_SUCCESS);
+	ASSERT(register_set(test, link, second), IB_WC_SUCCESS);
+	atomic_set(&ibal_mock.doorbells, 0);
+	atomic_set(&ibal_mock.completions, 0);
+	ASSERT(ibal_mr_invalidate(second, &wrs[2], 1, &rig.sent.cqe), 1);
+	ASSERT(ibal_mr_invalidate_chain(first, wrs, 2, &rig.sent.cqe, &wrs[2].wr), 2);
+	EXPECT(rig_post(test, link->qp, &wrs[0].wr), IB_WC_SUCCESS);
+	EXPECT(atomic_read(&ibal_mock.doorbells), 1);
+	EXPECT(atomic_read(&ibal_mock.completions), 1);
+	EXPECT(ibal_mock_open_keys(NULL, 0), 0);
+	EXPECT(ibal_mr_complete(first, &rig.sent.wc) ?: ibal_mr_put(first), 0);
+	EXPECT(ibal_mr_complete(second, &rig.sent.wc) ?: ibal_mr_put(second), 0);
+}
+
+static void a_failed_get_can_be_put(struct kunit *test)
+{
+	struct ibal_client *client = ibal_client_open(&(struct ibal_client_attr){
+		.name = "two_fields", .context = test,
+	});
+
+	KUNIT_EXPECT_NOT_ERR_OR_NULL(test, client);
+	ibal_client_close(client);
+	EXPECT(ibal_mr_put(NULL), 0);
+	EXPECT(ibal_mr_put(ERR_PTR(-EAGAIN)), 0);
+}
+
 static void lazily(struct kunit *test, u32 flags, u32 access)
 {
 	struct ibal_fast_reg_attr one = { .min = 1, .max = 1, .flags = flags };
@@ -423,6 +456,8 @@ static void an_integrity_mr_has_its_status_after_the_invalidation(struct kunit *
 static struct kunit_case cases[] = {
 	ON_EACH_DEVICE(a_peer_has_exactly_the_rights_given_until_the_invalidation),
 	KUNIT_CASE(a_set_costs_one_doorbell_and_completion_each_way),
+	KUNIT_CASE(the_invalidations_of_two_sets_share_a_doorbell_and_completion),
+	KUNIT_CASE(a_failed_get_can_be_put),
 	ON_EACH_DEVICE(a_local_key_is_invalidated_by_the_next_registration),
 	KUNIT_CASE(so_is_a_remote_key_in_a_pool_that_opts_in),
 	ON_EACH_DEVICE(flushed_invalidations_complete_once_and_nothing_is_reused),

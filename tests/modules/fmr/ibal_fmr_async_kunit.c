@@ -207,18 +207,12 @@ static void a_driver_that_maps_nothing_fails_the_mapping(struct kunit *test)
 	EXPECT(ibal_mock_open_keys(NULL, 0), 0);
 }
 
-static void forget_driver_id(void *device)
-{
-	((struct ib_device *)device)->ops.driver_id = RDMA_DRIVER_UNKNOWN;
-}
-
 /* The mock warns of a map in atomic context. The second map follows an invalidation. */
 static void a_driver_whose_map_sleeps_is_not_called_in_an_interrupt(struct kunit *test)
 {
 	struct call *call;
 
-	rig_defer(test, forget_driver_id, rig.ib_device);
-	rig.ib_device->ops.driver_id = RDMA_DRIVER_HNS;
+	mock_driver(test, RDMA_DRIVER_HNS);
 	call = new_call(test, make_fmr(test), NULL);
 	for (int i = 0; i < 2; i++) {
 		ASSERT(in_interrupt_until_done(test, start_map, call), 0);

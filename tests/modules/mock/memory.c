@@ -151,6 +151,7 @@ static int map_mr_sg(struct ib_mr *mr, struct scatterlist *sg, int count, unsign
 	}
 #endif
 	to_mr(mr)->page_count = 0;
+	WRITE_ONCE(ibal_mock.page_size, mr->page_size);
 	if (mr->type == IB_MR_TYPE_SG_GAPS)
 		return set_fragments(mr, sg, count);
 	return ib_sg_to_pages(mr, sg, count, offset, set_page);

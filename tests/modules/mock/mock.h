@@ -58,6 +58,8 @@ struct ibal_mock {
 	atomic_t doorbells;
 	atomic_t completions;
 	atomic_t mrs;
+	/* The page size of the last mapping. */
+	u32 page_size;
 };
 
 extern struct ibal_mock ibal_mock;

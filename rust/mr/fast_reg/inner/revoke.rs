@@ -29,14 +29,14 @@ impl FastRegInner {
         queue.running = true;
         drop(queue);
 
-        while let Some(mut first) = pending.pop() {
+        while let Some(first) = pending.pop() {
             let mut destroyed = true;
             for mr in core::iter::successors(Some(&first), |mr| mr.next()) {
                 destroyed &= !mr.needs_destroy() || mr.entry().try_destroy(shared);
             }
             if !destroyed {
                 shared.revoke_queue.lock().pending.push(first);
-            } else if first.private_mut().revoke_done.is_none() {
+            } else if !first.private().has_revoke_done() {
                 finish_revoke_async(first);
             } else {
                 shared.revoke_queue.lock().completed.push(first);

@@ -32,8 +32,14 @@ pub(super) struct MrExtent {
 impl MrExtent {
     /// Checks what a driver has mapped. It may hold more pages than it was asked to.
     #[inline]
-    fn checked((len, offset): (u64, u32), expected: Option<usize>, max_end: u32) -> Result<Self> {
-        let fits = len.wrapping_sub(1) < max_end.saturating_sub(offset).into();
+    fn checked(
+        (len, offset): (u64, u32),
+        expected: Option<usize>,
+        geometry: &MrGeometry,
+    ) -> Result<Self> {
+        // `offset` may be that in a larger page.
+        let start = offset & geometry.page_size.wrapping_sub(1);
+        let fits = len.wrapping_sub(1) < geometry.max_end.saturating_sub(start).into();
         if !fits || expected.is_some_and(|expected| expected as u64 != len) {
             return Err(E2BIG);
         }
@@ -98,6 +104,7 @@ impl MrMapping {
         source: &Source<'_>,
         (offset, len): (usize, Option<usize>),
         permissions: Permissions,
+        large_pages: bool,
     ) -> Result<MrExtent> {
         let too_long = geometry.max_end.wrapping_add(1);
         let limit = len.map_or(too_long, |len| len.min(too_long as usize).max(1) as u32);
@@ -109,10 +116,11 @@ impl MrMapping {
         // SAFETY: The MR is destroyed, which empties the table, before its domain and adapter are
         // released. The memory stays allocated until the table is cleared.
         unsafe { self.data.map(permissions.dma_direction()) }?;
+        let page_size = page_size(geometry, self.data.dma_list(), large_pages);
         // SAFETY: The MR is locked, so it is allocated and ours alone. No work request names an
         // idle MR.
-        let mapped = unsafe { mr.map_sg(&self.data, geometry.page_size) }?;
-        MrExtent::checked(mapped, Some(copied), geometry.max_end)
+        let mapped = unsafe { mr.map_sg(&self.data, page_size) }?;
+        MrExtent::checked(mapped, Some(copied), geometry)
     }
 }
 
@@ -127,14 +135,25 @@ pub(super) unsafe fn map_dma_list(
     geometry: &MrGeometry,
     list: DmaList<'_>,
     len: Option<usize>,
+    large_pages: bool,
 ) -> Result<MrExtent> {
     if list.count().wrapping_sub(1) >= geometry.pages {
         return Err(E2BIG);
     }
     // SAFETY: The MR is locked, so it is allocated and ours alone. No work request names an idle
     // MR.
-    let mapped = unsafe { mr.map_all(list, geometry.page_size) }?;
-    MrExtent::checked(mapped, len, geometry.max_end)
+    let mapped = unsafe { mr.map_all(list, page_size(geometry, list, large_pages)) }?;
+    MrExtent::checked(mapped, len, geometry)
+}
+
+/// `large_pages` is false if the ULP chooses the I/O address, which it aligns to the pool's pages.
+#[inline(always)]
+fn page_size(geometry: &MrGeometry, list: DmaList<'_>, large_pages: bool) -> u32 {
+    if large_pages {
+        geometry.page_size_for(list)
+    } else {
+        geometry.page_size
+    }
 }
 
 /// Copies as much from the front of `cursor` as `mr` can hold to the empty `table`, and maps that.

@@ -15,6 +15,7 @@ use crate::{
     sys::{cold_path, log_err, Callback, ReadOnce},
     verbs::{MrKeys, QueueInner, WorkCompletion},
 };
+use core::mem::ManuallyDrop;
 use kernel::prelude::*;
 
 /// A key that is still valid, because its invalidation was deferred. Each has the key's low byte.
@@ -48,7 +49,7 @@ pub(super) enum IoAddress {
 
 impl IoAddress {
     /// Checks the `address` that the ULP has chosen for `extent`, if any.
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(address: Option<u64>, extent: MrExtent, class: &SizeClass) -> Result<Self> {
         let (MrExtent { len, offset }, geometry) = (extent, &class.geometry);
         let Some(address) = address else {
@@ -64,6 +65,15 @@ impl IoAddress {
     }
 }
 
+/// How a chain's I/O will end. Only that of its first MR counts.
+enum Awaited {
+    /// The address of the `ib_cqe` of the invalidations on a lent queue, or 0 if the ULP sets a
+    /// `wr_id` of its own.
+    Cqe(usize),
+    /// The callback of an asynchronous revocation, which takes it out again before the MR is put.
+    Revocation(ManuallyDrop<Callback>),
+}
+
 /// The part of an MR that only its holder accesses. It persists from one I/O to the next.
 pub(crate) struct MrPrivate {
     /// The next MR of the same I/O.
@@ -77,11 +87,9 @@ pub(crate) struct MrPrivate {
     pub(super) deferred: Deferred,
     /// The current binding has been in the phase `VALID`.
     pub(super) was_valid: ReadOnce<bool>,
-    /// In the first MR of a chain on a lent queue: the address of the `ib_cqe` that the ULP has
-    /// chosen for the invalidations, or 0 if it sets a `wr_id` of its own.
-    pub(crate) expected_cqe: usize,
-    /// In the first MR of a chain that is revoked asynchronously.
-    pub(crate) revoke_done: Option<Callback>,
+    /// The `ib_mr`'s restrack ID, which can be read here even during a revocation.
+    pub(super) id: u32,
+    awaited: Awaited,
 }
 
 impl Default for MrPrivate {
@@ -95,13 +103,41 @@ impl Default for MrPrivate {
             history: KeyHistory::default(),
             deferred: Deferred::None,
             was_valid: ReadOnce::new(false),
-            expected_cqe: 0,
-            revoke_done: None,
+            id: 0,
+            awaited: Awaited::Cqe(0),
         }
     }
 }
 
 impl MrPrivate {
+    #[inline]
+    pub(crate) fn set_expected_cqe(&mut self, cqe: usize) {
+        self.awaited = Awaited::Cqe(cqe);
+    }
+
+    #[inline]
+    pub(crate) fn expected_cqe(&self) -> usize {
+        match self.awaited {
+            Awaited::Cqe(cqe) => cqe,
+            Awaited::Revocation(_) => usize::MAX,
+        }
+    }
+
+    pub(crate) fn set_revoke_done(&mut self, done: Callback) {
+        self.awaited = Awaited::Revocation(ManuallyDrop::new(done));
+    }
+
+    pub(crate) fn has_revoke_done(&self) -> bool {
+        matches!(self.awaited, Awaited::Revocation(_))
+    }
+
+    pub(crate) fn take_revoke_done(&mut self) -> Option<Callback> {
+        match core::mem::replace(&mut self.awaited, Awaited::Cqe(0)) {
+            Awaited::Cqe(_) => None,
+            Awaited::Revocation(done) => Some(ManuallyDrop::into_inner(done)),
+        }
+    }
+
     /// Unlocks `entry`: with the next key if it has been `mapped`, and otherwise idle again.
     #[inline(always)]
     pub(super) fn end_map(

@@ -12,6 +12,11 @@ static int __used destroy_qp(struct ib_qp *qp)
 	return ib_destroy_qp(qp);
 }
 
+static struct ibal_conn * __used open_conn(struct ib_qp *qp)
+{
+	return ibal_conn_open(qp, &(struct ibal_conn_attr){ .min_mrs = 1, .max_mrs = 1 });
+}
+
 static struct ibal_client *client;
 
 static int __init consumer_init(void)

@@ -31,6 +31,7 @@ FIELD(struct ibal_fast_reg_info, page_size, u32);
 FIELD(struct ibal_fast_reg_info, allocated, u32);
 FIELD(struct ibal_fast_reg_info, out, u32);
 FIELD(struct ibal_fast_reg_info, slots_per_mr, u32);
+FIELD(struct ibal_fast_reg_info, remote_slots_per_mr, u32);
 FIELD(struct ibal_fast_reg_info, sg_gaps, bool);
 FUNCTION(ibal_fast_reg_pool_query, int(struct ibal_fast_reg_pool *, struct ibal_fast_reg_info *));
 FUNCTION(ibal_fast_reg_reserve, struct ibal_fast_reg_pool *(struct ibal_fast_reg_pool *, u32));
@@ -74,6 +75,7 @@ FIELD(struct ibal_mr_desc, address, u64);
 FIELD(struct ibal_mr_desc, length, u32);
 FIELD(struct ibal_mr_desc, lkey, u32);
 FIELD(struct ibal_mr_desc, rkey, u32);
+FIELD(struct ibal_mr_desc, id, u32);
 FUNCTION(ibal_mr_describe, int(struct ibal_mr *, struct ibal_mr_desc *));
 FUNCTION(ibal_mr_next, struct ibal_mr *(struct ibal_mr *));
 FIELD(union ibal_wr, wr, struct ib_send_wr);
@@ -85,6 +87,9 @@ FUNCTION(ibal_mr_post_failed, int(struct ibal_mr *, const struct ib_send_wr *));
 FUNCTION(ibal_mr_registered, int(struct ibal_mr *));
 FUNCTION(ibal_mr_remote_invalidated, int(struct ibal_mr *, struct ibal_queue *, u32));
 FUNCTION(ibal_mr_invalidate, int(struct ibal_mr *, union ibal_wr *, unsigned int, struct ib_cqe *));
+FUNCTION(ibal_mr_invalidate_chain,
+	 int(struct ibal_mr *, union ibal_wr *, unsigned int, struct ib_cqe *,
+	     struct ib_send_wr *));
 FUNCTION(ibal_mr_complete, int(struct ibal_mr *, const struct ib_wc *));
 FUNCTION(ibal_mr_revoke, int(struct ibal_mr *));
 FUNCTION(ibal_mr_revoke_async, int(struct ibal_mr *, void (*)(void *, int), void *));
