@@ -14,7 +14,6 @@ static char *target = "";
 module_param(target, charp, 0444);
 MODULE_PARM_DESC(target, "IPv4 or IPv6 address of the target");
 
-static struct ibal_client *client;
 static struct disk disk;
 
 static blk_status_t queue_rq(struct blk_mq_hw_ctx *hctx, const struct blk_mq_queue_data *data)
@@ -59,7 +58,6 @@ static int add_gendisk(void)
 
 static int __init disk_init(void)
 {
-	struct ibal_client_attr attr = { .name = KBUILD_MODNAME };
 	struct sockaddr_storage address = {};
 	int err;
 
@@ -67,9 +65,6 @@ static int __init disk_init(void)
 		pr_err("target must be an IP address, not '%s'\n", target);
 		return -EINVAL;
 	}
-	client = ibal_client_open(&attr);
-	if (IS_ERR(client))
-		return PTR_ERR(client);
 
 	disk.tags = (struct blk_mq_tag_set){
 		.ops = &queue_ops,
@@ -80,15 +75,13 @@ static int __init disk_init(void)
 	};
 	err = blk_mq_alloc_tag_set(&disk.tags);
 	if (err)
-		goto close_client;
-	err = disk_connect(&disk, client, (struct sockaddr *)&address) ?: add_gendisk();
+		return err;
+	err = disk_connect(&disk, (struct sockaddr *)&address) ?: add_gendisk();
 	if (!err)
 		return 0;
 
 	disk_disconnect(&disk);
 	blk_mq_free_tag_set(&disk.tags);
-close_client:
-	ibal_client_close(client);
 	return err;
 }
 module_init(disk_init);
@@ -99,7 +92,6 @@ static void __exit disk_exit(void)
 	disk_disconnect(&disk);
 	put_disk(disk.gendisk);
 	blk_mq_free_tag_set(&disk.tags);
-	ibal_client_close(client);
 }
 module_exit(disk_exit);
 

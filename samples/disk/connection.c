@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The initiator's own CM ID, PD, CQ and QP, of which it lends ibal the PD and the QP.
+ * The initiator's own CM ID, PD, CQ and QP, and ibal's connection on that QP.
  * A connection that has ended is not made again.
  */
 
@@ -9,7 +9,7 @@
 #include <linux/unaligned.h>
 
 #define RESOLVE_MS	5000
-/* Each command's registrations, send and invalidations, plus one slot for ib_drain_qp(). */
+/* Each command's registrations, send and invalidations, plus one slot for the drain. */
 #define SEND_SLOTS	(DISK_DEPTH * (2 * DISK_MAX_KEYS + 1) + 1)
 #define RECV_SLOTS	(DISK_DEPTH + 1)
 
@@ -19,7 +19,6 @@ void disk_fail(struct disk *disk, int err)
 	if (cmpxchg(&disk->error, 0, err))
 		return;
 	complete_all(&disk->cm_step);
-	ibal_destroy_async(READ_ONCE(disk->queue));
 	queue_work(system_long_wq, &disk->close_work);
 }
 
@@ -82,30 +81,24 @@ static int create_qp(struct disk *disk)
 	return rdma_create_qp(disk->id, disk->pd, &attr);
 }
 
-static int lend(struct disk *disk, struct ibal_client *client)
+static void conn_failed(struct ib_cq *cq, struct ib_wc *wc)
 {
-	struct ibal_device *device = ibal_device_get(client, disk->id->device);
-	/* The minimum lets any one request through, however short memory is. */
-	struct ibal_fast_reg_attr size = {
-		.min = DISK_MAX_KEYS,
-		.max = DISK_DEPTH * DISK_MAX_KEYS,
-		.max_pages = DISK_MAX_IO / PAGE_SIZE + 1,
-		.size_classes = { 2 },
-	};
-	struct ibal_queue_attr queue_attr = { .qp = disk->id->qp, .flags = IBAL_QUEUE_IN_ORDER };
+	disk_fail(cq->cq_context, -EIO);
+}
 
-	if (IS_ERR(device))
-		return PTR_ERR(device);
-	disk->domain = ibal_domain_lend(device, disk->pd);
-	ibal_put(device);
-	if (IS_ERR(disk->domain))
-		return PTR_ERR(disk->domain);
-	disk->pool = ibal_fast_reg_pool_create(disk->domain, &size);
-	if (IS_ERR(disk->pool))
-		return PTR_ERR(disk->pool);
-	WRITE_ONCE(disk->queue, ibal_queue_lend(disk->domain, &queue_attr));
-	return PTR_ERR_OR_ZERO(disk->queue) ?:
-	       ibal_when_released(disk->queue, disk_abort_all, disk);
+static int open_conn(struct disk *disk)
+{
+	struct ibal_conn_attr attr = {
+		.done = disk_io_done,
+		.failed = conn_failed,
+		/* Any one request gets through, however short memory is. */
+		.min_mrs = DISK_MAX_KEYS,
+		.max_mrs = DISK_DEPTH * DISK_MAX_KEYS,
+		.max_pages = DISK_MAX_IO / PAGE_SIZE + 1,
+	};
+
+	disk->conn = ibal_conn_open(disk->id->qp, &attr);
+	return PTR_ERR_OR_ZERO(disk->conn);
 }
 
 static int fill_slot(struct disk *disk, struct disk_slot *slot)
@@ -144,9 +137,11 @@ static void free_hardware(struct disk *disk)
 {
 	if (IS_ERR_OR_NULL(disk->id))
 		return;
-	/* Afterwards ibal uses neither the QP nor the PD. */
-	if (!IS_ERR_OR_NULL(disk->domain))
-		ibal_destroy(disk->domain);
+	/* Submissions and receives check for this under RCU, so none is posted from here on. */
+	cmpxchg(&disk->error, 0, -ESHUTDOWN);
+	synchronize_rcu();
+	ibal_conn_close(disk->conn);
+	disk_abort_all(disk);
 	if (disk->id->qp)
 		rdma_destroy_qp(disk->id);
 	for (int i = 0; i < DISK_DEPTH; i++)
@@ -167,7 +162,7 @@ static void close_work(struct work_struct *work)
 	free_hardware(disk);
 }
 
-static int establish(struct disk *disk, struct ibal_client *client, struct sockaddr *target)
+static int establish(struct disk *disk, struct sockaddr *target)
 {
 	/* With 7 retries, rxe would never give up on a dead target. */
 	struct rdma_conn_param param = { .retry_count = 6, .rnr_retry_count = 7 };
@@ -177,7 +172,7 @@ static int establish(struct disk *disk, struct ibal_client *client, struct socka
 	err = PTR_ERR_OR_ZERO(disk->id) ?:
 	      rdma_resolve_addr(disk->id, NULL, target, RESOLVE_MS) ?: cm_wait(disk) ?:
 	      rdma_resolve_route(disk->id, RESOLVE_MS) ?: cm_wait(disk) ?:
-	      create_qp(disk) ?: lend(disk, client);
+	      create_qp(disk) ?: open_conn(disk);
 	if (err)
 		return err;
 	param.responder_resources = min(disk->id->device->attrs.max_qp_rd_atom, DISK_DEPTH);
@@ -192,7 +187,7 @@ static int establish(struct disk *disk, struct ibal_client *client, struct socka
 }
 
 /* Whatever the result, disk_disconnect() must follow. */
-int disk_connect(struct disk *disk, struct ibal_client *client, struct sockaddr *target)
+int disk_connect(struct disk *disk, struct sockaddr *target)
 {
 	int err;
 
@@ -201,7 +196,7 @@ int disk_connect(struct disk *disk, struct ibal_client *client, struct sockaddr 
 
 	/* Hold off close_work(), so that a failure frees nothing during the set-up. */
 	disable_work(&disk->close_work);
-	err = establish(disk, client, target);
+	err = establish(disk, target);
 	if (err)
 		return err;
 	enable_work(&disk->close_work);
@@ -214,7 +209,4 @@ void disk_disconnect(struct disk *disk)
 {
 	disable_work_sync(&disk->close_work);
 	free_hardware(disk);
-	ibal_put(disk->queue);
-	ibal_put(disk->pool);
-	ibal_put(disk->domain);
 }

@@ -55,12 +55,8 @@ struct disk {
 	struct rdma_cm_id *id;
 	struct ib_pd *pd;
 	struct ib_cq *cq;
+	struct ibal_conn *conn;
 	struct disk_slot slots[DISK_DEPTH];
-
-	/* ibal's handles, which stay valid after that. */
-	struct ibal_domain *domain;
-	struct ibal_queue *queue;
-	struct ibal_fast_reg_pool *pool;
 
 	struct completion cm_step;
 	struct work_struct close_work;
@@ -69,22 +65,20 @@ struct disk {
 
 /* The driver's part of a struct request. */
 struct disk_io {
-	struct ibal_mr *mrs;
-	struct ib_cqe cqe;
-	unsigned long awaited;
+	struct ibal_io io;
 	blk_status_t status;
 	struct scatterlist sg[DISK_MAX_KEYS];
-	union ibal_wr wrs[2 * DISK_MAX_KEYS];
 };
 
 /* connection.c */
-int disk_connect(struct disk *disk, struct ibal_client *client, struct sockaddr *target);
+int disk_connect(struct disk *disk, struct sockaddr *target);
 void disk_fail(struct disk *disk, int err);
 void disk_disconnect(struct disk *disk);
 
 /* io.c */
 int disk_post_recv(struct disk *disk, struct disk_slot *slot);
 blk_status_t disk_submit(struct disk *disk, struct request *rq);
-void disk_abort_all(void *context);
+void disk_io_done(struct ibal_io *io, int err);
+void disk_abort_all(struct disk *disk);
 
 #endif /* _IBAL_DISK_H */

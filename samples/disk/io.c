@@ -1,87 +1,38 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * One I/O: map, register with the command, invalidate, and give the memory back.
+ * One I/O: map, send with the command, finish on the reply, and end the request.
  *
- * Once a set of MRs is bound, every error is handled by disk_fail(). ibal
- * then drains the QP and destroys the bound MRs before it calls disk_abort_all().
- * The completion handlers share a CQ, so they never overlap.
+ * Every error after the send is handled by disk_fail(). The connection is then
+ * closed, which revokes all keys, before disk_abort_all() ends the requests.
  */
 
 #include "disk.h"
 
-/* The reply can come before the command's own completion. */
-enum { AWAIT_SEND, AWAIT_REPLY };
-
-static void end_io(struct disk_io *io, blk_status_t status)
+/* After -EIO an MR could not be deregistered, and its pages must never be reused. */
+void disk_io_done(struct ibal_io *done, int err)
 {
-	/* If an MR could not be deregistered, its pages must never be reused. */
-	if (!WARN_ON_ONCE(ibal_mr_put(io->mrs)))
-		blk_mq_end_request(blk_mq_rq_from_pdu(io), status);
+	struct disk_io *io = container_of(done, struct disk_io, io);
+	struct request *rq = blk_mq_rq_from_pdu(io);
+
+	if (WARN_ON_ONCE(err == -EIO))
+		blk_mq_set_request_complete(rq);
+	else
+		blk_mq_end_request(rq, io->status);
 }
 
 static bool abort_one(struct request *rq, void *context)
 {
-	end_io(blk_mq_rq_to_pdu(rq), BLK_STS_IOERR);
+	struct disk_io *io = blk_mq_rq_to_pdu(rq);
+
+	io->status = BLK_STS_IOERR;
+	if (!blk_mq_request_completed(rq))
+		disk_io_done(&io->io, ibal_io_release(&io->io));
 	return true;
 }
 
-void disk_abort_all(void *context)
+void disk_abort_all(struct disk *disk)
 {
-	struct disk *disk = context;
-
 	blk_mq_tagset_busy_iter(&disk->tags, abort_one, NULL);
-}
-
-static int post_send(struct disk *disk, struct ib_send_wr *wr)
-{
-	int err = ibal_queue_enter(disk->queue);
-
-	if (err)
-		return err;
-	err = ib_post_send(disk->id->qp, wr, NULL);
-	ibal_queue_leave(disk->queue);
-	return err;
-}
-
-static void complete_io(struct disk *disk, struct disk_io *io, struct ib_wc *wc)
-{
-	int err = ibal_mr_complete(io->mrs, wc);
-
-	if (err)
-		disk_fail(disk, err);
-	else
-		end_io(io, io->status);
-}
-
-static void invalidated(struct ib_cq *cq, struct ib_wc *wc)
-{
-	complete_io(cq->cq_context, container_of(wc->wr_cqe, struct disk_io, cqe), wc);
-}
-
-/* After the send and the reply, invalidates the keys that the target has not. */
-static int advance(struct disk *disk, struct disk_io *io)
-{
-	int count;
-
-	if (READ_ONCE(io->awaited))
-		return 0;
-	io->cqe.done = invalidated;
-	count = ibal_mr_invalidate(io->mrs, io->wrs, ARRAY_SIZE(io->wrs), &io->cqe);
-	if (count > 0)
-		return post_send(disk, &io->wrs[0].wr);
-	if (!count)
-		complete_io(disk, io, NULL);
-	return count;
-}
-
-static void sent(struct ib_cq *cq, struct ib_wc *wc)
-{
-	struct disk_io *io = container_of(wc->wr_cqe, struct disk_io, cqe);
-	struct disk *disk = cq->cq_context;
-
-	clear_bit(AWAIT_SEND, &io->awaited);
-	if (wc->status != IB_WC_SUCCESS || advance(disk, io))
-		disk_fail(disk, -EIO);
 }
 
 static int take_reply(struct disk *disk, struct disk_slot *slot, struct ib_wc *wc)
@@ -89,7 +40,6 @@ static int take_reply(struct disk *disk, struct disk_slot *slot, struct ib_wc *w
 	struct disk_reply reply;
 	struct request *rq;
 	struct disk_io *io;
-	int err;
 
 	ib_dma_sync_single_for_cpu(disk->pd->device, slot->reply_dma, sizeof(reply),
 				   DMA_FROM_DEVICE);
@@ -98,17 +48,10 @@ static int take_reply(struct disk *disk, struct disk_slot *slot, struct ib_wc *w
 	if (wc->byte_len != sizeof(reply) || !rq)
 		return -EPROTO;
 	io = blk_mq_rq_to_pdu(rq);
-	if (!test_and_clear_bit(AWAIT_REPLY, &io->awaited))
-		return -EPROTO;
 	io->status = reply.failed ? BLK_STS_TARGET : BLK_STS_OK;
 
-	/* ibal refuses a key that is not this request's. */
-	if (wc->wc_flags & IB_WC_WITH_INVALIDATE) {
-		err = ibal_mr_remote_invalidated(io->mrs, disk->queue, wc->ex.invalidate_rkey);
-		if (err)
-			return err;
-	}
-	return disk_post_recv(disk, slot) ?: advance(disk, io);
+	/* ibal refuses a reply that no request awaits, and a key that is not this request's. */
+	return disk_post_recv(disk, slot) ?: min(ibal_io_finish(disk->conn, &io->io, wc), 0);
 }
 
 static void received(struct ib_cq *cq, struct ib_wc *wc)
@@ -129,54 +72,39 @@ int disk_post_recv(struct disk *disk, struct disk_slot *slot)
 		.lkey = disk->pd->local_dma_lkey,
 	};
 	struct ib_recv_wr wr = { .wr_cqe = &slot->received, .sg_list = &sge, .num_sge = 1 };
-	int err = ibal_queue_enter(disk->queue);
 
-	if (err)
-		return err;
+	/* Nothing may follow the drain, which comes after the error. */
+	guard(rcu)();
+	if (READ_ONCE(disk->error))
+		return disk->error;
 	slot->received.done = received;
 	ib_dma_sync_single_for_device(disk->pd->device, sge.addr, sge.length, DMA_FROM_DEVICE);
-	err = ib_post_recv(disk->id->qp, &wr, NULL);
-	ibal_queue_leave(disk->queue);
-	return err;
+	return ib_post_recv(disk->id->qp, &wr, NULL);
 }
 
-/* A request takes one MR, and one more for each gap inside a page. */
-static int map(struct disk *disk, struct request *rq, struct disk_io *io)
+/* A request takes one MR, and one more for each gap inside a page. Returns their number. */
+static int map(struct disk *disk, struct request *rq, struct ibal_mr_desc *mrs)
 {
+	struct disk_io *io = blk_mq_rq_to_pdu(rq);
 	struct ibal_mr_map_attr memory = {
 		.sg = io->sg,
 		.access = rq_data_dir(rq) == WRITE ? IB_ACCESS_REMOTE_READ :
 			  IB_ACCESS_LOCAL_WRITE | IB_ACCESS_REMOTE_WRITE,
 	};
-	ssize_t mapped;
-	u32 pages;
-	int count;
 
 	sg_init_table(io->sg, ARRAY_SIZE(io->sg));
 	memory.count = blk_rq_map_sg(rq, io->sg);
-	count = ibal_mr_demand(disk->pool, &memory, &pages);
-	if (count < 0 || count > DISK_MAX_KEYS)
-		return -EINVAL;
-	io->mrs = ibal_mr_get_many(disk->pool, pages, count);
-	if (IS_ERR(io->mrs))
-		return PTR_ERR(io->mrs);
-	mapped = ibal_mr_map(io->mrs, &memory);
-	if (mapped >= 0)
-		return 0;
-	ibal_mr_put(io->mrs);
-	return mapped;
+	return ibal_io_map(disk->conn, &io->io, &memory, mrs, DISK_MAX_KEYS);
 }
 
-static void write_command(struct disk_command *command, struct request *rq, struct ibal_mr *mrs)
+static void write_command(struct disk_command *command, struct request *rq,
+			  const struct ibal_mr_desc *mrs, int count)
 {
-	struct ibal_mr_desc desc;
-	u32 count = 0;
-
-	for (struct ibal_mr *mr = mrs; mr && !ibal_mr_describe(mr, &desc); mr = ibal_mr_next(mr))
-		command->keys[count++] = (struct disk_key){
-			.address = cpu_to_be64(desc.address),
-			.rkey = cpu_to_be32(desc.rkey),
-			.length = cpu_to_be32(desc.length),
+	for (int i = 0; i < count; i++)
+		command->keys[i] = (struct disk_key){
+			.address = cpu_to_be64(mrs[i].address),
+			.rkey = cpu_to_be32(mrs[i].rkey),
+			.length = cpu_to_be32(mrs[i].length),
 		};
 	command->offset = cpu_to_be64((u64)blk_rq_pos(rq) << SECTOR_SHIFT);
 	command->tag = cpu_to_be16(rq->tag);
@@ -184,7 +112,7 @@ static void write_command(struct disk_command *command, struct request *rq, stru
 	command->key_count = cpu_to_be32(count);
 }
 
-/* The registrations and the command go out with one doorbell, and give one completion. */
+/* The send has no wr_cqe, so ibal waits for it before the request ends and its slot is reused. */
 static int start(struct disk *disk, struct request *rq, struct disk_io *io)
 {
 	struct disk_slot *slot = &disk->slots[rq->tag];
@@ -193,44 +121,27 @@ static int start(struct disk *disk, struct request *rq, struct disk_io *io)
 		.length = sizeof(struct disk_command),
 		.lkey = disk->pd->local_dma_lkey,
 	};
-	struct ib_send_wr send = {
-		.wr_cqe = &io->cqe,
-		.sg_list = &sge,
-		.num_sge = 1,
-		.opcode = IB_WR_SEND,
-		.send_flags = IB_SEND_SIGNALED,
-	};
-	int count;
+	struct ib_send_wr send = { .sg_list = &sge, .num_sge = 1, .opcode = IB_WR_SEND };
+	struct ibal_mr_desc mrs[DISK_MAX_KEYS];
+	int count = map(disk, rq, mrs);
 
-	ib_dma_sync_single_for_cpu(disk->pd->device, sge.addr, sge.length, DMA_TO_DEVICE);
-	write_command(&slot->messages->command, rq, io->mrs);
-	ib_dma_sync_single_for_device(disk->pd->device, sge.addr, sge.length, DMA_TO_DEVICE);
-
-	blk_mq_start_request(rq);
-	count = ibal_mr_register(io->mrs, disk->queue, io->wrs, ARRAY_SIZE(io->wrs), &send);
 	if (count < 0)
 		return count;
-	io->cqe.done = sent;
-	/* Pairs with test_and_clear_bit() in take_reply(), which may then use the MRs. */
-	smp_store_release(&io->awaited, BIT(AWAIT_SEND) | BIT(AWAIT_REPLY));
-	return ib_post_send(disk->id->qp, &io->wrs[0].wr, NULL);
+	ib_dma_sync_single_for_cpu(disk->pd->device, sge.addr, sge.length, DMA_TO_DEVICE);
+	write_command(&slot->messages->command, rq, mrs, count);
+	ib_dma_sync_single_for_device(disk->pd->device, sge.addr, sge.length, DMA_TO_DEVICE);
+	blk_mq_start_request(rq);
+	return ibal_io_send(disk->conn, &io->io, &send);
 }
 
 blk_status_t disk_submit(struct disk *disk, struct request *rq)
 {
 	struct disk_io *io = blk_mq_rq_to_pdu(rq);
-	int err;
+	int err = READ_ONCE(disk->error) ? -ENODEV : start(disk, rq, io);
 
-	/* Until ibal_queue_leave(), the QP exists and disk_abort_all() has not begun. */
-	if (ibal_queue_enter(disk->queue))
-		return BLK_STS_IOERR;
-	err = map(disk, rq, io);
-	if (!err && start(disk, rq, io))
-		disk_fail(disk, -EIO);
-	ibal_queue_leave(disk->queue);
-
+	if (!err)
+		return BLK_STS_OK;
+	ibal_io_release(&io->io);
 	/* An empty pool grows in the background, and the block layer tries again. */
-	if (err == -EAGAIN || err == -ENOMEM)
-		return BLK_STS_RESOURCE;
-	return err ? BLK_STS_IOERR : BLK_STS_OK;
+	return err == -EAGAIN || err == -ENOMEM ? BLK_STS_RESOURCE : BLK_STS_IOERR;
 }
