@@ -39,12 +39,13 @@ struct bench_loop {
 /* Each file in cases/ has one array, which control.c lists. */
 extern const struct bench_loop bench_io_loops[];
 extern const struct bench_loop bench_cache_loops[];
-extern const struct bench_loop bench_exposed_loops[];
 extern const struct bench_loop bench_fmr_loops[];
+extern const struct bench_loop bench_iova_loops[];
 extern const struct bench_loop bench_mad_loops[];
 extern const struct bench_loop bench_mr_loops[];
 extern const struct bench_loop bench_path_loops[];
 extern const struct bench_loop bench_queues_loops[];
+extern const struct bench_loop bench_request_loops[];
 extern const struct bench_loop bench_tree_loops[];
 
 /* Stores what a call returned in @place, unless that is an ERR_PTR(). Gives 0 or the errno. */

@@ -16,12 +16,13 @@
 static const struct bench_loop *const c_areas[] = {
 	bench_io_loops,
 	bench_cache_loops,
-	bench_exposed_loops,
 	bench_fmr_loops,
+	bench_iova_loops,
 	bench_mad_loops,
 	bench_mr_loops,
 	bench_path_loops,
 	bench_queues_loops,
+	bench_request_loops,
 	bench_tree_loops,
 	NULL
 };

@@ -36,7 +36,7 @@ static inline int lent_setup(struct lent *lent, const struct bench_env *env,
 {
 	struct ib_qp_init_attr attr = {
 		.qp_type = IB_QPT_RC, .sq_sig_type = IB_SIGNAL_REQ_WR,
-		.cap = { .max_send_wr = 3 * depth, .max_recv_wr = depth,
+		.cap = { .max_send_wr = 3 * depth + 1, .max_recv_wr = depth + 1,
 			 .max_send_sge = 1, .max_recv_sge = 1 },
 	};
 	int error = bench_keep(lent->pd, ib_alloc_pd(env->ib_device, 0)) ?:

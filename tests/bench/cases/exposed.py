@@ -5,8 +5,8 @@ from model import Case
 from probes import NULL_DIRECT, Loop
 
 
-def _batch(side: str) -> Loop:
-    return Loop(f"{side}/exposed", operations=32, device=NULL_DIRECT)
+def _batch(loop: str) -> Loop:
+    return Loop(loop, (1,), operations=32, device=NULL_DIRECT)
 
 
-CASES = [Case("rust_io_4k", {"rust": (_batch("rust"), _batch("base"))}, target=1.15)]
+CASES = [Case("rust_io_4k", {"rust": (_batch("rust/exposed"), _batch("base/request"))}, 1.15)]

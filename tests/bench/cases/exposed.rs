@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The I/Os of `exposed.c`, on a queue of ibal's own.
+//! The I/Os of `request.c`, on a queue of ibal's own.
 
 use crate::harness::{timed, without_softirqs, Args, Fixture, Loop, Thread};
 use core::cell::Cell;

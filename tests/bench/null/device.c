@@ -100,7 +100,7 @@ static int query_device(struct ib_device *device, struct ib_device_attr *attr,
 {
 	attr->device_cap_flags = IB_DEVICE_MEM_MGT_EXTENSIONS;
 	attr->kernel_cap_flags = IBK_LOCAL_DMA_LKEY;
-	attr->page_size_cap = SZ_4K;
+	attr->page_size_cap = ~(SZ_4K - 1ULL);
 	attr->max_fast_reg_page_list_len = MAX_PAGES;
 	attr->max_qp_wr = SZ_4K;
 	attr->max_cqe = SZ_64K;
@@ -132,6 +132,8 @@ static int nothing_for_pd(struct ib_pd *pd, struct ib_udata *udata)
 
 static const struct ib_device_ops device_ops = {
 	.owner = THIS_MODULE,
+	/* ibal uses large pages only with a driver that it knows to honour them. */
+	.driver_id = RDMA_DRIVER_MLX5,
 	.query_device = query_device,
 	.query_port = query_port,
 	.get_port_immutable = get_port_immutable,

@@ -21,6 +21,7 @@ struct null_cq {
 struct null_qp {
 	struct ib_qp ib;
 	DECLARE_KFIFO_PTR(receives, u64);
+	bool failed;
 };
 
 static struct null_cq *to_cq(struct ib_cq *cq)
@@ -95,14 +96,27 @@ static int destroy_qp(struct ib_qp *qp, struct ib_udata *udata)
 	return 0;
 }
 
-/* There is no flush: the benchmark leaves no receive posted. */
+/* The benchmark leaves no receive posted, so only the requests of a drain are ever flushed. */
 static int modify_qp(struct ib_qp *qp, struct ib_qp_attr *attr, int mask, struct ib_udata *udata)
 {
+	to_qp(qp)->failed = mask & IB_QP_STATE && attr->qp_state == IB_QPS_ERR;
 	return 0;
+}
+
+static noinline int flush(struct ib_cq *cq, struct ib_qp *qp, u64 wr_id)
+{
+	int err;
+
+	local_bh_disable();
+	err = add_cqe(cq, (struct null_cqe){ wr_id, qp });
+	local_bh_enable();
+	return err;
 }
 
 static int post_recv(struct ib_qp *qp, const struct ib_recv_wr *wr, const struct ib_recv_wr **bad)
 {
+	if (unlikely(to_qp(qp)->failed))
+		return flush(qp->recv_cq, qp, wr->wr_id);
 	for (; wr; wr = wr->next) {
 		if (!kfifo_put(&to_qp(qp)->receives, wr->wr_id)) {
 			*bad = wr;
@@ -133,6 +147,8 @@ static int post_one(struct ib_qp *qp, const struct ib_send_wr *wr)
 
 static int post_send(struct ib_qp *qp, const struct ib_send_wr *wr, const struct ib_send_wr **bad)
 {
+	if (unlikely(to_qp(qp)->failed))
+		return flush(qp->send_cq, qp, wr->wr_id);
 	for (; wr; wr = wr->next) {
 		int err = post_one(qp, wr);
 
