@@ -20,7 +20,7 @@ ifneq ($(IBAL_EXTRAS),)
 obj-m += samples/ tests/
 
 extras := $(patsubst $(src)/%Kbuild,%,$(wildcard \
-	$(addprefix $(src)/,$(addsuffix /Kbuild,samples/* tests/* tests/*/* tests/*/*/*))))
+	$(addprefix $(src)/,$(addsuffix /Kbuild,samples/* samples/*/* tests/* tests/*/* tests/*/*/*))))
 export IBAL_DIRS := $(foreach dir,$(extras), \
 	$(if $(filter $(IBAL_EXTRAS),all $(subst /, ,$(dir))),$(dir)))
 export IBAL_SRC := $(abspath $(src))

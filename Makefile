@@ -4,14 +4,15 @@
 
 MAKEFLAGS += --no-print-directory
 .DEFAULT_GOAL := $(if $(KDIR),modules,help)
-.PHONY: help demo test test-all test-package soak lint fmt bench doc deb modules ulp install uninstall clean
+.PHONY: help demo test test-all test-ports test-package soak lint fmt bench doc deb modules ulp install uninstall clean
 .PHONY: kselftest-install
 
 define HELP
 With a toolchain and kernels of their own, which they set up on first use:
-  make demo                  run rping and NVMe on ibal, in a guest on Debian's stock kernel
+  make demo                  run rping, NVMe and NFS on ibal, in a guest on Debian's stock kernel
   make test [T=SUITE]        lint, the API checks, each feature's suite, and the demo
   make test-all              those on both kernels, the stress runs, and the tests of the tooling
+  make test-ports            run the kernel's NFS, NVMe and SRP clients on ibal, and count their lines
   make test-package [T=deb|git]
                              install ibal both ways on a fresh Debian, and use it
   make soak [MINUTES=20] [SEED=N] [KERNEL=kcsan]
@@ -45,7 +46,7 @@ help:
 	@:$(info $(HELP))
 
 demo:
-	@[ -n "$$IBAL_PREBUILT" ] || scripts/build stock -s IBAL_EXTRAS='common mad_ping rping nvme'
+	@[ -n "$$IBAL_PREBUILT" ] || scripts/build stock -s IBAL_EXTRAS='common mad_ping rping nvme nfs'
 	@scripts/vm --kernel stock --no-build -- samples/demo.sh
 
 test:
@@ -53,6 +54,10 @@ test:
 
 test-all:
 	@tests/run --all $(KERNEL:%=--kernel %) $(T)
+
+test-ports:
+	@tests/run --all $(KERNEL:%=--kernel %) ports
+	@cat build/ports.tsv
 
 test-package:
 	@tests/run --results build/results-package $(or $(T),package)

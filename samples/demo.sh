@@ -4,10 +4,11 @@
 # The main job, step by step. "make demo" runs this in a guest on the stock kernel.
 #
 # kernels: stock
-# modules: mad_ping rping nvme
+# modules: mad_ping rping nvme nfs
 . "${0%/*}/../tests/selftests/lib/common.sh"
 . "$SELFTESTS/lib/rping.sh"
 . "$SELFTESTS/lib/nvme.sh"
+. "$SELFTESTS/lib/nfs.sh"
 
 step() { printf '\n== %s\n' "$1"; }
 show() { sed 's/^/    /'; }
@@ -33,7 +34,7 @@ connected() { [ "$(grep -c 'qp=connected' "$OBJECTS")" = "$1" ]; }
 
 REAL_TIMEOUTS=1
 need_link
-plan 17
+plan 22
 echo "Linux $(uname -r), $LINK at $IP4"
 
 step "1. A ULP in C moves MADs from a pool, under its pool key"
@@ -76,5 +77,16 @@ grep '^mr_pool ' "$STATS" | show
 check "the MRs were ibal's" test "$(nvme_pools gets)" -ge 100
 nvme_disconnect
 
-step "5. Everything unloads"
-check "the ULPs and ibal unload" unload_module ibal_nvme_rdma ibal_rping ibal
+step "5. Linux's NFS client, 500 lines shorter, runs on the request API"
+require "nfsd exports a tmpfs" nfs_serve -t tmpfs tmpfs
+require "the ported client mounts it" nfs_mount
+require "fio writes and verifies odd sizes at depth 32" nfs_verify --size=4m
+grep -E '^ +(READ|WRITE):' <<<"$OUTPUT" | show
+echo "  ibal/stats:"
+grep ' owner=ibal_port_nfs ' "$STATS" | show
+check "the MRs were ibal's" test "$(counter fast_reg_pool ibal_port_nfs gets)" -ge 100
+check "it unmounts" nfs_unmount
+nfs_unserve
+
+step "6. Everything unloads"
+check "the ULPs and ibal unload" unload_module ibal_port_nfs ibal_nvme_rdma ibal_rping ibal

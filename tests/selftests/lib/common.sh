@@ -69,6 +69,12 @@ load_modules() {
 	done
 }
 
+# block_module NAME: until the script ends, the kernel's requests for it load nothing.
+block_module() {
+	mkdir -p /run/modprobe.d && echo "install $1 /bin/true" >"/run/modprobe.d/ibal-$1.conf" &&
+		defer rm -f "/run/modprobe.d/ibal-$1.conf"
+}
+
 # unload_module NAME...: leaves what they depend on loaded.
 unload_module() { rmmod "$@"; }
 

@@ -34,16 +34,12 @@ _nvme_unserve() {
 }
 
 # nvme_load_host MODULE: and no other, though each connect asks for nvme-rdma by name.
-nvme_load_host() {
-	local rule=/run/modprobe.d/ibal-nvme.conf
-	load_module "$1" && mkdir -p "${rule%/*}" || return
-	defer rm -f $rule
-	echo 'install nvme-rdma /bin/true' >$rule
-}
+nvme_load_host() { load_module "$1" && block_module nvme-rdma; }
 
-# nvme_connect: sets $NVME_CONTROLLER, a directory in sysfs, and $NVME_DISK.
+# nvme_connect [OPTION,...]: sets $NVME_CONTROLLER, a directory in sysfs, and $NVME_DISK.
+# shellcheck disable=SC2120
 nvme_connect() {
-	local fabrics reply options=transport=rdma,traddr=$IP4,trsvcid=4420,nqn=$NVME_NQN
+	local fabrics reply options=transport=rdma,traddr=$IP4,trsvcid=4420,nqn=$NVME_NQN${1:+,$1}
 	exec {fabrics}<>/dev/nvme-fabrics || return
 	# An emulated guest on a busy host can miss the usual keep-alive of 5 seconds.
 	printf %s "$options,queue_size=64,keep_alive_tmo=$TIME_LIMIT" >&$fabrics && read -r -u $fabrics reply

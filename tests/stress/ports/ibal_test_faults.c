@@ -1,0 +1,61 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Faults of the device under test, which a script sets through the parameters. */
+
+#include <linux/module.h>
+
+#include "common/env.h"
+
+/* No MR can be allocated. */
+static bool starve;
+module_param(starve, bool, 0600);
+
+/* The next registration gets the wrong key, so the peer's access ends the connection. */
+static int bad_key;
+module_param(bad_key, int, 0600);
+
+/* So many registrations lose the send that follows them. */
+static atomic_t lose_sends;
+module_param_named(lose_sends, lose_sends.counter, int, 0600);
+
+static struct {
+	typeof_member(struct ib_device_ops, alloc_mr) alloc_mr;
+	typeof_member(struct ib_device_ops, post_send) post_send;
+} real;
+
+static struct ib_mr *alloc_mr(struct ib_pd *pd, enum ib_mr_type type, u32 max_pages)
+{
+	return READ_ONCE(starve) ? ERR_PTR(-ENOMEM) : real.alloc_mr(pd, type, max_pages);
+}
+
+static int post_send(struct ib_qp *qp, const struct ib_send_wr *wr, const struct ib_send_wr **bad)
+{
+	if (wr->opcode == IB_WR_REG_MR && xchg(&bad_key, 0))
+		((struct ib_reg_wr *)reg_wr(wr))->key ^= 1;
+	if (wr->opcode == IB_WR_REG_MR && atomic_dec_if_positive(&lose_sends) >= 0)
+		((struct ib_send_wr *)wr)->next = NULL;
+	return real.post_send(qp, wr, bad);
+}
+
+static int hook(struct ib_device *device)
+{
+	if (strcmp(dev_name(&device->dev), ibal_test_env.device))
+		return -EOPNOTSUPP;
+	real.alloc_mr = device->ops.alloc_mr;
+	real.post_send = device->ops.post_send;
+	xchg(&device->ops.alloc_mr, alloc_mr);
+	xchg(&device->ops.post_send, post_send);
+	return 0;
+}
+
+static void unhook(struct ib_device *device, void *data)
+{
+	WRITE_ONCE(device->ops.alloc_mr, real.alloc_mr);
+	WRITE_ONCE(device->ops.post_send, real.post_send);
+}
+
+static struct ib_client client = { .name = KBUILD_MODNAME, .add = hook, .remove = unhook };
+
+module_driver(client, ib_register_client, ib_unregister_client);
+
+MODULE_DESCRIPTION("Faults for the tests of ibal's ports; unload it when they are idle");
+MODULE_LICENSE("GPL");
