@@ -11,79 +11,55 @@ symbol cur, ep, mr, num_wrs, out_unlock, post_wr, ret;
 +#include <rdma/ibal.h>
  #include <rdma/rdma_cm.h>
 
+@members@
+identifier s;
+identifier member = { mr_all, mr_cid, mr_cqe, mr_device, mr_handle, mr_ibmr, mr_length,
+		      mr_linv_done, mr_list, mr_nents, mr_offset, mr_sg, mr_xprt, rb_all_mrs, rb_mrs,
+		      rb_refresh_worker, re_mrtype, re_write_pad_mr, rl_free_mrs, rl_linv_done,
+		      rl_registered, rr_inv_rkey, rr_wc_flags, rx_unmap_rwsem };
+type T;
+@@
+ struct s {
+	...
+-	T member;
+	...
+ };
+
 @endpoint@
-type T1, T2, T3;
+type T1, T2;
 @@
  struct rpcrdma_ep {
 	...
--	T1 re_write_pad_mr;
--	T2 re_mrtype;
-+	struct ibal_conn	*re_conn;
+	T1 re_pd;
++	struct ibal_conn *re_conn;
 	...
--	T3 re_write_pad[...];
-+	struct bio_vec		re_bvecs[SZ_1M / PAGE_SIZE + 4];
+-	T2 re_write_pad[...];
++	struct bio_vec re_bvecs[SZ_1M / PAGE_SIZE + 4];
 	...
  };
 
 // What is left describes an MR to the XDR encoders and the tracepoints.
 @region@
-type T1, T2, T3, T4, T5, T6, T7, T8, T9, T10, T11, T12;
-field wrs;
+type T1, T2;
+field work_requests;
 @@
  struct rpcrdma_mr {
--	T1 mr_list;
-	...
--	T2 mr_ibmr;
--	T3 mr_device;
--	T4 mr_sg;
--	T12 mr_nents;
-+	struct ibal_mr_desc	mr_desc;
-	...
--	T5 mr_cqe;
--	wrs
--	T6 mr_xprt;
--	T7 mr_handle;
--	T8 mr_length;
--	T9 mr_offset;
--	T10 mr_all;
--	T11 mr_cid;
-	...
+	T1 mr_req;
++	struct ibal_mr_desc mr_desc;
+	T2 mr_dir;
+-	work_requests
  };
 
 @request@
-type T1, T2;
+type T;
 @@
  struct rpcrdma_req {
 	...
--	T1 rl_free_mrs;
--	T1 rl_registered;
--	T2 rl_linv_done;
-+	struct ibal_io		rl_io;
-+	unsigned int		rl_nr_mrs;
-+	struct rpcrdma_mr	rl_mrs[2 * RPCRDMA_MAX_HDR_SEGS];
-+	u8			rl_write_pad[XDR_UNIT];
-	...
- };
-
-@buffer@
-type T1, T2;
-@@
- struct rpcrdma_buffer {
-	...
--	T1 rb_mrs;
-	...
--	T1 rb_all_mrs;
-	...
--	T2 rb_refresh_worker;
-	...
- };
-
-@transport@
-type T;
-@@
- struct rpcrdma_xprt {
-	...
--	T rx_unmap_rwsem;
+	T rl_kref;
++	struct ibal_io rl_io;
++	unsigned int rl_nr_mrs;
++	struct rpcrdma_mr rl_mrs[2 * RPCRDMA_MAX_HDR_SEGS];
++	u8 rl_write_pad[XDR_UNIT];
 	...
  };
 
@@ -164,13 +140,14 @@ statement S;
  ...
 -while (<+... rpcrdma_mr_pop(...) ...+>) S
 
-@unmap_lock@
+// Only later point releases have this lock.
+@@
 identifier f;
 expression x;
 @@
 -f(&x->rx_unmap_rwsem);
 
-@unmap_unlock@
+@@
 expression E;
 @@
  rpcrdma_xprt_disconnect(...)
@@ -307,16 +284,6 @@ statement S;
 expression rep;
 @@
 -rep->\(rr_wc_flags \| rr_inv_rkey\) = ...;
-
-@reply_fields@
-type T1, T2;
-@@
- struct rpcrdma_rep {
-	...
--	T1 rr_wc_flags;
--	T2 rr_inv_rkey;
-	...
- };
 
 @finish@
 expression x, r;
