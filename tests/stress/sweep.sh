@@ -13,6 +13,9 @@ GETTERS='ibal_is_live ibal_lease_is_stale ibal_mad_data ibal_mad_endpoint_qpn ib
 	Buffer::set_len Source::iov_iter MadHeader::of MadHeader::of_mut RmppHeader::of
 	RmppHeader::of_mut VendorHeader::of VendorHeader::of_mut'
 
+# ib_drain_qp() warns when a verb fails.
+DRAINS='ibal_conn_close ibal_conn_stop'
+
 # override FILE VALUE: until the end of the script.
 override() {
 	defer put "$1" "$(<"$1")"
@@ -52,7 +55,7 @@ left_out() {
 	local calls
 	[ -z "${SWEEP_ONLY:-}" ] || return 0
 	calls=$("$1")
-	grep -vxFf <(xargs -n1 <<<"$GETTERS"; swept_calls) <<<"${calls:-no call was found}" | xargs
+	grep -vxFf <(xargs -n1 <<<"$GETTERS $DRAINS"; swept_calls) <<<"${calls:-no call was found}" | xargs
 }
 
 cd "${0%/*}/../.." || exit

@@ -107,7 +107,9 @@ static void invalidate(struct ibal_mr *set)
 {
 	struct ib_wc success = invalidated();
 	union ibal_wr wrs[SET_MRS];
-	int count = SWEPT("none", ibal_mr_invalidate(set, wrs, SET_MRS, &fix.lent.last));
+	int count = ibal_mr_next(set) ?
+		SWEPT("none", ibal_mr_invalidate_chain(set, wrs, SET_MRS, &fix.lent.last, NULL)) :
+		SWEPT("none", ibal_mr_invalidate(set, wrs, SET_MRS, &fix.lent.last));
 
 	ENSURE(!count || (count > 0 && !post(&set, wrs, count)));
 	SWEPT("none", ibal_mr_complete(set, &success));

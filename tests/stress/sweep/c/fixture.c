@@ -130,9 +130,10 @@ static int __init sweep_c_init(void)
 {
 	const struct story *lists[] = {
 		tree_stories, mad_stories, fast_reg_stories, fmr_stories, region_stories,
-		mr_pool_stories,
+		mr_pool_stories, conn_stories,
 	};
 
+	conn_open_client();
 	for (int at = 0; at < ARRAY_SIZE(lists); at++) {
 		for (const struct story *story = lists[at]; story->tell; story++)
 			sweep(&story->sweep);

@@ -45,7 +45,10 @@ void fix_tidy(bool kept);
 
 /* Each ends with an empty one. */
 extern const struct story tree_stories[], mad_stories[], fast_reg_stories[], fmr_stories[],
-	region_stories[], mr_pool_stories[];
+	region_stories[], mr_pool_stories[], conn_stories[];
+
+/* The client of the module's connections stays open, so call this before anything is counted. */
+void conn_open_client(void);
 
 /* Puts @handle after the client has been closed. */
 void *keep(void *handle);
