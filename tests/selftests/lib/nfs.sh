@@ -37,7 +37,7 @@ nfs_mount() {
 
 # The transport outlives the mount for a moment, and holds the module.
 _nfs_closed() { no_object '^ *conn .* owner=ibal_port_nfs '; }
-nfs_unmount() { { ! mountpoint -q "$NFS_MOUNT" || umount "$NFS_MOUNT"; } && wait_until _nfs_closed; }
+nfs_unmount() { ! mountpoint -q "$NFS_MOUNT" || { umount "$NFS_MOUNT" && wait_until _nfs_closed; }; }
 
 # nfs_verify ARG...: writes multiples of 999 bytes, and checks each write soon after.
 nfs_verify() {

@@ -18,8 +18,8 @@ static atomic_t lose_sends;
 module_param_named(lose_sends, lose_sends.counter, int, 0600);
 
 static struct {
-	typeof_member(struct ib_device_ops, alloc_mr) alloc_mr;
-	typeof_member(struct ib_device_ops, post_send) post_send;
+	typeof_member(struct ib_device, ops.alloc_mr) alloc_mr;
+	typeof_member(struct ib_device, ops.post_send) post_send;
 } real;
 
 static struct ib_mr *alloc_mr(struct ib_pd *pd, enum ib_mr_type type, u32 max_pages)
