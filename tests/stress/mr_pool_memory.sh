@@ -9,18 +9,19 @@
 # modules: mr_pool
 . "${0%/*}/../selftests/lib/common.sh"
 
-POOLS=4096 BUDGET=4096
+FEW=3 POOLS=4096 BUDGET=4096
 
 need_link
 plan 8
 check_equal "64 CPUs are possible" 0-63 "$(</sys/devices/system/cpu/possible)"
-require "a few pools work" load_module ibal_test_mr_pools address="$IP4" count=3
+require "a few pools work" load_module ibal_test_mr_pools address="$IP4" count=$FEW
+# The module's own memory is no pool's, and the kernel takes it in blocks of 2 MiB.
+before=$(free_bytes)
 unload_module ibal_test_mr_pools
 
-before=$(free_bytes)
 require "each of $POOLS lists has its own pool" \
 	load_module ibal_test_mr_pools address="$IP4" count=$POOLS
-each=$(((before - $(free_bytes)) / POOLS))
+each=$(((before - $(free_bytes)) / (POOLS - FEW)))
 diag "a pool with one MR takes $each bytes"
 check "a pool stays within $BUDGET bytes" test $each -gt 0 -a $each -le $BUDGET
 check_equal "the tree has them all, under their module's name" $((POOLS + 1)) \
