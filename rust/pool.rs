@@ -219,8 +219,8 @@ pub(crate) struct Pool<S: PoolOps> {
     /// Runs [`Pool::run_callbacks`]. A callback must not wait for an allocation or for another
     /// callback, so this is separate, parallel work.
     callback_work: DelayedWork,
-    /// Runs [`Pool::scan_idle`].
-    idle_work: DelayedWork,
+    /// Runs [`Pool::scan_idle`], if idle entries time out.
+    idle_work: Option<DelayedWork>,
 }
 
 impl<S: PoolOps> Pool<S> {
@@ -250,7 +250,9 @@ impl<S: PoolOps> Pool<S> {
             shrinker <- new_mutex!(None, "ibal::Pool::shrinker"),
             resize_work: DelayedWork::new(Workqueue::Upkeep)?,
             callback_work: DelayedWork::parallel(threads)?,
-            idle_work: DelayedWork::new(Workqueue::Upkeep)?,
+            idle_work: (limits.idle_msecs > 0)
+                .then(|| DelayedWork::new(Workqueue::Upkeep))
+                .transpose()?,
         });
         let pool = Arc::pin_init(pool, GFP_KERNEL)?;
         pool.start().inspect_err(|_| pool.release())?;
@@ -261,7 +263,9 @@ impl<S: PoolOps> Pool<S> {
         self.resize_work.start(self, |pool| pool.resize())?;
         self.callback_work
             .start(self, |pool| pool.run_callbacks())?;
-        self.idle_work.start(self, |pool| pool.scan_idle())?;
+        if let Some(work) = &self.idle_work {
+            work.start(self, |pool| pool.scan_idle())?;
+        }
         if self.limits.min < self.limits.max {
             let shrinker = Shrinker::register(c"ibal-pool", self.clone())?;
             *self.shrinker.lock() = Some(shrinker);
@@ -475,7 +479,9 @@ impl<S: PoolOps> Pool<S> {
         self.refuse();
         let shrinker = self.shrinker.lock().take();
         drop(shrinker);
-        self.idle_work.stop();
+        if let Some(work) = &self.idle_work {
+            work.stop();
+        }
         self.run_callbacks();
         self.callback_work.stop();
         // The first call skips a waiter whose previous callback is still running.

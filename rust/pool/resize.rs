@@ -177,10 +177,11 @@ impl<S: PoolOps> Pool<S> {
 
     /// Schedules [`Pool::scan_idle`] if the pool is above its minimums.
     pub(super) fn arm_idle_scan(&self, state: &mut PoolState<S>) {
-        let may_shrink = self.limits.idle_msecs > 0 && state.nr_entries > self.limits.min;
+        let Some(work) = &self.idle_work else { return };
+        let may_shrink = state.nr_entries > self.limits.min;
         if may_shrink && !state.idle_scan_armed && state.iter().any(|list| list.excess() > 0) {
             state.idle_scan_armed = true;
-            self.idle_work.schedule_in(self.limits.idle_msecs);
+            work.schedule_in(self.limits.idle_msecs);
         }
     }
 
