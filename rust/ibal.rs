@@ -39,13 +39,16 @@
 mod bindings;
 mod capi;
 mod mad;
+mod message;
 mod mr;
 mod object;
 mod pool;
 mod sys;
 mod verbs;
+pub mod wr;
 
 pub use mad::public::*;
+pub use message::{Message, MessagePool, MessagePoolBuilder};
 pub use mr::public::*;
 pub use object::{Destroy, Object};
 pub use sys::promise::{Pending, Promise};

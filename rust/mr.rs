@@ -41,7 +41,7 @@ pub(crate) mod cache;
 pub(crate) mod cursor;
 pub(crate) mod drop_in;
 pub(crate) mod extent;
-mod failed;
+pub(crate) mod failed;
 pub(crate) mod fast_reg;
 pub(crate) mod fmr;
 mod queue;

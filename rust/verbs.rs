@@ -21,6 +21,7 @@ mod conn_qp;
 pub(crate) mod cq;
 pub(crate) mod dma;
 pub(crate) mod domain;
+mod end_reason;
 mod hotplug;
 pub(crate) mod inflight;
 pub(crate) mod kinds;
@@ -31,6 +32,7 @@ pub(crate) mod observer;
 pub(crate) mod queue;
 mod restrack;
 mod root;
+mod storage;
 pub(crate) mod ud;
 pub(crate) mod wr;
 mod wr_tracker;
@@ -41,7 +43,7 @@ pub(crate) use buffer::Buffer;
 pub(crate) use client::{Client, ClientInner, ClientOps};
 pub(crate) use conn_qp::{ChainEnd, ConnQp, Cqe, CqeHandler, PostError};
 pub(crate) use device::{Device, DeviceInner};
-pub(crate) use dma::Dma;
+pub(crate) use dma::{Dma, DmaMapping};
 pub(crate) use domain::{Domain, DomainInner, PdOwner};
 pub(crate) use inflight::stop_queues;
 pub(crate) use mad::{
@@ -51,16 +53,20 @@ pub(crate) use mad::{
 pub(crate) use mr::{
     node_possible, CoherentSgTable, DmaList, DriverQuirks, Integrity, IntegrityStatus, IoPins,
     Memory, Mismatch, MrCaps, MrInitAttr, MrKeys, MrList, MrListId, PhysRange, PiSgLists, RawMr,
-    RawPd, SgTable, Source, SourceIter, UserMemory, LOCAL_WRITE, RELAXED_ORDERING, REMOTE_READ,
-    REMOTE_WRITE,
+    RawPd, SgTable, Source, SourceIter, UserMemory, LOCAL_WRITE, RELAXED_ORDERING, REMOTE_ATOMIC,
+    REMOTE_READ, REMOTE_WRITE,
 };
 pub(crate) use observer::QueueObserver;
 pub(crate) use queue::{
-    IbalQp, PostGuard, Queue, QueueBuilder, QueueInner, Received, RecvCounter, RecvOrder, Refused,
-    SqReservation, Timestamp, WrChain,
+    IbalQp, MemoryMapping, PostGuard, Queue, QueueBuilder, QueueInner, Received, RecvCounter,
+    RecvOrder, Refused, SendGuard, SqReservation, Srq, Timestamp, TransferAttr, TransferGuard,
+    WrChain,
 };
 pub(crate) use ud::{RoceInfo, UdSource};
-pub(crate) use wr::{BadWrs, Remote, SendWr, Sge, UlpPoster, UlpWrChain, UlpWrs, WorkCompletion};
+pub(crate) use wr::{
+    AtomicOp, BadWrs, Remote, SendWr, Sge, UlpPoster, UlpWrChain, UlpWrs, WorkCompletion, MAX_SGES,
+};
+pub(crate) use wr_tracker::OnFailure;
 
 pub(crate) use {client::device, hotplug::Hotplug, root::root};
 
@@ -73,10 +79,12 @@ pub(crate) mod public {
     pub use crate::verbs::cm::CmId;
     pub use crate::verbs::cq::{Cq, Poll};
     pub use crate::verbs::domain::Domain;
+    pub use crate::verbs::end_reason::EndReason;
     pub use crate::verbs::listener::Listener;
     pub use crate::verbs::mad::MadPeer;
     pub use crate::verbs::mr::{Dif, DifField, Integrity, Memory, Mismatch, Source, UserMemory};
-    pub use crate::verbs::queue::{Queue, QueueBuilder, Received, Refused};
+    pub use crate::verbs::queue::{Queue, QueueBuilder, Received, Refused, Srq};
+    pub use crate::verbs::storage::Storage;
     pub use crate::verbs::wr::Remote;
 }
 

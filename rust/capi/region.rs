@@ -61,7 +61,8 @@ unsafe fn create(
         let defaults = pin_init::zeroed();
         // SAFETY: `attr` is null, or valid during the call.
         let attr = unsafe { attr.as_ref() }.unwrap_or(&defaults);
-        let mut builder = RegionBuilder::new(domain.arc(), Permissions::checked(attr.access)?);
+        let mut builder =
+            RegionBuilder::new(domain.arc(), Permissions::checked_with_atomic(attr.access)?);
         builder.relaxed = attr.relaxed;
         // SAFETY: `via` is zeroed, or has a queue handle and a `run` that keeps to the header.
         builder.supplied = unsafe { supplied_queue(&attr.via) }?;
@@ -74,7 +75,10 @@ unsafe fn create(
             builder = if attr.join_only {
                 builder.join(cookie)
             } else {
-                builder.share(cookie, Permissions::checked(attr.cookie_access)?)
+                builder.share(
+                    cookie,
+                    Permissions::checked_with_atomic(attr.cookie_access)?,
+                )
             };
         }
         Ok(register(builder)?.0)

@@ -173,7 +173,7 @@ impl EndpointInner {
             let done = move |wc: &WorkCompletion| charge.uncharge().recv_done(mad, wc);
             // SAFETY: `done` owns the element, so nothing can access or free its buffer. The key
             // stops this endpoint before it unmaps anything.
-            unsafe { slot.post(sge, done) };
+            unsafe { slot.post(&[sge], done) };
         }
     }
 

@@ -10,6 +10,7 @@ use kernel::{dma::DataDirection, prelude::*};
 const LOCAL_WRITE: u8 = verbs::LOCAL_WRITE as u8;
 const REMOTE_WRITE: u8 = verbs::REMOTE_WRITE as u8;
 const REMOTE_READ: u8 = verbs::REMOTE_READ as u8;
+const REMOTE_ATOMIC: u8 = verbs::REMOTE_ATOMIC as u8;
 
 /// The access flags of registered memory. Combine them with `|`.
 ///
@@ -38,8 +39,11 @@ impl Permissions {
     pub const REMOTE_READ: Self = Self(REMOTE_READ);
     /// Peers may write it. This includes [`Permissions::LOCAL_WRITE`].
     pub const REMOTE_WRITE: Self = Self(LOCAL_WRITE | REMOTE_WRITE);
+    /// Peers may use atomic operations on it. This includes [`Permissions::LOCAL_WRITE`], and only
+    /// a [`Region`](crate::Region) can have it.
+    pub const REMOTE_ATOMIC: Self = Self(LOCAL_WRITE | REMOTE_ATOMIC);
 
-    /// Every valid value. Each comes before its supersets.
+    /// Every value that any MR may have. Each comes before its supersets.
     pub(crate) const ALL: [Self; 6] = [
         Self::LOCAL_READ,
         Self::LOCAL_WRITE,
@@ -64,6 +68,15 @@ impl Permissions {
         Self::new(flags).ok_or_else(|| invalid(flags))
     }
 
+    /// Like [`Permissions::checked`], for a region.
+    pub(crate) fn checked_with_atomic(flags: u32) -> Result<Self> {
+        let atomic = Self::REMOTE_ATOMIC.flags();
+        if flags & atomic != atomic {
+            return Self::checked(flags);
+        }
+        Ok(Self::checked(flags & !verbs::REMOTE_ATOMIC)? | Self::REMOTE_ATOMIC)
+    }
+
     /// As `ib_access_flags`.
     #[inline]
     pub(crate) fn flags(self) -> u32 {
@@ -83,7 +96,7 @@ impl Permissions {
     /// Whether a peer can use the key.
     #[inline]
     pub(crate) fn is_remote(self) -> bool {
-        self.0 & (REMOTE_READ | REMOTE_WRITE) != 0
+        self.0 & (REMOTE_READ | REMOTE_WRITE | REMOTE_ATOMIC) != 0
     }
 
     /// The direction of a DMA mapping that serves one I/O.
@@ -99,7 +112,7 @@ impl Permissions {
 
 #[cold]
 fn invalid(flags: u32) -> Error {
-    let why = "are unknown, or have remote write without local write";
+    let why = "are not for this kind of MR, or lack local write";
     log_err!(EINVAL, "the access flags {flags:#x} {}", why)
 }
 

@@ -22,7 +22,8 @@
 //!
 //! [`builder`] creates a pool, [`options`] has the arguments of a mapping, and [`waiter`] gets MRs
 //! through a callback. A C ULP drives an `MrChain` through `capi::mr`, and posts the work requests
-//! itself, or leaves both to a `Conn`. For a Rust ULP, [`queue`](super::queue) posts them.
+//! itself, or leaves both to a `Conn`. For a Rust ULP, [`queue`](super::queue) and
+//! [`crate::wr`] post them.
 //!
 //! # Invariants
 //!
@@ -40,12 +41,12 @@
 pub(crate) mod builder;
 pub(crate) mod chain;
 pub(crate) mod conn;
-pub(super) mod exposed;
+pub(crate) mod exposed;
 mod inner;
-pub(super) mod io_status;
+pub(crate) mod io_status;
 pub(crate) mod mr;
 pub(crate) mod options;
-pub(super) mod set;
+pub(crate) mod set;
 pub(crate) mod waiter;
 
 pub(crate) use inner::FastRegInner;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The methods of [`Queue`] that take registered memory. The rest are in [`crate::verbs::queue`].
+//! The methods of [`Queue`] that take registered memory. The rest are in [`crate::wr`].
 //!
 //! Each reserves send-queue slots, posts a chain of work requests, and moves the memory into the
 //! closure that gets the chain's completion. So the ULP cannot access the memory while the device
@@ -8,20 +8,20 @@
 
 use super::{
     access::Permissions,
-    cursor::MAX_LEN,
     failed::Failed,
-    fast_reg::{chain::MrChain, exposed::Exposed, io_status::end_io, options::Access, set::Mapped},
+    fast_reg::{chain::MrChain, io_status::end_rdma, options::Access, set::Mapped},
     transfers::{Registered, RegisteredView},
 };
 use crate::{
     object::Resource,
     sys::log_err,
     verbs::{
-        Buffer, PostGuard, Queue, QueueInner, Refused, Remote, SendWr, Sge, WorkCompletion, WrChain,
+        OnFailure, PostGuard, Queue, QueueInner, Refused, Remote, SendWr, Sge, WorkCompletion,
+        WrChain,
     },
 };
 use core::ops::Range;
-use kernel::{dma::DataDirection, prelude::*, sync::Arc};
+use kernel::{prelude::*, sync::Arc};
 
 /// Operations on memory that is [`Mapped`] into the MRs of a [`FastRegPool`](crate::FastRegPool).
 ///
@@ -30,68 +30,6 @@ use kernel::{dma::DataDirection, prelude::*, sync::Arc};
 /// in another domain, and with `ENOSPC` if they need more slots than the queue has. If an operation
 /// fails, the queue is torn down and the pool replaces the MRs.
 impl Queue {
-    /// Registers `mapped` for the peer and sends `message`, in one chain of work requests.
-    ///
-    /// `mapped` needs [`Access::PeerRead`], [`Access::PeerWrite`] or [`Access::PeerReadWrite`], and
-    /// `message` should carry its [`Mapped::remotes`]. `done` is called when the send completes.
-    /// The peer's reply may arrive before that.
-    ///
-    /// The send takes one more send-queue slot. Of each MR's slots, one stays reserved for
-    /// [`Exposed::finish`].
-    pub fn send_exposing<M: Send + 'static>(
-        &self,
-        mut mapped: Mapped<M>,
-        message: Buffer,
-        done: impl FnOnce(Result<Exposed<M>, Failed<M>>, Buffer) + Send + 'static,
-    ) -> Result<(), Refused<(Mapped<M>, Buffer)>> {
-        let (queue, mrs) = (self.0.arc(), &mut mapped.mrs);
-        let mut prepare = || {
-            if matches!(mapped.access, Access::WriteFrom | Access::ReadInto) {
-                return Err(wrong_access());
-            }
-            self.check_qp_type(false)?;
-            let wr_count = mrs.reg_wr_count().saturating_add(1);
-            let (guard, slots) = queue.reserve_send_split(wr_count, mrs.iter().count() as u32)?;
-            // SAFETY: The mapping is dropped first: here after an error, and otherwise in
-            // `complete`, which owns the message and runs before the queue has stopped.
-            let mapping = unsafe { self.map(&message, message.size(), DataDirection::ToDevice) }?;
-            mrs.bind(queue)?;
-            Ok((mapping, guard, slots))
-        };
-        let ((mapping, sge), guard, slots) = match prepare() {
-            Ok(prepared) => prepared,
-            Err(error) => return Err(Refused::new(error, (mapped, message))),
-        };
-        let mut chain = WrChain::new();
-        // SAFETY: `guard` has a slot for each of these work requests, and the chain is posted below
-        // with a closure that owns all that they name.
-        let mut push = |wr| unsafe { guard.push(&mut chain, wr) };
-        let epoch = guard.next_epoch();
-        mrs.push_reg_wrs(&mut push);
-        push(SendWr::send(sge, None));
-
-        let Mapped { mrs, memory, .. } = mapped;
-        let complete = move |wc: &WorkCompletion| {
-            drop(mapping);
-            let result = match wc.status() {
-                // SAFETY: The send followed the registrations, so they have succeeded, and nothing
-                // else names the MRs. `slots` has a slot for each, and `epoch` began after `bind`.
-                Ok(()) => unsafe {
-                    mrs.set_registered();
-                    Ok(Exposed::new(mrs, memory, slots, epoch))
-                },
-                // SAFETY: `wc` is the completion of the whole chain, and `post_chain` reports a
-                // failure in a context that may sleep.
-                Err(_) => Err(unsafe { end_io(mrs, wc, |_| false) }.into_failed(memory)),
-            };
-            done(result, message);
-        };
-        // SAFETY: `complete` owns the MRs, the memory and the message, which is all that the chain
-        // names. The queue is not a datagram queue.
-        unsafe { guard.post_chain(&mut chain, complete) };
-        Ok(())
-    }
-
     /// Registers `mapped`, and fills it from the peer's memory with RDMA reads.
     ///
     /// `mapped` needs [`Access::ReadInto`].
@@ -127,7 +65,7 @@ impl Queue {
         done: impl FnOnce(Result<M, Failed<M>>) + Send + 'static,
     ) -> Result<(), Refused<Mapped<M>>> {
         if mapped.access != access {
-            return Err(Refused::new(wrong_access(), mapped));
+            return Err(Refused::new(Access::wrong(), mapped));
         }
         let mut chain = WrChain::new();
         // SAFETY: On success the chain is posted below, with a closure that owns the MRs and
@@ -139,24 +77,14 @@ impl Queue {
         };
         let Mapped { mrs, memory, .. } = mapped;
         let complete = move |wc: &WorkCompletion| {
-            // As in `rdma_rw`, the key of an integrity MR is deferred too: the device has finished
-            // its checks when the read or write completes.
-            // SAFETY: `wc` is the completion of the whole chain. A key with remote access is that
-            // of an iWARP sink, which its read has invalidated. `post_chain` reports a failure in a
-            // context that may sleep.
-            let status = unsafe { end_io(mrs, wc, |mr| !mr.permissions().is_remote()) };
-            done(status.into_result(memory));
+            // SAFETY: `wc` is the completion of the whole chain, and a failure is deferred.
+            done(unsafe { end_rdma(mrs, wc) }.into_result(memory));
         };
         // SAFETY: `push_rdma` filled the slots that it reserved, on a reliable queue. `complete`
         // owns the MRs and the memory, which is all that the chain names.
-        unsafe { guard.post_chain(&mut chain, complete) };
+        unsafe { guard.post_chain(&mut chain, OnFailure::Defer, complete) };
         Ok(())
     }
-}
-
-#[cold]
-fn wrong_access() -> Error {
-    log_err!(EINVAL, "memory was mapped for another use")
 }
 
 /// Binds `mrs` to `queue`, and pushes a registration and an RDMA read or write for each to `chain`.
@@ -170,27 +98,17 @@ unsafe fn push_rdma<'a>(
     chain: &mut WrChain,
     mrs: &mut MrChain,
     access: Access,
-    mut remote: Remote,
+    remote: Remote,
 ) -> Result<PostGuard<'a, true>> {
-    if queue.ibal_qp()?.is_datagram() {
-        return Err(EINVAL);
-    }
+    let own = queue.ibal_qp()?;
+    own.check_reliable()?;
+    mrs.iter()
+        .try_for_each(|mr| own.check_len(mr.sge().len.into()).map(drop))?;
     let guard = queue.reserve_send(mrs.iter().map(|mr| mr.reg_wr_count() + 1).sum())?;
     mrs.bind(queue)?;
     // SAFETY: `guard` has a slot for each of these work requests. The caller posts the chain, and
     // keeps the MRs and their memory until it completes.
-    let mut push = |wr| unsafe { guard.push(chain, wr) };
-    for mr in mrs.iter() {
-        mr.push_reg_wrs(&mut push);
-        let sge = mr.sge();
-        push(match access {
-            Access::WriteFrom => SendWr::write(sge, remote),
-            // Only an iWARP sink has remote access, and iWARP has `IB_WR_RDMA_READ_WITH_INV`.
-            _ if mr.permissions().is_remote() => SendWr::read_and_invalidate(sge, remote),
-            _ => SendWr::read(sge, remote),
-        });
-        remote.address = remote.address.wrapping_add(sge.len.into());
-    }
+    mrs.push_rdma_wrs(access, remote, |wr| unsafe { guard.push(chain, wr) });
     Ok(guard)
 }
 
@@ -200,7 +118,7 @@ unsafe fn push_rdma<'a>(
 ///
 /// - `EINVAL` unless the queue is reliable and in the memory's domain;
 /// - `ERANGE` if `part` is not within the memory;
-/// - `EMSGSIZE` if `part` is longer than 2 GiB;
+/// - `EMSGSIZE` if `part` is longer than the port's largest message, at most 2 GiB;
 /// - `ENODEV` if the memory has been torn down;
 /// - `ENOMEM`, because the first use of a region or a cache owner on each further queue may
 ///   allocate.
@@ -266,7 +184,8 @@ impl Queue {
 
     /// Checks that this queue may access `part` of the memory, and returns the SGE for it.
     fn sge(&self, view: &RegisteredView<'_>, part: Range<u64>, needs: Permissions) -> Result<Sge> {
-        self.check_qp_type(false)?;
+        let own = self.0.ibal_qp()?;
+        own.check_reliable()?;
         if !Arc::ptr_eq(view.domain, &self.0.domain) {
             return Err(log_err!(EINVAL, "the memory is of another domain"));
         }
@@ -279,10 +198,9 @@ impl Queue {
         if part.start > part.end || part.end > view.extent.size {
             return Err(ERANGE);
         }
-        let len = u32::try_from(part.end - part.start).ok();
         Ok(Sge {
             address: view.extent.address.wrapping_add(part.start),
-            len: len.filter(|&len| len <= MAX_LEN).ok_or(EMSGSIZE)?,
+            len: own.check_len(part.end - part.start)?,
             lkey: view.extent.lkey,
         })
     }

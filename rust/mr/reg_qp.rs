@@ -329,7 +329,7 @@ impl RegQp {
     #[cold]
     fn errno_for(&self, request: &RegRequest, error: Error) -> Error {
         let torn_down = |queue: &QueueInner| {
-            !queue.node().is_live() && !queue.ibal_qp().is_ok_and(IbalQp::has_failed_post)
+            !queue.node().is_live() && !queue.ibal_qp().is_ok_and(IbalQp::has_failed)
         };
         match &self.supplied {
             _ if !self.node.is_live() || !self.domain.node().is_live() => ENODEV,

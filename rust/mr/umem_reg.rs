@@ -141,7 +141,7 @@ pub(crate) struct RegParams<'a> {
 }
 
 impl<'a> RegParams<'a> {
-    /// Fails with `ENODEV`.
+    /// Fails with `EOPNOTSUPP` or `ENODEV`.
     ///
     /// # Safety
     ///
@@ -151,6 +151,9 @@ impl<'a> RegParams<'a> {
         permissions: Permissions,
         relaxed: bool,
     ) -> Result<Self> {
+        if permissions.contains(Permissions::REMOTE_ATOMIC) && !MrCaps::has_atomics(domain)? {
+            return Err(log_err!(EOPNOTSUPP, "the device has no atomic operations"));
+        }
         Ok(Self {
             domain,
             quirks: DriverQuirks::of(domain)?,

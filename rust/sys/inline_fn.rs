@@ -5,20 +5,19 @@
 use core::mem::MaybeUninit;
 use kernel::prelude::*;
 
-type FnBuf = MaybeUninit<[u64; 24]>;
-type Trampoline<A> = unsafe fn(*const FnBuf, &A, &dyn Fn());
+type Trampoline<A> = unsafe fn(*const u64, &A, &dyn Fn());
 
-/// Holds one `FnOnce(&A)` of up to 192 bytes. A closure that is never run is leaked.
+/// Holds one `FnOnce(&A)` of up to `WORDS` 64-bit words. A closure that is never run is leaked.
 ///
 /// # Invariants
 ///
 /// If `call` is set, `buf` holds the closure that it was instantiated for.
-pub(crate) struct InlineFn<A> {
+pub(crate) struct InlineFn<A, const WORDS: usize = 24> {
     call: Option<Trampoline<A>>,
-    buf: FnBuf,
+    buf: MaybeUninit<[u64; WORDS]>,
 }
 
-impl<A> InlineFn<A> {
+impl<A, const WORDS: usize> InlineFn<A, WORDS> {
     pub(crate) const fn empty() -> Self {
         Self {
             call: None,
@@ -32,7 +31,7 @@ impl<A> InlineFn<A> {
         /// # Safety
         ///
         /// `buf` holds an `F`, which the caller gives up.
-        unsafe fn call<A, F: FnOnce(&A)>(buf: *const FnBuf, arg: &A, release: &dyn Fn()) {
+        unsafe fn call<A, F: FnOnce(&A)>(buf: *const u64, arg: &A, release: &dyn Fn()) {
             // SAFETY: `buf` holds an `F`, and nothing reads it again.
             let function = unsafe { buf.cast::<F>().read() };
             release();
@@ -41,7 +40,7 @@ impl<A> InlineFn<A> {
 
         const {
             assert!(
-                size_of::<F>() <= size_of::<FnBuf>() && align_of::<F>() <= align_of::<FnBuf>(),
+                size_of::<F>() <= size_of::<[u64; WORDS]>() && align_of::<F>() <= align_of::<u64>(),
                 "this completion closure captures too much; put its state in an Arc or a KBox"
             )
         };
@@ -49,6 +48,18 @@ impl<A> InlineFn<A> {
         unsafe { self.buf.as_mut_ptr().cast::<F>().write(function) };
         // INVARIANT: The closure was just stored.
         self.call = Some(call::<A, F>);
+    }
+
+    /// Moves the closure out, for a caller that knows its type and so can inline it.
+    ///
+    /// # Safety
+    ///
+    /// The last [`InlineFn::put`] stored an `F`, which has not been taken or run.
+    #[inline]
+    pub(crate) unsafe fn take<F>(&mut self) -> F {
+        self.call = None;
+        // SAFETY: `buf` holds an `F`, and without `call` nothing reads it again.
+        unsafe { self.buf.as_ptr().cast::<F>().read() }
     }
 
     /// Moves the closure out, calls `release` to let the storage be reused, then calls the closure.
@@ -61,7 +72,7 @@ impl<A> InlineFn<A> {
         // SAFETY: The caller has exclusive access.
         match unsafe { (*this).call.take() } {
             // SAFETY: `call` was set, so `buf` holds its closure. `take` made this the only call.
-            Some(call) => unsafe { call(&raw const (*this).buf, arg, release) },
+            Some(call) => unsafe { call((&raw const (*this).buf).cast(), arg, release) },
             None => release(),
         }
     }

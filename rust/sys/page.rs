@@ -7,7 +7,7 @@ use super::{addr_range::AddrRange, read_once::ReadOnce};
 use crate::bindings;
 use core::{ops::Range, ptr::NonNull};
 use kernel::{
-    page::{PAGE_SHIFT, PAGE_SIZE},
+    page::{Page, PAGE_SHIFT, PAGE_SIZE},
     prelude::*,
 };
 
@@ -95,6 +95,14 @@ impl PagePtr {
         (0..range.pages()).map(move |index| Self::at_virtual(first + index * PAGE_SIZE))
     }
 
+    /// The same pages, for as long as they are borrowed.
+    #[inline]
+    pub(crate) fn slice_of(pages: &[Page]) -> &[Self] {
+        static_assert!(size_of::<Page>() == size_of::<PagePtr>());
+        // SAFETY: A `Page` holds a non-null page pointer and, by its size, nothing else.
+        unsafe { core::slice::from_raw_parts(pages.as_ptr().cast(), pages.len()) }
+    }
+
     pub(crate) fn is_dirty(self) -> bool {
         // SAFETY: It is a `struct page`, and only its folio's flags are read.
         unsafe { bindings::ibal_helper_page_is_dirty(self.0.as_ptr()) }
@@ -104,6 +112,7 @@ impl PagePtr {
         NonNull::new(page).map(Self).ok_or(EFAULT)
     }
 
+    #[inline]
     pub(crate) fn physical(self) -> u64 {
         // SAFETY: It is a `struct page`, and only its address is used.
         unsafe { page_to_phys(self.0.as_ptr()) }

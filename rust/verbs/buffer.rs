@@ -14,7 +14,7 @@ use core::{
 use kernel::{
     alloc::{
         allocator::{Kmalloc, Vmalloc},
-        Allocator, NumaNode,
+        Allocator, Flags, NumaNode,
     },
     prelude::*,
 };
@@ -68,23 +68,30 @@ impl Buffer {
     ///
     /// Fails with `EINVAL` for 0, `E2BIG` past the limit, or `ENOMEM`.
     pub fn new(len: usize) -> Result<Self> {
-        Self::allocate(len, true)
+        Self::with_flags(len, GFP_KERNEL)
     }
 
-    /// Allocates virtually contiguous pages, which a device can access only through an MR. Sleeps.
+    /// Allocates virtually contiguous pages, which need an MR or a queue with
+    /// [`transfers`](crate::QueueBuilder::transfers). Sleeps.
     ///
     /// Fails with `EINVAL` for 0, `E2BIG` past the limit, or `ENOMEM`.
     pub fn paged(len: usize) -> Result<Self> {
-        Self::allocate(len, false)
+        Self::allocate(len, GFP_KERNEL, PAGED)
     }
 
-    fn allocate(len: usize, contiguous: bool) -> Result<Self> {
-        let flags = GFP_KERNEL | __GFP_ZERO | __GFP_NOWARN;
+    /// [`Buffer::new`] for any context that `flags` suit.
+    pub(crate) fn with_flags(len: usize, flags: Flags) -> Result<Self> {
+        Self::allocate(len, flags, 0)
+    }
+
+    /// `paged` is `PAGED` or 0.
+    fn allocate(len: usize, flags: Flags, paged: u32) -> Result<Self> {
+        let flags = flags | __GFP_ZERO | __GFP_NOWARN;
         let layout = Layout::array::<u8>(len.max(MIN_VMALLOC)).map_err(|_| E2BIG)?;
-        let bytes = match (len, contiguous) {
+        let bytes = match (len, paged) {
             (0, _) => return Err(EINVAL),
-            (..=Self::MAX_CONTIGUOUS, true) => Kmalloc::alloc(layout, flags, NumaNode::NO_NODE)?,
-            (..=Self::MAX_PAGED, false) => {
+            (..=Self::MAX_CONTIGUOUS, 0) => Kmalloc::alloc(layout, flags, NumaNode::NO_NODE)?,
+            (..=Self::MAX_PAGED, PAGED) => {
                 reclaim::check_mem_available(len)?;
                 Vmalloc::alloc(layout, flags, NumaNode::NO_NODE)?
             }
@@ -94,11 +101,12 @@ impl Buffer {
         Ok(Self {
             start: bytes.cast(),
             len: len as u32,
-            capacity: len as u32 | if contiguous { 0 } else { PAGED },
+            capacity: len as u32 | paged,
         })
     }
 
     /// The length that the buffer was allocated with.
+    #[inline]
     pub fn capacity(&self) -> usize {
         (self.capacity & !PAGED) as usize
     }
@@ -115,17 +123,20 @@ impl Buffer {
         Ok(())
     }
 
+    #[inline]
     pub(crate) fn is_contiguous(&self) -> bool {
         self.capacity & PAGED == 0
     }
 
     /// The address of the first byte. Unlike `as_ptr`, it creates no reference to the bytes, which
     /// a device may be using.
+    #[inline]
     pub(crate) fn start(&self) -> *mut u8 {
         self.start.as_ptr()
     }
 
     /// The length. Unlike `len`, it creates no reference to the bytes.
+    #[inline]
     pub(crate) fn size(&self) -> u32 {
         self.len
     }

@@ -17,6 +17,7 @@ use super::{
     address::Path,
     client::{Client, ClientInner},
     device::{Device, DeviceInner},
+    end_reason::EndReason,
     kinds,
 };
 use crate::{
@@ -233,6 +234,24 @@ impl CmIdInner {
     pub(super) fn abort_connect(&self) {
         if self.committed.load(Relaxed) {
             self.id.context.set_error(ENODEV);
+        }
+    }
+
+    /// Why the connection has ended, if the CM has reported that. Any context.
+    pub(super) fn end_reason(&self) -> Option<EndReason> {
+        match self.id.context.state.lock().error? {
+            ECONNRESET => Some(EndReason::Disconnected),
+            ECONNREFUSED => Some(EndReason::Rejected),
+            EHOSTUNREACH | ECONNABORTED | ETIMEDOUT => Some(EndReason::Unreachable),
+            _ => None,
+        }
+    }
+
+    /// Tells the CM that the QP has received a message. Any context.
+    pub(super) fn notify_established(&self) {
+        if let Ok(_guard) = self.node.enter() {
+            // SAFETY: The ID is valid while the active reference is held.
+            unsafe { bindings::rdma_notify(self.id.as_raw(), bindings::IB_EVENT_COMM_EST) };
         }
     }
 

@@ -6,7 +6,8 @@
 //! of a work request to a [`CqeHandler`].
 
 use super::{
-    queue::{can_drain, poller_of, RecvCounter},
+    cq::poller_of,
+    queue::{can_drain, RecvCounter},
     wr::{UlpWrChain, UlpWrs, WorkCompletion},
     ClientInner, DomainInner, QueueInner,
 };

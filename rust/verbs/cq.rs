@@ -11,16 +11,20 @@ use super::{
 use crate::{
     bindings,
     object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
-    sys::{log_err, reclaim, WorkSlot},
+    sys::{log_err, reclaim, ReadOnce, WorkSlot},
 };
+use core::mem::offset_of;
 use kernel::{
     fmt,
     prelude::*,
-    sync::{new_spinlock_irq, rcu, Arc, SpinLockIrq},
+    sync::{new_spinlock, new_spinlock_irq, rcu, Arc, SpinLock, SpinLockIrq},
+    time::{Instant, Monotonic},
 };
 
 /// An estimate of a provider's memory for each CQ entry.
 const ENTRY_BYTES: usize = 128;
+/// How many completions a teardown handles between two chances to reschedule.
+const POLL_BUDGET: u32 = 64;
 
 /// Where completion callbacks run. Those of one CQ never overlap.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -32,6 +36,20 @@ pub enum Poll {
     Workqueue,
     /// In a softirq. A callback must not sleep.
     Softirq,
+    /// In [`Cq::poll`], with no interrupt. A callback must not sleep. A queue's teardown polls too,
+    /// and so may run the callbacks of the CQ's other queues.
+    Direct,
+}
+
+/// Identifies the work item that polls `cq`, or gives 0 for null.
+pub(super) fn poller_of(cq: *mut bindings::ib_cq) -> usize {
+    // It is at the start of this union.
+    let work = offset_of!(bindings::ib_cq, __bindgen_anon_1);
+    if cq.is_null() {
+        0
+    } else {
+        cq.addr() + work
+    }
 }
 
 struct CqState {
@@ -50,6 +68,11 @@ pub(crate) struct CqInner {
     poll: Poll,
     /// The workqueue that polls the CQ, with [`Poll::Workqueue`].
     work_slot: Option<WorkSlot>,
+    /// The device has reported an error, after which the CQ's QPs cannot complete anything.
+    pub(super) failed: ReadOnce<bool>,
+    /// Keeps the callbacks of [`Poll::Direct`] from overlapping. Nobody waits for it.
+    #[pin]
+    polling: SpinLock<()>,
     #[pin]
     state: SpinLockIrq<CqState>,
 }
@@ -61,11 +84,13 @@ impl CqInner {
         adapter: &Adapter,
         entries: u32,
         poll: Poll,
+        vector: Option<u32>,
     ) -> Result<Handle<Self>> {
         let slots = parent.owner().threads().completions();
         let (context, work_slot) = match poll {
             Poll::Workqueue => (bindings::IB_POLL_UNBOUND_WORKQUEUE, Some(slots.reserve()?)),
             Poll::Softirq => (bindings::IB_POLL_SOFTIRQ, None),
+            Poll::Direct => (bindings::IB_POLL_DIRECT, None),
         };
         let init = |node| {
             try_pin_init!(Self {
@@ -74,6 +99,8 @@ impl CqInner {
                 entries,
                 poll,
                 work_slot,
+                failed: ReadOnce::new(false),
+                polling <- new_spinlock!((), "ibal::Cq::polling"),
                 state <- new_spinlock_irq!(CqState { avail: *entries, undrained: None }),
             })
         };
@@ -88,12 +115,21 @@ impl CqInner {
                 ));
             }
             reclaim::check_mem_available((entries as usize).saturating_mul(ENTRY_BYTES))?;
-            let (private, name) = (core::ptr::null_mut(), KernName::get());
+            // SAFETY: The device is valid, since `create` holds an active reference on `parent`.
+            let vectors = unsafe { (*device).num_comp_vectors }.unsigned_abs().max(1);
+            let (private, name) = (Arc::as_ptr(this).cast_mut().cast(), KernName::get());
             let cqe = entries.try_into()?;
-            // SAFETY: The device is valid as long as `parent` is active, and the name outlives the
-            // CQ.
-            let cq = unsafe { bindings::__ib_alloc_cq_any(device, private, cqe, context, name) };
+            // SAFETY: The device is valid as long as `parent` is active, and has that vector. The
+            // name outlives the CQ.
+            let cq = unsafe {
+                match vector.map(|vector| (vector % vectors) as c_int) {
+                    Some(it) => bindings::__ib_alloc_cq(device, private, cqe, it, context, name),
+                    None => bindings::__ib_alloc_cq_any(device, private, cqe, context, name),
+                }
+            };
             this.cq.set(cq)?;
+            // SAFETY: `cq` was just allocated, and has no QP, so it has no events yet.
+            unsafe { (*cq).event_handler = Some(Self::handle_event) };
             // On the core's shared workqueue, a sleeping callback would delay every other ULP.
             if let Some(work_slot) = &this.work_slot {
                 // SAFETY: `cq` was just allocated, and has no QP, so nothing queues its work. The
@@ -102,6 +138,56 @@ impl CqInner {
             }
             Ok(())
         })
+    }
+
+    /// # Safety
+    ///
+    /// `context` must be the `cq_context` that [`CqInner::create`] set, of a CQ that is not freed.
+    unsafe extern "C" fn handle_event(_event: *mut bindings::ib_event, context: *mut c_void) {
+        // SAFETY: The tree keeps the object allocated until its CQ is freed or has no handler.
+        let this = unsafe { &*context.cast::<Self>() };
+        // A CQ has no event but `IB_EVENT_CQ_ERR`.
+        log_err!(EIO, "{} ends: its device reports an error", &*this.node);
+        this.failed.set(true);
+        this.node.destroy_async();
+    }
+
+    /// Handles up to `budget` completions of a [`Poll::Direct`] CQ, and returns their number.
+    ///
+    /// # Safety
+    ///
+    /// The CQ must not be released.
+    #[inline]
+    unsafe fn process(&self, budget: u32) -> u32 {
+        let Some(_polling) = self.polling.try_lock() else {
+            return 0;
+        };
+        let budget = budget.min(c_int::MAX as u32) as c_int;
+        // SAFETY: The CQ is valid, and the lock makes this its only poller.
+        unsafe { bindings::ib_process_cq_direct(self.cq.get(), budget) }.unsigned_abs()
+    }
+
+    /// Waits up to `msecs` for something that the CQ's handlers bring about, and polls meanwhile if
+    /// nothing else does. `wait` waits for as long as it is told. Both return whether it happened.
+    ///
+    /// # Safety
+    ///
+    /// The CQ must not be released.
+    pub(super) unsafe fn wait_for(&self, msecs: u32, wait: impl Fn(u32) -> bool) -> bool {
+        if self.poll != Poll::Direct {
+            return wait(msecs);
+        }
+        let start = Instant::<Monotonic>::now();
+        loop {
+            // SAFETY: The CQ is not released.
+            let idle = unsafe { self.process(POLL_BUDGET) } == 0;
+            if wait(idle.into()) {
+                return true;
+            }
+            if start.elapsed().as_millis() >= msecs.into() {
+                return false;
+            }
+        }
     }
 
     pub(super) fn reserve(&self, entries: u32) -> Result {
@@ -147,7 +233,10 @@ impl CqInner {
             Poll::Workqueue => unsafe { bindings::ibal_helper_disable_cq_work(cq) },
             // SAFETY: The CQ is valid, and is polled in a softirq.
             Poll::Softirq => unsafe { bindings::ibal_helper_disable_cq_softirq(cq) },
+            Poll::Direct => {}
         }
+        // SAFETY: The CQ is valid. Providers test the handler before they call it.
+        unsafe { (&raw mut (*cq).event_handler).write_volatile(None) };
         KernName::leak();
         log_err!(EBUSY, "{} leaks its CQ", &*self.node);
     }
@@ -202,11 +291,39 @@ pub struct Cq(pub(crate) Handle<CqInner>);
 impl_destroy!(Cq);
 
 impl Cq {
-    /// Creates a CQ. Sleeps. Each queue on it reserves its send and receive depths out of
-    /// `entries`.
+    /// Creates a CQ. Sleeps. Each queue on it reserves its
+    /// [`QueueBuilder::cq_entries`](crate::QueueBuilder::cq_entries) out of `entries`.
     ///
     /// Fails with `EINVAL` if `entries` is 0 or past the device's limit, `ENOMEM` or `ENODEV`.
     pub fn new(device: &Device, entries: u32, poll: Poll) -> Result<Self> {
-        CqInner::create(device.0.node(), &device.0.adapter, entries, poll).map(Self)
+        CqInner::create(device.0.node(), &device.0.adapter, entries, poll, None).map(Self)
+    }
+
+    /// Like [`Cq::new`], which takes the completion vectors in turn, but on a chosen one.
+    ///
+    /// `vector` is taken modulo the device's count, so the number of a CPU or a queue will do.
+    pub fn with_vector(device: &Device, entries: u32, poll: Poll, vector: u32) -> Result<Self> {
+        CqInner::create(
+            device.0.node(),
+            &device.0.adapter,
+            entries,
+            poll,
+            Some(vector),
+        )
+        .map(Self)
+    }
+
+    /// Runs the callbacks of up to `budget` completions, and returns their number. Any context.
+    ///
+    /// Returns 0 while another call polls. Fails with `EINVAL` unless the CQ has [`Poll::Direct`],
+    /// and with `ENODEV`.
+    #[inline]
+    pub fn poll(&self, budget: u32) -> Result<u32> {
+        let _guard = self.0.node.enter()?;
+        if self.0.poll != Poll::Direct {
+            return Err(EINVAL);
+        }
+        // SAFETY: The CQ is not released while the active reference is held.
+        Ok(unsafe { self.0.process(budget) })
     }
 }

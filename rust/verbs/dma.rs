@@ -7,8 +7,8 @@
 //! synchronises around each transfer and unmaps itself.
 
 use super::adapter::Adapter;
-use crate::bindings;
-use kernel::{dma::DataDirection, prelude::*};
+use crate::{bindings, sys::phys_to_page};
+use kernel::{dma::DataDirection, page::PAGE_SIZE, prelude::*};
 
 /// An adapter's `ib_device`, for DMA mapping. It holds no reference, so its methods are `unsafe`.
 #[derive(Clone, Copy)]
@@ -23,7 +23,8 @@ unsafe impl Sync for Dma {}
 ///
 /// # Invariants
 ///
-/// The fields describe a mapping from `ib_dma_map_single`, whose adapter is not released.
+/// The fields describe a mapping from `ib_dma_map_single` or `ib_dma_map_page`, which are
+/// undone alike. Its adapter is not released.
 pub(crate) struct DmaMapping {
     dma: Dma,
     address: u64,
@@ -54,6 +55,38 @@ impl Dma {
         // SAFETY: The adapter is not released, and the range is allocated in the linear map.
         let address =
             unsafe { bindings::ibal_helper_ib_dma_map_single(self.0, start.cast(), size, dir) };
+        // SAFETY: The adapter is not released, and that is the result of the mapping.
+        unsafe { self.check(address, len, direction) }
+    }
+
+    /// Like [`Dma::map`], for memory that need not be in the linear map.
+    ///
+    /// # Safety
+    ///
+    /// Until the result is dropped, the adapter must not be released, and the range must stay
+    /// allocated. It must have `struct page`s, and be shorter than 4 GiB.
+    #[inline]
+    pub(crate) unsafe fn map_physical(
+        self,
+        address: u64,
+        len: u32,
+        direction: DataDirection,
+    ) -> Result<DmaMapping> {
+        let (offset, dir) = (address as usize % PAGE_SIZE, direction as c_int);
+        // SAFETY: The adapter is not released, and the range is allocated and has `struct page`s.
+        let address = unsafe {
+            let page = phys_to_page(address);
+            bindings::ibal_helper_ib_dma_map_page(self.0, page, offset, len as usize, dir)
+        };
+        // SAFETY: The adapter is not released, and that is the result of the mapping.
+        unsafe { self.check(address, len, direction) }
+    }
+
+    /// # Safety
+    ///
+    /// `address` must be what a mapping call returned for these arguments, on a live adapter.
+    #[inline]
+    unsafe fn check(self, address: u64, len: u32, direction: DataDirection) -> Result<DmaMapping> {
         // SAFETY: The adapter is not released.
         if unsafe { bindings::ibal_helper_ib_dma_mapping_error(self.0, address) } != 0 {
             return Err(ENOMEM);
@@ -158,6 +191,11 @@ impl DmaMapping {
     #[inline]
     pub(crate) fn address(&self) -> u64 {
         self.address
+    }
+
+    #[inline]
+    pub(crate) fn size(&self) -> u32 {
+        self.len
     }
 }
 

@@ -65,6 +65,8 @@ pub(crate) const ADAPTER: Kind = kind(INTERNAL + 2, c"adapter");
 pub(crate) const CQ: Kind = independent(INTERNAL + 3, c"cq");
 pub(crate) const CM_ID: Kind = independent(INTERNAL + 4, c"cm_id");
 pub(crate) const LISTENER: Kind = independent(INTERNAL + 5, c"listener");
+pub(crate) const SRQ: Kind = independent(INTERNAL + 6, c"srq");
+pub(crate) const MESSAGE_POOL: Kind = kind(INTERNAL + 7, c"message_pool");
 pub(crate) const REG_QP: Kind = kind(INTERNAL + 20, c"private_queue");
 /// C holds a connection by this tag too, but not as a handle.
 pub(crate) const CONN: Kind = independent(INTERNAL + 21, c"conn");

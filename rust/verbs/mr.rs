@@ -40,6 +40,7 @@ use kernel::{
 };
 
 pub(crate) const LOCAL_WRITE: u32 = bindings::IB_ACCESS_LOCAL_WRITE;
+pub(crate) const REMOTE_ATOMIC: u32 = bindings::IB_ACCESS_REMOTE_ATOMIC;
 pub(crate) const REMOTE_READ: u32 = bindings::IB_ACCESS_REMOTE_READ;
 pub(crate) const REMOTE_WRITE: u32 = bindings::IB_ACCESS_REMOTE_WRITE;
 pub(crate) const RELAXED_ORDERING: u32 = bindings::IB_ACCESS_RELAXED_ORDERING;
@@ -69,7 +70,7 @@ type MappedSg = (*mut bindings::scatterlist, c_int);
 #[derive(Clone, Copy)]
 pub(crate) struct DmaList<'a>(SgIter, PhantomData<&'a ()>);
 
-impl DmaList<'_> {
+impl<'a> DmaList<'a> {
     /// # Safety
     ///
     /// `list` must meet the invariants.
@@ -81,6 +82,12 @@ impl DmaList<'_> {
     #[inline]
     pub(crate) fn count(&self) -> u32 {
         self.0.left
+    }
+
+    /// The DMA address and length of each entry.
+    #[inline]
+    pub(crate) fn entries(mut self) -> impl Iterator<Item = PhysRange> + 'a {
+        core::iter::from_fn(move || self.0.next_dma())
     }
 
     /// The length of the first entry, or 0.

@@ -15,7 +15,10 @@ use super::{
     ud::{RoceInfo, UdSource},
 };
 use crate::{bindings, sys::log_err};
-use core::ptr::null_mut;
+use core::{
+    mem::offset_of,
+    ptr::{null, null_mut},
+};
 use kernel::prelude::*;
 
 /// The peer's memory, by the address and rkey that the peer advertised.
@@ -44,15 +47,30 @@ pub struct Remote {
     pub rkey: u32,
 }
 
-/// A scatter/gather element (SGE): local memory, as a work request names it.
+/// The most SGEs in a send or a receive, which are listed on the stack.
+pub(crate) const MAX_SGES: usize = 16;
+
+/// A scatter/gather element (SGE): local memory, as a work request names it. It is an `ib_sge`.
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub(crate) struct Sge {
     pub(crate) address: u64,
     pub(crate) len: u32,
     pub(crate) lkey: u32,
 }
 
+static_assert!(size_of::<Sge>() == size_of::<bindings::ib_sge>());
+static_assert!(offset_of!(Sge, len) == offset_of!(bindings::ib_sge, length));
+static_assert!(offset_of!(Sge, lkey) == offset_of!(bindings::ib_sge, lkey));
+
 impl Sge {
+    /// Stands for none in a [`SendWr`].
+    pub(crate) const EMPTY: Self = Self {
+        address: 0,
+        len: 0,
+        lkey: 0,
+    };
+
     #[inline]
     pub(super) fn to_raw(self) -> bindings::ib_sge {
         bindings::ib_sge {
@@ -68,11 +86,12 @@ impl Sge {
 pub(super) union AnyWr {
     pub(super) plain: bindings::ib_send_wr,
     pub(super) rdma: bindings::ib_rdma_wr,
+    atomic: bindings::ib_atomic_wr,
     pub(super) ud: bindings::ib_ud_wr,
     pub(super) reg: bindings::ib_reg_wr,
 }
 
-/// A send-queue work request with at most one SGE.
+/// A send-queue work request. It has room for one SGE, and can point to a longer list.
 ///
 /// # Invariants
 ///
@@ -81,6 +100,13 @@ pub(super) union AnyWr {
 pub(crate) struct SendWr {
     pub(super) wr: AnyWr,
     sge: bindings::ib_sge,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum AtomicOp {
+    FetchAdd(u64),
+    /// The expected value, and the new one.
+    CompareSwap(u64, u64),
 }
 
 impl SendWr {
@@ -105,6 +131,72 @@ impl SendWr {
         };
         let mut this = Self::new(bindings::IB_WR_SEND_WITH_INV, Some(from));
         this.wr.plain.ex.invalidate_rkey = rkey;
+        this
+    }
+
+    /// Makes a send or an RDMA write carry immediate data.
+    #[inline]
+    pub(crate) fn with_immediate(mut self, data: u32) -> Self {
+        let wr = self.plain();
+        wr.opcode = match wr.opcode {
+            bindings::IB_WR_RDMA_WRITE => bindings::IB_WR_RDMA_WRITE_WITH_IMM,
+            _ => bindings::IB_WR_SEND_WITH_IMM,
+        };
+        wr.ex.imm_data = data.to_be();
+        self
+    }
+
+    /// Has the driver copy the bytes when they are posted. The SGEs must have CPU addresses.
+    #[inline]
+    pub(crate) fn inline(mut self) -> Self {
+        self.plain().send_flags |= bindings::IB_SEND_INLINE as c_int;
+        self
+    }
+
+    /// Whether the SGEs are the source of the bytes, and not the sink.
+    #[inline]
+    pub(crate) fn reads_local_memory(&mut self) -> bool {
+        use bindings::{IB_WR_ATOMIC_CMP_AND_SWP, IB_WR_ATOMIC_FETCH_AND_ADD, IB_WR_RDMA_READ};
+        !matches!(
+            self.plain().opcode,
+            IB_WR_RDMA_READ | IB_WR_ATOMIC_CMP_AND_SWP | IB_WR_ATOMIC_FETCH_AND_ADD
+        )
+    }
+
+    /// Replaces the SGE with `sge`.
+    #[inline]
+    pub(crate) fn with_sge(mut self, sge: Sge) -> Self {
+        self.sge = sge.to_raw();
+        self.plain().num_sge = c_int::from(sge.len != 0);
+        self
+    }
+
+    /// Replaces the SGE with a list, which must stay in place until the request has been posted.
+    #[inline]
+    pub(crate) fn with_sges(mut self, sges: &[Sge]) -> Self {
+        let wr = self.plain();
+        (wr.sg_list, wr.num_sge) = (sges.as_ptr().cast_mut().cast(), sges.len() as c_int);
+        self
+    }
+
+    #[inline]
+    fn plain(&mut self) -> &mut bindings::ib_send_wr {
+        // SAFETY: Every member starts with `plain`, and all bytes are initialised.
+        unsafe { &mut self.wr.plain }
+    }
+
+    /// An atomic operation on the 8 bytes at `target`. Give it an SGE for their old value.
+    #[inline]
+    pub(crate) fn atomic(target: Remote, operation: AtomicOp) -> Self {
+        let (opcode, compare_add, swap) = match operation {
+            AtomicOp::FetchAdd(add) => (bindings::IB_WR_ATOMIC_FETCH_AND_ADD, add, 0),
+            AtomicOp::CompareSwap(old, new) => (bindings::IB_WR_ATOMIC_CMP_AND_SWP, old, new),
+        };
+        let mut this = Self::new(opcode, None);
+        this.wr.atomic.remote_addr = target.address;
+        this.wr.atomic.rkey = target.rkey;
+        this.wr.atomic.compare_add = compare_add;
+        this.wr.atomic.swap = swap;
         this
     }
 
@@ -141,9 +233,7 @@ impl SendWr {
     /// If `fence` is set, makes the request wait for the RDMA reads that were posted before it.
     #[inline]
     pub(crate) fn fenced(mut self, fence: bool) -> Self {
-        // SAFETY: Every member starts with `plain`, and all bytes are initialised.
-        let wr = unsafe { &mut self.wr.plain };
-        wr.send_flags |= c_int::from(fence) * bindings::IB_SEND_FENCE as c_int;
+        self.plain().send_flags |= c_int::from(fence) * bindings::IB_SEND_FENCE as c_int;
         self
     }
 
@@ -163,24 +253,49 @@ impl SendWr {
     #[inline]
     pub(super) fn link(
         chain: &mut [Self],
+        last_cqe: Option<*mut bindings::ib_cqe>,
+    ) -> *mut bindings::ib_send_wr {
+        Self::link_with(chain, (&raw const UNSIGNALLED).cast_mut(), last_cqe)
+    }
+
+    /// Like [`SendWr::link`], with another `wr_cqe` for the requests that are not signalled.
+    #[inline]
+    pub(super) fn link_with(
+        chain: &mut [Self],
+        unsignalled: *mut bindings::ib_cqe,
         mut last_cqe: Option<*mut bindings::ib_cqe>,
     ) -> *mut bindings::ib_send_wr {
         let mut next: *mut bindings::ib_send_wr = null_mut();
         for request in chain.iter_mut().rev() {
-            // SAFETY: Every member starts with `plain`, and all bytes are initialised.
-            let wr = unsafe { &mut request.wr.plain };
-            wr.sg_list = &raw mut request.sge;
+            let sge = &raw mut request.sge;
+            let wr = request.plain();
+            if wr.sg_list.is_null() {
+                wr.sg_list = sge;
+            }
             wr.next = next;
             if let Some(cqe) = last_cqe.take() {
                 wr.__bindgen_anon_1.wr_cqe = cqe;
                 wr.send_flags |= bindings::IB_SEND_SIGNALED as c_int;
             } else {
-                wr.__bindgen_anon_1.wr_cqe = (&raw const UNSIGNALLED).cast_mut();
+                wr.__bindgen_anon_1.wr_cqe = unsignalled;
             }
             next = (&raw mut request.wr).cast();
         }
         next
     }
+}
+
+/// Builds a receive work request, and has `post` post it. Returns the errno of that.
+#[inline(always)]
+pub(super) fn post_recv_with(
+    sges: &[Sge],
+    cqe: *mut bindings::ib_cqe,
+    post: impl FnOnce(&bindings::ib_recv_wr, &mut *const bindings::ib_recv_wr) -> c_int,
+) -> c_int {
+    let mut wr: bindings::ib_recv_wr = pin_init::zeroed();
+    wr.__bindgen_anon_1.wr_cqe = cqe;
+    (wr.sg_list, wr.num_sge) = (sges.as_ptr().cast_mut().cast(), sges.len() as c_int);
+    post(&wr, &mut null())
 }
 
 /// The `wr_cqe` of unsignalled requests. One completes only if it fails, and then the last request
@@ -230,15 +345,19 @@ impl WorkCompletion {
 
     #[cold]
     fn failure(&self) -> Error {
-        let error = match self.0.status {
+        // SAFETY: The function returns a static string for any status.
+        let why = unsafe { CStr::from_char_ptr(bindings::ib_wc_status_msg(self.0.status)) };
+        log_err!(self.error(), "a work request failed: {}", why)
+    }
+
+    /// The errno for a status that is neither a success nor a flush.
+    pub(super) fn error(&self) -> Error {
+        match self.0.status {
             bindings::IB_WC_LOC_LEN_ERR => EMSGSIZE,
             bindings::IB_WC_REM_ACCESS_ERR => EACCES,
             bindings::IB_WC_RETRY_EXC_ERR | bindings::IB_WC_RNR_RETRY_EXC_ERR => ETIMEDOUT,
             _ => EIO,
-        };
-        // SAFETY: The function returns a static string for any status.
-        let why = unsafe { CStr::from_char_ptr(bindings::ib_wc_status_msg(self.0.status)) };
-        log_err!(error, "a work request failed: {}", why)
+        }
     }
 
     /// Whether this is a successful receive.
@@ -251,6 +370,22 @@ impl WorkCompletion {
     #[inline]
     pub(crate) fn byte_len(&self) -> u32 {
         self.0.byte_len
+    }
+
+    /// The bytes that a successful receive put in its buffer. An RDMA write with immediate data
+    /// takes a receive too, and reports the bytes that it wrote elsewhere.
+    #[inline]
+    pub(super) fn received_len(&self) -> u32 {
+        self.0.byte_len * u32::from(self.0.opcode != bindings::IB_WC_RECV_RDMA_WITH_IMM)
+    }
+
+    /// The immediate data of a successful receive.
+    #[inline]
+    pub(super) fn immediate(&self) -> Option<u32> {
+        let present = self.0.wc_flags & bindings::IB_WC_WITH_IMM as c_int != 0;
+        // SAFETY: Both members of the union are plain 32-bit integers, in memory that
+        // the core has initialised.
+        present.then_some(u32::from_be(unsafe { self.0.ex.imm_data }))
     }
 
     /// The key that the sender of a successful receive invalidated.

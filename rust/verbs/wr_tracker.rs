@@ -15,19 +15,28 @@
 //! left.
 
 mod drain;
+mod failure;
 
-use super::wr::WorkCompletion;
+pub(super) use failure::QpType;
+
+use super::{end_reason::EndReason, wr::WorkCompletion};
 use crate::{
     bindings,
     object::Node,
-    sys::{ActiveGuard, ActiveRef, InlineAtomic, InlineFn, LargeVec, ReadOnce},
+    sys::{
+        cold_path, ActiveGuard, ActiveRef, Completion, InlineAtomic, InlineFn, LargeVec, ReadOnce,
+    },
 };
 use core::{cell::UnsafeCell, mem::ManuallyDrop};
 use drain::DrainWr;
+use failure::UnsignalledCqe;
 use kernel::{
     prelude::*,
     sync::{new_spinlock_irq, Arc, SpinLockIrq},
 };
+
+/// An estimate of a provider's memory for each work request, including its rounding of the depth.
+pub(super) const ENTRY_BYTES: usize = 512;
 
 // The values of `WrSlot::state`.
 const FREE: u32 = 0;
@@ -43,13 +52,16 @@ const DEFERRED: u32 = 3;
 /// - While `POSTED`, `operation` is filled in, and owns a detached active reference on its
 ///   tracker's `in_flight`.
 /// - While `DEFERRED`, it is filled in, and owns no such reference.
+/// - `cqe` is [`WrSlot::completed`] for the type of the closure that was filled in last.
 #[repr(C)]
 struct WrSlot {
-    /// Must be first: `wr_cqe` is cast to the slot.
-    cqe: bindings::ib_cqe,
+    /// An `ib_cqe`. It must be first: `wr_cqe` is cast to the slot.
+    cqe: ReadOnce<*mut ()>,
     state: InlineAtomic<u32>,
     operation: UnsafeCell<Operation>,
 }
+
+static_assert!(size_of::<bindings::ib_cqe>() == size_of::<*mut ()>());
 
 struct Operation {
     /// The number of WRs to return to `wq.avail`.
@@ -59,7 +71,8 @@ struct Operation {
     /// `Some` if the closure may sleep on failure, and so must be deferred. A failure stores its
     /// status here.
     defer_error: Option<bindings::ib_wc_status>,
-    done: InlineFn<WorkCompletion>,
+    /// The ULP's 64 bytes, and the memory and mappings of a chain.
+    done: InlineFn<WorkCompletion, 32>,
 }
 
 // SAFETY: The closure is `Send`, and the pointers point into the tracker that owns the slot.
@@ -86,9 +99,7 @@ impl WorkQueue {
         let mut slots = LargeVec::with_capacity(depth as usize, GFP_KERNEL)?;
         for _ in 0..depth {
             slots.push_within_capacity(WrSlot {
-                cqe: bindings::ib_cqe {
-                    done: Some(WrSlot::completed),
-                },
+                cqe: ReadOnce::new(core::ptr::null_mut()),
                 state: InlineAtomic::new(FREE),
                 operation: UnsafeCell::new(Operation {
                     requests: 0,
@@ -109,12 +120,19 @@ impl WorkQueue {
 
     #[inline]
     fn reserve(&self, requests: u32) -> Result {
-        if !(1..=self.depth).contains(&requests) {
+        if requests == 0 {
             return Err(ENOSPC);
         }
         let mut avail = self.avail.read();
         loop {
-            let left = avail.checked_sub(requests).ok_or(EAGAIN)?;
+            let Some(left) = avail.checked_sub(requests) else {
+                cold_path();
+                return Err(if requests > self.depth {
+                    ENOSPC
+                } else {
+                    EAGAIN
+                });
+            };
             match self.avail.cmpxchg(avail, left) {
                 Ok(_) => return Ok(()),
                 Err(actual) => avail = actual,
@@ -147,20 +165,46 @@ impl WorkQueue {
 }
 
 impl WrSlot {
+    /// The handler of a slot whose closure is an `F`. For a success, it calls that directly.
+    ///
     /// # Safety
     ///
     /// `wc` must be a valid completion whose `wr_cqe` is the `cqe` of a slot that is still
     /// allocated.
-    unsafe extern "C" fn completed(_cq: *mut bindings::ib_cq, wc: *mut bindings::ib_wc) {
-        // SAFETY: `wc` is valid, and `wr_cqe` points to the first field of a live `repr(C)` slot.
-        let slot = unsafe { &*(*wc).__bindgen_anon_1.wr_cqe.cast::<Self>() };
+    unsafe extern "C" fn completed<F: FnOnce(&WorkCompletion)>(
+        _cq: *mut bindings::ib_cq,
+        wc: *mut bindings::ib_wc,
+    ) {
         // SAFETY: The core keeps `wc` valid and unchanged during the handler.
-        slot.complete(unsafe { WorkCompletion::from_raw(wc) });
+        let wc = unsafe { WorkCompletion::from_raw(wc) };
+        // SAFETY: `wr_cqe` points to the first field of a live `repr(C)` slot.
+        let slot = unsafe { &*wc.cqe().cast::<Self>() };
+        // A failure can be reported twice, and so belong to an earlier closure of another type.
+        if wc.0.status != bindings::IB_WC_SUCCESS {
+            return slot.fail(wc.0.status, Some(wc));
+        }
+        if slot.state.cmpxchg(POSTED, OWNED).is_err() {
+            return;
+        }
+        // SAFETY: This thread moved the slot to `OWNED`, so it has exclusive access.
+        let operation = unsafe { &mut *slot.operation.get() };
+        // SAFETY: `fill` pointed both into the tracker that contains this slot.
+        let (wq, tracker) = unsafe { (&*operation.wq, &*operation.tracker) };
+        // SAFETY: The slot was `POSTED`, so it owned a detached reference. Dropping the guard is
+        // the last access to the tracker.
+        let _guard = unsafe { tracker.in_flight.reattach() };
+        // SAFETY: An operation succeeds once, and its slot is not refilled before that. So this is
+        // the handler that `fill` set with the closure.
+        let (done, requests) = (unsafe { operation.done.take::<F>() }, operation.requests);
+        // Return the WRs before the closure runs, so that it can post again.
+        slot.state.set_release(FREE);
+        wq.unreserve(requests);
+        done(wc);
     }
 
-    /// Runs or defers the closure. Does nothing unless the slot is `POSTED`.
-    #[inline(always)]
-    fn complete(&self, completion: &WorkCompletion) {
+    /// Runs or defers the closure of a failed operation. Does nothing unless the slot is `POSTED`.
+    #[cold]
+    fn fail(&self, mut status: bindings::ib_wc_status, wc: Option<&WorkCompletion>) {
         if self.state.cmpxchg(POSTED, OWNED).is_err() {
             return;
         }
@@ -172,32 +216,51 @@ impl WrSlot {
         // SAFETY: The slot was `POSTED`, so it owned a detached reference. Dropping the guard is
         // the last access to the tracker.
         let _guard = unsafe { tracker.in_flight.reattach() };
-        if completion.0.status != bindings::IB_WC_SUCCESS {
-            if core::ptr::eq(wq, &tracker.sq) {
-                tracker.send_failed.set(true);
-            }
-            // SAFETY: The slot is still `OWNED` by this thread.
-            if let Some(status) = unsafe { &mut (*operation).defer_error } {
-                *status = completion.0.status;
-                self.state.set_release(DEFERRED);
-                return tracker.queue.destroy_async();
-            }
+        if core::ptr::eq(wq, &tracker.sq) {
+            status = tracker.send_failed(status);
+        } else {
+            tracker.recv_failed(status);
         }
-        // Return the WRs before the closure runs, so that it can post again.
+        // SAFETY: The slot is still `OWNED` by this thread.
+        if let Some(deferred) = unsafe { &mut (*operation).defer_error } {
+            *deferred = status;
+            self.state.set_release(DEFERRED);
+            return tracker.queue.destroy_async();
+        }
         let free_slot = || {
             self.state.set_release(FREE);
             wq.unreserve(requests);
         };
+        let mut failure = WorkCompletion::with_status(status);
+        failure.0.qp = wc.map_or(core::ptr::null_mut(), |wc| wc.0.qp);
         // SAFETY: The slot is `OWNED` by this thread until `free_slot` is called.
-        unsafe { InlineFn::run(&raw mut (*operation).done, completion, &free_slot) };
+        unsafe { InlineFn::run(&raw mut (*operation).done, &failure, &free_slot) };
     }
 }
 
-/// The operations in flight on one QP.
+/// When the closure of a failed operation runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum OnFailure {
+    /// With its completion.
+    Call,
+    /// Once the QP is destroyed, in a context that may sleep.
+    Defer,
+}
+
+/// The operations in flight on one QP or SRQ. It is a QP's `qp_context`.
+#[repr(C)]
 #[pin_data]
 pub(super) struct WrTracker {
+    /// Must be first: `wr_cqe` is cast to the tracker.
+    unsignalled: UnsignalledCqe,
     /// The queue's node.
     pub(super) queue: Arc<Node>,
+    /// A copy of that node's ID, for receive handlers.
+    pub(super) queue_id: u64,
+    pub(super) number: ReadOnce<u32>,
+    pub(super) qp_type: QpType,
+    /// The QP is ready to send. Posting a send earlier would fail, and tear the queue down.
+    pub(super) can_send: ReadOnce<bool>,
     /// Orders receive handlers against registrations, since rkeys repeat.
     pub(super) epoch: InlineAtomic<u64>,
     pub(super) sq: WorkQueue,
@@ -206,7 +269,14 @@ pub(super) struct WrTracker {
     #[pin]
     pub(super) in_flight: ActiveRef,
     /// A send-queue operation has failed. Read it only after `in_flight` has drained.
-    pub(super) send_failed: ReadOnce<bool>,
+    pub(super) has_failed_send: ReadOnce<bool>,
+    /// An operation was flushed while the queue was live.
+    pub(super) was_flushed: ReadOnce<bool>,
+    #[pin]
+    end_reason: SpinLockIrq<Option<EndReason>>,
+    /// The QP is in the error state, and takes no more receives from its SRQ.
+    #[pin]
+    pub(super) last_wqe: Completion,
     #[pin]
     pub(super) drain_wr: DrainWr,
     /// The link in the CQ's list of undrained trackers.
@@ -215,14 +285,27 @@ pub(super) struct WrTracker {
 }
 
 impl WrTracker {
-    pub(super) fn new(queue: Arc<Node>, send_depth: u32, recv_depth: u32) -> Result<Arc<Self>> {
+    pub(super) fn new(
+        queue: Arc<Node>,
+        qp_type: QpType,
+        send_depth: u32,
+        recv_depth: u32,
+    ) -> Result<Arc<Self>> {
         let tracker = try_pin_init!(Self {
+            unsignalled: UnsignalledCqe::new(),
+            queue_id: queue.id(),
             queue,
+            number: ReadOnce::new(0),
+            qp_type,
+            can_send: ReadOnce::new(false),
             epoch: InlineAtomic::new(0),
             sq: WorkQueue::new(send_depth)?,
             rq: WorkQueue::new(recv_depth)?,
             in_flight <- ActiveRef::new(),
-            send_failed: ReadOnce::new(false),
+            has_failed_send: ReadOnce::new(false),
+            was_flushed: ReadOnce::new(false),
+            end_reason <- new_spinlock_irq!(None, "ibal::WrTracker::end_reason"),
+            last_wqe <- Completion::new(),
             drain_wr <- DrainWr::new(),
             next_undrained <- new_spinlock_irq!(None),
         });
@@ -264,10 +347,10 @@ impl WrTracker {
     ///
     /// # Safety
     ///
-    /// The QP must be destroyed, so that the device cannot access the memory of any operation.
+    /// The QP or SRQ must be destroyed, so that the device cannot access the memory of any operation.
     pub(super) unsafe fn cancel_all(&self) {
         for slot in self.slots() {
-            slot.complete(&WorkCompletion::with_status(bindings::IB_WC_WR_FLUSH_ERR));
+            slot.fail(bindings::IB_WC_WR_FLUSH_ERR, None);
         }
     }
 
@@ -314,15 +397,20 @@ pub(super) struct WrReservation<'a> {
 }
 
 impl WrReservation<'_> {
-    /// Stores `done`, and returns the `wr_cqe` for the operation's last work request.
-    ///
-    /// With `defer_error`, a failure tears the queue down, and [`WrTracker::run_deferred`] calls
-    /// `done`.
+    /// Reserves `requests` WRs for a reservation that is empty. Fails like [`WrTracker::reserve`].
     #[inline]
-    pub(super) fn fill(
+    pub(super) fn reserve(&mut self, requests: u32) -> Result {
+        self.wq.reserve(requests)?;
+        self.requests = requests;
+        Ok(())
+    }
+
+    /// Stores `done`, and returns the `wr_cqe` for the operation's last work request.
+    #[inline]
+    pub(super) fn fill<F: FnOnce(&WorkCompletion) + Send + 'static>(
         self,
-        done: impl FnOnce(&WorkCompletion) + Send + 'static,
-        defer_error: bool,
+        done: F,
+        on_failure: OnFailure,
     ) -> *mut bindings::ib_cqe {
         // The slot takes over the WRs and the active reference.
         let this = ManuallyDrop::new(self);
@@ -332,8 +420,9 @@ impl WrReservation<'_> {
         operation.requests = this.requests;
         operation.wq = this.wq;
         operation.tracker = this.tracker;
-        operation.defer_error = defer_error.then_some(bindings::IB_WC_SUCCESS);
+        operation.defer_error = (on_failure == OnFailure::Defer).then_some(bindings::IB_WC_SUCCESS);
         operation.done.put(done);
+        slot.cqe.set(WrSlot::completed::<F> as *mut ());
         // INVARIANT: The operation is filled in, and `_guard` is never dropped.
         slot.state.set_release(POSTED);
         core::ptr::from_ref(slot).cast_mut().cast()

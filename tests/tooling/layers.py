@@ -22,6 +22,8 @@ Module = tuple[str, ...]
 BASE = {"object", "pool", "sys"}
 MAY_USE = {
     "capi": {"mad", "mr", "verbs", "bindings", *BASE},
+    "wr": {"message", "mr", "verbs", *BASE},
+    "message": {"verbs", *BASE},
     "mad": {"verbs", *BASE},
     "mr": {"verbs", *BASE},
     "verbs": {"bindings", *BASE},

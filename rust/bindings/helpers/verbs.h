@@ -12,6 +12,18 @@ int ibal_helper_ib_post_recv(struct ib_qp *qp, const struct ib_recv_wr *wr,
 	return ib_post_recv(qp, wr, bad);
 }
 
+int ibal_helper_ib_post_srq_recv(struct ib_srq *srq, const struct ib_recv_wr *wr,
+				 const struct ib_recv_wr **bad)
+{
+	return ib_post_srq_recv(srq, wr, bad);
+}
+
+u64 ibal_helper_ib_dma_map_page(struct ib_device *device, struct page *page, unsigned long offset,
+				size_t size, int direction)
+{
+	return ib_dma_map_page(device, page, offset, size, direction);
+}
+
 u64 ibal_helper_ib_dma_map_single(struct ib_device *device, void *cpu, size_t size, int direction)
 {
 	return ib_dma_map_single(device, cpu, size, direction);

@@ -69,8 +69,9 @@ struct ibal_extent {
 
 /**
  * struct ibal_region_attr - the attributes of a region
- * @access: any of IB_ACCESS_LOCAL_WRITE, IB_ACCESS_REMOTE_READ and
- *	IB_ACCESS_REMOTE_WRITE. Remote write requires local write.
+ * @access: any of IB_ACCESS_LOCAL_WRITE, IB_ACCESS_REMOTE_READ,
+ *	IB_ACCESS_REMOTE_WRITE and IB_ACCESS_REMOTE_ATOMIC. The last two require
+ *	local write, and the last a device with atomic operations.
  * @relaxed: allows relaxed ordering
  * @cookie: a name for the memory, local to the client and the domain's device.
  *	The region joins the cookie's entry, or creates it if there is none. The

@@ -161,7 +161,7 @@ impl<'a> FastRegBuilder<'a> {
     }
 
     /// Makes a pool for one queue, whose CPUs share one cache of free MRs.
-    pub(super) fn for_one_queue(mut self) -> Self {
+    pub(crate) fn for_one_queue(mut self) -> Self {
         self.per_cpu = false;
         self
     }

@@ -17,13 +17,13 @@ use super::{
         state::{BOUND, DESTROYED, IDLE, INVALIDATING, LAZY_REMOTE, MAPPED, REGISTERING, VALID},
         too_few_mrs, Mr, MrOps,
     },
-    options::MapParams,
+    options::{Access, MapParams},
 };
 use crate::{
     mr::cursor::Cursor,
     pool::EntryBatch,
     sys::{context, log_err, Callback},
-    verbs::{BadWrs, QueueInner, SendWr, Source, UserMemory, WorkCompletion},
+    verbs::{BadWrs, QueueInner, Remote, SendWr, Source, UserMemory, WorkCompletion},
 };
 use kernel::{page::PAGE_SIZE, prelude::*, task::might_sleep};
 
@@ -234,6 +234,31 @@ impl MrChain {
     #[inline]
     pub(crate) fn push_reg_wrs(&self, mut push: impl FnMut(SendWr)) {
         self.iter().for_each(|mr| mr.push_reg_wrs(&mut push));
+    }
+
+    /// Like [`MrChain::push_reg_wrs`], but follows each registration with an RDMA read or write.
+    pub(crate) fn push_rdma_wrs(
+        &self,
+        access: Access,
+        mut remote: Remote,
+        mut push: impl FnMut(SendWr),
+    ) {
+        for mr in self.iter() {
+            mr.push_reg_wrs(&mut push);
+            let sge = mr.sge();
+            push(match access {
+                Access::WriteFrom => SendWr::write(sge, remote),
+                // Only an iWARP sink has remote access, and iWARP has `IB_WR_RDMA_READ_WITH_INV`.
+                _ if mr.permissions().is_remote() => SendWr::read_and_invalidate(sge, remote),
+                _ => SendWr::read(sge, remote),
+            });
+            remote.address = remote.address.wrapping_add(sge.len.into());
+        }
+    }
+
+    /// Undoes [`MrChain::bind`]. None of the work requests may have been posted.
+    pub(crate) fn unbind(&self) {
+        self.iter().for_each(Mr::unbind);
     }
 
     /// Undoes, for each MR, the steps whose work requests are among `unposted`.

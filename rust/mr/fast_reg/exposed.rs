@@ -2,7 +2,7 @@
 
 //! [`Exposed`]: memory that a peer can access, through keys registered on one of ibal's own queues.
 //!
-//! [`Queue::send_exposing`](crate::Queue::send_exposing) creates it. Its memory is returned or
+//! [`wr::expose`](crate::wr::expose) creates it. Its memory is returned or
 //! dropped only after every key has been invalidated, or its MR destroyed.
 
 use super::{
@@ -11,8 +11,9 @@ use super::{
 };
 use crate::{
     mr::failed::Failed,
+    object::Resource,
     sys::{context, log_err, Callback},
-    verbs::{Received, Refused, SqReservation, WorkCompletion, WrChain},
+    verbs::{OnFailure, Received, Refused, SqReservation, WorkCompletion, WrChain},
 };
 use core::mem::ManuallyDrop;
 use kernel::prelude::*;
@@ -94,7 +95,7 @@ impl<M: Send + 'static> Exposed<M> {
         let Some(rkey) = received.invalidated() else {
             return Ok(());
         };
-        if !received.is_since(inner.slots.queue(), inner.epoch) {
+        if !received.is_since(inner.slots.queue().node().id(), inner.epoch) {
             return Err(log_err!(
                 ENOKEY,
                 "an invalidation is older than the key, or foreign"
@@ -145,7 +146,7 @@ impl<M: Send + 'static> Exposed<M> {
             done(unsafe { end_io(mrs, wc, |_| false) }.into_result(memory));
         };
         // SAFETY: `complete` owns the MRs and the memory, which is all that the chain names.
-        unsafe { guard.post_chain(&mut chain, complete) };
+        unsafe { guard.post_chain(&mut chain, OnFailure::Defer, complete) };
         Ok(())
     }
 

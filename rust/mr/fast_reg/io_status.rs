@@ -105,3 +105,16 @@ pub(crate) unsafe fn end_io(
     }
     status
 }
+
+/// [`end_io`] for the work requests of [`MrChain::push_rdma_wrs`].
+///
+/// # Safety
+///
+/// `wc` must be their completion. If it is a failure, the caller must be able to sleep.
+#[inline]
+pub(crate) unsafe fn end_rdma(mrs: MrChain, wc: &WorkCompletion) -> IoStatus {
+    // As in `rdma_rw`, the key of an integrity MR is deferred too: the device has finished its
+    // checks when the read or write completes.
+    // SAFETY: A key with remote access is that of an iWARP sink, which its read has invalidated.
+    unsafe { end_io(mrs, wc, |mr| !mr.permissions().is_remote()) }
+}

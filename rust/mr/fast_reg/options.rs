@@ -5,7 +5,8 @@
 //! A Rust caller gives [`MapOptions`], and a C caller a `struct ibal_mr_map_attr`. Both become a
 //! range of the memory, and [`MapParams`].
 
-use crate::mr::access::Permissions;
+use crate::{mr::access::Permissions, sys::log_err};
+use kernel::prelude::*;
 
 /// What mapped memory will be used for. Its MRs get the access flags for that, and no others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,15 +17,20 @@ pub enum Access {
     /// The sink of an RDMA read, for [`Queue::read_into`](crate::Queue::read_into). On iWARP, a
     /// sink needs remote write access.
     ReadInto,
-    /// The peer may read it, after [`Queue::send_exposing`](crate::Queue::send_exposing).
+    /// The peer may read it, after [`wr::expose`](crate::wr::expose).
     PeerRead,
-    /// The peer may write it, after [`Queue::send_exposing`](crate::Queue::send_exposing).
+    /// The peer may write it, after [`wr::expose`](crate::wr::expose).
     PeerWrite,
-    /// The peer may read and write it, after [`Queue::send_exposing`](crate::Queue::send_exposing).
+    /// The peer may read and write it, after [`wr::expose`](crate::wr::expose).
     PeerReadWrite,
 }
 
 impl Access {
+    #[cold]
+    pub(crate) fn wrong() -> Error {
+        log_err!(EINVAL, "memory was mapped for another use")
+    }
+
     #[inline]
     pub(crate) fn permissions(self, iwarp: bool) -> Permissions {
         match self {
@@ -123,7 +129,7 @@ impl MapOptions {
     }
 
     #[inline]
-    pub(super) fn params(&self, iwarp: bool) -> MapParams {
+    pub(crate) fn params(&self, iwarp: bool) -> MapParams {
         MapParams {
             permissions: self.access.permissions(iwarp),
             prefix: self.prefix,

@@ -44,6 +44,13 @@ impl MrCaps {
         })
     }
 
+    /// Fails with `ENODEV`.
+    pub(crate) fn has_atomics(domain: &DomainInner) -> Result<bool> {
+        let _guard = domain.node().enter()?;
+        // SAFETY: The device is valid while the active reference on the domain is held.
+        Ok(unsafe { (*domain.adapter.as_raw()).attrs.atomic_cap } != bindings::IB_ATOMIC_NONE)
+    }
+
     /// The CPU's page size, or else the next smaller one: irdma has none between 4 KiB and 2 MiB.
     pub(crate) fn default_page_size(&self) -> u32 {
         let fitting = self.page_sizes & (2 * PAGE_SIZE as u64 - 1);

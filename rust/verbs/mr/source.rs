@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     bindings,
-    sys::{log_err, page_to_phys},
+    sys::{log_err, page_to_phys, PagePtr},
     verbs::buffer::Buffer,
 };
 use core::marker::PhantomData;
@@ -142,6 +142,27 @@ impl<'a> Source<'a> {
         Self::new(SourcePos::Pages { next, left })
     }
 
+    /// `len` bytes of `pages`, from `start` on.
+    #[inline]
+    pub(crate) fn page_range(pages: &'a [PagePtr], start: usize, len: usize) -> Self {
+        let left = len.min((pages.len() * PAGE_SIZE).saturating_sub(start));
+        // INVARIANT: The pages are borrowed, and hold `left` bytes from there on.
+        Self::new(SourcePos::PageRange {
+            next: pages.as_ptr().wrapping_add(start / PAGE_SIZE),
+            offset: (start % PAGE_SIZE) as u32,
+            left,
+        })
+    }
+
+    /// The start and length, if this is one range of the linear map.
+    #[inline(always)]
+    pub(crate) fn as_linear(&self) -> Option<(*mut u8, usize)> {
+        match self.iter.0 {
+            SourcePos::Linear { next, left } => Some((next, left)),
+            _ => None,
+        }
+    }
+
     /// All that is left of `iter`, which is not advanced.
     ///
     /// Fails with `EINVAL` for user memory: use [`MrSet::map_user`](crate::MrSet::map_user).
@@ -181,7 +202,9 @@ impl<'a> Source<'a> {
             SourcePos::Pages { left, .. } => (*left as usize).saturating_mul(PAGE_SIZE),
             SourcePos::Bvec(bvecs) => bvecs.left,
             SourcePos::Iter(iter) | SourcePos::UserLayout(iter) => iter.len(),
-            SourcePos::Linear { left, .. } | SourcePos::Vmalloc { left, .. } => *left,
+            SourcePos::PageRange { left, .. }
+            | SourcePos::Linear { left, .. }
+            | SourcePos::Vmalloc { left, .. } => *left,
             SourcePos::Sg(_) | SourcePos::MappedSg(_) | SourcePos::Pinned { .. } => {
                 let fragments = self.iter.clone();
                 fragments.fold(0, |len, next| len.saturating_add(next.len))
@@ -262,6 +285,11 @@ enum SourcePos {
     Pages {
         next: *const *mut bindings::page,
         left: u32,
+    },
+    PageRange {
+        next: *const PagePtr,
+        offset: u32,
+        left: usize,
     },
     /// Over kernel memory, and not an `ITER_BVEC`.
     Iter(IovIterCopy),
@@ -374,6 +402,15 @@ impl Iterator for SourceIter<'_> {
                 let address = unsafe { page_to_phys(**next) };
                 let len = PAGE_SIZE;
                 (*next, *left) = (next.wrapping_add(1), *left - 1);
+                Some(PhysRange { address, len })
+            }
+            SourcePos::PageRange { left: 0, .. } => None,
+            SourcePos::PageRange { next, offset, left } => {
+                let offset = core::mem::take(offset);
+                // SAFETY: `left` is not 0, so `next` points to a page of the borrowed slice.
+                let address = unsafe { **next }.physical().wrapping_add(offset.into());
+                let len = PAGE_SIZE.wrapping_sub(offset as usize).min(*left);
+                (*next, *left) = (next.wrapping_add(1), left.wrapping_sub(len));
                 Some(PhysRange { address, len })
             }
             // SAFETY: It is a copy of a valid iterator over kernel memory.

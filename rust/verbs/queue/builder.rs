@@ -5,10 +5,18 @@
 //! A connected queue leaves its state transitions to `rdma_cm`. Loopback and datagram queues are
 //! moved to RTS here.
 
-use super::{ibal_qp::Transport, inner::QpOwner, IbalQp, Queue, QueueInner};
+use super::{
+    caps::{check_sges, check_size, max_message, QpCaps, QpLimits},
+    events::handle_event,
+    ibal_qp::Transport,
+    inner::QpOwner,
+    srq::Srq,
+    transfer::{TransferAttr, TransferSizes, Transfers},
+    IbalQp, Queue, QueueInner,
+};
 use crate::{
     bindings,
-    object::{Node, NodeBuilder, Resource},
+    object::{Handle, Node, NodeBuilder, Resource},
     sys::{log_err, reclaim, ReadOnce, TIMEOUTS},
     verbs::{
         address::Path,
@@ -16,7 +24,7 @@ use crate::{
         cq::{Cq, CqInner, Poll},
         domain::DomainInner,
         mr::MrCaps,
-        wr_tracker::WrTracker,
+        wr_tracker::{QpType, WrTracker, ENTRY_BYTES},
     },
 };
 use kernel::{
@@ -30,8 +38,6 @@ use kernel::{
 
 const DEFAULT_DEPTH: u32 = 64;
 const RETRIES: u8 = 7;
-/// An estimate of a provider's memory for each work request, including its rounding of the depth.
-const ENTRY_BYTES: usize = 512;
 
 /// The local ACK timeout in the encoding of `ib_qp_attr::timeout`: 4.096 us * 2^n.
 fn ack_timeout() -> u8 {
@@ -42,9 +48,9 @@ fn ack_timeout() -> u8 {
 /// The settings for a new [`Queue`].
 ///
 /// [`connected`](Self::connected), [`loopback`](Self::loopback) and [`datagram`](Self::datagram)
-/// create the queue, and sleep. They fail with `EINVAL` for a depth that the device does not
-/// support or a CQ or ID of another device, with `ENOMEM`, and with `ENOSPC` if the CQ has too few
-/// entries left.
+/// create the queue, and sleep. They fail with `EINVAL` for a size that the device does not
+/// support, a CQ or ID of another device or an SRQ of another domain, with `ENOMEM`, and with
+/// `ENOSPC` if the CQ has too few entries left.
 ///
 /// # Examples
 ///
@@ -65,9 +71,24 @@ fn ack_timeout() -> u8 {
 pub struct QueueBuilder<'a> {
     domain: &'a Arc<DomainInner>,
     cq: Option<&'a Cq>,
+    srq: Option<&'a Srq>,
     send_depth: u32,
     recv_depth: u32,
+    send_sges: u32,
+    recv_sges: u32,
+    max_inline: u32,
+    pub(crate) transfers: Option<TransferAttr>,
     integrity: bool,
+}
+
+/// The settings of a [`QueueBuilder`], checked against the device.
+struct QueueSizes {
+    caps: QpCaps,
+    /// The send-queue entries that operations reserve.
+    send_depth: u32,
+    recv_depth: u32,
+    cq_entries: u32,
+    transfers: Option<TransferSizes>,
 }
 
 impl<'a> QueueBuilder<'a> {
@@ -77,6 +98,11 @@ impl<'a> QueueBuilder<'a> {
             cq: None,
             send_depth: DEFAULT_DEPTH,
             recv_depth: DEFAULT_DEPTH,
+            send_sges: 1,
+            recv_sges: 1,
+            max_inline: 0,
+            srq: None,
+            transfers: None,
             integrity: false,
         }
     }
@@ -89,6 +115,31 @@ impl<'a> QueueBuilder<'a> {
     /// How many receives may be posted at once.
     pub fn recv_depth(self, recv_depth: u32) -> Self {
         Self { recv_depth, ..self }
+    }
+
+    /// How many contiguous parts a send may have. 1 by default, and at most 16.
+    pub fn send_sges(self, send_sges: u32) -> Self {
+        Self { send_sges, ..self }
+    }
+
+    /// How many parts a receive may have. 1 by default, and at most 16.
+    pub fn recv_sges(self, recv_sges: u32) -> Self {
+        Self { recv_sges, ..self }
+    }
+
+    /// Copies [`Message`](crate::Message)s of up to `max_inline` bytes into their work requests,
+    /// which saves the device a DMA read. 0 by default.
+    ///
+    /// A driver may grant less, and those messages are then sent as any other. Or it may refuse
+    /// the queue with `EINVAL`, since no attribute tells its limit.
+    pub fn max_inline(self, max_inline: u32) -> Self {
+        Self { max_inline, ..self }
+    }
+
+    /// Takes a reliable queue's receives from `srq`, and completes its operations on that one's CQ.
+    pub fn srq(self, srq: &'a Srq) -> Self {
+        let srq = Some(srq);
+        Self { srq, ..self }
     }
 
     /// Lets a reliable queue register integrity MRs. Creation fails with `EOPNOTSUPP` if it cannot.
@@ -104,6 +155,13 @@ impl<'a> QueueBuilder<'a> {
             cq: Some(cq),
             ..self
         }
+    }
+
+    /// How many entries a queue with these settings reserves in its CQ.
+    ///
+    /// Fails with `EINVAL` for a size that the device does not support, or with `ENODEV`.
+    pub fn cq_entries(&self) -> Result<u32> {
+        Ok(self.sizes()?.cq_entries)
     }
 
     /// Creates an RC queue for `id`, ready for [`Queue::accept`] or [`Queue::connect`].
@@ -122,7 +180,9 @@ impl<'a> QueueBuilder<'a> {
         let ah_attr = Path::loopback_attr(adapter, port)?;
         let path_mtu = adapter.query_port(port)?.active_mtu;
         self.build(Transport::Loopback, port, |queue| {
-            let access = bindings::IB_ACCESS_REMOTE_READ | bindings::IB_ACCESS_REMOTE_WRITE;
+            use bindings::*;
+            let atomic = u32::from(queue.ibal_qp()?.caps.atomics) * IB_ACCESS_REMOTE_ATOMIC;
+            let access = IB_ACCESS_REMOTE_READ | IB_ACCESS_REMOTE_WRITE | atomic;
             let attr = bindings::ib_qp_attr {
                 port_num: port,
                 qp_access_flags: access as c_int,
@@ -137,7 +197,6 @@ impl<'a> QueueBuilder<'a> {
                 rnr_retry: RETRIES,
                 ..pin_init::zeroed()
             };
-            use bindings::*;
             let rtr = IB_QP_AV
                 | IB_QP_PATH_MTU
                 | IB_QP_DEST_QPN
@@ -167,19 +226,78 @@ impl<'a> QueueBuilder<'a> {
         })
     }
 
-    fn check_depths(&self) -> Result {
-        let _guard = self.domain.node().enter()?;
-        // SAFETY: The device is valid while the active reference on the domain is held.
-        let limit = unsafe { (*self.domain.adapter.as_raw()).attrs.max_qp_wr };
-        for depth in [self.send_depth, self.recv_depth] {
-            if !(1..=limit).contains(&depth) {
-                return Err(log_err!(
-                    EINVAL,
-                    "a queue's depth is 1 to {limit}, not {depth}"
-                ));
+    fn sizes(&self) -> Result<QueueSizes> {
+        let limits = QpLimits::of(self.domain)?;
+        check_size("a queue's depth", self.send_depth, limits.depth)?;
+        check_size("a queue's depth", self.recv_depth, limits.depth)?;
+        check_sges(
+            "the number of SGEs in a send",
+            self.send_sges,
+            limits.send_sges,
+        )?;
+        check_sges(
+            "the number of SGEs in a receive",
+            self.recv_sges,
+            limits.recv_sges,
+        )?;
+        let has_rq = u32::from(self.srq.is_none());
+        let mut caps = QpCaps {
+            sq_size: self.send_depth,
+            send_sges: self.send_sges,
+            read_sges: 1,
+            recv_sges: self.recv_sges * has_rq,
+            atomics: limits.atomics,
+            iwarp: self.domain.adapter.is_iwarp(),
+        };
+        let size = |attr| TransferSizes::new(attr, self.domain, &limits, &mut caps);
+        let transfers = self.transfers.map(size).transpose()?;
+        let (count, extra_wrs) = transfers.map_or((0, 0), |it| (it.attr.count, it.extra_wrs));
+        let send_depth = self.send_depth.saturating_add(count);
+        caps.sq_size = send_depth.saturating_add(count.saturating_mul(extra_wrs));
+        check_size(
+            "a send queue's size with its transfers",
+            caps.sq_size,
+            limits.depth,
+        )?;
+
+        // mlx5 turns an integrity registration into up to four WQEs, and a flush completes each.
+        let cqes_per_wr = if self.integrity { 3 } else { 1 };
+        let (sends, recv_depth) = (
+            caps.sq_size.saturating_mul(cqes_per_wr),
+            self.recv_depth * has_rq,
+        );
+        Ok(QueueSizes {
+            caps,
+            send_depth,
+            recv_depth,
+            cq_entries: sends.checked_add(recv_depth).ok_or(EINVAL)?,
+            transfers,
+        })
+    }
+
+    /// The CQ that was given, or the SRQ's, or else a new one.
+    fn cq_for(&self, entries: u32) -> Result<Handle<CqInner>> {
+        let domain = self.domain;
+        match (self.srq, self.cq) {
+            (Some(srq), cq) => {
+                let same_cq = cq.is_none_or(|cq| Arc::ptr_eq(cq.0.arc(), &srq.0.cq));
+                if !same_cq || !Arc::ptr_eq(&srq.0.domain, domain) {
+                    return Err(log_err!(
+                        EINVAL,
+                        "a queue must have its SRQ's domain and CQ"
+                    ));
+                }
+                srq.0.cq.node().handle().ok_or(ENODEV)
             }
+            (None, Some(cq)) => Ok(cq.0.clone()),
+            (None, None) => CqInner::create(
+                &domain.parent,
+                &domain.adapter,
+                entries,
+                Poll::Workqueue,
+                None,
+            ),
         }
-        Ok(())
     }
 
     fn build(
@@ -188,20 +306,16 @@ impl<'a> QueueBuilder<'a> {
         port: u32,
         start: impl FnOnce(&QueueInner) -> Result,
     ) -> Result<Queue> {
-        self.check_depths()?;
-        let domain = self.domain;
+        let (domain, sizes) = (self.domain, self.sizes()?);
         let datagram = matches!(transport, Transport::Datagram);
         if self.integrity && (datagram || MrCaps::of(domain)?.integrity_pages == 0) {
             return Err(log_err!(EOPNOTSUPP, "the queue cannot have integrity MRs"));
         }
-        // mlx5 turns an integrity registration into up to four WQEs, and a flush completes each.
-        let cqes_per_wr = if self.integrity { 3 } else { 1 };
-        let sends = self.send_depth.saturating_mul(cqes_per_wr);
-        let entries = sends.checked_add(self.recv_depth).ok_or(EINVAL)?;
-        let cq = match self.cq {
-            Some(cq) => cq.0.clone(),
-            None => CqInner::create(&domain.parent, &domain.adapter, entries, Poll::Workqueue)?,
-        };
+        if datagram && self.srq.is_some() {
+            return Err(log_err!(EINVAL, "a datagram queue cannot have an SRQ"));
+        }
+        let entries = sizes.cq_entries;
+        let cq = self.cq_for(entries)?;
         let cm = transport.cm_id().cloned();
         // With another client's CQ or ID, closing that client would tear this queue down, and this
         // client's callbacks could run after it is closed.
@@ -216,18 +330,41 @@ impl<'a> QueueBuilder<'a> {
             return Err(ENOSPC);
         }
         reclaim::check_mem_available((entries as usize).saturating_mul(ENTRY_BYTES))?;
-        let mut builder = NodeBuilder::under(domain.node()).using(cq.node());
-        if let Some(cm) = &cm {
-            builder = builder.using(cm.node());
-        }
+        let mrs = sizes
+            .transfers
+            .map_or(Ok(None), |it| it.create_mrs(domain))?;
+        let mrs = mrs.as_ref().map(|pool| pool.node());
+
+        let used = [
+            Some(cq.node()),
+            cm.as_ref().map(|cm| cm.node()),
+            self.srq.map(|srq| srq.0.node()),
+            mrs,
+        ];
+        let builder = used
+            .into_iter()
+            .flatten()
+            .fold(NodeBuilder::under(domain.node()), NodeBuilder::using);
         let new = |node: Arc<Node>| {
+            let qp_type = if datagram {
+                QpType::Datagram
+            } else {
+                QpType::Reliable
+            };
             let own = IbalQp {
                 transport,
                 cq: cq.arc().clone(),
-                tracker: WrTracker::new(node.clone(), self.send_depth, self.recv_depth)?,
+                tracker: WrTracker::new(node.clone(), qp_type, sizes.send_depth, sizes.recv_depth)?,
+                srq: self.srq.map(|srq| srq.0.arc().clone()),
+                transfers: sizes
+                    .transfers
+                    .map(|it| Transfers::new(domain, it, mrs))
+                    .transpose()?,
+                caps: sizes.caps,
+                max_len: ReadOnce::new(0),
+                max_inline: ReadOnce::new(self.max_inline),
                 integrity: self.integrity,
                 cq_entries: Atomic::new(0),
-                can_send: ReadOnce::new(false),
                 post_failed: ReadOnce::new(false),
             };
             Ok(QueueInner::new(node, domain, QpOwner::Ibal(own)))
@@ -237,11 +374,18 @@ impl<'a> QueueBuilder<'a> {
             let own = queue.ibal_qp()?;
             cq.reserve(entries)?;
             own.cq_entries.store(entries, Relaxed);
-            queue.set_cqs([cq.cq.get(); 2])?;
-            // SAFETY: `create` holds active references on the domain, the CQ and the CM ID, and the
-            // tree releases them after the queue. The new QP is in the domain's PD, and is valid
-            // until `IbalQp::stop` destroys it.
-            unsafe { queue.set_qp(own.create_qp(domain.as_raw_pd(), port)?) }?;
+            // A queue with an SRQ shares that one's pollers already.
+            if own.srq.is_none() {
+                queue.set_cqs([cq.cq.get(); 2])?;
+            }
+            // SAFETY: `create` holds active references on the domain, the CQ, the SRQ and the CM
+            // ID, and the tree releases them after the queue.
+            let qp = unsafe { own.create_qp(domain.as_raw_pd(), port, handle_event) }?;
+            // SAFETY: The new QP is in the domain's PD, and is valid until `IbalQp::stop`.
+            unsafe { queue.set_qp(qp) }?;
+            // SAFETY: The QP is valid. Its port is set, by the CM if it has an ID.
+            let port = unsafe { (*qp).port };
+            own.max_len.set(max_message(domain, port, datagram)?);
             start(queue)
         })?;
         Ok(Queue(queue))
@@ -264,6 +408,6 @@ fn modify_to_rts(queue: &QueueInner, attr: bindings::ib_qp_attr, masks: [u32; 3]
         // SAFETY: The QP is set, and `create` holds an active reference on the queue.
         to_result(unsafe { bindings::ib_modify_qp(queue.qp.get(), &mut attr, mask) })?;
     }
-    queue.ibal_qp()?.can_send.set(true);
+    queue.ibal_qp()?.tracker.can_send.set(true);
     Ok(())
 }

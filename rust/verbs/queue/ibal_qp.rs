@@ -4,16 +4,22 @@
 //!
 //! The builder calls [`IbalQp::create_qp`], and the queue's teardown calls [`IbalQp::stop`].
 
+use super::{caps::QpCaps, srq::SrqInner, transfer::Transfers};
 use crate::{
     bindings,
     sys::{leak_on_purpose, log_err, ReadOnce, TIMEOUTS},
     verbs::{
-        adapter::Adapter, cm::CmIdInner, cq::CqInner, restrack::KernName, wr_tracker::WrTracker,
+        adapter::Adapter,
+        cm::CmIdInner,
+        cq::CqInner,
+        end_reason::EndReason,
+        restrack::KernName,
+        wr_tracker::{QpType, WrTracker},
     },
 };
 use core::ptr::null_mut;
 use kernel::{
-    error::to_result,
+    error::{from_err_ptr, to_result},
     fmt,
     prelude::*,
     sync::{
@@ -46,40 +52,89 @@ pub(crate) struct IbalQp {
     pub(crate) integrity: bool,
     /// The entries that are reserved in `cq`, which `stop` returns.
     pub(super) cq_entries: Atomic<u32>,
-    /// The QP is ready to send. Posting a send earlier would fail, and tear the queue down.
-    pub(super) can_send: ReadOnce<bool>,
+    pub(super) srq: Option<Arc<SrqInner>>,
+    pub(crate) transfers: Option<Arc<Transfers>>,
+    pub(crate) caps: QpCaps,
+    /// The longest message, and the longest that goes inline. They are set with the QP.
+    pub(crate) max_len: ReadOnce<u32>,
+    pub(crate) max_inline: ReadOnce<u32>,
     /// A post failed, so a flush would not complete every operation.
     pub(super) post_failed: ReadOnce<bool>,
 }
 
 impl IbalQp {
+    #[inline]
     pub(crate) fn is_datagram(&self) -> bool {
-        matches!(self.transport, Transport::Datagram)
+        self.tracker.qp_type == QpType::Datagram
+    }
+
+    /// Fails with `EINVAL` on a datagram queue.
+    #[inline]
+    pub(crate) fn check_reliable(&self) -> Result {
+        if self.is_datagram() {
+            return Err(EINVAL);
+        }
+        Ok(())
+    }
+
+    /// Fails with `EMSGSIZE` if one work request cannot move `len` bytes on the QP's port.
+    #[inline]
+    pub(crate) fn check_len(&self, len: u64) -> Result<u32> {
+        if len > self.max_len.get().into() {
+            return Err(EMSGSIZE);
+        }
+        Ok(len as u32)
+    }
+
+    /// Whether the queue has ended because of its own work requests, and not by a teardown.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.post_failed.get() || self.tracker.has_failed()
+    }
+
+    /// The reason for a queue that is no longer live. The first call settles it. Any context.
+    pub(super) fn end_reason(&self, adapter: &Adapter) -> EndReason {
+        let cm = self.transport.cm_id();
+        let srq_failed = self.srq.as_ref().is_some_and(|srq| srq.failed.get());
+        let reason = match cm.and_then(|cm| cm.end_reason()) {
+            Some(reason) => reason,
+            None if self.cq.failed.get() || srq_failed => EndReason::Fatal,
+            None if adapter.removing.load(Relaxed) => EndReason::DeviceRemoved,
+            None if !self.tracker.was_flushed.get() => EndReason::Destroyed,
+            // An iWARP QP is flushed when its socket closes, before the CM reports that.
+            None if self.caps.iwarp => EndReason::Disconnected,
+            None => EndReason::Fatal,
+        };
+        self.tracker.end_reason_or(reason)
     }
 
     pub(crate) fn has_failed_post(&self) -> bool {
         self.post_failed.get()
     }
 
-    /// Creates the QP. The result may be an error pointer.
+    /// Creates the QP, which reports its events to `event_handler`, with the tracker.
     ///
     /// # Safety
     ///
-    /// `pd` must be valid, and the caller must hold active references on the CQ and the CM ID. All
-    /// three must outlive the QP.
+    /// `pd` must be valid, and the caller must hold active references on the CQ, the SRQ and the CM
+    /// ID. All four must outlive the QP.
     pub(super) unsafe fn create_qp(
         &self,
         pd: *mut bindings::ib_pd,
         port: u32,
+        event_handler: unsafe extern "C" fn(*mut bindings::ib_event, *mut c_void),
     ) -> Result<*mut bindings::ib_qp> {
         let mut attr = bindings::ib_qp_init_attr {
+            event_handler: Some(event_handler),
+            qp_context: Arc::as_ptr(&self.tracker).cast_mut().cast(),
             send_cq: self.cq.cq.get(),
             recv_cq: self.cq.cq.get(),
+            srq: self.srq.as_ref().map_or(null_mut(), |srq| srq.srq.get()),
             cap: bindings::ib_qp_cap {
-                max_send_wr: self.tracker.sq.depth,
+                max_send_wr: self.caps.sq_size,
                 max_recv_wr: self.tracker.rq.depth,
-                max_send_sge: 1,
-                max_recv_sge: 1,
+                max_send_sge: self.caps.send_sges,
+                max_recv_sge: self.caps.recv_sges,
+                max_inline_data: self.max_inline.get(),
                 ..pin_init::zeroed()
             },
             sq_sig_type: bindings::IB_SIGNAL_REQ_WR,
@@ -91,13 +146,51 @@ impl IbalQp {
             create_flags: u32::from(self.integrity) * bindings::IB_QP_CREATE_INTEGRITY_EN as u32,
             ..pin_init::zeroed()
         };
-        match self.transport.cm_id() {
-            // SAFETY: The caller holds an active reference on the ID, and the PD and the CQ outlive
-            // the QP.
-            Some(cm) => unsafe { cm.create_qp(pd, &mut attr) },
-            // SAFETY: The PD, the CQ and the name are valid, and outlive the QP.
-            None => Ok(unsafe { bindings::ib_create_qp_kernel(pd, &mut attr, KernName::get()) }),
+        let qp = match self.transport.cm_id() {
+            // SAFETY: The caller holds an active reference on the ID, and the PD, the CQ and the
+            // SRQ outlive the QP.
+            Some(cm) => unsafe { cm.create_qp(pd, &mut attr) }?,
+            // SAFETY: The PD, the CQ, the SRQ and the name are valid, and outlive the QP.
+            None => unsafe { bindings::ib_create_qp_kernel(pd, &mut attr, KernName::get()) },
+        };
+        // mlx4 grants a kernel QP no inline data, whatever it asks for.
+        self.max_inline
+            .set(self.max_inline.get().min(attr.cap.max_inline_data));
+        from_err_ptr(qp)
+    }
+
+    /// Moves the QP to the error state, and returns whether its CQ has no completion of it left.
+    ///
+    /// # Safety
+    ///
+    /// Must be called only once, with the queue's valid QP. Unless it returns `true`, the tracker
+    /// must stay allocated for as long as the CQ is polled.
+    unsafe fn drain(&self, qp: *mut bindings::ib_qp) -> bool {
+        let mut attr: bindings::ib_qp_attr = pin_init::zeroed();
+        attr.qp_state = bindings::IB_QPS_ERR;
+        let mask = bindings::IB_QP_STATE as c_int;
+        // SAFETY: `qp` is valid.
+        let modified = to_result(unsafe { bindings::ib_modify_qp(qp, &mut attr, mask) });
+        let flushing = modified.is_ok() && !self.post_failed.get();
+        let msecs = if flushing { TIMEOUTS.flush.msecs() } else { 0 };
+        // SAFETY: The CQ is released after the queue.
+        let wait = |wait: &dyn Fn(u32) -> bool| unsafe { self.cq.wait_for(msecs, wait) };
+        let tracker = &self.tracker;
+        if !wait(&|msecs| tracker.in_flight.drain_for(msecs)) {
+            return false;
         }
+        // Only then can the CQ hold completions that belong to none of the queue's operations.
+        if self.is_datagram() || (self.srq.is_none() && !tracker.has_failed_send.get()) {
+            return true;
+        }
+        // iWARP has no such event, and flushes a receive that it has taken at once.
+        let has_last_wqe = self.srq.is_some() && !self.caps.iwarp;
+        if !flushing || (has_last_wqe && !tracker.last_wqe.wait_timeout(msecs)) {
+            return false;
+        }
+        // SAFETY: `qp` is an RC QP in the error state. Without the event, this returns `false`.
+        let posted = unsafe { tracker.drain_wr.post(qp) };
+        posted.is_some_and(|done| wait(&|msecs| done.wait_timeout(msecs)))
     }
 
     /// Flushes every operation, and destroys the QP. If the device does neither, the operations are
@@ -116,19 +209,11 @@ impl IbalQp {
         let Some(qp) = qp else {
             return self.cq.unreserve(cq_entries);
         };
-        let mut attr: bindings::ib_qp_attr = pin_init::zeroed();
-        attr.qp_state = bindings::IB_QPS_ERR;
-        let mask = bindings::IB_QP_STATE as c_int;
-        // SAFETY: `qp` is valid until it is destroyed below.
-        let modified = to_result(unsafe { bindings::ib_modify_qp(qp, &mut attr, mask) });
-        let flushing = modified.is_ok() && !self.post_failed.get();
-        let in_flight = &self.tracker.in_flight;
-        let flush_msecs = TIMEOUTS.flush.msecs();
-        let mut drained = in_flight.drain_for(if flushing { flush_msecs } else { 0 });
-        if drained && self.tracker.send_failed.get() && !self.is_datagram() {
-            // SAFETY: `qp` is an RC QP in the error state. If the drain fails, the tracker is kept
-            // allocated below.
-            drained = flushing && unsafe { self.tracker.drain_wr.drain_sq(qp, flush_msecs) };
+        // SAFETY: `qp` is valid until it is destroyed below. If the drain fails, the tracker is
+        // kept allocated below.
+        let drained = unsafe { self.drain(qp) };
+        if let Some(srq) = self.srq.as_ref().filter(|_| !drained) {
+            srq.abandon();
         }
         let destroyed = match self.transport.cm_id() {
             // SAFETY: The ID created `qp`, and is released after the queue, which has drained.
@@ -145,6 +230,8 @@ impl IbalQp {
                 unsafe { self.tracker.cancel_all() };
             }
             Err(error) => {
+                // SAFETY: The QP still exists. The core tests the handler before it calls it.
+                unsafe { (&raw mut (*qp).registered_event_handler).write_volatile(None) };
                 let operations = self.tracker.leak_all();
                 if !drained {
                     leak_on_purpose(self.tracker.clone());
@@ -154,7 +241,7 @@ impl IbalQp {
                 log_err!(error, "{queue} leaks its QP and {operations} operations");
             }
         }
-        in_flight.drain();
+        self.tracker.in_flight.drain();
         self.tracker.run_deferred();
     }
 

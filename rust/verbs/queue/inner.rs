@@ -7,18 +7,19 @@
 
 mod post;
 
-pub(crate) use post::{PostGuard, SqReservation, WrChain};
+pub(crate) use post::{PostGuard, SendGuard, SqReservation, WrChain};
 
 use super::{ibal_qp::IbalQp, recv_order::RecvOrder, ulp_qp::UlpQp};
 use crate::{
     bindings,
     object::{Handle, Kind, Node, NodeBuilder, Resource},
     sys::{log_err, ActiveRef, ReadOnce},
-    verbs::{domain::DomainInner, kinds, wr::WorkCompletion, IbPtr},
+    verbs::{
+        cq::poller_of, domain::DomainInner, end_reason::EndReason, kinds, wr::WorkCompletion, IbPtr,
+    },
 };
-use core::{mem::offset_of, ptr::null};
+use core::ptr::null;
 use kernel::{fmt, prelude::*, sync::Arc};
-use post::SendGuard;
 
 const RESCAN_MSECS: u32 = 10;
 
@@ -45,17 +46,6 @@ pub(crate) struct QueueInner {
     /// for them, so such an MR can point to the queue.
     #[pin]
     pub(crate) bound_mrs: ActiveRef,
-}
-
-/// Identifies the work item that polls `cq`, or gives 0 for null.
-pub(crate) fn poller_of(cq: *mut bindings::ib_cq) -> usize {
-    // It is at the start of this union.
-    let work = offset_of!(bindings::ib_cq, __bindgen_anon_1);
-    if cq.is_null() {
-        0
-    } else {
-        cq.addr() + work
-    }
 }
 
 impl QueueInner {
@@ -115,6 +105,9 @@ impl QueueInner {
         self.qp.set(qp)?;
         // SAFETY: `set` rejected an error pointer, so `qp` is a valid QP.
         self.number.set(unsafe { (*qp).qp_num });
+        if let Ok(own) = self.ibal_qp() {
+            own.tracker.number.set(self.number());
+        }
         Ok(())
     }
 
@@ -155,16 +148,9 @@ impl QueueInner {
     /// is longer than the queue.
     #[inline(always)]
     pub(crate) fn reserve_send(&self, requests: u32) -> Result<PostGuard<'_, true>> {
-        let (own, guard) = (self.ibal_qp()?, self.node.enter()?);
-        if !own.can_send.get() {
-            return Err(ENOTCONN);
-        }
-        Ok(PostGuard {
-            queue: self,
-            own,
-            reservation: own.tracker.reserve(&own.tracker.sq, requests)?,
-            _guard: guard,
-        })
+        let mut guard = self.begin_send()?;
+        guard.reserve(requests)?;
+        Ok(guard.0)
     }
 
     /// Reserves one receive-queue entry. Any context. Fails with `ENODEV` or `EAGAIN`.
@@ -179,28 +165,13 @@ impl QueueInner {
         })
     }
 
-    /// Like [`QueueInner::reserve_send`] for `now` entries, but also reserves `later` entries for
-    /// another operation. It reserves both or neither.
-    #[inline(always)]
-    pub(crate) fn reserve_send_split(
-        self: &Arc<Self>,
-        now: u32,
-        later: u32,
-    ) -> Result<(PostGuard<'_, true>, SqReservation)> {
-        let mut guard = self.reserve_send(now.checked_add(later).ok_or(ENOSPC)?)?;
-        guard.reservation.requests = now;
-        // INVARIANT: `later` entries are reserved, and the guard no longer owns them.
-        let reserved = SqReservation {
-            queue: self.clone(),
-            requests: later,
-        };
-        Ok((guard, reserved))
-    }
-
-    /// Prepares to post with a [`SqReservation`] of this queue. Fails only with `ENODEV`.
+    /// Prepares to post, but reserves no entries yet. Fails with `ENODEV` or `ENOTCONN`.
     #[inline(always)]
     pub(crate) fn begin_send(&self) -> Result<SendGuard<'_>> {
         let (own, guard) = (self.ibal_qp()?, self.node.enter()?);
+        if !own.tracker.can_send.get() {
+            return Err(ENOTCONN);
+        }
         let reservation = own.tracker.reserve_empty()?;
         Ok(SendGuard(PostGuard {
             queue: self,
@@ -208,6 +179,12 @@ impl QueueInner {
             reservation,
             _guard: guard,
         }))
+    }
+
+    /// Why the queue has ended, or `None` if it is live or lent. Any context.
+    pub(super) fn end_reason(&self) -> Option<EndReason> {
+        let own = self.ibal_qp().ok().filter(|_| !self.node.is_live())?;
+        Some(own.end_reason(&self.domain.adapter))
     }
 
     /// Posts a chain, and returns whether that succeeded. A failure tears the queue down.
@@ -233,7 +210,7 @@ impl QueueInner {
         let error = Error::from_errno(errno);
         log_err!(error, "{} ends: its device refused a post", &*self.node);
         own.post_failed.set(true);
-        self.node.destroy_async();
+        own.tracker.end(EndReason::WorkRequest(error));
     }
 }
 
@@ -255,6 +232,8 @@ impl Resource for QueueInner {
 
     fn refuse(&self) {
         self.bound_mrs.close();
+        // Settle the reason now, before the teardown has effects that look like causes.
+        self.end_reason();
         // A queue that failed to get a QP must not disturb the ID, which may have another queue.
         if let (QpOwner::Ibal(own), Some(_)) = (&self.owner, self.qp.try_get()) {
             if let Some(cm) = own.transport.cm_id() {

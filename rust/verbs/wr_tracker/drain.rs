@@ -29,18 +29,18 @@ impl DrainWr {
         })
     }
 
-    /// Posts an empty RDMA write, and returns whether it completed within `msecs`. Sleeps.
+    /// Posts an empty RDMA write, and returns the event of its completion unless that failed.
     ///
     /// # Safety
     ///
-    /// Must be called only once, with a valid RC QP in the error state. Unless it returns `true`,
+    /// Must be called only once, with a valid RC QP in the error state. Until that event,
     /// `self` must stay allocated for as long as the QP's CQ is polled.
-    pub(crate) unsafe fn drain_sq(&self, qp: *mut bindings::ib_qp, msecs: u32) -> bool {
+    pub(crate) unsafe fn post(&self, qp: *mut bindings::ib_qp) -> Option<&Completion> {
         let mut chain = [SendWr::new(bindings::IB_WR_RDMA_WRITE, None)];
         let first = SendWr::link(&mut chain, Some(from_ref(self).cast_mut().cast()));
         // SAFETY: `qp` is valid. The request names no memory, and `self` outlives its completion.
         let errno = unsafe { bindings::ibal_helper_ib_post_send(qp, first, &mut null()) };
-        errno == 0 && self.done.wait_timeout(msecs)
+        (errno == 0).then_some(&self.done)
     }
 
     /// # Safety

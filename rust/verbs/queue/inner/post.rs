@@ -11,26 +11,32 @@ use crate::{
     bindings,
     sys::ActiveGuard,
     verbs::{
-        wr::{SendWr, Sge, WorkCompletion},
-        wr_tracker::WrReservation,
+        queue::received::Received,
+        wr::{post_recv_with, SendWr, Sge, WorkCompletion, MAX_SGES},
+        wr_tracker::{OnFailure, WrReservation, WrTracker},
     },
 };
-use core::{mem::MaybeUninit, ptr::null};
-use kernel::sync::Arc;
+use core::mem::MaybeUninit;
+use kernel::{prelude::*, sync::Arc};
 
 /// The most requests per doorbell. A longer chain takes several, but still has one completion.
-const BATCH: usize = 8;
+const BATCH: usize = 10;
 
 /// The unposted requests of an operation. It lets a chain of any length be built on the stack.
 ///
 /// # Invariants
 ///
-/// The first `len` elements of `requests` are initialised, and `len` is at most `BATCH`.
+/// The first `len` elements of `requests` are initialised, and `len` is at most `BATCH`. They may
+/// point to the first `sges_used` elements of `sges`, so the chain must not move once it has any.
 pub(crate) struct WrChain {
     len: usize,
+    sges_used: usize,
+    /// The next request must wait for the reads and atomic operations before it.
+    fence: bool,
     /// Posting an earlier batch failed, so the rest must not be posted.
     failed: bool,
     requests: MaybeUninit<[SendWr; BATCH]>,
+    sges: MaybeUninit<[Sge; MAX_SGES]>,
 }
 
 impl WrChain {
@@ -38,12 +44,20 @@ impl WrChain {
     pub(crate) fn new() -> Self {
         // A constant would be written as a whole, with a `memset()` of the requests.
         let mut chain = MaybeUninit::<Self>::uninit();
-        // SAFETY: The fields are within `chain`, and the third may stay uninitialised.
+        // SAFETY: The fields are within `chain`, and the arrays may stay uninitialised.
         unsafe {
             (&raw mut (*chain.as_mut_ptr()).len).write(0);
+            (&raw mut (*chain.as_mut_ptr()).sges_used).write(0);
+            (&raw mut (*chain.as_mut_ptr()).fence).write(false);
             (&raw mut (*chain.as_mut_ptr()).failed).write(false);
             chain.assume_init()
         }
+    }
+
+    /// Makes the next request wait for the reads and atomic operations before it.
+    #[inline(always)]
+    pub(crate) fn fence(&mut self) {
+        self.fence = true;
     }
 
     #[inline]
@@ -79,7 +93,7 @@ impl PostGuard<'_, true> {
         chain: &mut [SendWr],
         done: impl FnOnce(&WorkCompletion) + Send + 'static,
     ) {
-        let first = SendWr::link(chain, Some(self.reservation.fill(done, false)));
+        let first = SendWr::link(chain, Some(self.reservation.fill(done, OnFailure::Call)));
         // SAFETY: `self` holds an active reference. The chain is linked and reserved, and the
         // caller keeps what it names valid until `done`.
         unsafe { self.queue.post_send(self.own, first) };
@@ -103,9 +117,50 @@ impl PostGuard<'_, true> {
             .cast::<SendWr>()
             .wrapping_add(chain.len);
         // SAFETY: The batch is not full, so the slot is within `requests`.
-        unsafe { slot.write(request) };
+        unsafe { slot.write(request.fenced(core::mem::take(&mut chain.fence))) };
         // INVARIANT: The request was just written.
         chain.len = chain.len.wrapping_add(1);
+    }
+
+    /// Like [`PostGuard::push`], and gives `request` the first `count` SGEs that `list` yields.
+    ///
+    /// # Safety
+    ///
+    /// As for [`PostGuard::push`]. The QP must allow `count` SGEs, and `list` must yield that many.
+    #[inline(always)]
+    pub(crate) unsafe fn push_with_sges(
+        &self,
+        chain: &mut WrChain,
+        request: SendWr,
+        count: usize,
+        list: impl FnOnce(&mut dyn FnMut(Sge)),
+    ) {
+        let count = count.min(MAX_SGES);
+        if chain.len == BATCH || count > MAX_SGES.wrapping_sub(chain.sges_used) {
+            // SAFETY: Each request in `chain` was pushed under the same requirements.
+            unsafe { self.post_batch(chain) };
+        }
+        let first = chain
+            .sges
+            .as_mut_ptr()
+            .cast::<Sge>()
+            .wrapping_add(chain.sges_used);
+        let mut len = 0;
+        list(&mut |sge| {
+            if len < count {
+                // SAFETY: `sges` has room for `count` more from `first` on.
+                unsafe { first.add(len).write(sge) };
+                len += 1;
+            }
+        });
+        chain.sges_used = chain.sges_used.wrapping_add(len);
+        // SAFETY: That many were just written. They stay in place until the batch is posted.
+        unsafe {
+            self.push(
+                chain,
+                request.with_sges(core::slice::from_raw_parts(first, len)),
+            )
+        };
     }
 
     /// # Safety
@@ -113,31 +168,51 @@ impl PostGuard<'_, true> {
     /// The requests in `chain` must meet the requirements of [`PostGuard::push`].
     #[cold]
     unsafe fn post_batch(&self, chain: &mut WrChain) {
-        let first = SendWr::link(chain.batch(), None);
+        let first = SendWr::link_with(chain.batch(), self.own.tracker.unsignalled_cqe(), None);
         // SAFETY: `self` holds an active reference. The requests are linked and reserved, and what
         // they name stays valid until the chain completes.
         chain.failed = chain.failed || !unsafe { self.queue.post_send(self.own, first) };
-        chain.len = 0;
+        (chain.len, chain.sges_used) = (0, 0);
     }
 
-    /// Posts the rest of `chain`, like [`PostGuard::post`]. A failed completion also tears the
-    /// queue down, and `done` gets it only after the QP is destroyed, in a context that may sleep.
+    /// Posts the rest of `chain`, like [`PostGuard::post`]. If an earlier request fails, `done`
+    /// gets its status.
     ///
     /// # Safety
     ///
-    /// All the requests that were pushed to `chain` must meet the requirements of
-    /// [`PostGuard::post`].
-    #[inline]
+    /// `chain` must not be empty, and all the requests that were pushed to it must meet the
+    /// requirements of [`PostGuard::post`].
+    #[inline(always)]
     pub(crate) unsafe fn post_chain(
         self,
         chain: &mut WrChain,
+        on_failure: OnFailure,
         done: impl FnOnce(&WorkCompletion) + Send + 'static,
     ) {
-        let first = SendWr::link(chain.batch(), Some(self.reservation.fill(done, true)));
+        let (unsignalled, last) = (
+            self.own.tracker.unsignalled_cqe(),
+            self.reservation.fill(done, on_failure),
+        );
+        let first = SendWr::link_with(chain.batch(), unsignalled, Some(last));
         if !chain.failed {
             // SAFETY: `self` holds an active reference. The chain is linked and reserved, and the
             // caller keeps what it names valid until `done`.
             unsafe { self.queue.post_send(self.own, first) };
+        }
+    }
+
+    /// Takes `requests` of the reserved entries away from this operation, for a later one.
+    ///
+    /// # Safety
+    ///
+    /// `queue` must be this guard's, and the operation must keep at least one entry.
+    #[inline]
+    pub(crate) unsafe fn split(&mut self, queue: &Arc<QueueInner>, requests: u32) -> SqReservation {
+        self.reservation.requests = self.reservation.requests.wrapping_sub(requests);
+        // INVARIANT: That many entries are reserved, and the guard no longer owns them.
+        SqReservation {
+            queue: queue.clone(),
+            requests,
         }
     }
 
@@ -149,30 +224,51 @@ impl PostGuard<'_, true> {
 }
 
 impl PostGuard<'_, false> {
+    #[inline]
+    pub(crate) fn max_sges(&self) -> u32 {
+        self.own.caps.recv_sges
+    }
+
     /// Posts a receive. `done` gets its completion, possibly before this returns.
     ///
     /// # Safety
     ///
-    /// Until `done` is called, `into` must stay valid, and no reference to its bytes may exist.
-    #[inline]
+    /// The QP must allow that many `sges`. Until `done` is called, they must stay valid, and no
+    /// reference to their bytes may exist.
+    #[inline(always)]
     pub(crate) unsafe fn post(
         self,
-        into: Sge,
+        sges: &[Sge],
         done: impl FnOnce(&WorkCompletion) + Send + 'static,
     ) {
-        let mut sge = into.to_raw();
-        let mut wr: bindings::ib_recv_wr = pin_init::zeroed();
-        wr.__bindgen_anon_1.wr_cqe = self.reservation.fill(done, false);
-        wr.sg_list = &mut sge;
-        wr.num_sge = 1;
-        let mut bad = null();
+        let cqe = self.reservation.fill(done, OnFailure::Call);
         // SAFETY: The QP is valid while `self` holds its active reference, and the caller keeps
-        // `into` valid until `done`.
-        let errno =
-            unsafe { bindings::ibal_helper_ib_post_recv(self.queue.qp.get(), &wr, &mut bad) };
+        // the SGEs valid until `done`.
+        let errno = post_recv_with(sges, cqe, |wr, bad| unsafe {
+            bindings::ibal_helper_ib_post_recv(self.queue.qp.get(), wr, bad)
+        });
         if errno != 0 {
             self.queue.fail_post(self.own, errno);
         }
+    }
+
+    /// Like [`PostGuard::post`], for a closure that takes a [`Received`].
+    ///
+    /// # Safety
+    ///
+    /// As for [`PostGuard::post`].
+    #[inline(always)]
+    pub(crate) unsafe fn receive(
+        self,
+        sges: &[Sge],
+        done: impl FnOnce(Result<Received>) + Send + 'static,
+    ) {
+        // SAFETY: The closure is stored in this tracker, which is allocated whenever that runs.
+        let tracker: &'static WrTracker = unsafe { &*Arc::as_ptr(&self.own.tracker) };
+        let done =
+            move |wc: &WorkCompletion| done(wc.status().map(|()| Received::new(wc, tracker)));
+        // SAFETY: The QP allows the SGEs, and the caller keeps them valid until `done`.
+        unsafe { self.post(sges, done) };
     }
 }
 
@@ -189,6 +285,7 @@ pub(crate) struct SqReservation {
 }
 
 impl SqReservation {
+    #[inline]
     pub(crate) fn queue(&self) -> &Arc<QueueInner> {
         &self.queue
     }
@@ -202,13 +299,34 @@ impl Drop for SqReservation {
     }
 }
 
-/// A [`PostGuard`] that still needs the entries of a [`SqReservation`].
+/// A [`PostGuard`] that has no entries yet.
 pub(crate) struct SendGuard<'a>(pub(super) PostGuard<'a, true>);
 
 impl<'a> SendGuard<'a> {
+    #[inline]
+    pub(crate) fn qp(&self) -> &'a IbalQp {
+        self.0.own
+    }
+
+    /// Reserves entries for `requests`, once. Fails with `EAGAIN` while the queue is full, or
+    /// `ENOSPC` if they can never fit.
+    #[inline]
+    pub(crate) fn reserve(&mut self, requests: u32) -> Result {
+        self.0.reservation.reserve(requests)
+    }
+
+    /// # Safety
+    ///
+    /// [`SendGuard::reserve`] must have succeeded.
+    #[inline]
+    pub(crate) unsafe fn reserved(self) -> PostGuard<'a, true> {
+        self.0
+    }
+
     /// # Safety
     ///
     /// `reserved` must be for the same queue, and must not be empty.
+    #[inline]
     pub(crate) unsafe fn with_reservation(
         mut self,
         mut reserved: SqReservation,

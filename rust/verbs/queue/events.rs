@@ -1,0 +1,43 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The asynchronous events of a QP that ibal owns.
+
+use super::inner::QueueInner;
+use crate::{
+    bindings,
+    sys::log_err,
+    verbs::{end_reason::EndReason, wr_tracker::WrTracker},
+};
+use kernel::prelude::*;
+
+/// The QP's `event_handler`. Providers call it in any context.
+///
+/// # Safety
+///
+/// `event` must be valid, and `context` must be the QP's [`WrTracker`].
+pub(super) unsafe extern "C" fn handle_event(event: *mut bindings::ib_event, context: *mut c_void) {
+    // SAFETY: `event` is valid, and the tracker outlives its QP.
+    let (kind, tracker) = unsafe { ((*event).event, &*context.cast::<WrTracker>()) };
+    match kind {
+        bindings::IB_EVENT_QP_FATAL
+        | bindings::IB_EVENT_QP_REQ_ERR
+        | bindings::IB_EVENT_QP_ACCESS_ERR => {
+            if tracker.end(EndReason::Fatal) {
+                // SAFETY: The function returns a static string for any event.
+                let why = unsafe { CStr::from_char_ptr(bindings::ib_event_msg(kind)) };
+                log_err!(EIO, "{} ends: {}", &*tracker.queue, why);
+            }
+        }
+        bindings::IB_EVENT_QP_LAST_WQE_REACHED => tracker.last_wqe.complete_all(),
+        // The peer's first message has overtaken the last one of the handshake, which may be lost.
+        bindings::IB_EVENT_COMM_EST => {
+            let queue = tracker.queue.downcast::<QueueInner>();
+            let own = queue.as_ref().and_then(|queue| queue.ibal_qp().ok());
+            if let Some(cm) = own.and_then(|own| own.transport.cm_id()) {
+                cm.notify_established();
+            }
+        }
+        // ibal neither sets an alternate path nor drains a live send queue.
+        _ => {}
+    }
+}

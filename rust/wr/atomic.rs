@@ -1,0 +1,125 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Atomic operations on a peer's memory.
+
+use super::{
+    payload::Payload,
+    request::{Posting, Request, Steps, Target},
+};
+use crate::{
+    sys::log_err,
+    verbs::{AtomicOp, Remote, SendWr, WorkCompletion},
+};
+use kernel::{dma::DataDirection::FromDevice, prelude::*};
+
+const OPERAND_BYTES: u64 = 8;
+
+/// An atomic operation. See [`fetch_add`] and [`compare_swap`].
+#[must_use]
+pub struct AtomicWr<P> {
+    old: P,
+    target: Remote,
+    operation: AtomicOp,
+}
+
+/// Adds `value` to the 64-bit number at `target`, and stores what that was before in `old`.
+///
+/// The peer needs a region with [`Permissions::REMOTE_ATOMIC`](crate::Permissions::REMOTE_ATOMIC).
+/// Each side has the number in its own byte order. The operation is atomic with respect to others
+/// through the peer's device, but not always to the peer's CPUs.
+///
+/// It is refused with `EOPNOTSUPP` if the device has no atomic operations, and with `EINVAL` unless
+/// `old` is 8 contiguous bytes and the address is a multiple of 8.
+///
+/// # Examples
+///
+/// Take a ticket from a counter:
+///
+/// ```
+/// # let (domain, queue, timeout) = (&rig.domain, loopback(rig)?, limit());
+/// let counter = Buffer::try_from(41u64.to_ne_bytes().as_slice())?;
+/// let counter = Region::builder(domain, Permissions::REMOTE_ATOMIC).kernel(counter)?;
+/// let remote = counter.extent().remote();
+///
+/// let (promise, taken) = Pending::new()?;
+/// queue.post(wr::fetch_add(Buffer::new(8)?, remote, 1), |result, old| {
+///     promise.keep(result.map(|()| old))
+/// })?;
+/// assert_eq!(*taken.wait(timeout)??, 41u64.to_ne_bytes());
+/// ```
+#[inline]
+pub fn fetch_add<P: Payload>(old: P, target: Remote, value: u64) -> AtomicWr<P> {
+    AtomicWr {
+        old,
+        target,
+        operation: AtomicOp::FetchAdd(value),
+    }
+}
+
+/// Like [`fetch_add`], but replaces the number with `new` if it is `expected`.
+#[inline]
+pub fn compare_swap<P: Payload>(old: P, target: Remote, expected: u64, new: u64) -> AtomicWr<P> {
+    AtomicWr {
+        old,
+        target,
+        operation: AtomicOp::CompareSwap(expected, new),
+    }
+}
+
+impl<P: Payload> Request for AtomicWr<P> {
+    type Memory = P;
+    type Output = P;
+}
+
+impl<P: Payload> Steps<P, P> for AtomicWr<P> {
+    type Mapping = P::Mapping;
+
+    #[inline(always)]
+    unsafe fn map(&mut self, target: Target<'_>) -> Result<P::Mapping> {
+        target.qp.check_reliable()?;
+        if !target.qp.caps.atomics {
+            return Err(log_err!(EOPNOTSUPP, "the device has no atomic operations"));
+        }
+        let aligned = self.target.address % OPERAND_BYTES == 0;
+        let check = |old: &P, mapping: &_| match old.measure(mapping) {
+            (1, OPERAND_BYTES) if aligned => Ok(()),
+            _ => Err(log_err!(
+                EINVAL,
+                "an atomic operation takes 8 aligned, contiguous bytes"
+            )),
+        };
+        // SAFETY: `cancel` or `complete` unmaps it before the queue stops.
+        unsafe { self.old.map_checked(target, FromDevice, check) }
+    }
+
+    #[inline(always)]
+    unsafe fn cancel(&mut self, mapping: P::Mapping) {
+        // SAFETY: The mapping is that of `old`, and no work request names it.
+        unsafe { self.old.unmap(mapping, FromDevice) }
+    }
+
+    #[inline(always)]
+    fn into_memory(self) -> P {
+        self.old
+    }
+
+    #[inline(always)]
+    unsafe fn push(&self, mapping: &mut P::Mapping, posting: &mut Posting<'_>) {
+        // SAFETY: `map` has checked that there is one SGE.
+        unsafe {
+            self.old.push(
+                mapping,
+                SendWr::atomic(self.target, self.operation),
+                posting,
+            )
+        };
+        posting.chain.fence();
+    }
+
+    #[inline(always)]
+    unsafe fn complete(mut self, mapping: P::Mapping, _: &WorkCompletion) -> Option<P> {
+        // SAFETY: The mapping is that of `old`, and its work request has ended.
+        unsafe { self.old.unmap(mapping, FromDevice) };
+        Some(self.old)
+    }
+}

@@ -1,0 +1,126 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Registering mapped memory for the peer, as a part of a chain.
+
+use super::request::{Posting, Request, Steps, Target};
+use crate::{
+    mr::{
+        failed::Failed,
+        fast_reg::{exposed::Exposed, io_status::end_io, options::Access, set::Mapped},
+    },
+    verbs::{OnFailure, SqReservation, WorkCompletion},
+};
+use kernel::prelude::*;
+
+/// A fast registration. See [`expose`].
+#[must_use]
+pub struct ExposeWr<M>(Mapped<M>);
+
+/// Registers `mapped` for the peer. Chain it before the send that carries its
+/// [`remotes`](Mapped::remotes).
+///
+/// It is refused with `EINVAL` unless the memory was mapped in the queue's domain, with
+/// [`Access::PeerRead`], [`Access::PeerWrite`] or [`Access::PeerReadWrite`]. It takes up to three
+/// send-queue slots for each MR, of which one stays reserved for [`Exposed::finish`]. The peer's
+/// reply may arrive before the chain completes.
+///
+/// # Examples
+///
+/// Offer a buffer for the peer to fill, with a request from a pool of messages:
+///
+/// ```
+/// # let (pool, queue, timeout) = (mr_pool(rig)?, loopback(rig)?, limit());
+/// # let messages = MessagePool::builder(&rig.domain, 16).build()?;
+/// # queue.recv(messages.get()?, |_, _| ())?;
+/// let mapped = pool.get(1)?.map(Buffer::new(512)?, Access::PeerWrite)?;
+/// let mut request = messages.get()?;
+/// for (remote, _len) in mapped.remotes() {
+///     request.extend_from_slice(&remote.address.to_be_bytes())?;
+///     request.extend_from_slice(&remote.rkey.to_be_bytes())?;
+/// }
+///
+/// let (promise, sent) = Pending::new()?;
+/// let chain = (wr::expose(mapped), wr::send(request));
+/// queue.post(chain, |_, (exposed, _request)| promise.keep(exposed))?;
+/// assert_eq!(sent.wait(timeout)??.revoke()?.len(), 512);
+/// ```
+#[inline]
+pub fn expose<M: Send + 'static>(mapped: Mapped<M>) -> ExposeWr<M> {
+    ExposeWr(mapped)
+}
+
+impl<M> ExposeWr<M> {
+    #[inline]
+    fn mr_count(&self) -> u32 {
+        self.0.mrs.iter().count() as u32
+    }
+}
+
+impl<M: Send + 'static> Request for ExposeWr<M> {
+    type Memory = Mapped<M>;
+    type Output = Result<Exposed<M>, Failed<M>>;
+}
+
+impl<M: Send + 'static> Steps<Mapped<M>, Result<Exposed<M>, Failed<M>>> for ExposeWr<M> {
+    /// Once it is pushed: the entries for the invalidations, and the epoch of the registration.
+    type Mapping = Option<(SqReservation, u64)>;
+
+    #[inline(always)]
+    unsafe fn map(&mut self, target: Target<'_>) -> Result<Self::Mapping> {
+        if matches!(self.0.access, Access::WriteFrom | Access::ReadInto) {
+            return Err(Access::wrong());
+        }
+        target.qp.check_reliable()?;
+        self.0.mrs.bind(target.queue)?;
+        Ok(None)
+    }
+
+    #[inline(always)]
+    unsafe fn cancel(&mut self, _: Self::Mapping) {
+        self.0.mrs.unbind();
+    }
+
+    #[inline(always)]
+    fn into_memory(self) -> Mapped<M> {
+        self.0
+    }
+
+    #[inline(always)]
+    fn entries(&self) -> u32 {
+        self.0.mrs.reg_wr_count().saturating_add(self.mr_count())
+    }
+
+    #[inline(always)]
+    fn on_failure(_: &Self::Mapping) -> OnFailure {
+        OnFailure::Defer
+    }
+
+    #[inline(always)]
+    unsafe fn push(&self, pushed: &mut Self::Mapping, posting: &mut Posting<'_>) {
+        // SAFETY: The guard is this queue's, and keeps the entries for the registrations.
+        let slots = unsafe { posting.guard.split(posting.target.queue, self.mr_count()) };
+        *pushed = Some((slots, posting.guard.next_epoch()));
+        // SAFETY: The entries are reserved, and `self` owns the MRs and their memory.
+        let push = |request| unsafe { posting.guard.push(posting.chain, request) };
+        self.0.mrs.push_reg_wrs(push);
+    }
+
+    #[inline(always)]
+    unsafe fn complete(
+        self,
+        pushed: Self::Mapping,
+        wc: &WorkCompletion,
+    ) -> Option<Result<Exposed<M>, Failed<M>>> {
+        let Mapped { mrs, memory, .. } = self.0;
+        Some(match (wc.status(), pushed) {
+            // SAFETY: The registrations have succeeded with their chain, and nothing else names the
+            // MRs. `slots` has an entry for each, and `epoch` began after `bind`.
+            (Ok(()), Some((slots, epoch))) => unsafe {
+                mrs.set_registered();
+                Ok(Exposed::new(mrs, memory, slots, epoch))
+            },
+            // SAFETY: `push` has run, so `wc` is a failure of the whole chain, which was deferred.
+            _ => Err(unsafe { end_io(mrs, wc, |_| false) }.into_failed(memory)),
+        })
+    }
+}
