@@ -11,7 +11,7 @@ use kernel::prelude::*;
 /// The peer refuses a write with a bad key, which ends the queue:
 ///
 /// ```
-/// # let (queue, timeout) = (loopback(rig)?, limit());
+/// # let (queue, timeout) = (Queue::builder(&mock_domain(rig)?).loopback(PORT)?, limit());
 /// assert_eq!(queue.end_reason(), None);
 ///
 /// let (address, rkey) = (0, 0xdead00);

@@ -64,6 +64,9 @@ struct ibal_mock {
 
 extern struct ibal_mock ibal_mock;
 
+/* The doorbells, completions and MRs of ibal_mock, for tests in Rust. */
+void ibal_mock_counts(u32 counts[3]);
+
 /* The next request that fails completes twice, as on siw. Its CQ must poll in a workqueue. */
 void ibal_mock_repeat_next_failure(bool repeat);
 

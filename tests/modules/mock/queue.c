@@ -318,6 +318,14 @@ void ibal_mock_repeat_next_failure(bool repeat)
 }
 EXPORT_SYMBOL_GPL(ibal_mock_repeat_next_failure);
 
+void ibal_mock_counts(u32 counts[3])
+{
+	counts[0] = atomic_read(&ibal_mock.doorbells);
+	counts[1] = atomic_read(&ibal_mock.completions);
+	counts[2] = atomic_read(&ibal_mock.mrs);
+}
+EXPORT_SYMBOL_GPL(ibal_mock_counts);
+
 static void complete_again_late(struct ib_cq *cq, struct ib_wc wc)
 {
 	static struct ib_cqe slow = { .done = hold_poller };

@@ -85,7 +85,7 @@ mod tests {
         let to = |address| destination(address, 1);
         for _ in 0..3 {
             for refused in [
-                reliable.send(Buffer::paged(8)?, into(&outcomes)),
+                reliable.send(Buffer::paged(2 * kernel::page::PAGE_SIZE)?, into(&outcomes)),
                 reliable.recv(Buffer::paged(8)?, into(&outcomes)),
                 reliable.send_to(Buffer::new(8)?, &to(&ours), into(&outcomes)),
                 datagram.send(Buffer::new(8)?, into(&outcomes)),
