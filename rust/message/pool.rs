@@ -101,6 +101,16 @@ impl MessagePool {
     /// Fails with `EAGAIN` if the pool is empty and cannot grow now, or with `ENODEV`.
     #[inline]
     pub fn get(&self) -> Result<Message> {
+        match self.0.free_list.get_fast() {
+            Some(entry) => Ok(Message::new(entry)),
+            None => self.get_slow(),
+        }
+    }
+
+    /// Not inlined, so that the pool's slow path is not compiled into each ULP.
+    #[cold]
+    #[inline(never)]
+    fn get_slow(&self) -> Result<Message> {
         self.0.free_list.get().map(Message::new)
     }
 

@@ -116,13 +116,13 @@ impl CqInner {
             }
             reclaim::check_mem_available((entries as usize).saturating_mul(ENTRY_BYTES))?;
             // SAFETY: The device is valid, since `create` holds an active reference on `parent`.
-            let vectors = unsafe { (*device).num_comp_vectors }.unsigned_abs().max(1);
+            let vectors = unsafe { (*device).num_comp_vectors }.unsigned_abs();
             let (private, name) = (Arc::as_ptr(this).cast_mut().cast(), KernName::get());
             let cqe = entries.try_into()?;
             // SAFETY: The device is valid as long as `parent` is active, and has that vector. The
             // name outlives the CQ.
             let cq = unsafe {
-                match vector.map(|vector| (vector % vectors) as c_int) {
+                match vector.map(|vector| vector.checked_rem(vectors).unwrap_or(0) as c_int) {
                     Some(it) => bindings::__ib_alloc_cq(device, private, cqe, it, context, name),
                     None => bindings::__ib_alloc_cq_any(device, private, cqe, context, name),
                 }

@@ -149,20 +149,20 @@ impl<A: RecvBuffer, B: RecvBuffer> RecvParts for (A, B) {
     }
 }
 
-/// The SGEs of a receive.
+/// The SGEs of a receive. They are on the stack, apart from their count, which would otherwise have
+/// them all cleared with it.
 ///
 /// # Invariants
 ///
 /// The first `len` elements of `sges` are initialised.
-struct RecvSges {
+struct RecvSges<'a> {
     len: usize,
-    sges: [MaybeUninit<Sge>; MAX_SGES],
+    sges: &'a mut [MaybeUninit<Sge>; MAX_SGES],
 }
 
-impl RecvSges {
+impl<'a> RecvSges<'a> {
     #[inline(always)]
-    fn new() -> Self {
-        let sges = [const { MaybeUninit::uninit() }; MAX_SGES];
+    fn new(sges: &'a mut [MaybeUninit<Sge>; MAX_SGES]) -> Self {
         Self { len: 0, sges }
     }
 
@@ -200,11 +200,14 @@ impl RecvSges {
             Ok(mapping) => mapping,
             Err(error) => return Err(Refused::new(error, buffer)),
         };
-        Ok(move |received: Result<Received>| {
-            // SAFETY: The mapping is the buffer's, and its receive has ended.
-            unsafe { buffer.unmap(mapping, &mut received.ok().map(|it| it.len)) };
-            done(received, buffer);
-        })
+        Ok(
+            #[inline(always)]
+            move |received: Result<Received>| {
+                // SAFETY: The mapping is the buffer's, and its receive has ended.
+                unsafe { buffer.unmap(mapping, &mut received.ok().map(|it| it.len)) };
+                done(received, buffer);
+            },
+        )
     }
 }
 
@@ -232,7 +235,8 @@ impl Queue {
             Ok(guard) => guard,
             Err(error) => return Err(Refused::new(error, buffer)),
         };
-        let (mut sges, limit) = (RecvSges::new(), guard.max_sges());
+        let mut room = [const { MaybeUninit::uninit() }; MAX_SGES];
+        let (mut sges, limit) = (RecvSges::new(&mut room), guard.max_sges());
         // SAFETY: The closure is that of the receive, which the queue's stop waits for or leaks.
         let done = unsafe { sges.map((&self.0.domain, limit), buffer, done) }?;
         // SAFETY: The QP allows that many SGEs, and `done` owns their buffer and its mapping.
@@ -256,7 +260,8 @@ impl Srq {
             Ok(guard) => guard,
             Err(error) => return Err(Refused::new(error, buffer)),
         };
-        let mut sges = RecvSges::new();
+        let mut room = [const { MaybeUninit::uninit() }; MAX_SGES];
+        let mut sges = RecvSges::new(&mut room);
         // SAFETY: The closure is that of the receive, which the SRQ's stop waits for or leaks.
         let done = unsafe { sges.map((&self.0.domain, self.0.sges), buffer, done) }?;
         // SAFETY: The SRQ allows that many SGEs, and `done` owns their buffer and its mapping.

@@ -8,6 +8,7 @@
 use crate::verbs::{
     IbalQp, OnFailure, PostGuard, Queue, QueueInner, Refused, SendGuard, WorkCompletion, WrChain,
 };
+use core::convert::identity;
 use kernel::{prelude::*, sync::Arc};
 
 /// What [`Queue::post`] takes: the result of a function of [`wr`](crate::wr), or a pair of requests.
@@ -214,12 +215,16 @@ impl Queue {
         // SAFETY: The entries are reserved, and `complete` takes the request and its mapping.
         unsafe { request.push(&mut mapping, &mut posting) };
         let on_failure = R::on_failure(&mapping);
-        let complete = move |wc: &WorkCompletion| {
-            // SAFETY: `wc` is the completion of the chain, which is posted with `on_failure`.
-            if let Some(output) = unsafe { request.complete(mapping, wc) } {
-                done(wc.status(), output);
-            }
-        };
+        // It is inlined in the handler of a success, where the status is known.
+        let complete = identity(
+            #[inline(always)]
+            move |wc: &WorkCompletion| {
+                // SAFETY: `wc` is the completion of the chain, which is posted with `on_failure`.
+                if let Some(output) = unsafe { request.complete(mapping, wc) } {
+                    done(wc.status(), output);
+                }
+            },
+        );
         // SAFETY: The chain is not empty, `map` has checked that it suits the queue, and `complete`
         // owns all that it names.
         unsafe {

@@ -42,6 +42,7 @@ extern const struct bench_loop bench_cache_loops[];
 extern const struct bench_loop bench_fmr_loops[];
 extern const struct bench_loop bench_iova_loops[];
 extern const struct bench_loop bench_mad_loops[];
+extern const struct bench_loop bench_message_loops[];
 extern const struct bench_loop bench_mr_loops[];
 extern const struct bench_loop bench_path_loops[];
 extern const struct bench_loop bench_queues_loops[];

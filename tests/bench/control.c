@@ -19,6 +19,7 @@ static const struct bench_loop *const c_areas[] = {
 	bench_fmr_loops,
 	bench_iova_loops,
 	bench_mad_loops,
+	bench_message_loops,
 	bench_mr_loops,
 	bench_path_loops,
 	bench_queues_loops,

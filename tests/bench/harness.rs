@@ -260,3 +260,38 @@ impl Drop for Registration {
         unsafe { ibal_bench_unregister() };
     }
 }
+
+/// Lets a closure reach its request without a reference count or a lock, as a baseline does.
+pub(crate) struct Unlocked<T>(*const T);
+
+impl<T> Unlocked<T> {
+    /// # Safety
+    ///
+    /// `value` must outlive every copy of the result. Those must be used only in softirqs of this
+    /// CPU, and `value` itself only in [`without_softirqs`].
+    #[inline(always)]
+    pub(crate) unsafe fn new(value: &T) -> Self {
+        Self(value)
+    }
+}
+
+impl<T> Clone for Unlocked<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Unlocked<T> {}
+
+// SAFETY: The caller of `new` keeps all uses on one CPU, and apart.
+unsafe impl<T> Send for Unlocked<T> {}
+
+impl<T> core::ops::Deref for Unlocked<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: The value outlives `self`.
+        unsafe { &*self.0 }
+    }
+}

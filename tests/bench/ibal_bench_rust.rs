@@ -8,6 +8,7 @@ mod cases {
     pub(crate) mod fmr;
     pub(crate) mod io;
     pub(crate) mod mad;
+    pub(crate) mod message;
     pub(crate) mod mr;
     pub(crate) mod tree;
 }
@@ -25,6 +26,7 @@ static AREAS: &[Area] = &[
     Area::new(cases::exposed::LOOPS),
     Area::new(cases::fmr::LOOPS),
     Area::new(cases::mad::LOOPS),
+    Area::new(cases::message::LOOPS),
     Area::new(cases::mr::LOOPS),
     Area::new(cases::tree::LOOPS),
     // The C side looks for this.

@@ -16,7 +16,7 @@ use crate::{
     verbs::{OnFailure, Received, Refused, SqReservation, WorkCompletion, WrChain},
 };
 use core::mem::ManuallyDrop;
-use kernel::prelude::*;
+use kernel::{prelude::*, sync::Arc};
 
 /// # Invariants
 ///
@@ -90,6 +90,7 @@ impl<M: Send + 'static> Exposed<M> {
     ///
     /// Fails with `ENOKEY`, changing nothing, if the key is not one of this memory's, or if the
     /// message arrived on another queue or before the registration.
+    #[inline]
     pub fn note(&mut self, received: &Received) -> Result {
         let inner = &mut *self.0;
         let Some(rkey) = received.invalidated() else {
@@ -113,6 +114,7 @@ impl<M: Send + 'static> Exposed<M> {
     ///
     /// The call is refused only with `ENODEV`, once the queue or the pool is torn down. Revoke the
     /// memory in that case.
+    #[inline]
     pub fn finish(
         self,
         done: impl FnOnce(Result<M, Failed<M>>) + Send + 'static,
@@ -122,7 +124,9 @@ impl<M: Send + 'static> Exposed<M> {
             done(IoStatus::from_idle(mrs).into_result(memory));
             return Ok(());
         }
-        let queue = self.0.slots.queue().clone();
+        // SAFETY: `slots` keeps the queue allocated until it is used up, and then the tree does, for
+        // as long as the guard has its active reference.
+        let queue = unsafe { &*Arc::as_ptr(self.0.slots.queue()) };
         let started = queue.begin_send().and_then(|entered| {
             self.0.mrs.start_invalidate()?;
             Ok(entered)

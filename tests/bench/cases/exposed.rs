@@ -2,9 +2,12 @@
 
 //! The I/Os of `request.c`, on a queue of ibal's own.
 
-use crate::harness::{timed, without_softirqs, Args, Fixture, Loop, Thread};
+use crate::harness::{timed, without_softirqs, Args, Fixture, Loop, Thread, Unlocked};
 use core::cell::Cell;
-use ibal::{Access, Buffer, Client, Cq, Device, Domain, Exposed, FastRegPool, Poll, Queue};
+use ibal::{
+    wr, Access, Buffer, Client, Cq, Device, Domain, Exposed, FastRegPool, Message, MessagePool,
+    Poll, Queue,
+};
 use kernel::{page::PAGE_SIZE, prelude::*, task::might_sleep};
 
 pub(crate) const LOOPS: &[Loop] = &[timed!(c"rust/exposed", Io, run), Loop::END];
@@ -15,25 +18,9 @@ const MESSAGE_BYTES: usize = 16;
 /// What a ULP keeps for one I/O. Each is empty while ibal has it, or after a failure.
 struct Request {
     memory: Cell<Option<Buffer>>,
-    message: Cell<Option<Buffer>>,
-    inbox: Cell<Option<Buffer>>,
+    message: Cell<Option<Message>>,
+    inbox: Cell<Option<Message>>,
     exposed: Cell<Option<Exposed<Buffer>>>,
-}
-
-/// Like the baseline, a closure reaches its request without a reference count or a lock.
-#[derive(Clone, Copy)]
-struct RequestPtr(*const Request);
-
-// SAFETY: The closures run in a softirq on the CPU of `Io::run`, which has softirqs disabled
-// whenever it uses a request.
-unsafe impl Send for RequestPtr {}
-
-impl RequestPtr {
-    #[inline(always)]
-    fn get(&self) -> &Request {
-        // SAFETY: The requests outlive the queue, and so its closures.
-        unsafe { &*self.0 }
-    }
 }
 
 struct Io {
@@ -42,8 +29,7 @@ struct Io {
     requests: KVec<Request>,
 }
 
-// SAFETY: Only one thread runs the loop, and `RequestPtr` says how its closures keep out of its
-// way.
+// SAFETY: Only one thread runs the loop, and `Unlocked` says how its closures keep out of its way.
 unsafe impl Sync for Io {}
 
 impl Fixture for Io {
@@ -53,11 +39,16 @@ impl Fixture for Io {
             Cq::new(device, 4 * DEPTH, Poll::Softirq)?,
         );
         let mut requests = KVec::new();
+        let messages = MessagePool::builder(&domain, MESSAGE_BYTES)
+            .min(2 * DEPTH)
+            .build()?;
         for _ in 0..DEPTH {
+            let mut message = messages.get()?;
+            message.set_len(MESSAGE_BYTES)?;
             let request = Request {
                 memory: Some(Buffer::new(PAGE_SIZE)?).into(),
-                message: Some(Buffer::new(MESSAGE_BYTES)?).into(),
-                inbox: Some(Buffer::new(MESSAGE_BYTES)?).into(),
+                message: Some(message).into(),
+                inbox: Some(messages.get()?).into(),
                 exposed: None.into(),
             };
             requests.push(request, GFP_KERNEL)?;
@@ -82,7 +73,8 @@ impl Io {
     /// Fails with `EIO` if the request's last I/O has not ended well.
     #[inline(always)]
     fn start(&self, request: &Request) -> Result {
-        let this = RequestPtr(request);
+        // SAFETY: The closures run in this CPU's softirq, and the queue is destroyed first.
+        let this = unsafe { Unlocked::new(request) };
         let memory = request.memory.take().ok_or(EIO)?;
         let mapped = self.pool.get(0)?.map(memory, Access::PeerWrite)?;
         core::hint::black_box(mapped.remotes().next());
@@ -90,20 +82,22 @@ impl Io {
         // The null provider completes the send before the reply.
         let inbox = request.inbox.take().ok_or(EIO)?;
         self.queue.recv(inbox, move |reply, inbox| {
-            this.get().inbox.set(Some(inbox));
-            let (Ok(reply), Some(mut exposed)) = (reply, this.get().exposed.take()) else {
+            this.inbox.set(Some(inbox));
+            let (Ok(reply), Some(mut exposed)) = (reply, this.exposed.take()) else {
                 return;
             };
             if exposed.note(&reply).is_ok() {
-                let _ = exposed.finish(move |memory| this.get().memory.set(memory.ok()));
+                let _ = exposed.finish(move |memory| this.memory.set(memory.ok()));
             }
         })?;
         let message = request.message.take().ok_or(EIO)?;
-        self.queue
-            .send_exposing(mapped, message, move |exposed, message| {
-                this.get().message.set(Some(message));
-                this.get().exposed.set(exposed.ok());
-            })?;
+        self.queue.post(
+            (wr::expose(mapped), wr::send(message)),
+            move |_, (exposed, message)| {
+                this.message.set(Some(message));
+                this.exposed.set(exposed.ok());
+            },
+        )?;
         Ok(())
     }
 

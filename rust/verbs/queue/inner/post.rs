@@ -16,7 +16,7 @@ use crate::{
         wr_tracker::{OnFailure, WrReservation, WrTracker},
     },
 };
-use core::mem::MaybeUninit;
+use core::{convert::identity, mem::MaybeUninit};
 use kernel::{prelude::*, sync::Arc};
 
 /// The most requests per doorbell. A longer chain takes several, but still has one completion.
@@ -265,8 +265,10 @@ impl PostGuard<'_, false> {
     ) {
         // SAFETY: The closure is stored in this tracker, which is allocated whenever that runs.
         let tracker: &'static WrTracker = unsafe { &*Arc::as_ptr(&self.own.tracker) };
-        let done =
-            move |wc: &WorkCompletion| done(wc.status().map(|()| Received::new(wc, tracker)));
+        let done = identity(
+            #[inline(always)]
+            move |wc: &WorkCompletion| done(wc.status().map(|()| Received::new(wc, tracker))),
+        );
         // SAFETY: The QP allows the SGEs, and the caller keeps them valid until `done`.
         unsafe { self.post(sges, done) };
     }
@@ -292,8 +294,9 @@ impl SqReservation {
 }
 
 impl Drop for SqReservation {
+    #[inline]
     fn drop(&mut self) {
-        if let Ok(own) = self.queue.ibal_qp() {
+        if let (1.., Ok(own)) = (self.requests, self.queue.ibal_qp()) {
             own.tracker.sq.unreserve(self.requests);
         }
     }
