@@ -5,7 +5,8 @@
 //! - [`hotplug`] registers the `ib_client`, and creates an [`adapter`] for each `ib_device`.
 //! - [`client`] is a ULP's registration, with one [`device`] for each adapter.
 //! - [`domain`], [`cq`], [`queue`] and [`address`] wrap the PD, CQ, QP and AH.
-//! - [`cm`] and [`listener`] wrap `rdma_cm`.
+//! - [`limits`] and [`port`] describe a device, and [`device_events`] acts on its events.
+//! - [`cm`] and [`listener`] wrap `rdma_cm`, and [`cm_builder`] has their options.
 //! - [`wr`], [`dma`], [`mr`] and [`mad`] are the building blocks of the layers above.
 //!
 //! Most wrappers are objects in the tree (see [`crate::object`]). The `ib_*` pointer of such an
@@ -17,18 +18,23 @@ pub(crate) mod address;
 pub(crate) mod buffer;
 pub(crate) mod client;
 pub(crate) mod cm;
+mod cm_builder;
 mod conn_qp;
 pub(crate) mod cq;
+mod device_events;
 pub(crate) mod dma;
 pub(crate) mod domain;
 mod end_reason;
 mod hotplug;
 pub(crate) mod inflight;
 pub(crate) mod kinds;
+pub(crate) mod limits;
 pub(crate) mod listener;
 pub(crate) mod mad;
 pub(crate) mod mr;
+mod netns;
 pub(crate) mod observer;
+mod port;
 pub(crate) mod queue;
 mod restrack;
 mod root;
@@ -77,12 +83,16 @@ pub(crate) mod public {
     pub use crate::verbs::buffer::Buffer;
     pub use crate::verbs::client::{device::Device, Client, ClientOps};
     pub use crate::verbs::cm::CmId;
+    pub use crate::verbs::cm_builder::CmBuilder;
     pub use crate::verbs::cq::{Cq, Poll};
     pub use crate::verbs::domain::Domain;
     pub use crate::verbs::end_reason::EndReason;
+    pub use crate::verbs::limits::{Limits, Transport};
     pub use crate::verbs::listener::Listener;
     pub use crate::verbs::mad::MadPeer;
     pub use crate::verbs::mr::{Dif, DifField, Integrity, Memory, Mismatch, Source, UserMemory};
+    pub use crate::verbs::netns::NetNamespace;
+    pub use crate::verbs::port::{Gid, LinkLayer, PortAttr, PortState};
     pub use crate::verbs::queue::{Queue, QueueBuilder, Received, Refused, Srq};
     pub use crate::verbs::storage::Storage;
     pub use crate::verbs::wr::Remote;

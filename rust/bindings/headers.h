@@ -6,11 +6,13 @@
 #include <linux/kthread.h>
 #include <linux/mmu_notifier.h>
 #include <linux/module.h>
+#include <linux/nsproxy.h>
 #include <linux/ratelimit.h>
 #include <linux/sched/mm.h>
 #include <linux/shrinker.h>
 #include <linux/workqueue.h>
 #include <rdma/ib_cache.h>
+#include <rdma/ib_cm.h>
 #include <rdma/ib_mad.h>
 #include <rdma/ib_verbs.h>
 #include <rdma/mr_pool.h>

@@ -4,6 +4,7 @@
 #include "headers.h"
 #include "trace.h"
 
+#include "helpers/cm.h"
 #include "helpers/fmr.h"
 #include "helpers/mad.h"
 #include "helpers/mad_agent.h"

@@ -48,6 +48,8 @@ pub(crate) struct Timeouts {
     /// The ACK time-out of a loopback QP. It is long because loopback loses no packets, and a read
     /// that is retransmitted on a slow machine can arrive after its key is gone, failing the QP.
     pub(crate) ack: Tunable,
+    /// For the peer to confirm an accepted connection, after which the accept returns anyway.
+    pub(crate) establish: Tunable,
 }
 
 #[export_name = "ibal_timeouts"]
@@ -64,4 +66,5 @@ pub(crate) static TIMEOUTS: Timeouts = Timeouts {
     idle: Tunable::from_msecs(10_000),
     response: Tunable::from_msecs(4_000),
     ack: Tunable::from_msecs(4_295),
+    establish: Tunable::from_msecs(500),
 };

@@ -5,7 +5,11 @@
 //! There is one [`Adapter`] for each device, whatever the number of clients. It answers port
 //! queries, receives asynchronous events, and is the parent of the objects that clients share.
 
-use super::{kinds, IbPtr};
+use super::{
+    kinds,
+    limits::{Limits, Transport},
+    IbPtr,
+};
 use crate::{
     bindings,
     object::{Handle, Kind, Node, NodeBuilder, Resource},
@@ -34,8 +38,16 @@ pub enum Event {
     PortDown(u32),
     /// The port's addresses, partition keys or subnet manager changed.
     PortChanged(u32),
-    /// The device has failed as a whole.
+    /// The device has failed as a whole. The client's queues on it end when the callback returns.
     Fatal,
+}
+
+/// What the layers above an adapter do about its events. Both may sleep.
+pub(crate) struct EventOps {
+    /// Called with the adapter for each event. It must not wait for a ULP.
+    pub(super) dispatch: fn(&Adapter, Event),
+    /// Called with the node of a client's device, once that client has heard of [`Event::Fatal`].
+    pub(super) fail_device: fn(&Node),
 }
 
 /// A copy of a device's name. It is escaped when printed, since the administrator can choose it.
@@ -58,9 +70,9 @@ pub(crate) struct Adapter {
     node: Arc<Node>,
     device: IbPtr<bindings::ib_device>,
     ports: RangeInclusive<u32>,
-    iwarp: bool,
-    /// Called with `node` for each asynchronous event. May sleep.
-    on_event: fn(&Node, Event),
+    pub(crate) transport: Transport,
+    pub(crate) limits: Limits,
+    pub(super) event_ops: &'static EventOps,
     /// Set under the root's mutex when removal starts. New clients then skip the adapter.
     pub(super) removing: Atomic<bool>,
     /// The QPs that the device failed to destroy, and the operations that were leaked with them.
@@ -88,7 +100,7 @@ impl Adapter {
     pub(super) unsafe fn create(
         root: &Arc<Node>,
         device: *mut bindings::ib_device,
-        on_event: fn(&Node, Event),
+        event_ops: &'static EventOps,
     ) -> Result<Handle<Self>> {
         // SAFETY: `device` is registered.
         let ports = unsafe {
@@ -97,6 +109,13 @@ impl Adapter {
         };
         // SAFETY: `device` is registered, and the port is its first.
         let iwarp = unsafe { bindings::ibal_helper_rdma_protocol_iwarp(device, *ports.start()) };
+        let transport = match iwarp {
+            true => Transport::Iwarp,
+            false => Transport::InfiniBand,
+        };
+        // SAFETY: `device` is registered, so these fields no longer change.
+        let (attrs, vectors) = unsafe { (&(*device).attrs, (*device).num_comp_vectors) };
+        let limits = Limits::new(attrs, vectors.try_into()?, transport);
         let event_handler = bindings::ib_event_handler {
             device,
             handler: Some(Self::handle_event),
@@ -106,7 +125,7 @@ impl Adapter {
             try_pin_init!(Self {
                 node,
                 device: IbPtr::new(),
-                ports, iwarp, on_event,
+                ports, transport, limits, event_ops,
                 removing: Atomic::new(false),
                 leaked_queues: Atomic::new(0),
                 leaked_operations: Atomic::new(0),
@@ -143,7 +162,7 @@ impl Adapter {
     }
 
     pub(crate) fn is_iwarp(&self) -> bool {
-        self.iwarp
+        self.transport == Transport::Iwarp
     }
 
     pub(crate) fn check_port(&self, port: u32) -> Result {
@@ -241,9 +260,10 @@ impl Adapter {
             | bindings::IB_EVENT_SM_CHANGE
             | bindings::IB_EVENT_CLIENT_REREGISTER
             | bindings::IB_EVENT_GID_CHANGE => Event::PortChanged(port()),
+            // A change of speed, which ibal does not report. QPs and CQs have their own handlers.
             _ => return,
         };
-        (adapter.on_event)(&adapter.node, event);
+        (adapter.event_ops.dispatch)(adapter, event);
     }
 }
 

@@ -10,6 +10,7 @@ use super::{
     device::Device,
     domain::{Domain, DomainInner},
     kinds,
+    port::Gid,
     ud::UdSource,
     IbPtr,
 };
@@ -67,6 +68,8 @@ impl Path {
 
     /// The path from `port` of `device` back to itself. Sleeps.
     ///
+    /// On RoCE, it uses an address of the initial network namespace if the port has one.
+    ///
     /// Fails with `EINVAL` for no such port, `EOPNOTSUPP` on iWARP, or `EADDRNOTAVAIL` if a RoCE
     /// port has no address.
     pub fn loopback(device: &Device, port: u32) -> Result<Self> {
@@ -94,15 +97,18 @@ impl Path {
             Some(_) => 1,
             None => 2,
         };
-        // SAFETY: `with_gid_entry` passes a valid entry, and any 16 bytes are a valid GID.
-        let read_gid = |entry: *const bindings::ib_gid_attr| Ok(unsafe { (*entry).gid.raw }.into());
-        let (index, gid) = (0..=u8::MAX)
-            .take(attr.gid_tbl_len.try_into()?)
-            .filter_map(|index| Some((index, adapter.with_gid_entry(port, index, read_gid).ok()?)))
-            .max_by_key(|(_, gid)| rank(gid))
-            .ok_or(EADDRNOTAVAIL)?;
-        path.source_gid_index = index;
-        path.gid = Some(gid);
+        // A container's address can go at any time, so it is for a port that has no other.
+        let key = |gid: Gid| (gid.in_init_net, rank(&gid.address));
+        let mut best = None;
+        adapter.for_each_gid(port, &attr, &mut |gid| {
+            if best.is_none_or(|best| key(gid) >= key(best)) {
+                best = Some(gid);
+            }
+            Ok(())
+        })?;
+        let gid = best.ok_or(EADDRNOTAVAIL)?;
+        path.source_gid_index = gid.index;
+        path.gid = Some(gid.address);
         Ok(path)
     }
 

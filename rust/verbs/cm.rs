@@ -6,12 +6,18 @@
 //! side. It gets one queue, which then calls [`CmIdInner::connect`] or [`CmIdInner::accept`]. An
 //! error or a disconnect tears the ID down, and the queue with it.
 //!
-//! The CM event handler never runs ULP code. It returns an error only to reject a connection
-//! request, so an ID that ibal owns is destroyed only by ibal.
+//! [`raw`] owns the `rdma_cm_id`, [`context`] handles its events, and [`handshake`] has the calls
+//! that send a request, a reply or a rejection.
 
+mod context;
+mod handshake;
+mod options;
 mod raw;
+mod sockaddr;
 
-pub(super) use raw::{AcceptQueue, RawCmId, SockAddr, BACKLOG};
+pub(super) use context::CmContext;
+pub(super) use options::CmOptions;
+pub(super) use raw::{CmEvent, EventHandler, RawCmId};
 
 use super::{
     address::Path,
@@ -19,144 +25,117 @@ use super::{
     device::{Device, DeviceInner},
     end_reason::EndReason,
     kinds,
+    netns::NetNamespace,
 };
 use crate::{
     bindings,
     object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
-    sys::{Completion, Timeout, TIMEOUTS},
+    sys::TIMEOUTS,
 };
-use core::{
-    net::SocketAddr,
-    ptr::{null, null_mut},
-};
+use core::{net::SocketAddr, ptr::null_mut};
 use kernel::{
     error::to_result,
     fmt,
     prelude::*,
     sync::{
         atomic::{Acquire, Atomic, Relaxed, Release},
-        new_spinlock_irq, Arc, SpinLockIrq,
+        Arc,
     },
 };
-
-/// One below the maximum: rxe treats 7 as infinite, and would never report a dead peer.
-const RETRIES: u8 = 6;
-/// Infinite: a peer that has no receive posted is still alive.
-const RNR_RETRIES: u8 = 7;
-
-/// A copy of the peer's `rdma_conn_param`, from its connection request or its reply.
-#[derive(Clone, Copy)]
-struct ConnParam {
-    data: [u8; u8::MAX as usize],
-    len: u8,
-    responder_resources: u8,
-    initiator_depth: u8,
-}
-
-impl ConnParam {
-    const NONE: Self = Self {
-        data: [0; u8::MAX as usize],
-        len: 0,
-        responder_resources: u8::MAX,
-        initiator_depth: u8::MAX,
-    };
-}
-
-struct CmState {
-    /// The first error, which ends the connection.
-    error: Option<Error>,
-    param: ConnParam,
-    /// The object that an error tears down. There is none yet during address and route resolution.
-    node: Option<Arc<Node>>,
-}
-
-/// What `rdma_cm_id::context` points to: the events reported so far. An error wakes all waiters.
-#[pin_data]
-pub(super) struct CmContext {
-    #[pin]
-    state: SpinLockIrq<CmState>,
-    #[pin]
-    addr_resolved: Completion,
-    #[pin]
-    route_resolved: Completion,
-    #[pin]
-    established: Completion,
-    /// Set for a listening ID.
-    accept_queue: Option<Arc<AcceptQueue>>,
-}
-
-impl CmContext {
-    fn new(param: ConnParam, accept_queue: Option<Arc<AcceptQueue>>) -> Result<Arc<Self>> {
-        let context = pin_init!(Self {
-            state <- new_spinlock_irq!(CmState { error: None, param, node: None }),
-            addr_resolved <- Completion::new(),
-            route_resolved <- Completion::new(),
-            established <- Completion::new(),
-            accept_queue,
-        });
-        Arc::pin_init(context, GFP_KERNEL)
-    }
-
-    fn set_error(&self, error: Error) {
-        self.state.lock().error.get_or_insert(error);
-        self.addr_resolved.complete_all();
-        self.route_resolved.complete_all();
-        self.established.complete_all();
-    }
-
-    fn fail(&self, error: Error) {
-        self.set_error(error);
-        let node = self.state.lock().node.clone();
-        if let Some(node) = node {
-            node.destroy_async();
-        }
-    }
-
-    /// Sets the object that an error tears down. Fails if there has been an error already.
-    pub(super) fn set_node(&self, node: &Arc<Node>) -> Result {
-        let mut state = self.state.lock();
-        state.node = Some(node.clone());
-        state.error.map_or(Ok(()), Err)
-    }
-
-    fn wait(&self, completion: &Completion) -> Result {
-        completion
-            .wait_killable(&mut Timeout::new(Some(TIMEOUTS.cm_event.msecs())))
-            .inspect_err(|error| self.fail(*error))?;
-        self.state.lock().error.map_or(Ok(()), Err)
-    }
-}
 
 pub(crate) struct CmIdInner {
     node: Arc<Node>,
     device: Arc<DeviceInner>,
-    id: RawCmId,
-    passive: bool,
-    peer: Option<SocketAddr>,
+    id: RawCmId<CmContext>,
+    options: CmOptions,
+    local_addr: SocketAddr,
+    peer_addr: SocketAddr,
     has_qp: Atomic<bool>,
     /// The ID's queue was created successfully, so destroying its QP tears down the ID too.
     pub(super) committed: Atomic<bool>,
-    /// Protected by the ID's handler lock.
-    accepted: Atomic<bool>,
 }
 
 impl CmIdInner {
-    /// Creates the tree object for `id`, which must be bound to a device.
-    pub(super) fn create(client: &ClientInner, id: RawCmId, passive: bool) -> Result<Handle<Self>> {
+    pub(super) fn resolve(
+        client: &ClientInner,
+        net: &NetNamespace,
+        options: CmOptions,
+        peer: SocketAddr,
+    ) -> Result<Handle<Self>> {
+        let id = RawCmId::new(net, options.tos, CmContext::for_resolve()?)?;
+        // A RoCE route carries the ACK time-out to the peer.
+        id.set_timers(options.ack_timeout, options.rnr_timer)?;
+        let context = &id.handler;
+        let msecs = options.resolve_msecs.unwrap_or(TIMEOUTS.resolve.msecs());
+        let backstop = TIMEOUTS.cm_event.msecs().max(msecs.saturating_mul(2));
+        id.resolve_addr(options.source, peer, msecs)?;
+        context.wait(&context.addr_resolved, backstop)?;
+        id.resolve_route(msecs)?;
+        context.wait(&context.route_resolved, backstop)?;
+        Self::create(client, id, options)
+    }
+
+    /// Creates the tree object for a request to a listener that has `options`.
+    pub(super) fn for_request(
+        client: &ClientInner,
+        id: RawCmId<CmContext>,
+        options: CmOptions,
+    ) -> Result<Handle<Self>> {
+        // A request's ID inherits neither timer from the listener's.
+        id.set_timers(options.ack_timeout, options.rnr_timer)?;
+        Self::create(client, id, options)
+    }
+
+    fn create(
+        client: &ClientInner,
+        id: RawCmId<CmContext>,
+        options: CmOptions,
+    ) -> Result<Handle<Self>> {
         let device = client.device_for(id.device())?;
         let init = |node| {
             Ok(Self {
                 node,
                 device: device.arc().clone(),
-                peer: id.peer(),
+                local_addr: id.local_addr()?,
+                peer_addr: id.peer_addr()?,
                 id,
-                passive,
+                options,
                 has_qp: Atomic::new(false),
                 committed: Atomic::new(false),
-                accepted: Atomic::new(false),
             })
         };
-        NodeBuilder::under(device.node()).create(init, |this| this.id.context.set_node(&this.node))
+        NodeBuilder::under(device.node()).create(init, |this| this.context().set_node(&this.node))
+    }
+
+    fn context(&self) -> &CmContext {
+        &self.id.handler
+    }
+
+    /// Why the connection has ended, if the cause lies with the connection. Any context.
+    pub(super) fn end_reason(&self) -> Option<EndReason> {
+        self.context().end_reason()
+    }
+
+    /// Tells the CM that the QP has received a message. Any context.
+    pub(super) fn notify_established(&self) {
+        if let Ok(_guard) = self.node.enter() {
+            // SAFETY: The ID is valid while the active reference is held.
+            unsafe { bindings::rdma_notify(self.id.as_raw(), bindings::IB_EVENT_COMM_EST) };
+        }
+    }
+
+    /// Ends the connection if its source address is gone from `port`, a RoCE port.
+    ///
+    /// `rdma_cm` reports that only for a bond that changes its MAC address.
+    pub(super) fn check_source(&self, port: u32) {
+        if self
+            .node
+            .enter()
+            .is_ok_and(|_guard| self.id.has_lost_gid(port))
+        {
+            self.context()
+                .fail(EADDRNOTAVAIL, EndReason::AddressChanged);
+        }
     }
 
     /// Creates the ID's only QP. Call [`CmIdInner::destroy_qp`] before the ID is released.
@@ -179,80 +158,6 @@ impl CmIdInner {
             .inspect_err(|_| self.has_qp.store(false, Release))?;
         // SAFETY: The ID is valid, and only this thread has set its QP.
         Ok(unsafe { (*self.id.as_raw()).qp })
-    }
-
-    /// The parameters for a connect or an accept. The result points into `data`.
-    fn conn_param(&self, data: &[u8]) -> Result<bindings::rdma_conn_param> {
-        let _guard = self.node.enter()?;
-        // SAFETY: The device is valid while the active reference is held.
-        let attrs = unsafe { &(*self.device.adapter.as_raw()).attrs };
-        let param = self.id.context.state.lock().param;
-        let within = |asked: u8, limit: u32| asked.min(limit.try_into().unwrap_or(u8::MAX));
-        Ok(bindings::rdma_conn_param {
-            private_data: data.first().map_or(null(), |_| data.as_ptr().cast()),
-            private_data_len: data.len().try_into().map_err(|_| EMSGSIZE)?,
-            responder_resources: within(param.responder_resources, attrs.max_qp_rd_atom),
-            initiator_depth: within(param.initiator_depth, attrs.max_qp_init_rd_atom),
-            retry_count: RETRIES,
-            rnr_retry_count: RNR_RETRIES,
-            ..pin_init::zeroed()
-        })
-    }
-
-    /// Accepts the request, and calls `before_accept` just before the reply is sent.
-    ///
-    /// The caller holds an active reference on the ID's queue.
-    pub(super) fn accept(&self, data: &[u8], before_accept: impl FnOnce()) -> Result {
-        let mut conn_param = self.conn_param(data)?;
-        let _guard = self.node.enter()?;
-        let _lock = self.id.lock_handler();
-        if !self.passive || self.accepted.xchg(true, Relaxed) {
-            return Err(EINVAL);
-        }
-        before_accept();
-        // SAFETY: The ID is valid while the active reference is held, its handler is locked, and
-        // `data` outlives the call.
-        to_result(unsafe { bindings::rdma_accept(self.id.as_raw(), &mut conn_param) })
-            .inspect_err(|error| self.id.context.fail(*error))
-    }
-
-    /// Connects, and waits until the connection is established.
-    ///
-    /// The caller holds an active reference on the ID's queue, whose teardown therefore has to end
-    /// the wait with [`CmIdInner::abort_connect`].
-    pub(super) fn connect(&self, data: &[u8]) -> Result {
-        let mut conn_param = self.conn_param(data)?;
-        let guard = self.node.enter()?;
-        // SAFETY: The ID is valid while the active reference is held, and `data` outlives the call.
-        // `rdma_connect` checks that the route is resolved and the ID is not connecting already.
-        to_result(unsafe { bindings::rdma_connect(self.id.as_raw(), &mut conn_param) })?;
-        drop(guard);
-        self.id.context.wait(&self.id.context.established)
-    }
-
-    /// Wakes whoever waits in [`CmIdInner::connect`]. Any context.
-    pub(super) fn abort_connect(&self) {
-        if self.committed.load(Relaxed) {
-            self.id.context.set_error(ENODEV);
-        }
-    }
-
-    /// Why the connection has ended, if the CM has reported that. Any context.
-    pub(super) fn end_reason(&self) -> Option<EndReason> {
-        match self.id.context.state.lock().error? {
-            ECONNRESET => Some(EndReason::Disconnected),
-            ECONNREFUSED => Some(EndReason::Rejected),
-            EHOSTUNREACH | ECONNABORTED | ETIMEDOUT => Some(EndReason::Unreachable),
-            _ => None,
-        }
-    }
-
-    /// Tells the CM that the QP has received a message. Any context.
-    pub(super) fn notify_established(&self) {
-        if let Ok(_guard) = self.node.enter() {
-            // SAFETY: The ID is valid while the active reference is held.
-            unsafe { bindings::rdma_notify(self.id.as_raw(), bindings::IB_EVENT_COMM_EST) };
-        }
     }
 
     /// Destroys the QP from [`CmIdInner::create_qp`], and ends the connection. If the queue's
@@ -297,7 +202,7 @@ impl Resource for CmIdInner {
     }
 
     fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.peer.map_or(Ok(()), |peer| write!(f, " peer={peer}"))
+        write!(f, " peer={}", self.peer_addr)
     }
 }
 
@@ -327,21 +232,18 @@ pub struct CmId(pub(crate) Handle<CmIdInner>);
 impl_destroy!(CmId);
 
 impl CmId {
-    /// Resolves the address of `peer`, and the route to it. Sleeps, killably.
+    /// Resolves the address of `peer`, and the route to it, with the defaults of
+    /// [`CmBuilder`](crate::CmBuilder). Sleeps, killably.
     ///
     /// Fails with `EHOSTUNREACH` or another errno of the network stack, or `ENODEV`.
     pub fn resolve(client: &Client, peer: SocketAddr) -> Result<Self> {
-        let id = RawCmId::new(None)?;
-        let (raw, context) = (id.as_raw(), &id.context);
-        let mut peer = SockAddr::from(peer);
-        let (source, timeout) = (null_mut(), TIMEOUTS.resolve.msecs() as c_ulong);
-        // SAFETY: `id` owns `raw`, `peer` is a valid socket address, and the source may be null.
-        to_result(unsafe { bindings::rdma_resolve_addr(raw, source, peer.as_raw(), timeout) })?;
-        context.wait(&context.addr_resolved)?;
-        // SAFETY: `id` owns `raw`.
-        to_result(unsafe { bindings::rdma_resolve_route(raw, timeout) })?;
-        context.wait(&context.route_resolved)?;
-        CmIdInner::create(&client.0, id, false).map(Self)
+        CmIdInner::resolve(
+            &client.0,
+            &NetNamespace::initial(),
+            CmOptions::DEFAULT,
+            peer,
+        )
+        .map(Self)
     }
 
     /// The device to create the connection's domain on. Fails with `ENODEV` once it is gone.
@@ -355,13 +257,51 @@ impl CmId {
         self.0.id.path().ok_or(EOPNOTSUPP)
     }
 
-    /// Copies the private data of the peer's request or reply, and returns the length copied.
+    /// This side's address and port. Any context, also after the connection has ended.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.0.local_addr
+    }
+
+    /// The peer's address and port. Any context, also after the connection has ended.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.0.peer_addr
+    }
+
+    /// Copies the private data of the peer's request, reply or rejection, whichever came last, and
+    /// returns the length copied. Any context, also after the connection has ended.
     ///
     /// InfiniBand and RoCE pad that data with zeros.
     pub fn peer_data(&self, into: &mut [u8]) -> usize {
-        let param = self.0.id.context.state.lock().param;
-        let len = into.len().min(param.len.into());
-        into[..len].copy_from_slice(&param.data[..len]);
+        let peer = self.0.context().peer();
+        let len = into.len().min(peer.data().len());
+        into[..len].copy_from_slice(&peer.data()[..len]);
         len
+    }
+
+    /// Rejects a connection request, and tears down the ID and its queue. Sleeps.
+    ///
+    /// The peer's connect fails with `ECONNREFUSED`, and it reads `data` with [`CmId::peer_data`].
+    ///
+    /// Fails, and changes nothing, with `EMSGSIZE` if `data` is longer than
+    /// [`Limits::max_reject_data`](crate::Limits::max_reject_data), or `EINVAL` if the ID is not a
+    /// request or was accepted. Fails with `ENODEV` once the ID is torn down.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # let (client, address) = (&rig.client, unused_address(rig)?);
+    /// let _listener = Listener::bind(client, address, |request| request.reject(b"full"))?;
+    ///
+    /// // The peer's side.
+    /// let id = CmId::resolve(client, address)?;
+    /// let queue = Queue::builder(&Domain::new(&id.device()?)?).connected(&id)?;
+    /// assert_eq!(queue.connect(&[]), Err(ECONNREFUSED));
+    ///
+    /// let mut reason = [0; 4];
+    /// id.peer_data(&mut reason);
+    /// assert_eq!(&reason, b"full");
+    /// ```
+    pub fn reject(&self, data: &[u8]) -> Result {
+        self.0.reject(data)
     }
 }

@@ -27,16 +27,17 @@ pub enum EndReason {
     Destroyed,
     /// The peer closed the connection.
     Disconnected,
-    /// The peer rejected the connection.
+    /// One side rejected the connection.
     Rejected,
-    /// The peer did not answer while the connection was set up.
+    /// The peer did not answer while the connection was set up, or its MAC address has changed.
     Unreachable,
     /// A work request failed with this error, or the device refused to take it.
     WorkRequest(Error),
     /// The device put the QP in the error state, for example because the peer used a bad key, or
-    /// reported that its CQ, its SRQ or the device itself has failed.
+    /// reported that its CQ, its SRQ or the device itself has failed. Or the CM could not
+    /// complete the handshake.
     Fatal,
-    /// The local address moved to another device.
+    /// The local address was removed, or has moved to another device.
     AddressChanged,
     /// The device was removed.
     DeviceRemoved,

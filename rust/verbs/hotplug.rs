@@ -9,6 +9,7 @@ use super::{
     adapter::Adapter,
     client::ClientInner,
     device::DeviceInner,
+    device_events::EVENT_OPS,
     restrack::KernName,
     root::{root, RootOwner, ROOT},
 };
@@ -86,7 +87,7 @@ unsafe fn add_adapter(device: *mut bindings::ib_device) -> Result {
     let guard = ROOT.lock();
     let root = guard.as_ref().ok_or(ENODEV)?;
     // SAFETY: `device` stays registered until `remove_device` has destroyed the adapter.
-    let adapter = unsafe { Adapter::create(root, device, DeviceInner::dispatch_event) }?;
+    let adapter = unsafe { Adapter::create(root, device, &EVENT_OPS) }?;
     adapter.node().make_persistent();
     for client in root.live_dependents::<ClientInner>() {
         // A failure for one client does not keep the device from the others.

@@ -2,71 +2,100 @@
 
 //! Listening for connections.
 //!
-//! [`Listener::bind`] is the entry point. Each request waits on an [`AcceptQueue`], becomes a
-//! [`CmId`] under its device, and is passed to the ULP's handler. Requests that are still waiting
-//! when the listener stops are rejected.
+//! [`Listener::bind`] is the entry point. Each request waits in a [`Backlog`], becomes a [`CmId`]
+//! under its device, and is passed to the ULP's handler. Requests that are still waiting when the
+//! listener stops are rejected.
+//!
+//! `rdma_cm` ties an ID that listens on one address to the device that had the address at the time.
+//! When the address moves, the listener replaces its ID.
+
+mod backlog;
 
 use super::{
     client::{Client, ClientInner},
-    cm::{AcceptQueue, CmId, CmIdInner, RawCmId, SockAddr, BACKLOG},
+    cm::{CmId, CmIdInner, CmOptions, RawCmId},
     kinds,
+    netns::NetNamespace,
 };
 use crate::{
-    bindings,
     object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
     sys::log_err,
 };
+use backlog::Backlog;
 use core::net::{Ipv4Addr, SocketAddr};
-use kernel::{error::to_result, fmt, prelude::*, sync::Arc};
+use kernel::{
+    fmt,
+    prelude::*,
+    sync::{new_mutex, Arc, Mutex, SetOnce},
+};
+
+/// How many of the ports that the CM picks may turn out to be taken, for IPv4 or for TCP.
+const PORT_ATTEMPTS: u32 = 16;
+const REBIND_RETRY_MSECS: u32 = 1_000;
 
 type ConnectHandler = Arc<dyn Fn(CmId) -> Result + Send + Sync>;
 
-pub(crate) struct ListenerInner {
-    node: Arc<Node>,
-    address: SocketAddr,
-    id: RawCmId,
+struct ListenIds {
+    first: RawCmId<Backlog>,
     /// A second ID when listening on `[::]`. One ID for both families would work on RoCE, but iWARP
     /// then reports an IPv4 peer with a mapped address, which the CM rejects.
-    ipv4: Option<RawCmId>,
-    accept_queue: Arc<AcceptQueue>,
+    _ipv4: Option<RawCmId<Backlog>>,
+}
+
+#[pin_data]
+pub(crate) struct ListenerInner {
+    node: Arc<Node>,
+    net: NetNamespace,
+    options: CmOptions,
+    /// What the ULP asked for, which may have port 0.
+    address: SocketAddr,
+    port: SetOnce<u16>,
+    /// `None` after a failed rebind, and once the listener has stopped.
+    #[pin]
+    ids: Mutex<Option<ListenIds>>,
+    backlog: Arc<Backlog>,
 }
 
 impl ListenerInner {
-    fn create(
+    pub(super) fn create(
         client: &Arc<ClientInner>,
+        net: NetNamespace,
+        options: CmOptions,
         address: SocketAddr,
         handler: ConnectHandler,
     ) -> Result<Handle<Self>> {
-        let accept_queue = AcceptQueue::new()?;
-        let new_id = || RawCmId::new(Some(accept_queue.clone()));
-        let both_families = address.is_ipv6() && address.ip().is_unspecified();
-        let (id, ipv4) = (new_id()?, both_families.then(new_id).transpose()?);
-        let init = |node| {
-            Ok(Self {
-                node,
-                address,
-                id,
-                ipv4,
-                accept_queue,
+        let init = |node: Arc<Node>| {
+            try_pin_init!(Self {
+                backlog: Backlog::new(node.clone(), options.backlog.into())?,
+                node, net, options, address,
+                port: SetOnce::new(),
+                ids <- new_mutex!(None),
             })
         };
         NodeBuilder::under(client.node()).create(init, |this| {
-            let target = (this.clone(), client.clone(), handler);
-            let work = &this.accept_queue.work;
-            work.start(&target, |(this, client, handler)| {
-                this.node.run_callback(|| this.deliver(client, handler))
-            })?;
-            this.listen(&this.id, address)?;
-            if let Some(id) = &this.ipv4 {
-                this.listen(id, (Ipv4Addr::UNSPECIFIED, address.port()).into())?;
-            }
-            Ok(())
+            let (backlog, target) = (&this.backlog, (this.clone(), client.clone(), handler));
+            backlog
+                .deliver_work
+                .start(&target, |(this, client, handler)| {
+                    this.node.run_callback(|| this.deliver(client, handler))
+                })?;
+            backlog.reap_work.start(backlog, |backlog| backlog.reap())?;
+            let ids = this.listen_first()?;
+            this.port.populate(ids.first.local_addr()?.port());
+            *this.ids.lock() = Some(ids);
+            backlog.rebind_work.start(this, |this| this.rebind())
         })
     }
 
+    fn local_addr(&self) -> SocketAddr {
+        let mut address = self.address;
+        address.set_port(self.port.copy().unwrap_or(address.port()));
+        address
+    }
+
     fn deliver(&self, client: &ClientInner, handler: &ConnectHandler) {
-        while let Some(request) = self.accept_queue.pop() {
-            let Ok(id) = CmIdInner::create(client, request, true) else {
+        while let Some(request) = self.backlog.pop() {
+            let Ok(id) = CmIdInner::for_request(client, request, self.options) else {
                 continue;
             };
             let node = id.node().clone();
@@ -77,16 +106,71 @@ impl ListenerInner {
         }
     }
 
-    /// Binds `id`, one of the listener's own IDs, and listens on it. Called only from `create`.
-    fn listen(&self, id: &RawCmId, address: SocketAddr) -> Result {
-        id.context.set_node(&self.node)?;
-        let id = id.as_raw();
-        // SAFETY: `id` is valid until `stop`, which waits for `create`.
-        to_result(unsafe { bindings::rdma_set_afonly(id, 1) })?;
-        // SAFETY: `id` is valid until `stop`, and the socket address outlives the call.
-        to_result(unsafe { bindings::rdma_bind_addr(id, SockAddr::from(address).as_raw()) })?;
-        // SAFETY: `id` is valid until `stop`, which waits for `create`.
-        to_result(unsafe { bindings::rdma_listen(id, BACKLOG as c_int) })
+    fn listen(&self, address: SocketAddr) -> Result<ListenIds> {
+        let bind = |address| {
+            let id = RawCmId::new(&self.net, self.options.tos, self.backlog.clone())?;
+            id.bind(address).map(|()| id)
+        };
+        let first = bind(address)?;
+        let any_ipv4 = (Ipv4Addr::UNSPECIFIED, first.local_addr()?.port()).into();
+        let both_families = address.is_ipv6() && address.ip().is_unspecified();
+        let ipv4 = both_families.then(|| bind(any_ipv4)).transpose()?;
+        first.listen(self.options.backlog)?;
+        if let Some(id) = &ipv4 {
+            id.listen(self.options.backlog)?;
+        }
+        Ok(ListenIds { first, _ipv4: ipv4 })
+    }
+
+    fn listen_first(&self) -> Result<ListenIds> {
+        if self.address.port() == 0 {
+            for _ in 1..PORT_ATTEMPTS {
+                match self.listen(self.address) {
+                    Err(error) if error == EADDRINUSE || error == EADDRNOTAVAIL => {}
+                    outcome => return outcome,
+                }
+            }
+        }
+        self.listen(self.address)
+    }
+
+    /// Has the listener check which device has its address. Any context.
+    pub(super) fn ports_changed(&self) {
+        if !self.address.ip().is_unspecified() {
+            self.backlog.rebind_work.schedule();
+        }
+    }
+
+    fn rebind(&self) {
+        let Err(error) = self.follow_address() else {
+            return;
+        };
+        log_err!(error, "{} cannot follow its address", &*self.node);
+        if error == EADDRINUSE {
+            self.node.destroy_async();
+        } else {
+            self.backlog.rebind_work.schedule_in(REBIND_RETRY_MSECS);
+        }
+    }
+
+    /// Listens anew if another device, port or interface has the address now.
+    fn follow_address(&self) -> Result {
+        let mut ids = self.ids.lock();
+        if let Some(ids) = &*ids {
+            // Binding any free port shows where the address is.
+            let probe = RawCmId::new(&self.net, None, Arc::new((), GFP_KERNEL)?)?;
+            let mut any_port = self.address;
+            any_port.set_port(0);
+            match probe.bind(any_port) {
+                Ok(()) if probe.binding() == ids.first.binding() => return Ok(()),
+                // No device has it. The old ID keeps the port until the next change.
+                Err(error) if error == EADDRNOTAVAIL || error == ENODEV => return Ok(()),
+                bound => bound?,
+            }
+        }
+        *ids = None;
+        *ids = Some(self.listen(self.local_addr())?);
+        Ok(())
     }
 }
 
@@ -100,17 +184,16 @@ impl Resource for ListenerInner {
     }
 
     fn stop(&self) {
-        for id in [Some(&self.id), self.ipv4.as_ref()].into_iter().flatten() {
-            // SAFETY: A listening ID has no QP. Its only other user is `create`, which has
-            // finished.
-            unsafe { id.destroy() };
-        }
-        self.accept_queue.work.stop();
-        while self.accept_queue.pop().is_some() {}
+        self.backlog.rebind_work.stop();
+        *self.ids.lock() = None;
+        // The waiting requests go first, since the handler may take any length of time.
+        while self.backlog.pop().is_some() {}
+        self.backlog.reap_work.stop();
+        self.backlog.deliver_work.stop();
     }
 
     fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, " address={}", self.address)
+        write!(f, " address={}", self.local_addr())
     }
 }
 
@@ -147,19 +230,28 @@ pub struct Listener(pub(crate) Handle<ListenerInner>);
 impl_destroy!(Listener);
 
 impl Listener {
-    /// Listens on `address`. Sleeps. Fails with `EADDRINUSE` or `EADDRNOTAVAIL`.
+    /// Listens on `address`, with the defaults of [`CmBuilder`](crate::CmBuilder). Sleeps. Fails
+    /// with `EADDRINUSE`, `EADDRNOTAVAIL`, or `ENODEV` if no RDMA device has the address.
     ///
     /// An unspecified address covers all devices, present and future, and `[::]` covers IPv4 too. A
-    /// listener on a device's own address is torn down with that device. Dropping a listener frees
-    /// its address in the background; destroy it to reuse the address at once.
+    /// listener on a device's own address follows that address to another device, and is torn down
+    /// with the device that it is on. Dropping a listener frees its address in the background;
+    /// destroy it to reuse the address at once.
     ///
     /// `handler` gets one request at a time, in one of ibal's shared threads, and may sleep. If it
-    /// returns an error, that connection is rejected or closed.
+    /// returns an error, that connection is rejected or closed. [`CmId::reject`] also tells the peer
+    /// why.
     pub fn bind(
         client: &Client,
         address: SocketAddr,
         handler: impl Fn(CmId) -> Result + Send + Sync + 'static,
     ) -> Result<Self> {
-        ListenerInner::create(client.0.arc(), address, Arc::new(handler, GFP_KERNEL)?).map(Self)
+        let (net, handler) = (NetNamespace::initial(), Arc::new(handler, GFP_KERNEL)?);
+        ListenerInner::create(client.0.arc(), net, CmOptions::DEFAULT, address, handler).map(Self)
+    }
+
+    /// The address that it listens on, with the port that was picked if port 0 was asked for.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.0.local_addr()
     }
 }

@@ -13,6 +13,7 @@ use crate::{
     verbs::{
         adapter::{Adapter, Event},
         kinds,
+        limits::{Limits, Transport},
     },
 };
 use core::ops::RangeInclusive;
@@ -208,6 +209,9 @@ impl DeviceInner {
         };
         self.event_work.schedule();
         self.call_client(|ops, device| ops.event(device, event));
+        if event == Event::Fatal {
+            (self.adapter.event_ops.fail_device)(&self.node);
+        }
     }
 }
 
@@ -259,6 +263,16 @@ impl Device {
     /// The numbers of the device's ports.
     pub fn ports(&self) -> RangeInclusive<u32> {
         self.0.adapter.ports()
+    }
+
+    /// The device's transport protocol.
+    pub fn transport(&self) -> Transport {
+        self.0.adapter.transport
+    }
+
+    /// The device's limits.
+    pub fn limits(&self) -> Limits {
+        self.0.adapter.limits
     }
 }
 

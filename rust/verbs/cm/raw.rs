@@ -1,113 +1,251 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! An owned `rdma_cm_id`, and its event handler.
+//! An owned `rdma_cm_id`, and the glue that passes its events to an [`EventHandler`].
 //!
 //! A [`RawCmId`] is not a tree object: an ID has no device, and so no parent, until its address is
-//! resolved. The handler records events in the ID's [`CmContext`], and puts the connection requests
-//! of a listening ID on its [`AcceptQueue`].
+//! resolved.
 
-use super::{CmContext, ConnParam};
+use super::sockaddr::SockAddr;
 use crate::{
     bindings,
-    sys::{log_err, DelayedWork, ReadOnce, Workqueue},
-    verbs::{address::Path, restrack::KernName},
+    sys::ReadOnce,
+    verbs::{address::Path, netns::NetNamespace, port::net_of_gid, restrack::KernName},
 };
-use core::{
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
-    ptr::null_mut,
-};
+use core::{net::SocketAddr, ptr::null_mut};
 use kernel::{
-    error::from_err_ptr,
+    error::{from_err_ptr, to_result},
     prelude::*,
-    sync::{new_mutex, Arc, Mutex},
+    sync::Arc,
     types::ScopeGuard,
 };
 
-/// The most connection requests that may wait for a listener's handler. Further ones are rejected.
-pub(crate) const BACKLOG: usize = 128;
-
-/// Passes connection requests from the CM event handler to a work item, so that the ULP's handler
-/// runs without the CM's locks.
-#[pin_data]
-pub(crate) struct AcceptQueue {
-    /// Oldest first. It has a capacity of [`BACKLOG`], and never grows.
-    #[pin]
-    requests: Mutex<KVec<RawCmId>>,
-    /// Scheduled for each new request.
-    pub(crate) work: DelayedWork,
+/// A copy of the peer's `rdma_conn_param`, from its request, its reply or its rejection.
+#[derive(Clone, Copy)]
+pub(crate) struct PeerParam {
+    data: [u8; u8::MAX as usize],
+    len: u8,
+    /// The most that the peer allows this side, which the CM has swapped into our point of view.
+    pub(super) responder_resources: u8,
+    pub(super) initiator_depth: u8,
 }
 
-impl AcceptQueue {
-    pub(crate) fn new() -> Result<Arc<Self>> {
-        let requests = KVec::with_capacity(BACKLOG, GFP_KERNEL)?;
-        let queue = try_pin_init!(Self {
-            requests <- new_mutex!(requests),
-            work: DelayedWork::new(Workqueue::Callbacks)?,
-        });
-        Arc::pin_init(queue, GFP_KERNEL)
-    }
+impl PeerParam {
+    pub(super) const NONE: Self = Self {
+        data: [0; u8::MAX as usize],
+        len: 0,
+        responder_resources: u8::MAX,
+        initiator_depth: u8::MAX,
+    };
 
-    pub(crate) fn pop(&self) -> Option<RawCmId> {
-        self.requests.lock().remove(0).ok()
+    pub(super) fn data(&self) -> &[u8] {
+        &self.data[..self.len.into()]
     }
 }
+
+/// An event whose handler is running.
+///
+/// # Invariants
+///
+/// The CM is calling the handler of `id` with `raw`, for as long as this exists.
+pub(crate) struct CmEvent<'a> {
+    id: *mut bindings::rdma_cm_id,
+    raw: &'a bindings::rdma_cm_event,
+}
+
+impl CmEvent<'_> {
+    pub(crate) fn kind(&self) -> bindings::rdma_cm_event_type {
+        self.raw.event
+    }
+
+    /// A negative errno. For a rejection on InfiniBand, an `enum ib_cm_rej_reason` instead.
+    pub(super) fn status(&self) -> c_int {
+        self.raw.status
+    }
+
+    pub(crate) fn peer_param(&self) -> PeerParam {
+        // SAFETY: The events of an RC ID carry the `conn` member, zeroed if they have no use for it.
+        let conn = unsafe { &self.raw.param.conn };
+        let mut param = PeerParam {
+            responder_resources: conn.responder_resources,
+            initiator_depth: conn.initiator_depth,
+            ..PeerParam::NONE
+        };
+        if !conn.private_data.is_null() {
+            param.len = conn.private_data_len;
+            let (from, to) = (conn.private_data.cast(), param.data.as_mut_ptr());
+            // SAFETY: The event has that many bytes, and `data` holds any 8-bit length.
+            unsafe { to.copy_from_nonoverlapping(from, param.len.into()) };
+        }
+        param
+    }
+
+    /// Takes ownership of the new ID of a connection request, whose events then go to `handler`.
+    ///
+    /// # Safety
+    ///
+    /// The event must have been passed to [`EventHandler::connect_request`], which must succeed,
+    /// and must not drop the result.
+    pub(crate) unsafe fn adopt<H: EventHandler>(self, handler: Arc<H>) -> RawCmId<H> {
+        // SAFETY: A handler may change these fields of its ID, and no other handler of the new ID
+        // is running.
+        unsafe {
+            (*self.id).context = Arc::as_ptr(&handler).cast_mut().cast();
+            (*self.id).event_handler = Some(RawCmId::<H>::handle_event);
+        }
+        // INVARIANT: The fields were just set, and the handler's success passes ownership of `id`.
+        let id = ReadOnce::new(self.id);
+        RawCmId { id, handler }
+    }
+}
+
+/// Receives the events of an ID, one at a time. It may sleep, but must not run or wait for ULP code.
+pub(crate) trait EventHandler: Send + Sync + 'static {
+    /// Any event but a connection request.
+    fn event(&self, _event: CmEvent<'_>) {}
+
+    /// Calls [`CmEvent::adopt`], or fails, and then the CM destroys the request's ID.
+    fn connect_request(&self, _request: CmEvent<'_>) -> Result {
+        Err(EINVAL)
+    }
+}
+
+/// For an ID that is only bound.
+impl EventHandler for () {}
+
+/// The device, port and interface that an ID is bound to, only for comparing.
+#[derive(PartialEq, Eq)]
+pub(crate) struct Binding(usize, u32, c_int);
 
 /// Owns an `rdma_cm_id`. Dropping it sleeps, unless [`RawCmId::destroy`] was called first.
 ///
 /// # Invariants
 ///
-/// `id` is null, or a valid ID whose `context` points to `self.context`.
-pub(crate) struct RawCmId {
+/// `id` is null, or a valid ID whose `context` points to `handler` and whose `event_handler` is
+/// [`RawCmId::handle_event`]. No other method is called once it is null.
+pub(crate) struct RawCmId<H: EventHandler> {
     id: ReadOnce<*mut bindings::rdma_cm_id>,
-    pub(in crate::verbs) context: Arc<CmContext>,
+    pub(crate) handler: Arc<H>,
 }
 
-impl RawCmId {
-    /// Creates an ID. One that is to listen needs an `accept_queue`.
-    pub(crate) fn new(accept_queue: Option<Arc<AcceptQueue>>) -> Result<Self> {
-        let context = CmContext::new(ConnParam::NONE, accept_queue)?;
-        // SAFETY: `init_net` is static, and the name and `context` outlive the ID.
+// The CM points to the handler, which does not move with this.
+impl<H: EventHandler> Unpin for RawCmId<H> {}
+
+impl<H: EventHandler> RawCmId<H> {
+    pub(crate) fn new(net: &NetNamespace, tos: Option<u8>, handler: Arc<H>) -> Result<Self> {
+        // SAFETY: The ID takes its own reference on `net`. The name and `handler` outlive the ID.
         let id = from_err_ptr(unsafe {
             bindings::__rdma_create_kernel_id(
-                &raw mut bindings::init_net,
+                net.as_raw(),
                 Some(Self::handle_event),
-                Arc::as_ptr(&context).cast_mut().cast(),
+                Arc::as_ptr(&handler).cast_mut().cast(),
                 bindings::RDMA_PS_TCP,
                 bindings::IB_QPT_RC,
                 KernName::get(),
             )
         })?;
+        if let Some(tos) = tos {
+            // SAFETY: `id` was just created.
+            unsafe { bindings::rdma_set_service_type(id, tos.into()) };
+        }
         let id = ReadOnce::new(id);
-        Ok(Self { id, context })
+        Ok(Self { id, handler })
     }
 
-    pub(crate) fn as_raw(&self) -> *mut bindings::rdma_cm_id {
+    /// The CM changes the ID concurrently, so make no reference to it.
+    pub(super) fn as_raw(&self) -> *mut bindings::rdma_cm_id {
         self.id.get()
     }
 
-    /// The ID, unless it is destroyed. The CM changes it concurrently, so make no reference to it.
-    fn get(&self) -> Option<*mut bindings::rdma_cm_id> {
-        Some(self.as_raw()).filter(|id| !id.is_null())
+    /// Binds to `address`, for that address family alone.
+    pub(crate) fn bind(&self, address: SocketAddr) -> Result {
+        // SAFETY: The ID is valid.
+        to_result(unsafe { bindings::rdma_set_afonly(self.as_raw(), 1) })?;
+        let mut address = SockAddr::from(address);
+        // SAFETY: The ID is valid, and the socket address outlives the call.
+        to_result(unsafe { bindings::rdma_bind_addr(self.as_raw(), address.as_raw()) })
+    }
+
+    pub(crate) fn listen(&self, backlog: u16) -> Result {
+        // SAFETY: The ID is valid.
+        to_result(unsafe { bindings::rdma_listen(self.as_raw(), backlog.into()) })
+    }
+
+    pub(super) fn resolve_addr(
+        &self,
+        source: Option<SocketAddr>,
+        peer: SocketAddr,
+        msecs: u32,
+    ) -> Result {
+        let (mut source, mut peer) = (source.map(SockAddr::from), SockAddr::from(peer));
+        let source = source.as_mut().map_or(null_mut(), SockAddr::as_raw);
+        // SAFETY: The ID is valid, the socket addresses outlive the call, and the source may be
+        // null.
+        to_result(unsafe {
+            bindings::rdma_resolve_addr(self.as_raw(), source, peer.as_raw(), msecs as c_ulong)
+        })
+    }
+
+    pub(super) fn resolve_route(&self, msecs: u32) -> Result {
+        // SAFETY: The ID is valid.
+        to_result(unsafe { bindings::rdma_resolve_route(self.as_raw(), msecs as c_ulong) })
+    }
+
+    /// Sets what the CM gives the QP on its way to RTS. iWARP has neither timer.
+    pub(super) fn set_timers(&self, ack_timeout: Option<u8>, rnr_timer: u8) -> Result {
+        if let Some(timeout) = ack_timeout {
+            // SAFETY: The ID is valid.
+            to_result(unsafe { bindings::rdma_set_ack_timeout(self.as_raw(), timeout) })?;
+        }
+        // SAFETY: The ID is valid, and is for an RC QP.
+        to_result(unsafe { bindings::rdma_set_min_rnr_timer(self.as_raw(), rnr_timer) })
     }
 
     /// The ID's device. Call this only after the route is resolved.
     pub(super) fn device(&self) -> *mut bindings::ib_device {
-        // SAFETY: A non-null `id` is valid, and its device does not change once it has a route.
-        self.get().map_or(null_mut(), |id| unsafe { (*id).device })
+        // SAFETY: The ID is valid, and its device does not change once it has a route.
+        unsafe { (*self.as_raw()).device }
     }
 
-    /// The peer's address. Call this only after the route is resolved.
-    pub(super) fn peer(&self) -> Option<SocketAddr> {
-        // SAFETY: `get` returns only a valid ID.
-        let storage = unsafe { &raw const (*self.get()?).route.addr.dst_addr };
+    /// Call this only after [`RawCmId::bind`].
+    pub(crate) fn binding(&self) -> Binding {
+        let id = self.as_raw();
+        // SAFETY: The ID is valid, and these fields do not change once it is bound.
+        let (device, port) = unsafe { ((*id).device, (*id).port_num) };
+        // SAFETY: The ID is valid, and its interface does not change once it is bound.
+        let interface = unsafe { (*id).route.addr.dev_addr.bound_dev_if };
+        Binding(device.addr(), port, interface)
+    }
+
+    /// Call this only once the ID is bound or resolved, and before it connects.
+    pub(crate) fn local_addr(&self) -> Result<SocketAddr> {
+        // SAFETY: The ID is valid.
+        let storage = unsafe { &raw const (*self.as_raw()).route.addr.src_addr };
         // SAFETY: A `sockaddr_storage` has the size and alignment for a `SockAddr`, for which any
         // bytes are valid.
         unsafe { storage.cast::<SockAddr>().read() }.decode()
     }
 
+    /// Call this only once the ID is resolved, and before it connects.
+    pub(super) fn peer_addr(&self) -> Result<SocketAddr> {
+        // SAFETY: The ID is valid.
+        let storage = unsafe { &raw const (*self.as_raw()).route.addr.dst_addr };
+        // SAFETY: A `sockaddr_storage` has the size and alignment for a `SockAddr`, for which any
+        // bytes are valid.
+        unsafe { storage.cast::<SockAddr>().read() }.decode()
+    }
+
+    /// Whether the ID is on `port`, a RoCE port, whose GID table no longer has the ID's source.
+    pub(super) fn has_lost_gid(&self, port: u32) -> bool {
+        let id = self.as_raw();
+        // SAFETY: The ID is valid, and these fields do not change once it has a route.
+        let (own_port, gid) = unsafe { ((*id).port_num, (*id).route.addr.dev_addr.sgid_attr) };
+        // SAFETY: The ID holds a reference on its source GID entry until it is destroyed.
+        own_port == port && !gid.is_null() && unsafe { net_of_gid(gid) }.is_none()
+    }
+
     /// `None` on iWARP, which has no path records.
     pub(super) fn path(&self) -> Option<Path> {
-        let id = self.get()?;
+        let id = self.as_raw();
         // SAFETY: `id` is valid, and these fields do not change once it has a route.
         let (port, raw) = unsafe { ((*id).port_num, (*id).route.path_rec) };
         // SAFETY: `id` is valid, and holds its path record until it is destroyed.
@@ -125,9 +263,9 @@ impl RawCmId {
         })
     }
 
-    /// Blocks the ID's event handler until the result is dropped. The ID must not be destroyed.
+    /// Blocks the ID's event handler until the result is dropped.
     pub(super) fn lock_handler(&self) -> impl Sized + '_ {
-        // SAFETY: The ID is not destroyed, so it is valid.
+        // SAFETY: The ID is valid.
         unsafe { bindings::rdma_lock_handler(self.as_raw()) };
         // SAFETY: The ID is still valid, and this task holds the lock.
         ScopeGuard::new(|| unsafe { bindings::rdma_unlock_handler(self.as_raw()) })
@@ -138,18 +276,20 @@ impl RawCmId {
     /// # Safety
     ///
     /// The ID must have no QP. No other method may be running, or be called later, except this one.
-    pub(crate) unsafe fn destroy(&self) {
-        if let Some(id) = self.get() {
+    pub(super) unsafe fn destroy(&self) {
+        let id = self.as_raw();
+        if !id.is_null() {
             self.id.set(null_mut());
             // SAFETY: `id` is valid and has no QP, and nothing else is using it.
             unsafe { bindings::rdma_destroy_id(id) };
         }
     }
 
+    /// Fails only for a connection request, so an ID that ibal owns is destroyed only by ibal.
+    ///
     /// # Safety
     ///
-    /// Must be called only by the CM, for an ID from [`RawCmId::new`] or a connection request to
-    /// one.
+    /// Must be called only by the CM, for the ID of a `RawCmId<H>` or a connection request to one.
     unsafe extern "C" fn handle_event(
         id: *mut bindings::rdma_cm_id,
         event: *mut bindings::rdma_cm_event,
@@ -157,130 +297,22 @@ impl RawCmId {
         // SAFETY: The CM keeps `id` and `event` valid during the call. A new request inherits its
         // listener's context, and `rdma_destroy_id` waits for the handlers that use an ID's
         // context.
-        let (context, event) = unsafe { (&*(*id).context.cast::<CmContext>(), &*event) };
-        match event.event {
-            bindings::RDMA_CM_EVENT_CONNECT_REQUEST => {
-                let queue = context.accept_queue.as_ref().ok_or(EINVAL);
-                // SAFETY: This is the handler of a connection request, and `id` is its new ID.
-                let queued = queue.and_then(|queue| unsafe { Self::enqueue(queue, id, event) });
-                return queued.map_or_else(Error::to_errno, |()| 0);
-            }
-            bindings::RDMA_CM_EVENT_ADDR_RESOLVED => context.addr_resolved.complete_all(),
-            bindings::RDMA_CM_EVENT_ROUTE_RESOLVED => context.route_resolved.complete_all(),
-            bindings::RDMA_CM_EVENT_ESTABLISHED => {
-                // SAFETY: `event` is `RDMA_CM_EVENT_ESTABLISHED`, and its handler is running.
-                let param = unsafe { conn_param_of(event) };
-                if param.len != 0 {
-                    context.state.lock().param = param;
-                }
-                context.established.complete_all();
-            }
-            bindings::RDMA_CM_EVENT_ADDR_ERROR
-            | bindings::RDMA_CM_EVENT_ROUTE_ERROR
-            | bindings::RDMA_CM_EVENT_UNREACHABLE => context.fail(EHOSTUNREACH),
-            bindings::RDMA_CM_EVENT_REJECTED => context.fail(ECONNREFUSED),
-            bindings::RDMA_CM_EVENT_CONNECT_ERROR => context.fail(ECONNABORTED),
-            bindings::RDMA_CM_EVENT_DISCONNECTED => context.fail(ECONNRESET),
-            bindings::RDMA_CM_EVENT_DEVICE_REMOVAL => context.fail(ENODEV),
-            _ => {}
+        let (handler, raw) = unsafe { (&*(*id).context.cast::<H>(), &*event) };
+        // INVARIANT: The methods cannot keep the event, which borrows `raw`.
+        let event = CmEvent { id, raw };
+        if event.kind() == bindings::RDMA_CM_EVENT_CONNECT_REQUEST {
+            let adopted = handler.connect_request(event);
+            return adopted.map_or_else(Error::to_errno, |()| 0);
         }
+        handler.event(event);
         0
-    }
-
-    /// Takes ownership of `id`, and appends it to `queue`. On failure the CM rejects the request
-    /// and destroys `id`.
-    ///
-    /// # Safety
-    ///
-    /// Must be called from the handler of `event`, which is a connection request on the new `id`.
-    unsafe fn enqueue(
-        queue: &AcceptQueue,
-        id: *mut bindings::rdma_cm_id,
-        event: &bindings::rdma_cm_event,
-    ) -> Result {
-        let mut requests = queue.requests.lock();
-        if requests.len() >= BACKLOG {
-            return Err(log_err!(EBUSY, "a listener's backlog is full"));
-        }
-        // SAFETY: `event` is a connection request, and its handler is running.
-        let context = CmContext::new(unsafe { conn_param_of(event) }, None)?;
-        // SAFETY: A handler may change its ID's context, and no other handler of `id` is running.
-        unsafe { (*id).context = Arc::as_ptr(&context).cast_mut().cast() };
-        // INVARIANT: The context was just set, and the handler's success passes ownership of `id`.
-        let id = ReadOnce::new(id);
-        // This cannot fail: the capacity is `BACKLOG`.
-        let _ = requests.push_within_capacity(Self { id, context });
-        queue.work.schedule();
-        Ok(())
     }
 }
 
-impl Drop for RawCmId {
+impl<H: EventHandler> Drop for RawCmId<H> {
     fn drop(&mut self) {
         // SAFETY: Only an ID in the tree can have a QP, and its `release` has destroyed it already.
         // `self` is borrowed mutably, and is not used again.
         unsafe { self.destroy() };
-    }
-}
-
-/// # Safety
-///
-/// `event` must be a connection request or `RDMA_CM_EVENT_ESTABLISHED`, whose handler is running.
-unsafe fn conn_param_of(event: &bindings::rdma_cm_event) -> ConnParam {
-    // SAFETY: These events carry the `conn` member.
-    let conn = unsafe { &event.param.conn };
-    let mut param = ConnParam {
-        responder_resources: conn.responder_resources,
-        initiator_depth: conn.initiator_depth,
-        ..ConnParam::NONE
-    };
-    if !conn.private_data.is_null() {
-        param.len = conn.private_data_len;
-        let (from, to) = (conn.private_data.cast(), param.data.as_mut_ptr());
-        // SAFETY: The event has that many bytes, and `data` holds any 8-bit length.
-        unsafe { to.copy_from_nonoverlapping(from, param.len.into()) };
-    }
-    param
-}
-
-/// A `sockaddr_in` or a `sockaddr_in6`. The port and the addresses are in network byte order.
-#[repr(C)]
-pub(crate) struct SockAddr {
-    family: u16,
-    port: [u8; 2],
-    /// The IPv4 address, or IPv6's flow label.
-    v4: [u8; 4],
-    v6: [u8; 16],
-    scope: u32,
-}
-
-impl SockAddr {
-    pub(crate) fn as_raw(&mut self) -> *mut bindings::sockaddr {
-        core::ptr::from_mut(self).cast()
-    }
-
-    fn decode(&self) -> Option<SocketAddr> {
-        let port = u16::from_be_bytes(self.port);
-        match self.family.into() {
-            bindings::AF_INET => Some((Ipv4Addr::from(self.v4), port).into()),
-            bindings::AF_INET6 => Some((Ipv6Addr::from(self.v6), port).into()),
-            _ => None,
-        }
-    }
-}
-
-impl From<SocketAddr> for SockAddr {
-    fn from(address: SocketAddr) -> Self {
-        let (family, v4, v6, scope) = match address {
-            SocketAddr::V4(v4) => (bindings::AF_INET, v4.ip().octets(), [0; 16], 0),
-            SocketAddr::V6(v6) => (bindings::AF_INET6, [0; 4], v6.ip().octets(), v6.scope_id()),
-        };
-        Self {
-            family: family as u16,
-            port: address.port().to_be_bytes(),
-            v4,
-            v6,
-            scope,
-        }
     }
 }

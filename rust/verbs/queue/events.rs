@@ -41,3 +41,12 @@ pub(super) unsafe extern "C" fn handle_event(event: *mut bindings::ib_event, con
         _ => {}
     }
 }
+
+impl QueueInner {
+    /// Ends the queue, unless its QP is a ULP's, because the whole device has failed.
+    pub(in crate::verbs) fn device_failed(&self) {
+        if let Ok(own) = self.ibal_qp() {
+            own.tracker.end(EndReason::Fatal);
+        }
+    }
+}

@@ -39,6 +39,7 @@ extern struct ibal_test_env ibal_test_env;
 struct ibal_timeouts {
 	u32 stuck, stall, add;
 	u32 flush, resolve, cm_event, reassembly, grace, registration, idle, response, ack;
+	u32 establish;
 };
 
 extern struct ibal_timeouts ibal_timeouts;

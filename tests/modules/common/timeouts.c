@@ -69,6 +69,7 @@ TIMEOUT_PARAM(registration);
 TIMEOUT_PARAM(idle);
 TIMEOUT_PARAM(response);
 TIMEOUT_PARAM(ack);
+TIMEOUT_PARAM(establish);
 
 static void hold_timeouts(void)
 {

@@ -33,10 +33,35 @@ function! { for [T: ClientOps] as [()] <T as ClientOps>::remove => fn(&T, &Devic
 function! { for [T: ClientOps] as [()] <T as ClientOps>::event => fn(&T, &Device, Event) }
 implementable! { [impl] ClientOps => }
 
+implements! { for ['a] CmBuilder<'a> => Sized + Send + Sync + Unpin }
+function! { for ['a] CmBuilder::<'a>::net => fn(CmBuilder<'a>, &'a NetNamespace) -> CmBuilder<'a> }
+function! { for ['a] CmBuilder::<'a>::source => fn(CmBuilder<'a>, SocketAddr) -> CmBuilder<'a> }
+function! { for ['a] CmBuilder::<'a>::tos => fn(CmBuilder<'a>, u8) -> CmBuilder<'a> }
+function! { for ['a] CmBuilder::<'a>::resolve_timeout => fn(CmBuilder<'a>, Delta) -> CmBuilder<'a> }
+function! { for ['a] CmBuilder::<'a>::connect_timeout => fn(CmBuilder<'a>, Delta) -> CmBuilder<'a> }
+function! { for ['a] CmBuilder::<'a>::ack_timeout => fn(CmBuilder<'a>, Delta) -> CmBuilder<'a> }
+function! { for ['a] CmBuilder::<'a>::retries => fn(CmBuilder<'a>, u8) -> CmBuilder<'a> }
+function! { for ['a] CmBuilder::<'a>::rnr_timer => fn(CmBuilder<'a>, Delta) -> CmBuilder<'a> }
+function! { for ['a] CmBuilder::<'a>::rnr_retries => fn(CmBuilder<'a>, u8) -> CmBuilder<'a> }
+function! { for ['a] CmBuilder::<'a>::initiator_depth => fn(CmBuilder<'a>, u8) -> CmBuilder<'a> }
+function! {
+    for ['a] CmBuilder::<'a>::responder_resources => fn(CmBuilder<'a>, u8) -> CmBuilder<'a>
+}
+function! { for ['a] CmBuilder::<'a>::backlog => fn(CmBuilder<'a>, u16) -> CmBuilder<'a> }
+function! { for ['a] CmBuilder::<'a>::resolve => fn(CmBuilder<'a>, SocketAddr) -> Result<CmId> }
+function! {
+    for ['a, A: Fn(CmId) -> Result + Send + Sync + 'static] as [fn(CmId) -> Result]
+    CmBuilder::<'a>::listen => fn(CmBuilder<'a>, SocketAddr, A) -> Result<Listener>
+}
+
 implements! { CmId => Sized + Send + Sync + Unpin + Clone + Object + Destroy }
 function! { CmId::resolve => fn(&Client, SocketAddr) -> Result<CmId> }
+function! { CmId::builder => fn(&Client) -> CmBuilder<'_> }
 function! { CmId::device => fn(&CmId) -> Result<Device> }
 function! { CmId::path => fn(&CmId) -> Result<Path> }
+function! { CmId::local_addr => fn(&CmId) -> SocketAddr }
+function! { CmId::peer_addr => fn(&CmId) -> SocketAddr }
+function! { CmId::reject => fn(&CmId, &[u8]) -> Result }
 function! { CmId::peer_data => fn(&CmId, &mut [u8]) -> usize }
 
 implements! { Cq => Sized + Send + Sync + Unpin + Clone + Object + Destroy }
@@ -55,6 +80,9 @@ function! { for [T: Destroy] as [Queue] <T as Destroy>::try_destroy => fn(&T) ->
 
 implements! { Device => Sized + Send + Sync + Unpin + Clone + Object + Display + PartialEq + Eq }
 function! { Device::ports => fn(&Device) -> RangeInclusive<u32> }
+function! { Device::transport => fn(&Device) -> Transport }
+function! { Device::limits => fn(&Device) -> Limits }
+function! { Device::query_port => fn(&Device, u32) -> Result<PortAttr> }
 
 implements! { Dif => Sized + Send + Sync + Unpin + Clone + Copy + Debug + Default }
 function! { Dif::ip_checksum => fn(Dif) -> Dif }
@@ -78,17 +106,43 @@ function! { Event::PortDown => fn(u32) -> Event }
 function! { Event::PortChanged => fn(u32) -> Event }
 constant! { Event::Fatal => Event }
 
+implements! { Gid => Sized + Send + Sync + Unpin + Clone + Copy + Debug + PartialEq + Eq }
+field! { Gid => index: u8 }
+field! { Gid => address: Ipv6Addr }
+field! { Gid => roce_v2: bool }
+field! { Gid => in_init_net: bool }
+
 implements! { Integrity => Sized + Send + Sync + Unpin + Clone + Copy + Debug }
 function! { Integrity::new => fn(u16) -> Integrity }
 function! { Integrity::memory => fn(Integrity, Dif) -> Integrity }
 function! { Integrity::wire => fn(Integrity, Dif) -> Integrity }
 function! { Integrity::check => fn(Integrity, DifField) -> Integrity }
 
+implements! { Limits => Sized + Send + Sync + Unpin + Clone + Copy + Debug + PartialEq + Eq }
+field! { Limits => max_queue_depth: u32 }
+field! { Limits => max_send_sges: u32 }
+field! { Limits => max_recv_sges: u32 }
+field! { Limits => max_cq_entries: u32 }
+field! { Limits => comp_vectors: u32 }
+field! { Limits => max_srq_depth: u32 }
+field! { Limits => atomics: bool }
+field! { Limits => max_mr_pages: u32 }
+field! { Limits => max_initiator_depth: u8 }
+field! { Limits => max_responder_resources: u8 }
+field! { Limits => max_connect_data: usize }
+field! { Limits => max_accept_data: usize }
+field! { Limits => max_reject_data: usize }
+
+implements! { LinkLayer => Sized + Send + Sync + Unpin + Clone + Copy + Debug + PartialEq + Eq }
+constant! { LinkLayer::InfiniBand => LinkLayer }
+constant! { LinkLayer::Ethernet => LinkLayer }
+
 implements! { Listener => Sized + Send + Sync + Unpin + Clone + Object + Destroy }
 function! {
     for [A: Fn(CmId) -> Result + Send + Sync + 'static] as [fn(CmId) -> Result]
     Listener::bind => fn(&Client, SocketAddr, A) -> Result<Listener>
 }
+function! { Listener::local_addr => fn(&Listener) -> SocketAddr }
 
 implements! { MadPeer => Sized + Send + Sync + Unpin + Clone + Copy + Debug + PartialEq + Eq }
 field! { MadPeer => path: Path }
@@ -108,6 +162,9 @@ field! { Mismatch => field: DifField }
 field! { Mismatch => expected: u32 }
 field! { Mismatch => actual: u32 }
 field! { Mismatch => offset: u64 }
+
+implements! { NetNamespace => Sized + Send + Sync + Unpin + Clone }
+function! { NetNamespace::current => fn() -> Result<NetNamespace> }
 
 implements! { for [T: Object] T => Sized }
 function! { for [T: Object] as [Queue] <T as Object>::is_live => fn(&T) -> bool }
@@ -141,6 +198,21 @@ implements! {
 }
 constant! { Poll::Workqueue => Poll }
 constant! { Poll::Softirq => Poll }
+
+implements! { PortAttr => Sized + Send + Sync + Unpin + Debug }
+field! { PortAttr => state: PortState }
+field! { PortAttr => link_layer: LinkLayer }
+field! { PortAttr => mtu: u32 }
+field! { PortAttr => max_message_size: u32 }
+field! { PortAttr => lid: u32 }
+field! { PortAttr => gids: KVec<Gid> }
+field! { PortAttr => pkeys: KVec<u16> }
+
+implements! { PortState => Sized + Send + Sync + Unpin + Clone + Copy + Debug + PartialEq + Eq }
+constant! { PortState::Down => PortState }
+constant! { PortState::Init => PortState }
+constant! { PortState::Armed => PortState }
+constant! { PortState::Active => PortState }
 
 implements! { for [T] Promise<T> => Sized + Unpin }
 implements! { for [T: Send] Promise<T> => Send + Sync }
@@ -243,3 +315,7 @@ implements! {
     UserMemory<'static> => TryFrom<&'static mut IovIterSource<'static>, Error = Error> +
         TryFrom<&'static mut IovIterDest<'static>, Error = Error>
 }
+
+implements! { Transport => Sized + Send + Sync + Unpin + Clone + Copy + Debug + PartialEq + Eq }
+constant! { Transport::InfiniBand => Transport }
+constant! { Transport::Iwarp => Transport }

@@ -43,12 +43,13 @@ pub(crate) enum Timeout {
     Idle,
     Response,
     Ack,
+    Establish,
 }
 
 extern "C" {
     static ibal_test_env: Env;
     /// In a module with a copy of ibal's code, this is the copy's.
-    static ibal_timeouts: [Atomic<u32>; 12];
+    static ibal_timeouts: [Atomic<u32>; 13];
     fn ibal_test_skip(reason: *const c_char);
 }
 
