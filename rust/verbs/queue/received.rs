@@ -2,7 +2,10 @@
 
 //! [`Received`]: what a receive's closure learns from its completion.
 
-use crate::verbs::{wr::WorkCompletion, wr_tracker::WrTracker};
+use crate::{
+    sys::cold_path,
+    verbs::{wr::WorkCompletion, wr_tracker::WrTracker},
+};
 
 /// The details of a successful receive.
 #[derive(Clone, Copy, Debug)]
@@ -20,6 +23,11 @@ impl Received {
     /// `tracker` is that of the QP on which the message arrived.
     #[inline]
     pub(super) fn new(wc: &WorkCompletion, tracker: &WrTracker) -> Self {
+        // The message may be answered before the connect or the accept has returned.
+        if !tracker.can_send.get() {
+            cold_path();
+            tracker.can_send.set(true);
+        }
         Self {
             invalidated: wc.invalidated(),
             immediate: wc.immediate(),
