@@ -40,6 +40,32 @@ static int query_device(struct ib_device *device, struct ib_device_attr *attr,
 	return 0;
 }
 
+/* The default partition, another one, and a free entry. */
+static const u16 pkeys[] = { 0xffff, 0x8001, 0 };
+
+static int query_pkey(struct ib_device *device, u32 port, u16 index, u16 *pkey)
+{
+	if (index >= ARRAY_SIZE(pkeys))
+		return -EINVAL;
+	*pkey = pkeys[index];
+	return 0;
+}
+
+static int query_gid(struct ib_device *device, u32 port, int index, union ib_gid *gid)
+{
+	gid->global.subnet_prefix = cpu_to_be64(0xfe80ULL << 48);
+	gid->global.interface_id = cpu_to_be64(MOCK_LID);
+	return 0;
+}
+
+static u32 max_message;
+
+void ibal_mock_limit_messages(u32 bytes)
+{
+	WRITE_ONCE(max_message, bytes);
+}
+EXPORT_SYMBOL_GPL(ibal_mock_limit_messages);
+
 static int query_port(struct ib_device *device, u32 port, struct ib_port_attr *attr)
 {
 	if (mock_fails(&ibal_mock.fail_query_port))
@@ -47,6 +73,8 @@ static int query_port(struct ib_device *device, u32 port, struct ib_port_attr *a
 	attr->state = IB_PORT_ACTIVE;
 	attr->active_mtu = IB_MTU_4096;
 	attr->gid_tbl_len = 1;
+	attr->pkey_tbl_len = ARRAY_SIZE(pkeys);
+	attr->max_msg_sz = READ_ONCE(max_message);
 	attr->lid = MOCK_LID;
 	return 0;
 }
@@ -54,6 +82,7 @@ static int query_port(struct ib_device *device, u32 port, struct ib_port_attr *a
 static int get_port_immutable(struct ib_device *device, u32 port, struct ib_port_immutable *fixed)
 {
 	fixed->gid_tbl_len = 1;
+	fixed->pkey_tbl_len = ARRAY_SIZE(pkeys);
 	fixed->core_cap_flags = RDMA_CORE_CAP_PROT_IB;
 	return 0;
 }
@@ -91,6 +120,8 @@ static const struct ib_device_ops device_ops = {
 	.owner = THIS_MODULE,
 	.query_device = query_device,
 	.query_port = query_port,
+	.query_pkey = query_pkey,
+	.query_gid = query_gid,
 	.get_port_immutable = get_port_immutable,
 	.alloc_pd = alloc_pd,
 	.dealloc_pd = dealloc_pd,

@@ -74,6 +74,9 @@ void ibal_mock_repeat_next_failure(bool repeat);
 int ibal_mock_add_spare(void);
 void ibal_mock_remove_spare(void);
 
+/* Sets the max_msg_sz that the ports report, which is 0 at first. Nothing enforces it. */
+void ibal_mock_limit_messages(u32 bytes);
+
 /* The next softirq to arm a CQ takes its time over that. */
 void ibal_mock_delay_next_arming(void);
 

@@ -13,6 +13,8 @@ pub(crate) fn sweep_all() {
     sweep(c"rust_messages", c"mock_bounce", messages);
     sweep(c"rust_datagrams", c"mock_bounce", datagrams);
     sweep(c"rust_listeners", env().device(), listeners);
+    sweep(c"rust_cm_options", env().device(), cm_options);
+    sweep(c"rust_ports", c"mock_bounce", ports);
     sweep(c"rust_connections", env().device(), connections);
     sweep(c"rust_softirq", c"mock_bounce", softirq);
 }
@@ -107,6 +109,50 @@ fn listeners(rig: &Rig) -> Result {
     })?;
     ensure!(swept(c"CmId::device", c"none", || id.device())? == rig.device);
     swept(c"CmId::path", c"none", || id.path()).map(drop)
+}
+
+fn ports(rig: &Rig) -> Result {
+    let query = || rig.device.query_port(PORT);
+    let port = swept(c"Device::query_port", c"memory query_port", query)?;
+    ensure!(port.gids.len() == 1 && port.pkeys.len() == 3);
+    Ok(())
+}
+
+/// A failure leaves both ports free. A rejection that is lost still ends the request.
+fn cm_options(rig: &Rig) -> Result {
+    let net = swept(c"NetNamespace::current", c"none", NetNamespace::current)?;
+    let (address, source) = (fresh_address(rig)?, fresh_address(rig)?);
+    let (options, requests) = (|| CmId::builder(&rig.client).net(&net), Mailbox::new()?);
+    let _listener = swept(c"CmBuilder::listen", c"memory", || {
+        let post = requests.sender();
+        options().listen(address, move |request| {
+            post(request);
+            Ok(())
+        })
+    })?;
+    let resolve = || options().source(source).resolve(address);
+    swept(c"CmBuilder::resolve", c"memory", resolve)?.destroy();
+
+    let prepare = || {
+        let queue = rig
+            .queue()
+            .connected(&CmId::resolve(&rig.client, address)?)?;
+        let peer = queue.clone();
+        let outcome = spawn(move || peer.connect(&[]))?;
+        Ok((requests.take()?, queue, outcome))
+    };
+    let mut last = None;
+    let reject = |(request, queue, outcome): (CmId, Queue, _)| {
+        let rejected = request.reject(b"no");
+        ensure!(!request.is_live());
+        // The peer would repeat a request whose rejection it has not seen.
+        rejected.inspect_err(|_| queue.destroy_async())?;
+        last = Some(outcome);
+        Ok(())
+    };
+    swept_after(c"CmId::reject", c"memory", prepare, reject)?;
+    ensure!(last.ok_or(EINVAL)?.take()? == Err(ECONNREFUSED));
+    Ok(())
 }
 
 fn connections(rig: &Rig) -> Result {
