@@ -153,14 +153,16 @@ impl SendWr {
         self
     }
 
-    /// Whether the SGEs are the source of the bytes, and not the sink.
+    /// Whether the request can carry its bytes inline. Its SGEs must be their source, and siw fails
+    /// the QP for an inline send that also invalidates.
     #[inline]
-    pub(crate) fn reads_local_memory(&mut self) -> bool {
+    pub(crate) fn can_inline(&mut self, iwarp: bool) -> bool {
         use bindings::{IB_WR_ATOMIC_CMP_AND_SWP, IB_WR_ATOMIC_FETCH_AND_ADD, IB_WR_RDMA_READ};
-        !matches!(
-            self.plain().opcode,
-            IB_WR_RDMA_READ | IB_WR_ATOMIC_CMP_AND_SWP | IB_WR_ATOMIC_FETCH_AND_ADD
-        )
+        match self.plain().opcode {
+            IB_WR_RDMA_READ | IB_WR_ATOMIC_CMP_AND_SWP | IB_WR_ATOMIC_FETCH_AND_ADD => false,
+            bindings::IB_WR_SEND_WITH_INV => !iwarp,
+            _ => true,
+        }
     }
 
     /// Replaces the SGE with `sge`.

@@ -110,7 +110,7 @@ pub(crate) trait Parts: Send + 'static {
         let (Target { queue, qp }, (count, len)) = (posting.target, self.measure(mapping));
         let mut addressing = Addressing::Dma(queue.domain.dma_lkey());
         let is_short = || len.wrapping_sub(1) < qp.max_inline.get().into();
-        if Self::CAN_INLINE && is_short() && request.reads_local_memory() {
+        if Self::CAN_INLINE && is_short() && request.can_inline(qp.caps.iwarp) {
             (request, addressing) = (request.inline(), Addressing::Inline);
         }
         if count <= 1 {
