@@ -7,10 +7,10 @@
 //!
 //! | Function                           | Work request                                |
 //! | ---------------------------------- | ------------------------------------------- |
-//! | [`send`], [`send_to`]              | a send, on a reliable or a datagram queue   |
+//! | [`send()`], [`send_to`]            | a send, on a reliable or a datagram queue   |
 //! | [`write()`], [`read`]              | an RDMA write or read                       |
 //! | [`fetch_add`], [`compare_swap`]    | an atomic operation                         |
-//! | [`expose`]                         | a registration of memory for the peer       |
+//! | [`expose()`]                       | a registration of memory for the peer       |
 //!
 //! # Examples
 //!

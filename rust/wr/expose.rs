@@ -12,7 +12,7 @@ use crate::{
 };
 use kernel::prelude::*;
 
-/// A fast registration. See [`expose`].
+/// A fast registration. See [`expose()`].
 #[must_use]
 pub struct ExposeWr<M>(Mapped<M>);
 

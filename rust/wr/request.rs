@@ -18,7 +18,7 @@ use kernel::{prelude::*, sync::Arc};
 pub trait Request: Steps<<Self as Request>::Memory, <Self as Request>::Output> {
     /// What a refusal gives back.
     type Memory;
-    /// What the closure gets. It is the same, except for [`expose`](crate::wr::expose).
+    /// What the closure gets. It is the same, except for [`expose`](crate::wr::expose()).
     type Output;
 }
 

@@ -20,7 +20,7 @@ enum Extra {
     Immediate(u32),
 }
 
-/// A send. See [`send`].
+/// A send. See [`send()`].
 #[must_use]
 pub struct SendWr<P> {
     payload: P,

@@ -2,7 +2,7 @@
 
 //! [`Exposed`]: memory that a peer can access, through keys registered on one of ibal's own queues.
 //!
-//! [`wr::expose`](crate::wr::expose) creates it. Its memory is returned or
+//! [`wr::expose`](crate::wr::expose()) creates it. Its memory is returned or
 //! dropped only after every key has been invalidated, or its MR destroyed.
 
 use super::{

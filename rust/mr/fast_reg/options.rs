@@ -17,11 +17,11 @@ pub enum Access {
     /// The sink of an RDMA read, for [`Queue::read_into`](crate::Queue::read_into). On iWARP, a
     /// sink needs remote write access.
     ReadInto,
-    /// The peer may read it, after [`wr::expose`](crate::wr::expose).
+    /// The peer may read it, after [`wr::expose`](crate::wr::expose()).
     PeerRead,
-    /// The peer may write it, after [`wr::expose`](crate::wr::expose).
+    /// The peer may write it, after [`wr::expose`](crate::wr::expose()).
     PeerWrite,
-    /// The peer may read and write it, after [`wr::expose`](crate::wr::expose).
+    /// The peer may read and write it, after [`wr::expose`](crate::wr::expose()).
     PeerReadWrite,
 }
 

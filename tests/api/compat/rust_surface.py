@@ -14,7 +14,7 @@ from rust_types import Json, Scope, listed, tagged
 # No code in the kernel can depend on these.
 UNPROMISED = {"Drop", "Freeze", "RefUnwindSafe", "StructuralPartialEq", "UnwindSafe"}
 # Supertraits that only keep other crates from implementing a trait.
-SEALS = {"Sealed", "SealedView"}
+SEALS = {"Parts", "RecvParts", "Sealed", "SealedView", "Steps"}
 
 
 def pin(macro: str, scope: Scope, text: str, linked: bool = False) -> str:
@@ -62,7 +62,9 @@ class Crate:
     def exported(self, module: Json) -> Iterator[Json]:
         for item in map(self.item, module["inner"]["module"]["items"]):
             use = item["inner"].get("use")
-            if not use:
+            if "module" in item["inner"]:
+                yield from self.exported(item)
+            elif not use:
                 yield item
             elif use["is_glob"]:
                 yield from self.exported(self.item(use["id"]))
@@ -73,9 +75,14 @@ class Crate:
         """Each with the file that has its type or trait."""
         for item in self.items:
             tag, inner = tagged(item["inner"])
-            find = {"struct": self.type_pins, "enum": self.type_pins, "trait": self.trait_pins}[tag]
+            find = {"struct": self.type_pins, "enum": self.type_pins, "trait": self.trait_pins,
+                    "function": self.free_function_pins}[tag]
             source = "rust/" + item["span"]["filename"].rpartition("/rust/")[2]
             yield from ((source, text) for text in find(item, inner))
+
+    @staticmethod
+    def free_function_pins(item: Json, inner: Json) -> Iterator[str]:
+        return function_pins(Scope(), item["name"], inner)
 
     def type_pins(self, item: Json, inner: Json) -> Iterator[str]:
         scope = Scope(inner["generics"])
@@ -162,10 +169,12 @@ class Crate:
             scope.own, scope.parameters["T"] = "T", [item["name"]]
             return scope
 
-        above = Scope().bounds(inner["bounds"])
+        above = [bound.partition("<")[0] for bound in implementor().bounds(inner["bounds"])]
         for bound in ["Sized"] + [bound for bound in above if bound not in SEALS]:
             yield pin("implements", implementor(), f"T => {bound}")
-        members = [self.item(number) for number in inner["items"]]
+        # An associated type is pinned with each implementation.
+        members = [member for member in map(self.item, inner["items"])
+                   if "assoc_type" not in member["inner"]]
         for member in members:
             path = f"<T as {item['name']}>::{member['name']}"
             yield from self.member_pins(implementor(), path, member)

@@ -7,7 +7,8 @@ from typing import Any
 Json = Any
 
 # What stands in for a type parameter with that bound, so that generic code is linked too.
-EXAMPLES = {"Object": "Queue", "Destroy": "Queue", "Registered": "Region", "ClientOps": "()"}
+EXAMPLES = {"Object": "Queue", "Destroy": "Queue", "Registered": "Region", "ClientOps": "()",
+            "Request": "SendWr<Buffer>"}
 
 
 def tagged(value: Json) -> tuple[str, Json]:
@@ -97,6 +98,10 @@ class Scope:
                 return str(name)
             case "resolved_path", path:
                 return self.path(path)
+            case "qualified_path", path:
+                # rustdoc names no trait for the short form, T::Name.
+                own, trait = self.type(path["self_type"]), self.path(path["trait"])
+                return f"<{own} as {trait or self.parameters[own][0]}>::{path['name']}"
             case "borrowed_ref", to:
                 lifetime = f"{to['lifetime']} " if to["lifetime"] else ""
                 return f"&{lifetime}{'mut ' * to['is_mutable']}{self.type(to['type'])}"

@@ -36,6 +36,12 @@ fn cache(domain: Domain, queue: Queue, start: UserPtr, len: usize, remote: Remot
     Ok(())
 }
 
+fn data_path(domain: Domain, id: CmId, status: [u8; 16], remote: Remote) -> Result {
+    let (offset, len) = (0, 4096);
+    include!("data-path-1.rs");
+    Ok(())
+}
+
 fn integrity(pool: FastRegPool, data: Buffer, tuples: Buffer, first_block: u32) -> Result {
     include!("fast-reg-2.rs");
     Ok(())

@@ -10,6 +10,7 @@
 #[macro_use]
 mod pins;
 
+mod data_path;
 mod mad;
 mod mr;
 mod verbs;
@@ -21,7 +22,7 @@ mod names {
         net::{Ipv6Addr, SocketAddr},
         ops::{BitOr, Deref, DerefMut, Range, RangeInclusive},
     };
-    pub(crate) use ibal::*;
+    pub(crate) use ibal::{wr::*, *};
     pub(crate) use kernel::{
         alloc::NumaNode,
         bindings::{iov_iter, page, scatterlist},
@@ -71,7 +72,10 @@ impl kernel::Module for Consumer {
         let domain = Domain::new(&device)?;
         let key = PoolKey::new(&MadPool::builder(&client).build()?, &domain)?;
         let pool = FastRegPool::builder(&domain).build()?;
+        let cq = Cq::new(&device, 1, Poll::Workqueue)?;
         let objects = (
+            MessagePool::builder(&domain, 1).build()?,
+            Srq::new(&domain, &cq, 1, 1)?,
             Listener::bind(&client, address, |_| Err(ECONNREFUSED))?,
             Queue::builder(&domain).connected(&id)?,
             Address::new(&domain, &Path::loopback(&device, 1)?)?,

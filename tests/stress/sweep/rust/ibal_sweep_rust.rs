@@ -2,6 +2,7 @@
 
 //! Sweeps the Rust API when it is loaded.
 
+mod data_path;
 mod fast_reg;
 mod fmr;
 mod lasting;
@@ -24,6 +25,7 @@ test_module!(
 fn sweep_all() -> Result {
     tree::sweep_all();
     verbs::sweep_all();
+    data_path::sweep_all();
     mad::sweep_all();
     mr_sets::sweep_all();
     fast_reg::sweep_all();
