@@ -6,6 +6,8 @@ use crate::bindings;
 
 /// The IP addressing header that `rdma_cm` puts in front of a REQ's private data.
 const CMA_HEADER_BYTES: usize = 36;
+/// The read depths that MPA revision 2 puts in front of the private data.
+const MPA_V2_HEADER_BYTES: usize = 4;
 
 /// The transport protocol of a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,8 +72,8 @@ impl Limits {
     ) -> Self {
         let private_data = |ib_bytes: usize| match transport {
             Transport::InfiniBand => ib_bytes,
-            // MPA has room for 512, but `rdma_cm` keeps the length in a byte.
-            Transport::Iwarp => u8::MAX.into(),
+            // MPA has room for 512. siw keeps the length in a byte, and adds the header to that.
+            Transport::Iwarp => usize::from(u8::MAX) - MPA_V2_HEADER_BYTES,
         };
         let request_bytes = bindings::IB_CM_REQ_PRIVATE_DATA_SIZE as usize - CMA_HEADER_BYTES;
         let saturate = |depth: u32| depth.try_into().unwrap_or(u8::MAX);

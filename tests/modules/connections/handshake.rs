@@ -104,7 +104,7 @@ mod tests {
             let (ask, answer) = (limits.max_connect_data, limits.max_accept_data);
             let refuse = limits.max_reject_data;
             let expected = if rig.is_siw() {
-                [255; 3]
+                [251; 3]
             } else {
                 [56, 196, 148]
             };
