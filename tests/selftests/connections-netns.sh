@@ -16,7 +16,7 @@ add_container() {
 	ip -batch - <<<"link add link $NETDEV name ibal_upper netns ibal type $kind" &&
 		ip -netns ibal -batch - <<-END
 			link set lo up
-			address add 192.0.2.1/24 dev ibal_upper
+			address add 198.18.0.1/24 dev ibal_upper
 			address add 2001:db8:7::1/64 dev ibal_upper nodad
 			link set ibal_upper up
 		END
@@ -24,7 +24,7 @@ add_container() {
 delete_container() { [ ! -e /run/netns/ibal ] || ip netns delete ibal; }
 # has_gids COUNT
 has_gids() {
-	[ "$(grep -lsE '^2001:0db8:0007:|:c000:0201$' "/sys/class/infiniband/$LINK"/ports/1/gids/{?,1?} |
+	[ "$(grep -lsE '^2001:0db8:0007:|:c612:0001$' "/sys/class/infiniband/$LINK"/ports/1/gids/{?,1?} |
 		wc -l)" = "$1" ]
 }
 load_in_container() {

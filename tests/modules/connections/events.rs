@@ -142,12 +142,26 @@ mod tests {
             ensure!(reasons
                 .iter()
                 .all(|it| it.is_some_and(|it| it != EndReason::Destroyed)));
-            // iWARP completes a write before the peer has seen it.
-            if !rig.is_siw() {
-                ensure!(written == Err(EACCES));
-            }
+            // iWARP completes a write before the peer has seen it. rxe tells the peer's ULP before
+            // it sends the NAK, which the peer's teardown can then suppress.
+            ensure!(rig.is_siw() || [Err(EACCES), Err(ECANCELED)].contains(&written));
             let sent = active.queue.send(Buffer::new(8)?, |_, _| ());
             ensure!(sent.map_err(Error::from) == Err(ENODEV));
+            Ok(())
+        })
+    }
+
+    #[test]
+    fn a_failed_work_request_is_the_reason_by_the_time_of_its_closure() -> Result {
+        on_devices(&[MOCK_BOUNCE], &|rig| {
+            let (queue, source) = (rig.loopback()?, Buffer::new(8)?);
+            let (own, address, rkey) = (queue.clone(), 0, 0xdead00);
+            let seen = wait(|done| {
+                queue.write(source, Remote { address, rkey }, move |written, _| {
+                    done.keep((written, own.end_reason()))
+                })
+            })?;
+            ensure!(seen == (Err(EACCES), Some(EndReason::WorkRequest(EACCES))));
             Ok(())
         })
     }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Listens on 192.0.2.1 and connects to itself, while a script moves that address or deletes its
+//! Listens on 198.18.0.1 and connects to itself, while a script moves that address or deletes its
 //! device. As it unloads, it logs what became of both, and connects again.
 
 mod pair;
@@ -23,7 +23,7 @@ test_module!(
     },
 );
 
-const IP: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+const IP: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 
 struct Logger;
 

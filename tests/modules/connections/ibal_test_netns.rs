@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Is loaded from a container that has 192.0.2.1 and 2001:db8:7::1 on the device under test.
+//! Is loaded from a container that has 198.18.0.1 and 2001:db8:7::1 on the device under test.
 
 mod pair;
 #[path = "../common/rig.rs"]
@@ -16,7 +16,7 @@ test_module!(
     Survivor = Survivor::new()
 );
 
-const IP4: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+const IP4: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 const IP6: Ipv6Addr = Ipv6Addr::new(0x2001, 0xdb8, 7, 0, 0, 0, 0, 1);
 
 /// A loopback queue from the container's time, which logs whether it works as the module unloads.

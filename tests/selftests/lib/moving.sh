@@ -3,7 +3,7 @@
 #
 # Two rxe links, rxe_a and rxe_b, for the address of ibal_test_moving. Source it after common.sh.
 
-ADDRESS=192.0.2.1
+ADDRESS=198.18.0.1
 
 add_links() {
 	local side
@@ -16,7 +16,7 @@ add_links() {
 }
 
 # has_gid LINK
-has_gid() { grep -qs ':ffff:c000:0201$' "/sys/class/infiniband/$1"/ports/1/gids/?; }
+has_gid() { grep -qs ':ffff:c612:0001$' "/sys/class/infiniband/$1"/ports/1/gids/?; }
 
 # listens_on LINK
 listens_on() { [[ $(rdma resource show cm_id link "$1/1") == *LISTEN*"src-addr $ADDRESS:"* ]]; }
