@@ -22,7 +22,7 @@ type Example = (&'static str, fn(&Rig) -> Result);
 
 #[forbid(unsafe_code)]
 mod examples {
-    use crate::rig::{env, limit, no_retry, rdma_read, rdma_write, PORT};
+    use crate::rig::{env, limit, no_retry, rdma_read, rdma_write, NEVER, PORT};
     use crate::setup::*;
     use ibal::*;
     use kernel::prelude::*;
