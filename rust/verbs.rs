@@ -36,6 +36,7 @@ mod netns;
 pub(crate) mod observer;
 mod port;
 pub(crate) mod queue;
+mod quirks;
 mod restrack;
 mod root;
 mod storage;
@@ -57,10 +58,10 @@ pub(crate) use mad::{
     RecvWc, BASE_VERSION, GRH_BYTES, MAD_BYTES, METHOD_RESP,
 };
 pub(crate) use mr::{
-    node_possible, CoherentSgTable, DmaList, DriverQuirks, Integrity, IntegrityStatus, IoPins,
-    Memory, Mismatch, MrCaps, MrInitAttr, MrKeys, MrList, MrListId, PhysRange, PiSgLists, RawMr,
-    RawPd, SgTable, Source, SourceIter, UserMemory, LOCAL_WRITE, RELAXED_ORDERING, REMOTE_ATOMIC,
-    REMOTE_READ, REMOTE_WRITE,
+    node_possible, CoherentSgTable, DmaList, Integrity, IntegrityStatus, IoPins, Memory, Mismatch,
+    MrCaps, MrInitAttr, MrKeys, MrList, MrListId, PhysRange, PiSgLists, RawMr, RawPd, SgTable,
+    Source, SourceIter, UserMemory, LOCAL_WRITE, RELAXED_ORDERING, REMOTE_ATOMIC, REMOTE_READ,
+    REMOTE_WRITE,
 };
 pub(crate) use observer::QueueObserver;
 pub(crate) use queue::{
@@ -68,6 +69,7 @@ pub(crate) use queue::{
     RecvOrder, Refused, SendGuard, SqReservation, Srq, Timestamp, TransferAttr, TransferGuard,
     WrChain,
 };
+pub(crate) use quirks::DriverQuirks;
 pub(crate) use ud::{RoceInfo, UdSource};
 pub(crate) use wr::{
     AtomicOp, BadWrs, Remote, SendWr, Sge, UlpPoster, UlpWrChain, UlpWrs, WorkCompletion, MAX_SGES,

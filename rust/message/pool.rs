@@ -7,7 +7,7 @@ use crate::{
     object::{impl_object, Handle, Kind, Node, NodeBuilder, Resource},
     pool::{FreeList, Pool, PoolLimits},
     sys::{log_err, msecs},
-    verbs::{kinds, Buffer, Domain},
+    verbs::{kinds, stop_queues, Buffer, Domain},
 };
 use kernel::{fmt, prelude::*, sync::Arc, time::Delta};
 use pin_init::pin_init_scope;
@@ -17,6 +17,7 @@ const GROW: usize = 16;
 
 pub(crate) struct MessagePoolInner {
     node: Arc<Node>,
+    domain: Arc<Node>,
     free_list: Arc<FreeList<MessageOps>>,
     size: usize,
 }
@@ -39,7 +40,15 @@ impl Resource for MessagePoolInner {
     }
 
     fn stop(&self) {
-        self.free_list.pool().stop();
+        let pool = self.free_list.pool();
+        // With messages out, the domain is being torn down. But dropping the last handle meanwhile
+        // starts a teardown of the pool alone, which would not wait for the domain's queues.
+        if !pool.try_close() {
+            let posts = |node: &Arc<Node>| [kinds::QUEUE.tag, kinds::SRQ.tag].contains(&node.tag());
+            let queues = || self.domain.dependents().filter(posts);
+            stop_queues(&|visit| queues().for_each(visit), || ());
+        }
+        pool.stop();
     }
 
     fn release(&self) {
@@ -177,6 +186,7 @@ impl MessagePoolBuilder<'_> {
             let free_list = pool.add_free_list((), 0).inspect_err(|_| pool.release())?;
             Ok(MessagePoolInner {
                 node,
+                domain: self.domain.0.node().clone(),
                 free_list,
                 size,
             })

@@ -151,12 +151,13 @@ impl<'a> RegParams<'a> {
         permissions: Permissions,
         relaxed: bool,
     ) -> Result<Self> {
+        let _guard = domain.node().enter()?;
         if permissions.contains(Permissions::REMOTE_ATOMIC) && !MrCaps::has_atomics(domain)? {
             return Err(log_err!(EOPNOTSUPP, "the device has no atomic operations"));
         }
         Ok(Self {
             domain,
-            quirks: DriverQuirks::of(domain)?,
+            quirks: domain.adapter.quirks,
             permissions,
             relaxed: relaxed && !domain.forbids_relaxed.get(),
         })

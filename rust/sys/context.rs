@@ -20,11 +20,11 @@ pub(crate) fn work() -> usize {
     unsafe { bindings::current_work() }.addr()
 }
 
-/// Fails with `EDEADLK` in a hard or soft interrupt, such as a handler of a softirq CQ.
+/// Fails with `EDEADLK` in an interrupt or under a spinlock, where the handlers of some CQs run.
 pub(crate) fn check_may_wait() -> Result {
-    // SAFETY: It only reads the preemption count.
-    if !unsafe { bindings::ibal_helper_in_task() } {
-        return Err(log_err!(EDEADLK, "an interrupt cannot wait"));
+    // SAFETY: Both only read the preemption count.
+    if unsafe { !bindings::ibal_helper_in_task() || bindings::ibal_helper_preempt_count() != 0 } {
+        return Err(log_err!(EDEADLK, "an atomic context cannot wait"));
     }
     might_sleep();
     Ok(())

@@ -8,6 +8,7 @@
 use super::{
     kinds,
     limits::{Limits, Transport},
+    quirks::DriverQuirks,
     IbPtr,
 };
 use crate::{
@@ -72,6 +73,7 @@ pub(crate) struct Adapter {
     ports: RangeInclusive<u32>,
     pub(crate) transport: Transport,
     pub(crate) limits: Limits,
+    pub(crate) quirks: DriverQuirks,
     pub(super) event_ops: &'static EventOps,
     /// Set under the root's mutex when removal starts. New clients then skip the adapter.
     pub(super) removing: Atomic<bool>,
@@ -115,7 +117,9 @@ impl Adapter {
         };
         // SAFETY: `device` is registered, so these fields no longer change.
         let (attrs, vectors) = unsafe { (&(*device).attrs, (*device).num_comp_vectors) };
-        let limits = Limits::new(attrs, vectors.try_into()?, transport);
+        // SAFETY: `device` is registered, so its operations no longer change.
+        let quirks = DriverQuirks::new(unsafe { (*device).ops.driver_id }, attrs.max_mr_size);
+        let limits = Limits::new(attrs, &quirks, vectors.try_into()?, transport);
         let event_handler = bindings::ib_event_handler {
             device,
             handler: Some(Self::handle_event),
@@ -125,7 +129,7 @@ impl Adapter {
             try_pin_init!(Self {
                 node,
                 device: IbPtr::new(),
-                ports, transport, limits, event_ops,
+                ports, transport, limits, quirks, event_ops,
                 removing: Atomic::new(false),
                 leaked_queues: Atomic::new(0),
                 leaked_operations: Atomic::new(0),

@@ -2,6 +2,7 @@
 
 //! What a device can do: its [`Transport`] and its [`Limits`]. Neither changes while it exists.
 
+use super::quirks::DriverQuirks;
 use crate::bindings;
 
 /// The IP addressing header that `rdma_cm` puts in front of a REQ's private data.
@@ -46,9 +47,9 @@ pub struct Limits {
     pub max_cq_entries: u32,
     /// The number of completion vectors.
     pub comp_vectors: u32,
-    /// The most receives on a shared receive queue, or 0 if the device has none.
+    /// The most receives on a shared receive queue, or 0 if ibal cannot use any on the device.
     pub max_srq_depth: u32,
-    /// Whether the device has atomic operations.
+    /// Whether a queue can post atomic operations.
     pub atomics: bool,
     /// The most pages in a fast-registration MR.
     pub max_mr_pages: u32,
@@ -67,6 +68,7 @@ pub struct Limits {
 impl Limits {
     pub(super) fn new(
         attrs: &bindings::ib_device_attr,
+        quirks: &DriverQuirks,
         comp_vectors: u32,
         transport: Transport,
     ) -> Self {
@@ -84,10 +86,10 @@ impl Limits {
             max_cq_entries: attrs.max_cqe,
             comp_vectors,
             max_srq_depth: match attrs.max_srq {
-                0 => 0,
-                _ => attrs.max_srq_wr,
+                1.. if quirks.drains_srqs => attrs.max_srq_wr,
+                _ => 0,
             },
-            atomics: attrs.atomic_cap != bindings::IB_ATOMIC_NONE,
+            atomics: attrs.atomic_cap != bindings::IB_ATOMIC_NONE && quirks.posts_atomics,
             max_mr_pages: attrs.max_fast_reg_page_list_len,
             max_initiator_depth: saturate(attrs.max_qp_init_rd_atom),
             max_responder_resources: saturate(attrs.max_qp_rd_atom),

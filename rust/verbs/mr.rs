@@ -14,7 +14,7 @@ mod sg_table;
 mod source;
 mod user;
 
-pub(crate) use caps::{node_possible, DriverQuirks, MrCaps};
+pub(crate) use caps::{node_possible, MrCaps};
 pub use dif::{Dif, DifField, Integrity, Mismatch};
 pub(crate) use dif::{IntegrityStatus, PiSgLists};
 pub(crate) use list::{MrList, MrListId};
@@ -246,7 +246,7 @@ impl RawMr {
     /// # Safety
     ///
     /// `domain` is not released until the MR is destroyed, and its driver has
-    /// [`DriverQuirks::has_user_mrs`].
+    /// [`has_user_mrs`](super::DriverQuirks::has_user_mrs).
     pub(crate) unsafe fn reg_user(
         domain: &DomainInner,
         range: AddrRange,

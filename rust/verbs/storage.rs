@@ -19,6 +19,8 @@ use kernel::{
 ///
 /// A device may be using the bytes at any time, so they can only be copied in and out. Where
 /// accesses overlap and one of them writes, each byte has the old value or one of the new ones.
+/// That goes for two requests of one chain too, which a bounce buffer copies at the same time.
+/// Without coherent DMA, accesses overlap if they share a cache line.
 ///
 /// # Examples
 ///

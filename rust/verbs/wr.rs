@@ -165,6 +165,14 @@ impl SendWr {
         }
     }
 
+    #[inline]
+    pub(super) fn is_read(&mut self) -> bool {
+        matches!(
+            self.plain().opcode,
+            bindings::IB_WR_RDMA_READ | bindings::IB_WR_RDMA_READ_WITH_INV
+        )
+    }
+
     /// Replaces the SGE with `sge`.
     #[inline]
     pub(crate) fn with_sge(mut self, sge: Sge) -> Self {

@@ -349,6 +349,9 @@ impl WrTracker {
     ///
     /// The QP or SRQ must be destroyed, so that the device cannot access the memory of any operation.
     pub(super) unsafe fn cancel_all(&self) {
+        if self.in_flight.users() == 0 {
+            return;
+        }
         for slot in self.slots() {
             slot.fail(bindings::IB_WC_WR_FLUSH_ERR, None);
         }

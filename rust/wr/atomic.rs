@@ -3,7 +3,7 @@
 //! Atomic operations on a peer's memory.
 
 use super::{
-    payload::Payload,
+    payload::{Addressing, Payload},
     request::{Posting, Request, Steps, Target},
 };
 use crate::{
@@ -28,8 +28,8 @@ pub struct AtomicWr<P> {
 /// Each side has the number in its own byte order. The operation is atomic with respect to others
 /// through the peer's device, but not always to the peer's CPUs.
 ///
-/// It is refused with `EOPNOTSUPP` if the device has no atomic operations, and with `EINVAL` unless
-/// `old` is 8 contiguous bytes and the address is a multiple of 8.
+/// It is refused with `EOPNOTSUPP` without [`Limits::atomics`](crate::Limits::atomics), and with
+/// `EINVAL` unless `old` is 8 contiguous bytes and both addresses are multiples of 8.
 ///
 /// # Examples
 ///
@@ -78,15 +78,24 @@ impl<P: Payload> Steps<P, P> for AtomicWr<P> {
     unsafe fn map(&mut self, target: Target<'_>) -> Result<P::Mapping> {
         target.qp.check_reliable()?;
         if !target.qp.caps.atomics {
-            return Err(log_err!(EOPNOTSUPP, "the device has no atomic operations"));
+            return Err(log_err!(
+                EOPNOTSUPP,
+                "the device cannot post atomic operations"
+            ));
         }
-        let aligned = self.target.address % OPERAND_BYTES == 0;
-        let check = |old: &P, mapping: &_| match old.measure(mapping) {
-            (1, OPERAND_BYTES) if aligned => Ok(()),
-            _ => Err(log_err!(
-                EINVAL,
-                "an atomic operation takes 8 aligned, contiguous bytes"
-            )),
+        let mut addresses = self.target.address;
+        let check = |old: &P, mapping: &_| {
+            // rdmavt needs the local address to be aligned too.
+            old.for_each_sge(mapping, Addressing::Dma(0), &mut |sge| {
+                addresses |= sge.address
+            });
+            if old.measure(mapping) != (1, OPERAND_BYTES) || addresses % OPERAND_BYTES != 0 {
+                return Err(log_err!(
+                    EINVAL,
+                    "an atomic operation takes 8 aligned, contiguous bytes"
+                ));
+            }
+            Ok(())
         };
         // SAFETY: `cancel` or `complete` unmaps it before the queue stops.
         unsafe { self.old.map_checked(target, FromDevice, check) }

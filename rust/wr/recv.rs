@@ -172,21 +172,20 @@ impl<'a> RecvSges<'a> {
         unsafe { core::slice::from_raw_parts(self.sges.as_ptr().cast(), self.len) }
     }
 
-    /// Maps `buffer` for a receive of up to `limit` SGEs, and returns the closure that undoes that.
+    /// Maps `buffer` for a receive of up to `limit` SGEs.
     ///
     /// # Safety
     ///
-    /// The closure must be called once the receive has ended, and before its queue or SRQ of
-    /// `domain` stops, or else be leaked.
+    /// As for [`RecvParts::map`].
     #[inline(always)]
-    unsafe fn map<B: RecvBuffer, F: FnOnce(Result<Received>, B) + Send + 'static>(
+    unsafe fn map<B: RecvBuffer>(
         &mut self,
-        (domain, limit): (&DomainInner, u32),
-        mut buffer: B,
-        done: F,
-    ) -> Result<impl FnOnce(Result<Received>) + Send + 'static, Refused<B>> {
+        buffer: &mut B,
+        domain: &DomainInner,
+        limit: u32,
+    ) -> Result<B::Mapping> {
         if B::PARTS > limit as usize {
-            return Err(Refused::new(too_many_parts(B::PARTS, limit), buffer));
+            return Err(too_many_parts(B::PARTS, limit));
         }
         let mut add = |sge| {
             if let Some(slot) = self.sges.get_mut(self.len) {
@@ -195,20 +194,30 @@ impl<'a> RecvSges<'a> {
                 self.len += 1;
             }
         };
-        // SAFETY: The closure owns the buffer, and unmaps it before the queue or SRQ stops.
-        let mapping = match unsafe { buffer.map(domain, &mut add) } {
-            Ok(mapping) => mapping,
-            Err(error) => return Err(Refused::new(error, buffer)),
-        };
-        Ok(
-            #[inline(always)]
-            move |received: Result<Received>| {
-                // SAFETY: The mapping is the buffer's, and its receive has ended.
-                unsafe { buffer.unmap(mapping, &mut received.ok().map(|it| it.len)) };
-                done(received, buffer);
-            },
-        )
+        // SAFETY: The caller unmaps the buffer before the queue or SRQ stops.
+        unsafe { buffer.map(domain, &mut add) }
     }
+}
+
+/// The closure of a receive, which unmaps `buffer` and calls `done`.
+///
+/// # Safety
+///
+/// `mapping` must be that of `buffer`, and the closure must be called only after the receive.
+#[inline(always)]
+unsafe fn on_receive<B: RecvBuffer>(
+    mut buffer: B,
+    mapping: B::Mapping,
+    done: impl FnOnce(Result<Received>, B) + Send + 'static,
+) -> impl FnOnce(Result<Received>) + Send + 'static {
+    core::convert::identity(
+        #[inline(always)]
+        move |received: Result<Received>| {
+            // SAFETY: The mapping is the buffer's, and its receive has ended.
+            unsafe { buffer.unmap(mapping, &mut received.ok().map(|it| it.len)) };
+            done(received, buffer);
+        },
+    )
 }
 
 #[cold]
@@ -228,7 +237,7 @@ impl Queue {
     #[inline]
     pub fn recv<B: RecvBuffer>(
         &self,
-        buffer: B,
+        mut buffer: B,
         done: impl FnOnce(Result<Received>, B) + Send + 'static,
     ) -> Result<(), Refused<B>> {
         let guard = match self.0.reserve_recv() {
@@ -237,10 +246,13 @@ impl Queue {
         };
         let mut room = [const { MaybeUninit::uninit() }; MAX_SGES];
         let (mut sges, limit) = (RecvSges::new(&mut room), guard.max_sges());
-        // SAFETY: The closure is that of the receive, which the queue's stop waits for or leaks.
-        let done = unsafe { sges.map((&self.0.domain, limit), buffer, done) }?;
-        // SAFETY: The QP allows that many SGEs, and `done` owns their buffer and its mapping.
-        unsafe { guard.receive(sges.as_slice(), done) };
+        // SAFETY: The mapping moves into the closure, which the queue's stop waits for or leaks.
+        let mapping = match unsafe { sges.map(&mut buffer, &self.0.domain, limit) } {
+            Ok(mapping) => mapping,
+            Err(error) => return Err(Refused::new(error, buffer)),
+        };
+        // SAFETY: The QP allows that many SGEs, and the closure owns their buffer and its mapping.
+        unsafe { guard.receive(sges.as_slice(), on_receive(buffer, mapping, done)) };
         Ok(())
     }
 }
@@ -253,7 +265,7 @@ impl Srq {
     #[inline]
     pub fn recv<B: RecvBuffer>(
         &self,
-        buffer: B,
+        mut buffer: B,
         done: impl FnOnce(Result<Received>, B) + Send + 'static,
     ) -> Result<(), Refused<B>> {
         let guard = match self.0.reserve() {
@@ -262,10 +274,13 @@ impl Srq {
         };
         let mut room = [const { MaybeUninit::uninit() }; MAX_SGES];
         let mut sges = RecvSges::new(&mut room);
-        // SAFETY: The closure is that of the receive, which the SRQ's stop waits for or leaks.
-        let done = unsafe { sges.map((&self.0.domain, self.0.sges), buffer, done) }?;
-        // SAFETY: The SRQ allows that many SGEs, and `done` owns their buffer and its mapping.
-        unsafe { guard.receive(sges.as_slice(), done) };
+        // SAFETY: The mapping moves into the closure, which the SRQ's stop waits for or leaks.
+        let mapping = match unsafe { sges.map(&mut buffer, &self.0.domain, self.0.sges) } {
+            Ok(mapping) => mapping,
+            Err(error) => return Err(Refused::new(error, buffer)),
+        };
+        // SAFETY: The SRQ allows that many SGEs, and the closure owns their buffer and its mapping.
+        unsafe { guard.receive(sges.as_slice(), on_receive(buffer, mapping, done)) };
         Ok(())
     }
 }

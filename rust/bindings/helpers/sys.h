@@ -44,6 +44,11 @@ bool ibal_helper_in_task(void)
 	return in_task();
 }
 
+int ibal_helper_preempt_count(void)
+{
+	return preempt_count();
+}
+
 int ibal_helper_ratelimit(void)
 {
 	static DEFINE_RATELIMIT_STATE(ibal, DEFAULT_RATELIMIT_INTERVAL, DEFAULT_RATELIMIT_BURST);

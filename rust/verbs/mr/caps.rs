@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What a device can do with MRs: [`MrCaps`] from its attributes, and [`DriverQuirks`] for what no
-//! verb reports and only its driver's source tells.
+//! What a device can do with MRs, by its attributes.
 
 use crate::{bindings, object::Resource, verbs::domain::DomainInner};
 use kernel::{alloc::NumaNode, page::PAGE_SIZE, prelude::*};
@@ -63,48 +62,4 @@ pub(crate) fn node_possible(node: NumaNode) -> bool {
     let nid = (0..bindings::MAX_NUMNODES as c_int).find(|nid| NumaNode::new(*nid) == Ok(node));
     // SAFETY: `nid` is below `MAX_NUMNODES`.
     nid.is_none_or(|nid| unsafe { bindings::ibal_helper_node_possible(nid) })
-}
-
-/// rxe keeps an MR's page list in one `kmalloc()`, at 16 bytes an entry, which warns if it needs
-/// more than 1,024 pages. An unaligned MR touches one page more than its size.
-const RXE_MAX_SIZE: u64 = (1024 * PAGE_SIZE as u64 / 16 - 1) * PAGE_SIZE as u64;
-
-#[derive(Clone, Copy)]
-pub(crate) struct DriverQuirks {
-    /// `ib_reg_user_mr()` works despite its null `udata`, and is strongly ordered by default.
-    pub(crate) has_user_mrs: bool,
-    /// A fast registration is strongly ordered.
-    pub(crate) fast_reg_is_ordered: bool,
-    /// `ib_map_mr_sg()` allocates with `GFP_KERNEL`.
-    pub(crate) map_sleeps: bool,
-    /// A fast registration honours each page size that the device advertises, and a larger one
-    /// takes less work. erdma ignores the size, and rxe splits large pages again.
-    pub(crate) has_large_pages: bool,
-    /// The most bytes in any MR.
-    pub(crate) max_size: u64,
-}
-
-impl DriverQuirks {
-    /// Fails with `ENODEV`.
-    pub(crate) fn of(domain: &DomainInner) -> Result<Self> {
-        use bindings::{
-            RDMA_DRIVER_BNXT_RE as BNXT_RE, RDMA_DRIVER_CXGB4 as CXGB4, RDMA_DRIVER_MLX4 as MLX4,
-            RDMA_DRIVER_MLX5 as MLX5, RDMA_DRIVER_RXE as RXE, RDMA_DRIVER_SIW as SIW,
-        };
-        let _guard = domain.node().enter()?;
-        let device = domain.adapter.as_raw();
-        // SAFETY: The device is valid while the active reference on the domain is held.
-        let (driver, max_size) = unsafe { ((*device).ops.driver_id, (*device).attrs.max_mr_size) };
-        let known = matches!(driver, BNXT_RE | CXGB4 | MLX4 | MLX5 | RXE | SIW);
-        Ok(Self {
-            has_user_mrs: known && cfg!(CONFIG_INFINIBAND_USER_MEM),
-            fast_reg_is_ordered: known && driver != MLX5,
-            map_sleeps: driver == bindings::RDMA_DRIVER_HNS,
-            has_large_pages: matches!(driver, CXGB4 | MLX4 | MLX5),
-            max_size: match driver {
-                RXE => max_size.min(RXE_MAX_SIZE),
-                _ => max_size,
-            },
-        })
-    }
 }

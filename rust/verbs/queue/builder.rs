@@ -246,7 +246,7 @@ impl<'a> QueueBuilder<'a> {
             send_sges: self.send_sges,
             read_sges: 1,
             recv_sges: self.recv_sges * has_rq,
-            atomics: limits.atomics,
+            atomics: self.domain.adapter.limits.atomics,
             iwarp: self.domain.adapter.is_iwarp(),
         };
         let size = |attr| TransferSizes::new(attr, self.domain, &limits, &mut caps);
@@ -362,7 +362,7 @@ impl<'a> QueueBuilder<'a> {
                     .transpose()?,
                 caps: sizes.caps,
                 max_len: ReadOnce::new(0),
-                max_inline: ReadOnce::new(self.max_inline),
+                max_inline: ReadOnce::new(self.max_inline.min(domain.adapter.quirks.max_inline)),
                 integrity: self.integrity,
                 cq_entries: Atomic::new(0),
                 post_failed: ReadOnce::new(false),

@@ -6,7 +6,7 @@ use crate::{
     bindings,
     object::Resource,
     sys::log_err,
-    verbs::{domain::DomainInner, mr::MrCaps, wr::MAX_SGES},
+    verbs::{domain::DomainInner, wr::MAX_SGES},
 };
 use kernel::prelude::*;
 
@@ -19,9 +19,7 @@ pub(super) struct QpLimits {
     pub(super) send_sges: u32,
     pub(super) read_sges: u32,
     pub(super) recv_sges: u32,
-    pub(super) srq_depth: u32,
     pub(super) srq_sges: u32,
-    pub(super) atomics: bool,
 }
 
 impl QpLimits {
@@ -29,17 +27,15 @@ impl QpLimits {
     pub(super) fn of(domain: &DomainInner) -> Result<Self> {
         let _guard = domain.node().enter()?;
         let device = domain.adapter.as_raw();
-        // SAFETY: The device is valid while the active reference on the domain is held. Neither its
-        // attributes nor its operations change once it is registered.
-        let (attrs, has_srqs) = unsafe { (&(*device).attrs, (*device).ops.create_srq.is_some()) };
+        // SAFETY: The device is valid while the active reference on the domain is held, and its
+        // attributes do not change once it is registered.
+        let attrs = unsafe { &(*device).attrs };
         Ok(Self {
             depth: attrs.max_qp_wr,
             send_sges: attrs.max_send_sge.max(1),
             read_sges: attrs.max_sge_rd.max(1),
             recv_sges: attrs.max_recv_sge.max(1),
-            srq_depth: attrs.max_srq_wr * u32::from(has_srqs),
             srq_sges: attrs.max_srq_sge.max(1),
-            atomics: MrCaps::has_atomics(domain)?,
         })
     }
 }

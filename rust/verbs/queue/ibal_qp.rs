@@ -172,25 +172,32 @@ impl IbalQp {
         // SAFETY: `qp` is valid.
         let modified = to_result(unsafe { bindings::ib_modify_qp(qp, &mut attr, mask) });
         let flushing = modified.is_ok() && !self.post_failed.get();
-        let msecs = if flushing { TIMEOUTS.flush.msecs() } else { 0 };
+        let msecs = TIMEOUTS.flush.msecs();
         // SAFETY: The CQ is released after the queue.
-        let wait = |wait: &dyn Fn(u32) -> bool| unsafe { self.cq.wait_for(msecs, wait) };
+        let wait = |msecs, wait: &dyn Fn(u32) -> bool| unsafe { self.cq.wait_for(msecs, wait) };
         let tracker = &self.tracker;
-        if !wait(&|msecs| tracker.in_flight.drain_for(msecs)) {
-            return false;
-        }
-        // Only then can the CQ hold completions that belong to none of the queue's operations.
-        if self.is_datagram() || (self.srq.is_none() && !tracker.has_failed_send.get()) {
-            return true;
-        }
-        // iWARP has no such event, and flushes a receive that it has taken at once.
-        let has_last_wqe = self.srq.is_some() && !self.caps.iwarp;
-        if !flushing || (has_last_wqe && !tracker.last_wqe.wait_timeout(msecs)) {
-            return false;
+        let ended = wait(msecs * u32::from(flushing), &|msecs| {
+            tracker.in_flight.drain_for(msecs)
+        });
+        if self.srq.is_none() {
+            // Only a failed send can leave a completion that belongs to no operation.
+            if !ended || self.is_datagram() || !tracker.has_failed_send.get() {
+                return ended;
+            }
+            if !flushing {
+                return false;
+            }
+        } else {
+            // An operation whose post failed never ends, but that is no reason to lose the SRQ.
+            // siw has no such event, and flushes a receive that it has taken at once.
+            let has_stopped = || self.caps.iwarp || tracker.last_wqe.wait_timeout(msecs);
+            if modified.is_err() || (flushing && !ended) || !has_stopped() {
+                return false;
+            }
         }
         // SAFETY: `qp` is an RC QP in the error state. Without the event, this returns `false`.
         let posted = unsafe { tracker.drain_wr.post(qp) };
-        posted.is_some_and(|done| wait(&|msecs| done.wait_timeout(msecs)))
+        posted.is_some_and(|done| wait(msecs, &|msecs| done.wait_timeout(msecs)))
     }
 
     /// Flushes every operation, and destroys the QP. If the device does neither, the operations are
@@ -222,10 +229,13 @@ impl IbalQp {
             None => to_result(unsafe { bindings::ib_destroy_qp_user(qp, null_mut()) }),
         };
         match destroyed {
-            Ok(()) if drained => self.cq.unreserve(cq_entries),
             Ok(()) => {
-                // Late completions may still take up CQ entries, and point into the tracker.
-                self.cq.defer_free(self.tracker.clone());
+                if drained {
+                    self.cq.unreserve(cq_entries);
+                } else {
+                    // Late completions may still take up CQ entries, and point into the tracker.
+                    self.cq.defer_free(self.tracker.clone());
+                }
                 // SAFETY: The QP is destroyed.
                 unsafe { self.tracker.cancel_all() };
             }

@@ -49,11 +49,14 @@ pub(crate) struct SrqInner {
 
 impl SrqInner {
     fn create(domain: &Arc<DomainInner>, cq: &Cq, depth: u32, sges: u32) -> Result<Handle<Self>> {
-        let limits = QpLimits::of(domain)?;
-        if limits.srq_depth == 0 {
-            return Err(log_err!(EOPNOTSUPP, "the device has no SRQs"));
+        let (limits, max_depth) = (QpLimits::of(domain)?, domain.adapter.limits.max_srq_depth);
+        if max_depth == 0 {
+            return Err(log_err!(
+                EOPNOTSUPP,
+                "the device has no SRQs that can be drained"
+            ));
         }
-        check_size("an SRQ's depth", depth, limits.srq_depth)?;
+        check_size("an SRQ's depth", depth, max_depth)?;
         check_sges("the number of SGEs in a receive", sges, limits.srq_sges)?;
         if !cq.0.node().is_child_of(&domain.parent) {
             return Err(log_err!(
@@ -277,7 +280,8 @@ impl Srq {
     /// Creates an SRQ for `depth` receives of up to `sges` parts each. Sleeps.
     ///
     /// The SRQ and its queues complete on `cq`, of which it reserves `depth` entries. Fails with
-    /// `EOPNOTSUPP` if the device has no SRQs, `EINVAL` for a size past its limits or a CQ of
+    /// `EOPNOTSUPP` if [`Limits::max_srq_depth`](crate::Limits::max_srq_depth) is 0,
+    /// `EINVAL` for a size past its limits or a CQ of
     /// another device, `ENOSPC` if the CQ has too few entries left, `ENOMEM` or `ENODEV`.
     pub fn new(domain: &Domain, cq: &Cq, depth: u32, sges: u32) -> Result<Self> {
         SrqInner::create(domain.0.arc(), cq, depth, sges).map(Self)

@@ -73,6 +73,11 @@ mod tests {
             let add = wr::fetch_add(Buffer::new(len)?, Remote { address, ..BAD_KEY }, 1);
             assert_eq!(refusal(&queue, add), Some(EINVAL));
         }
+        let unaligned = Storage::new(16)?.slice(4..12)?;
+        assert_eq!(
+            refusal(&queue, wr::fetch_add(unaligned, BAD_KEY, 1)),
+            Some(EINVAL)
+        );
         assert!(queue.is_live());
         Ok(())
     }

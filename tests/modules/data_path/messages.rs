@@ -103,6 +103,23 @@ mod tests {
     }
 
     #[test]
+    fn a_pool_that_is_dropped_during_its_domains_teardown_outlasts_the_queues() -> Result {
+        let rig = Rig::new()?;
+        let (pool, queue) = (pool(&rig, 8, 1)?, rig.loopback()?);
+        let (message, released) = (pool.get()?, release_of(&pool)?);
+        let ((done, early), seen) = (Pending::new()?, released.clone());
+        queue.recv(message, move |_, _message| {
+            drop(pool);
+            // Time for a teardown of the pool that does not wait for this queue.
+            sleep_ms(200);
+            done.keep(seen.count());
+        })?;
+        rig.domain.destroy();
+        ensure!(early.wait(limit()) == Ok(0));
+        released.take()
+    }
+
+    #[test]
     fn parts_are_gathered_and_scattered() -> Result {
         on_rxe_and_siw(|rig| {
             let (Link { ours, peer }, pool) = (link(rig, 0)?, pool(rig, 4, 4)?);
@@ -136,6 +153,14 @@ mod tests {
                 post(&ours, wr::send(parts))?;
                 ensure!(*arrival.wait(limit())?? == bytes[..len]);
             }
+            // siw fails the QP if such a send is inline.
+            let (arrival, (_exposed, remote)) =
+                (receive(&peer, 8)?, expose(rig, &peer, Storage::new(8)?)?);
+            post(
+                &ours,
+                wr::send(message_of(&pool, b"reply")?).invalidate(remote.rkey),
+            )?;
+            ensure!(*arrival.wait(limit())?? == *b"reply");
             Ok(())
         })
     }

@@ -28,6 +28,19 @@ mod tests {
     }
 
     #[test]
+    fn a_callback_cannot_wait_for_its_queue() -> Result {
+        let rig = Rig::new()?;
+        let cq = Cq::new(&rig.device, 4, Poll::Direct)?;
+        let (queue, tried) = (rig.queue().cq(&cq).loopback(PORT)?, Mailbox::new()?);
+        let (own, post) = (queue.clone(), tried.sender());
+        queue.recv(Buffer::new(8)?, move |_, _| post(own.try_destroy()))?;
+        queue.send(Buffer::new(8)?, |_, _| ())?;
+        ensure!(eventually(|| cq.poll(4).is_err() || tried.count() != 0));
+        ensure!(tried.take()? == Err(EDEADLK));
+        Ok(())
+    }
+
+    #[test]
     fn a_teardown_polls_for_its_own_flushes() -> Result {
         crate::on_all_devices(|rig| {
             // It has room for one queue, and gets that back only from one that was drained.

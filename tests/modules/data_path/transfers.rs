@@ -127,6 +127,18 @@ mod tests {
         })
     }
 
+    #[test]
+    fn reads_chain_behind_each_other() -> Result {
+        on_rxe_and_siw(|rig| {
+            let Link { ours, peer } = link(rig, 2, 8)?;
+            let (_exposed, remote) = expose(rig, &peer, storage_of(b"contents")?)?;
+            let read = |len| Buffer::new(len).map(|sink| wr::read(sink, remote));
+            let (first, second) = post(&ours, (read(3)?, read(8)?))?;
+            ensure!(*first == *b"con" && *second == *b"contents");
+            Ok(())
+        })
+    }
+
     /// Not on rxe, where a QP that refuses its own request may flush it before it sees the NAK.
     #[test]
     fn a_chain_reports_the_request_that_failed() -> Result {

@@ -31,7 +31,7 @@ const BATCH: usize = 10;
 pub(crate) struct WrChain {
     len: usize,
     sges_used: usize,
-    /// The next request must wait for the reads and atomic operations before it.
+    /// Later requests must wait for the reads and atomic operations before them.
     fence: bool,
     /// Posting an earlier batch failed, so the rest must not be posted.
     failed: bool,
@@ -54,7 +54,8 @@ impl WrChain {
         }
     }
 
-    /// Makes the next request wait for the reads and atomic operations before it.
+    /// Makes each later request wait for the reads and atomic operations before it. One fence would
+    /// not do: some drivers ignore it on a registration.
     #[inline(always)]
     pub(crate) fn fence(&mut self) {
         self.fence = true;
@@ -106,7 +107,7 @@ impl PostGuard<'_, true> {
     /// The caller must end the chain with [`PostGuard::post_chain`]. The requirements of
     /// [`PostGuard::post`] apply to `request` from this call on.
     #[inline(always)]
-    pub(crate) unsafe fn push(&self, chain: &mut WrChain, request: SendWr) {
+    pub(crate) unsafe fn push(&self, chain: &mut WrChain, mut request: SendWr) {
         if chain.len == BATCH {
             // SAFETY: Each request in `chain` was pushed under the same requirements.
             unsafe { self.post_batch(chain) };
@@ -116,8 +117,10 @@ impl PostGuard<'_, true> {
             .as_mut_ptr()
             .cast::<SendWr>()
             .wrapping_add(chain.len);
+        // siw refuses a fenced read. iWARP has no atomic operations, and keeps reads in order.
+        let fence = chain.fence && !(self.own.caps.iwarp && request.is_read());
         // SAFETY: The batch is not full, so the slot is within `requests`.
-        unsafe { slot.write(request.fenced(core::mem::take(&mut chain.fence))) };
+        unsafe { slot.write(request.fenced(fence)) };
         // INVARIANT: The request was just written.
         chain.len = chain.len.wrapping_add(1);
     }
