@@ -16,7 +16,7 @@ use kernel::{prelude::*, sync::Arc, time::Delta};
 const MAX_RETRIES: u8 = 7;
 const MAX_BACKLOG: u16 = 4096;
 
-/// The smallest local ACK time-out, 4.096 us * 2^n, that is at least `timeout`. 0 would be infinite.
+/// The smallest local ACK time-out, 4.096 us * 2^n, that is at least `timeout`. 0 is infinite.
 fn encode_ack_timeout(timeout: Delta) -> Option<u8> {
     let nanos = Some(timeout.as_nanos()).filter(|&nanos| nanos > 0)?;
     (1..32).find(|exponent| 4096 << exponent >= nanos)
@@ -50,8 +50,8 @@ fn encode_timeout(timeout: Delta) -> Option<u32> {
 /// Listen on a free port, and connect to it with DSCP 26 and a deadline:
 ///
 /// ```
-/// # let (client, domain, ip, deadline) = (&rig.client, rig.domain.clone(), rig.own_ip()?, NEVER);
-/// # let add_connection = callback()?.0;
+/// # let (client, domain, ip) = (&rig.client, rig.domain.clone(), rig.own_ip()?);
+/// # let (add_connection, deadline) = (callback()?.0, NEVER);
 /// let server = CmId::builder(client).backlog(1024).responder_resources(4);
 /// let listener = server.listen((ip, 0).into(), move |request| {
 ///     let queue = Queue::builder(&domain).connected(&request)?;

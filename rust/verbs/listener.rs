@@ -239,8 +239,8 @@ impl Listener {
     /// destroy it to reuse the address at once.
     ///
     /// `handler` gets one request at a time, in one of ibal's shared threads, and may sleep. If it
-    /// returns an error, that connection is rejected or closed. [`CmId::reject`] also tells the peer
-    /// why.
+    /// returns an error, that connection is rejected or closed. [`CmId::reject`] also tells the
+    /// peer why.
     pub fn bind(
         client: &Client,
         address: SocketAddr,

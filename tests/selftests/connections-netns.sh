@@ -24,8 +24,8 @@ add_container() {
 delete_container() { [ ! -e /run/netns/ibal ] || ip netns delete ibal; }
 # has_gids COUNT
 has_gids() {
-	[ "$(grep -lsE '^2001:0db8:0007:|:c612:0001$' "/sys/class/infiniband/$LINK"/ports/1/gids/{?,1?} |
-		wc -l)" = "$1" ]
+	local gids=/sys/class/infiniband/$LINK/ports/1/gids
+	[ "$(grep -lsE '^2001:0db8:0007:|:c612:0001$' "$gids"/{?,1?} | wc -l)" = "$1" ]
 }
 load_in_container() {
 	local status=0

@@ -63,7 +63,7 @@ impl CmEvent<'_> {
     }
 
     pub(crate) fn peer_param(&self) -> PeerParam {
-        // SAFETY: The events of an RC ID carry the `conn` member, zeroed if they have no use for it.
+        // SAFETY: The events of an RC ID carry the `conn` member, which is zeroed if unused.
         let conn = unsafe { &self.raw.param.conn };
         let mut param = PeerParam {
             responder_resources: conn.responder_resources,
@@ -98,7 +98,7 @@ impl CmEvent<'_> {
     }
 }
 
-/// Receives the events of an ID, one at a time. It may sleep, but must not run or wait for ULP code.
+/// Receives the events of an ID, one at a time. It may sleep, but must not wait for a ULP.
 pub(crate) trait EventHandler: Send + Sync + 'static {
     /// Any event but a connection request.
     fn event(&self, _event: CmEvent<'_>) {}
