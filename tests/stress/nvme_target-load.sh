@@ -1,0 +1,81 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+#
+# The sample NVMe target under fio, for longer, while other hosts come, break the rules and go. Also
+# what it allocates.
+#
+# timeout: 2400
+. "${0%/*}/../selftests/lib/common.sh"
+. "$SELFTESTS/lib/nvme.sh"
+. "$SELFTESTS/lib/nvme_target.sh"
+
+TRACING=/sys/kernel/tracing
+
+# trace_large COMMAND...: lists the allocations above a page, by this shell or the kernel's threads.
+trace_large() {
+	local status=0 event=$TRACING/events/kmem/kmalloc
+	local threads='comm ~ "kworker*" || comm ~ "ibal*"'
+	: >$TRACING/trace
+	echo "bytes_req > 4096 && ($threads || common_pid == $$)" >$event/filter &&
+		echo 1 >$event/enable && "$@" || status=$?
+	echo 0 >$event/enable
+	echo 0 >$event/filter
+	grep ' kmalloc: ' $TRACING/trace >"$SCRATCH/large"
+	return $status
+}
+
+serve_deepest_queue() {
+	target_set enable 0 && target_set size 32 && target_set size 16 && target_set enable 1 &&
+		bad_host full_queue
+}
+
+resets() {
+	for _ in 1 2; do
+		nvme_reset && fio_reads 64 && reconnects_after target_restart && fio_reads 64 || return
+	done
+}
+
+bad_hosts_at_once() {
+	local name host hosts=() status=0
+	for name in bad_requests bad_connects bad_capsules full_queue reset random_commands; do
+		bad_host $name 500 &
+		hosts+=($!)
+	done
+	for host in "${hosts[@]}"; do
+		wait "$host" || status=1
+	done
+	return $status
+}
+
+reloads() {
+	for _ in 1 2; do
+		start_load && reconnects_after target_reload && ! fio_ends && nvme_disconnect &&
+			nvme_connect reconnect_delay=1 || return
+	done
+}
+
+need_link
+need_siw
+plan 25
+require "the target listens" target_serve
+require "the host loads" load_module nvme-rdma
+check "a host that sends no Connect command is disconnected" bad_host no_connect
+
+for IP4 in "$IP4" "$SIW_IP4"; do
+	require "a new namespace serves the deepest queue" trace_large serve_deepest_queue
+	check "the trace has the queue's allocations" grep -q '^ *ibal_' "$SCRATCH/large"
+	# kvmalloc() tries a high order with these flags, and then does without.
+	check_equal "none needs a high order" "" \
+		"$(grep -vF 'gfp_flags=GFP_NOWAIT|__GFP_IO|__GFP_FS' "$SCRATCH/large")"
+
+	require "the host connects to $IP4" nvme_connect reconnect_delay=1
+	check "fio verifies random offsets" verify_sizes --rw=randwrite --blockalign=512 --size=4m
+	require "fio verifies mixed sizes" start_verifying
+	check "through resets and restarts" resets
+	id=$(controller_id)
+	check "and beside six other hosts" bad_hosts_at_once
+	check_equal "which cost it no reconnect" "$id" "$(fio_reads 128 && controller_id)"
+	check "fio ends well" stop_fio
+	check "the target is unloaded under fio, twice" reloads
+	nvme_disconnect
+done
