@@ -46,7 +46,7 @@ help:
 	@:$(info $(HELP))
 
 demo:
-	@[ -n "$$IBAL_PREBUILT" ] || scripts/build stock -s IBAL_EXTRAS='common mad_ping rping nvme nfs'
+	@[ -n "$$IBAL_PREBUILT" ] || scripts/build stock -s IBAL_EXTRAS='common mad_ping rping nvme nfs nvme_target'
 	@scripts/vm --kernel stock --no-build -- samples/demo.sh
 
 test:

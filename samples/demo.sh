@@ -4,10 +4,11 @@
 # The main job, step by step. "make demo" runs this in a guest on the stock kernel.
 #
 # kernels: stock
-# modules: mad_ping rping nvme nfs
+# modules: mad_ping rping nvme nfs nvme_target
 . "${0%/*}/../tests/selftests/lib/common.sh"
 . "$SELFTESTS/lib/rping.sh"
 . "$SELFTESTS/lib/nvme.sh"
+. "$SELFTESTS/lib/nvme_target.sh"
 . "$SELFTESTS/lib/nfs.sh"
 
 step() { printf '\n== %s\n' "$1"; }
@@ -30,11 +31,19 @@ timed_pings() {
 # shown NAME COMMAND...: a check that also prints the last line of its output.
 shown() { require "$@" && tail -n 1 <<<"$OUTPUT" | show; }
 
+# shown_fio NAME OWNER COMMAND...: a check that also prints fio's figures, and OWNER's in ibal.
+shown_fio() {
+	require "$1" "${@:3}"
+	grep -E '^ +(READ|WRITE):' <<<"$OUTPUT" | show
+	echo "  ibal/stats:"
+	grep " owner=$2 " "$STATS" | show
+}
+
 connected() { [ "$(grep -c 'qp=connected' "$OBJECTS")" = "$1" ]; }
 
 REAL_TIMEOUTS=1
 need_link
-plan 22
+plan 27
 echo "Linux $(uname -r), $LINK at $IP4"
 
 step "1. A ULP in C moves MADs from a pool, under its pool key"
@@ -66,27 +75,30 @@ check_equal "no device object is left" "client listener" "$(object_types)"
 require "the link is back" link_add
 shown "rping passes again" timed_pings 1 4096 100
 
-step "4. Linux's own NVMe host, unmodified, runs on the drop-in for ib_mr_pool"
+step "4. An NVMe target in safe Rust serves the stock host and nvme-cli"
+require "ibal_nvme_target exports 16 MiB of memory" target_serve
+require "the stock host loads" load_module nvme-rdma
+require "nvme-cli discovers the target, and connects" nvme_cli_connect
+nvme list | show
+shown_fio "fio writes and verifies 512 bytes to 1 MiB" ibal_nvme_target verify_sizes
+nvme_disconnect
+require "both unload" unload_module nvme-rdma ibal_nvme_target
+
+step "5. Linux's own NVMe host, unmodified, runs on the drop-in for ib_mr_pool"
 require "nvmet-rdma exports 16 MiB of memory" nvme_serve_memory
 require "the host loads, built with one forced include" nvme_load_host ibal_nvme_rdma
 require "it connects" nvme_connect
-require "fio writes and verifies mixed sizes at depth 32" nvme_verify --size=4m
-grep -E '^ +(READ|WRITE):' <<<"$OUTPUT" | show
-echo "  ibal/stats:"
-grep '^mr_pool ' "$STATS" | show
+shown_fio "fio writes and verifies mixed sizes at depth 32" ibal_nvme_rdma nvme_verify --size=4m
 check "the MRs were ibal's" test "$(nvme_pools gets)" -ge 100
 nvme_disconnect
 
-step "5. Linux's NFS client, 500 lines shorter, runs on the request API"
+step "6. Linux's NFS client, 500 lines shorter, runs on the request API"
 require "nfsd exports a tmpfs" nfs_serve -t tmpfs tmpfs
 require "the ported client mounts it" nfs_mount
-require "fio writes and verifies odd sizes at depth 32" nfs_verify --size=4m
-grep -E '^ +(READ|WRITE):' <<<"$OUTPUT" | show
-echo "  ibal/stats:"
-grep ' owner=ibal_port_nfs ' "$STATS" | show
+shown_fio "fio writes and verifies odd sizes at depth 32" ibal_port_nfs nfs_verify --size=4m
 check "the MRs were ibal's" test "$(counter fast_reg_pool ibal_port_nfs gets)" -ge 100
 check "it unmounts" nfs_unmount
 nfs_unserve
 
-step "6. Everything unloads"
+step "7. Everything unloads"
 check "the ULPs and ibal unload" unload_module ibal_port_nfs ibal_nvme_rdma ibal_rping ibal
