@@ -26,10 +26,11 @@ class Unit(Enum):
 
 
 class Sample(NamedTuple):
-    """The cost of one operation, and the depth of the stack where that is of interest."""
+    """The cost of one operation and, where of interest, the stack's depth or what else it took."""
 
     cost: float
     stack_bytes: int = 0
+    remark: str = ""
 
 
 Sampler = Callable[[], Sample]

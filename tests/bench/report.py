@@ -107,6 +107,9 @@ def notes(case: Case, judged: Results) -> list[str]:
         elif deepest(pair.ours):
             lines.append(f"{case.name}, {name}: the deepest stack is {deepest(pair.ours)} bytes, "
                          f"and {deepest(pair.baseline)} in the baseline")
+        elif pair.ours[0].remark:
+            lines.append(f"{case.name}: {pair.ours[0].remark}; "
+                         f"the baseline has {pair.baseline[0].remark}")
     return lines
 
 
