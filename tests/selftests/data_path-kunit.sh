@@ -9,4 +9,5 @@
 
 need_link
 make_siw
-run_kunit ibal_data_path_rust_kunit ibal_atomics ibal_messages ibal_polling ibal_srqs ibal_transfers
+run_kunit ibal_data_path_rust_kunit \
+	ibal_atomics ibal_messages ibal_polling ibal_srqs ibal_transfers
