@@ -12,8 +12,6 @@
 add_bond() {
 	ip -batch - <<-END
 		link add ibal_bond type bond mode active-backup fail_over_mac $1
-		link set ibal_a down
-		link set ibal_b down
 		link set ibal_a master ibal_bond
 		link set ibal_b master ibal_bond
 		link set ibal_bond up
@@ -22,8 +20,14 @@ add_bond() {
 	END
 }
 delete_bond() { [ ! -e /sys/class/net/ibal_bond ] || ip link delete ibal_bond; }
-# rxe's QP1 fails for good when it is to send from a GID that is gone, as the disconnect has it do.
-undo_bond() { delete_bond && rdma link delete rxe_a && rdma link add rxe_a type rxe netdev ibal_a; }
+# Leaving a bond sets an interface down. rxe then fails all its QPs, and QP1 never recovers.
+undo_bond() {
+	local side
+	delete_bond || return
+	for side in a b; do
+		rdma link delete rxe_$side && rdma link add rxe_$side type rxe netdev ibal_$side || return
+	done
+}
 
 need_own_link
 need_modules bonding
