@@ -1,43 +1,34 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Reports the events that rxe and siw never would, and reads what ibal's API does not show. shim.rs
- * declares these calls. A QP is named by its device and its number, and its queue must be live.
+ * Reports the events that rxe and siw never would, and reads what ibal's API does not show.
+ * A QP is named by its device and its number, and its queue must be live.
  */
 
 #include <linux/module.h>
 #include <linux/tracepoint.h>
 #include <rdma/rdma_cm.h>
 
-struct ibal_test_qp {
-	bool ready_to_send;
-	u8 traffic_class, ack_timeout, retries, rnr_timer, rnr_retries;
-	u8 initiator_depth, responder_resources;
-};
+#include "events.h"
 
-int ibal_test_cm_event(const char *device, u32 qpn, const char *name);
-int ibal_test_qp_event(const char *device, u32 qpn, const char *name);
-int ibal_test_port_event(const char *device, const char *name);
-int ibal_test_query_qp(const char *device, u32 qpn, struct ibal_test_qp *out);
-int ibal_test_cm_ids(const char *device);
-int ibal_test_dropped_requests(void);
-
-#define CM(name) [RDMA_CM_EVENT_##name] = #name
+/* Both are in the order of their enums. */
 static const char * const cm_events[] = {
-	CM(ADDR_RESOLVED), CM(ADDR_ERROR), CM(ROUTE_RESOLVED), CM(ROUTE_ERROR), CM(CONNECT_REQUEST),
-	CM(CONNECT_RESPONSE), CM(CONNECT_ERROR), CM(UNREACHABLE), CM(REJECTED), CM(ESTABLISHED),
-	CM(DISCONNECTED), CM(DEVICE_REMOVAL), CM(MULTICAST_JOIN), CM(MULTICAST_ERROR),
-	CM(ADDR_CHANGE), CM(TIMEWAIT_EXIT), CM(ADDRINFO_RESOLVED), CM(ADDRINFO_ERROR), CM(USER),
-	CM(INTERNAL),
+	"ADDR_RESOLVED", "ADDR_ERROR", "ROUTE_RESOLVED", "ROUTE_ERROR", "CONNECT_REQUEST",
+	"CONNECT_RESPONSE", "CONNECT_ERROR", "UNREACHABLE", "REJECTED", "ESTABLISHED",
+	"DISCONNECTED", "DEVICE_REMOVAL", "MULTICAST_JOIN", "MULTICAST_ERROR",
+	"ADDR_CHANGE", "TIMEWAIT_EXIT", "ADDRINFO_RESOLVED", "ADDRINFO_ERROR", "USER",
+	"INTERNAL",
 };
 
-#define IB(name) [IB_EVENT_##name] = #name
 static const char * const ib_events[] = {
-	IB(CQ_ERR), IB(QP_FATAL), IB(QP_REQ_ERR), IB(QP_ACCESS_ERR), IB(COMM_EST), IB(SQ_DRAINED),
-	IB(PATH_MIG), IB(PATH_MIG_ERR), IB(DEVICE_FATAL), IB(PORT_ACTIVE), IB(PORT_ERR),
-	IB(LID_CHANGE), IB(PKEY_CHANGE), IB(SM_CHANGE), IB(SRQ_ERR), IB(SRQ_LIMIT_REACHED),
-	IB(QP_LAST_WQE_REACHED), IB(CLIENT_REREGISTER), IB(GID_CHANGE), IB(WQ_FATAL),
-	IB(DEVICE_SPEED_CHANGE),
+	"CQ_ERR", "QP_FATAL", "QP_REQ_ERR", "QP_ACCESS_ERR", "COMM_EST", "SQ_DRAINED",
+	"PATH_MIG", "PATH_MIG_ERR", "DEVICE_FATAL", "PORT_ACTIVE", "PORT_ERR",
+	"LID_CHANGE", "PKEY_CHANGE", "SM_CHANGE", "SRQ_ERR", "SRQ_LIMIT_REACHED",
+	"QP_LAST_WQE_REACHED", "CLIENT_REREGISTER", "GID_CHANGE", "WQ_FATAL",
+	"DEVICE_SPEED_CHANGE",
 };
+
+static_assert(ARRAY_SIZE(cm_events) == RDMA_CM_EVENT_INTERNAL + 1);
+static_assert(ARRAY_SIZE(ib_events) == IB_EVENT_DEVICE_SPEED_CHANGE + 1);
 
 /* Devices. None comes or goes while a test uses it. */
 
