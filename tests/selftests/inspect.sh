@@ -18,8 +18,8 @@ plan 18
 
 REAL_TIMEOUTS=1 require "ibal loads" load_module ibal
 check_equal "its time-outs, which other tests set, have their defaults" \
-	"ack=4295 add=1000 cm_event=120000 flush=2000 grace=1000 idle=10000 reassembly=5000 \
-registration=10000 resolve=5000 response=4000 stall=20 stuck=10000" \
+	"ack=4295 add=1000 cm_event=120000 establish=500 flush=2000 grace=1000 idle=10000 \
+reassembly=5000 registration=10000 resolve=5000 response=4000 stall=20 stuck=10000" \
 	"$(cd /sys/module/ibal_test_env/parameters && grep . ./*_ms | sed 's,^./,,; s/_ms:/=/' | xargs)"
 check_match "it finds a device that was there before it" \
 	"^adapter id=[0-9]+ owner=ibal state=live refs=1 name=$LINK\$" "$(objects)"
