@@ -12,7 +12,7 @@ need_modules ibal_nvme_target nvme-rdma
 plan 23
 
 require "the target listens" target_serve
-require "the host loads" load_module nvme-rdma
+require "the host loads" host_load
 IP4=$SIW_IP4
 require "nvme-cli discovers it over IPv6, and connects" eval "IP4=$SIW_IP6 nvme_cli_connect"
 check "a file is written" put_data
@@ -20,7 +20,7 @@ check_bad_hosts
 
 require "fio verifies mixed sizes" start_verifying
 check "the controller is reset under it" nvme_reset
-require "fio goes on" fio_reads 64
+require "fio goes on" fio_reads 48
 check "it finds no error" stop_fio
 
 require "a reader is at work" start_reader

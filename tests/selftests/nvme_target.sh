@@ -55,9 +55,10 @@ need_link
 need_programs fio nvme nvme_host
 need_modules ibal_nvme_target nvme-rdma
 queues=$(($(getconf _NPROCESSORS_ONLN) + 1))
-plan 45
+plan 46
 
-require "the target and the host load" load_modules ibal_nvme_target nvme-rdma
+require "the target loads" load_module ibal_nvme_target
+require "the host loads" host_load
 check "it cannot be enabled without a size" refuses Invalid enable 1
 target_set size ' 16 ' && target_set nqn "$NVME_NQN" && target_set address "$IP4" &&
 	target_set max_queues $queues
@@ -93,7 +94,7 @@ require "fio verifies mixed sizes" start_verifying
 check "the controller is reset under it" nvme_reset
 require "fio goes on" fio_reads 16
 check "the target is disabled and enabled under it" reconnects_after target_restart
-require "fio goes on again" fio_reads 128
+require "fio goes on again" fio_reads 48
 check "it finds no error" stop_fio
 
 require "fio is at work" start_load

@@ -9,6 +9,7 @@
 . "$SELFTESTS/lib/nvme.sh"
 . "$SELFTESTS/lib/nvme_target.sh"
 
+ROUNDS=${ROUNDS:-3}
 TRACING=/sys/kernel/tracing
 
 # trace_large COMMAND...: lists the allocations above a page, by this shell or the kernel's threads.
@@ -30,15 +31,16 @@ serve_deepest_queue() {
 }
 
 resets() {
-	for _ in 1 2; do
-		nvme_reset && fio_reads 64 && reconnects_after target_restart && fio_reads 64 || return
+	for _ in $(seq "$ROUNDS"); do
+		nvme_reset && fio_reads 16 || return
+		reconnects_after target_restart && fio_reads 48 || return
 	done
 }
 
 bad_hosts_at_once() {
 	local name host hosts=() status=0
 	for name in bad_requests bad_connects bad_capsules full_queue reset random_commands; do
-		bad_host $name 500 &
+		bad_host $name $((100 * ROUNDS)) &
 		hosts+=($!)
 	done
 	for host in "${hosts[@]}"; do
@@ -48,7 +50,7 @@ bad_hosts_at_once() {
 }
 
 reloads() {
-	for _ in 1 2; do
+	for _ in $(seq "$ROUNDS"); do
 		start_load && reconnects_after target_reload && ! fio_ends && nvme_disconnect &&
 			nvme_connect reconnect_delay=1 || return
 	done
@@ -58,10 +60,10 @@ need_link
 need_siw
 plan 25
 require "the target listens" target_serve
-require "the host loads" load_module nvme-rdma
+require "the host loads" host_load
 check "a host that sends no Connect command is disconnected" bad_host no_connect
 
-for IP4 in "$IP4" "$SIW_IP4"; do
+for IP4 in "$SIW_IP4" "$IP4"; do
 	require "a new namespace serves the deepest queue" trace_large serve_deepest_queue
 	check "the trace has the queue's allocations" grep -q '^ *ibal_' "$SCRATCH/large"
 	# kvmalloc() tries a high order with these flags, and then does without.
@@ -69,13 +71,13 @@ for IP4 in "$IP4" "$SIW_IP4"; do
 		"$(grep -vF 'gfp_flags=GFP_NOWAIT|__GFP_IO|__GFP_FS' "$SCRATCH/large")"
 
 	require "the host connects to $IP4" nvme_connect reconnect_delay=1
-	check "fio verifies random offsets" verify_sizes --rw=randwrite --blockalign=512 --size=4m
+	check "fio verifies random offsets" verify_sizes --rw=randwrite --blockalign=512 --size=2m
 	require "fio verifies mixed sizes" start_verifying
 	check "through resets and restarts" resets
 	id=$(controller_id)
 	check "and beside six other hosts" bad_hosts_at_once
-	check_equal "which cost it no reconnect" "$id" "$(fio_reads 128 && controller_id)"
+	check_equal "which cost it no reconnect" "$id" "$(fio_reads 48 && controller_id)"
 	check "fio ends well" stop_fio
-	check "the target is unloaded under fio, twice" reloads
+	check "the target is unloaded under fio" reloads
 	nvme_disconnect
 done

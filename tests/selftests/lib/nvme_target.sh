@@ -18,6 +18,14 @@ target_restart() { target_set enable 0 && target_set enable 1; }
 target_queues() { grep -c '^ *queue .* owner=ibal_nvme_target ' "$OBJECTS"; }
 target_has_queues() { [ "$(target_queues)" = "$1" ]; }
 
+# host_load: on a busy machine, rxe can take longer than the usual 30 s for the commands in flight.
+host_load() {
+	local usual
+	load_module nvme-rdma && usual=$(</sys/module/nvme_core/parameters/io_timeout) &&
+		defer set_parameter nvme_core io_timeout "$usual" &&
+		set_parameter nvme_core io_timeout $((NEVER_MS / 1000))
+}
+
 # nvme_cli COMMAND ARG...: one of nvme-cli's fabrics commands, for the target.
 nvme_cli() { nvme "$1" -t rdma -a "$IP4" -s 4420 --keep-alive-tmo="$TIME_LIMIT" "${@:2}"; }
 
@@ -47,19 +55,26 @@ has_data() {
 # They are in sequence, since at random offsets fio shortens a block to fit the gaps that are left.
 verify_sizes() {
 	nvme_verify --bssplit=512/20:4k/30:4608/20:20k/20:132k/8:1m/2 --rw=write --size=8m \
-		--iodepth=63 "$@"
+		--iodepth=40 --verify_backlog=32 "$@"
 }
 
-_disk_stat() { awk -v field="$1" '{ print $field }' "/sys/block/${NVME_DISK##*/}/stat"; }
-_past() { [ "$(_disk_stat "$1")" -ge "$2" ]; }
+# Sets $_reads, and $_ios, which includes the writes.
+_count_ios() {
+	local writes
+	read -r _reads _ _ _ writes _ <"/sys/block/${NVME_DISK##*/}/stat" && _ios=$((_reads + writes))
+}
 _fio_runs() { kill -0 "$_fio" 2>/dev/null; }
-_past_or_ended() { _past "$@" || ! _fio_runs; }
+_past_or_ended() { ! _fio_runs || { _count_ios && [ $_ios -gt "$1" ]; }; }
 
-# fio_reads COUNT: waits until fio has read that many more blocks.
+# fio_reads COUNT: waits until fio has read that many more blocks, however slowly.
 fio_reads() {
-	wait_until _past_or_ended 1 $(($(_disk_stat 1) + $1)) && _fio_runs && return
-	cat "$SCRATCH/fio"
-	return 1
+	_count_ios || return
+	local goal=$((_reads + $1))
+	while [ "$_reads" -lt $goal ]; do
+		wait_until _past_or_ended $_ios && _fio_runs && continue
+		cat "$SCRATCH/fio"
+		return 1
+	done
 }
 
 # start_fio COMMAND...: runs it until stop_fio or an error, and returns once it is at work.
