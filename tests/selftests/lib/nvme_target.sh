@@ -74,7 +74,7 @@ fio_reads() {
 	_count_ios || return
 	local goal=$((_reads + $1))
 	while [ "$_reads" -lt $goal ]; do
-		wait_until _past_or_ended $_ios && _fio_runs && continue
+		wait_until _past_or_ended "$_ios" && _fio_runs && continue
 		cat "$SCRATCH/fio"
 		return 1
 	done

@@ -18,6 +18,22 @@ export SUITE_LIMIT
 time_limit() { header "$1" timeout "$SUITE_LIMIT"; }
 name_of() { local file=${1##*/}; echo "${file%.sh}"; }
 
+# Unlike kill -0, it is false for a process that has ended and is not yet reaped.
+is_running() {
+	local stat
+	read -r stat <"/proc/$1/stat" && [[ ${stat##*) } != Z* ]]
+} 2>/dev/null
+
+# show_session ID: where each of its processes waits. The kernel lists only uninterruptible ones.
+show_session() {
+	local process stat session
+	for process in /proc/[0-9]*; do
+		read -r stat <"$process/stat" || continue
+		read -r _ _ _ session _ <<<"${stat##*) }"
+		[ "$session" != "$1" ] || echo "# ${stat%) *}) waits in $(cat "$process/wchan")"
+	done
+} 2>/dev/null
+
 # run_suite SCRIPT RESULT [ON_HANG]: writes RESULT.tap and RESULT.status, and fails
 # only on a hang. timeout(1) would wait for ever for a task stuck in the kernel.
 run_suite() {
@@ -33,13 +49,14 @@ run_suite() {
 
 	# A read that times out is a sleep without a process.
 	exec {idle}<> <(:)
-	while kill -0 $suite_group 2>/dev/null && [ $((SECONDS - start)) -le "$limit" ]; do
+	while is_running $suite_group && [ $((SECONDS - start)) -le "$limit" ]; do
 		read -r -t 0.2 -u "$idle" || true
 	done
 	exec {idle}>&-
 
-	if kill -0 $suite_group 2>/dev/null; then
+	if is_running $suite_group; then
 		echo "# hang: no end after $limit seconds"
+		show_session $suite_group
 		"${3:-true}"
 		disown $suite_group
 	else
