@@ -157,7 +157,7 @@ impl<'a> RegParams<'a> {
         }
         Ok(Self {
             domain,
-            quirks: domain.adapter.quirks,
+            quirks: domain.adapter.quirks()?,
             permissions,
             relaxed: relaxed && !domain.forbids_relaxed.get(),
         })

@@ -73,7 +73,6 @@ pub(crate) struct Adapter {
     ports: RangeInclusive<u32>,
     pub(crate) transport: Transport,
     pub(crate) limits: Limits,
-    pub(crate) quirks: DriverQuirks,
     pub(super) event_ops: &'static EventOps,
     /// Set under the root's mutex when removal starts. New clients then skip the adapter.
     pub(super) removing: Atomic<bool>,
@@ -129,7 +128,7 @@ impl Adapter {
             try_pin_init!(Self {
                 node,
                 device: IbPtr::new(),
-                ports, transport, limits, quirks, event_ops,
+                ports, transport, limits, event_ops,
                 removing: Atomic::new(false),
                 leaked_queues: Atomic::new(0),
                 leaked_operations: Atomic::new(0),
@@ -163,6 +162,13 @@ impl Adapter {
 
     pub(crate) fn ports(&self) -> RangeInclusive<u32> {
         self.ports.clone()
+    }
+
+    /// Fails with `ENODEV`.
+    pub(crate) fn quirks(&self) -> Result<DriverQuirks> {
+        let (_guard, device) = (self.node.enter()?, self.as_raw());
+        // SAFETY: The device is valid while the active reference is held.
+        Ok(unsafe { DriverQuirks::new((*device).ops.driver_id, (*device).attrs.max_mr_size) })
     }
 
     pub(crate) fn is_iwarp(&self) -> bool {

@@ -212,7 +212,7 @@ impl<'a> FastRegBuilder<'a> {
         }
         let (pages, gaps) = (self.max_pages.min(limit), self.gaps && caps.gaps);
         let mut geometry = MrGeometry::new(pages, page_size, gaps);
-        if !gaps && self.domain.adapter.quirks.has_large_pages {
+        if !gaps && self.domain.adapter.quirks()?.has_large_pages {
             let larger = 2 * u64::from(MAX_PAGE_SIZE - page_size);
             geometry.large_page_sizes = (caps.page_sizes & larger) as u32;
         }

@@ -133,7 +133,7 @@ impl<'a> FmrBuilder<'a> {
         let permissions = Permissions::checked(self.access)?;
         // rxe allocates when it maps pages that are larger than the CPU's.
         let map_sleeps =
-            self.domain.adapter.quirks.map_sleeps || self.page_size as usize > PAGE_SIZE;
+            self.domain.adapter.quirks()?.map_sleeps || self.page_size as usize > PAGE_SIZE;
         let reg_qp = RegQp::get(self.domain, self.supplied)?;
         let shared = FmrShared {
             domain: self.domain.clone(),

@@ -19,6 +19,9 @@ use kernel::{
     types::ScopeGuard,
 };
 
+/// The default of `iw_cm`.
+const MIN_CM_BACKLOG: u16 = 256;
+
 /// A copy of the peer's `rdma_conn_param`, from its request, its reply or its rejection.
 #[derive(Clone, Copy)]
 pub(crate) struct PeerParam {
@@ -165,7 +168,10 @@ impl<H: EventHandler> RawCmId<H> {
         to_result(unsafe { bindings::rdma_bind_addr(self.as_raw(), address.as_raw()) })
     }
 
+    /// The handler enforces a smaller `backlog` itself. On iWARP this one also bounds the events in
+    /// flight, and siw frees a listener's memory too early when a request finds no room for one.
     pub(crate) fn listen(&self, backlog: u16) -> Result {
+        let backlog = backlog.max(MIN_CM_BACKLOG);
         // SAFETY: The ID is valid.
         to_result(unsafe { bindings::rdma_listen(self.as_raw(), backlog.into()) })
     }

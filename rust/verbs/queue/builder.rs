@@ -362,7 +362,7 @@ impl<'a> QueueBuilder<'a> {
                     .transpose()?,
                 caps: sizes.caps,
                 max_len: ReadOnce::new(0),
-                max_inline: ReadOnce::new(self.max_inline.min(domain.adapter.quirks.max_inline)),
+                max_inline: ReadOnce::new(self.max_inline.min(domain.adapter.quirks()?.max_inline)),
                 integrity: self.integrity,
                 cq_entries: Atomic::new(0),
                 post_failed: ReadOnce::new(false),

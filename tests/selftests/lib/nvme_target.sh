@@ -67,7 +67,7 @@ _count_ios() {
 	read -r _reads _ _ _ writes _ <"/sys/block/${NVME_DISK##*/}/stat" && _ios=$((_reads + writes))
 }
 _fio_runs() { kill -0 "$_fio" 2>/dev/null; }
-_past_or_ended() { ! _fio_runs || { _count_ios && [ $_ios -gt "$1" ]; }; }
+_past_or_ended() { ! _fio_runs || { _count_ios && [ "$_ios" -gt "$1" ]; }; }
 
 # fio_reads COUNT: waits until fio has read that many more blocks, however slowly.
 fio_reads() {
