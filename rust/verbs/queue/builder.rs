@@ -365,6 +365,7 @@ impl<'a> QueueBuilder<'a> {
                 max_inline: ReadOnce::new(self.max_inline.min(domain.adapter.quirks()?.max_inline)),
                 integrity: self.integrity,
                 cq_entries: Atomic::new(0),
+                created: ReadOnce::new(false),
                 post_failed: ReadOnce::new(false),
             };
             Ok(QueueInner::new(node, domain, QpOwner::Ibal(own)))
@@ -388,6 +389,7 @@ impl<'a> QueueBuilder<'a> {
             own.max_len.set(max_message(domain, port, datagram)?);
             start(queue)
         })?;
+        queue.ibal_qp()?.created.set(true);
         Ok(Queue(queue))
     }
 }

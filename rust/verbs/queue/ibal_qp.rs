@@ -58,6 +58,8 @@ pub(crate) struct IbalQp {
     /// The longest message, and the longest that goes inline. They are set with the QP.
     pub(crate) max_len: ReadOnce<u32>,
     pub(crate) max_inline: ReadOnce<u32>,
+    /// The queue's creation has succeeded.
+    pub(super) created: ReadOnce<bool>,
     /// A post failed, so a flush would not complete every operation.
     pub(super) post_failed: ReadOnce<bool>,
 }
@@ -179,7 +181,8 @@ impl IbalQp {
         let ended = wait(msecs * u32::from(flushing), &|msecs| {
             tracker.in_flight.drain_for(msecs)
         });
-        if self.srq.is_none() {
+        // A queue whose creation failed has had no peer, and so has taken no receive from its SRQ.
+        if self.srq.is_none() || !self.created.get() {
             // Only a failed send can leave a completion that belongs to no operation.
             if !ended || self.is_datagram() || !tracker.has_failed_send.get() {
                 return ended;
