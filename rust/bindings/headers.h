@@ -18,4 +18,7 @@
 #include <rdma/mr_pool.h>
 #include <rdma/rdma_cm.h>
 
+/* It relies on the headers above. */
+#include <linux/iommu-dma.h>
+
 #include <rdma/ibal.h>

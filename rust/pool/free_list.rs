@@ -74,7 +74,7 @@ impl<S: PoolOps> FreeList<S> {
     }
 
     /// The lockless part of [`FreeList::get`]. A failure does not mean that the list is empty.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get_fast(&self) -> Option<EntryGuard<S>> {
         self.magazines.pop().map(EntryGuard::new)
     }

@@ -145,7 +145,7 @@ impl<S: PoolOps> Magazines<S> {
     }
 
     /// Takes an entry from this CPU's magazine.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pop(&self) -> Option<OwnedEntry<S>> {
         let raw = self.local().pop()?;
         // SAFETY: The slot owned this entry, and the exchange transferred it to us. That is fully

@@ -5,7 +5,7 @@
 //! A user calls [`ActiveRef::enter`], and may use the resource until it drops the guard. The owner
 //! calls [`ActiveRef::drain`] before it takes the resource away.
 
-use super::{completion::Completion, inline_atomic::InlineAtomic};
+use super::{cold_path, completion::Completion, inline_atomic::InlineAtomic};
 use kernel::prelude::*;
 
 const CLOSED: u64 = 1;
@@ -44,8 +44,17 @@ impl ActiveRef {
                 Ok(_) => return Ok(ActiveGuard(self)),
                 Err(actual) => state = actual,
             }
+            cold_path();
         }
+        cold_path();
         Err(ENODEV)
+    }
+
+    /// Out of line, so that a guard has only one pointer to keep.
+    #[cold]
+    #[inline(never)]
+    fn last_user_left(&self) {
+        self.drained.complete_all();
     }
 
     /// Recreates a guard that [`ActiveGuard::detach`] consumed.
@@ -110,7 +119,7 @@ impl Drop for ActiveGuard<'_> {
     #[inline]
     fn drop(&mut self) {
         if self.0.state.fetch_add(USER.wrapping_neg()) == USER | CLOSED {
-            self.0.drained.complete_all();
+            self.0.last_user_left();
         }
     }
 }

@@ -16,6 +16,7 @@ mod raw;
 mod sockaddr;
 
 pub(super) use context::CmContext;
+use context::Phase;
 pub(super) use options::CmOptions;
 pub(super) use raw::{CmEvent, EventHandler, RawCmId};
 
@@ -114,6 +115,14 @@ impl CmIdInner {
     /// Why the connection has ended, if the cause lies with the connection. Any context.
     pub(super) fn end_reason(&self) -> Option<EndReason> {
         self.context().end_reason()
+    }
+
+    /// Whether this side has sent its request or its reply, from which the peer learns its QP.
+    pub(super) fn has_sent_qp_number(&self) -> bool {
+        matches!(
+            self.context().phase(),
+            Phase::Connecting | Phase::Established
+        )
     }
 
     /// Tells the CM that the QP has received a message. Any context.

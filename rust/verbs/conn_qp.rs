@@ -8,7 +8,7 @@
 use super::{
     cq::poller_of,
     queue::{can_drain, RecvCounter},
-    wr::{UlpWrChain, UlpWrs, WorkCompletion},
+    wr::{post_send, UlpWrChain, UlpWrs, WorkCompletion},
     ClientInner, DomainInner, QueueInner,
 };
 use crate::{
@@ -214,7 +214,7 @@ impl ConnQp {
         }
         let mut bad = null();
         // SAFETY: The QP is valid, the chain is linked, and what it names outlives its completion.
-        match unsafe { bindings::ibal_helper_ib_post_send(self.qp, first, &mut bad) } {
+        match unsafe { post_send(self.qp, first, &mut bad) } {
             0 => Ok(()),
             errno => Err(PostError {
                 error: Error::from_errno(errno),

@@ -72,12 +72,28 @@ impl Dma {
         len: u32,
         direction: DataDirection,
     ) -> Result<DmaMapping> {
-        let (offset, dir) = (address as usize % PAGE_SIZE, direction as c_int);
+        let offset = address as usize % PAGE_SIZE;
         // SAFETY: The adapter is not released, and the range is allocated and has `struct page`s.
-        let address = unsafe {
-            let page = phys_to_page(address);
-            bindings::ibal_helper_ib_dma_map_page(self.0, page, offset, len as usize, dir)
-        };
+        unsafe { self.map_page(phys_to_page(address), offset, len, direction) }
+    }
+
+    /// Like [`Dma::map_physical`], for the range that starts `offset` bytes after `page` does.
+    ///
+    /// # Safety
+    ///
+    /// The range must meet the requirements of [`Dma::map_physical`].
+    #[inline(always)]
+    pub(super) unsafe fn map_page(
+        self,
+        page: *mut bindings::page,
+        offset: usize,
+        len: u32,
+        direction: DataDirection,
+    ) -> Result<DmaMapping> {
+        let (size, dir) = (len as usize, direction as c_int);
+        // SAFETY: The adapter is not released, and the range is allocated and has `struct page`s.
+        let address =
+            unsafe { bindings::ibal_helper_ib_dma_map_page(self.0, page, offset, size, dir) };
         // SAFETY: The adapter is not released, and that is the result of the mapping.
         unsafe { self.check(address, len, direction) }
     }
@@ -109,6 +125,19 @@ impl Dma {
     unsafe fn device(self) -> Option<*mut bindings::device> {
         // SAFETY: The `ib_device` is valid, since the adapter is not released.
         Some(unsafe { (*self.0).dma_device }).filter(|device| !device.is_null())
+    }
+
+    /// Whether the device's DMA goes through an IOMMU's page tables.
+    ///
+    /// # Safety
+    ///
+    /// The adapter must not be released.
+    pub(super) unsafe fn is_translated(self) -> bool {
+        // SAFETY: The adapter is not released, so its DMA device is valid.
+        unsafe {
+            self.device()
+                .is_some_and(|device| bindings::ibal_helper_use_dma_iommu(device))
+        }
     }
 
     /// Whether the mappings that were made so far have anything to undo. With direct, coherent DMA

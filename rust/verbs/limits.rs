@@ -43,6 +43,8 @@ pub struct Limits {
     pub max_send_sges: u32,
     /// The most scatter/gather entries in a receive.
     pub max_recv_sges: u32,
+    pub(crate) max_read_sges: u32,
+    pub(crate) max_srq_sges: u32,
     /// The most entries in a CQ.
     pub max_cq_entries: u32,
     /// The number of completion vectors.
@@ -81,8 +83,10 @@ impl Limits {
         let saturate = |depth: u32| depth.try_into().unwrap_or(u8::MAX);
         Self {
             max_queue_depth: attrs.max_qp_wr,
-            max_send_sges: attrs.max_send_sge,
-            max_recv_sges: attrs.max_recv_sge,
+            max_send_sges: attrs.max_send_sge.max(1),
+            max_recv_sges: attrs.max_recv_sge.max(1),
+            max_read_sges: attrs.max_sge_rd.max(1),
+            max_srq_sges: attrs.max_srq_sge.max(1),
             max_cq_entries: attrs.max_cqe,
             comp_vectors,
             max_srq_depth: match attrs.max_srq {

@@ -14,6 +14,23 @@ use kernel::{
 /// The longest message that InfiniBand allows.
 const MAX_MESSAGE: u32 = 1 << 31;
 
+/// The active MTU in bytes, or 0 if the driver reports none.
+pub(super) fn mtu_bytes(attr: &bindings::ib_port_attr) -> u32 {
+    match attr.active_mtu {
+        mtu @ bindings::IB_MTU_256..=bindings::IB_MTU_4096 => 128 << mtu,
+        _ => 0,
+    }
+}
+
+/// The most bytes in one send, RDMA read or RDMA write.
+pub(super) fn max_message_size(attr: &bindings::ib_port_attr) -> u32 {
+    match attr.max_msg_sz {
+        // Some drivers leave it unset.
+        0 | MAX_MESSAGE.. => MAX_MESSAGE,
+        bytes => bytes,
+    }
+}
+
 /// The logical state of a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -160,15 +177,8 @@ impl Device {
                 bindings::IB_LINK_LAYER_ETHERNET => LinkLayer::Ethernet,
                 _ => LinkLayer::InfiniBand,
             },
-            mtu: match attr.active_mtu {
-                mtu @ bindings::IB_MTU_256..=bindings::IB_MTU_4096 => 128 << mtu,
-                _ => 0,
-            },
-            max_message_size: match attr.max_msg_sz {
-                // Some drivers leave it unset.
-                0 | MAX_MESSAGE.. => MAX_MESSAGE,
-                bytes => bytes,
-            },
+            mtu: mtu_bytes(&attr),
+            max_message_size: max_message_size(&attr),
             lid: attr.lid,
             gids,
             pkeys,

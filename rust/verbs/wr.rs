@@ -91,11 +91,14 @@ pub(super) union AnyWr {
     pub(super) reg: bindings::ib_reg_wr,
 }
 
+static_assert!(size_of::<bindings::ib_rdma_wr>() <= size_of::<bindings::ib_reg_wr>());
+
 /// A send-queue work request. It has room for one SGE, and can point to a longer list.
 ///
 /// # Invariants
 ///
-/// All bytes of `wr` are initialised, whichever member was written.
+/// The members of `wr` up to the size of `reg` are initialised, and so is a larger one that the
+/// opcode uses.
 #[repr(C)]
 pub(crate) struct SendWr {
     pub(super) wr: AnyWr,
@@ -112,8 +115,12 @@ pub(crate) enum AtomicOp {
 impl SendWr {
     #[inline]
     pub(super) fn new(opcode: bindings::ib_wr_opcode, sge: Option<Sge>) -> Self {
-        // SAFETY: All fields are integers or raw pointers, for which zero is valid.
-        let mut this: Self = unsafe { core::mem::zeroed() };
+        let mut this = Self {
+            wr: AnyWr {
+                reg: pin_init::zeroed(),
+            },
+            sge: Sge::EMPTY.to_raw(),
+        };
         this.wr.plain.opcode = opcode;
         // Some devices read a length of 0 as 2 GiB.
         if let Some(sge) = sge.filter(|sge| sge.len != 0) {
@@ -191,7 +198,7 @@ impl SendWr {
 
     #[inline]
     fn plain(&mut self) -> &mut bindings::ib_send_wr {
-        // SAFETY: Every member starts with `plain`, and all bytes are initialised.
+        // SAFETY: Every member starts with `plain`, which is initialised.
         unsafe { &mut self.wr.plain }
     }
 
@@ -203,19 +210,27 @@ impl SendWr {
             AtomicOp::CompareSwap(old, new) => (bindings::IB_WR_ATOMIC_CMP_AND_SWP, old, new),
         };
         let mut this = Self::new(opcode, None);
-        this.wr.atomic.remote_addr = target.address;
-        this.wr.atomic.rkey = target.rkey;
-        this.wr.atomic.compare_add = compare_add;
-        this.wr.atomic.swap = swap;
+        this.wr.atomic = bindings::ib_atomic_wr {
+            wr: *this.plain(),
+            remote_addr: target.address,
+            rkey: target.rkey,
+            compare_add,
+            swap,
+            ..pin_init::zeroed()
+        };
         this
     }
 
     /// A UD send. It is valid while `to.address` is held and its domain is not released.
     pub(crate) fn datagram(from: Sge, to: &Destination<'_>) -> Self {
         let mut this = Self::send(from, None);
-        this.wr.ud.ah = to.address.0.ah.get();
-        this.wr.ud.remote_qpn = to.queue;
-        this.wr.ud.remote_qkey = to.qkey;
+        this.wr.ud = bindings::ib_ud_wr {
+            wr: *this.plain(),
+            ah: to.address.0.ah.get(),
+            remote_qpn: to.queue,
+            remote_qkey: to.qkey,
+            ..pin_init::zeroed()
+        };
         this
     }
 
@@ -259,40 +274,78 @@ impl SendWr {
         self
     }
 
+    /// Makes an unsignalled request that is in its place complete to `cqe`, and lead to `next`.
+    #[inline(always)]
+    pub(super) fn link_to(&mut self, next: *mut Self, cqe: *mut bindings::ib_cqe) {
+        let sge = &raw mut self.sge;
+        let wr = self.plain();
+        if wr.sg_list.is_null() {
+            wr.sg_list = sge;
+        }
+        (wr.next, wr.__bindgen_anon_1.wr_cqe) = (next.cast(), cqe);
+    }
+
+    /// Ends a chain at this linked request. With `cqe`, it is signalled.
+    #[inline(always)]
+    pub(super) fn end_chain(&mut self, cqe: Option<*mut bindings::ib_cqe>) {
+        let wr = self.plain();
+        wr.next = null_mut();
+        if let Some(cqe) = cqe {
+            wr.__bindgen_anon_1.wr_cqe = cqe;
+            wr.send_flags |= bindings::IB_SEND_SIGNALED as c_int;
+        }
+    }
+
     /// Links `chain` in place, and returns its head. With `last_cqe`, the last one is signalled.
     #[inline]
     pub(super) fn link(
         chain: &mut [Self],
         last_cqe: Option<*mut bindings::ib_cqe>,
     ) -> *mut bindings::ib_send_wr {
-        Self::link_with(chain, (&raw const UNSIGNALLED).cast_mut(), last_cqe)
-    }
-
-    /// Like [`SendWr::link`], with another `wr_cqe` for the requests that are not signalled.
-    #[inline]
-    pub(super) fn link_with(
-        chain: &mut [Self],
-        unsignalled: *mut bindings::ib_cqe,
-        mut last_cqe: Option<*mut bindings::ib_cqe>,
-    ) -> *mut bindings::ib_send_wr {
-        let mut next: *mut bindings::ib_send_wr = null_mut();
+        let mut next: *mut Self = null_mut();
         for request in chain.iter_mut().rev() {
-            let sge = &raw mut request.sge;
-            let wr = request.plain();
-            if wr.sg_list.is_null() {
-                wr.sg_list = sge;
+            request.link_to(next, (&raw const UNSIGNALLED).cast_mut());
+            if next.is_null() {
+                request.end_chain(last_cqe);
             }
-            wr.next = next;
-            if let Some(cqe) = last_cqe.take() {
-                wr.__bindgen_anon_1.wr_cqe = cqe;
-                wr.send_flags |= bindings::IB_SEND_SIGNALED as c_int;
-            } else {
-                wr.__bindgen_anon_1.wr_cqe = unsignalled;
-            }
-            next = (&raw mut request.wr).cast();
+            next = request;
         }
-        next
+        next.cast()
     }
+}
+
+/// `ib_post_send()`. A C helper would cost as much again as the call into the driver.
+///
+/// # Safety
+///
+/// `qp` must be a valid QP on one of ibal's devices, and `first` must start a valid chain.
+#[inline(always)]
+pub(super) unsafe fn post_send(
+    qp: *mut bindings::ib_qp,
+    first: *const bindings::ib_send_wr,
+    bad: &mut *const bindings::ib_send_wr,
+) -> c_int {
+    // SAFETY: A QP holds its device, and the core shows ibal no device without this operation.
+    let post = unsafe { (*(*qp).device).ops.post_send.unwrap_unchecked() };
+    // SAFETY: The QP and the chain are valid.
+    unsafe { post(qp, first, bad) }
+}
+
+/// `ib_post_recv()`, like [`post_send`].
+///
+/// # Safety
+///
+/// `qp` must be a valid QP on one of ibal's devices, and what `wr` names must outlive the receive.
+#[inline(always)]
+pub(super) unsafe fn post_recv(
+    qp: *mut bindings::ib_qp,
+    wr: &bindings::ib_recv_wr,
+    bad: &mut *const bindings::ib_recv_wr,
+) -> c_int {
+    // SAFETY: A QP holds its device, and the core shows ibal no device without this operation.
+    let post = unsafe { (*(*qp).device).ops.post_recv.unwrap_unchecked() };
+    // SAFETY: The QP and the work request are valid.
+    unsafe { post(qp, wr, bad) }
 }
 
 /// Builds a receive work request, and has `post` post it. Returns the errno of that.

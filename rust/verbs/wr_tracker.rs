@@ -24,10 +24,14 @@ use crate::{
     bindings,
     object::Node,
     sys::{
-        cold_path, ActiveGuard, ActiveRef, Completion, InlineAtomic, InlineFn, LargeVec, ReadOnce,
+        cold_path, ActiveGuard, ActiveRef, ClosureBuf, Completion, InlineAtomic, LargeVec, ReadOnce,
     },
 };
-use core::{cell::UnsafeCell, mem::ManuallyDrop};
+use core::{
+    cell::UnsafeCell,
+    mem::ManuallyDrop,
+    ptr::{from_ref, null, null_mut},
+};
 use drain::DrainWr;
 use failure::UnsignalledCqe;
 use kernel::{
@@ -72,7 +76,7 @@ struct Operation {
     /// status here.
     defer_error: Option<bindings::ib_wc_status>,
     /// The ULP's 64 bytes, and the memory and mappings of a chain.
-    done: InlineFn<WorkCompletion, 32>,
+    done: ClosureBuf<32>,
 }
 
 // SAFETY: The closure is `Send`, and the pointers point into the tracker that owns the slot.
@@ -99,14 +103,14 @@ impl WorkQueue {
         let mut slots = LargeVec::with_capacity(depth as usize, GFP_KERNEL)?;
         for _ in 0..depth {
             slots.push_within_capacity(WrSlot {
-                cqe: ReadOnce::new(core::ptr::null_mut()),
+                cqe: ReadOnce::new(null_mut()),
                 state: InlineAtomic::new(FREE),
                 operation: UnsafeCell::new(Operation {
                     requests: 0,
-                    wq: core::ptr::null(),
-                    tracker: core::ptr::null(),
+                    wq: null(),
+                    tracker: null(),
                     defer_error: None,
-                    done: InlineFn::empty(),
+                    done: ClosureBuf::new(),
                 }),
             })?;
         }
@@ -137,6 +141,7 @@ impl WorkQueue {
                 Ok(_) => return Ok(()),
                 Err(actual) => avail = actual,
             }
+            cold_path();
         }
     }
 
@@ -152,6 +157,7 @@ impl WorkQueue {
         let mut index = self.next.get();
         loop {
             let Some(slot) = self.slots.get(index) else {
+                cold_path();
                 index = 0;
                 continue;
             };
@@ -160,46 +166,67 @@ impl WorkQueue {
                 self.next.set(index);
                 return slot;
             }
+            cold_path();
         }
     }
 }
 
 impl WrSlot {
-    /// The handler of a slot whose closure is an `F`. For a success, it calls that directly.
+    /// The handler of a slot whose closure is an `F`. This is the closure's only caller, so that it
+    /// is inlined, and a ULP has one copy of it.
     ///
     /// # Safety
     ///
     /// `wc` must be a valid completion whose `wr_cqe` is the `cqe` of a slot that is still
-    /// allocated.
+    /// allocated. `cq` must be null only in the call from [`WrSlot::report`].
     unsafe extern "C" fn completed<F: FnOnce(&WorkCompletion)>(
-        _cq: *mut bindings::ib_cq,
+        cq: *mut bindings::ib_cq,
         wc: *mut bindings::ib_wc,
     ) {
-        // SAFETY: The core keeps `wc` valid and unchanged during the handler.
+        // SAFETY: The caller keeps `wc` valid and unchanged during the handler.
         let wc = unsafe { WorkCompletion::from_raw(wc) };
         // SAFETY: `wr_cqe` points to the first field of a live `repr(C)` slot.
         let slot = unsafe { &*wc.cqe().cast::<Self>() };
-        // A failure can be reported twice, and so belong to an earlier closure of another type.
-        if wc.0.status != bindings::IB_WC_SUCCESS {
-            return slot.fail(wc.0.status, Some(wc));
-        }
-        if slot.state.cmpxchg(POSTED, OWNED).is_err() {
-            return;
+        let mut _guard = None;
+        if !cq.is_null() {
+            // A failure can be reported twice, and so belong to an earlier closure of another type.
+            if wc.0.status != bindings::IB_WC_SUCCESS {
+                return slot.fail(wc.0.status, Some(wc));
+            }
+            if slot.state.cmpxchg(POSTED, OWNED).is_err() {
+                return;
+            }
+            // SAFETY: The slot is ours, and was `POSTED`, so it owned a detached reference on the
+            // tracker that contains it. Dropping the guard is the last access to that.
+            _guard = Some(unsafe { (*(*slot.operation.get()).tracker).in_flight.reattach() });
         }
         // SAFETY: This thread moved the slot to `OWNED`, so it has exclusive access.
-        let operation = unsafe { &mut *slot.operation.get() };
-        // SAFETY: `fill` pointed both into the tracker that contains this slot.
-        let (wq, tracker) = unsafe { (&*operation.wq, &*operation.tracker) };
-        // SAFETY: The slot was `POSTED`, so it owned a detached reference. Dropping the guard is
-        // the last access to the tracker.
-        let _guard = unsafe { tracker.in_flight.reattach() };
-        // SAFETY: An operation succeeds once, and its slot is not refilled before that. So this is
-        // the handler that `fill` set with the closure.
-        let (done, requests) = (unsafe { operation.done.take::<F>() }, operation.requests);
+        let operation = unsafe { &*slot.operation.get() };
+        // SAFETY: `fill` pointed it into the tracker that contains this slot.
+        let (wq, requests) = (unsafe { &*operation.wq }, operation.requests);
+        // SAFETY: This is the handler that `fill` set with the closure: `report` has just read it,
+        // and an operation succeeds once, before its slot is refilled.
+        let done = unsafe { operation.done.read::<F>() };
         // Return the WRs before the closure runs, so that it can post again.
         slot.state.set_release(FREE);
         wq.unreserve(requests);
         done(wc);
+    }
+
+    /// Frees the slot, and runs its closure with the failure `status` on `qp`.
+    ///
+    /// # Safety
+    ///
+    /// The slot must be filled in, and this thread must have moved it to `OWNED`.
+    unsafe fn report(&self, status: bindings::ib_wc_status, qp: *mut bindings::ib_qp) {
+        let cqe = from_ref(self).cast_mut().cast::<bindings::ib_cqe>();
+        let mut wc = WorkCompletion::with_status(status).0;
+        (wc.qp, wc.__bindgen_anon_1.wr_cqe) = (qp, cqe);
+        // SAFETY: The slot starts with an `ib_cqe`, which only its owner changes.
+        if let Some(completed) = unsafe { (*cqe).done } {
+            // SAFETY: `wc` names this slot, which this thread owns.
+            unsafe { completed(null_mut(), &mut wc) };
+        }
     }
 
     /// Runs or defers the closure of a failed operation. Does nothing unless the slot is `POSTED`.
@@ -209,9 +236,8 @@ impl WrSlot {
             return;
         }
         let operation = self.operation.get();
-        // SAFETY: This thread moved the slot to `OWNED`, so it has exclusive access.
-        let requests = unsafe { (*operation).requests };
-        // SAFETY: `fill` pointed both into the tracker that contains this slot.
+        // SAFETY: This thread moved the slot to `OWNED`, so it has exclusive access. `fill` pointed
+        // both into the tracker that contains the slot.
         let (wq, tracker) = unsafe { (&*(*operation).wq, &*(*operation).tracker) };
         // SAFETY: The slot was `POSTED`, so it owned a detached reference. Dropping the guard is
         // the last access to the tracker.
@@ -227,14 +253,8 @@ impl WrSlot {
             self.state.set_release(DEFERRED);
             return tracker.queue.destroy_async();
         }
-        let free_slot = || {
-            self.state.set_release(FREE);
-            wq.unreserve(requests);
-        };
-        let mut failure = WorkCompletion::with_status(status);
-        failure.0.qp = wc.map_or(core::ptr::null_mut(), |wc| wc.0.qp);
-        // SAFETY: The slot is `OWNED` by this thread until `free_slot` is called.
-        unsafe { InlineFn::run(&raw mut (*operation).done, &failure, &free_slot) };
+        // SAFETY: The slot was `POSTED`, and so is filled in. This thread still owns it.
+        unsafe { self.report(status, wc.map_or(null_mut(), |wc| wc.0.qp)) };
     }
 }
 
@@ -381,12 +401,10 @@ impl WrTracker {
             if slot.state.cmpxchg(DEFERRED, OWNED).is_err() {
                 continue;
             }
-            let operation = slot.operation.get();
             // SAFETY: This thread moved the slot to `OWNED`, so it has exclusive access.
-            let status = unsafe { (*operation).defer_error };
-            let wc = WorkCompletion::with_status(status.unwrap_or(bindings::IB_WC_WR_FLUSH_ERR));
-            // SAFETY: The slot stays `OWNED` by this thread forever.
-            unsafe { InlineFn::run(&raw mut (*operation).done, &wc, &|| ()) };
+            let status = unsafe { (*slot.operation.get()).defer_error };
+            // SAFETY: The slot was `DEFERRED`, and so is filled in. This thread still owns it.
+            unsafe { slot.report(status.unwrap_or(bindings::IB_WC_WR_FLUSH_ERR), null_mut()) };
         }
     }
 }
@@ -409,7 +427,7 @@ impl WrReservation<'_> {
     }
 
     /// Stores `done`, and returns the `wr_cqe` for the operation's last work request.
-    #[inline]
+    #[inline(always)]
     pub(super) fn fill<F: FnOnce(&WorkCompletion) + Send + 'static>(
         self,
         done: F,
@@ -424,15 +442,16 @@ impl WrReservation<'_> {
         operation.wq = this.wq;
         operation.tracker = this.tracker;
         operation.defer_error = (on_failure == OnFailure::Defer).then_some(bindings::IB_WC_SUCCESS);
-        operation.done.put(done);
+        operation.done.write(done);
         slot.cqe.set(WrSlot::completed::<F> as *mut ());
         // INVARIANT: The operation is filled in, and `_guard` is never dropped.
         slot.state.set_release(POSTED);
-        core::ptr::from_ref(slot).cast_mut().cast()
+        from_ref(slot).cast_mut().cast()
     }
 }
 
 impl Drop for WrReservation<'_> {
+    #[inline]
     fn drop(&mut self) {
         self.wq.unreserve(self.requests);
     }

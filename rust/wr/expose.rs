@@ -6,7 +6,7 @@ use super::request::{Posting, Request, Steps, Target};
 use crate::{
     mr::{
         failed::Failed,
-        fast_reg::{exposed::Exposed, io_status::end_io, options::Access, set::Mapped},
+        fast_reg::{exposed::Exposed, io_status::end_failed_io, options::Access, set::Mapped},
     },
     verbs::{OnFailure, SqReservation, WorkCompletion},
 };
@@ -52,7 +52,7 @@ pub fn expose<M: Send + 'static>(mapped: Mapped<M>) -> ExposeWr<M> {
 impl<M> ExposeWr<M> {
     #[inline]
     fn mr_count(&self) -> u32 {
-        self.0.mrs.iter().count() as u32
+        self.0.mrs.count()
     }
 }
 
@@ -100,9 +100,11 @@ impl<M: Send + 'static> Steps<Mapped<M>, Result<Exposed<M>, Failed<M>>> for Expo
         // SAFETY: The guard is this queue's, and keeps the entries for the registrations.
         let slots = unsafe { posting.guard.split(posting.target.queue, self.mr_count()) };
         *pushed = Some((slots, posting.guard.next_epoch()));
-        // SAFETY: The entries are reserved, and `self` owns the MRs and their memory.
-        let push = |request| unsafe { posting.guard.push(posting.chain, request) };
-        self.0.mrs.push_reg_wrs(push);
+        self.0.mrs.push_reg_wrs(
+            #[inline(always)]
+            // SAFETY: The entries are reserved, and `self` owns the MRs and their memory.
+            |request| unsafe { posting.guard.push(posting.chain, request) },
+        );
     }
 
     #[inline(always)]
@@ -111,16 +113,18 @@ impl<M: Send + 'static> Steps<Mapped<M>, Result<Exposed<M>, Failed<M>>> for Expo
         pushed: Self::Mapping,
         wc: &WorkCompletion,
     ) -> Option<Result<Exposed<M>, Failed<M>>> {
+        // SAFETY: The request was pushed with this mapping, which set it.
+        let (slots, epoch) = unsafe { pushed.unwrap_unchecked() };
         let Mapped { mrs, memory, .. } = self.0;
-        Some(match (wc.status(), pushed) {
+        Some(match wc.status() {
             // SAFETY: The registrations have succeeded with their chain, and nothing else names the
             // MRs. `slots` has an entry for each, and `epoch` began after `bind`.
-            (Ok(()), Some((slots, epoch))) => unsafe {
+            Ok(()) => unsafe {
                 mrs.set_registered();
                 Ok(Exposed::new(mrs, memory, slots, epoch))
             },
-            // SAFETY: `push` has run, so `wc` is a failure of the whole chain, which was deferred.
-            _ => Err(unsafe { end_io(mrs, wc, |_| false) }.into_failed(memory)),
+            // SAFETY: The whole chain has completed, and its failure was deferred.
+            Err(error) => Err(unsafe { end_failed_io(mrs, error) }.into_failed(memory)),
         })
     }
 }

@@ -249,8 +249,8 @@ impl<M: Memory> Steps<M, M> for ReadWr<M> {
     }
 
     #[inline(always)]
-    unsafe fn cancel(&mut self, sink: Sink) {
-        if let Sink::Mrs(mrs, _) = &sink {
+    unsafe fn cancel(&mut self, mut sink: Sink) {
+        if let Sink::Mrs(mrs, _) = &mut sink {
             mrs.unbind();
         }
     }

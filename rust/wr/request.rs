@@ -159,11 +159,13 @@ impl<A: Request, B: Request> Steps<(A::Memory, B::Memory), (A::Output, B::Output
         wc: &WorkCompletion,
     ) -> Option<(A::Output, B::Output)> {
         // SAFETY: Both were in the chain, whose failure is deferred if either asked for that.
-        unsafe {
-            self.0
-                .complete(mapping.0, wc)
-                .zip(self.1.complete(mapping.1, wc))
-        }
+        let both = unsafe {
+            (
+                self.0.complete(mapping.0, wc),
+                self.1.complete(mapping.1, wc),
+            )
+        };
+        Some((both.0?, both.1?))
     }
 }
 
@@ -215,7 +217,6 @@ impl Queue {
         // SAFETY: The entries are reserved, and `complete` takes the request and its mapping.
         unsafe { request.push(&mut mapping, &mut posting) };
         let on_failure = R::on_failure(&mapping);
-        // It is inlined in the handler of a success, where the status is known.
         let complete = identity(
             #[inline(always)]
             move |wc: &WorkCompletion| {

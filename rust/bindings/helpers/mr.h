@@ -17,6 +17,11 @@ u64 ibal_helper_vmalloc_to_phys(void *address)
 	return page_to_phys(vmalloc_to_page(address)) + offset_in_page(address);
 }
 
+bool ibal_helper_is_zone_device_page(struct page *page)
+{
+	return is_zone_device_page(page);
+}
+
 int ibal_helper_ib_dma_map_sg(struct ib_device *device, struct scatterlist *sg, int count,
 			      int direction)
 {

@@ -1,17 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 
-int ibal_helper_ib_post_send(struct ib_qp *qp, const struct ib_send_wr *wr,
-			     const struct ib_send_wr **bad)
-{
-	return ib_post_send(qp, wr, bad);
-}
-
-int ibal_helper_ib_post_recv(struct ib_qp *qp, const struct ib_recv_wr *wr,
-			     const struct ib_recv_wr **bad)
-{
-	return ib_post_recv(qp, wr, bad);
-}
-
 int ibal_helper_ib_post_srq_recv(struct ib_srq *srq, const struct ib_recv_wr *wr,
 				 const struct ib_recv_wr **bad)
 {
@@ -38,6 +26,11 @@ void ibal_helper_ib_dma_unmap_single(struct ib_device *device, u64 address,
 				     size_t size, int direction)
 {
 	ib_dma_unmap_single(device, address, size, direction);
+}
+
+bool ibal_helper_use_dma_iommu(struct device *device)
+{
+	return use_dma_iommu(device);
 }
 
 bool ibal_helper_dma_need_unmap(struct device *device)

@@ -22,7 +22,7 @@ use super::{
 use crate::{
     mr::cursor::Cursor,
     pool::EntryBatch,
-    sys::{context, log_err, Callback},
+    sys::{cold_path, context, log_err, Callback},
     verbs::{BadWrs, QueueInner, Remote, SendWr, Source, UserMemory, WorkCompletion},
 };
 use kernel::{page::PAGE_SIZE, prelude::*, task::might_sleep};
@@ -48,6 +48,11 @@ impl MrChain {
     #[inline]
     pub(crate) fn iter(&self) -> impl Iterator<Item = &Mr> {
         core::iter::successors(self.0.as_ref(), |mr| mr.next())
+    }
+
+    #[inline]
+    pub(crate) fn count(&self) -> u32 {
+        self.iter().fold(0, |count, _| count.wrapping_add(1))
     }
 
     /// The first MR, with the others still linked behind it.
@@ -88,6 +93,16 @@ impl MrChain {
         self.0.is_none()
     }
 
+    /// Calls a rare `step` on a moved chain, so that the usual steps can keep this one in a register.
+    #[inline(always)]
+    fn out_of_line<R>(&mut self, step: impl FnOnce(&mut Self) -> R) -> R {
+        cold_path();
+        let mut moved = core::mem::take(self);
+        let result = step(&mut moved);
+        core::mem::forget(core::mem::replace(self, moved));
+        result
+    }
+
     #[inline]
     pub(crate) fn is_on_iwarp(&self) -> bool {
         let is_on_iwarp = |mr: &Mr| mr.shared().domain.adapter.is_iwarp();
@@ -118,7 +133,7 @@ impl MrChain {
             }
         }
         // SAFETY: The memory stays allocated and unreferenced for as long as the MRs map it.
-        unsafe { self.map_in_parts(source, range, params) }
+        self.out_of_line(|chain| unsafe { chain.map_in_parts(source, range, params) })
     }
 
     /// [`MrChain::map`], without first trying [`Mr::map_whole`].
@@ -204,9 +219,9 @@ impl MrChain {
     /// Binds all of the mapped MRs to `queue`, or none. Fails like [`Mr::bind`].
     #[inline(always)]
     pub(crate) fn bind(&mut self, queue: &QueueInner) -> Result {
-        match self.single_mut() {
-            Ok(mr) => mr.bind(queue),
-            Err(_) => self.bind_each(queue),
+        match self.single_mut().ok().and_then(|mr| mr.try_bind(queue)) {
+            Some(result) => result,
+            None => self.out_of_line(|chain| chain.bind_each(queue)),
         }
     }
 
@@ -227,13 +242,15 @@ impl MrChain {
     /// The number of work requests from [`MrChain::push_reg_wrs`].
     #[inline]
     pub(crate) fn reg_wr_count(&self) -> u32 {
-        self.iter().map(Mr::reg_wr_count).sum()
+        self.iter().map(Mr::reg_wr_count).fold(0, u32::wrapping_add)
     }
 
     /// Passes `push` the work requests that register the MRs, in order.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push_reg_wrs(&self, mut push: impl FnMut(SendWr)) {
-        self.iter().for_each(|mr| mr.push_reg_wrs(&mut push));
+        for mr in self.iter() {
+            mr.push_reg_wrs(&mut push);
+        }
     }
 
     /// Like [`MrChain::push_reg_wrs`], but follows each registration with an RDMA read or write.
@@ -257,8 +274,9 @@ impl MrChain {
     }
 
     /// Undoes [`MrChain::bind`]. None of the work requests may have been posted.
-    pub(crate) fn unbind(&self) {
-        self.iter().for_each(Mr::unbind);
+    #[inline(always)]
+    pub(crate) fn unbind(&mut self) {
+        self.out_of_line(|chain| chain.iter().for_each(Mr::unbind));
     }
 
     /// Undoes, for each MR, the steps whose work requests are among `unposted`.
@@ -275,10 +293,12 @@ impl MrChain {
     ///
     /// The registrations must have succeeded. No work request that names one of the MRs may be
     /// outstanding or be posted later, other than its invalidation.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn set_registered(&self) {
-        // SAFETY: Each registration has succeeded, and only an invalidation will name the MR.
-        self.iter().for_each(|mr| unsafe { mr.set_registered() });
+        for mr in self.iter() {
+            // SAFETY: The registration has succeeded, and only an invalidation will name the MR.
+            unsafe { mr.set_registered() };
+        }
     }
 
     /// Unmaps the MR with `rkey`, unless the invalidation may be for an earlier registration.
@@ -323,12 +343,12 @@ impl MrChain {
     /// Fails with `EINVAL` if one is only mapped or is invalidating already, or with `ENODEV` if
     /// one is being revoked.
     #[inline(always)]
-    pub(crate) fn start_invalidate(&self) -> Result {
+    pub(crate) fn start_invalidate(&mut self) -> Result {
         match &self.0 {
             Some(mr) if mr.next().is_none() && mr.state().is(VALID) && mr.needs_invalidate() => {
                 mr.start_invalidate()
             }
-            _ => self.start_invalidate_each(),
+            _ => self.out_of_line(|chain| chain.start_invalidate_each()),
         }
     }
 
@@ -345,7 +365,7 @@ impl MrChain {
     }
 
     /// Passes `push` an `IB_WR_LOCAL_INV` for each MR that is `INVALIDATING`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push_inv_wrs(&self, mut push: impl FnMut(SendWr)) {
         for mr in self.iter().filter(|mr| mr.state().is(INVALIDATING)) {
             push(SendWr::invalidate(mr.rkey()));

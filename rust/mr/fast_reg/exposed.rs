@@ -78,6 +78,7 @@ impl<M: Send + 'static> Exposed<M> {
         }))
     }
 
+    #[inline(always)]
     fn into_inner(self) -> ExposedInner<M> {
         // SAFETY: `self` is neither used nor dropped afterwards.
         unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).0) }
@@ -116,7 +117,7 @@ impl<M: Send + 'static> Exposed<M> {
     /// memory in that case.
     #[inline]
     pub fn finish(
-        self,
+        mut self,
         done: impl FnOnce(Result<M, Failed<M>>) + Send + 'static,
     ) -> Result<(), Refused<Self>> {
         if self.0.mrs.inv_wr_count() == 0 {

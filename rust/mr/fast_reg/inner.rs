@@ -138,7 +138,10 @@ impl FastRegInner {
     pub(crate) fn get_fast(&self, pages: u32) -> Option<Mr> {
         // 0 wraps around, and so also selects the largest class.
         let fits = pages.wrapping_sub(1) >= self.max_small_pages && pages <= self.geometry().pages;
-        fits.then(|| self.largest.get_fast())?.map(Mr)
+        if !fits {
+            return None;
+        }
+        self.largest.get_fast().map(Mr)
     }
 
     #[inline]

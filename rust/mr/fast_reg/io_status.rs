@@ -45,7 +45,7 @@ impl IoStatus {
 
     /// Turns a success into a failure if the idle `mr` failed a check, or its status cannot be
     /// read.
-    #[inline]
+    #[inline(always)]
     fn check_integrity(&mut self, mr: &Mr) {
         match self.result.and_then(|()| mr.mismatch()) {
             Ok(None) => {}
@@ -54,7 +54,7 @@ impl IoStatus {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn into_result<M>(self, memory: M) -> Result<M, Failed<M>> {
         if self.result.is_ok() && !self.leaked {
             return Ok(memory);
@@ -62,6 +62,7 @@ impl IoStatus {
         Err(self.into_failed(memory))
     }
 
+    #[cold]
     pub(crate) fn into_failed<M>(self, memory: M) -> Failed<M> {
         let memory = ManuallyDrop::new(memory);
         Failed {
@@ -80,28 +81,45 @@ impl IoStatus {
 /// - `wc` must be the completion of the last work request that names the MRs.
 /// - If it is a success, each key must be invalid, or have no remote access and make `defer` true.
 /// - If it is a failure, the caller must be able to sleep.
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn end_io(
     mut mrs: MrChain,
     wc: &WorkCompletion,
     defer: impl Fn(&Mr) -> bool,
 ) -> IoStatus {
-    let result = wc.status();
-    let mut status = IoStatus::new(result, false);
+    if let Err(error) = wc.status() {
+        // SAFETY: The last work request that names the MRs has completed, and the caller can sleep.
+        return unsafe { end_failed_io(mrs, error) };
+    }
+    let mut status = IoStatus::new(Ok(()), false);
     while let Some(mut mr) = mrs.pop() {
         // An MR is idle already if the peer has invalidated its key.
         if !mr.is_idle() {
-            if result.is_err() {
-                // SAFETY: The last work request that names the MR has completed.
-                status.leaked |= unsafe { mr.destroy() }.is_err();
-                continue;
-            }
             // SAFETY: The last work request has succeeded, and so have those before it. The key is
             // invalid unless `defer` is true, and then it has no remote access.
             status.leaked |= unsafe { mr.complete(defer(&mr), None) }.is_err();
         }
         status.check_integrity(&mr);
         mr.put();
+    }
+    status
+}
+
+/// Puts back the idle MRs of an I/O that has failed with `error`, and destroys the others. Sleeps.
+///
+/// # Safety
+///
+/// No work request that names the MRs can still run, or be posted later.
+#[cold]
+pub(crate) unsafe fn end_failed_io(mut mrs: MrChain, error: Error) -> IoStatus {
+    let mut status = IoStatus::new(Err(error), false);
+    while let Some(mr) = mrs.pop() {
+        if mr.is_idle() {
+            mr.put();
+        } else {
+            // SAFETY: No work request that names the MR can still run, or be posted later.
+            status.leaked |= unsafe { mr.destroy() }.is_err();
+        }
     }
     status
 }

@@ -23,6 +23,7 @@ mod shared;
 pub(super) mod state;
 
 pub(super) use entry::MrEntry;
+pub(crate) use private::MrDesc;
 pub(super) use shared::{MrKind, PoolShared, SizeClass};
 
 use crate::{
@@ -91,16 +92,6 @@ impl PoolOps for MrOps {
     }
 }
 
-/// What work requests and peers need to access an MR's memory: a `struct ibal_mr_desc`.
-#[repr(C)]
-pub(crate) struct MrDesc {
-    pub(crate) address: u64,
-    pub(crate) length: u32,
-    pub(crate) lkey: u32,
-    pub(crate) rkey: u32,
-    pub(crate) id: u32,
-}
-
 /// An MR that is out. Drop it only if [`Mr::is_single_and_idle`]; otherwise put or revoke it.
 #[repr(transparent)]
 pub(crate) struct Mr(pub(crate) EntryGuard<MrOps>);
@@ -164,17 +155,9 @@ impl Mr {
         }
     }
 
-    /// Describes the last mapping.
     #[inline]
     pub(crate) fn desc(&self) -> MrDesc {
-        let private = self.private();
-        MrDesc {
-            address: private.address,
-            length: private.len,
-            lkey: private.keys.lkey,
-            rkey: private.keys.rkey,
-            id: private.id,
-        }
+        self.private().desc()
     }
 
     #[inline]
@@ -302,7 +285,6 @@ impl Mr {
 
     /// Binds a mapped MR to the queue that will get its work requests. Fails with `EINVAL`, or with
     /// `ENODEV` if the MR is being revoked or the queue torn down.
-    #[inline]
     pub(super) fn bind(&mut self, queue: &QueueInner) -> Result {
         let state = self.state();
         if !self.shared().has_domain_of(queue) {
@@ -319,16 +301,25 @@ impl Mr {
         Ok(())
     }
 
-    /// [`Mr::bind`] for an MR whose only work request is the plain registration that this returns.
-    /// Returns `None`, having done nothing, in any other case and while MRs are traced.
+    /// [`Mr::bind`] for an MR that is not an integrity MR, and suits `queue`. Returns `None`, having
+    /// done nothing, in any other case and while MRs are traced.
     #[inline(always)]
-    pub(crate) fn try_register(&mut self, queue: &QueueInner) -> Option<Result<SendWr>> {
+    pub(super) fn try_bind(&mut self, queue: &QueueInner) -> Option<Result> {
         let state = self.state();
-        let plain = state.is(MAPPED) && !state.is(INTEGRITY) && self.reg_wr_count() == 1;
+        let plain = state.is(MAPPED) && !state.is(INTEGRITY);
         if !plain || !self.shared().has_domain_of(queue) || trace::mr_enabled() {
             return None;
         }
-        if let Err(error) = self.bind_checked(state, queue) {
+        Some(self.bind_checked(state, queue))
+    }
+
+    /// [`Mr::try_bind`] for an MR whose only work request is the registration that this returns.
+    #[inline(always)]
+    pub(crate) fn try_register(&mut self, queue: &QueueInner) -> Option<Result<SendWr>> {
+        if self.reg_wr_count() != 1 {
+            return None;
+        }
+        if let Err(error) = self.try_bind(queue)? {
             return Some(Err(error));
         }
         let (keys, access) = (self.private().keys, self.permissions().flags());
@@ -365,7 +356,7 @@ impl Mr {
     }
 
     /// Passes `push` the deferred invalidation, if there is one, and then the registration.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push_reg_wrs(&self, push: &mut impl FnMut(SendWr)) {
         if let Some(rkey) = self.deferred_rkey() {
             push(SendWr::invalidate(rkey));
@@ -382,7 +373,7 @@ impl Mr {
     ///
     /// The registration must have succeeded. No work request that names the MR may be outstanding
     /// or be posted later, other than its invalidation.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn set_registered(&self) {
         // The MR is idle already if the peer has invalidated its key.
         if self.entry().state.set_phase(REGISTERING, VALID).is_some() {
@@ -453,7 +444,7 @@ impl Mr {
     }
 
     /// Call this before posting the invalidation. Fails with `ENODEV` if the MR is being revoked.
-    #[inline]
+    #[inline(always)]
     pub(super) fn start_invalidate(&self) -> Result {
         if !self.entry().state.start_invalidate(self.state()) {
             return Err(ENODEV);
@@ -504,7 +495,7 @@ impl Mr {
             (BOUND, IDLE),
             &class.shared,
             #[inline(always)]
-            |queue| {
+            move |queue| {
                 // SAFETY: The work requests have succeeded, and the key is invalid unless `defer`
                 // is set.
                 unsafe { private.end_binding(queue, defer, wc) }
@@ -544,7 +535,7 @@ impl Mr {
     }
 
     /// Returns an idle or destroyed MR to the pool, which replaces it if it was revoked.
-    #[inline]
+    #[inline(always)]
     pub(super) fn put(self) {
         if self.state().is(REVOKING) {
             self.0.discard();

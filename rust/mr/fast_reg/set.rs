@@ -35,7 +35,7 @@ pub struct MrSet(pub(super) MrChain);
 impl MrSet {
     /// The number of MRs.
     pub fn count(&self) -> usize {
-        self.0.iter().count()
+        self.0.count() as usize
     }
 
     /// DMA-maps `memory` into the MRs, in order, and puts back those that are left over. Any
@@ -44,7 +44,7 @@ impl MrSet {
     /// Fails with `E2BIG` if the MRs cannot hold the memory, `EINVAL` if the range is empty or ends
     /// past the memory, `ENOMEM` if DMA mapping fails, and `ENODEV` once the pool is torn down.
     /// After a failure, all the MRs are back in the pool.
-    #[inline]
+    #[inline(always)]
     pub fn map<M: Memory>(
         mut self,
         memory: M,

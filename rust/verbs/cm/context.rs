@@ -108,8 +108,8 @@ impl CmContext {
         self.state.lock().peer
     }
 
-    pub(super) fn is_established(&self) -> bool {
-        self.state.lock().phase == Phase::Established
+    pub(super) fn phase(&self) -> Phase {
+        self.state.lock().phase
     }
 
     /// Moves from `from` to `to`. Fails with `EINVAL` in another phase, or with the first failure.
@@ -145,7 +145,7 @@ impl CmContext {
     /// Waits for `step`, one of the completions. A time-out or a fatal signal is a failure.
     pub(super) fn wait(&self, step: &Completion, msecs: u32) -> Result {
         match step.wait_killable(&mut Timeout::new(Some(msecs))) {
-            Ok(()) if self.is_established() => return Ok(()),
+            Ok(()) if self.phase() == Phase::Established => return Ok(()),
             Ok(()) => {}
             Err(error) if error == ETIMEDOUT => self.fail(error, EndReason::Unreachable),
             Err(error) => self.fail(error, EndReason::Destroyed),

@@ -65,9 +65,9 @@ impl CmIdInner {
         // time-out. The wait is about as long, so a dead peer holds a listener up no longer.
         let mut timeout = Timeout::new(Some(TIMEOUTS.establish.msecs()));
         let _ = context.established.wait_killable(&mut timeout);
-        match context.is_established() {
-            true => Ok(()),
-            false => context.check(),
+        match context.phase() {
+            Phase::Established => Ok(()),
+            _ => context.check(),
         }
     }
 

@@ -14,7 +14,7 @@ use crate::{
     sys::{cold_path, kvfree_atomic, log_err, phys_to_page, KVmallocAtomicFree},
     verbs::{adapter::Adapter, dma::Dma},
 };
-use core::{alloc::Layout, ptr::NonNull};
+use core::{alloc::Layout, mem::ManuallyDrop, ptr::NonNull};
 use kernel::{
     alloc::{Allocator, Flags, NumaNode},
     dma::DataDirection,
@@ -49,8 +49,9 @@ fn chunk_lens(capacity: usize) -> impl Iterator<Item = usize> {
 /// - `list` is `entries`, or a ULP's list that stays valid and unchanged until the table is cleared.
 /// - The first `len` entries of `list` have pages, and the first `mapped` have DMA addresses.
 ///   Neither count is above `capacity`.
-/// - If both are non-zero, this table DMA-mapped the `len` entries on `device` in `direction`.
-///   Otherwise `tail` follows the last entry that is in use.
+/// - If both are non-zero, this table DMA-mapped the `len` entries on `device` in `direction`: with
+///   `dma_map_page()` if `as_page` is set, and else as a list. Otherwise `tail` follows the last
+///   entry that is in use.
 pub(crate) struct SgTable {
     entries: NonNull<bindings::scatterlist>,
     list: *mut bindings::scatterlist,
@@ -60,6 +61,9 @@ pub(crate) struct SgTable {
     len: u32,
     mapped: u32,
     direction: DataDirection,
+    as_page: bool,
+    /// There is an IOMMU, behind which `dma_map_page()` costs more than a list of one entry.
+    translated: bool,
 }
 
 // SAFETY: Neither the list nor the DMA API is tied to a thread.
@@ -132,6 +136,9 @@ impl SgTable {
             len: 0,
             mapped: 0,
             direction: DataDirection::None,
+            as_page: false,
+            // SAFETY: Tables are made only for objects under the adapter, so it is not released.
+            translated: unsafe { Dma::of(adapter).is_translated() },
         };
         for next_len in lens {
             let next = alloc_chunk(next_len)?;
@@ -272,15 +279,32 @@ impl SgTable {
     /// # Safety
     ///
     /// The adapter is not released, and the fragments stay allocated, until the list is cleared.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn map(&mut self, direction: DataDirection) -> Result {
         if self.len == 0 || self.mapped != 0 {
             return Err(EINVAL);
         }
         let (entries, len) = (self.list, self.len as c_int);
-        // SAFETY: The device is valid, and the first `len` entries have allocated pages.
-        let mapped = unsafe {
-            bindings::ibal_helper_ib_dma_map_sg(self.device, entries, len, direction as c_int)
+        // SAFETY: The first entry is valid, and has pages.
+        let first = unsafe { &mut *entries };
+        let page = core::ptr::with_exposed_provenance_mut(first.page_link & !SG_FLAGS);
+        // One fragment is cheaper without the list calls, but only those take peer-to-peer memory.
+        // SAFETY: `page` points to a `struct page`.
+        let is_ram = || !unsafe { bindings::ibal_helper_is_zone_device_page(page) };
+        self.as_page = len == 1 && !self.translated && is_ram();
+        let mapped = if self.as_page {
+            let (dma, offset) = (Dma(self.device), first.offset as usize);
+            // SAFETY: The device and the fragment stay valid until `clear`, which unmaps it.
+            let mapping = unsafe { dma.map_page(page, offset, first.length, direction) }?;
+            first.dma_address = ManuallyDrop::new(mapping).address() as bindings::dma_addr_t;
+            // SAFETY: The field is in the first entry.
+            unsafe { *dma_len(first) = first.length };
+            1
+        } else {
+            // SAFETY: The device is valid, and the first `len` entries have allocated pages.
+            unsafe {
+                bindings::ibal_helper_ib_dma_map_sg(self.device, entries, len, direction as c_int)
+            }
         };
         if mapped <= 0 {
             return Err(ENOMEM);
@@ -310,13 +334,29 @@ impl SgTable {
     pub(crate) fn clear(&mut self) {
         // SAFETY: While the table is mapped, the caller of `map` keeps the device valid.
         if self.mapped != 0 && self.len != 0 && unsafe { Dma(self.device).needs_unmap() } {
-            let (entries, len) = (self.list, self.len as c_int);
-            let direction = self.direction as c_int;
-            // SAFETY: `map` mapped these `len` entries in `direction`, and its caller keeps the
-            // device valid. The DMA API wants the count that it was given, not the one it returned.
-            unsafe { bindings::ibal_helper_ib_dma_unmap_sg(self.device, entries, len, direction) };
+            // SAFETY: Both counts are non-zero, so `map` has mapped the table.
+            unsafe { self.unmap() };
         }
         self.leak();
+    }
+
+    /// # Safety
+    ///
+    /// [`SgTable::map`] has mapped the table, and the caller empties it next.
+    #[inline(never)]
+    unsafe fn unmap(&mut self) {
+        let (device, entries, direction) = (self.device, self.list, self.direction as c_int);
+        if self.as_page {
+            // SAFETY: The first entry is valid, and `map` gave it this DMA address.
+            let (address, len) = unsafe { ((*entries).dma_address, (*entries).length as usize) };
+            // SAFETY: `map` mapped that range in `direction`, and its caller keeps the device valid.
+            unsafe { bindings::ibal_helper_ib_dma_unmap_single(device, address, len, direction) };
+        } else {
+            let len = self.len as c_int;
+            // SAFETY: `map` mapped these `len` entries in `direction`, and its caller keeps the
+            // device valid. The DMA API wants the count that it was given, not the one it returned.
+            unsafe { bindings::ibal_helper_ib_dma_unmap_sg(device, entries, len, direction) };
+        }
     }
 
     /// Empties the list without unmapping it, so the memory stays DMA-mapped permanently.

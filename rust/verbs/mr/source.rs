@@ -248,6 +248,9 @@ impl<'a> Source<'a> {
             SourcePos::Sg(mut list) => {
                 // SAFETY: The entries of a list that is not DMA-mapped have pages.
                 let first = skip(unsafe { list.next_pages() }?, offset)?;
+                if list.left == 0 {
+                    return table.fill(first, core::iter::empty(), limit, gap_mask);
+                }
                 // SAFETY: The entries of a list that is not DMA-mapped have pages.
                 table.fill(first, unsafe { list.into_pages() }, limit, gap_mask)
             }

@@ -6,7 +6,7 @@
 //! moved to RTS here.
 
 use super::{
-    caps::{check_sges, check_size, max_message, QpCaps, QpLimits},
+    caps::{check_sges, check_size, QpCaps},
     events::handle_event,
     ibal_qp::Transport,
     inner::QpOwner,
@@ -24,6 +24,7 @@ use crate::{
         cq::{Cq, CqInner, Poll},
         domain::DomainInner,
         mr::MrCaps,
+        port::{max_message_size, mtu_bytes},
         wr_tracker::{QpType, WrTracker, ENTRY_BYTES},
     },
 };
@@ -168,7 +169,7 @@ impl<'a> QueueBuilder<'a> {
     ///
     /// The queue is torn down when the connection ends, and tearing it down disconnects.
     pub fn connected(self, id: &CmId) -> Result<Queue> {
-        self.build(Transport::Connected(id.0.arc().clone()), 0, |_| Ok(()))
+        self.build(Transport::Connected(id.0.arc().clone()), 0, |_, _| Ok(()))
             .inspect(|_| id.0.committed.store(true, Relaxed))
     }
 
@@ -178,16 +179,15 @@ impl<'a> QueueBuilder<'a> {
     pub fn loopback(self, port: u32) -> Result<Queue> {
         let adapter = &self.domain.adapter;
         let ah_attr = Path::loopback_attr(adapter, port)?;
-        let path_mtu = adapter.query_port(port)?.active_mtu;
-        self.build(Transport::Loopback, port, |queue| {
+        self.build(Transport::Loopback, port, |queue, port_attr| {
             use bindings::*;
-            let atomic = u32::from(queue.ibal_qp()?.caps.atomics) * IB_ACCESS_REMOTE_ATOMIC;
+            let atomic = u32::from(adapter.limits.atomics) * IB_ACCESS_REMOTE_ATOMIC;
             let access = IB_ACCESS_REMOTE_READ | IB_ACCESS_REMOTE_WRITE | atomic;
             let attr = bindings::ib_qp_attr {
                 port_num: port,
                 qp_access_flags: access as c_int,
                 ah_attr,
-                path_mtu,
+                path_mtu: port_attr.active_mtu,
                 dest_qp_num: queue.number(),
                 max_rd_atomic: 1,
                 max_dest_rd_atomic: 1,
@@ -216,7 +216,7 @@ impl<'a> QueueBuilder<'a> {
         if self.domain.adapter.is_iwarp() {
             return Err(log_err!(EOPNOTSUPP, "iWARP has no datagram queues"));
         }
-        self.build(Transport::Datagram, port, |queue| {
+        self.build(Transport::Datagram, port, |queue, _| {
             let attr = bindings::ib_qp_attr {
                 port_num: port,
                 qkey,
@@ -227,18 +227,18 @@ impl<'a> QueueBuilder<'a> {
     }
 
     fn sizes(&self) -> Result<QueueSizes> {
-        let limits = QpLimits::of(self.domain)?;
-        check_size("a queue's depth", self.send_depth, limits.depth)?;
-        check_size("a queue's depth", self.recv_depth, limits.depth)?;
+        let (limits, _guard) = (&self.domain.adapter.limits, self.domain.node().enter()?);
+        check_size("a queue's depth", self.send_depth, limits.max_queue_depth)?;
+        check_size("a queue's depth", self.recv_depth, limits.max_queue_depth)?;
         check_sges(
             "the number of SGEs in a send",
             self.send_sges,
-            limits.send_sges,
+            limits.max_send_sges,
         )?;
         check_sges(
             "the number of SGEs in a receive",
             self.recv_sges,
-            limits.recv_sges,
+            limits.max_recv_sges,
         )?;
         let has_rq = u32::from(self.srq.is_none());
         let mut caps = QpCaps {
@@ -246,10 +246,9 @@ impl<'a> QueueBuilder<'a> {
             send_sges: self.send_sges,
             read_sges: 1,
             recv_sges: self.recv_sges * has_rq,
-            atomics: self.domain.adapter.limits.atomics,
             iwarp: self.domain.adapter.is_iwarp(),
         };
-        let size = |attr| TransferSizes::new(attr, self.domain, &limits, &mut caps);
+        let size = |attr| TransferSizes::new(attr, self.domain, &mut caps);
         let transfers = self.transfers.map(size).transpose()?;
         let (count, extra_wrs) = transfers.map_or((0, 0), |it| (it.attr.count, it.extra_wrs));
         let send_depth = self.send_depth.saturating_add(count);
@@ -257,7 +256,7 @@ impl<'a> QueueBuilder<'a> {
         check_size(
             "a send queue's size with its transfers",
             caps.sq_size,
-            limits.depth,
+            limits.max_queue_depth,
         )?;
 
         // mlx5 turns an integrity registration into up to four WQEs, and a flush completes each.
@@ -304,7 +303,7 @@ impl<'a> QueueBuilder<'a> {
         &self,
         transport: Transport,
         port: u32,
-        start: impl FnOnce(&QueueInner) -> Result,
+        start: impl FnOnce(&QueueInner, &bindings::ib_port_attr) -> Result,
     ) -> Result<Queue> {
         let (domain, sizes) = (self.domain, self.sizes()?);
         let datagram = matches!(transport, Transport::Datagram);
@@ -365,7 +364,6 @@ impl<'a> QueueBuilder<'a> {
                 max_inline: ReadOnce::new(self.max_inline.min(domain.adapter.quirks()?.max_inline)),
                 integrity: self.integrity,
                 cq_entries: Atomic::new(0),
-                created: ReadOnce::new(false),
                 post_failed: ReadOnce::new(false),
             };
             Ok(QueueInner::new(node, domain, QpOwner::Ibal(own)))
@@ -385,11 +383,15 @@ impl<'a> QueueBuilder<'a> {
             // SAFETY: The new QP is in the domain's PD, and is valid until `IbalQp::stop`.
             unsafe { queue.set_qp(qp) }?;
             // SAFETY: The QP is valid. Its port is set, by the CM if it has an ID.
-            let port = unsafe { (*qp).port };
-            own.max_len.set(max_message(domain, port, datagram)?);
-            start(queue)
+            let port = domain.adapter.query_port(unsafe { (*qp).port })?;
+            own.max_len.set(if datagram {
+                // Every port carries the smallest MTU, even while it reports none.
+                mtu_bytes(&port).max(256)
+            } else {
+                max_message_size(&port)
+            });
+            start(queue, &port)
         })?;
-        queue.ibal_qp()?.created.set(true);
         Ok(Queue(queue))
     }
 }

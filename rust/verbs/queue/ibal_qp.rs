@@ -58,8 +58,6 @@ pub(crate) struct IbalQp {
     /// The longest message, and the longest that goes inline. They are set with the QP.
     pub(crate) max_len: ReadOnce<u32>,
     pub(crate) max_inline: ReadOnce<u32>,
-    /// The queue's creation has succeeded.
-    pub(super) created: ReadOnce<bool>,
     /// A post failed, so a flush would not complete every operation.
     pub(super) post_failed: ReadOnce<bool>,
 }
@@ -161,6 +159,12 @@ impl IbalQp {
         from_err_ptr(qp)
     }
 
+    /// Whether a message may have reached the QP.
+    fn has_had_peer(&self) -> bool {
+        let cm = self.transport.cm_id();
+        self.tracker.can_send.get() || cm.is_some_and(|cm| cm.has_sent_qp_number())
+    }
+
     /// Moves the QP to the error state, and returns whether its CQ has no completion of it left.
     ///
     /// # Safety
@@ -181,8 +185,9 @@ impl IbalQp {
         let ended = wait(msecs * u32::from(flushing), &|msecs| {
             tracker.in_flight.drain_for(msecs)
         });
-        // A queue whose creation failed has had no peer, and so has taken no receive from its SRQ.
-        if self.srq.is_none() || !self.created.get() {
+        // Without a peer, a QP has taken no receive from its SRQ. It may also still be in the reset
+        // state, from which there is no way to the error state.
+        if self.srq.is_none() || !self.has_had_peer() {
             // Only a failed send can leave a completion that belongs to no operation.
             if !ended || self.is_datagram() || !tracker.has_failed_send.get() {
                 return ended;

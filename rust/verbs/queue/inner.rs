@@ -15,7 +15,12 @@ use crate::{
     object::{Handle, Kind, Node, NodeBuilder, Resource},
     sys::{log_err, ActiveRef, ReadOnce},
     verbs::{
-        cq::poller_of, domain::DomainInner, end_reason::EndReason, kinds, wr::WorkCompletion, IbPtr,
+        cq::poller_of,
+        domain::DomainInner,
+        end_reason::EndReason,
+        kinds,
+        wr::{post_send, WorkCompletion},
+        IbPtr,
     },
 };
 use core::ptr::null;
@@ -198,7 +203,7 @@ impl QueueInner {
         let mut bad = null();
         // SAFETY: The QP is valid while the caller's active reference is held, and what the chain
         // names stays valid until it completes.
-        let errno = unsafe { bindings::ibal_helper_ib_post_send(self.qp.get(), first, &mut bad) };
+        let errno = unsafe { post_send(self.qp.get(), first, &mut bad) };
         if errno != 0 {
             self.fail_post(own, errno);
         }

@@ -70,6 +70,7 @@ impl RecvOrder {
 
     /// Every message that is reported from now on completed after this time. That does not bound
     /// when it was executed, which a device may do long before it completes it.
+    #[inline]
     pub(crate) fn completed_after(&self) -> Timestamp {
         Timestamp(self.completed_after.read_acquire())
     }

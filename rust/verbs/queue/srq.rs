@@ -8,7 +8,7 @@
 //! cannot.
 
 use super::{
-    caps::{check_sges, check_size, QpLimits},
+    caps::{check_sges, check_size},
     received::Received,
 };
 use crate::{
@@ -49,15 +49,15 @@ pub(crate) struct SrqInner {
 
 impl SrqInner {
     fn create(domain: &Arc<DomainInner>, cq: &Cq, depth: u32, sges: u32) -> Result<Handle<Self>> {
-        let (limits, max_depth) = (QpLimits::of(domain)?, domain.adapter.limits.max_srq_depth);
-        if max_depth == 0 {
+        let limits = &domain.adapter.limits;
+        if limits.max_srq_depth == 0 {
             return Err(log_err!(
                 EOPNOTSUPP,
                 "the device has no SRQs that can be drained"
             ));
         }
-        check_size("an SRQ's depth", depth, max_depth)?;
-        check_sges("the number of SGEs in a receive", sges, limits.srq_sges)?;
+        check_size("an SRQ's depth", depth, limits.max_srq_depth)?;
+        check_sges("the number of SGEs in a receive", sges, limits.max_srq_sges)?;
         if !cq.0.node().is_child_of(&domain.parent) {
             return Err(log_err!(
                 EINVAL,

@@ -6,7 +6,7 @@
 //! [`Transfers`], as a ULP of `rdma_rw` uses one of its `max_rdma_ctxs`: a scatterlist, SGEs, and
 //! the send-queue entries for as many work requests as the longest transfer takes.
 
-use super::caps::{QpCaps, QpLimits};
+use super::caps::QpCaps;
 use crate::{
     object::{AnyHandle, Node},
     sys::{log_err, reclaim, LargeVec},
@@ -54,12 +54,7 @@ pub(super) struct TransferSizes {
 
 impl TransferSizes {
     /// Also gives `caps` the SGEs that transfers need.
-    pub(super) fn new(
-        attr: TransferAttr,
-        domain: &DomainInner,
-        limits: &QpLimits,
-        caps: &mut QpCaps,
-    ) -> Result<Self> {
+    pub(super) fn new(attr: TransferAttr, domain: &DomainInner, caps: &mut QpCaps) -> Result<Self> {
         let TransferAttr { count, max_len, .. } = attr;
         if count == 0 || !(1..=1 << 31).contains(&max_len) {
             return Err(log_err!(
@@ -69,9 +64,10 @@ impl TransferSizes {
         }
         let spanned = |page_size: usize| (max_len - 1).div_ceil(page_size) as u32 + 1;
         let pages = spanned(PAGE_SIZE);
-        let useful = pages.min(limits.send_sges).min(MAX_TRANSFER_SGES);
+        let limits = &domain.adapter.limits;
+        let useful = pages.min(limits.max_send_sges).min(MAX_TRANSFER_SGES);
         caps.send_sges = caps.send_sges.max(useful);
-        caps.read_sges = caps.send_sges.min(limits.read_sges);
+        caps.read_sges = caps.send_sges.min(limits.max_read_sges);
         let (wrs, mrs) = if caps.iwarp {
             let mr_caps = MrCaps::of(domain)?;
             let mr_pages = spanned(mr_caps.default_page_size() as usize);

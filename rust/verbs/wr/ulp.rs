@@ -95,7 +95,7 @@ impl<'a> UlpWrChain<'a> {
             return;
         };
         let next = slot.as_mut_ptr().wrapping_add(1).cast();
-        // SAFETY: All bytes of a `SendWr` are initialised, and any bytes are a valid `ib_reg_wr`.
+        // SAFETY: That much of a `SendWr` is initialised, and any bytes are a valid `ib_reg_wr`.
         let wr = &mut slot.write(unsafe { request.wr.reg }).wr;
         wr.next = next;
         wr.__bindgen_anon_1.wr_cqe = self.unsignalled;

@@ -6,7 +6,11 @@
 //! points into the tracker even though every operation has ended. The completion of one last work
 //! request proves that it does not.
 
-use crate::{bindings, sys::Completion, verbs::wr::SendWr};
+use crate::{
+    bindings,
+    sys::Completion,
+    verbs::wr::{post_send, SendWr},
+};
 use core::ptr::{from_ref, null};
 use kernel::prelude::*;
 
@@ -39,7 +43,7 @@ impl DrainWr {
         let mut chain = [SendWr::new(bindings::IB_WR_RDMA_WRITE, None)];
         let first = SendWr::link(&mut chain, Some(from_ref(self).cast_mut().cast()));
         // SAFETY: `qp` is valid. The request names no memory, and `self` outlives its completion.
-        let errno = unsafe { bindings::ibal_helper_ib_post_send(qp, first, &mut null()) };
+        let errno = unsafe { post_send(qp, first, &mut null()) };
         (errno == 0).then_some(&self.done)
     }
 

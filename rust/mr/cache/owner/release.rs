@@ -10,10 +10,7 @@
 //! is not an error, because the teardown may have released it.
 
 use super::CacheOwnerInner;
-use crate::{
-    mr::cache::state::{CacheState, ReleaseFn, RevokeAction, REVOCABLE},
-    sys::InlineFn,
-};
+use crate::mr::cache::state::{CacheState, ReleaseFn, RevokeAction, REVOCABLE};
 use kernel::{prelude::*, sync::Arc, task::might_sleep};
 
 impl CacheOwnerInner {
@@ -51,8 +48,7 @@ impl CacheOwnerInner {
             return result;
         }
         // If the revocation has taken the closure, this does nothing.
-        // SAFETY: `&mut` gives exclusive access to `done`.
-        unsafe { InlineFn::run(done, &result, &|| ()) };
+        done.run(&result);
         Ok(())
     }
 
@@ -157,8 +153,7 @@ impl CacheOwnerInner {
                 return;
             };
             let (_, mut key) = node.to_key_value();
-            // SAFETY: `key` is a local, so nobody else has access to the closure.
-            unsafe { InlineFn::run(&raw mut key.done, &key.result, &|| ()) };
+            key.done.run(&key.result);
         }
     }
 }

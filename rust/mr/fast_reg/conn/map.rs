@@ -144,7 +144,7 @@ impl ConnPool {
     /// The request is the caller's, and `UNSENT`.
     unsafe fn get(&self, io: &Io, count: u32) -> Result<MrChain> {
         // SAFETY: The request is the caller's, and `UNSENT`.
-        let wanted = count.saturating_add(unsafe { io.mrs() }.iter().count() as u32);
+        let wanted = count.saturating_add(unsafe { io.mrs() }.count());
         let max = self.pool.pool().limits().max;
         if wanted as usize > max {
             return Err(log_err!(

@@ -203,7 +203,9 @@ impl MrEntry {
             None
         };
         let Some(bound) = bound else {
-            return self.leave_revoking((from, to), shared, &mut last_use);
+            cold_path();
+            // Only a copy gets an address, so that the usual path can inline the closure.
+            return self.leave_revoking((from, to), shared, &mut { last_use });
         };
         if !last_use(bound.queue) {
             bound.restore();

@@ -62,7 +62,7 @@ impl KeyHistory {
     /// Returns the sequence number for a new mapping.
     #[inline]
     pub(super) fn next_sequence(&mut self) -> u32 {
-        self.newer_age += u8::from(self.newer_age != MAX_AGE);
+        self.newer_age = self.newer_age.saturating_add(1);
         self.sequence = self.sequence.wrapping_add(1);
         self.sequence
     }

@@ -72,6 +72,14 @@ impl MrMapping {
     #[inline(never)]
     pub(super) fn clear(&mut self) {
         self.data.clear();
+        if self.protection.is_some() || self.pins.is_some() {
+            self.clear_protection_and_pins();
+        }
+    }
+
+    /// Out of line, so that [`MrMapping::clear`] has few registers to save.
+    #[inline(never)]
+    fn clear_protection_and_pins(&mut self) {
         if let Some(protection) = &mut self.protection {
             protection.clear();
         }

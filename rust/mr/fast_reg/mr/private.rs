@@ -65,6 +65,16 @@ impl IoAddress {
     }
 }
 
+/// What work requests and peers need to access an MR's memory: a `struct ibal_mr_desc`.
+#[repr(C)]
+pub(crate) struct MrDesc {
+    pub(crate) address: u64,
+    pub(crate) length: u32,
+    pub(crate) lkey: u32,
+    pub(crate) rkey: u32,
+    pub(crate) id: u32,
+}
+
 /// How a chain's I/O will end. Only that of its first MR counts.
 enum Awaited {
     /// The address of the `ib_cqe` of the invalidations on a lent queue, or 0 if the ULP sets a
@@ -110,6 +120,18 @@ impl Default for MrPrivate {
 }
 
 impl MrPrivate {
+    /// Describes the last mapping.
+    #[inline]
+    pub(super) fn desc(&self) -> MrDesc {
+        MrDesc {
+            address: self.address,
+            length: self.len,
+            lkey: self.keys.lkey,
+            rkey: self.keys.rkey,
+            id: self.id,
+        }
+    }
+
     #[inline]
     pub(crate) fn set_expected_cqe(&mut self, cqe: usize) {
         self.awaited = Awaited::Cqe(cqe);

@@ -307,7 +307,6 @@ fn put_back_and_call(mut mr: KBox<FmrMr>, returning: Option<ActiveGuard<'_>>) {
     if let (Some(owner), Some(mut done)) = (mr.op.owner.take(), mr.op.done.take()) {
         let result = owner.put_back(mr);
         drop(returning);
-        // SAFETY: `done` is a local variable, so this call has exclusive access to it.
-        unsafe { InlineFn::run(&raw mut done, &result, &|| ()) };
+        done.run(&result);
     }
 }

@@ -9,10 +9,10 @@
 use super::{IbalQp, QueueInner};
 use crate::{
     bindings,
-    sys::ActiveGuard,
+    sys::{cold_path, ActiveGuard},
     verbs::{
         queue::received::Received,
-        wr::{post_recv_with, SendWr, Sge, WorkCompletion, MAX_SGES},
+        wr::{post_recv, post_recv_with, SendWr, Sge, WorkCompletion, MAX_SGES},
         wr_tracker::{OnFailure, WrReservation, WrTracker},
     },
 };
@@ -26,8 +26,8 @@ const BATCH: usize = 10;
 ///
 /// # Invariants
 ///
-/// The first `len` elements of `requests` are initialised, and `len` is at most `BATCH`. They may
-/// point to the first `sges_used` elements of `sges`, so the chain must not move once it has any.
+/// The first `len` elements of `requests` are initialised, and `len` is at most `BATCH`. Each
+/// points to the next, and may point into `sges`, so the chain must not move once it has any.
 pub(crate) struct WrChain {
     len: usize,
     sges_used: usize,
@@ -61,10 +61,17 @@ impl WrChain {
         self.fence = true;
     }
 
-    #[inline]
-    fn batch(&mut self) -> &mut [SendWr] {
-        // SAFETY: The first `len` elements are initialised, and `self` is borrowed mutably.
-        unsafe { core::slice::from_raw_parts_mut(self.requests.as_mut_ptr().cast(), self.len) }
+    /// Ends the batch, whose last request is signalled if there is a `cqe`. Returns its first.
+    ///
+    /// # Safety
+    ///
+    /// The batch must not be empty.
+    #[inline(always)]
+    unsafe fn end(&mut self, cqe: Option<*mut bindings::ib_cqe>) -> *mut bindings::ib_send_wr {
+        let first = self.requests.as_mut_ptr().cast::<SendWr>();
+        // SAFETY: The first `len` elements are initialised, and that is at least one.
+        unsafe { (*first.add(self.len.wrapping_sub(1))).end_chain(cqe) };
+        first.cast()
     }
 }
 
@@ -109,7 +116,7 @@ impl PostGuard<'_, true> {
     #[inline(always)]
     pub(crate) unsafe fn push(&self, chain: &mut WrChain, mut request: SendWr) {
         if chain.len == BATCH {
-            // SAFETY: Each request in `chain` was pushed under the same requirements.
+            // SAFETY: The batch has requests, each pushed under the same requirements.
             unsafe { self.post_batch(chain) };
         }
         let slot = chain
@@ -119,8 +126,12 @@ impl PostGuard<'_, true> {
             .wrapping_add(chain.len);
         // siw refuses a fenced read. iWARP has no atomic operations, and keeps reads in order.
         let fence = chain.fence && !(self.own.caps.iwarp && request.is_read());
+        let unsignalled = self.own.tracker.unsignalled_cqe();
         // SAFETY: The batch is not full, so the slot is within `requests`.
-        unsafe { slot.write(request.fenced(fence)) };
+        unsafe {
+            slot.write(request.fenced(fence));
+            (*slot).link_to(slot.add(1), unsignalled);
+        }
         // INVARIANT: The request was just written.
         chain.len = chain.len.wrapping_add(1);
     }
@@ -140,7 +151,7 @@ impl PostGuard<'_, true> {
     ) {
         let count = count.min(MAX_SGES);
         if chain.len == BATCH || count > MAX_SGES.wrapping_sub(chain.sges_used) {
-            // SAFETY: Each request in `chain` was pushed under the same requirements.
+            // SAFETY: The batch has requests, each pushed under the same requirements.
             unsafe { self.post_batch(chain) };
         }
         let first = chain
@@ -168,10 +179,12 @@ impl PostGuard<'_, true> {
 
     /// # Safety
     ///
-    /// The requests in `chain` must meet the requirements of [`PostGuard::push`].
-    #[cold]
+    /// `chain` must have requests, which meet the requirements of [`PostGuard::push`].
+    #[inline(always)]
     unsafe fn post_batch(&self, chain: &mut WrChain) {
-        let first = SendWr::link_with(chain.batch(), self.own.tracker.unsignalled_cqe(), None);
+        cold_path();
+        // SAFETY: The batch is not empty.
+        let first = unsafe { chain.end(None) };
         // SAFETY: `self` holds an active reference. The requests are linked and reserved, and what
         // they name stays valid until the chain completes.
         chain.failed = chain.failed || !unsafe { self.queue.post_send(self.own, first) };
@@ -192,11 +205,8 @@ impl PostGuard<'_, true> {
         on_failure: OnFailure,
         done: impl FnOnce(&WorkCompletion) + Send + 'static,
     ) {
-        let (unsignalled, last) = (
-            self.own.tracker.unsignalled_cqe(),
-            self.reservation.fill(done, on_failure),
-        );
-        let first = SendWr::link_with(chain.batch(), unsignalled, Some(last));
+        // SAFETY: A push leaves its request in the batch, so that is not empty.
+        let first = unsafe { chain.end(Some(self.reservation.fill(done, on_failure))) };
         if !chain.failed {
             // SAFETY: `self` holds an active reference. The chain is linked and reserved, and the
             // caller keeps what it names valid until `done`.
@@ -248,7 +258,7 @@ impl PostGuard<'_, false> {
         // SAFETY: The QP is valid while `self` holds its active reference, and the caller keeps
         // the SGEs valid until `done`.
         let errno = post_recv_with(sges, cqe, |wr, bad| unsafe {
-            bindings::ibal_helper_ib_post_recv(self.queue.qp.get(), wr, bad)
+            post_recv(self.queue.qp.get(), wr, bad)
         });
         if errno != 0 {
             self.queue.fail_post(self.own, errno);
@@ -332,7 +342,7 @@ impl<'a> SendGuard<'a> {
     /// # Safety
     ///
     /// `reserved` must be for the same queue, and must not be empty.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn with_reservation(
         mut self,
         mut reserved: SqReservation,
