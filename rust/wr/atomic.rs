@@ -4,11 +4,11 @@
 
 use super::{
     payload::{Addressing, Payload},
-    request::{Posting, Request, Steps, Target},
+    request::{payload_steps, Posting, Request, Steps, Target},
 };
 use crate::{
     sys::log_err,
-    verbs::{AtomicOp, Remote, SendWr, WorkCompletion},
+    verbs::{AtomicOp, Remote, SendWr},
 };
 use kernel::{dma::DataDirection::FromDevice, prelude::*};
 
@@ -72,7 +72,7 @@ impl<P: Payload> Request for AtomicWr<P> {
 }
 
 impl<P: Payload> Steps<P, P> for AtomicWr<P> {
-    type Mapping = P::Mapping;
+    payload_steps!(old, FromDevice);
 
     #[inline(always)]
     unsafe fn map(&mut self, target: Target<'_>) -> Result<P::Mapping> {
@@ -102,17 +102,6 @@ impl<P: Payload> Steps<P, P> for AtomicWr<P> {
     }
 
     #[inline(always)]
-    unsafe fn cancel(&mut self, mapping: P::Mapping) {
-        // SAFETY: The mapping is that of `old`, and no work request names it.
-        unsafe { self.old.unmap(mapping, FromDevice) }
-    }
-
-    #[inline(always)]
-    fn into_memory(self) -> P {
-        self.old
-    }
-
-    #[inline(always)]
     unsafe fn push(&self, mapping: &mut P::Mapping, posting: &mut Posting<'_>) {
         // SAFETY: `map` has checked that there is one SGE.
         unsafe {
@@ -123,12 +112,5 @@ impl<P: Payload> Steps<P, P> for AtomicWr<P> {
             )
         };
         posting.chain.fence();
-    }
-
-    #[inline(always)]
-    unsafe fn complete(mut self, mapping: P::Mapping, _: &WorkCompletion) -> Option<P> {
-        // SAFETY: The mapping is that of `old`, and its work request has ended.
-        unsafe { self.old.unmap(mapping, FromDevice) };
-        Some(self.old)
     }
 }

@@ -7,7 +7,7 @@
 
 use super::{
     payload::{Parts, Payload},
-    request::{Posting, Request, Steps, Target},
+    request::{payload_steps, Posting, Request, Steps, Target},
     send::check_immediate,
 };
 use crate::{
@@ -126,7 +126,7 @@ impl<P: Payload> Request for WriteWr<P> {
 }
 
 impl<P: Payload> Steps<P, P> for WriteWr<P> {
-    type Mapping = P::Mapping;
+    payload_steps!(payload, ToDevice);
 
     #[inline(always)]
     unsafe fn map(&mut self, target: Target<'_>) -> Result<P::Mapping> {
@@ -140,17 +140,6 @@ impl<P: Payload> Steps<P, P> for WriteWr<P> {
                 check_size(it, mapping, target)
             })
         }
-    }
-
-    #[inline(always)]
-    unsafe fn cancel(&mut self, mapping: P::Mapping) {
-        // SAFETY: The mapping is the payload's, and no work request names it.
-        unsafe { self.payload.unmap(mapping, ToDevice) }
-    }
-
-    #[inline(always)]
-    fn into_memory(self) -> P {
-        self.payload
     }
 
     #[inline(always)]
@@ -169,13 +158,6 @@ impl<P: Payload> Steps<P, P> for WriteWr<P> {
                     .push(mapping, request(self.into, true), posting)
             },
         }
-    }
-
-    #[inline(always)]
-    unsafe fn complete(mut self, mapping: P::Mapping, _: &WorkCompletion) -> Option<P> {
-        // SAFETY: The mapping is the payload's, and its work requests have ended.
-        unsafe { self.payload.unmap(mapping, ToDevice) };
-        Some(self.payload)
     }
 }
 

@@ -93,6 +93,36 @@ pub(crate) trait Steps<Memory, Output>: Send + Sized + 'static {
     unsafe fn complete(self, mapping: Self::Mapping, wc: &WorkCompletion) -> Option<Output>;
 }
 
+/// The [`Steps`] but `map` and `push`, for a request whose memory is the payload `P` in `$field`.
+macro_rules! payload_steps {
+    ($field:ident, $direction:ident) => {
+        type Mapping = P::Mapping;
+
+        #[inline(always)]
+        unsafe fn cancel(&mut self, mapping: P::Mapping) {
+            // SAFETY: The mapping is the payload's, and no work request names it.
+            unsafe { self.$field.unmap(mapping, $direction) }
+        }
+
+        #[inline(always)]
+        fn into_memory(self) -> P {
+            self.$field
+        }
+
+        #[inline(always)]
+        unsafe fn complete(
+            mut self,
+            mapping: P::Mapping,
+            _: &$crate::verbs::WorkCompletion,
+        ) -> Option<P> {
+            // SAFETY: The mapping is the payload's, and its work requests have ended.
+            unsafe { self.$field.unmap(mapping, $direction) };
+            Some(self.$field)
+        }
+    };
+}
+pub(super) use payload_steps;
+
 impl<A: Request, B: Request> Request for (A, B) {
     type Memory = (A::Memory, B::Memory);
     type Output = (A::Output, B::Output);

@@ -4,11 +4,11 @@
 
 use super::{
     payload::Payload,
-    request::{Posting, Request, Steps, Target},
+    request::{payload_steps, Posting, Request, Steps, Target},
 };
 use crate::{
     sys::log_err,
-    verbs::{self, Address, Destination, Sge, WorkCompletion},
+    verbs::{self, Address, Destination, Sge},
 };
 use kernel::{dma::DataDirection::ToDevice, prelude::*, sync::Arc};
 
@@ -89,7 +89,7 @@ impl<P: Payload> Request for SendWr<P> {
 }
 
 impl<P: Payload> Steps<P, P> for SendWr<P> {
-    type Mapping = P::Mapping;
+    payload_steps!(payload, ToDevice);
 
     #[inline(always)]
     unsafe fn map(&mut self, target: Target<'_>) -> Result<P::Mapping> {
@@ -106,17 +106,6 @@ impl<P: Payload> Steps<P, P> for SendWr<P> {
     }
 
     #[inline(always)]
-    unsafe fn cancel(&mut self, mapping: P::Mapping) {
-        // SAFETY: The mapping is the payload's, and no work request names it.
-        unsafe { self.payload.unmap(mapping, ToDevice) }
-    }
-
-    #[inline(always)]
-    fn into_memory(self) -> P {
-        self.payload
-    }
-
-    #[inline(always)]
     unsafe fn push(&self, mapping: &mut P::Mapping, posting: &mut Posting<'_>) {
         let request = match self.extra {
             Extra::None => verbs::SendWr::send(Sge::EMPTY, None),
@@ -125,13 +114,6 @@ impl<P: Payload> Steps<P, P> for SendWr<P> {
         };
         // SAFETY: `map` has checked that the payload fits.
         unsafe { self.payload.push(mapping, request, posting) }
-    }
-
-    #[inline(always)]
-    unsafe fn complete(mut self, mapping: P::Mapping, _: &WorkCompletion) -> Option<P> {
-        // SAFETY: The mapping is the payload's, and its work request has ended.
-        unsafe { self.payload.unmap(mapping, ToDevice) };
-        Some(self.payload)
     }
 }
 
@@ -163,7 +145,7 @@ impl<P: Payload> Request for DatagramWr<P> {
 }
 
 impl<P: Payload> Steps<P, P> for DatagramWr<P> {
-    type Mapping = P::Mapping;
+    payload_steps!(payload, ToDevice);
 
     #[inline(always)]
     unsafe fn map(&mut self, target: Target<'_>) -> Result<P::Mapping> {
@@ -179,17 +161,6 @@ impl<P: Payload> Steps<P, P> for DatagramWr<P> {
     }
 
     #[inline(always)]
-    unsafe fn cancel(&mut self, mapping: P::Mapping) {
-        // SAFETY: The mapping is the payload's, and no work request names it.
-        unsafe { self.payload.unmap(mapping, ToDevice) }
-    }
-
-    #[inline(always)]
-    fn into_memory(self) -> P {
-        self.payload
-    }
-
-    #[inline(always)]
     unsafe fn push(&self, mapping: &mut P::Mapping, posting: &mut Posting<'_>) {
         let to = Destination {
             address: &self.address,
@@ -201,12 +172,5 @@ impl<P: Payload> Steps<P, P> for DatagramWr<P> {
             self.payload
                 .push(mapping, verbs::SendWr::datagram(Sge::EMPTY, &to), posting)
         }
-    }
-
-    #[inline(always)]
-    unsafe fn complete(mut self, mapping: P::Mapping, _: &WorkCompletion) -> Option<P> {
-        // SAFETY: The mapping is the payload's, and its work request has ended.
-        unsafe { self.payload.unmap(mapping, ToDevice) };
-        Some(self.payload)
     }
 }

@@ -12,4 +12,4 @@ need_own_link
 need_siw
 ip link set "$SIW_NETDEV" arp on
 run_kunit ibal_connections_kunit \
-	ibal_cm_events ibal_cm_handshake ibal_cm_options ibal_device_attrs
+	ibal_cm_events ibal_cm_handshake ibal_cm_options ibal_device_attrs ibal_srq_failures

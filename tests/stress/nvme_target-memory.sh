@@ -22,10 +22,12 @@ bytes_for_a_queue() {
 }
 
 need_link
-plan 4
+need_siw
+plan 7
 require "the target listens" target_serve
-require "queues of depth 64 connect" bytes_for_a_queue
-diag "each takes $OUTPUT bytes"
-check "each takes at most 2 MiB" test "$OUTPUT" -gt $((64 * 4096)) -a "$OUTPUT" -le $((2 << 20))
-
-check "no queue is left" wait_until target_has_queues 0
+for IP4 in "$IP4" "$SIW_IP4"; do
+	require "queues of depth 64 connect to $IP4" bytes_for_a_queue
+	diag "each takes $OUTPUT bytes"
+	check "each takes at most 2 MiB" test "$OUTPUT" -gt $((64 * 4096)) -a "$OUTPUT" -le $((2 << 20))
+	check "no queue is left" wait_until target_has_queues 0
+done

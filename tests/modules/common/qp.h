@@ -81,7 +81,8 @@ static inline int connect_to_self(struct ib_qp *qp)
 		.port_num = 1, .path_mtu = IB_MTU_1024, .dest_qp_num = qp->qp_num,
 		.timeout = LOOPBACK_ACK_TIMEOUT, .retry_cnt = 7,
 		.max_rd_atomic = 1, .max_dest_rd_atomic = 1,
-		.qp_access_flags = IB_ACCESS_REMOTE_READ | IB_ACCESS_REMOTE_WRITE,
+		.qp_access_flags = IB_ACCESS_REMOTE_READ | IB_ACCESS_REMOTE_WRITE |
+				   (qp->device->attrs.atomic_cap ? IB_ACCESS_REMOTE_ATOMIC : 0),
 	};
 
 	return address_of_self(qp->device, &attr.ah_attr) ?:

@@ -13,6 +13,9 @@ struct ibal_test_qp {
 };
 
 int ibal_test_cm_event(const char *device, u32 qpn, const char *name);
+int ibal_test_hold_cm_events(const char *device, u32 qpn, bool hold);
+int ibal_test_mute_qp(const char *device, u32 qpn);
+int ibal_test_fail_srq_post(const char *device);
 int ibal_test_qp_event(const char *device, u32 qpn, const char *name);
 int ibal_test_port_event(const char *device, const char *name);
 int ibal_test_query_qp(const char *device, u32 qpn, struct ibal_test_qp *out);

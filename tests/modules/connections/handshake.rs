@@ -192,6 +192,25 @@ mod tests {
     }
 
     #[test]
+    fn an_accept_stops_waiting_for_a_slow_peer_and_loses_nothing() -> Result {
+        let rig = Rig::new()?;
+        let (listener, requests) = listen_by_hand(&rig)?;
+        let (active, outcome) = start_connect(&rig, &listener)?;
+        let passive = End::new(requests.take()?)?;
+        let (queue, _short) = (passive.queue.clone(), Timeout::Establish.shorten(10));
+
+        hold_cm_events(&rig.device, &active.queue, true)?;
+        let accepted = spawn(move || queue.accept(&[])).and_then(|it| it.take());
+        let peer = query_qp(&rig.device, active.queue.number());
+        hold_cm_events(&rig.device, &active.queue, false)?;
+
+        assert_eq!((accepted?, peer?.ready_to_send), (Ok(()), false));
+        assert_eq!(outcome.take()?, Ok(()));
+        assert!(Pair { active, passive }.talks()?);
+        Ok(())
+    }
+
+    #[test]
     fn a_full_backlog_makes_the_peer_retry_unless_it_is_iwarp() -> Result {
         on_both_transports(|rig| {
             let (listener, go, called) = listen_slowly(rig)?;

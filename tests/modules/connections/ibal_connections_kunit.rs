@@ -10,6 +10,7 @@ mod pair;
 #[path = "../common/rig.rs"]
 mod rig;
 mod shim;
+mod srq_failures;
 
 use core::net::{IpAddr, SocketAddr};
 use pair::*;

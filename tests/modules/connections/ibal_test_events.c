@@ -127,7 +127,62 @@ int ibal_test_cm_event(const char *device, u32 qpn, const char *name)
 }
 EXPORT_SYMBOL_GPL(ibal_test_cm_event);
 
-/* With interrupts off, as a driver may. CQ_ERR goes to the QP's send CQ. */
+/* Holds the events of the QP's ID back, or lets them go on. One task must do both. */
+int ibal_test_hold_cm_events(const char *device, u32 qpn, bool hold)
+{
+	struct ib_qp *qp = get_qp(device, qpn);
+	struct rdma_cm_id *id;
+
+	if (!qp)
+		return -ENOENT;
+	id = id_of(qp);
+	rdma_restrack_put(&qp->res);
+	if (!id)
+		return -ENOENT;
+	if (hold)
+		rdma_lock_handler(id);
+	else
+		rdma_unlock_handler(id);
+	return 0;
+}
+EXPORT_SYMBOL_GPL(ibal_test_hold_cm_events);
+
+/* The QP reports no more events, as on a dead device. */
+int ibal_test_mute_qp(const char *device, u32 qpn)
+{
+	struct ib_qp *qp = get_qp(device, qpn);
+
+	if (!qp)
+		return -ENOENT;
+	WRITE_ONCE(qp->registered_event_handler, NULL);
+	rdma_restrack_put(&qp->res);
+	return 0;
+}
+EXPORT_SYMBOL_GPL(ibal_test_mute_qp);
+
+static typeof(((struct ib_device_ops *)NULL)->post_srq_recv) drivers_post_srq_recv;
+
+static int fail_post_srq_recv(struct ib_srq *srq, const struct ib_recv_wr *wr,
+			      const struct ib_recv_wr **bad)
+{
+	srq->device->ops.post_srq_recv = drivers_post_srq_recv;
+	*bad = wr;
+	return -EIO;
+}
+
+/* The caller must post to an SRQ of the device next. */
+int ibal_test_fail_srq_post(const char *name)
+{
+	struct ib_device *device = find_device(name);
+
+	if (!device)
+		return -ENOENT;
+	drivers_post_srq_recv = xchg(&device->ops.post_srq_recv, fail_post_srq_recv);
+	return 0;
+}
+EXPORT_SYMBOL_GPL(ibal_test_fail_srq_post);
+
+/* With interrupts off, as a driver may. The events of CQs and SRQs go to those of the QP. */
 int ibal_test_qp_event(const char *device, u32 qpn, const char *name)
 {
 	int kind = match_string(ib_events, ARRAY_SIZE(ib_events), name);
@@ -138,7 +193,10 @@ int ibal_test_qp_event(const char *device, u32 qpn, const char *name)
 		return -ENOENT;
 	event.device = qp->device;
 	scoped_guard(irqsave) {
-		if (kind != IB_EVENT_CQ_ERR) {
+		if (kind == IB_EVENT_SRQ_ERR || kind == IB_EVENT_SRQ_LIMIT_REACHED) {
+			event.element.srq = qp->srq;
+			qp->srq->event_handler(&event, qp->srq->srq_context);
+		} else if (kind != IB_EVENT_CQ_ERR) {
 			event.element.qp = qp;
 			qp->event_handler(&event, qp->qp_context);
 		} else if (qp->send_cq->event_handler) {

@@ -21,6 +21,9 @@ pub(crate) struct QpAttr {
 
 extern "C" {
     fn ibal_test_cm_event(device: *const c_char, qpn: u32, name: *const c_char) -> c_int;
+    fn ibal_test_hold_cm_events(device: *const c_char, qpn: u32, hold: bool) -> c_int;
+    fn ibal_test_mute_qp(device: *const c_char, qpn: u32) -> c_int;
+    fn ibal_test_fail_srq_post(device: *const c_char) -> c_int;
     fn ibal_test_qp_event(device: *const c_char, qpn: u32, name: *const c_char) -> c_int;
     fn ibal_test_port_event(device: *const c_char, name: *const c_char) -> c_int;
     fn ibal_test_query_qp(device: *const c_char, qpn: u32, out: *mut QpAttr) -> c_int;
@@ -36,6 +39,24 @@ pub(crate) fn cm_event(device: &Device, queue: &Queue, event: &CStr) -> Result {
     let (device, qpn) = (name_of(device)?, queue.number());
     // SAFETY: Both are C strings.
     to_result(unsafe { ibal_test_cm_event(device.as_char_ptr(), qpn, event.as_char_ptr()) })
+}
+
+pub(crate) fn hold_cm_events(device: &Device, queue: &Queue, hold: bool) -> Result {
+    let (device, qpn) = (name_of(device)?, queue.number());
+    // SAFETY: `device` is a C string.
+    to_result(unsafe { ibal_test_hold_cm_events(device.as_char_ptr(), qpn, hold) })
+}
+
+pub(crate) fn mute_qp(device: &Device, queue: &Queue) -> Result {
+    let (device, qpn) = (name_of(device)?, queue.number());
+    // SAFETY: `device` is a C string.
+    to_result(unsafe { ibal_test_mute_qp(device.as_char_ptr(), qpn) })
+}
+
+pub(crate) fn fail_srq_post(device: &Device) -> Result {
+    let device = name_of(device)?;
+    // SAFETY: `device` is a C string.
+    to_result(unsafe { ibal_test_fail_srq_post(device.as_char_ptr()) })
 }
 
 pub(crate) fn qp_event(device: &Device, queue: &Queue, event: &CStr) -> Result {

@@ -226,6 +226,41 @@ static void a_made_up_lease_is_an_error(struct kunit *test)
 	ibal_put(cache);
 }
 
+/* Has a peer add 1 to the first word of a region with @access, and returns its status. */
+static int add_to_region(struct kunit *test, u64 *word, u32 access)
+{
+	struct ibal_region_attr attr = { .access = IB_ACCESS_LOCAL_WRITE | access };
+	struct ibal_region *region = KEEP(ibal_region_kernel(rig.domain, word, 8, &attr));
+	struct ib_sge old = { rig_map_page(test, 0), 8, rig.pd->local_dma_lkey };
+	struct ib_atomic_wr add = {
+		.wr = { .opcode = IB_WR_ATOMIC_FETCH_AND_ADD, .sg_list = &old, .num_sge = 1 },
+		.compare_add = 1,
+	};
+	struct ibal_extent extent;
+	struct loopback peer;
+	int status;
+
+	ASSERT(ibal_region_query(region, &extent), 0);
+	add.remote_addr = extent.iova;
+	add.rkey = extent.rkey;
+	status = loopback_make(&peer, rig.pd) ?: loopback_run(&peer, &add.wr, &add.wr);
+	loopback_free(&peer);
+	EXPECT(ibal_destroy(region), 0);
+	return status;
+}
+
+static void only_a_region_with_the_atomic_right_takes_atomics(struct kunit *test)
+{
+	struct ibal_region_attr no_local_write = { .access = IB_ACCESS_REMOTE_ATOMIC };
+	u64 *word = rig_zalloc(test, sizeof(*word));
+
+	EXPECT(ibal_region_kernel(rig.domain, word, 8, &no_local_write), -EINVAL);
+	KUNIT_EXPECT_GT(test, add_to_region(test, word, IB_ACCESS_REMOTE_WRITE), IB_WC_SUCCESS);
+	EXPECT(*word, 0);
+	EXPECT(add_to_region(test, word, IB_ACCESS_REMOTE_ATOMIC), IB_WC_SUCCESS);
+	EXPECT(*word, 1);
+}
+
 static struct kunit_case cases[] = {
 	KUNIT_CASE(what_is_no_handle_is_an_error),
 	KUNIT_CASE(a_handle_of_the_wrong_type_is_an_error),
@@ -236,6 +271,7 @@ static struct kunit_case cases[] = {
 	KUNIT_CASE(an_ended_loan_may_be_freed_under_its_handles),
 	KUNIT_CASE(the_ready_made_stop_waits_for_the_gate_and_drains),
 	KUNIT_CASE(handles_go_in_a_hard_interrupt),
+	KUNIT_CASE(only_a_region_with_the_atomic_right_takes_atomics),
 	{}
 };
 

@@ -44,6 +44,7 @@ static const struct {
 	{ .name = "MR invalidated by the peer" },
 	{ .name = "MR revoked" },
 	{ .name = "MR for local use" },
+	{ .name = "chain from storage" },
 	{ .name = "FMR transfer" },
 	{ .name = "FMR transfer, async" },
 	{ .name = "FMR pool transfer" },

@@ -3,6 +3,7 @@
 //! Operations on a fast-registration pool.
 
 use crate::*;
+use kernel::page::PAGE_SIZE;
 
 struct Exposure {
     exposed: Exposed<Buffer>,
@@ -78,4 +79,27 @@ pub(crate) fn transfer(session: &mut Session<'_>) -> Result<bool> {
     let read = wait(|done| peer.read_into(sink, it.remote, |memory| done.keep(memory)))??;
     ensure!(*read == *bytes);
     Ok(true)
+}
+
+/// The peer writes from storage and sends a pooled message in one chain, and then reads it back.
+pub(crate) fn chain(session: &mut Session<'_>) -> Result<bool> {
+    let (it, Link { ours, peer }) = (start(session)?, session.link()?);
+    let (bytes, first) = (session.random_bytes(it.bytes.len())?, PAGE_SIZE - EDGE);
+    let new_slice = || Storage::new(2 * PAGE_SIZE)?.slice(first..first + bytes.len());
+    let (source, sink) = (new_slice()?, new_slice()?);
+    source.write(0, &bytes)?;
+    let messages = MessagePool::builder(&session.domain, 4).min(2).build()?;
+    let (mut reply, (promise, arrival)) = (messages.get()?, Pending::new()?);
+    reply.extend_from_slice(b"done")?;
+    ours.recv(messages.get()?, |got, it| promise.keep(got.map(|_| it)))?;
+
+    let chain = (wr::write(source, it.remote), wr::send(reply));
+    wait(|done| peer.post(chain, |sent, _| done.keep(sent)))??;
+    ensure!(*arrival.wait(limit())?? == *b"done");
+    let read = wr::read(sink.clone(), it.remote);
+    wait(|done| peer.post(read, |read, _| done.keep(read)))??;
+    let mut copy = Buffer::new(bytes.len())?;
+    sink.read(0, &mut copy)?;
+    ensure!(*copy == *bytes);
+    check(session, &finish(it.exposed)?, &bytes, it.remote)
 }

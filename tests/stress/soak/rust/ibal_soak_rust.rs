@@ -81,6 +81,7 @@ const OPERATIONS: &[Operation] = &[
     (c"region transfer", lasting::region),
     (slow::AVAILABLE, slow::available),
     (c"MR for local use", fast_reg::transfer),
+    (c"chain from storage", fast_reg::chain),
     (c"lease transfer", lasting::lease),
     (c"MAD request to an agent", mad::request),
     (c"FMR transfer, async", lasting::fmr_async),

@@ -46,7 +46,8 @@ impl ClientOps for Removal {
 }
 
 fn queue(domain: &Domain) -> QueueBuilder<'_> {
-    Queue::builder(domain).send_depth(16).recv_depth(2)
+    let queue = Queue::builder(domain).send_depth(16).recv_depth(2);
+    queue.transfers(2, 2 * EDGE)
 }
 
 /// How a link is made on iWARP, whose QPs cannot be connected to themselves.
