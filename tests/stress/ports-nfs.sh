@@ -14,7 +14,9 @@ TRACING=/sys/kernel/tracing
 verify() { nfs_verify "$@"; }
 load() { nfs_verify --size=8m --loops=10000; }
 
-local_invalidations() { awk '$1 == "xprt:" && $2 == "rdma" { print $(NF - 2) }' /proc/self/mountstats; }
+# xprt_count N: the transport's Nth count from the last.
+xprt_count() { awk -v n="$1" '$1 == "xprt:" && $2 == "rdma" { print $(NF - n) }' /proc/self/mountstats; }
+local_invalidations() { xprt_count 2; }
 
 # traced COMMAND...: runs it, and prints the names of the client's events, on one line.
 traced() {
@@ -23,7 +25,7 @@ traced() {
 	echo 'rpcrdma:*' >$TRACING/set_event
 	"$@" >&2 || status=$?
 	: >$TRACING/set_event
-	grep -oP ' xprtrdma_\K(mrs?|chunk)_\w+' $TRACING/trace | sort -u | xargs
+	grep -oP ' xprtrdma_\K(createmrs|(mrs?|chunk|frwr)_\w+)' $TRACING/trace | sort -u | xargs
 	return $status
 }
 
@@ -50,6 +52,18 @@ few_local_invalidations() {
 	[ $(($(local_invalidations) - before)) -lt 60 ]
 }
 
+# read_fails ERRNO: while the driver maps nothing.
+read_fails() {
+	set_parameter ibal_test_faults map_errno "$1" &&
+		! dd if="$NFS_MOUNT/chunks" of=/dev/null bs=8k count=1 iflag=direct status=none &&
+		set_parameter ibal_test_faults map_errno 0
+}
+
+connect_without_mrs() {
+	set_parameter ibal_test_faults starve 1 && bad_key &&
+		wait_until grep -q frwr_alloc $TRACING/trace && set_parameter ibal_test_faults starve 0
+}
+
 _frozen() { grep -qs 'percpu_rwsem_wait' /proc/[0-9]*/wchan; }
 
 # The server sleeps on its frozen file system with the call, whose argument is in a chunk.
@@ -71,19 +85,24 @@ unplug() { link_delete && no_object '^ *conn ' && link_add; }
 need_own_link
 need_programs fio
 make_backing_disk 32M && mkfs.ext4 -q -O ^has_journal "$BACKING_DISK"
-plan 18
+plan 22
 require "the server listens" nfs_serve "$BACKING_DISK"
 require "the client mounts" nfs_mount
 check_common --size=16m --bssplit=4995/20:200799/20:999000/60
 check_equal "each kind of chunk works, and is traced" \
 	"chunk_read chunk_reply chunk_wp chunk_write mr_fastreg mr_localinv mr_map mr_reminv mr_unmap" \
 	"$(traced each_kind_of_chunk || echo failed)"
+check_equal "a mapping without memory is traced" frwr_sgerr "$(traced read_fails 12 || echo failed)"
+check_equal "and so is any other failure" frwr_maperr "$(traced read_fails 22 || echo failed)"
+check "mountstats counts the first MRs" test "$(xprt_count 3)" -gt 0
 check "remote invalidations are trusted while keys wrap" few_local_invalidations && diag "$OUTPUT"
 check_match "a signal ends an RPC and its key, but not the connection" 'mrs_zap$' \
 	"$(traced signal_ends_an_rpc || echo failed)"
 require "fio is at work" start_verifying
 require "an access error ends the connection under it" reconnects bad_key
 require "and again" reconnects bad_key
+check_match "a connection without MRs is traced, and so is the next" 'createmrs frwr_alloc .*mr_unmap$' \
+	"$(traced reconnects connect_without_mrs || echo failed)"
 require "the link is deleted under it, and comes back" reconnects unplug
 check "fio finds no error" stop_verifying
 check "all MRs return" all_mrs_return

@@ -27,21 +27,25 @@ static int rpcrdma_chunk_map(struct rpcrdma_xprt *xprt, struct rpcrdma_req *req,
 				    IB_ACCESS_REMOTE_READ,
 		.flags = IBAL_MR_PREFIX,
 	};
-	struct ibal_mr_desc desc;
-	int ret = ibal_io_map(xprt->rx_ep->re_conn, &req->rl_io, &attr, &desc,
+	struct rpcrdma_mr new = { req, .mr_dir = writing ? DMA_FROM_DEVICE : DMA_TO_DEVICE };
+	int ret = ibal_io_map(xprt->rx_ep->re_conn, &req->rl_io, &attr, &new.mr_desc,
 			      req->rl_nr_mrs < ARRAY_SIZE(req->rl_mrs));
 
+	if (ret > 0) {
+		*mr = memcpy(&req->rl_mrs[req->rl_nr_mrs++], &new, sizeof(new));
+		trace_xprtrdma_mr_map(*mr);
+		iov_iter_advance(chunk, new.mr_desc.length);
+		return 0;
+	}
 	if (ret == -EAGAIN) {
 		trace_xprtrdma_nomrs_err(xprt, req);
 		xprt_wait_for_buffer_space(req->rl_slot.rq_xprt);
+	} else if (ret == -ENOMEM) {
+		trace_xprtrdma_frwr_sgerr(&new, chunk->nr_segs);
+	} else {
+		trace_xprtrdma_frwr_maperr(&new, ret);
 	}
-	if (ret < 0)
-		return ret == -EAGAIN ? ret : ret == -ENODEV ? -ENOTCONN : -EIO;
-	*mr = &req->rl_mrs[req->rl_nr_mrs++];
-	**mr = (struct rpcrdma_mr){ req, desc, writing ? DMA_FROM_DEVICE : DMA_TO_DEVICE };
-	trace_xprtrdma_mr_map(*mr);
-	iov_iter_advance(chunk, desc.length);
-	return 0;
+	return ret == -EAGAIN ? ret : ret == -ENODEV ? -ENOTCONN : -EIO;
 }
 
 static void rpcrdma_finish(struct rpcrdma_xprt *xprt, struct rpcrdma_req *req,

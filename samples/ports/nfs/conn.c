@@ -8,7 +8,9 @@ static void rpcrdma_io_done(struct ibal_io *io, int err)
 
 	while (req->rl_nr_mrs)
 		trace_xprtrdma_mr_unmap(&req->rl_mrs[--req->rl_nr_mrs]);
-	if (!WARN_ON_ONCE(err == -EIO))
+	if (WARN_ON_ONCE(err == -EIO))
+		trace_xprtrdma_frwr_dereg(req->rl_mrs, err);
+	else
 		rpcrdma_complete_rqst(req->rl_reply);
 }
 
@@ -24,7 +26,7 @@ static void rpcrdma_conn_wake(void *xprt)
 }
 
 /* The minimum is enough for the largest RPC, so writeback cannot run out of MRs. */
-static int rpcrdma_conn_open(struct rpcrdma_ep *ep)
+static int rpcrdma_conn_open(struct rpcrdma_xprt *xprt, struct rpcrdma_ep *ep)
 {
 	struct ibal_conn_attr attr = {
 		.done = rpcrdma_io_done,
@@ -38,5 +40,11 @@ static int rpcrdma_conn_open(struct rpcrdma_ep *ep)
 	};
 
 	ep->re_conn = ibal_conn_open(ep->re_id->qp, &attr);
-	return PTR_ERR_OR_ZERO(ep->re_conn);
+	if (IS_ERR(ep->re_conn)) {
+		trace_xprtrdma_frwr_alloc(&(struct rpcrdma_mr){}, PTR_ERR(ep->re_conn));
+		return PTR_ERR(ep->re_conn);
+	}
+	xprt->rx_stats.mrs_allocated += attr.min_mrs;
+	trace_xprtrdma_createmrs(xprt, attr.min_mrs);
+	return 0;
 }

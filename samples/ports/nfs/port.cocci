@@ -11,6 +11,15 @@ symbol cur, ep, mr, num_wrs, out_unlock, post_wr, ret;
 +#include <rdma/ibal.h>
  #include <rdma/rdma_cm.h>
 
+// Only later point releases have this header, for a lock that goes.
+@@
+@@
+-#include <linux/rwsem.h>
+
+@forward_declaration@
+@@
+-struct rpcrdma_mr;
+
 @members@
 identifier s;
 identifier member = { mr_all, mr_cid, mr_cqe, mr_device, mr_handle, mr_ibmr, mr_length,
@@ -96,12 +105,15 @@ identifier f = { frwr_cid_init, frwr_map, frwr_mr_done, frwr_mr_init, frwr_mr_pu
 // The connection
 
 @open@
-expression x;
+expression x, e;
+statement S1, S2;
 @@
+-e = rpcrdma_reqs_setup(x);
++e = rpcrdma_reqs_setup(x) ?: rpcrdma_conn_open(x, ep);
+ if (e) S1
 -rpcrdma_mrs_create(x);
- ...
--frwr_wp_create(x)
-+rpcrdma_conn_open(x->rx_ep)
+-e = frwr_wp_create(x);
+-if (e) S2
 
 @close@
 @@
@@ -257,6 +269,16 @@ type T;
 @@
 -T post_wr;
 
+@send_cursor@
+type T;
+@@
+ frwr_send(...)
+ {
+	...
+-	T mr;
+	...
+ }
+
 @send@
 identifier r;
 expression wr, e;
@@ -268,10 +290,10 @@ statement S;
 	...
 -	num_wrs = ...;
 +	num_wrs = 1 + r->rl_nr_mrs;
++	for (int i = 0; i < r->rl_nr_mrs; i++)
++		trace_xprtrdma_mr_fastreg(&r->rl_mrs[i]);
 -	post_wr = wr;
 -	list_for_each_entry(...) S
-+	for (mr = r->rl_mrs; mr < r->rl_mrs + r->rl_nr_mrs; mr++)
-+		trace_xprtrdma_mr_fastreg(mr);
 	<+...
 -	ib_post_send(e->re_id->qp, ...)
 +	ibal_io_send(e->re_conn, r->rl_slot.rq_buffer ? &r->rl_io : NULL, wr)

@@ -9,6 +9,10 @@
 static bool starve;
 module_param(starve, bool, 0600);
 
+/* Unless it is 0, every mapping fails with this errno. */
+static int map_errno;
+module_param(map_errno, int, 0600);
+
 /* The next registration gets the wrong key, so the peer's access ends the connection. */
 static int bad_key;
 module_param(bad_key, int, 0600);
@@ -19,12 +23,18 @@ module_param_named(lose_sends, lose_sends.counter, int, 0600);
 
 static struct {
 	typeof_member(struct ib_device, ops.alloc_mr) alloc_mr;
+	typeof_member(struct ib_device, ops.map_mr_sg) map_mr_sg;
 	typeof_member(struct ib_device, ops.post_send) post_send;
 } real;
 
 static struct ib_mr *alloc_mr(struct ib_pd *pd, enum ib_mr_type type, u32 max_pages)
 {
 	return READ_ONCE(starve) ? ERR_PTR(-ENOMEM) : real.alloc_mr(pd, type, max_pages);
+}
+
+static int map_mr_sg(struct ib_mr *mr, struct scatterlist *sg, int count, unsigned int *offset)
+{
+	return -READ_ONCE(map_errno) ?: real.map_mr_sg(mr, sg, count, offset);
 }
 
 static int post_send(struct ib_qp *qp, const struct ib_send_wr *wr, const struct ib_send_wr **bad)
@@ -41,8 +51,10 @@ static int hook(struct ib_device *device)
 	if (strcmp(dev_name(&device->dev), ibal_test_env.device))
 		return -EOPNOTSUPP;
 	real.alloc_mr = device->ops.alloc_mr;
+	real.map_mr_sg = device->ops.map_mr_sg;
 	real.post_send = device->ops.post_send;
 	xchg(&device->ops.alloc_mr, alloc_mr);
+	xchg(&device->ops.map_mr_sg, map_mr_sg);
 	xchg(&device->ops.post_send, post_send);
 	return 0;
 }
@@ -50,6 +62,7 @@ static int hook(struct ib_device *device)
 static void unhook(struct ib_device *device, void *data)
 {
 	WRITE_ONCE(device->ops.alloc_mr, real.alloc_mr);
+	WRITE_ONCE(device->ops.map_mr_sg, real.map_mr_sg);
 	WRITE_ONCE(device->ops.post_send, real.post_send);
 }
 

@@ -6,8 +6,12 @@
 
 #include "tenants.h"
 
-/* A count that stands still for this long is a stall. */
+/*
+ * A count has stalled if it stands still for this long, unless the machine is merely slow: then
+ * the threads are still at work, but have done fewer than this many operations meanwhile.
+ */
 #define STALL_MS	(time_limit() * 1000)
+#define STALL_OPERATIONS 20000
 #define PROGRESS_MS	60000
 #define OVERTIME_MS	600000
 
@@ -67,14 +71,19 @@ static int contexts_of(int what)
 	return what < FIRST_SLEEPING ? CONTEXTS : 1;
 }
 
-static __u64 operations(const struct tally *tally)
+static __u64 operations_in(const struct tally *tally, enum soak_context where)
 {
 	__u64 sum = 0;
 
 	for (int what = 0; what < FIRST_DISTURBANCE; what++)
-		for (int where = 0; where < CONTEXTS; where++)
-			sum += tally->counts[what][where];
+		sum += tally->counts[what][where];
 	return sum;
+}
+
+static __u64 operations(const struct tally *tally)
+{
+	return operations_in(tally, IN_PROCESS) + operations_in(tally, IN_SOFTIRQ) +
+	       operations_in(tally, IN_HARDIRQ);
 }
 
 static void print_rust_counts(const struct tally *tally)
@@ -125,19 +134,31 @@ static void stall(const char *why)
 	give_up(why);
 }
 
+/* How far the run is. Timers fire at any speed, so only the threads' operations count. */
+struct progress {
+	long ms;
+	__u64 operations;
+};
+
 /* A count's last value, and when it changed to that. */
 struct history {
 	__u64 value;
-	long changed;
+	struct progress changed;
 };
 
+static struct history threads;
+
 /* Returns whether the count is above zero. */
-static bool check_count(struct history *history, __u64 value, long elapsed, const char *what,
-			const char *where)
+static bool check_count(struct history *history, __u64 value, struct progress now,
+			const char *what, const char *where)
 {
+	__u64 others;
+
 	if (value != history->value)
-		*history = (struct history){ value, elapsed };
-	if (elapsed - history->changed > STALL_MS) {
+		*history = (struct history){ value, now };
+	others = now.operations - history->changed.operations;
+	if (now.ms - history->changed.ms > STALL_MS &&
+	    (history == &threads || others > STALL_OPERATIONS)) {
 		printf("stalled: %s, %s\n", what, where);
 		stall("a count stands still");
 	}
@@ -148,19 +169,21 @@ static bool check_count(struct history *history, __u64 value, long elapsed, cons
 static bool check_counts(const struct tally *tally, long elapsed)
 {
 	static struct history of_c[COUNTS][CONTEXTS], of_rust[RUST_OPERATIONS][PROVIDERS];
+	struct progress now = { elapsed, operations_in(tally, IN_PROCESS) };
 	bool complete = true;
 
 	if (tally->faults)
 		give_up("a ULP found a fault, and logged it");
+	check_count(&threads, now.operations, now, "every operation", context_names[IN_PROCESS]);
 	for (int what = 0; what < COUNTS; what++)
 		for (int where = 0; where < contexts_of(what); where++)
 			complete &= check_count(&of_c[what][where], tally->counts[what][where],
-						elapsed, names[what], context_names[where]);
+						now, names[what], context_names[where]);
 	for (int what = 0; what < RUST_OPERATIONS; what++)
 		for (int where = 0; where < PROVIDERS; where++)
 			complete &= rust_operations[what].lacking[where] ||
 				    check_count(&of_rust[what][where], tally->rust[what][where],
-						elapsed, rust_operations[what].name,
+						now, rust_operations[what].name,
 						provider_names[where]);
 	return complete;
 }
