@@ -118,7 +118,9 @@ impl CqInner {
             // SAFETY: The device is valid, since `create` holds an active reference on `parent`.
             let vectors = unsafe { (*device).num_comp_vectors }.unsigned_abs();
             let (private, name) = (Arc::as_ptr(this).cast_mut().cast(), KernName::get());
-            let cqe = entries.try_into()?;
+            // A flush also completes the requests of a `FenceMr`, which no queue reserves.
+            let spare = entries * u32::from(adapter.quirks()?.fence_hangs);
+            let cqe = entries.saturating_add(spare).min(limit).try_into()?;
             // SAFETY: The device is valid as long as `parent` is active, and has that vector. The
             // name outlives the CQ.
             let cq = unsafe {

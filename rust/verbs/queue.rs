@@ -13,6 +13,7 @@ mod builder;
 mod caps;
 mod connect;
 mod events;
+mod fence_mr;
 mod ibal_qp;
 mod inner;
 mod received;
@@ -121,7 +122,7 @@ impl Queue {
     /// Returns a builder for a queue in `domain`. By default both depths are 64, and the queue gets
     /// a CQ of its own, which a workqueue polls.
     pub fn builder(domain: &Domain) -> QueueBuilder<'_> {
-        QueueBuilder::new(domain.0.arc())
+        QueueBuilder::new(domain.0.arc()).with_chains()
     }
 
     /// The QP number.

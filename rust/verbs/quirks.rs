@@ -27,6 +27,9 @@ pub(crate) struct DriverQuirks {
     /// A failed QP shows when it has completed the last receive that it took from an SRQ. irdma and
     /// qedr never report that, and cxgb4 can complete one after its send queue is flushed.
     pub(crate) drains_srqs: bool,
+    /// A QP hangs if it resends a request with `IB_SEND_FENCE`: rxe then also waits for the reads
+    /// behind it, which it has yet to resend. See `FenceMr`.
+    pub(crate) fence_hangs: bool,
     /// The most inline data that a post takes, whatever the QP was granted.
     pub(crate) max_inline: u32,
 }
@@ -53,6 +56,7 @@ impl DriverQuirks {
                 driver,
                 BNXT_RE | HFI1 | HNS | MLX4 | MLX5 | MTHCA | RXE | SIW
             ),
+            fence_hangs: driver == RXE,
             max_inline: if driver == BNXT_RE { 96 } else { u32::MAX },
         }
     }

@@ -178,6 +178,7 @@ impl<A: Request, B: Request> Steps<(A::Memory, B::Memory), (A::Output, B::Output
         // SAFETY: Each mapping is its request's, and the entries of both are reserved.
         unsafe {
             self.0.push(&mut mapping.0, posting);
+            posting.guard.separate(posting.chain);
             self.1.push(&mut mapping.1, posting);
         }
     }

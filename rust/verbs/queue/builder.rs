@@ -8,6 +8,7 @@
 use super::{
     caps::{check_sges, check_size, QpCaps},
     events::handle_event,
+    fence_mr::FenceMr,
     ibal_qp::Transport,
     inner::QpOwner,
     srq::Srq,
@@ -33,7 +34,7 @@ use kernel::{
     prelude::*,
     sync::{
         atomic::{Atomic, Relaxed},
-        Arc,
+        Arc, SetOnce,
     },
 };
 
@@ -80,6 +81,7 @@ pub struct QueueBuilder<'a> {
     max_inline: u32,
     pub(crate) transfers: Option<TransferAttr>,
     integrity: bool,
+    chains: bool,
 }
 
 /// The settings of a [`QueueBuilder`], checked against the device.
@@ -105,7 +107,14 @@ impl<'a> QueueBuilder<'a> {
             srq: None,
             transfers: None,
             integrity: false,
+            chains: false,
         }
+    }
+
+    /// For a ULP's queue, on which a chain may go on after a read.
+    pub(super) fn with_chains(self) -> Self {
+        let chains = true;
+        Self { chains, ..self }
     }
 
     /// How many work requests may be on the send queue at once.
@@ -243,6 +252,7 @@ impl<'a> QueueBuilder<'a> {
         let has_rq = u32::from(self.srq.is_none());
         let mut caps = QpCaps {
             sq_size: self.send_depth,
+            fence_wrs: 0,
             send_sges: self.send_sges,
             read_sges: 1,
             recv_sges: self.recv_sges * has_rq,
@@ -305,13 +315,17 @@ impl<'a> QueueBuilder<'a> {
         port: u32,
         start: impl FnOnce(&QueueInner, &bindings::ib_port_attr) -> Result,
     ) -> Result<Queue> {
-        let (domain, sizes) = (self.domain, self.sizes()?);
+        let (domain, mut sizes) = (self.domain, self.sizes()?);
         let datagram = matches!(transport, Transport::Datagram);
         if self.integrity && (datagram || MrCaps::of(domain)?.integrity_pages == 0) {
             return Err(log_err!(EOPNOTSUPP, "the queue cannot have integrity MRs"));
         }
         if datagram && self.srq.is_some() {
             return Err(log_err!(EINVAL, "a datagram queue cannot have an SRQ"));
+        }
+        let quirks = domain.adapter.quirks()?;
+        if self.chains && !datagram && quirks.fence_hangs {
+            sizes.caps.fence_wrs = sizes.send_depth;
         }
         let entries = sizes.cq_entries;
         let cq = self.cq_for(entries)?;
@@ -360,8 +374,9 @@ impl<'a> QueueBuilder<'a> {
                     .map(|it| Transfers::new(domain, it, mrs))
                     .transpose()?,
                 caps: sizes.caps,
+                fence_mr: SetOnce::new(),
                 max_len: ReadOnce::new(0),
-                max_inline: ReadOnce::new(self.max_inline.min(domain.adapter.quirks()?.max_inline)),
+                max_inline: ReadOnce::new(self.max_inline.min(quirks.max_inline)),
                 integrity: self.integrity,
                 cq_entries: Atomic::new(0),
                 post_failed: ReadOnce::new(false),
@@ -382,6 +397,10 @@ impl<'a> QueueBuilder<'a> {
             let qp = unsafe { own.create_qp(domain.as_raw_pd(), port, handle_event) }?;
             // SAFETY: The new QP is in the domain's PD, and is valid until `IbalQp::stop`.
             unsafe { queue.set_qp(qp) }?;
+            if own.caps.fence_wrs != 0 {
+                // SAFETY: The queue has its QP, so its stop destroys the MR, ahead of the domain.
+                own.fence_mr.populate(unsafe { FenceMr::new(domain) }?);
+            }
             // SAFETY: The QP is valid. Its port is set, by the CM if it has an ID.
             let port = domain.adapter.query_port(unsafe { (*qp).port })?;
             own.max_len.set(if datagram {

@@ -23,6 +23,8 @@ pub(super) fn check_sges(what: &str, value: u32, limit: u32) -> Result {
 pub(crate) struct QpCaps {
     /// The work requests on the send queue, including those that belong to transfers.
     pub(super) sq_size: u32,
+    /// More room on the send queue, if it needs a `FenceMr`.
+    pub(super) fence_wrs: u32,
     pub(crate) send_sges: u32,
     pub(crate) read_sges: u32,
     /// 0 with an SRQ.

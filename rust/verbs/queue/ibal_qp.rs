@@ -4,7 +4,7 @@
 //!
 //! The builder calls [`IbalQp::create_qp`], and the queue's teardown calls [`IbalQp::stop`].
 
-use super::{caps::QpCaps, srq::SrqInner, transfer::Transfers};
+use super::{caps::QpCaps, fence_mr::FenceMr, srq::SrqInner, transfer::Transfers};
 use crate::{
     bindings,
     sys::{leak_on_purpose, log_err, ReadOnce, TIMEOUTS},
@@ -24,7 +24,7 @@ use kernel::{
     prelude::*,
     sync::{
         atomic::{Atomic, Relaxed},
-        Arc,
+        Arc, SetOnce,
     },
 };
 
@@ -55,6 +55,7 @@ pub(crate) struct IbalQp {
     pub(super) srq: Option<Arc<SrqInner>>,
     pub(crate) transfers: Option<Arc<Transfers>>,
     pub(crate) caps: QpCaps,
+    pub(super) fence_mr: SetOnce<FenceMr>,
     /// The longest message, and the longest that goes inline. They are set with the QP.
     pub(crate) max_len: ReadOnce<u32>,
     pub(crate) max_inline: ReadOnce<u32>,
@@ -130,7 +131,7 @@ impl IbalQp {
             recv_cq: self.cq.cq.get(),
             srq: self.srq.as_ref().map_or(null_mut(), |srq| srq.srq.get()),
             cap: bindings::ib_qp_cap {
-                max_send_wr: self.caps.sq_size,
+                max_send_wr: self.caps.sq_size.saturating_add(self.caps.fence_wrs),
                 max_recv_wr: self.tracker.rq.depth,
                 max_send_sge: self.caps.send_sges,
                 max_recv_sge: self.caps.recv_sges,
@@ -246,6 +247,10 @@ impl IbalQp {
                 }
                 // SAFETY: The QP is destroyed.
                 unsafe { self.tracker.cancel_all() };
+                if let Some(fence_mr) = self.fence_mr.as_ref() {
+                    // SAFETY: The QP is destroyed, and `stop` runs once.
+                    unsafe { fence_mr.destroy() };
+                }
             }
             Err(error) => {
                 // SAFETY: The QP still exists. The core tests the handler before it calls it.

@@ -160,7 +160,7 @@ int ibal_test_mute_qp(const char *device, u32 qpn)
 }
 EXPORT_SYMBOL_GPL(ibal_test_mute_qp);
 
-static typeof(((struct ib_device_ops *)NULL)->post_srq_recv) drivers_post_srq_recv;
+static typeof_member(struct ib_device, ops.post_srq_recv) drivers_post_srq_recv;
 
 static int fail_post_srq_recv(struct ib_srq *srq, const struct ib_recv_wr *wr,
 			      const struct ib_recv_wr **bad)

@@ -140,6 +140,29 @@ mod tests {
     }
 
     /// Not on rxe, where a QP that refuses its own request may flush it before it sees the NAK.
+    /// With no receive for it, the send is repeated, while the next read is outstanding.
+    #[test]
+    fn a_request_after_a_read_can_be_resent() -> Result {
+        let rig = Rig::new()?;
+        let queue = rig.queue().send_depth(4).loopback(PORT)?;
+        let region = Region::builder(&rig.domain, Permissions::REMOTE_READ);
+        let region = region.kernel(buffer_of(b"resent")?)?;
+        let (from, results) = (region.extent().remote(), Mailbox::new()?);
+        for _ in 0..2 {
+            let chain = (wr::read(Buffer::new(6)?, from), wr::send(Buffer::new(1)?));
+            let post = results.sender();
+            queue.post(chain, move |result, (read, _)| post(result.map(|()| read)))?;
+        }
+        let other = rig.loopback()?;
+        for _ in 0..2 {
+            // This gives the first queue its turns.
+            assert!((0..20).all(|_| carries(&other, &other, b"turn") == Ok(true)));
+            queue.recv(Buffer::new(1)?, |_, _| ())?;
+            assert_eq!(&*results.take()??, b"resent");
+        }
+        Ok(())
+    }
+
     #[test]
     fn a_chain_reports_the_request_that_failed() -> Result {
         on_devices(&[MOCK_BOUNCE, MOCK_IOMMU], &|rig| {

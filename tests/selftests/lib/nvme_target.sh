@@ -53,11 +53,8 @@ has_data() {
 
 # verify_sizes ARG...: writes and verifies blocks of 512 bytes to 1 MiB. 4 KiB fit in a capsule.
 # They are in sequence, since at random offsets fio shortens a block to fit the gaps that are left.
-# On rxe, under KASAN and on a busy machine, a deep queue with blocks of 1 MiB makes no progress.
 verify_sizes() {
-	local largest=1m
-	[[ $(uname -r) != *-ibal-debug || $IP4 == "${SIW_IP4:-}" ]] || largest=64k
-	nvme_verify --bssplit=512/20:4k/30:4608/20:20k/20:132k/8:$largest/2 --rw=write --size=8m \
+	nvme_verify --bssplit=512/20:4k/30:4608/20:20k/20:132k/8:1m/2 --rw=write --size=8m \
 		--iodepth=40 --verify_backlog=32 "$@"
 }
 

@@ -136,6 +136,21 @@ impl PostGuard<'_, true> {
         chain.len = chain.len.wrapping_add(1);
     }
 
+    /// Call this between two requests of a chain. On rxe, it stands in for [`WrChain::fence`].
+    ///
+    /// # Safety
+    ///
+    /// The caller must end the chain with [`PostGuard::post_chain`], and must have reserved an entry
+    /// for the request before this call.
+    #[inline(always)]
+    pub(crate) unsafe fn separate(&self, chain: &mut WrChain) {
+        if let Some(fence_mr) = chain.fence.then(|| self.own.fence_mr.as_ref()).flatten() {
+            chain.fence = false;
+            // SAFETY: The QP has room for one such request for each entry, and the MR outlives it.
+            unsafe { self.push(chain, fence_mr.request()) };
+        }
+    }
+
     /// Like [`PostGuard::push`], and gives `request` the first `count` SGEs that `list` yields.
     ///
     /// # Safety
