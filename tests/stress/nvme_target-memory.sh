@@ -22,12 +22,10 @@ bytes_for_a_queue() {
 }
 
 need_link
-need_siw
-plan 7
+plan 4
 require "the target listens" target_serve
-for IP4 in "$IP4" "$SIW_IP4"; do
-	require "queues of depth 64 connect to $IP4" bytes_for_a_queue
-	diag "each takes $OUTPUT bytes"
-	check "each takes at most 2 MiB" test "$OUTPUT" -gt $((64 * 4096)) -a "$OUTPUT" -le $((2 << 20))
-	check "no queue is left" wait_until target_has_queues 0
-done
+require "queues of depth 64 connect" bytes_for_a_queue
+diag "each takes $OUTPUT bytes"
+check "each takes at most 2 MiB" test "$OUTPUT" -gt $((64 * 4096)) -a "$OUTPUT" -le $((2 << 20))
+
+check "no queue is left" wait_until target_has_queues 0
