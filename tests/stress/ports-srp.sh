@@ -4,6 +4,7 @@
 # The ported SRP initiator, against ib_srpt.
 #
 # kernels: debug stock
+# timeout: 2400
 . "${0%/*}/../selftests/lib/common.sh"
 . "$SELFTESTS/../stress/ports/lib.sh"
 
