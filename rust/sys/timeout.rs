@@ -45,11 +45,20 @@ pub(crate) struct Timeouts {
     pub(crate) idle: Tunable,
     /// Until an agent stops resending an unacknowledged RMPP response.
     pub(crate) response: Tunable,
-    /// The ACK time-out of a loopback QP. It is long because loopback loses no packets, and a read
-    /// that is retransmitted on a slow machine can arrive after its key is gone, failing the QP.
-    pub(crate) ack: Tunable,
+    /// The ACK time-out of a loopback QP, and of a connection from an address to itself. It is long
+    /// because loopback loses no packets, and a read that is retransmitted on a slow machine can
+    /// arrive after its key is gone, failing the QP.
+    ack: Tunable,
     /// For the peer to confirm an accepted connection, after which the accept returns anyway.
     pub(crate) establish: Tunable,
+}
+
+impl Timeouts {
+    /// `ack` in the encoding of `ib_qp_attr::timeout`: 4.096 us * 2^n.
+    pub(crate) fn loopback_ack(&self) -> u8 {
+        let units = u64::from(self.ack.msecs()) * 1_000_000 / 4096;
+        units.clamp(2, 1 << 31).ilog2() as u8
+    }
 }
 
 #[export_name = "ibal_timeouts"]

@@ -93,12 +93,17 @@ impl CmIdInner {
         options: CmOptions,
     ) -> Result<Handle<Self>> {
         let device = client.device_for(id.device())?;
+        let (local_addr, peer_addr) = (id.local_addr()?, id.peer_addr()?);
+        // The route is resolved by now, so this applies to the QP alone, not to the CM or the peer.
+        if options.ack_timeout.is_none() && local_addr.ip() == peer_addr.ip() {
+            id.set_timers(Some(TIMEOUTS.loopback_ack()), options.rnr_timer)?;
+        }
         let init = |node| {
             Ok(Self {
                 node,
                 device: device.arc().clone(),
-                local_addr: id.local_addr()?,
-                peer_addr: id.peer_addr()?,
+                local_addr,
+                peer_addr,
                 id,
                 options,
                 has_qp: Atomic::new(false),

@@ -137,7 +137,8 @@ impl<'a> CmBuilder<'a> {
     }
 
     /// How long this side waits for an acknowledgement before it retransmits, rounded up to
-    /// 4.096 us times a power of two. The default comes from the path, and is 537 ms on RoCE.
+    /// 4.096 us times a power of two. The default comes from the path, and is 537 ms on RoCE. A
+    /// connection from an address to itself loses no packets, and waits 4.3 s.
     pub fn ack_timeout(mut self, timeout: Delta) -> Self {
         self.options.ack_timeout = encode_ack_timeout(timeout);
         let valid = self.options.ack_timeout.is_some();

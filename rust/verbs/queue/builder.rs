@@ -41,12 +41,6 @@ use kernel::{
 const DEFAULT_DEPTH: u32 = 64;
 const RETRIES: u8 = 7;
 
-/// The local ACK timeout in the encoding of `ib_qp_attr::timeout`: 4.096 us * 2^n.
-fn ack_timeout() -> u8 {
-    let units = u64::from(TIMEOUTS.ack.msecs()) * 1_000_000 / 4096;
-    units.clamp(2, 1 << 31).ilog2() as u8
-}
-
 /// The settings for a new [`Queue`].
 ///
 /// [`connected`](Self::connected), [`loopback`](Self::loopback) and [`datagram`](Self::datagram)
@@ -201,7 +195,7 @@ impl<'a> QueueBuilder<'a> {
                 max_rd_atomic: 1,
                 max_dest_rd_atomic: 1,
                 min_rnr_timer: 1,
-                timeout: ack_timeout(),
+                timeout: TIMEOUTS.loopback_ack(),
                 retry_cnt: RETRIES,
                 rnr_retry: RETRIES,
                 ..pin_init::zeroed()

@@ -78,6 +78,16 @@ mod tests {
     }
 
     #[test]
+    fn a_connection_to_its_own_address_has_the_loopback_ack_timeout() -> Result {
+        let rig = Rig::new()?;
+        let pair = Server::new(defaults(&rig), any_port(&rig)?)?.connect(defaults(&rig))?;
+        // The hour that `ibal_test_env` sets, rounded down. The path would give 17.
+        let timeouts = attrs_of(&rig, &pair)?.map(|attr| attr.ack_timeout);
+        assert_eq!(timeouts, [29, 29]);
+        Ok(())
+    }
+
+    #[test]
     fn the_rnr_timer_is_rounded_up_at_both_ends_of_its_range() -> Result {
         let rig = Rig::new()?;
         let server = Server::new(defaults(&rig), any_port(&rig)?)?;
