@@ -3,8 +3,6 @@
 #
 # The sample NVMe target under fio, for longer, while other hosts come, break the rules and go. Also
 # what it allocates.
-#
-# timeout: 2400
 . "${0%/*}/../selftests/lib/common.sh"
 . "$SELFTESTS/lib/nvme.sh"
 . "$SELFTESTS/lib/nvme_target.sh"

@@ -4,7 +4,6 @@
 # The ported NFS client, against nfsd.
 #
 # kernels: debug stock
-# timeout: 2400
 . "${0%/*}/../selftests/lib/common.sh"
 . "$SELFTESTS/lib/nfs.sh"
 . "$SELFTESTS/../stress/ports/lib.sh"

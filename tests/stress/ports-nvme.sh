@@ -4,7 +4,6 @@
 # The ported NVMe host, against nvmet-rdma.
 #
 # kernels: debug stock
-# timeout: 2400
 . "${0%/*}/../selftests/lib/common.sh"
 . "$SELFTESTS/lib/nvme.sh"
 . "$SELFTESTS/../stress/ports/lib.sh"

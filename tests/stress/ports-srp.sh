@@ -4,7 +4,6 @@
 # The ported SRP initiator, against ib_srpt.
 #
 # kernels: debug stock
-# timeout: 2400
 . "${0%/*}/../selftests/lib/common.sh"
 . "$SELFTESTS/../stress/ports/lib.sh"
 

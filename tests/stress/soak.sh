@@ -6,7 +6,6 @@
 # The soak, with its goals. By default it is just long enough to do everything.
 #
 # vm: --cpus 4 --iommu --append swiotlb=force
-# timeout: 2400
 # modules: hotplug regions mock
 . "${0%/*}/../selftests/lib/common.sh"
 

@@ -5,7 +5,6 @@
 # call fails in turn. SWEEP_ONLY names some stories, with commas between.
 #
 # vm: --iommu --append swiotlb=force
-# timeout: 2400
 . "${0%/*}/../selftests/lib/common.sh"
 
 # The calls that only read a field of their argument, or check a length or a type.

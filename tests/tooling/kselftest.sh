@@ -7,7 +7,6 @@
 # host: yes
 # kernels: debug stock
 # modules: modules samples
-# timeout: 3600
 . "${0%/*}/runner/host.sh"
 cd "$TOP" || exit
 

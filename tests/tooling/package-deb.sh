@@ -6,7 +6,6 @@
 #
 # host: yes
 # kernels: stock
-# timeout: 2400
 . "${0%/*}/runner/host.sh"
 . "${0%/*}/package/lib.sh"
 

@@ -15,7 +15,13 @@ header() {
 SUITE_LIMIT=$(sed -n 's/^timeout=//p' "${BASH_SOURCE[0]%/*}/../../selftests/settings")
 export SUITE_LIMIT
 
-time_limit() { header "$1" timeout "$SUITE_LIMIT"; }
+time_limit() {
+	case ${1%/*} in
+	*/tests/stress | */tests/tooling) echo $((4 * SUITE_LIMIT)) ;;
+	*) header "$1" timeout "$SUITE_LIMIT" ;;
+	esac
+}
+
 name_of() { local file=${1##*/}; echo "${file%.sh}"; }
 
 # Unlike kill -0, it is false for a process that has ended and is not yet reaped.
