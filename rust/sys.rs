@@ -23,6 +23,7 @@ pub(crate) mod intervals;
 pub(crate) mod log;
 pub(crate) mod memory;
 pub(crate) mod module;
+pub(crate) mod notifier;
 pub(crate) mod page;
 pub(crate) mod pin_caches;
 pub(crate) mod pinning;
@@ -52,7 +53,8 @@ pub(crate) use log::{log_err, Escaped};
 pub(crate) use memory::{
     copy_shared, kvfree_atomic, leak_on_purpose, KVmallocAtomicFree, LargeVec, MIN_VMALLOC,
 };
-pub(crate) use module::{ModuleId, ModulePin, UnloadNotifier};
+pub(crate) use module::{ModuleId, ModulePin, OnUnload};
+pub(crate) use notifier::{Chain, Notifier, NotifierOps};
 pub(crate) use page::{page_parts, page_to_phys, phys_to_page, PagePtr};
 pub(crate) use pin_caches::PinCache;
 pub(crate) use pinning::{

@@ -3,6 +3,7 @@
 
 #include <linux/kmemleak.h>
 #include <linux/debugfs.h>
+#include <linux/inetdevice.h>
 #include <linux/kthread.h>
 #include <linux/mmu_notifier.h>
 #include <linux/module.h>
@@ -11,6 +12,7 @@
 #include <linux/sched/mm.h>
 #include <linux/shrinker.h>
 #include <linux/workqueue.h>
+#include <net/addrconf.h>
 #include <rdma/ib_cache.h>
 #include <rdma/ib_cm.h>
 #include <rdma/ib_mad.h>

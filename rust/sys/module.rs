@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Module lifetime: [`ModulePin`] keeps ibal loaded, and [`UnloadNotifier`] reports other unloads.
+//! Module lifetime: [`ModulePin`] keeps ibal loaded, and [`OnUnload`] reports other unloads.
 
+use super::notifier::NotifierOps;
 use crate::bindings;
-use kernel::{error::to_result, prelude::*, types::Opaque};
+use kernel::prelude::*;
 
 /// A reference to ibal's own module.
 pub(crate) struct ModulePin(());
@@ -35,58 +36,13 @@ impl ModuleId {
 }
 
 /// Calls a function at `MODULE_STATE_GOING`: a module has run its exit function or failed its init,
-/// and its code is still mapped.
-#[repr(C)]
-#[pin_data(PinnedDrop)]
-pub(crate) struct UnloadNotifier {
-    #[pin]
-    block: Opaque<bindings::notifier_block>,
-    going: fn(ModuleId),
-}
+/// and its code is still mapped. It is for [`Chain::Module`](super::Chain::Module).
+pub(crate) struct OnUnload(pub(crate) fn(ModuleId));
 
-// SAFETY: Any thread may unregister a notifier.
-unsafe impl Send for UnloadNotifier {}
-// SAFETY: There are no methods on `&self`.
-unsafe impl Sync for UnloadNotifier {}
-
-impl UnloadNotifier {
-    pub(crate) fn register(going: fn(ModuleId)) -> impl PinInit<Self, Error> {
-        try_pin_init!(Self {
-            going,
-            block <- Opaque::try_ffi_init(|slot: *mut bindings::notifier_block| {
-                let block = bindings::notifier_block {
-                    notifier_call: Some(Self::notify),
-                    ..pin_init::zeroed()
-                };
-                // SAFETY: `slot` is valid for writes.
-                unsafe { slot.write(block) };
-                // SAFETY: The block is pinned, `going` is set, and `drop` unregisters it.
-                to_result(unsafe { bindings::register_module_notifier(slot) })
-            }),
-        })
-    }
-
-    /// # Safety
-    ///
-    /// `block` is that of a registered `UnloadNotifier`.
-    unsafe extern "C" fn notify(
-        block: *mut bindings::notifier_block,
-        state: c_ulong,
-        module: *mut c_void,
-    ) -> c_int {
+impl NotifierOps for OnUnload {
+    fn notify(&self, state: c_ulong, module: *mut c_void) {
         if state == bindings::module_state_MODULE_STATE_GOING as c_ulong {
-            // SAFETY: `block` is the first field of a live, `repr(C)` `Self`.
-            let going = unsafe { (*block.cast::<Self>()).going };
-            going(ModuleId::of(module.cast()));
+            self.0(ModuleId::of(module.cast()));
         }
-        bindings::NOTIFY_DONE as c_int
-    }
-}
-
-#[pinned_drop]
-impl PinnedDrop for UnloadNotifier {
-    fn drop(self: Pin<&mut Self>) {
-        // SAFETY: The block is registered.
-        unsafe { bindings::unregister_module_notifier(self.block.get()) };
     }
 }

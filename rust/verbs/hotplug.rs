@@ -16,7 +16,7 @@ use super::{
 use crate::{
     bindings,
     object::{Node, Resource},
-    sys::{with_watchdog, ModuleId, UnloadNotifier, TIMEOUTS},
+    sys::{with_watchdog, Chain, ModuleId, Notifier, OnUnload, TIMEOUTS},
 };
 use kernel::{
     error::to_result,
@@ -31,7 +31,7 @@ pub(crate) struct Hotplug {
     #[pin]
     client: Opaque<bindings::ib_client>,
     #[pin]
-    _unload_notifier: UnloadNotifier,
+    _unload_notifier: Notifier<OnUnload>,
     _root: RootOwner,
     _name: KernName,
 }
@@ -50,7 +50,7 @@ impl Hotplug {
             _name: KernName::new()?,
             // SAFETY: This initialiser runs once, before any client or adapter can use `ROOT`.
             _root: unsafe { RootOwner::new() }?,
-            _unload_notifier <- UnloadNotifier::register(close_clients_of),
+            _unload_notifier <- Notifier::register(Chain::Module, OnUnload(close_clients_of)),
             client <- Opaque::try_ffi_init(|slot: *mut bindings::ib_client| {
                 let client = bindings::ib_client {
                     name: c"ibal".as_char_ptr(),

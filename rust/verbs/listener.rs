@@ -7,7 +7,8 @@
 //! listener stops are rejected.
 //!
 //! `rdma_cm` ties an ID that listens on one address to the device that had the address at the time.
-//! When the address moves, the listener replaces its ID.
+//! When the address moves, the listener replaces its ID. It hears of that from the IP stack, and
+//! for a bond from port events.
 
 mod backlog;
 
@@ -19,7 +20,7 @@ use super::{
 };
 use crate::{
     object::{impl_destroy, Handle, Kind, Node, NodeBuilder, Resource},
-    sys::log_err,
+    sys::{log_err, Chain, DelayedWork, Notifier, NotifierOps},
 };
 use backlog::Backlog;
 use core::net::{Ipv4Addr, SocketAddr};
@@ -40,6 +41,17 @@ struct ListenIds {
     /// A second ID when listening on `[::]`. One ID for both families would work on RoCE, but iWARP
     /// then reports an IPv4 peer with a mapped address, which the CM rejects.
     _ipv4: Option<RawCmId<Backlog>>,
+    /// `None` for an unspecified address.
+    _notifier: Option<Pin<KBox<Notifier<Rebind>>>>,
+}
+
+/// Schedules `rebind_work` when any address comes or goes. Only RoCE has a port event for that.
+struct Rebind(DelayedWork);
+
+impl NotifierOps for Rebind {
+    fn notify(&self, _action: c_ulong, _address: *mut c_void) {
+        self.0.schedule();
+    }
 }
 
 #[pin_data]
@@ -80,10 +92,13 @@ impl ListenerInner {
                     this.node.run_callback(|| this.deliver(client, handler))
                 })?;
             backlog.reap_work.start(backlog, |backlog| backlog.reap())?;
-            let ids = this.listen_first()?;
-            this.port.populate(ids.first.local_addr()?.port());
-            *this.ids.lock() = Some(ids);
-            backlog.rebind_work.start(this, |this| this.rebind())
+            // The address can move as soon as it is bound.
+            let mut ids = this.ids.lock();
+            backlog.rebind_work.start(this, |this| this.rebind())?;
+            let bound = this.listen_first()?;
+            this.port.populate(bound.first.local_addr()?.port());
+            *ids = Some(bound);
+            Ok(())
         })
     }
 
@@ -107,6 +122,14 @@ impl ListenerInner {
     }
 
     fn listen(&self, address: SocketAddr) -> Result<ListenIds> {
+        let chain = match address {
+            SocketAddr::V4(_) => Chain::Ipv4Address,
+            SocketAddr::V6(_) => Chain::Ipv6Address,
+        };
+        let rebind = Rebind(self.backlog.rebind_work.clone());
+        let notifier = (!address.ip().is_unspecified())
+            .then(|| KBox::pin_init(Notifier::register(chain, rebind), GFP_KERNEL))
+            .transpose()?;
         let bind = |address| {
             let id = RawCmId::new(&self.net, self.options.tos, self.backlog.clone())?;
             id.bind(address).map(|()| id)
@@ -119,7 +142,11 @@ impl ListenerInner {
         if let Some(id) = &ipv4 {
             id.listen(self.options.backlog)?;
         }
-        Ok(ListenIds { first, _ipv4: ipv4 })
+        Ok(ListenIds {
+            first,
+            _ipv4: ipv4,
+            _notifier: notifier,
+        })
     }
 
     fn listen_first(&self) -> Result<ListenIds> {
@@ -145,7 +172,11 @@ impl ListenerInner {
         let Err(error) = self.follow_address() else {
             return;
         };
-        log_err!(error, "{} cannot follow its address", &*self.node);
+        // Those mean that no device has the address. No event tells when a device is added under
+        // it, or when it passes duplicate address detection.
+        if error != EADDRNOTAVAIL && error != ENODEV {
+            log_err!(error, "{} cannot follow its address", &*self.node);
+        }
         if error == EADDRINUSE {
             self.node.destroy_async();
         } else {
@@ -156,16 +187,19 @@ impl ListenerInner {
     /// Listens anew if another device, port or interface has the address now.
     fn follow_address(&self) -> Result {
         let mut ids = self.ids.lock();
+        // The listener's creation has failed.
+        if self.port.as_ref().is_none() {
+            return Ok(());
+        }
         if let Some(ids) = &*ids {
             // Binding any free port shows where the address is.
             let probe = RawCmId::new(&self.net, None, Arc::new((), GFP_KERNEL)?)?;
             let mut any_port = self.address;
             any_port.set_port(0);
-            match probe.bind(any_port) {
-                Ok(()) if probe.binding() == ids.first.binding() => return Ok(()),
-                // No device has it. The old ID keeps the port until the next change.
-                Err(error) if error == EADDRNOTAVAIL || error == ENODEV => return Ok(()),
-                bound => bound?,
+            // After a failure, the old ID keeps the port.
+            probe.bind(any_port)?;
+            if probe.binding() == ids.first.binding() {
+                return Ok(());
             }
         }
         *ids = None;
