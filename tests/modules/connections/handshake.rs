@@ -237,6 +237,37 @@ mod tests {
     }
 
     #[test]
+    fn of_140_peers_of_a_busy_handler_128_wait_and_all_are_answered() -> Result {
+        let rig = Rig::new()?;
+        let (go, called) = (Mailbox::new()?, Mailbox::new()?);
+        let (gate, call) = (go.clone(), called.sender());
+        let listener = Listener::bind(&rig.client, any_port(&rig)?, move |request| {
+            call(());
+            // A repeated request that crosses its rejection comes here again.
+            eventually(|| gate.count() != 0);
+            request.reject(b"seen")
+        })?;
+        let (before, dropped) = (cm_ids(&rig.device)?, dropped_requests());
+        let mut peers = KVec::new();
+        while peers.len() < 140 {
+            peers.push(start_connect(&rig, &listener)?, GFP_KERNEL)?;
+            if peers.len() == 1 {
+                called.take()?;
+            } else if peers.len() == 1 + 128 {
+                assert!(eventually(|| cm_ids(&rig.device) == Ok(before + 2 * 129)));
+                assert_eq!(dropped_requests(), dropped);
+            }
+        }
+        assert!(eventually(|| dropped_requests() != dropped));
+        go.post(());
+        for (end, outcome) in &peers {
+            assert_eq!(outcome.take()?, Err(ECONNREFUSED));
+            assert!(has_data(&end.id, b"seen"));
+        }
+        Ok(())
+    }
+
+    #[test]
     fn a_request_that_its_peer_gives_up_leaves_the_backlog() -> Result {
         let rig = Rig::new()?;
         let (listener, go, called) = listen_slowly(&rig)?;
