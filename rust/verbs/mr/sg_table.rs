@@ -14,7 +14,7 @@ use crate::{
     sys::{cold_path, kvfree_atomic, log_err, phys_to_page, KVmallocAtomicFree},
     verbs::{adapter::Adapter, dma::Dma},
 };
-use core::{alloc::Layout, mem::ManuallyDrop, ptr::NonNull};
+use core::{alloc::Layout, mem::ManuallyDrop, num::NonZeroUsize, ptr::NonNull};
 use kernel::{
     alloc::{Allocator, Flags, NumaNode},
     dma::DataDirection,
@@ -22,22 +22,42 @@ use kernel::{
     prelude::*,
 };
 
-/// The sizes of the chunks of a list for `capacity` entries. All but the last end in a chain link.
+/// The size of the next chunk of a list for `capacity` entries, of which `left` have none yet, and
+/// how many then remain. All chunks but the last end in a chain link.
 ///
 /// One allocation would be rounded up to a power of two, which nearly doubles that of 257 entries.
 /// So this splits off a power of two at a time, until rounding wastes at most a sixteenth.
+const fn next_chunk(left: usize, capacity: usize) -> (usize, usize) {
+    let waste = left.next_power_of_two() - left;
+    if waste <= 1 || waste <= capacity / 16 {
+        return (left, 0);
+    }
+    let below = 1 << left.ilog2();
+    (below, left - (below - 1))
+}
+
 fn chunk_lens(capacity: usize) -> impl Iterator<Item = usize> {
     let mut left = capacity;
     core::iter::from_fn(move || {
-        let below = 1 << left.checked_ilog2()?;
-        let waste = left.next_power_of_two() - left;
-        if waste <= (capacity / 16).max(1) {
-            return Some(core::mem::take(&mut left));
-        }
-        left -= below - 1;
-        Some(below)
+        let len;
+        (len, left) = next_chunk(NonZeroUsize::new(left)?.get(), capacity);
+        Some(len)
     })
 }
+
+// Links and rounding take at most a tenth of a list's memory, or four entries of a short one.
+const _: () = {
+    let mut capacity = 1;
+    while capacity <= 4096 {
+        let (mut left, mut allocated) = (capacity, 0);
+        while left != 0 {
+            let (len, rest) = next_chunk(left, capacity);
+            (left, allocated) = (rest, allocated + len.next_power_of_two());
+        }
+        assert!(allocated - capacity <= allocated / 10 || allocated - capacity <= 4);
+        capacity += 1;
+    }
+};
 
 /// The fragments that an MR covers, copied or borrowed, and their DMA mapping.
 ///
