@@ -96,7 +96,7 @@ impl CmIdInner {
         let (local_addr, peer_addr) = (id.local_addr()?, id.peer_addr()?);
         // The route is resolved by now, so this applies to the QP alone, not to the CM or the peer.
         if options.ack_timeout.is_none() && local_addr.ip() == peer_addr.ip() {
-            id.set_timers(Some(TIMEOUTS.loopback_ack()), options.rnr_timer)?;
+            id.set_ack_timeout(TIMEOUTS.loopback_ack())?;
         }
         let init = |node| {
             Ok(Self {

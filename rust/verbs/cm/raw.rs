@@ -196,11 +196,15 @@ impl<H: EventHandler> RawCmId<H> {
         to_result(unsafe { bindings::rdma_resolve_route(self.as_raw(), msecs as c_ulong) })
     }
 
+    pub(super) fn set_ack_timeout(&self, timeout: u8) -> Result {
+        // SAFETY: The ID is valid.
+        to_result(unsafe { bindings::rdma_set_ack_timeout(self.as_raw(), timeout) })
+    }
+
     /// Sets what the CM gives the QP on its way to RTS. iWARP has neither timer.
     pub(super) fn set_timers(&self, ack_timeout: Option<u8>, rnr_timer: u8) -> Result {
         if let Some(timeout) = ack_timeout {
-            // SAFETY: The ID is valid.
-            to_result(unsafe { bindings::rdma_set_ack_timeout(self.as_raw(), timeout) })?;
+            self.set_ack_timeout(timeout)?;
         }
         // SAFETY: The ID is valid, and is for an RC QP.
         to_result(unsafe { bindings::rdma_set_min_rnr_timer(self.as_raw(), rnr_timer) })
