@@ -26,12 +26,13 @@ const ENTRY_BYTES: usize = 128;
 /// How many completions a teardown handles between two chances to reschedule.
 const POLL_BUDGET: u32 = 64;
 
-/// Where completion callbacks run. Those of one CQ never overlap.
+/// Where completion callbacks run. Those of one CQ never overlap, except that a queue's teardown
+/// can run the callbacks of its failed operations itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Poll {
     /// On the client's `WQ_MEM_RECLAIM` workqueue. A callback may sleep and flush ordinary work,
-    /// which delays only this CQ's other callbacks.
+    /// which delays only this CQ's other callbacks, and the teardown of its queues.
     #[default]
     Workqueue,
     /// In a softirq. A callback must not sleep.
@@ -171,13 +172,22 @@ impl CqInner {
 
     /// Waits up to `msecs` for something that the CQ's handlers bring about, and polls meanwhile if
     /// nothing else does. `wait` waits for as long as it is told. Both return whether it happened.
+    /// The time does not run out while the CQ's work item is pending or running.
     ///
     /// # Safety
     ///
     /// The CQ must not be released.
     pub(super) unsafe fn wait_for(&self, msecs: u32, wait: impl Fn(u32) -> bool) -> bool {
         if self.poll != Poll::Direct {
-            return wait(msecs);
+            while !wait(msecs) {
+                // A callback that sleeps is no dead device.
+                // SAFETY: The CQ is not released, and has a work item if that polls it.
+                let is_busy = || unsafe { bindings::ibal_helper_cq_work_busy(self.cq.get()) };
+                if msecs == 0 || self.poll != Poll::Workqueue || !is_busy() {
+                    return wait(0);
+                }
+            }
+            return true;
         }
         let start = Instant::<Monotonic>::now();
         loop {

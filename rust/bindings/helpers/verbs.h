@@ -83,6 +83,11 @@ int ibal_helper_cq_users(struct ib_cq *cq)
 	return atomic_read(&cq->usecnt);
 }
 
+bool ibal_helper_cq_work_busy(struct ib_cq *cq)
+{
+	return work_busy(&cq->work);
+}
+
 void ibal_helper_disable_cq_work(struct ib_cq *cq)
 {
 	disable_work_sync(&cq->work);

@@ -58,6 +58,32 @@ mod tests {
     }
 
     #[test]
+    fn a_teardown_outwaits_a_neighbours_sleeping_callback() -> Result {
+        let rig = Rig::open(c"test", MOCK_IOMMU)?;
+        let cq = Cq::new(&rig.device, 8, Poll::Workqueue)?;
+        let new_queue = || rig.queue().cq(&cq).loopback(PORT);
+        let (slow, other) = (new_queue()?, new_queue()?);
+        let (asleep, go) = (Mailbox::new()?, Mailbox::new()?);
+        let (post, gate) = (asleep.sender(), go.clone());
+        slow.recv(Buffer::new(8)?, move |_, _| {
+            post(());
+            let _ = gate.take();
+        })?;
+        slow.send(Buffer::new(8)?, |_, _| ())?;
+        asleep.take()?;
+
+        let (arrival, short) = (receive(&other, 8)?, Timeout::Flush.shorten(10));
+        let destroyed = spawn(move || other.destroy())?;
+        sleep_ms(200);
+        drop(short);
+        go.post(());
+        destroyed.take()?;
+        assert_eq!(arrival.wait(limit())?.err(), Some(ECANCELED));
+        // Only a queue that was drained gives its entries back.
+        new_queue().map(drop)
+    }
+
+    #[test]
     fn any_number_picks_a_completion_vector() -> Result {
         on_device_and_mocks(|rig| {
             for vector in [0, 1, u32::MAX] {
