@@ -20,6 +20,8 @@ use kernel::{
 pub(crate) const NSID: u32 = 1;
 pub(crate) const BLOCK_SHIFT: u8 = 9;
 const MAX_CNTLID: u16 = 0xffef;
+/// For a discovery host that asks for no timer. Nothing else would notice that it has died.
+const DISCOVERY_KATO_MSECS: u32 = 120_000;
 
 /// The pages belong to no device, so the data outlives every link.
 #[derive(Clone)]
@@ -195,7 +197,11 @@ impl Connection {
                 hostid: data.hostid,
                 hostnqn: hostnqn.try_into().map_err(Error::from)?,
                 cc: Atomic::new(0),
-                kato: Atomic::new(kato),
+                kato: Atomic::new(if is_discovery && kato == 0 {
+                    DISCOVERY_KATO_MSECS
+                } else {
+                    kato
+                }),
                 has_event_request: Atomic::new(false),
             };
             Arc::new(controller, GFP_KERNEL).map_err(Error::from)?

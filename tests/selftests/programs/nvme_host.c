@@ -573,6 +573,11 @@ static void keep_alive(void)
 	expect_disconnect(admin);
 	expect(milliseconds() - restarted >= kato, true);
 	expect_disconnect(io);
+
+	nqn = "nqn.2014-08.org.nvmexpress.discovery";
+	admin = open_controller();
+	expect(run(admin, .opcode = GET_FEATURES, .cdw = { 0x0f }), SUCCESS);
+	expect(admin->last.result, 120000);
 }
 
 static void no_connect(void)
