@@ -22,7 +22,7 @@ polled=()
 # Lockdep may report nvmet's own locks if it ends a listener. A failed RDMA makes it hang up too.
 hang_up=nvme_listen
 [ ! -e /proc/lockdep_stats ] || hang_up=bad_key
-plan 20
+plan 24
 require "the target listens" nvme_serve "$BACKING_DISK"
 require "the host loads" nvme_load_host $MODULE
 require "it connects" nvme_connect reconnect_delay=1
@@ -38,3 +38,7 @@ check_unplug
 link_add && nvme_listen
 require "the host connects over a new link, with a polled queue" nvme_connect nr_poll_queues=1
 check "fio verifies there${polled[*]:+, with polled I/O}" verify --size=2m "${polled[@]}"
+require "fio is at work there" start_verifying "${polled[@]}"
+require "the controller is reset under it" reconnects nvme_reset
+require "an access error ends the connection under it" reconnects bad_key
+check "fio finds no error there" stop_verifying

@@ -221,7 +221,9 @@ int ibal_io_finish(struct ibal_conn *conn, struct ibal_io *io, const struct ib_w
  *
  * The keys are invalidated, so the connection survives unless the peer still uses them,
  * or the device does not complete the invalidation within 10 seconds. If the request has
- * been finished, &ibal_conn_attr.done is called as usual.
+ * been finished, &ibal_conn_attr.done is called as usual. It may have begun on another CPU,
+ * and then still runs when this returns, so keep the request until it has. If the CQs are
+ * polled in a softirq, synchronize_rcu() waits for that call.
  *
  * Context: Sleeps if @io has been sent. Not in a callback or a completion handler of its
  * connection.

@@ -251,8 +251,9 @@ expression m;
 // An RPC that is sent again still has the MRs of its last connection.
 @marshal@
 @@
-+if (ibal_io_release(&req->rl_io))
-+	return -ENOTCONN;
++ret = ibal_io_release(&req->rl_io);
++if (ret)
++	return WARN_ON_ONCE(ret == -EIO) ? ret : -ENOTCONN;
 +req->rl_nr_mrs = 0;
  if (<+... XDRBUF_SPARSE_PAGES ...+>) { ... rpcrdma_alloc_sparse_pages(...) ... }
 

@@ -15,6 +15,7 @@ static int nvme_rdma_open_conn(struct nvme_rdma_queue *queue, int max_pages)
 		.flags = IBAL_FAST_REG_DMA_MAPPED,
 	};
 
+	WRITE_ONCE(queue->polled, nvme_rdma_poll_queue(queue));
 	queue->conn = ibal_conn_open(queue->qp, &attr);
 	return PTR_ERR_OR_ZERO(queue->conn);
 }

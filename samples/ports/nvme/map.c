@@ -3,9 +3,8 @@
 
 static u32 nvme_rdma_access(struct nvme_rdma_request *req)
 {
-	if (rq_data_dir(blk_mq_rq_from_pdu(req)) == WRITE)
-		return IB_ACCESS_REMOTE_READ;
-	return IB_ACCESS_LOCAL_WRITE | IB_ACCESS_REMOTE_WRITE;
+	return rq_data_dir(blk_mq_rq_from_pdu(req)) == WRITE ? IB_ACCESS_REMOTE_READ :
+	       IB_ACCESS_LOCAL_WRITE | IB_ACCESS_REMOTE_WRITE;
 }
 
 static int nvme_rdma_map_data_mr(struct nvme_rdma_request *req, int count,

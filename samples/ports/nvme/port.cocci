@@ -6,7 +6,8 @@
 // Files: rdma.c
 
 @header@
-symbol err, mr_put, nr, nvme_rdma_send_done, out_destroy_mr_pool, out_dma_unmap_req, pool, sgl, wr;
+symbol ctrl, err, mr_put, nr, nvme_rdma_send_done, out_destroy_mr_pool, out_dma_unmap_req, pool,
+       sgl, wr;
 @@
 -#include <rdma/mr_pool.h>
 +#include <rdma/ibal.h>
@@ -34,6 +35,7 @@ type T;
 	...
 	T qp;
 +	struct ibal_conn	*conn;
++	int			polled;
 	...
  };
 
@@ -72,11 +74,21 @@ statement S;
 -ib_mr_pool_destroy(...);
 +ibal_conn_close(q->conn);
 
+// Nobody may poll a connection that stops.
 @stop@
 expression q;
 @@
--ib_drain_qp(q->qp)
-+ibal_conn_stop(q->conn)
+-ib_drain_qp(q->qp);
++if (xchg(&q->polled, 0))
++	synchronize_rcu();
++ibal_conn_stop(q->conn);
+
+@poll@
+expression q, budget;
+@@
+-return ib_process_cq_direct(q->ib_cq, budget);
++guard(rcu)();
++return READ_ONCE(q->polled) ? ib_process_cq_direct(q->ib_cq, budget) : 0;
 
 // Mapping
 
@@ -243,6 +255,15 @@ expression r, E;
 -	r->mr ? E : NULL
 +	&r->io
  )
+
+// The connection can have failed while the controller was not yet live.
+@send_async_event@
+expression e;
+@@
+ e = nvme_rdma_post_send(..., NULL);
+-WARN_ON_ONCE(e);
++if (e)
++	nvme_rdma_error_recovery(ctrl);
 
 // The reply
 

@@ -127,6 +127,8 @@ identifier c;
 -	spin_unlock_irq(...);
 	ib_drain_qp(...);
 +	ibal_conn_close(no_free_ptr(c->conn));
++	/* ib_free_cq() does not wait for the end of the softirq. */
++	synchronize_rcu();
 	...
  }
 

@@ -39,10 +39,11 @@ killed_runs() {
 	all_mrs_return
 }
 
-# start_verifying, stop_verifying: fio runs between the two, and must find no error.
+# start_verifying [ARG]..., stop_verifying: fio runs between the two, and must find no error.
+# shellcheck disable=SC2120
 start_verifying() {
 	rm -f "$SCRATCH/stop"
-	spawn verify --size=8m --loops=10000 --trigger-file="$SCRATCH/stop" >"$SCRATCH/fio" 2>&1
+	spawn verify --size=8m --loops=10000 --trigger-file="$SCRATCH/stop" "$@" >"$SCRATCH/fio" 2>&1
 	FIO=$!
 	defer _end_fio $FIO
 	goes_on

@@ -18,7 +18,7 @@ use crate::{
     verbs::{ChainEnd, Cqe, CqeHandler, PostError, SendWr, UlpWrChain, UlpWrs, WorkCompletion},
 };
 use core::ptr::{from_ref, NonNull};
-use kernel::{container_of, error::to_result, prelude::*};
+use kernel::{container_of, error::to_result, prelude::*, sync::rcu};
 
 /// The most work requests of ibal's own for one doorbell. They are on the stack.
 const BATCH: usize = 16;
@@ -355,6 +355,8 @@ unsafe fn revoke(io: &Io) {
     ///
     /// `io` is a request whose `AWAIT_INV` the caller owns, and gives up.
     unsafe extern "C" fn revoked(io: *mut c_void, errno: c_int) {
+        // So that a ULP can wait for `done` here as it does in a softirq.
+        let _rcu = rcu::read_lock();
         // SAFETY: The context is a request, which stays until `AWAIT_INV` is cleared.
         unsafe { &*io.cast::<Io>() }.clear(AWAIT_INV, FAILED | flags_of(to_result(errno)));
     }
