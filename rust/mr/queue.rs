@@ -102,6 +102,9 @@ unsafe fn push_rdma<'a>(
 ) -> Result<PostGuard<'a, true>> {
     let own = queue.ibal_qp()?;
     own.check_reliable()?;
+    if access == Access::ReadInto {
+        own.check_can_read()?;
+    }
     mrs.iter()
         .try_for_each(|mr| own.check_len(mr.sge().len.into()).map(drop))?;
     let guard = queue.reserve_send(mrs.iter().map(|mr| mr.reg_wr_count() + 1).sum())?;
@@ -186,6 +189,10 @@ impl Queue {
     fn sge(&self, view: &RegisteredView<'_>, part: Range<u64>, needs: Permissions) -> Result<Sge> {
         let own = self.0.ibal_qp()?;
         own.check_reliable()?;
+        // Only the sink of a read is written.
+        if needs.writes() {
+            own.check_can_read()?;
+        }
         if !Arc::ptr_eq(view.domain, &self.0.domain) {
             return Err(log_err!(EINVAL, "the memory is of another domain"));
         }

@@ -130,6 +130,11 @@ impl CmIdInner {
         )
     }
 
+    /// It is true until the peer has said otherwise. iWARP drivers do not all report this.
+    pub(super) fn peer_serves_reads(&self) -> bool {
+        self.context().peer().initiator_depth != 0
+    }
+
     /// Tells the CM that the QP has received a message. Any context.
     pub(super) fn notify_established(&self) {
         if let Ok(_guard) = self.node.enter() {

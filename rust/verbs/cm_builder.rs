@@ -178,11 +178,11 @@ impl<'a> CmBuilder<'a> {
         self.require(depth != 0, "the initiator depth is at least 1")
     }
 
-    /// The most RDMA reads and atomics that this side serves at once. It is at least 1. The device
-    /// and the peer may lower it, and by default only they do.
+    /// The most RDMA reads and atomics that this side serves at once, which may be none. The
+    /// device and the peer may lower it, and by default only they do.
     pub fn responder_resources(mut self, resources: u8) -> Self {
         self.options.responder_resources = resources;
-        self.require(resources != 0, "there is at least 1 responder resource")
+        self
     }
 
     /// How many requests may wait for a listener's handler: 1 to 4096, by default 128. Only for a

@@ -30,6 +30,9 @@ pub(crate) struct DriverQuirks {
     /// A QP hangs if it resends a request with `IB_SEND_FENCE`: rxe then also waits for the reads
     /// behind it, which it has yet to resend. See `FenceMr`.
     pub(crate) fence_hangs: bool,
+    /// The device can still read the memory of an unsignalled request after a later one has
+    /// completed: siw splices those pages into its socket, and copies only for a signalled request.
+    pub(crate) must_signal_all: bool,
     /// The most inline data that a post takes, whatever the QP was granted.
     pub(crate) max_inline: u32,
 }
@@ -57,6 +60,7 @@ impl DriverQuirks {
                 BNXT_RE | HFI1 | HNS | MLX4 | MLX5 | MTHCA | RXE | SIW
             ),
             fence_hangs: driver == RXE,
+            must_signal_all: driver == SIW,
             max_inline: if driver == BNXT_RE { 96 } else { u32::MAX },
         }
     }

@@ -77,6 +77,7 @@ impl<P: Payload> Steps<P, P> for AtomicWr<P> {
     #[inline(always)]
     unsafe fn map(&mut self, target: Target<'_>) -> Result<P::Mapping> {
         target.qp.check_reliable()?;
+        target.qp.check_can_read()?;
         if !target.queue.domain.adapter.limits.atomics {
             return Err(log_err!(
                 EOPNOTSUPP,

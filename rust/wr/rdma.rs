@@ -170,6 +170,8 @@ pub struct ReadWr<M> {
 
 /// Fills `memory` from the peer's memory. [`Storage`](crate::Storage) has an example.
 ///
+/// It is refused with `EOPNOTSUPP` if the peer has granted no responder resources.
+///
 /// iWARP reads only into an MR. There it is refused with `EOPNOTSUPP` on a queue without
 /// [`transfers`](QueueBuilder::transfers), and with `EINVAL` if it is empty. If the device then
 /// fails to deregister that MR after an error, the memory is leaked and the closure is dropped.
@@ -221,6 +223,7 @@ impl<M: Memory> Steps<M, M> for ReadWr<M> {
     #[inline(always)]
     unsafe fn map(&mut self, target: Target<'_>) -> Result<Sink> {
         target.qp.check_reliable()?;
+        target.qp.check_can_read()?;
         if target.qp.caps.iwarp {
             // SAFETY: `cancel` and `complete` give the memory up only after the MRs are unmapped.
             return unsafe { Sink::register(self.memory.source(), target) };

@@ -247,6 +247,7 @@ impl<'a> QueueBuilder<'a> {
         let mut caps = QpCaps {
             sq_size: self.send_depth,
             fence_wrs: 0,
+            signal_all: self.domain.adapter.quirks()?.must_signal_all,
             send_sges: self.send_sges,
             read_sges: 1,
             recv_sges: self.recv_sges * has_rq,
@@ -373,6 +374,7 @@ impl<'a> QueueBuilder<'a> {
                 max_inline: ReadOnce::new(self.max_inline.min(quirks.max_inline)),
                 integrity: self.integrity,
                 cq_entries: Atomic::new(0),
+                can_read: ReadOnce::new(true),
                 post_failed: ReadOnce::new(false),
             };
             Ok(QueueInner::new(node, domain, QpOwner::Ibal(own)))

@@ -25,6 +25,8 @@ pub(crate) struct QpCaps {
     pub(super) sq_size: u32,
     /// More room on the send queue, if it needs a `FenceMr`.
     pub(super) fence_wrs: u32,
+    /// Every request completes, and not only the last of its chain.
+    pub(super) signal_all: bool,
     pub(crate) send_sges: u32,
     pub(crate) read_sges: u32,
     /// 0 with an SRQ.

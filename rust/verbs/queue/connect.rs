@@ -35,7 +35,12 @@ impl Queue {
 
     fn establish(&self, handshake: impl FnOnce(&CmIdInner) -> Result) -> Result {
         let (own, _guard) = (self.0.ibal_qp()?, self.0.node.enter()?);
-        handshake(own.transport.cm_id().ok_or(EINVAL)?)?;
+        let cm = own.transport.cm_id().ok_or(EINVAL)?;
+        // The passive side knows this from the request, and the active side from the reply.
+        let note_peer = || own.can_read.set(own.caps.iwarp || cm.peer_serves_reads());
+        note_peer();
+        handshake(cm)?;
+        note_peer();
         // The first receive does this too, since its closure may answer before this returns.
         own.tracker.can_send.set(true);
         Ok(())

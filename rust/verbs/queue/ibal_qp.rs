@@ -59,6 +59,8 @@ pub(crate) struct IbalQp {
     /// The longest message, and the longest that goes inline. They are set with the QP.
     pub(crate) max_len: ReadOnce<u32>,
     pub(crate) max_inline: ReadOnce<u32>,
+    /// The peer serves reads and atomic operations. rxe would keep one waiting for ever otherwise.
+    pub(super) can_read: ReadOnce<bool>,
     /// A post failed, so a flush would not complete every operation.
     pub(super) post_failed: ReadOnce<bool>,
 }
@@ -74,6 +76,18 @@ impl IbalQp {
     pub(crate) fn check_reliable(&self) -> Result {
         if self.is_datagram() {
             return Err(EINVAL);
+        }
+        Ok(())
+    }
+
+    /// Fails with `EOPNOTSUPP` if the peer has granted no responder resources.
+    #[inline]
+    pub(crate) fn check_can_read(&self) -> Result {
+        if !self.can_read.get() {
+            return Err(log_err!(
+                EOPNOTSUPP,
+                "the peer serves no reads or atomic operations"
+            ));
         }
         Ok(())
     }
@@ -138,7 +152,11 @@ impl IbalQp {
                 max_inline_data: self.max_inline.get(),
                 ..pin_init::zeroed()
             },
-            sq_sig_type: bindings::IB_SIGNAL_REQ_WR,
+            sq_sig_type: if self.caps.signal_all {
+                bindings::IB_SIGNAL_ALL_WR
+            } else {
+                bindings::IB_SIGNAL_REQ_WR
+            },
             qp_type: match self.transport {
                 Transport::Datagram => bindings::IB_QPT_UD,
                 _ => bindings::IB_QPT_RC,

@@ -17,7 +17,7 @@ pub(crate) enum QpType {
     SharedRecv,
 }
 
-/// The `wr_cqe` of a tracker's unsignalled requests, which complete only if they fail.
+/// The `wr_cqe` of a tracker's unsignalled requests. Only their failures matter.
 #[repr(C)]
 pub(super) struct UnsignalledCqe {
     cqe: bindings::ib_cqe,

@@ -135,6 +135,28 @@ mod tests {
     }
 
     #[test]
+    fn a_read_from_a_peer_that_serves_none_is_refused() -> Result {
+        let rig = Rig::new()?;
+        let (address, rkey) = (0, 0xdead00);
+        let from = Remote { address, rkey };
+        for (of_server, of_client) in [(0, 1), (1, 0)] {
+            let server = defaults(&rig).responder_resources(of_server);
+            let server = Server::new(server, any_port(&rig)?)?;
+            let pair = server.connect(defaults(&rig).responder_resources(of_client))?;
+            let End { queue, .. } = if of_server == 0 {
+                &pair.active
+            } else {
+                &pair.passive
+            };
+            assert_eq!(rdma_read(queue, from, 8).err(), Some(EOPNOTSUPP));
+            let added = queue.post(wr::fetch_add(Buffer::new(8)?, from, 1), |_, _| ());
+            assert_eq!(added.map_err(Error::from), Err(EOPNOTSUPP));
+            assert!(pair.talks()?);
+        }
+        Ok(())
+    }
+
+    #[test]
     fn a_connect_that_gets_no_answer_times_out() -> Result {
         on_both_transports(|rig| {
             let (listener, _requests) = listen_by_hand(rig)?;
@@ -167,7 +189,7 @@ mod tests {
         let (address, new) = (any_port(&rig)?, || defaults(&rig));
         let resolve = |options: CmBuilder<'_>| options.resolve(address).err();
         let listen = |options: CmBuilder<'_>| options.listen(address, |_| Ok(())).err();
-        let out_of_range: [fn(CmBuilder<'_>) -> CmBuilder<'_>; 12] = [
+        let out_of_range: [fn(CmBuilder<'_>) -> CmBuilder<'_>; 11] = [
             |it| it.resolve_timeout(Delta::ZERO),
             |it| it.connect_timeout(Delta::from_secs(-1)),
             |it| it.ack_timeout(Delta::ZERO),
@@ -177,7 +199,6 @@ mod tests {
             |it| it.rnr_timer(Delta::from_micros(655_361)),
             |it| it.rnr_retries(8),
             |it| it.initiator_depth(0),
-            |it| it.responder_resources(0),
             |it| it.backlog(0),
             |it| it.backlog(4097),
         ];

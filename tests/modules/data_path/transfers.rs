@@ -95,6 +95,35 @@ mod tests {
     }
 
     #[test]
+    fn siw_has_copied_what_a_chain_gives_back() -> Result {
+        let (rig, len) = (Rig::open(c"test", env().siw_device())?, 4 * PAGE_SIZE);
+        let cq = Cq::new(&rig.device, 64, Poll::Direct)?;
+        let link = rig.link(rig.queue().cq(&cq).transfers(1, len), &rig.domain)?;
+        let (exposed, remote) = expose(&rig, &link.peer, Storage::new(len)?)?;
+        let (arrival, mut data) = (receive(&link.peer, 1)?, Buffer::paged(len)?);
+        data.fill(1);
+        let (chain, ended) = (
+            (wr::write(data, remote), wr::send(Buffer::new(1)?)),
+            Mailbox::new()?,
+        );
+        let post = ended.sender();
+        link.ours.post(chain, move |result, (mut data, _)| {
+            data.fill(2);
+            post(result);
+        })?;
+        let mut completions = 0;
+        assert!(eventually(|| {
+            completions += cq.poll(8).unwrap_or(0);
+            ended.count() != 0
+        }));
+        // Loopback TCP seldom holds data for long. siw copies it for a request that completes.
+        assert_eq!((ended.take()?, completions), (Ok(()), 2));
+        arrival.wait(limit())??;
+        assert!(bytes_of(&finish(exposed)?)?.iter().all(|&byte| byte == 1));
+        Ok(())
+    }
+
+    #[test]
     fn a_write_and_its_reply_take_one_doorbell_one_completion_and_no_mr() -> Result {
         on_devices(&[MOCK_BOUNCE, MOCK_IOMMU], &|rig| {
             let [.., no_mrs] = mock_counts()?;
