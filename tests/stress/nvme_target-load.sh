@@ -3,6 +3,8 @@
 #
 # The sample NVMe target under fio, for longer, while other hosts come, break the rules and go. Also
 # what it allocates.
+#
+# modules: ports
 . "${0%/*}/../selftests/lib/common.sh"
 . "$SELFTESTS/lib/nvme.sh"
 . "$SELFTESTS/lib/nvme_target.sh"
@@ -52,7 +54,9 @@ reloads() {
 
 need_link
 need_siw
-plan 25
+plan 26
+# The stock host retransmits after half a second. rxe then repeats its registrations, and fails it.
+require "the host cannot time out on a busy machine" load_module ibal_test_faults patient=1
 require "the target listens" target_serve
 require "the host loads" host_load
 check "a host that sends no Connect command is disconnected" bad_host no_connect
