@@ -64,6 +64,17 @@ connect_without_mrs() {
 		wait_until grep -q frwr_alloc $TRACING/trace && set_parameter ibal_test_faults starve 0
 }
 
+_connected_twice() { [ "$(grep -c op_connect $TRACING/trace)" -ge 2 ]; }
+
+# An MTU that is too small for RoCE fails rdma_resolve_route() as a device removal does, but without
+# a race. It also removes the IPv6 address.
+connect_without_route() {
+	local mtu status=0
+	mtu=$(<"/sys/class/net/$NETDEV/mtu")
+	ip link set "$NETDEV" mtu 300 && bad_key && wait_until _connected_twice || status=1
+	ip link set "$NETDEV" mtu "$mtu" && ip address add "$IP6/64" dev "$NETDEV" nodad && return $status
+}
+
 _frozen() { grep -qs 'percpu_rwsem_wait' /proc/[0-9]*/wchan; }
 
 # The server sleeps on its frozen file system with the call, whose argument is in a chunk.
@@ -85,7 +96,7 @@ unplug() { link_delete && no_object '^ *conn ' && link_add; }
 need_own_link
 need_programs fio
 make_backing_disk 32M && mkfs.ext4 -q -O ^has_journal "$BACKING_DISK"
-plan 22
+plan 23
 require "the server listens" nfs_serve "$BACKING_DISK"
 require "the client mounts" nfs_mount
 check_common --size=16m --bssplit=4995/20:200799/20:999000/60
@@ -103,6 +114,7 @@ require "an access error ends the connection under it" reconnects bad_key
 require "and again" reconnects bad_key
 check_match "a connection without MRs is traced, and so is the next" 'createmrs frwr_alloc .*mr_unmap$' \
 	"$(traced reconnects connect_without_mrs || echo failed)"
+require "a connection without a route is tried again" traced reconnects connect_without_route
 require "the link is deleted under it, and comes back" reconnects unplug
 check "fio finds no error" stop_verifying
 check "all MRs return" all_mrs_return

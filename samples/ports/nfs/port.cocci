@@ -115,6 +115,13 @@ statement S1, S2;
 -e = frwr_wp_create(x);
 -if (e) S2
 
+// A device removal makes this fail with -EINVAL, which would end an RPC even on a hard mount.
+@route@
+expression e, id, timeout;
+@@
+-e = rdma_resolve_route(id, timeout);
++e = rdma_resolve_route(id, timeout) ? -ENETUNREACH : 0;
+
 @close@
 @@
 -ib_drain_sq(...);

@@ -48,7 +48,8 @@ start_verifying() {
 	defer _end_fio $FIO
 	goes_on
 }
-_end_fio() { touch "$SCRATCH/stop" && wait "$1" 2>/dev/null; true; }
+# An I/O error ends fio, which the script only sees as a wait that fails.
+_end_fio() { touch "$SCRATCH/stop" && wait "$1" 2>/dev/null; grep ^fio: "$SCRATCH/fio" | diag; true; }
 stop_verifying() { touch "$SCRATCH/stop" && fio_outcome; }
 fio_outcome() { wait "$FIO" || { cat "$SCRATCH/fio"; return 1; }; }
 
