@@ -3,7 +3,8 @@
  * Mends a lost wake-up in siw. siw_accept() sends the MPA reply, and only then installs the QP's
  * sk_data_ready(). A first message that arrives in between stays in the socket for good, with any
  * ULP. So watch the first data of each socket that the kernel uses, and if it is still unread when
- * the socket has a new callback, call that.
+ * the socket has the QP's callback, call that. The call is traced and thus watched too, so it is
+ * repeated if siw finds the QP locked.
  */
 
 #include <linux/module.h>
@@ -18,11 +19,19 @@
 struct unread {
 	struct delayed_work work;
 	struct sock *sk;
-	void (*notified)(struct sock *sk);
 };
 
 static struct workqueue_struct *queue;
 static atomic_t watched;
+
+/* By name, since it can be installed already while the tracepoint fires for the old one. */
+static bool has_qp_callback(struct sock *sk)
+{
+	char name[32];
+
+	snprintf(name, sizeof(name), "%ps", READ_ONCE(sk->sk_data_ready));
+	return strstarts(name, "siw_qp_llp_data_ready");
+}
 
 static void check_unread(struct work_struct *work)
 {
@@ -32,7 +41,7 @@ static void check_unread(struct work_struct *work)
 
 	lock_sock(sk);
 	waiting = sk->sk_state == TCP_ESTABLISHED && tcp_inq(sk);
-	if (waiting && READ_ONCE(sk->sk_data_ready) != unread->notified) {
+	if (waiting && has_qp_callback(sk)) {
 		local_bh_disable();
 		sk->sk_data_ready(sk);
 		local_bh_enable();
@@ -64,7 +73,6 @@ static void on_data_ready(void *unused, const struct sock *socket)
 	INIT_DELAYED_WORK(&unread->work, check_unread);
 	sock_hold(sk);
 	unread->sk = sk;
-	unread->notified = READ_ONCE(sk->sk_data_ready);
 	atomic_inc(&watched);
 	queue_delayed_work(queue, &unread->work, 1);
 }
