@@ -35,8 +35,8 @@ static bool needs_sync(struct device *dev, struct scatterlist *list, int mapped)
 	return false;
 }
 
-int ibal_map_sg_checked(struct ib_device *device, struct scatterlist *list, int count,
-			enum dma_data_direction direction, unsigned long attrs)
+int ibal_helper_map_sg_checked(struct ib_device *device, struct scatterlist *list, int count,
+			       enum dma_data_direction direction, unsigned long attrs)
 {
 	int mapped = (ib_dma_map_sg_attrs)(device, list, count, direction, attrs);
 

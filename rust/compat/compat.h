@@ -16,9 +16,9 @@ void ibal_helper_kvfree_atomic(const void *start);
  * it would copy a bounce buffer over memory that is in use.
  */
 #define DMA_ATTR_REQUIRE_COHERENT DMA_ATTR_SKIP_CPU_SYNC
-int ibal_map_sg_checked(struct ib_device *device, struct scatterlist *list, int count,
-			enum dma_data_direction direction, unsigned long attrs);
-#define ib_dma_map_sg_attrs(...) ibal_map_sg_checked(__VA_ARGS__)
+int ibal_helper_map_sg_checked(struct ib_device *device, struct scatterlist *list, int count,
+			       enum dma_data_direction direction, unsigned long attrs);
+#define ib_dma_map_sg_attrs(...) ibal_helper_map_sg_checked(__VA_ARGS__)
 
 /* What Rust calls as ib_reg_user_mr(): see bindings.sed. */
 struct ib_mr *ibal_helper_reg_user_mr(struct ib_pd *pd, u64 start, u64 length, u64 iova,

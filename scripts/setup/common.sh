@@ -71,6 +71,17 @@ as_root() {
 	fi
 }
 
+# debian_root DIR PACKAGES ARG...: makes DIR/root with mmdebstrap, which gets the ARGs too.
+debian_root() {
+	local root=$1/root
+	[ ! -e "$root" ] || as_root rm -rf --one-file-system "$root"
+	# A mount namespace of its own leaves no mount behind after an interrupt.
+	logged "$1/log" as_root unshare --mount mmdebstrap --verbose \
+		--include="$(xargs <<<"$2" | tr ' ' ,)" "$SUITE" "$root" "${@:3}"
+	as_root chown -hR "$(id -u):$(id -g)" "$root"
+	find "$root/dev" -mindepth 1 -delete
+}
+
 # need_space GIB: in the cache.
 need_space() {
 	mkdir -p "$CACHE"

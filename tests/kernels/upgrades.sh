@@ -15,9 +15,6 @@ RELEASED=5489718
 OTHER_KERNEL=stock-7.2
 [[ $RELEASE == 7.3.*+deb* ]] || skip_all "needs Debian's packages of Linux 7.3 and 7.2"
 
-# with_logs COMMAND...: shows DKMS's logs if it fails.
-with_logs() { on_machine sh -c '"$@" || { tail -n 40 /var/lib/dkms/*/*/build/make.log; exit 1; }' - "$@"; }
-
 # install_package CHECKOUT
 install_package() {
 	cp "$(make -s -C "$1" deb | tail -n 1)" "$MACHINE/home/ibal-dkms.deb" &&

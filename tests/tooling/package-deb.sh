@@ -9,11 +9,7 @@
 . "${0%/*}/runner/host.sh"
 . "${0%/*}/package/lib.sh"
 
-# install_package: shows DKMS's log if it fails.
-install_package() {
-	on_machine sh -c 'apt-get install -y /home/ibal-dkms.deb ||
-		{ tail -n 40 /var/lib/dkms/ibal/*/build/make.log; exit 1; }'
-}
+install_package() { with_logs apt-get install -y /home/ibal-dkms.deb; }
 remove_package() { on_machine apt-get remove -y ibal-dkms; }
 
 rm -rf "$METADATA"

@@ -16,6 +16,7 @@ module_param_string(ip4, ibal_test_env.ip4, sizeof(ibal_test_env.ip4), 0444);
 module_param_string(ip6, ibal_test_env.ip6, sizeof(ibal_test_env.ip6), 0444);
 module_param_string(siw_device, ibal_test_env.siw_device, sizeof(ibal_test_env.siw_device), 0444);
 module_param_string(siw_ip4, ibal_test_env.siw_ip4, sizeof(ibal_test_env.siw_ip4), 0444);
+module_param_named(old_rxe, ibal_test_env.old_rxe, bool, 0444);
 
 void ibal_test_skip(const char *reason)
 {

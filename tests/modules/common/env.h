@@ -18,6 +18,8 @@ struct ibal_test_env {
 	char ip6[INET6_ADDRSTRLEN];
 	char siw_device[IB_DEVICE_NAME_MAX];
 	char siw_ip4[INET6_ADDRSTRLEN];
+	/* The rxe of a kernel before 7.2: see Documentation/kernels.rst. */
+	bool old_rxe;
 };
 
 extern struct ibal_test_env ibal_test_env;

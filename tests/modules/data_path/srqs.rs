@@ -80,6 +80,10 @@ mod tests {
             fx.links[0].peer.send(Buffer::new(9)?, |_, _| ())?;
             released.take()?;
             ensure!(fx.arrivals.take()?.0.is_err() && fx.srq.is_live());
+            // An old rxe can deliver the message again, to the other receive.
+            if env().old_rxe && rig.is_rxe() && fx.arrivals.try_take().is_some() {
+                fx.post_receive()?;
+            }
             ensure!(fx.carries(1, b"fine")?);
             Ok(())
         })

@@ -56,6 +56,7 @@ _load() {
 load_module() {
 	module_loaded ibal_test_env ||
 		_load ibal_test_env time_limit=$TIME_LIMIT hold=$((!${REAL_TIMEOUTS:-0})) \
+			old_rxe="$(kernel_before 7.2 && echo y || echo n)" \
 			${LINK:+"device=$LINK"} ${IP4:+"ip4=$IP4"} ${IP6:+"ip6=$IP6"} \
 			${SIW_LINK:+"siw_device=$SIW_LINK" "siw_ip4=$SIW_IP4"} || return
 	_load "$@"

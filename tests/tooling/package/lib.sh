@@ -17,6 +17,9 @@ METADATA=$TOP/build/package-metadata
 
 on_machine() { "$TOP/tests/tooling/package/on-machine" "$MACHINE" "$@"; }
 
+# with_logs COMMAND...: runs it there, and shows DKMS's logs if it fails.
+with_logs() { on_machine sh -c '"$@" || { tail -n 40 /var/lib/dkms/*/*/build/make.log; exit 1; }' - "$@"; }
+
 new_machine() {
 	defer remove_machine
 	mkdir -p "$TOP/build" && cp -a --reflink=auto "$("$TOP/scripts/setup/machine")" "$MACHINE" &&

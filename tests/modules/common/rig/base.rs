@@ -26,6 +26,7 @@ pub(crate) struct Env {
     ip6: [u8; 48],
     siw_device: [u8; 64],
     siw_ip4: [u8; 48],
+    pub(crate) old_rxe: bool,
 }
 
 /// The fields of `struct ibal_timeouts`, in their order.

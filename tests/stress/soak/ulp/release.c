@@ -29,9 +29,8 @@ static void call_done(void *context, int err)
 	struct call call = { COMPLETION_INITIALIZER_ONSTACK(call.done) };	\
 	int result;								\
 										\
-	local_irq_disable();							\
-	result = function(__VA_ARGS__, call_done, &call);			\
-	local_irq_enable();							\
+	scoped_guard(interrupts_off)						\
+		result = function(__VA_ARGS__, call_done, &call);		\
 	if (!result) {								\
 		wait_for_completion(&call.done);				\
 		result = call.err;						\

@@ -15,6 +15,7 @@
 #include <rdma/ibal.h>
 
 #define LOOPBACK_DEPTH		32
+#include "common/context.h"
 #include "common/env.h"
 #include "common/qp.h"
 #include "../tally.h"
