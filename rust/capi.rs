@@ -26,6 +26,7 @@ mod mr;
 mod mr_pool;
 mod object;
 mod region;
+mod sa;
 
 use crate::{
     object::{Handle, Node, Resource},

@@ -7,6 +7,7 @@
 //!   that device. Each is a [`Mad`](element::Mad), which the API calls an *element*.
 //! - A [`MadEndpoint`](endpoint::MadEndpoint) posts elements on its own UD QP, without copying.
 //! - A [`MadAgent`](agent::MadAgent) uses QP1 through `ib_mad`, and adds retries and RMPP.
+//! - [`sa`] has views of what the subnet administrator sends.
 //!
 //! A pool has one free list of unmapped elements, and one for each key. An element stays mapped for
 //! the key that last used it, so in the steady state get and put do not call the DMA API.
@@ -18,6 +19,7 @@ mod header;
 pub(crate) mod key;
 pub(crate) mod pool;
 mod rmpp;
+pub(crate) mod sa;
 
 /// What the crate exports from here.
 pub(crate) mod public {
@@ -27,6 +29,7 @@ pub(crate) mod public {
     pub use super::header::{MadHeader, RmppHeader, VendorHeader};
     pub use super::key::PoolKey;
     pub use super::pool::{MadPool, MadPoolBuilder};
+    pub use super::sa::{NodeRecord, PathRecord, SaHeader};
 }
 
 use crate::verbs::{MadBytes, MAD_BYTES};

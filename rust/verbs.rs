@@ -45,7 +45,7 @@ pub(crate) mod wr;
 mod wr_tracker;
 
 pub(crate) use adapter::{Adapter, Event};
-pub(crate) use address::{Address, AddressInner, Destination, Path};
+pub(crate) use address::{Address, AddressInner, Destination, Path, MAX_FLOW_LABEL};
 pub(crate) use buffer::Buffer;
 pub(crate) use client::{Client, ClientInner, ClientOps};
 pub(crate) use conn_qp::{ChainEnd, ConnQp, Cqe, CqeHandler, PostError};
@@ -55,7 +55,7 @@ pub(crate) use domain::{Domain, DomainInner, PdOwner};
 pub(crate) use inflight::stop_queues;
 pub(crate) use mad::{
     MadAh, MadBytes, MadHandlers, MadPeer, MadRegistration, MgmtClass, PendingRequest, PortAddr,
-    RecvWc, BASE_VERSION, GRH_BYTES, MAD_BYTES, METHOD_RESP,
+    RawMadAgent, RecvWc, BASE_VERSION, GRH_BYTES, MAD_BYTES, METHOD_RESP,
 };
 pub(crate) use mr::{
     node_possible, CoherentSgTable, DmaList, Integrity, IntegrityStatus, IoPins, Memory, Mismatch,

@@ -28,7 +28,7 @@ check_prototypes!(
     ibal_mad_agent_delay,
 );
 
-fn peer_to_c(peer: &MadPeer) -> ibal_mad_peer {
+pub(super) fn peer_to_c(peer: &MadPeer) -> ibal_mad_peer {
     ibal_mad_peer {
         gid: peer.path.gid.unwrap_or(Ipv6Addr::UNSPECIFIED).octets(),
         lid: peer.path.lid,
@@ -37,6 +37,10 @@ fn peer_to_c(peer: &MadPeer) -> ibal_mad_peer {
         source_gid_index: peer.path.source_gid_index,
         service_level: peer.path.service_level,
         path_bits: peer.path_bits,
+        traffic_class: peer.path.traffic_class,
+        rate: peer.path.rate,
+        follows_sm: peer.follows_sm,
+        flow_label: peer.path.flow_label,
     }
 }
 
@@ -48,10 +52,14 @@ fn peer_from_c(peer: &ibal_mad_peer, port: u32) -> MadPeer {
             gid: Some(Ipv6Addr::from(peer.gid)).filter(|gid| !gid.is_unspecified()),
             lid: peer.lid,
             service_level: peer.service_level,
+            traffic_class: peer.traffic_class,
+            flow_label: peer.flow_label,
+            rate: peer.rate,
         },
         queue: peer.qpn.max(1),
         pkey_index: peer.pkey_index,
         path_bits: peer.path_bits,
+        follows_sm: peer.follows_sm,
     }
 }
 
@@ -75,6 +83,7 @@ unsafe extern "C" fn ibal_mad_agent_create(
                 oui: attr.oui,
                 methods: (u128::from(attr.methods[1]) << 64) | u128::from(attr.methods[0]),
             },
+            pkey: attr.pkey,
             max_sends: attr.max_sends as usize,
             max_transfers: attr.max_transfers as usize,
             max_size: attr.max_size as usize,

@@ -72,6 +72,7 @@ unsafe extern "C" fn ibal_mad_endpoint_open(
         let attr = EndpointAttr {
             port: attr.port,
             qkey: attr.qkey,
+            pkey: attr.pkey,
             send_depth: attr.send_depth,
             recv_depth: attr.recv_depth,
         };

@@ -44,6 +44,7 @@ const MAX_RECORDS: usize = 1024;
 pub(crate) struct AgentAttr {
     pub(crate) port: u32,
     pub(crate) class: MgmtClass,
+    pub(crate) pkey: u16,
     pub(crate) max_sends: usize,
     pub(crate) max_transfers: usize,
     pub(crate) max_size: usize,
@@ -130,10 +131,11 @@ impl AgentInner {
             this.timeout_work.start(this, |this| this.run_timeouts())?;
             this.callback_work
                 .start(this, |this| this.node.run_callback(|| this.run_callback()))?;
-            let adapter = &device.adapter;
+            let (adapter, AgentAttr { port, class, .. }) = (&device.adapter, attr);
+            let pkey = Some(attr.pkey).filter(|pkey| *pkey != 0);
             // SAFETY: `create` holds an active reference to the device, so the adapter is not
             // released yet. `stop` drops the registration, and runs before the device is released.
-            let reg = unsafe { MadRegistration::new(adapter, attr.port, attr.class, this.clone()) };
+            let reg = unsafe { MadRegistration::new(adapter, port, class, pkey, this.clone()) };
             let engine = AgentEngine::new(attr, key.clone(), reg?)?;
             *this.engine.lock() = Some(engine);
             Ok(())
@@ -197,19 +199,14 @@ impl AgentInner {
 
     /// Calls the ULP's handler, and sends the response that it returns.
     fn handle_request(&self, request: Mad, from: &MadPeer) -> Result {
-        let header = MadHeader::of(request.bytes())?;
-        let (tid, method) = (header.transaction_id(), header.response_method());
+        let asked = MadHeader::of(request.bytes())?.clone();
         let mut handler = self.handler.lock().take();
         let reply = handler.as_mut().and_then(|handler| handler(request, from));
         *self.handler.lock() = handler;
         let Some(mut reply) = reply else {
             return Ok(());
         };
-        let header = MadHeader::of_mut(reply.bytes_mut())?;
-        header.set_transaction_id(tid);
-        if !header.is_response() {
-            header.set_method(method);
-        }
+        MadHeader::of_mut(reply.bytes_mut())?.make_response_to(&asked);
         self.send(reply, from, Retry::for_reply(), SendKind::Reply, |_, _| ())?;
         Ok(())
     }
@@ -244,7 +241,7 @@ impl AgentInner {
             // Resolving can take a second, so do it neither under the mutex nor in `callback_work`.
             let ah = match kind {
                 SendKind::Reply => MadAh::deferred(&agent, to),
-                SendKind::Send | SendKind::Request => MadAh::new(&agent, to),
+                SendKind::Send | SendKind::Request => MadAh::new(&agent, &agent.refresh(to)?),
             };
             Ok((guards, ah?))
         };

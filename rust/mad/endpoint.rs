@@ -41,6 +41,7 @@ pub(crate) type RecvHandler = Arc<dyn Fn(&MadEndpoint, Mad) + Send + Sync>;
 pub(crate) struct EndpointAttr {
     pub(crate) port: u32,
     pub(crate) qkey: u32,
+    pub(crate) pkey: u16,
     pub(crate) send_depth: u32,
     pub(crate) recv_depth: u32,
 }
@@ -117,6 +118,7 @@ impl EndpointInner {
         let queue = &QueueBuilder::new(domain)
             .send_depth(or_default(attr.send_depth))
             .recv_depth(or_default(attr.recv_depth))
+            .pkey(attr.pkey)
             .datagram(attr.port, attr.qkey)?;
         let receiving = RecvState {
             handler: Some(handler),
@@ -317,6 +319,7 @@ impl MadEndpoint {
         let attr = EndpointAttr {
             port,
             qkey,
+            pkey: 0,
             send_depth: DEFAULT_DEPTH,
             recv_depth: DEFAULT_DEPTH,
         };
@@ -411,8 +414,14 @@ impl MadEndpointBuilder<'_> {
         self
     }
 
-    /// Opens the endpoint. Sleeps. Fails with `EINVAL` for a bad port or depth, `EOPNOTSUPP` on
-    /// iWARP, `ENOMEM` or `ENODEV`.
+    /// The partition, as for [`QueueBuilder::pkey`]. The endpoint ends with its queue.
+    pub fn pkey(mut self, pkey: u16) -> Self {
+        self.attr.pkey = pkey;
+        self
+    }
+
+    /// Opens the endpoint. Sleeps. Fails with `EINVAL` for a bad port or depth, `ENOENT` for a
+    /// partition that the port is not in, `EOPNOTSUPP` on iWARP, `ENOMEM` or `ENODEV`.
     ///
     /// `receive` gets each MAD of 256 bytes and base version 1, one at a time, and may sleep.
     /// Other datagrams are counted and dropped.

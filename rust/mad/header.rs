@@ -8,12 +8,19 @@
 use crate::verbs::METHOD_RESP;
 use kernel::prelude::*;
 
+pub(super) const CLASS_SA: u8 = 0x03;
 const CLASS_BM: u8 = 0x05;
+const CLASS_CM: u8 = 0x07;
 
 const METHOD_GET: u8 = 0x01;
 const METHOD_SET: u8 = 0x02;
+const METHOD_SEND: u8 = 0x03;
 const METHOD_TRAP: u8 = 0x05;
 const METHOD_TRAP_REPRESS: u8 = 0x07;
+pub(super) const METHOD_GET_TABLE: u8 = 0x12;
+const METHOD_GET_TRACE_TABLE: u8 = 0x13;
+
+const STATUS_BUSY: u16 = 1;
 
 /// Defines a view of `$len` bytes at `$offset`, with a getter and a setter for each field.
 macro_rules! view {
@@ -24,14 +31,20 @@ macro_rules! view {
         }
     ) => {
         $(#[$doc])*
+        #[derive(Clone)]
         #[repr(transparent)]
         pub struct $view([u8; $len]);
 
         impl $view {
-            /// Borrows the header from a whole MAD. Fails with `EMSGSIZE` if `mad` is too short.
+            /// Borrows the view from a whole MAD. Fails with `EMSGSIZE` if `mad` is too short.
             #[inline]
             pub fn of(mad: &[u8]) -> Result<&Self> {
-                let bytes = mad.get($offset..).and_then(<[u8]>::first_chunk::<$len>);
+                Self::from_prefix(mad.get($offset..).unwrap_or_default())
+            }
+
+            #[inline]
+            pub(crate) fn from_prefix(bytes: &[u8]) -> Result<&Self> {
+                let bytes = bytes.first_chunk::<$len>();
                 // SAFETY: `Self` is `repr(transparent)` over the array that `bytes` borrows.
                 Ok(unsafe { &*core::ptr::from_ref(bytes.ok_or(EMSGSIZE)?).cast() })
             }
@@ -62,6 +75,7 @@ macro_rules! view {
         }
     };
 }
+pub(super) use view;
 
 view! {
     /// The header that every MAD starts with.
@@ -122,13 +136,31 @@ impl MadHeader {
             || (self.class() == CLASS_BM && self.attribute_modifier() & 1 != 0)
     }
 
-    /// Returns the method that answers this request.
-    pub(super) fn response_method(&self) -> u8 {
-        match self.method() {
-            METHOD_SET => METHOD_GET | METHOD_RESP,
-            METHOD_TRAP => METHOD_TRAP_REPRESS,
-            method => method | METHOD_RESP,
+    /// Returns whether the responder has dropped the request, and asks for it again later.
+    pub(super) fn is_busy(&self) -> bool {
+        self.status() & STATUS_BUSY != 0
+    }
+
+    /// Takes the transaction ID of `request` and, unless this is a response already, the method
+    /// that answers it.
+    pub(super) fn make_response_to(&mut self, request: &Self) {
+        self.set_transaction_id(request.transaction_id());
+        if self.set_class(request.class()).is_response() {
+            return;
         }
+        let method = match (request.class(), request.method()) {
+            (_, METHOD_SET) => METHOD_GET | METHOD_RESP,
+            (_, METHOD_TRAP) => METHOD_TRAP_REPRESS,
+            (CLASS_SA, METHOD_GET_TRACE_TABLE) => METHOD_GET_TABLE | METHOD_RESP,
+            // These two classes answer a Send with a Send.
+            (CLASS_CM, METHOD_SEND) => METHOD_SEND,
+            (CLASS_BM, METHOD_SEND) => {
+                self.set_attribute_modifier(self.attribute_modifier() | 1);
+                METHOD_SEND
+            }
+            (_, method) => method | METHOD_RESP,
+        };
+        self.set_method(method);
     }
 }
 

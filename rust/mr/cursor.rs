@@ -30,6 +30,8 @@ pub(crate) struct MrGeometry {
     pub(crate) gap_mask: u32,
     /// One bit for each size above `page_size` that a mapping may use instead.
     pub(crate) large_page_sizes: u32,
+    /// The driver chooses the I/O address.
+    pub(crate) keeps_iova: bool,
 }
 
 impl MrGeometry {
@@ -42,6 +44,7 @@ impl MrGeometry {
             max_end: if gaps { MAX_LEN } else { bytes },
             gap_mask: if gaps { 0 } else { page_size - 1 },
             large_page_sizes: 0,
+            keeps_iova: false,
         }
     }
 

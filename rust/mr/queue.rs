@@ -141,7 +141,7 @@ impl Queue {
     /// Fills the bytes in `part` of `memory` from the peer's memory, with an RDMA read.
     ///
     /// It is refused with `EACCES` unless the memory has [`Permissions::LOCAL_WRITE`] or, on iWARP,
-    /// [`Permissions::REMOTE_WRITE`].
+    /// [`Permissions::REMOTE_WRITE`]. Some drivers refuse an empty `part`, with `EOPNOTSUPP`.
     pub fn read_registered<M: Registered>(
         &self,
         memory: M,
@@ -192,6 +192,9 @@ impl Queue {
         // Only the sink of a read is written.
         if needs.writes() {
             own.check_can_read()?;
+            if part.start == part.end && !self.0.domain.adapter.quirks()?.has_empty_reads {
+                return Err(log_err!(EOPNOTSUPP, "the driver has no empty reads"));
+            }
         }
         if !Arc::ptr_eq(view.domain, &self.0.domain) {
             return Err(log_err!(EINVAL, "the memory is of another domain"));

@@ -146,19 +146,21 @@ impl<M: DmaMapped> Reg<M> {
         deregistered
     }
 
-    /// Maps the `size` bytes of `table` into the MR. Returns the offset of the first in its page.
+    /// Maps the `size` bytes of `table` into the MR. Returns the I/O address that the driver has
+    /// given the first. Fails with `EMSGSIZE` if the MR takes only some.
     ///
     /// # Safety
     ///
     /// The key is not valid, and no work request that names the MR is queued.
-    pub(crate) unsafe fn map_sg(&self, table: &SgTable, page_size: u32, size: u64) -> Result<u32> {
+    pub(crate) unsafe fn map_sg(&self, table: &SgTable, page_size: u32, size: u64) -> Result<u64> {
         let mr = self.mr.as_ref().ok_or(ENOMEM)?;
         // SAFETY: The MR is allocated and ours alone, and no work request names it.
-        let (taken, offset) = unsafe { mr.map_sg(table, page_size) }?;
+        let (taken, _) = unsafe { mr.map_sg(table, page_size) }?;
         if taken != size {
-            return Err(log_err!(EIO, "an MR took {taken} of {size} bytes"));
+            return Err(EMSGSIZE);
         }
-        Ok(offset)
+        // SAFETY: The MR is allocated and ours alone.
+        Ok(unsafe { mr.iova() })
     }
 
     /// Takes the next key, and returns the work request that registers it at `iova`. The key counts

@@ -163,13 +163,14 @@ impl<'a> RegParams<'a> {
         })
     }
 
-    /// The most pages in a fast registration. Fails with `EOPNOTSUPP` or `ENODEV`.
+    /// The most CPU pages in a fast registration. Fails with `EOPNOTSUPP` or `ENODEV`.
     pub(crate) fn max_pages(domain: &DomainInner) -> Result<u32> {
         let caps = MrCaps::of(domain)?;
-        if caps.page_sizes & PAGE_SIZE as u64 == 0 {
-            return Err(log_err!(EOPNOTSUPP, "the device lacks the CPU's page size"));
+        let size = caps.default_page_size();
+        if caps.page_sizes & u64::from(size) == 0 {
+            return Err(log_err!(EOPNOTSUPP, "the device has only larger MR pages"));
         }
-        Ok(caps.pages.min(MAX_LEN / PAGE_SIZE as u32))
+        Ok(caps.pages.saturating_mul(size).min(MAX_LEN) / PAGE_SIZE as u32)
     }
 
     /// Refuses user memory with `E2BIG`, before it is pinned, if neither verb could register it.
@@ -186,9 +187,23 @@ impl<'a> RegParams<'a> {
         self.quirks.has_user_mrs
     }
 
-    /// Whether [`RegParams::fast_reg`] accepts `range`, given a QP.
+    /// Why the driver cannot fast-register user memory, or kernel memory, with these parameters.
+    fn fast_reg_obstacle(&self, is_user: bool) -> Option<&'static str> {
+        let is_atomic = self.permissions.contains(Permissions::REMOTE_ATOMIC);
+        if !self.quirks.fast_reg_is_ordered && self.domain.forbids_relaxed.get() {
+            Some("the domain forbids relaxed ordering, which this driver may choose")
+        } else if is_atomic && !self.quirks.fast_reg_has_atomics {
+            Some("the driver's fast registration grants no atomic operations")
+        } else if is_user && self.quirks.keeps_iova {
+            Some("the driver's fast registration cannot have a user address")
+        } else {
+            None
+        }
+    }
+
+    /// Whether [`RegParams::fast_reg`] accepts the user memory at `range`, given a QP.
     pub(crate) fn can_fast_reg(&self, range: AddrRange) -> bool {
-        (self.quirks.fast_reg_is_ordered || !self.domain.forbids_relaxed.get())
+        self.fast_reg_obstacle(true).is_none()
             && Self::max_pages(self.domain).is_ok_and(|pages| range.pages() <= pages as usize)
     }
 
@@ -286,13 +301,12 @@ impl<'a> RegParams<'a> {
         if umem.range().pages() > Self::max_pages(self.domain)? as usize {
             return Err(E2BIG);
         }
-        let ordering = if self.quirks.fast_reg_is_ordered {
-            DmaOrdering::Strong
-        } else if self.domain.forbids_relaxed.get() {
-            let why = "the domain forbids relaxed ordering, which this driver may choose";
+        if let Some(why) = self.fast_reg_obstacle(umem.user_pages().is_some()) {
             return Err(log_err!(EOPNOTSUPP, "{}", why));
-        } else {
-            DmaOrdering::DeviceDefined
+        }
+        let ordering = match self.quirks.fast_reg_is_ordered {
+            true => DmaOrdering::Strong,
+            false => DmaOrdering::DeviceDefined,
         };
         let qp = qp()?;
         let mut retries = 0;
@@ -348,9 +362,48 @@ impl<'a> RegParams<'a> {
     /// request that names it can still run.
     pub(crate) unsafe fn rekey(&self, reg: &mut UmemReg, qp: &Arc<RegQp>) -> Result {
         let _guard = self.domain.node().enter()?;
-        reg.extent.address = reg.umem().ok_or(EINVAL)?.next_iova();
+        if !self.quirks.keeps_iova {
+            reg.extent.address = reg.umem().ok_or(EINVAL)?.next_iova();
+        }
         // SAFETY: The MR is invalid and unused, and we hold an active reference on the domain.
         unsafe { self.register_next_key(reg, qp, 0) }
+    }
+
+    /// Replaces the MR, and maps the memory into it with the largest page size that suits.
+    ///
+    /// The device takes the first page's offset from the I/O address. An IOMMU whose granule is
+    /// below the CPU's page keeps only the offset within a granule, so that needs smaller pages.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds an active reference on the domain. `reg` is of that domain, and is named by
+    /// no work request.
+    unsafe fn map_new_mr(&self, reg: &mut UmemReg) -> Result {
+        let (domain, range) = (self.domain, reg.umem().ok_or(EINVAL)?.range());
+        let (caps, UmemReg { extent, reg }) = (MrCaps::of(domain)?, reg);
+        let shifts = (0..=PAGE_SIZE.ilog2()).rev();
+        for shift in shifts.filter(|shift| caps.page_sizes >> shift & 1 != 0) {
+            let mask = (1 << shift) - 1;
+            let pages = ((range.offset() as u64 & mask) + extent.size + mask) >> shift;
+            let pages = u32::try_from(pages).ok().filter(|it| *it <= caps.pages);
+            let pages = pages.ok_or(E2BIG)?;
+            // SAFETY: No work request names the old MR, and the domain outlasts the new one.
+            unsafe { reg.replace_mr(domain, pages, KEYS_PER_MR, &domain.leaked) }?;
+            let table = reg.memory().and_then(|memory| memory.table.as_ref());
+            // SAFETY: The MR is new, so it has no valid key and no work request names it.
+            let mapped =
+                unsafe { reg.map_sg(table.ok_or(EINVAL)?.table(), 1 << shift, extent.size) };
+            match mapped {
+                Ok(iova) if self.quirks.keeps_iova => extent.address = iova,
+                Ok(iova) if (iova ^ extent.address) & mask == 0 => {}
+                // At another offset, the memory may also take one page more.
+                Ok(_) | Err(EMSGSIZE) => continue,
+                Err(error) => return Err(error),
+            }
+            return Ok(());
+        }
+        let why = "the device has no MR page as small as its IOMMU's";
+        Err(log_err!(EOPNOTSUPP, "{}", why))
     }
 
     /// # Safety
@@ -358,22 +411,11 @@ impl<'a> RegParams<'a> {
     /// The caller holds an active reference on the domain. `reg` is of that domain, has no valid
     /// key, and is named by no work request.
     unsafe fn register_next_key(&self, reg: &mut UmemReg, qp: &Arc<RegQp>, retries: u32) -> Result {
-        let range = reg.umem().ok_or(EINVAL)?.range();
-        let UmemReg { extent, reg } = reg;
-        if reg.is_spent() {
-            let (domain, pages) = (self.domain, range.pages() as u32);
-            // SAFETY: No work request names the old MR, and the domain outlasts the new one.
-            unsafe { reg.replace_mr(domain, pages, KEYS_PER_MR, &domain.leaked) }?;
-            let table = reg.memory().and_then(|memory| memory.table.as_ref());
-            let table = table.ok_or(EINVAL)?.table();
-            // SAFETY: The MR is new, so it has no valid key and no work request names it.
-            let offset = unsafe { reg.map_sg(table, PAGE_SIZE as u32, extent.size) }?;
-            // The device takes the first page's offset from the I/O address, not the DMA address.
-            if offset as usize != range.offset() {
-                let why = "the IOMMU maps the memory at another offset in its page";
-                return Err(log_err!(EOPNOTSUPP, "{}", why));
-            }
+        if reg.reg.is_spent() {
+            // SAFETY: We hold an active reference on the domain, and no work request names the MR.
+            unsafe { self.map_new_mr(reg) }?;
         }
+        let UmemReg { extent, reg } = reg;
         // SAFETY: The MR is invalid and unused, and has the pages of the memory in `reg`.
         let (keys, wr) = unsafe { reg.next_key(extent.address, self.permissions, None) }?;
         (extent.lkey, extent.rkey) = (keys.lkey, keys.rkey);

@@ -116,8 +116,8 @@ impl Adapter {
         };
         // SAFETY: `device` is registered, so these fields no longer change.
         let (attrs, vectors) = unsafe { (&(*device).attrs, (*device).num_comp_vectors) };
-        // SAFETY: `device` is registered, so its operations no longer change.
-        let quirks = DriverQuirks::new(unsafe { (*device).ops.driver_id }, attrs.max_mr_size);
+        // SAFETY: `device` is registered.
+        let quirks = unsafe { DriverQuirks::of(device) };
         let limits = Limits::new(attrs, &quirks, vectors.try_into()?, transport);
         let event_handler = bindings::ib_event_handler {
             device,
@@ -168,7 +168,7 @@ impl Adapter {
     pub(crate) fn quirks(&self) -> Result<DriverQuirks> {
         let (_guard, device) = (self.node.enter()?, self.as_raw());
         // SAFETY: The device is valid while the active reference is held.
-        Ok(unsafe { DriverQuirks::new((*device).ops.driver_id, (*device).attrs.max_mr_size) })
+        Ok(unsafe { DriverQuirks::of(device) })
     }
 
     pub(crate) fn is_iwarp(&self) -> bool {
@@ -209,12 +209,25 @@ impl Adapter {
         value
     }
 
-    pub(super) fn is_roce(&self, port: u32) -> bool {
+    /// Whether `port` exists, and has any of the `RDMA_CORE_CAP_*` in `caps`.
+    pub(super) fn port_has(&self, port: u32, caps: u32) -> bool {
         let valid = self.check_port(port).and_then(|()| self.node().enter());
         // SAFETY: The device is valid while the active reference is held, and `port` was checked.
-        valid.is_ok_and(|_guard| unsafe {
-            bindings::ibal_helper_rdma_protocol_roce(self.as_raw(), port)
-        })
+        let read = |_guard| unsafe { bindings::ibal_helper_port_caps(self.as_raw(), port) };
+        valid.map_or(0, read) & caps != 0
+    }
+
+    pub(super) fn is_roce(&self, port: u32) -> bool {
+        use bindings::{RDMA_CORE_CAP_PROT_ROCE, RDMA_CORE_CAP_PROT_ROCE_UDP_ENCAP};
+        self.port_has(
+            port,
+            RDMA_CORE_CAP_PROT_ROCE | RDMA_CORE_CAP_PROT_ROCE_UDP_ENCAP,
+        )
+    }
+
+    /// Whether every path from `port` needs a GID: on RoCE, and on some virtual functions.
+    pub(crate) fn needs_grh(&self, port: u32) -> bool {
+        self.is_roce(port) || self.port_has(port, bindings::RDMA_CORE_CAP_IB_GRH_REQUIRED)
     }
 
     pub(super) fn count_leaked_queue(&self, operations: u64) {

@@ -23,6 +23,10 @@ use core::{net::Ipv6Addr, ptr::null_mut};
 use kernel::{error::to_result, prelude::*, sync::Arc};
 
 const HOP_LIMIT: u8 = 64;
+pub(crate) const MAX_FLOW_LABEL: u32 = 0xf_ffff;
+const MAX_SERVICE_LEVEL: u8 = 15;
+/// A path record has six bits for the rate.
+const MAX_RATE: u8 = 63;
 
 /// A path from a local port to a destination port.
 ///
@@ -52,6 +56,12 @@ pub struct Path {
     pub lid: u32,
     /// The service level.
     pub service_level: u8,
+    /// The traffic class. It travels in the GRH, and so only with a `gid`.
+    pub traffic_class: u8,
+    /// The 20-bit flow label, likewise.
+    pub flow_label: u32,
+    /// The static rate, as a path record and `enum ib_rate` encode it. 0 is the port's own.
+    pub rate: u8,
 }
 
 impl Path {
@@ -63,6 +73,9 @@ impl Path {
             gid: None,
             lid: 0,
             service_level: 0,
+            traffic_class: 0,
+            flow_label: 0,
+            rate: 0,
         }
     }
 
@@ -87,7 +100,7 @@ impl Path {
                 "iWARP has no paths without a connection"
             ));
         }
-        if !adapter.is_roce(port) {
+        if !adapter.needs_grh(port) {
             return Ok(path);
         }
         // Prefer other GIDs to the link-local default, which is in the table even if the interface
@@ -132,15 +145,33 @@ impl Path {
         Ok(attr)
     }
 
+    /// Drivers would cut a value short, or shift it into the next field.
+    fn check(&self, adapter: &Adapter) -> Result {
+        adapter.check_port(self.port)?;
+        let why = if self.gid.is_none() && adapter.needs_grh(self.port) {
+            "a path from this port needs a GID"
+        } else if self.service_level > MAX_SERVICE_LEVEL {
+            "a path's service level is above 15"
+        } else if self.flow_label > MAX_FLOW_LABEL {
+            "a path's flow label has more than 20 bits"
+        } else if self.rate > MAX_RATE {
+            "a path's rate is no enum ib_rate"
+        } else {
+            return Ok(());
+        };
+        Err(log_err!(EINVAL, "{}", why))
+    }
+
     pub(super) fn to_raw(self, adapter: &Adapter) -> Result<bindings::rdma_ah_attr> {
         let _guard = adapter.node().enter()?;
-        adapter.check_port(self.port)?;
+        self.check(adapter)?;
         let mut attr: bindings::rdma_ah_attr = pin_init::zeroed();
         // SAFETY: The device is valid while the active reference is held, and the port was checked.
         let kind = unsafe { bindings::ibal_helper_rdma_ah_find_type(adapter.as_raw(), self.port) };
         attr.type_ = kind;
         attr.port_num = self.port;
         attr.sl = self.service_level;
+        attr.static_rate = self.rate;
         // SAFETY: `attr` is initialised, and its `type_` is set.
         unsafe { bindings::ibal_helper_rdma_ah_set_dlid(&mut attr, self.lid) };
         if let Some(gid) = self.gid {
@@ -148,6 +179,8 @@ impl Path {
             attr.grh.dgid.raw = gid.octets();
             attr.grh.sgid_index = self.source_gid_index;
             attr.grh.hop_limit = HOP_LIMIT;
+            attr.grh.traffic_class = self.traffic_class;
+            attr.grh.flow_label = self.flow_label;
         }
         Ok(attr)
     }

@@ -179,29 +179,27 @@ impl CmIdInner {
         Ok(unsafe { (*self.id.as_raw()).qp })
     }
 
-    /// Destroys the QP from [`CmIdInner::create_qp`], and ends the connection. If the queue's
-    /// creation failed instead, the ID can be given another queue.
+    /// Has `destroy` destroy the QP from [`CmIdInner::create_qp`], and ends the connection. If the
+    /// queue's creation failed instead, the ID can be given another queue.
     ///
     /// # Safety
     ///
-    /// The ID must not be released, `qp` must be its QP, and the active references on that queue
-    /// must have drained.
-    pub(super) unsafe fn destroy_qp(&self, qp: *mut bindings::ib_qp) -> Result {
+    /// The ID must not be released, and the active references on its queue must have drained.
+    pub(super) unsafe fn destroy_qp(&self, destroy: impl FnOnce() -> Result) -> Result {
         // `rdma_destroy_qp` would not report a failure, after which the device may still access the
         // memory of the QP's work requests.
         let handler = self.id.lock_handler();
-        // SAFETY: The ID is not released. The CM uses `qp` only under the handler lock, and in
+        // SAFETY: The ID is not released. The CM uses its QP only under the handler lock, and in
         // calls that are made with an active reference on the queue.
         unsafe { (*self.id.as_raw()).qp = null_mut() };
         drop(handler);
-        // SAFETY: Neither the CM nor the drained queue uses `qp` again.
-        let destroyed = unsafe { bindings::ib_destroy_qp_user(qp, null_mut()) };
+        let destroyed = destroy();
         if self.committed.load(Relaxed) {
             self.node.destroy_async();
         } else {
             self.has_qp.store(false, Release);
         }
-        to_result(destroyed)
+        destroyed
     }
 }
 

@@ -7,7 +7,7 @@
 
 use super::{
     cq::poller_of,
-    queue::{can_drain, RecvCounter},
+    queue::{check_can_drain, prepare_drain, RecvCounter},
     wr::{post_send, UlpWrChain, UlpWrs, WorkCompletion},
     ClientInner, DomainInner, QueueInner,
 };
@@ -112,12 +112,7 @@ impl ConnQp {
             return Err(log_err!(EINVAL, "a connection needs `done` and `failed`"));
         }
         // SAFETY: `qp` is valid.
-        if !unsafe { can_drain(qp) } {
-            return Err(log_err!(
-                EINVAL,
-                "a connection's QP must be RC, on CQs from ib_alloc_cq"
-            ));
-        }
+        unsafe { check_can_drain(qp, "a connection's QP") }?;
         Ok(Self { qp, attr })
     }
 
@@ -171,7 +166,7 @@ impl ConnQp {
         /// `qp` is a valid RC QP whose CQs the core polls.
         unsafe extern "C" fn drain_sq(qp: *mut c_void) {
             // SAFETY: The context is the QP, which is valid until its queue has stopped.
-            unsafe { bindings::ib_drain_sq(qp.cast()) }
+            unsafe { bindings::ib_drain_sq(prepare_drain(qp.cast())) }
         }
         let attr = bindings::ibal_queue_attr {
             qp: self.qp,
@@ -231,7 +226,7 @@ impl ConnQp {
     /// `ib_drain_qp()`. Sleeps.
     pub(crate) fn drain(&self) {
         // SAFETY: The QP is valid, is RC, and the core polls its CQs.
-        unsafe { bindings::ib_drain_qp(self.qp) }
+        unsafe { bindings::ib_drain_qp(prepare_drain(self.qp)) }
     }
 
     /// # Safety

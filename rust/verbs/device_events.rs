@@ -27,6 +27,8 @@ fn dispatch(adapter: &Adapter, event: Event) {
             if adapter.is_roce(port) {
                 let ids = device.node().dependents_of::<CmIdInner>();
                 ids.for_each(|id| id.check_source(port));
+            } else {
+                for_each_queue(device.node(), QueueInner::check_partition);
             }
         }
     }
@@ -41,8 +43,12 @@ fn check_listeners(client: &ClientInner) {
 
 /// An idle queue would otherwise stay live, since no completion tells it.
 fn fail_device(device: &Node) {
+    for_each_queue(device, QueueInner::device_failed);
+}
+
+fn for_each_queue(device: &Node, visit: fn(&QueueInner)) {
     for domain in device.dependents_of::<DomainInner>() {
         let queues = domain.node().dependents_of::<QueueInner>();
-        queues.for_each(|queue| queue.device_failed());
+        queues.for_each(|queue| visit(&queue));
     }
 }

@@ -37,7 +37,8 @@ pub enum EndReason {
     /// reported that its CQ, its SRQ or the device itself has failed. Or the CM could not
     /// complete the handshake.
     Fatal,
-    /// The local address was removed, or has moved to another device.
+    /// The local address was removed, or has moved to another device. Or the port has lost the
+    /// queue's P_Key.
     AddressChanged,
     /// The device was removed.
     DeviceRemoved,

@@ -9,6 +9,7 @@ use crate::bindings;
 const CMA_HEADER_BYTES: usize = 36;
 /// The read depths that MPA revision 2 puts in front of the private data.
 const MPA_V2_HEADER_BYTES: usize = 4;
+const MEM_MGT_EXTENSIONS: u64 = bindings::IB_DEVICE_MEM_MGT_EXTENSIONS as u64;
 
 /// The transport protocol of a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +56,8 @@ pub struct Limits {
     pub atomics: bool,
     /// The most pages in a fast-registration MR.
     pub max_mr_pages: u32,
+    /// The device has fast registration, and sends with invalidate.
+    pub(crate) has_invalidation: bool,
     /// The most RDMA reads and atomics that a connection can have outstanding at its peer.
     pub max_initiator_depth: u8,
     /// The most RDMA reads and atomics that a connection can serve at once.
@@ -94,7 +97,8 @@ impl Limits {
                 _ => 0,
             },
             atomics: attrs.atomic_cap != bindings::IB_ATOMIC_NONE && quirks.posts_atomics,
-            max_mr_pages: attrs.max_fast_reg_page_list_len,
+            max_mr_pages: quirks.max_pages,
+            has_invalidation: attrs.device_cap_flags & MEM_MGT_EXTENSIONS != 0,
             max_initiator_depth: saturate(attrs.max_qp_init_rd_atom),
             max_responder_resources: saturate(attrs.max_qp_rd_atom),
             max_connect_data: private_data(request_bytes),

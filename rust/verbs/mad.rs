@@ -57,7 +57,11 @@ pub(crate) struct RawMadAgent {
     raw: IbPtr<bindings::ib_mad_agent>,
     adapter: Arc<Adapter>,
     port: u32,
+    /// The partition that the agent is confined to.
+    pkey: Option<u16>,
     is_roce: bool,
+    /// What a receive's length lacks of the room for the GRH.
+    missing_len: u32,
     handlers: Arc<dyn MadHandlers>,
     /// Each [`MadAh`] holds an active reference.
     #[pin]
@@ -73,6 +77,23 @@ impl RawMadAgent {
     pub(crate) fn addr_of(&self, peer: &MadPeer) -> PortAddr {
         PortAddr::new(self.is_roce, peer.path.gid, peer.path.lid)
     }
+
+    /// Returns `peer` with the SM's address and the partition's index as they are now. Sleeps.
+    ///
+    /// While the port has no SM, the last address stays.
+    pub(crate) fn refresh(&self, peer: &MadPeer) -> Result<MadPeer> {
+        let sa = peer
+            .follows_sm
+            .then(|| MadPeer::sa_on(&self.adapter, self.port).ok());
+        let mut fresh = sa
+            .flatten()
+            .filter(|_| peer.path.port == self.port)
+            .unwrap_or(*peer);
+        if let Some(pkey) = self.pkey {
+            fresh.pkey_index = self.adapter.require_pkey(self.port, pkey)?;
+        }
+        Ok(fresh)
+    }
 }
 
 /// Keeps a [`RawMadAgent`] registered.
@@ -81,10 +102,15 @@ impl RawMadAgent {
 pub(crate) struct MadRegistration {
     pub(crate) agent: Arc<RawMadAgent>,
     /// The upper half of the transaction IDs whose responses `ib_mad` routes to this agent.
-    pub(crate) hi_tid: u32,
+    hi_tid: u32,
 }
 
 impl MadRegistration {
+    /// Returns the transaction ID of the agent's request number `serial`.
+    pub(crate) fn tid(&self, serial: u64) -> u64 {
+        (u64::from(self.hi_tid) << 32) | u64::from(serial as u32)
+    }
+
     /// Registers an agent on QP1 of `port`. Sleeps.
     ///
     /// Call [`MgmtClass::check`] first: `EINVAL` from `ib_mad` is taken to mean a method in use.
@@ -96,12 +122,12 @@ impl MadRegistration {
         adapter: &Arc<Adapter>,
         port: u32,
         class: MgmtClass,
+        pkey: Option<u16>,
         handlers: Arc<dyn MadHandlers>,
     ) -> Result<Self> {
         adapter.check_port(port)?;
         let device = adapter.as_raw();
-        // SAFETY: `device` is valid as the adapter is not released, and `port` was just checked.
-        if !unsafe { bindings::ibal_helper_rdma_cap_ib_mad(device, port) } {
+        if !adapter.port_has(port, bindings::RDMA_CORE_CAP_IB_MAD) {
             let name = adapter.name();
             return Err(log_err!(
                 EOPNOTSUPP,
@@ -110,12 +136,18 @@ impl MadRegistration {
                 name
             ));
         }
+        if let Some(pkey) = pkey {
+            adapter.require_pkey(port, pkey)?;
+        }
         let is_roce = adapter.is_roce(port);
+        let missing_len = GRH_BYTES as u32 * u32::from(adapter.quirks()?.mad_len_lacks_grh);
         let agent = pin_init!(RawMadAgent {
             raw: IbPtr::new(),
             adapter: adapter.clone(),
             port,
+            pkey,
             is_roce,
+            missing_len,
             handlers,
             users <- ActiveRef::new(),
             untracked: Atomic::new(0),

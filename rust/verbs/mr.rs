@@ -24,7 +24,7 @@ pub use source::{Memory, Source};
 pub(crate) use user::IoPins;
 pub use user::UserMemory;
 
-use super::{domain::DomainInner, wr::SendWr};
+use super::{domain::DomainInner, wr::SendWr, DriverQuirks};
 use crate::{
     bindings,
     sys::{log_err, AddrRange},
@@ -203,7 +203,11 @@ impl RawMr {
     /// # Safety
     ///
     /// `pd` is valid until the MR is destroyed.
-    pub(crate) unsafe fn new(RawPd(pd): RawPd, attr: MrInitAttr) -> Result<Self> {
+    pub(crate) unsafe fn new(RawPd(pd): RawPd, mut attr: MrInitAttr) -> Result<Self> {
+        // SAFETY: `pd` is valid, so its device is registered.
+        if unsafe { DriverQuirks::of((*pd).device) }.rounds_up_pages && attr.max_sg != 0 {
+            attr.max_sg = attr.max_sg.checked_next_power_of_two().ok_or(EINVAL)?;
+        }
         // SAFETY: `pd` is valid. The core and the driver check the other arguments.
         let mr = unsafe {
             if attr.mr_type == bindings::IB_MR_TYPE_INTEGRITY {
@@ -306,10 +310,38 @@ impl RawMr {
         // SAFETY: The MR is valid and ours alone, and `sg` has `nents` DMA-mapped entries.
         let mapped = unsafe { bindings::ib_map_mr_sg(mr, sg, nents, &mut offset, size) };
         if mapped <= 0 {
-            check_partly_mapped(mapped, offset)?;
+            // SAFETY: The MR is valid.
+            unsafe { self.check_partly_mapped(mapped, offset) }?;
         }
         // SAFETY: The MR is valid and ours alone.
         Ok(unsafe { (mapped, (*mr).iova, (*mr).length) })
+    }
+
+    /// Fails unless `ib_map_mr_sg()`, which returned `mapped`, has mapped a part of the first entry.
+    ///
+    /// # Safety
+    ///
+    /// The MR is valid.
+    #[cold]
+    unsafe fn check_partly_mapped(&self, mapped: c_int, offset: u32) -> Result {
+        to_result(mapped)?;
+        // SAFETY: The MR is valid, so its device is registered.
+        let quirks = unsafe { DriverQuirks::of((*self.as_raw()).device) };
+        // This is how hns fails. It leaves the length and the pages of the previous mapping.
+        if offset == 0 && !quirks.ignores_sg_offset {
+            return Err(log_err!(ENOMEM, "the device mapped nothing"));
+        }
+        Ok(())
+    }
+
+    /// The I/O address that the last mapping or [`RawMr::set_iova_and_key`] has set.
+    ///
+    /// # Safety
+    ///
+    /// The MR is valid, and nobody else uses it.
+    pub(crate) unsafe fn iova(&self) -> u64 {
+        // SAFETY: The MR is valid, and no write races with this read.
+        unsafe { (*self.as_raw()).iova }
     }
 
     /// `ib_map_mr_sg_pi()`. Returns the I/O address and the length that the device chose.
@@ -442,15 +474,4 @@ impl RawMr {
         // SAFETY: The MR is valid, and this is its last use.
         to_result(unsafe { bindings::ib_dereg_mr_user(self.as_raw(), null_mut()) })
     }
-}
-
-/// Fails unless `ib_map_mr_sg()`, which returned `mapped`, has mapped a part of the first entry.
-#[cold]
-fn check_partly_mapped(mapped: c_int, offset: u32) -> Result {
-    to_result(mapped)?;
-    // This is how hns fails. It leaves the length and the pages of the previous mapping.
-    if offset == 0 {
-        return Err(log_err!(ENOMEM, "the device mapped nothing"));
-    }
-    Ok(())
 }

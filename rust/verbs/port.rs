@@ -3,7 +3,7 @@
 //! A port's attributes, and its GID and P_Key tables. [`Device::query_port`] is the entry point.
 
 use super::{adapter::Adapter, device::Device};
-use crate::{bindings, object::Resource};
+use crate::{bindings, object::Resource, sys::log_err};
 use core::net::Ipv6Addr;
 use kernel::{
     error::{from_err_ptr, to_result},
@@ -13,6 +13,11 @@ use kernel::{
 
 /// The longest message that InfiniBand allows.
 const MAX_MESSAGE: u32 = 1 << 31;
+
+/// The partition that every port is in, and that the subnet administrator answers in.
+pub(super) const DEFAULT_PKEY: u16 = 0xffff;
+/// The bits of a P_Key that name its partition. The top one marks a full member.
+const PARTITION_BITS: u16 = 0x7fff;
 
 /// The active MTU in bytes, or 0 if the driver reports none.
 pub(super) fn mtu_bytes(attr: &bindings::ib_port_attr) -> u32 {
@@ -75,7 +80,7 @@ pub struct Gid {
 ///
 /// # Examples
 ///
-/// Find the index of the default partition's P_Key, on a port that is up:
+/// Check that a port is up, and is in the default partition:
 ///
 /// ```
 /// # let (device, port) = (&rig.device, PORT);
@@ -83,8 +88,8 @@ pub struct Gid {
 /// assert_eq!(attr.state, PortState::Active);
 /// assert!(attr.mtu >= 256 && !attr.gids.is_empty());
 ///
-/// let pkey_index = attr.pkeys.iter().position(|pkey| pkey & 0x7fff == 0x7fff);
-/// assert!(pkey_index.is_some());
+/// let pkey_index = device.find_pkey(port, 0xffff)?;
+/// assert_eq!(attr.pkeys[usize::from(pkey_index)] & 0x7fff, 0x7fff);
 /// ```
 #[derive(Debug)]
 #[non_exhaustive]
@@ -99,6 +104,12 @@ pub struct PortAttr {
     pub max_message_size: u32,
     /// The base LID on InfiniBand, and 0 on Ethernet.
     pub lid: u32,
+    /// The LID mask control: the port has `1 << lmc` LIDs.
+    pub lmc: u8,
+    /// The LID of the subnet manager, or 0 if the port has none.
+    pub sm_lid: u32,
+    /// The service level on which the subnet manager is reached.
+    pub sm_sl: u8,
     /// The valid entries among the first 256 of the GID table.
     pub gids: KVec<Gid>,
     /// The P_Key table, in which a free entry is 0. iWARP has none.
@@ -120,8 +131,48 @@ pub(super) unsafe fn net_of_gid(entry: *const bindings::ib_gid_attr) -> Option<*
 }
 
 impl Adapter {
+    /// See [`Device::find_pkey`].
+    pub(crate) fn find_pkey(&self, port: u32, pkey: u16) -> Result<u16> {
+        let (_guard, mut index) = (self.node().enter()?, 0);
+        self.check_port(port)?;
+        // The core would find a free entry.
+        if pkey & PARTITION_BITS == 0 {
+            return Err(log_err!(EINVAL, "{:#06x} is no P_Key", pkey));
+        }
+        // SAFETY: The device is valid while the active reference is held, and has that port.
+        match unsafe { bindings::ib_find_cached_pkey(self.as_raw(), port, pkey, &mut index) } {
+            0 => Ok(index),
+            _ => Err(ENOENT),
+        }
+    }
+
+    /// [`Adapter::find_pkey`], for a caller whose `ENOENT` alone would not name the cause.
+    pub(crate) fn require_pkey(&self, port: u32, pkey: u16) -> Result<u16> {
+        match self.find_pkey(port, pkey) {
+            Err(ENOENT) => Err(log_err!(
+                ENOENT,
+                "port {} of {} is not in the partition {:#06x}",
+                port,
+                self.name(),
+                pkey
+            )),
+            found => found,
+        }
+    }
+
+    /// Whether the entry at `index` of the P_Key table is for the partition of `pkey`.
+    pub(super) fn is_partition(&self, port: u32, index: u16, pkey: u16) -> bool {
+        let mut entry = 0;
+        // SAFETY: The device is valid while the active reference is held. The core checks `port`
+        // and `index`.
+        let read = |_guard| unsafe {
+            bindings::ib_get_cached_pkey(self.as_raw(), port, index.into(), &mut entry) == 0
+        };
+        self.node().enter().is_ok_and(read) && (entry ^ pkey) & PARTITION_BITS == 0
+    }
+
     /// Calls `visit` for each valid GID of `port`, whose attributes are `attr`, until that fails.
-    pub(super) fn for_each_gid(
+    pub(crate) fn for_each_gid(
         &self,
         port: u32,
         attr: &bindings::ib_port_attr,
@@ -149,6 +200,15 @@ impl Adapter {
 }
 
 impl Device {
+    /// Returns the index of a partition in the P_Key table of `port`. Any context.
+    ///
+    /// The top bit of `pkey` is ignored, and a full membership is preferred to a limited one. Fails
+    /// with `ENOENT` if the port is no member, `EINVAL` or `ENODEV`.
+    pub fn find_pkey(&self, port: u32, pkey: u16) -> Result<u16> {
+        let _guard = self.0.node().enter()?;
+        self.0.adapter.find_pkey(port, pkey)
+    }
+
     /// Reads the current state of `port`. Sleeps.
     ///
     /// Fails with `EINVAL` for no such port, `ENOMEM`, `ENODEV`, or an error of the driver's.
@@ -180,6 +240,9 @@ impl Device {
             mtu: mtu_bytes(&attr),
             max_message_size: max_message_size(&attr),
             lid: attr.lid,
+            lmc: attr.lmc,
+            sm_lid: attr.sm_lid,
+            sm_sl: attr.sm_sl,
             gids,
             pkeys,
         })

@@ -12,6 +12,7 @@
 mod builder;
 mod caps;
 mod connect;
+mod drain;
 mod events;
 mod fence_mr;
 mod ibal_qp;
@@ -23,13 +24,13 @@ mod transfer;
 mod ulp_qp;
 
 pub use builder::QueueBuilder;
+pub(super) use drain::{check_can_drain, prepare_drain};
 pub(crate) use ibal_qp::IbalQp;
 pub(crate) use inner::{PostGuard, QueueInner, SendGuard, SqReservation, WrChain};
 pub use received::Received;
 pub(crate) use recv_order::{RecvCounter, RecvOrder, Timestamp};
 pub use srq::Srq;
 pub(crate) use transfer::{MemoryMapping, TransferAttr, TransferGuard};
-pub(super) use ulp_qp::can_drain;
 
 use super::{domain::Domain, end_reason::EndReason};
 use crate::object::{impl_destroy, Handle};

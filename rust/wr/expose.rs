@@ -8,7 +8,7 @@ use crate::{
         failed::Failed,
         fast_reg::{exposed::Exposed, io_status::end_failed_io, options::Access, set::Mapped},
     },
-    verbs::{OnFailure, SqReservation, WorkCompletion},
+    verbs::{OnFailure, Remote, SendWr, Sge, SqReservation, WorkCompletion},
 };
 use kernel::prelude::*;
 
@@ -21,8 +21,8 @@ pub struct ExposeWr<M>(Mapped<M>);
 ///
 /// It is refused with `EINVAL` unless the memory was mapped in the queue's domain, with
 /// [`Access::PeerRead`], [`Access::PeerWrite`] or [`Access::PeerReadWrite`]. It takes up to three
-/// send-queue slots for each MR, of which one stays reserved for [`Exposed::finish`]. The peer's
-/// reply may arrive before the chain completes.
+/// send-queue slots for each MR, of which one stays reserved for [`Exposed::finish`], and
+/// one more for an integrity MR. The peer's reply may arrive before the chain completes.
 ///
 /// # Examples
 ///
@@ -87,7 +87,8 @@ impl<M: Send + 'static> Steps<Mapped<M>, Result<Exposed<M>, Failed<M>>> for Expo
 
     #[inline(always)]
     fn entries(&self) -> u32 {
-        self.0.mrs.reg_wr_count().saturating_add(self.mr_count())
+        let registrations = self.0.mrs.reg_wr_count() + u32::from(self.0.mrs.is_integrity());
+        registrations.saturating_add(self.mr_count())
     }
 
     #[inline(always)]
@@ -105,6 +106,19 @@ impl<M: Send + 'static> Steps<Mapped<M>, Result<Exposed<M>, Failed<M>>> for Expo
             // SAFETY: The entries are reserved, and `self` owns the MRs and their memory.
             |request| unsafe { posting.guard.push(posting.chain, request) },
         );
+        // mlx5 completes a signalled integrity registration twice, so that must not end the chain.
+        if self.0.mrs.is_integrity() {
+            let nowhere = Remote {
+                address: 0,
+                rkey: 0,
+            };
+            // SAFETY: The entry is reserved, and an empty write names no memory.
+            unsafe {
+                posting
+                    .guard
+                    .push(posting.chain, SendWr::write(Sge::EMPTY, nowhere))
+            };
+        }
     }
 
     #[inline(always)]

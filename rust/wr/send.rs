@@ -94,8 +94,15 @@ impl<P: Payload> Steps<P, P> for SendWr<P> {
     #[inline(always)]
     unsafe fn map(&mut self, target: Target<'_>) -> Result<P::Mapping> {
         target.qp.check_reliable()?;
-        if let Extra::Immediate(_) = self.extra {
-            check_immediate(target)?;
+        match self.extra {
+            Extra::Immediate(_) => check_immediate(target)?,
+            Extra::Invalidate(_) if !target.queue.domain.adapter.limits.has_invalidation => {
+                return Err(log_err!(
+                    EOPNOTSUPP,
+                    "the device has no send with invalidate"
+                ));
+            }
+            _ => {}
         }
         // SAFETY: `cancel` or `complete` unmaps it before the queue stops.
         unsafe {

@@ -73,7 +73,7 @@ check_equal "a tree of many pages is read whole" $crowd \
 check_equal "and the same in small pieces" "$(cksum <$OBJECTS)" \
 	"$(dd if=$OBJECTS bs=1000 status=none | cksum)"
 exec {reader}<$OBJECTS
-dd bs=8k count=1 status=none <&$reader >/dev/null
+dd bs=$((2 * $(getconf PAGESIZE))) count=1 status=none <&$reader >/dev/null
 unload_module ibal_test_crowd
 check_match "a reader holds no teardown up, and objects are rendered only as it reads on" \
 	'^[01]$' "$(grep -c crowd <&$reader)"

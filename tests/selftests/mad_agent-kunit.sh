@@ -8,4 +8,4 @@
 need_link
 need_ip6
 run_kunit "ibal_mad_agent_rust_kunit" \
-	ibal_agent_exchanges ibal_agent_flow_control ibal_agent_scripted
+	ibal_agent_exchanges ibal_agent_flow_control ibal_agent_methods ibal_agent_scripted

@@ -58,9 +58,9 @@ bool ibal_helper_rdma_protocol_iwarp(const struct ib_device *device, u32 port)
 	return rdma_protocol_iwarp(device, port);
 }
 
-bool ibal_helper_rdma_protocol_roce(const struct ib_device *device, u32 port)
+u32 ibal_helper_port_caps(const struct ib_device *device, u32 port)
 {
-	return rdma_protocol_roce(device, port);
+	return device->port_data[port].immutable.core_cap_flags;
 }
 
 unsigned int ibal_helper_rdma_ah_find_type(struct ib_device *device, u32 port)

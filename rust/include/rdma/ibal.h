@@ -14,5 +14,6 @@
 #include <rdma/ibal_mad_endpoint.h>
 #include <rdma/ibal_mr.h>
 #include <rdma/ibal_region.h>
+#include <rdma/ibal_sa.h>
 
 #endif /* _RDMA_IBAL_H */

@@ -28,6 +28,11 @@ struct ibal_mad_agent;
  * @source_gid_index: the index of the source address in the local port's GID table
  * @service_level: the service level
  * @path_bits: the low bits of the local LID
+ * @traffic_class: the traffic class; it travels in the GRH, and so only with a @gid
+ * @rate: the static rate, an &enum ib_rate; the port's own by default
+ * @follows_sm: set by ibal_sa_peer(): each attempt to send takes the other fields
+ *	from the port anew
+ * @flow_label: the 20-bit flow label, likewise only with a @gid
  */
 struct ibal_mad_peer {
 	u8 gid[16];
@@ -37,6 +42,10 @@ struct ibal_mad_peer {
 	u8 source_gid_index;
 	u8 service_level;
 	u8 path_bits;
+	u8 traffic_class;
+	u8 rate;
+	bool follows_sm;
+	u32 flow_label;
 };
 
 /**
@@ -57,6 +66,9 @@ struct ibal_mad_peer {
  *	it gives up, which may be the request. That element is sent back with the
  *	request's transaction ID. Unless it already has a response method, it gets
  *	the one that answers the request.
+ * @pkey: confines the agent to that partition: it sends there, whatever a peer's
+ *	pkey_index, and drops the MADs of any other. While the port is no member,
+ *	creation and sends fail with -ENOENT. By default it is in all of the port's.
  */
 struct ibal_mad_agent_attr {
 	u32 port;
@@ -70,6 +82,7 @@ struct ibal_mad_agent_attr {
 	void *context;
 	struct ibal_mad *(*receive)(void *context, struct ibal_mad *request,
 				    const struct ibal_mad_peer *from);
+	u16 pkey;
 };
 
 /**
@@ -77,7 +90,9 @@ struct ibal_mad_agent_attr {
  * @to: the peer
  * @timeout_ms: how long to wait for an ACK or a response; 1000 by default. The time
  *	that a request spends queued behind others does not count.
- * @retries: how many times to resend; reset when an RMPP transfer makes progress
+ * @retries: how many times to resend; reset when an RMPP transfer makes progress.
+ *	A response with the BUSY status also takes one, after a pause of 100 ms that
+ *	doubles each time, up to @timeout_ms. When none is left, it is the response.
  * @context: passed to @done
  * @done: called exactly once, possibly before the send returns. It owns the element
  *	that was sent, and the response, which is NULL unless a request succeeded.
@@ -138,7 +153,8 @@ s64 ibal_mad_agent_send(struct ibal_mad_agent *agent, struct ibal_mad *mad,
  * @attr: as for ibal_mad_agent_send()
  *
  * Context: Sleeps.
- * Return: As for ibal_mad_agent_send(), or -EAFNOSUPPORT for an IPv4 peer.
+ * Return: As for ibal_mad_agent_send(), -EAFNOSUPPORT for an IPv4 peer, or
+ * -EOPNOTSUPP if the driver cannot query its address: ib_mad would drop the response.
  */
 s64 ibal_mad_agent_request(struct ibal_mad_agent *agent, struct ibal_mad *mad,
 			   const struct ibal_mad_send_attr *attr);

@@ -34,6 +34,8 @@ struct ibal_address *ibal_address_create(struct ibal_domain *domain,
  *	one at a time. It owns the element, and borrows the endpoint's handle. It
  *	runs on one of the client's workqueues, and may sleep.
  * @context: passed to @receive
+ * @pkey: the partition; by default that of the port's first P_Key. The endpoint
+ *	is torn down if the subnet manager takes that entry of the P_Key table away.
  */
 struct ibal_mad_endpoint_attr {
 	u32 port;
@@ -42,6 +44,7 @@ struct ibal_mad_endpoint_attr {
 	u32 recv_depth;
 	void (*receive)(void *context, struct ibal_mad_endpoint *endpoint, struct ibal_mad *mad);
 	void *context;
+	u16 pkey;
 };
 
 /**
@@ -53,7 +56,8 @@ struct ibal_mad_endpoint_attr {
  * itself after the pool was empty. It is torn down if its QP fails.
  *
  * Context: Sleeps.
- * Return: A handle, or the ERR_PTR() of -EINVAL, -ENODEV, -ENOMEM, or -EOPNOTSUPP on iWARP.
+ * Return: A handle, or the ERR_PTR() of -EINVAL, -ENODEV, -ENOMEM, -ENOENT for a
+ * partition that the port is not in, or -EOPNOTSUPP on iWARP.
  */
 struct ibal_mad_endpoint *ibal_mad_endpoint_open(struct ibal_pool_key *key,
 						 const struct ibal_mad_endpoint_attr *attr);

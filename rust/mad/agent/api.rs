@@ -112,7 +112,9 @@ impl MadAgent {
 
     /// Like [`MadAgent::send`], but picks a transaction ID and gives `done` the response too.
     ///
-    /// A response above `max_size` gives `EMSGSIZE`. An IPv4 peer is refused with `EAFNOSUPPORT`.
+    /// A response above `max_size` gives `EMSGSIZE`. An IPv4 peer is refused with `EAFNOSUPPORT`,
+    /// and one whose address the driver cannot query with `EOPNOTSUPP`: `ib_mad` would drop the
+    /// response.
     pub fn request(
         &self,
         mad: Mad,
@@ -158,6 +160,16 @@ impl MadAgentBuilder<'_> {
     /// The vendor's identifier, which the classes from 0x30 to 0x4f need.
     pub fn oui(mut self, oui: u32) -> Self {
         self.attr.class.oui = oui;
+        self
+    }
+
+    /// Confines the agent to the partition of `pkey`: it sends there, whatever a peer's
+    /// `pkey_index`, and drops the MADs of any other. By default it is in all of the port's.
+    ///
+    /// While the port is no member, creation and sends fail with `ENOENT`. `ib_mad` gives each
+    /// method to one agent of a port, even if their partitions differ.
+    pub fn pkey(mut self, pkey: u16) -> Self {
+        self.attr.pkey = pkey;
         self
     }
 

@@ -37,6 +37,7 @@ const MAX_REQUESTS: usize = 256;
 struct AgentCounters {
     sends: u64,
     retries: u64,
+    busy: u64,
     timeouts: u64,
     received: u64,
     dropped: [u64; DROP_REASONS.len()],
@@ -126,17 +127,15 @@ impl AgentEngine {
         if params.is_request() && is_response {
             return refuse(EINVAL, "a request has the method of a response");
         }
-        if params.is_request() && !params.ah.can_match_responses() {
-            let why = "ib_mad drops responses over IPv4: a request needs an IPv6 GID";
-            return refuse(EAFNOSUPPORT, why);
+        if params.is_request() {
+            params.ah.check_can_request()?;
         }
         if rmpp.is_some() && is_response && !class.serves(header.method()) {
             let why = "an RMPP response needs its agent to serve its method, which the ACKs have";
             return refuse(EINVAL, why);
         }
         if !is_response && (params.is_request() || rmpp.is_some()) {
-            let hi_tid = u64::from(self.registration.hi_tid);
-            header.set_transaction_id((hi_tid << 32) | u64::from(self.last_id as u32));
+            header.set_transaction_id(self.registration.tid(self.last_id));
         }
         let txn = Transaction {
             tid: header.transaction_id(),
@@ -193,11 +192,22 @@ impl AgentEngine {
     pub(super) fn expire(&mut self) {
         let now = self.now();
         for send in self.sends.iter_mut().filter(|send| send.deadline < now) {
-            if send.retry(now) {
-                self.counters.retries += 1;
-            } else {
+            if !send.can_retry() {
+                send.abort(ETIMEDOUT, RmppStatus::TooManyRetries);
                 self.counters.timeouts += 1;
+                continue;
             }
+            if send.is_paused() {
+                // BUSY has ended that transaction, and a peer may remember how.
+                send.renew_tid(self.registration.tid(self.last_id));
+                self.last_id += 1;
+            }
+            let response = send.txn.reversed();
+            self.transfers
+                .iter_mut()
+                .for_each(|it| it.mark_asked_again(response));
+            send.retry(&self.registration.agent, now);
+            self.counters.retries += 1;
         }
         self.drop_transfers(Some(RmppStatus::TookTooLong), |it, _| it.deadline < now);
     }
@@ -238,6 +248,7 @@ impl AgentEngine {
         let counters = &self.counters;
         report("sends", counters.sends);
         report("retries", counters.retries);
+        report("busy", counters.busy);
         report("timeouts", counters.timeouts);
         report("received", counters.received);
         for (name, count) in DROP_REASONS.iter().zip(counters.dropped) {

@@ -12,17 +12,20 @@
 use crate::{
     mad::{
         element::Mad,
+        header::MadHeader,
         rmpp::{AckResult, RmppSender, RmppStatus},
         zero_padded,
     },
     sys::{msecs, TIMEOUTS},
-    verbs::{MadAh, MadBytes, PendingRequest, PortAddr},
+    verbs::{MadAh, MadBytes, PendingRequest, PortAddr, RawMadAgent},
 };
 use kernel::{prelude::*, sync::Arc, time::Delta};
 
 /// How many packets of one send are posted at a time, whatever window the peer offers.
 const MAX_POSTED: u32 = 16;
 const DEFAULT_TIMEOUT_MSECS: u32 = 1000;
+/// The pause after the first BUSY answer. It doubles with each one, up to the send's timeout.
+const FIRST_PAUSE_MSECS: u32 = 100;
 
 /// A point in time, in milliseconds since the agent was created.
 pub(super) type Millis = i64;
@@ -40,6 +43,9 @@ impl Retry {
     ///
     /// Both are reset whenever an RMPP transfer makes progress. The time that a request spends
     /// queued behind others does not count.
+    ///
+    /// A response with the BUSY status also takes a retry, after a pause of 100 ms that doubles each
+    /// time, up to `timeout`. When none is left, it is the request's response.
     pub fn new(timeout: Delta, retries: u32) -> Self {
         let timeout_msecs = match msecs(timeout) {
             0 => DEFAULT_TIMEOUT_MSECS,
@@ -133,6 +139,9 @@ pub(super) struct SendRecord {
     wait_msecs: u32,
     /// A delay came too late for `ib_mad`, so its next timeout does not use up a retry.
     late_delay: bool,
+    /// The peer has answered BUSY, and nothing is posted or accepted until `deadline`.
+    paused: bool,
+    pause_msecs: u32,
     request: Option<PendingRequest>,
     /// The packets that `ib_mad` has. A send completes only at zero, so `max_sends` limits them.
     posted: u32,
@@ -154,6 +163,8 @@ impl SendRecord {
             retries_left: params.retry.retries,
             wait_msecs: 0,
             late_delay: false,
+            paused: false,
+            pause_msecs: FIRST_PAUSE_MSECS,
             params,
             mad,
             rmpp,
@@ -170,11 +181,19 @@ impl SendRecord {
 
     /// Returns whether the send is waiting for an ACK or a response.
     pub(super) fn awaits_peer(&self) -> bool {
-        self.is_pending() && (self.params.is_request() || self.rmpp.is_some())
+        self.is_pending() && !self.paused && (self.params.is_request() || self.rmpp.is_some())
     }
 
     pub(super) fn awaits_response(&self) -> bool {
-        self.is_pending() && self.params.is_request()
+        self.awaits_peer() && self.params.is_request()
+    }
+
+    pub(super) fn is_paused(&self) -> bool {
+        self.paused
+    }
+
+    pub(super) fn can_retry(&self) -> bool {
+        self.retries_left != 0
     }
 
     /// Returns whether the callback is due.
@@ -265,7 +284,7 @@ impl SendRecord {
             }
         } else if self.awaits_peer() {
             self.post_segments();
-        } else {
+        } else if !self.paused {
             self.finish(status.map(|()| None));
         }
     }
@@ -288,7 +307,7 @@ impl SendRecord {
         }
     }
 
-    fn reset_timeout(&mut self, now: Millis) {
+    pub(super) fn reset_timeout(&mut self, now: Millis) {
         let deadline = now.saturating_add(self.params.retry.timeout_msecs.into());
         self.deadline = self.deadline.max(deadline);
     }
@@ -326,15 +345,55 @@ impl SendRecord {
         Ok(())
     }
 
-    /// Starts the next attempt. If no retry is left, fails the send and returns `false`.
-    pub(super) fn retry(&mut self, now: Millis) -> bool {
-        if self.retries_left == 0 {
-            self.abort(ETIMEDOUT, RmppStatus::TooManyRetries);
-            return false;
+    /// Waits before the next attempt, because the peer is busy.
+    pub(super) fn pause(&mut self, now: Millis) {
+        let msecs = self.pause_msecs.min(self.params.retry.timeout_msecs);
+        self.pause_msecs = msecs.saturating_mul(2);
+        self.deadline = now.saturating_add(msecs.into());
+        self.paused = true;
+        // Progress must not give this retry back, or a busy peer would be asked for ever.
+        self.params.retry.retries = self.params.retry.retries.saturating_sub(1);
+        self.request = None;
+    }
+
+    /// Makes the next attempt a new transaction.
+    pub(super) fn renew_tid(&mut self, tid: u64) {
+        self.txn.tid = tid;
+        if let Ok(header) = MadHeader::of_mut(self.mad.bytes_mut()) {
+            header.set_transaction_id(tid);
         }
-        self.retries_left -= 1;
-        self.start_attempt(now);
-        true
+        self.restart_rmpp();
+    }
+
+    fn restart_rmpp(&mut self) {
+        if let Some(sender) = &mut self.rmpp {
+            sender.restart(self.mad.bytes());
+        }
+    }
+
+    /// Follows the SM, or the agent's partition, to where the port has it now.
+    fn readdress(&mut self, agent: &Arc<RawMadAgent>) -> Result {
+        let peer = agent.refresh(&self.params.ah.peer)?;
+        if peer != self.params.ah.peer {
+            // Only InfiniBand gets here, where this does not wait for the network.
+            self.params.ah = MadAh::new(agent, &peer)?;
+            self.request = None;
+            let old = core::mem::replace(&mut self.txn.remote, agent.addr_of(&peer));
+            if old != self.txn.remote {
+                self.restart_rmpp();
+            }
+        }
+        Ok(())
+    }
+
+    /// Uses up a retry, and starts the next attempt.
+    pub(super) fn retry(&mut self, agent: &Arc<RawMadAgent>, now: Millis) {
+        self.retries_left = self.retries_left.saturating_sub(1);
+        self.paused = false;
+        match self.readdress(agent) {
+            Ok(()) => self.start_attempt(now),
+            Err(error) => self.finish(Err(error)),
+        }
     }
 
     /// Fails the send with `error`, and sends `status` to the peer of an unfinished transfer.

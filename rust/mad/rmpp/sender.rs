@@ -43,6 +43,11 @@ impl RmppSender {
         }
     }
 
+    /// Starts over as a new transfer, with the headers that `mad` has now.
+    pub(crate) fn restart(&mut self, mad: &[u8]) {
+        *self = Self::new(mad, self.headers.len);
+    }
+
     /// Returns the next segment of `mad` within the window, whether it is the first, and whether it
     /// is the last.
     pub(crate) fn next_segment(&mut self, mad: &[u8]) -> Option<(MadBytes, bool, bool)> {

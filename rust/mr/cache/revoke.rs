@@ -33,11 +33,21 @@ impl CacheInner {
         Ok(qp)
     }
 
+    /// Without one, a key is revoked by deregistering its MR.
+    fn invalidating_qp(&self, state: &CacheGuard<'_>) -> Option<Handle<RegQp>> {
+        let lacks_verb = self
+            .domain
+            .adapter
+            .quirks()
+            .is_ok_and(|it| !it.has_local_inv);
+        state.reg_qp.as_ref().filter(|_| !lacks_verb).cloned()
+    }
+
     /// Invalidates `rkey`, the key of a slot that is [`KeyState::Invalidating`]. Sleeps.
     ///
     /// If that fails it deregisters the MR, and if that fails too it returns `ENOTRECOVERABLE`.
     pub(super) fn invalidate(&self, state: CacheGuard<'_>, slot: u32, rkey: u32) -> Result {
-        let qp = state.reg_qp.clone();
+        let qp = self.invalidating_qp(&state);
         drop(state);
         // SAFETY: The revocation is a user of the slot, which keeps the MR until it ends below.
         let run = |qp: Handle<RegQp>| unsafe { qp.arc().run(SendWr::invalidate(rkey), 0) };
@@ -55,7 +65,7 @@ impl CacheInner {
     /// Like [`CacheInner::invalidate`], but does not wait. Any context.
     pub(super) fn invalidate_async(&self, mut state: CacheGuard<'_>, slot: u32, rkey: u32) {
         let request = state.entry(slot).and_then(|entry| entry.invalidate.take());
-        let qp = state.reg_qp.clone();
+        let qp = self.invalidating_qp(&state);
         drop(state);
         let (Some(request), Some(qp)) = (request, qp) else {
             return self.dereg_async(self.state.lock(), slot);

@@ -172,7 +172,7 @@ impl<'a> FastRegBuilder<'a> {
     /// support, or a NUMA node that does not exist. Fails with `EOPNOTSUPP` if the device has no
     /// MRs of the kind asked for, and with `ENOMEM` or `ENODEV`.
     pub fn build(self) -> Result<FastRegPool> {
-        let caps = MrCaps::of(self.domain)?;
+        let caps = MrCaps::for_reuse(self.domain)?;
         let geometry = self.geometry(&caps)?;
         let limits = self.limits(geometry)?;
         if !self.numa_node.is_none_or(node_possible) {
@@ -212,7 +212,9 @@ impl<'a> FastRegBuilder<'a> {
         }
         let (pages, gaps) = (self.max_pages.min(limit), self.gaps && caps.gaps);
         let mut geometry = MrGeometry::new(pages, page_size, gaps);
-        if !gaps && self.domain.adapter.quirks()?.has_large_pages {
+        let quirks = self.domain.adapter.quirks()?;
+        geometry.keeps_iova = quirks.keeps_iova;
+        if !gaps && quirks.has_large_pages {
             let larger = 2 * u64::from(MAX_PAGE_SIZE - page_size);
             geometry.large_page_sizes = (caps.page_sizes & larger) as u32;
         }
@@ -249,10 +251,14 @@ impl<'a> FastRegBuilder<'a> {
         numa_node: NumaNode,
     ) -> Result<FastRegInner> {
         let (domain, id) = (self.domain.clone(), node.id());
+        let quirks = domain.adapter.quirks()?;
         let kind = MrKind {
             numa_node,
             integrity: self.integrity,
-            lazy_remote: self.lazy_remote,
+            // Without a deferred invalidation, nothing would record that the key is still valid.
+            lazy_remote: self.lazy_remote && !quirks.reg_replaces_key,
+            must_invalidate: quirks.must_invalidate,
+            reg_replaces_key: quirks.reg_replaces_key,
             dma_mapped: self.dma_mapped,
         };
         let shared = PoolShared::new(domain, id, kind, geometry)?;
@@ -260,6 +266,7 @@ impl<'a> FastRegBuilder<'a> {
             shared: shared.clone(),
             geometry: MrGeometry {
                 large_page_sizes: geometry.large_page_sizes,
+                keeps_iova: geometry.keeps_iova,
                 ..MrGeometry::new(pages, geometry.page_size, geometry.gaps)
             },
             reserve: None,

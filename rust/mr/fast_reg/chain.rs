@@ -104,6 +104,11 @@ impl MrChain {
     }
 
     #[inline]
+    pub(crate) fn is_integrity(&self) -> bool {
+        self.0.as_ref().is_some_and(Mr::is_integrity)
+    }
+
+    #[inline]
     pub(crate) fn is_on_iwarp(&self) -> bool {
         let is_on_iwarp = |mr: &Mr| mr.shared().domain.adapter.is_iwarp();
         self.0.as_ref().is_some_and(is_on_iwarp)

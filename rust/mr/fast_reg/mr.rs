@@ -38,8 +38,8 @@ use kernel::{alloc::Flags, prelude::*, sync::Arc};
 use mapping::{map_dma_list, map_part, MrMapping};
 use private::{Deferred, IoAddress, MrPrivate};
 use state::{
-    StateBits, BOUND, DESTROYED, IDLE, INTEGRITY, INVALIDATING, LAZY_REMOTE, MAPPED, REGISTERING,
-    REVOKING, VALID,
+    StateBits, BOUND, DESTROYED, IDLE, INTEGRITY, INVALIDATING, LAZY_REMOTE, MAPPED,
+    MUST_INVALIDATE, REGISTERING, REVOKING, VALID,
 };
 
 // One more byte would take each MR from the 192-byte slab to the 256-byte one.
@@ -132,6 +132,11 @@ impl Mr {
     #[inline]
     pub(crate) fn next(&self) -> Option<&Mr> {
         self.private().next.as_ref()
+    }
+
+    #[inline]
+    pub(super) fn is_integrity(&self) -> bool {
+        self.state().is(INTEGRITY)
     }
 
     #[inline]
@@ -413,7 +418,7 @@ impl Mr {
     pub(super) unsafe fn remote_invalidated(&mut self, queue: &QueueInner) -> Result {
         // siw checks neither the key's low byte nor that it is valid, so a peer that guesses the
         // key could have invalidated it ahead of its registration.
-        if queue.domain.adapter.is_iwarp() {
+        if queue.domain.adapter.is_iwarp() || self.state().is(MUST_INVALIDATE) {
             return Ok(());
         }
         // A destroyed MR needs no evidence, and its queue may have been freed, and the address
@@ -434,7 +439,8 @@ impl Mr {
     /// Whether the key may stay valid until the MR's next registration.
     #[inline]
     pub(super) fn may_defer(&self, state: StateBits) -> bool {
-        !state.is(INTEGRITY) && (state.is(LAZY_REMOTE) || !self.permissions().is_remote())
+        !state.is(INTEGRITY | MUST_INVALIDATE)
+            && (state.is(LAZY_REMOTE) || !self.permissions().is_remote())
     }
 
     #[inline]

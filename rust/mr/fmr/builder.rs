@@ -59,7 +59,8 @@ impl<'a> FmrBuilder<'a> {
         Self { max_pages, ..self }
     }
 
-    /// Sets the page size, which the device must support. The default is `PAGE_SIZE`.
+    /// Sets the page size, which the device must support. The default, `PAGE_SIZE`, also works on a
+    /// device that has only smaller pages.
     pub fn page_size(self, page_size: u32) -> Self {
         Self { page_size, ..self }
     }
@@ -102,7 +103,8 @@ impl<'a> FmrBuilder<'a> {
     /// Fails with:
     ///
     /// - `EINVAL` if a setting is invalid or exceeds the device's limits.
-    /// - `EOPNOTSUPP` if the device has no fast registration, or is iWARP and no queue is set.
+    /// - `EOPNOTSUPP` if the device has no fast registration that an FMR can use, or is iWARP and
+    ///   no queue is set.
     /// - `ENOMEM` or `ENODEV`.
     pub fn build(self) -> Result<Fmr> {
         let (shared, reg_qp) = self.into_shared()?;
@@ -129,17 +131,26 @@ impl<'a> FmrBuilder<'a> {
     /// Checks the attributes, and gets the QP. The caller keeps the handle until its new object
     /// holds the QP.
     pub(super) fn into_shared(self) -> Result<(Arc<FmrShared>, Handle<RegQp>)> {
-        let max_pages = self.check(&MrCaps::of(self.domain)?)?;
+        let caps = MrCaps::for_reuse(self.domain)?;
+        if self.domain.adapter.quirks()?.keeps_iova {
+            let why = "the driver chooses I/O addresses, which an FMR's ULP must do";
+            return Err(log_err!(EOPNOTSUPP, "{}", why));
+        }
+        let mr_page_size = match self.page_size as usize {
+            PAGE_SIZE => caps.default_page_size(),
+            _ => self.page_size,
+        };
+        let max_pages = self.check(&caps, mr_page_size)?;
         let permissions = Permissions::checked(self.access)?;
         // rxe allocates when it maps pages that are larger than the CPU's.
-        let map_sleeps =
-            self.domain.adapter.quirks()?.map_sleeps || self.page_size as usize > PAGE_SIZE;
+        let map_sleeps = self.page_size as usize > PAGE_SIZE;
         let reg_qp = RegQp::get(self.domain, self.supplied)?;
         let shared = FmrShared {
             domain: self.domain.clone(),
             reg_qp: reg_qp.arc().clone(),
             max_pages,
             page_size: self.page_size,
+            mr_page_size,
             map_sleeps,
             permissions,
             max_maps: self.max_maps,
@@ -152,12 +163,13 @@ impl<'a> FmrBuilder<'a> {
     }
 
     /// Checks the sizes against the device's limits, and returns the number of pages in an MR.
-    fn check(&self, device: &MrCaps) -> Result<u32> {
+    fn check(&self, device: &MrCaps, mr_page_size: u32) -> Result<u32> {
         let (size, maps) = (self.page_size, self.max_maps);
-        if !size.is_power_of_two() || device.page_sizes & u64::from(size) == 0 {
+        if !size.is_power_of_two() || device.page_sizes & u64::from(mr_page_size) == 0 {
             return Err(log_err!(EINVAL, "the device has no MR page size of {size}"));
         }
-        let limit = device.pages.min(MAX_LEN >> size.trailing_zeros());
+        let bytes = device.pages.saturating_mul(mr_page_size).min(MAX_LEN);
+        let limit = bytes >> size.trailing_zeros();
         let pages = self.max_pages.unwrap_or(DEFAULT_PAGES.min(limit));
         if !(1..=limit).contains(&pages) {
             return Err(log_err!(

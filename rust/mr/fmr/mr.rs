@@ -27,7 +27,7 @@ use super::{
 };
 use crate::{
     mr::{reg::Reg, reg_qp::RegRequest},
-    sys::{LargeVec, NoIo},
+    sys::{log_err, LargeVec, NoIo},
     verbs::{PhysRange, SendWr, SgTable},
 };
 use async_ops::OpState;
@@ -341,7 +341,13 @@ impl FmrMr {
             sg_table.push_mapped(PhysRange { address, len })?;
         }
         // SAFETY: There is no mapping, so the key is invalid. The last work request has completed.
-        unsafe { self.reg.map_sg(sg_table, self.shared.page_size, map.size) }?;
+        match unsafe {
+            self.reg
+                .map_sg(sg_table, self.shared.mr_page_size, map.size)
+        } {
+            Err(EMSGSIZE) => return Err(log_err!(EIO, "an MR took only some of an FMR's pages")),
+            mapped => mapped?,
+        };
         let (permissions, dma_ref) = (self.shared.permissions, map.dma_ref.take());
         // SAFETY: The key is still invalid, and nothing is posted. `dma_ref` keeps the pages
         // DMA-mapped, or for raw addresses the caller of `MapRequest::raw` does.
@@ -368,7 +374,10 @@ impl FmrMr {
         }
         // SAFETY: The last work request has completed. The caller of `FmrMr::new` has the MR
         // deregistered before the domain is released.
-        let result = unsafe { self.reg.replace_mr(domain, pages, keys, &shared.leaked) };
+        let result = unsafe {
+            self.reg
+                .replace_mr(domain, shared.mr_pages(), keys, &shared.leaked)
+        };
         drop(no_io);
         // After `ENOTRECOVERABLE` the old MR is leaked, and the new one is in place.
         if result.is_ok() || result == Err(ENOTRECOVERABLE) {

@@ -9,7 +9,12 @@ use super::sockaddr::SockAddr;
 use crate::{
     bindings,
     sys::ReadOnce,
-    verbs::{address::Path, netns::NetNamespace, port::net_of_gid, restrack::KernName},
+    verbs::{
+        address::{Path, MAX_FLOW_LABEL},
+        netns::NetNamespace,
+        port::net_of_gid,
+        restrack::KernName,
+    },
 };
 use core::{net::SocketAddr, ptr::null_mut};
 use kernel::{
@@ -270,6 +275,9 @@ impl<H: EventHandler> RawCmId<H> {
             // SAFETY: `raw` is the ID's path record, which the helper only reads.
             lid: unsafe { bindings::ibal_helper_path_dlid(raw) },
             service_level: record.sl,
+            traffic_class: record.traffic_class,
+            flow_label: u32::from_be(record.flow_label) & MAX_FLOW_LABEL,
+            rate: record.rate,
         })
     }
 

@@ -85,12 +85,42 @@ impl MadAh {
         })
     }
 
-    /// Returns whether `ib_mad` can match the peer's responses to requests.
-    ///
-    /// It looks for our GID in a response's GRH, which over IPv4 holds an IP header instead.
-    pub(crate) fn can_match_responses(&self) -> bool {
+    /// Fails unless `ib_mad` can match the peer's responses to requests.
+    pub(crate) fn check_can_request(&self) -> Result {
+        // It looks for our GID in a response's GRH, which over IPv4 holds an IP header instead.
         let addr = self.agent.addr_of(&self.peer);
-        !matches!(addr, PortAddr::Gid(gid) if gid.to_ipv4_mapped().is_some())
+        if matches!(addr, PortAddr::Gid(gid) if gid.to_ipv4_mapped().is_some()) {
+            let why = "ib_mad drops responses over IPv4: a request needs an IPv6 GID";
+            return Err(log_err!(EAFNOSUPPORT, "{}", why));
+        }
+        if !self.driver_repeats_source() {
+            let why = "ib_mad would drop the response: the driver's query_ah is missing or wrong";
+            return Err(log_err!(EOPNOTSUPP, "{}", why));
+        }
+        Ok(())
+    }
+
+    /// Whether `query_ah` gives our own end of the path, which `ib_mad` looks for in a response.
+    ///
+    /// qedr, mana and pvrdma lack the verb, mlx5 omits the path bits, and mlx4 renumbers GIDs.
+    fn driver_repeats_source(&self) -> bool {
+        let mut attr: bindings::rdma_ah_attr = pin_init::zeroed();
+        // SAFETY: We created the AH, and destroy it only in our drop.
+        let query = |ah| unsafe { bindings::rdma_query_ah(ah, &mut attr) } == 0;
+        if !self.raw.try_get().is_some_and(query) {
+            return false;
+        }
+        let MadPeer {
+            path, path_bits, ..
+        } = self.peer;
+        if path.gid.is_none() {
+            // SAFETY: `attr` is initialised.
+            return unsafe { bindings::ibal_helper_rdma_ah_get_path_bits(&attr) } == path_bits;
+        }
+        // SAFETY: `with_gid_entry` passes a valid entry, and any 16 bytes are a valid GID.
+        let read = |entry: *const bindings::ib_gid_attr| Ok(unsafe { (*entry).gid.raw });
+        let gid = |index| self.agent.adapter.with_gid_entry(path.port, index, read);
+        gid(attr.grh.sgid_index) == gid(path.source_gid_index)
     }
 
     /// Sends `mad`. On success, [`send_done`](super::MadHandlers::send_done) is called once.

@@ -7,7 +7,10 @@
 use super::{ah, MadBytes, MadPeer, PortAddr, RawMadAgent, GRH_BYTES, MAD_BYTES};
 use crate::{
     bindings,
-    verbs::{address::Path, wr::WorkCompletion},
+    verbs::{
+        address::{Path, MAX_FLOW_LABEL},
+        wr::WorkCompletion,
+    },
 };
 use core::{
     net::{Ipv4Addr, Ipv6Addr},
@@ -18,6 +21,10 @@ use kernel::{error::to_result, prelude::*};
 /// The offset of the next-header field in a GRH or an IPv6 header.
 const NEXT_HEADER: usize = 6;
 const UDP: u8 = 17;
+/// An IPv4 header takes the second half of the room for a GRH.
+const IPV4_TOS: usize = 21;
+/// The bits of an IP traffic class that routers set. A reply must not repeat them.
+const ECN_BITS: u8 = 3;
 /// What the RDMA core reports as the VLAN of untagged traffic.
 const NO_VLAN: u16 = 0xffff;
 
@@ -39,6 +46,13 @@ pub(crate) struct RecvWc<'a> {
 impl RecvWc<'_> {
     pub(crate) fn is_short(&self) -> bool {
         (self.wc.byte_len as usize) < GRH_BYTES + MAD_BYTES
+    }
+
+    /// Returns whether the agent has a partition, and the MAD came in another.
+    pub(crate) fn is_of_other_partition(&self) -> bool {
+        let RawMadAgent { adapter, port, .. } = self.agent;
+        let matches = |pkey| adapter.is_partition(*port, self.wc.pkey_index, pkey);
+        !self.agent.pkey.is_none_or(matches)
     }
 
     pub(crate) fn src_qp(&self) -> u32 {
@@ -75,6 +89,19 @@ impl RecvWc<'_> {
             Some(Ipv4Addr::from(*self.grh[32..].first_chunk::<4>()?).to_ipv6_mapped())
         } else {
             Some(Ipv6Addr::from(*self.grh[8..].first_chunk::<16>()?))
+        }
+    }
+
+    /// Returns the traffic class and the flow label.
+    fn class_and_flow(&self) -> (u8, u32) {
+        if !self.has(bindings::IB_WC_GRH) {
+            (0, 0)
+        } else if self.is_ipv4() {
+            (self.grh[IPV4_TOS] & !ECN_BITS, 0)
+        } else {
+            let word = u32::from_be_bytes(core::array::from_fn(|index| self.grh[index]));
+            let ecn = if self.agent.is_roce { ECN_BITS } else { 0 };
+            ((word >> 20) as u8 & !ecn, word & MAX_FLOW_LABEL)
         }
     }
 
@@ -136,6 +163,7 @@ impl RecvWc<'_> {
 
     /// Returns the address to reply to. It reads only local tables.
     pub(crate) fn peer(&self) -> Result<MadPeer> {
+        let (traffic_class, flow_label) = self.class_and_flow();
         Ok(MadPeer {
             path: Path {
                 port: self.agent.port,
@@ -143,10 +171,14 @@ impl RecvWc<'_> {
                 gid: self.sgid(),
                 lid: self.wc.slid,
                 service_level: self.wc.sl,
+                traffic_class,
+                flow_label,
+                rate: 0,
             },
             queue: self.wc.src_qp,
             pkey_index: self.wc.pkey_index,
             path_bits: self.wc.dlid_path_bits,
+            follows_sm: false,
         })
     }
 }
@@ -159,9 +191,17 @@ pub(super) unsafe extern "C" fn recv_handler(
     send_buf: *mut bindings::ib_mad_send_buf,
     recv_wc: *mut bindings::ib_mad_recv_wc,
 ) {
-    // SAFETY: The agent's context is its `RawMadAgent`. `recv_wc` is ours until it is freed below,
-    // and its buffer has an initialised GRH and MAD. `send_buf` is null or the matched request,
-    // whose send handler `ib_mad` calls only after this returns.
+    // SAFETY: The agent's context is its `RawMadAgent`, which outlives its registration.
+    let agent: &RawMadAgent = unsafe { &*(*agent).context.cast() };
+    // SAFETY: `recv_wc` is ours until it is freed below, and has its own copy of the completion.
+    let raw = unsafe { &mut *(*recv_wc).wc };
+    raw.byte_len = raw.byte_len.saturating_add(agent.missing_len);
+    if agent.is_roce {
+        // Some drivers leave these as the last completion had them.
+        (raw.slid, raw.dlid_path_bits, raw.sl) = (0, 0, raw.sl & 0xf);
+    }
+    // SAFETY: The buffer of `recv_wc` has an initialised GRH and MAD. `send_buf` is null or the
+    // matched request, whose send handler `ib_mad` calls only after this returns.
     let wc = unsafe {
         RecvWc {
             mad: &*(*recv_wc).recv_buf.__bindgen_anon_1.mad.cast(),
@@ -169,7 +209,7 @@ pub(super) unsafe extern "C" fn recv_handler(
             completion: WorkCompletion::from_raw((*recv_wc).wc),
             matched_send: ah::send_id_of(send_buf),
             wc: &*(*recv_wc).wc,
-            agent: &*(*agent).context.cast(),
+            agent,
         }
     };
     wc.agent.handlers.recv_done(&wc);

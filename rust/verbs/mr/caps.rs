@@ -2,7 +2,7 @@
 
 //! What a device can do with MRs, by its attributes.
 
-use crate::{bindings, object::Resource, verbs::domain::DomainInner};
+use crate::{bindings, object::Resource, sys::log_err, verbs::domain::DomainInner};
 use kernel::{alloc::NumaNode, page::PAGE_SIZE, prelude::*};
 
 /// A device's limits for fast registration.
@@ -28,19 +28,27 @@ impl MrCaps {
         let attrs = unsafe { &(*device).attrs };
         // SAFETY: The device is valid while the active reference on the domain is held.
         let node = unsafe { bindings::ibal_helper_ibdev_to_node(device) };
-        let capable = attrs.device_cap_flags & bindings::IB_DEVICE_MEM_MGT_EXTENSIONS as u64 != 0;
-        if !capable || attrs.max_fast_reg_page_list_len == 0 {
-            return Err(EOPNOTSUPP);
+        let quirks = domain.adapter.quirks()?;
+        if !domain.adapter.limits.has_invalidation || quirks.max_pages == 0 {
+            return Err(log_err!(EOPNOTSUPP, "the device has no fast registration"));
         }
         let has = |flag: u32| attrs.kernel_cap_flags & u64::from(flag) != 0;
         let integrity = has(bindings::IBK_INTEGRITY_HANDOVER);
         Ok(Self {
-            pages: attrs.max_fast_reg_page_list_len,
+            pages: quirks.max_pages,
             integrity_pages: attrs.max_pi_fast_reg_page_list_len * u32::from(integrity),
-            page_sizes: attrs.page_size_cap & domain.adapter.quirks()?.page_sizes,
+            page_sizes: quirks.page_sizes,
             gaps: has(bindings::IBK_SG_GAPS_REG),
             node: NumaNode::new(node).unwrap_or(NumaNode::NO_NODE),
         })
+    }
+
+    /// Like [`MrCaps::of`], for MRs that are invalidated and used again.
+    pub(crate) fn for_reuse(domain: &DomainInner) -> Result<Self> {
+        if !domain.adapter.quirks()?.has_local_inv {
+            return Err(log_err!(EOPNOTSUPP, "the driver cannot invalidate a key"));
+        }
+        Self::of(domain)
     }
 
     /// Fails with `ENODEV`.

@@ -9,7 +9,7 @@ use super::{
     caps::{check_sges, check_size, QpCaps},
     events::handle_event,
     fence_mr::FenceMr,
-    ibal_qp::Transport,
+    ibal_qp::{Partition, Transport},
     inner::QpOwner,
     srq::Srq,
     transfer::{TransferAttr, TransferSizes, Transfers},
@@ -73,6 +73,7 @@ pub struct QueueBuilder<'a> {
     send_sges: u32,
     recv_sges: u32,
     max_inline: u32,
+    pkey: u16,
     pub(crate) transfers: Option<TransferAttr>,
     integrity: bool,
     chains: bool,
@@ -98,6 +99,7 @@ impl<'a> QueueBuilder<'a> {
             send_sges: 1,
             recv_sges: 1,
             max_inline: 0,
+            pkey: 0,
             srq: None,
             transfers: None,
             integrity: false,
@@ -138,6 +140,16 @@ impl<'a> QueueBuilder<'a> {
     /// the queue with `EINVAL`, since no attribute tells its limit.
     pub fn max_inline(self, max_inline: u32) -> Self {
         Self { max_inline, ..self }
+    }
+
+    /// Puts a datagram or loopback queue in the partition of `pkey`. With 0, the default, it is in
+    /// that of the port's first P_Key.
+    ///
+    /// Creation fails with `ENOENT` if the port is no member. The queue ends with
+    /// [`EndReason::AddressChanged`](crate::EndReason::AddressChanged) if the subnet manager takes
+    /// that entry of the P_Key table away. A connection has the partition of its IP address.
+    pub fn pkey(self, pkey: u16) -> Self {
+        Self { pkey, ..self }
     }
 
     /// Takes a reliable queue's receives from `srq`, and completes its operations on that one's CQ.
@@ -213,11 +225,17 @@ impl<'a> QueueBuilder<'a> {
 
     /// Creates a UD queue on `port` that receives messages with `qkey`.
     ///
-    /// Fails with `EOPNOTSUPP` on iWARP.
+    /// Fails with `EOPNOTSUPP` on iWARP, mana and qedr.
     pub fn datagram(self, port: u32, qkey: u32) -> Result<Queue> {
         self.domain.adapter.check_port(port)?;
         if self.domain.adapter.is_iwarp() {
             return Err(log_err!(EOPNOTSUPP, "iWARP has no datagram queues"));
+        }
+        if !self.domain.adapter.quirks()?.has_datagrams {
+            return Err(log_err!(
+                EOPNOTSUPP,
+                "the driver has no datagram queues that work"
+            ));
         }
         self.build(Transport::Datagram, port, |queue, _| {
             let attr = bindings::ib_qp_attr {
@@ -279,6 +297,18 @@ impl<'a> QueueBuilder<'a> {
         })
     }
 
+    fn partition(&self, transport: &Transport, port: u32) -> Result<Option<Partition>> {
+        let pkey = self.pkey;
+        if pkey == 0 {
+            return Ok(None);
+        }
+        if transport.cm_id().is_some() {
+            return Err(log_err!(EINVAL, "a connection has its address's P_Key"));
+        }
+        let index = self.domain.adapter.require_pkey(port, pkey)?;
+        Ok(Some(Partition { port, index, pkey }))
+    }
+
     /// The CQ that was given, or the SRQ's, or else a new one.
     fn cq_for(&self, entries: u32) -> Result<Handle<CqInner>> {
         let domain = self.domain;
@@ -318,6 +348,7 @@ impl<'a> QueueBuilder<'a> {
         if datagram && self.srq.is_some() {
             return Err(log_err!(EINVAL, "a datagram queue cannot have an SRQ"));
         }
+        let partition = self.partition(&transport, port)?;
         let quirks = domain.adapter.quirks()?;
         if self.chains && !datagram && quirks.fence_hangs {
             sizes.caps.fence_wrs = sizes.send_depth;
@@ -361,6 +392,7 @@ impl<'a> QueueBuilder<'a> {
             };
             let own = IbalQp {
                 transport,
+                partition,
                 cq: cq.arc().clone(),
                 tracker: WrTracker::new(node.clone(), qp_type, sizes.send_depth, sizes.recv_depth)?,
                 srq: self.srq.map(|srq| srq.0.arc().clone()),
@@ -407,6 +439,8 @@ impl<'a> QueueBuilder<'a> {
             });
             start(queue, &port)
         })?;
+        // An event may have come before the queue was in the tree.
+        queue.check_partition();
         Ok(Queue(queue))
     }
 }
@@ -415,18 +449,23 @@ impl<'a> QueueBuilder<'a> {
 ///
 /// `masks` selects the attributes for each transition, beyond those that every QP type needs.
 fn modify_to_rts(queue: &QueueInner, attr: bindings::ib_qp_attr, masks: [u32; 3]) -> Result {
-    let [init, rtr, rts] = masks;
+    let ([init, rtr, rts], own) = (masks, queue.ibal_qp()?);
+    let pkey_index = own.partition.map_or(0, |partition| partition.index);
     let init = init | bindings::IB_QP_PKEY_INDEX | bindings::IB_QP_PORT;
     for (qp_state, mask) in [
         (bindings::IB_QPS_INIT, init),
         (bindings::IB_QPS_RTR, rtr),
         (bindings::IB_QPS_RTS, rts | bindings::IB_QP_SQ_PSN),
     ] {
-        let mut attr = bindings::ib_qp_attr { qp_state, ..attr };
+        let mut attr = bindings::ib_qp_attr {
+            qp_state,
+            pkey_index,
+            ..attr
+        };
         let mask = (mask | bindings::IB_QP_STATE) as c_int;
         // SAFETY: The QP is set, and `create` holds an active reference on the queue.
         to_result(unsafe { bindings::ib_modify_qp(queue.qp.get(), &mut attr, mask) })?;
     }
-    queue.ibal_qp()?.tracker.can_send.set_release(true);
+    own.tracker.can_send.set_release(true);
     Ok(())
 }

@@ -43,6 +43,18 @@ pub(super) unsafe extern "C" fn handle_event(event: *mut bindings::ib_event, con
 }
 
 impl QueueInner {
+    /// Ends the queue if its P_Key index, which cannot change in RTS, now means another partition.
+    pub(in crate::verbs) fn check_partition(&self) {
+        let Ok(own) = self.ibal_qp() else { return };
+        let adapter = &self.domain.adapter;
+        if own
+            .partition
+            .is_some_and(|it| !adapter.is_partition(it.port, it.index, it.pkey))
+        {
+            own.tracker.end(EndReason::AddressChanged);
+        }
+    }
+
     /// Ends the queue, unless its QP is a ULP's, because the whole device has failed.
     pub(in crate::verbs) fn device_failed(&self) {
         if let Ok(own) = self.ibal_qp() {

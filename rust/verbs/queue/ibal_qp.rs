@@ -4,7 +4,9 @@
 //!
 //! The builder calls [`IbalQp::create_qp`], and the queue's teardown calls [`IbalQp::stop`].
 
-use super::{caps::QpCaps, fence_mr::FenceMr, srq::SrqInner, transfer::Transfers};
+use super::{
+    caps::QpCaps, drain::move_to_error, fence_mr::FenceMr, srq::SrqInner, transfer::Transfers,
+};
 use crate::{
     bindings,
     sys::{leak_on_purpose, log_err, ReadOnce, TIMEOUTS},
@@ -15,6 +17,7 @@ use crate::{
         end_reason::EndReason,
         restrack::KernName,
         wr_tracker::{QpType, WrTracker},
+        DriverQuirks,
     },
 };
 use core::ptr::null_mut;
@@ -44,8 +47,17 @@ impl Transport {
     }
 }
 
+/// The partition that a ULP chose, and where the port's P_Key table had it.
+#[derive(Clone, Copy)]
+pub(super) struct Partition {
+    pub(super) port: u32,
+    pub(super) index: u16,
+    pub(super) pkey: u16,
+}
+
 pub(crate) struct IbalQp {
     pub(super) transport: Transport,
+    pub(super) partition: Option<Partition>,
     pub(super) cq: Arc<CqInner>,
     pub(super) tracker: Arc<WrTracker>,
     /// The QP can register integrity MRs.
@@ -191,11 +203,8 @@ impl IbalQp {
     /// Must be called only once, with the queue's valid QP. Unless it returns `true`, the tracker
     /// must stay allocated for as long as the CQ is polled.
     unsafe fn drain(&self, qp: *mut bindings::ib_qp) -> bool {
-        let mut attr: bindings::ib_qp_attr = pin_init::zeroed();
-        attr.qp_state = bindings::IB_QPS_ERR;
-        let mask = bindings::IB_QP_STATE as c_int;
         // SAFETY: `qp` is valid.
-        let modified = to_result(unsafe { bindings::ib_modify_qp(qp, &mut attr, mask) });
+        let modified = unsafe { move_to_error(qp) };
         let flushing = modified.is_ok() && !self.post_failed.get();
         let msecs = TIMEOUTS.flush.msecs();
         // SAFETY: The CQ is released after the queue.
@@ -249,11 +258,18 @@ impl IbalQp {
         if let Some(srq) = self.srq.as_ref().filter(|_| !drained) {
             srq.abandon();
         }
+        let destroy = || {
+            // SAFETY: `qp` is valid, so its device is registered.
+            if !drained && unsafe { DriverQuirks::of((*qp).device) }.cqes_outlast_qp {
+                return Err(EBUSY);
+            }
+            // SAFETY: The queue owns `qp`, and nothing uses it after this.
+            to_result(unsafe { bindings::ib_destroy_qp_user(qp, null_mut()) })
+        };
         let destroyed = match self.transport.cm_id() {
             // SAFETY: The ID created `qp`, and is released after the queue, which has drained.
-            Some(cm) => unsafe { cm.destroy_qp(qp) },
-            // SAFETY: The queue owns `qp`, and nothing uses it after this.
-            None => to_result(unsafe { bindings::ib_destroy_qp_user(qp, null_mut()) }),
+            Some(cm) => unsafe { cm.destroy_qp(destroy) },
+            None => destroy(),
         };
         match destroyed {
             Ok(()) => {

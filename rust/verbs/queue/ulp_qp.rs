@@ -5,26 +5,16 @@
 //! The ULP keeps posting to the QP and polling its CQs. ibal only stops it, before the memory that
 //! its work requests may name is released.
 
-use super::recv_order::CompletionOrder;
+use super::{
+    drain::{check_can_drain, prepare_drain},
+    recv_order::CompletionOrder,
+};
 use crate::{
     bindings,
     sys::{log_err, ReadOnce},
     verbs::domain::{DomainInner, PdOwner},
 };
 use kernel::prelude::*;
-
-/// Whether `ib_drain_qp` works on `qp`: it posts an RDMA write, and has the core poll for it.
-///
-/// # Safety
-///
-/// `qp` is valid.
-pub(crate) unsafe fn can_drain(qp: *mut bindings::ib_qp) -> bool {
-    // SAFETY: `qp` is valid.
-    let (kind, cqs) = unsafe { ((*qp).qp_type, [(*qp).send_cq, (*qp).recv_cq]) };
-    // SAFETY: The CQs of a valid QP are valid. Only `ib_alloc_cq` sets `wc`, which never changes.
-    let polled_by_core = |cq: *mut bindings::ib_cq| !cq.is_null() && !unsafe { (*cq).wc }.is_null();
-    kind == bindings::IB_QPT_RC && cqs.into_iter().all(polled_by_core)
-}
 
 /// How to stop a lent QP: with the ULP's callback, or else with `ib_drain_qp`.
 pub(super) struct UlpQp {
@@ -52,12 +42,9 @@ impl UlpQp {
                 "a lent QP must be in its domain's lent PD"
             ));
         }
-        // SAFETY: The ULP keeps `qp` valid until the queue has stopped.
-        if attr.stop.is_none() && !unsafe { can_drain(qp) } {
-            return Err(log_err!(
-                EINVAL,
-                "a QP needs a stop, unless it is RC on CQs from ib_alloc_cq"
-            ));
+        if attr.stop.is_none() {
+            // SAFETY: The ULP keeps `qp` valid until the queue has stopped.
+            unsafe { check_can_drain(qp, "a QP without a stop") }?;
         }
         let in_order = attr.flags & bindings::IBAL_QUEUE_IN_ORDER != 0;
         Ok(Self {
@@ -82,7 +69,7 @@ impl UlpQp {
             (_, Some(stop)) => unsafe { stop(self.context.get()) },
             // SAFETY: `qp` is valid, and meets the needs of `ib_drain_qp`. The ULP posts only with
             // an active reference, and those have drained.
-            (Some(qp), None) => unsafe { bindings::ib_drain_qp(qp) },
+            (Some(qp), None) => unsafe { bindings::ib_drain_qp(prepare_drain(qp)) },
         }
     }
 }

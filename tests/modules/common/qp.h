@@ -53,6 +53,10 @@ static inline int address_of_self(struct ib_device *device, struct rdma_ah_attr 
 	if (path->type != RDMA_AH_ATTR_TYPE_ROCE) {
 		err = ib_query_port(device, 1, &port);
 		rdma_ah_set_dlid(path, port.lid);
+		if (!err && rdma_is_grh_required(device, 1)) {
+			rdma_ah_set_grh(path, NULL, 0, 0, 1, 0);
+			err = rdma_query_gid(device, 1, 0, &path->grh.dgid);
+		}
 		return err;
 	}
 	entry = own_gid(device, IPV6_ADDR_UNICAST);

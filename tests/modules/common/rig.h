@@ -225,16 +225,16 @@ static inline int mock_mrs(void)
 	return atomic_read(&ibal_mock.mrs);
 }
 
-static inline void rig_forget_driver(void *device)
+static inline void rig_forget_personality(void *unused)
 {
-	((struct ib_device *)device)->ops.driver_id = RDMA_DRIVER_UNKNOWN;
+	ibal_mock_impersonate(NULL);
 }
 
 /* Has the mock pass for another driver until the case ends. */
-static inline void mock_driver(struct kunit *test, enum rdma_driver_id id)
+static inline void mock_personality(struct kunit *test, const char *name)
 {
-	rig_defer(test, rig_forget_driver, rig.ib_device);
-	rig.ib_device->ops.driver_id = id;
+	rig_defer(test, rig_forget_personality, test);
+	ASSERT(ibal_mock_impersonate(name), 0);
 }
 
 /* Time and contexts */

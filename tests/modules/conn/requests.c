@@ -404,7 +404,7 @@ static void a_contiguous_range_gets_large_pages_where_the_driver_honours_them(st
 	open_on(test, rig_connect(test), attr);
 	EXPECT(page_size_for(test, &one, 1, 0), PAGE_SIZE);
 
-	mock_driver(test, RDMA_DRIVER_MLX5);
+	mock_personality(test, "mlx5");
 	open_on(test, rig_connect(test), attr);
 	EXPECT(page_size_for(test, &one, 1, 0), LARGE);
 	/* The IOMMU joins the two. */
@@ -429,7 +429,7 @@ static void a_gap_within_a_large_page_keeps_the_pages_small(struct kunit *test)
 	};
 
 	rig_open(test, MOCK_BOUNCE);
-	mock_driver(test, RDMA_DRIVER_MLX5);
+	mock_personality(test, "mlx5");
 	open_on(test, rig_connect(test), (struct ibal_conn_attr){ .max_pages = 64 });
 	sg_init_table(sg, 2);
 	for (int i = 0; i < ARRAY_SIZE(lists); i++) {

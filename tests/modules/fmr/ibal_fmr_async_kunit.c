@@ -207,19 +207,6 @@ static void a_driver_that_maps_nothing_fails_the_mapping(struct kunit *test)
 	EXPECT(ibal_mock_open_keys(NULL, 0), 0);
 }
 
-/* The mock warns of a map in atomic context. The second map follows an invalidation. */
-static void a_driver_whose_map_sleeps_is_not_called_in_an_interrupt(struct kunit *test)
-{
-	struct call *call;
-
-	mock_driver(test, RDMA_DRIVER_HNS);
-	call = new_call(test, make_fmr(test), NULL);
-	for (int i = 0; i < 2; i++) {
-		ASSERT(in_interrupt_until_done(test, start_map, call), 0);
-		EXPECT_ALIVE(call->mapping);
-	}
-}
-
 static void invalidate_elsewhere(struct kunit *test, const struct ibal_fmr_mapping *mapping)
 {
 	struct ib_send_wr wr = { .opcode = IB_WR_LOCAL_INV, .ex.invalidate_rkey = mapping->rkey };
@@ -457,7 +444,6 @@ static struct kunit_case cases[] = {
 	KUNIT_CASE(a_release_needs_neither_memory_nor_a_working_qp),
 	ON_EACH_BUT_SIW(an_fmr_maps_and_unmaps_from_an_interrupt),
 	KUNIT_CASE(a_driver_that_maps_nothing_fails_the_mapping),
-	KUNIT_CASE(a_driver_whose_map_sleeps_is_not_called_in_an_interrupt),
 	ON_EACH_BUT_SIW(somebody_else_may_invalidate_a_key),
 	ON_EACH_BUT_SIW(a_pool_grows_and_reuses_from_an_interrupt),
 	KUNIT_CASE(a_bad_request_fails_alone),

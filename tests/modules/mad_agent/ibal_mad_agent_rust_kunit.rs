@@ -4,6 +4,7 @@
 
 mod exchanges;
 mod flow_control;
+mod methods;
 #[path = "../common/rig.rs"]
 mod rig;
 mod scripted;

@@ -270,6 +270,25 @@ mod tests {
     }
 
     #[test]
+    fn the_response_to_a_retry_replaces_a_partial_one() -> Result {
+        need_ip6!();
+        let mut fx = Fixture::new()?;
+        let mut script = Script::new(&fx)?;
+        fx.peer.queue = script.queue.number();
+        let client = fx.agent().build()?;
+        fx.ask(&client, GET, 256, retry_every(100))?;
+        script.get()?;
+        // The first response promises three segments, and the second has two.
+        script.put(0x81, DATA, 2, 1, 3 * 220)?;
+        while script.get()? != (ACK, 1) {}
+        while script.get()? != (SINGLE, 0) {}
+        script.put(0x81, DATA, 2, 1, 220 + 14)?;
+        script.put(0x81, DATA, 4, 2, 14)?;
+        assert!(follows_pattern(&fx.responses.take()??, HEADERS + ROOM + 10));
+        Ok(())
+    }
+
+    #[test]
     fn an_impossible_ack_aborts_the_send() -> Result {
         need_ip6!();
         let mut fx = Fixture::new()?;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The mock provider's devices: one InfiniBand port each, without MADs. */
+/* The mock provider's devices: one InfiniBand port each. */
 
 #include <linux/iommu.h>
 #include <linux/module.h>
@@ -15,9 +15,8 @@ struct mock_pd {
 	struct ib_pd ib;
 };
 
-struct mock_ah {
-	struct ib_ah ib;
-};
+static bool fabric;
+module_param(fabric, bool, 0444);
 
 static int query_device(struct ib_device *device, struct ib_device_attr *attr,
 			struct ib_udata *udata)
@@ -26,7 +25,6 @@ static int query_device(struct ib_device *device, struct ib_device_attr *attr,
 	attr->kernel_cap_flags = IBK_LOCAL_DMA_LKEY | IBK_INTEGRITY_HANDOVER;
 	if (device_iommu_mapped(device->dma_device))
 		attr->kernel_cap_flags |= IBK_SG_GAPS_REG;
-	attr->page_size_cap = PAGE_SIZE | MOCK_LARGE_PAGE;
 	attr->max_mr_size = U32_MAX;
 	attr->max_mr = 1 << 20;
 	attr->max_qp_wr = MOCK_MAX_WR;
@@ -37,53 +35,6 @@ static int query_device(struct ib_device *device, struct ib_device_attr *attr,
 	attr->max_qp_init_rd_atom = 1;
 	attr->max_fast_reg_page_list_len = MOCK_MAX_PAGES;
 	attr->max_pi_fast_reg_page_list_len = MOCK_MAX_PAGES / 2;
-	return 0;
-}
-
-/* The default partition, another one, and a free entry. */
-static const u16 pkeys[] = { 0xffff, 0x8001, 0 };
-
-static int query_pkey(struct ib_device *device, u32 port, u16 index, u16 *pkey)
-{
-	if (index >= ARRAY_SIZE(pkeys))
-		return -EINVAL;
-	*pkey = pkeys[index];
-	return 0;
-}
-
-static int query_gid(struct ib_device *device, u32 port, int index, union ib_gid *gid)
-{
-	gid->global.subnet_prefix = cpu_to_be64(0xfe80ULL << 48);
-	gid->global.interface_id = cpu_to_be64(MOCK_LID);
-	return 0;
-}
-
-static u32 max_message;
-
-void ibal_mock_limit_messages(u32 bytes)
-{
-	WRITE_ONCE(max_message, bytes);
-}
-EXPORT_SYMBOL_GPL(ibal_mock_limit_messages);
-
-static int query_port(struct ib_device *device, u32 port, struct ib_port_attr *attr)
-{
-	if (mock_fails(&ibal_mock.fail_query_port))
-		return -EIO;
-	attr->state = IB_PORT_ACTIVE;
-	attr->active_mtu = IB_MTU_4096;
-	attr->gid_tbl_len = 1;
-	attr->pkey_tbl_len = ARRAY_SIZE(pkeys);
-	attr->max_msg_sz = READ_ONCE(max_message);
-	attr->lid = MOCK_LID;
-	return 0;
-}
-
-static int get_port_immutable(struct ib_device *device, u32 port, struct ib_port_immutable *fixed)
-{
-	fixed->gid_tbl_len = 1;
-	fixed->pkey_tbl_len = ARRAY_SIZE(pkeys);
-	fixed->core_cap_flags = RDMA_CORE_CAP_PROT_IB;
 	return 0;
 }
 
@@ -104,46 +55,27 @@ void mock_reap_pd(struct ib_pd *pd)
 		ib_dealloc_pd(pd);
 }
 
-static int create_ah(struct ib_ah *ah, struct rdma_ah_init_attr *attr, struct ib_udata *udata)
-{
-	if (mock_fails(&ibal_mock.fail_create_ah))
-		return -ENOMEM;
-	return rdma_ah_get_dlid(attr->ah_attr) == MOCK_LID ? 0 : -EHOSTUNREACH;
-}
-
-static int destroy_ah(struct ib_ah *ah, u32 flags)
-{
-	return 0;
-}
-
 static const struct ib_device_ops device_ops = {
 	.owner = THIS_MODULE,
 	.query_device = query_device,
-	.query_port = query_port,
-	.query_pkey = query_pkey,
-	.query_gid = query_gid,
-	.get_port_immutable = get_port_immutable,
 	.alloc_pd = alloc_pd,
 	.dealloc_pd = dealloc_pd,
-	.create_ah = create_ah,
-	.destroy_ah = destroy_ah,
 	INIT_RDMA_OBJ_SIZE(ib_pd, mock_pd, ib),
-	INIT_RDMA_OBJ_SIZE(ib_ah, mock_ah, ib),
 };
 
 static struct platform_device *platform;
 static struct pci_dev *pci;
 static unsigned int pci_max_segment;
-static struct mock_device *bouncing, *translated, *spare;
+static struct mock_device *bouncing, *translated, *spare, *ends[2];
 
-static int add_device(struct mock_device **added, const char *name, struct device *dma)
+static struct mock_device *new_device(struct device *dma)
 {
 	struct mock_device *mock = ib_alloc_device(mock_device, ib);
-	int err;
 
 	if (!mock)
-		return -ENOMEM;
-	spin_lock_init(&mock->lock);
+		return NULL;
+	spin_lock_init(&mock->own_lock);
+	mock->lock = &mock->own_lock;
 	INIT_LIST_HEAD(&mock->qps);
 	INIT_LIST_HEAD(&mock->mrs);
 	mock->last_number = 16;
@@ -153,14 +85,54 @@ static int add_device(struct mock_device **added, const char *name, struct devic
 	mock->ib.local_dma_lkey = MOCK_DMA_LKEY;
 	mock->ib.dev.parent = dma;
 	ib_set_device_ops(&mock->ib, &device_ops);
+	ib_set_device_ops(&mock->ib, &mock_datagram_ops);
 	ib_set_device_ops(&mock->ib, &mock_memory_ops);
+	ib_set_device_ops(&mock->ib, &mock_port_ops);
 	ib_set_device_ops(&mock->ib, &mock_queue_ops);
+	return mock;
+}
+
+static int add_device(struct mock_device **added, const char *name, struct device *dma)
+{
+	struct mock_device *mock = new_device(dma);
+	int err;
+
+	if (!mock)
+		return -ENOMEM;
+	mock_configure_port(mock);
 	err = ib_register_device(&mock->ib, name, dma);
 	if (err)
 		ib_dealloc_device(&mock->ib);
 	else
 		*added = mock;
-	return err;
+	return err ?: mock_impersonate(mock, NULL);
+}
+
+/* A packet goes from one device to the other within the post, so the two share a lock. */
+static int add_fabric(void)
+{
+	static DEFINE_SPINLOCK(lock);
+	int err;
+
+	for (int i = 0; i < 2; i++) {
+		struct mock_device *mock = new_device(&platform->dev);
+
+		if (!mock)
+			return -ENOMEM;
+		mock->lock = &lock;
+		mock_add_agents(mock, i);
+		err = ib_register_device(&mock->ib, i ? "mock_ib1" : "mock_ib0", &platform->dev);
+		if (err) {
+			ib_dealloc_device(&mock->ib);
+			return err;
+		}
+		ends[i] = mock;
+		mock_impersonate(mock, "plain");
+	}
+	guard(spinlock_irqsave)(&lock);
+	ends[0]->cabled = ends[1];
+	ends[1]->cabled = ends[0];
+	return 0;
 }
 
 static void remove_device(struct mock_device *mock)
@@ -168,6 +140,10 @@ static void remove_device(struct mock_device *mock)
 	if (!mock)
 		return;
 	ib_unregister_device(&mock->ib);
+	scoped_guard(spinlock_irqsave, mock->lock) {
+		if (mock->cabled)
+			mock->cabled->cabled = NULL;
+	}
 	mock_reap_qps(mock);
 	WARN(!list_empty(&mock->qps) || !list_empty(&mock->mrs), "QPs or MRs outlive their device");
 	ib_dealloc_device(&mock->ib);
@@ -207,7 +183,7 @@ static void fail_device(struct mock_device *mock)
 
 	if (!mock)
 		return;
-	scoped_guard(spinlock_irqsave, &mock->lock)
+	scoped_guard(spinlock_irqsave, mock->lock)
 		mock->dead = true;
 	event.device = &mock->ib;
 	ib_dispatch_event(&event);
@@ -220,6 +196,19 @@ static int die(const char *value, const struct kernel_param *parameter)
 	return 0;
 }
 module_param_call(die, die, NULL, NULL, 0200);
+
+int ibal_mock_impersonate(const char *name)
+{
+	return mock_impersonate(bouncing, name) ?: mock_impersonate(translated, name);
+}
+EXPORT_SYMBOL_GPL(ibal_mock_impersonate);
+
+static int impersonate_end(const char *name, const struct kernel_param *parameter)
+{
+	return mock_impersonate(*(struct mock_device **)parameter->arg, name);
+}
+module_param_call(ib0, impersonate_end, NULL, &ends[0], 0200);
+module_param_call(ib1, impersonate_end, NULL, &ends[1], 0200);
 
 /* Only the address space of the bridge is used; the bridge itself does no DMA. */
 static struct pci_dev *get_translated_bridge(void)
@@ -238,6 +227,8 @@ static struct pci_dev *get_translated_bridge(void)
 
 static void mock_exit(void)
 {
+	remove_device(ends[1]);
+	remove_device(ends[0]);
 	remove_device(translated);
 	remove_device(bouncing);
 	if (pci)
@@ -260,9 +251,9 @@ static int __init mock_init(void)
 	/* The CPU does this device's DMA, so a cache invalidation would discard its writes. */
 	dev_set_dma_coherent(&platform->dev);
 #endif
-	err = add_device(&bouncing, "mock_bounce", &platform->dev);
+	err = fabric ? add_fabric() : add_device(&bouncing, "mock_bounce", &platform->dev);
 
-	pci = get_translated_bridge();
+	pci = fabric ? NULL : get_translated_bridge();
 	if (pci) {
 		pci_max_segment = dma_get_max_seg_size(&pci->dev);
 		dma_set_max_seg_size(&pci->dev, MOCK_MAX_SEGMENT);

@@ -33,7 +33,7 @@ static struct ib_mr *alloc_mr(struct ib_pd *pd, enum ib_mr_type type, u32 max_pa
 	if (!mr)
 		return ERR_PTR(-ENOMEM);
 	mr->max_pages = max_pages;
-	guard(spinlock_irqsave)(&mock->lock);
+	guard(spinlock_irqsave)(mock->lock);
 	mr->key = ++mock->last_number << 8;
 	mr->ib.lkey = READ_ONCE(ibal_mock.one_lkey) ? SZ_1G : mr->key;
 	mr->ib.rkey = mr->key;
@@ -53,7 +53,7 @@ static phys_addr_t exposed_page(struct mock_mr *mr)
 
 	if (!iommu || !(mr->access & REMOTE_RIGHTS) || !mr->page_count)
 		return 0;
-	return iommu_iova_to_phys(iommu, mr->pages[0]);
+	return iommu_iova_to_phys(iommu, mr->pages[0] + mr->moved);
 }
 
 static void kill_key(struct mock_mr *mr)
@@ -69,7 +69,8 @@ static int dereg_mr(struct ib_mr *mr, struct ib_udata *udata)
 		kept_mr = mr;
 		return -EIO;
 	}
-	scoped_guard(spinlock_irqsave, &to_mock(mr->device)->lock) {
+	scoped_guard(spinlock_irqsave, to_mock(mr->device)->lock) {
+		WARN(to_mr(mr)->unpolled, "qedr would touch a freed MR when it polls");
 		kill_key(to_mr(mr));
 		list_del(&to_mr(mr)->entry);
 	}
@@ -113,8 +114,11 @@ static int set_page(struct ib_mr *ib, u64 address)
 {
 	struct mock_mr *mr = to_mr(ib);
 
-	if (mr->page_count == mr->max_pages)
+	if (mr->page_count == mr->max_pages) {
+		WARN(mock_is(ib->device, BNXT_RE) && !is_power_of_2(mr->max_pages),
+		     "bnxt_re would write past its page list");
 		return -ENOMEM;
+	}
 	mr->pages[mr->page_count++] = address;
 	return 0;
 }
@@ -124,6 +128,7 @@ static int set_fragments(struct ib_mr *mr, struct scatterlist *sg, int count)
 	int taken = 0;
 
 	mr->iova = sg_dma_address(sg);
+	to_mr(mr)->mapped_iova = mr->iova;
 	mr->length = 0;
 	for (; taken < count; taken++, sg = sg_next(sg)) {
 		if (set_page(mr, sg_dma_address(sg)) || set_page(mr, sg_dma_len(sg)))
@@ -133,10 +138,29 @@ static int set_fragments(struct ib_mr *mr, struct scatterlist *sg, int count)
 	return taken;
 }
 
+static void move_list(struct scatterlist *list, int count, int by)
+{
+	for (; by && count--; list = sg_next(list))
+		sg_dma_address(list) += by;
+}
+
+static int set_pages(struct ib_mr *ib, struct scatterlist *sg, int count, unsigned int *offset)
+{
+	u32 granule = device_iommu_mapped(ib->device->dma_device) ? to_mock(ib->device)->granule : 0;
+	struct mock_mr *mr = to_mr(ib);
+	int mapped;
+
+	mr->moved = granule && count == 1 ? round_down(offset_in_page(sg_dma_address(sg)), granule) : 0;
+	move_list(sg, count, -mr->moved);
+	mapped = ib_sg_to_pages(ib, sg, count, mock_is(ib->device, QEDR) ? NULL : offset, set_page);
+	move_list(sg, count, mr->moved);
+	mr->mapped_iova = ib->iova;
+	return mapped;
+}
+
 static int map_mr_sg(struct ib_mr *mr, struct scatterlist *sg, int count, unsigned int *offset)
 {
-	/* A test may set the driver's ID. hns allocates here with GFP_KERNEL. */
-	might_sleep_if(mr->device->ops.driver_id == RDMA_DRIVER_HNS);
+	might_sleep_if(mock_is(mr->device, HNS));
 	if (!(mr->page_size & mr->device->attrs.page_size_cap))
 		return -EINVAL;
 	if (mock_fails(&ibal_mock.fail_map_mr))
@@ -151,10 +175,11 @@ static int map_mr_sg(struct ib_mr *mr, struct scatterlist *sg, int count, unsign
 	}
 #endif
 	to_mr(mr)->page_count = 0;
+	to_mr(mr)->moved = 0;
 	WRITE_ONCE(ibal_mock.page_size, mr->page_size);
 	if (mr->type == IB_MR_TYPE_SG_GAPS)
 		return set_fragments(mr, sg, count);
-	return ib_sg_to_pages(mr, sg, count, offset, set_page);
+	return set_pages(mr, sg, count, offset);
 }
 
 /* Only the data can be reached through the key. */
@@ -189,8 +214,8 @@ static struct ib_mr *get_dma_mr(struct ib_pd *pd, int access)
 static struct ib_mr *reg_user_mr(struct ib_pd *pd, u64 start, u64 length, u64 iova, int access,
 				 struct ib_dmah *dmah, struct ib_udata *udata)
 {
-	/* A test may set the driver's ID. cxgb4 reports every failed pin as a lack of memory. */
-	return ERR_PTR(pd->device->ops.driver_id == RDMA_DRIVER_CXGB4 ? -ENOMEM : -EOPNOTSUPP);
+	/* cxgb4 reports every failed pin as a lack of memory. */
+	return ERR_PTR(mock_is(pd->device, CXGB4) ? -ENOMEM : -EOPNOTSUPP);
 }
 
 const struct ib_device_ops mock_memory_ops = {
@@ -215,11 +240,12 @@ static struct mock_mr *find_mr(struct ib_pd *pd, u32 key)
 	return NULL;
 }
 
-bool mock_register(struct ib_pd *pd, const struct ib_reg_wr *wr)
+bool mock_register(struct ib_qp *qp, const struct ib_reg_wr *wr)
 {
 	struct mock_mr *mr = to_mr(wr->mr);
 
-	if (mr->valid || mr->ib.pd != pd || wr->key >> 8 != mr->key >> 8)
+	if ((mr->valid && !mock_is(qp->device, HFI1)) || mr->ib.pd != qp->pd ||
+	    wr->key >> 8 != mr->key >> 8)
 		return false;
 	if (mr->ib.iova && mr->ib.iova == READ_ONCE(ibal_mock.bad_iova))
 		return false;
@@ -228,8 +254,25 @@ bool mock_register(struct ib_pd *pd, const struct ib_reg_wr *wr)
 	mr->access = wr->access;
 	mr->iova = mr->ib.iova;
 	mr->length = mr->ib.length;
+	mr->page_size = mock_is(qp->device, ERDMA) ? PAGE_SIZE : mr->ib.page_size;
+	mr->base = round_down(mr->iova, mr->page_size);
+	WARN(mock_is(qp->device, OCRDMA) && mr->iova != mr->mapped_iova,
+	     "ocrdma would take a wrong offset from that address");
+	mr->unpolled = mock_is(qp->device, QEDR) ? qp : NULL;
 	mr->exposed = exposed_page(mr);
 	return true;
+}
+
+void mock_polled(struct ib_qp *qp)
+{
+	struct mock_mr *mr;
+
+	if (!mock_is(qp->device, QEDR))
+		return;
+	list_for_each_entry(mr, &to_mock(qp->device)->mrs, entry) {
+		if (mr->unpolled == qp)
+			mr->unpolled = NULL;
+	}
 }
 
 bool mock_invalidate(struct ib_pd *pd, u32 key)
@@ -247,6 +290,10 @@ bool mock_allows(struct mock_range range, u32 length)
 
 	if (!length || range.key == MOCK_DMA_LKEY)
 		return !length || !(range.access & REMOTE_RIGHTS);
+	/* rdmavt checks an lkey against the address at map time. */
+	if (mr && mock_is(mr->ib.device, HFI1) && !(range.access & REMOTE_RIGHTS) &&
+	    mr->iova != mr->mapped_iova)
+		return false;
 	return mr && mr->valid && (mr->access & range.access) == range.access &&
 	       range.address >= mr->iova && length <= mr->length &&
 	       range.address - mr->iova <= mr->length - length;
@@ -258,7 +305,7 @@ int mock_open_keys(struct mock_device *mock, u32 *keys, int count, int max)
 
 	if (!mock)
 		return count;
-	guard(spinlock_irqsave)(&mock->lock);
+	guard(spinlock_irqsave)(mock->lock);
 	list_for_each_entry(mr, &mock->mrs, entry) {
 		if (!mr->valid || !(mr->access & REMOTE_RIGHTS))
 			continue;
@@ -287,16 +334,24 @@ u8 *mock_locate(struct mock_range range, u32 offset)
 			address -= fragment[1];
 		address += fragment[0];
 	} else if (mr) {
-		u32 size = mr->ib.page_size;
+		u32 size = mr->page_size;
 
-		address -= round_down(mr->iova, size);
-		address = mr->pages[address / size] + address % size;
+		address -= mr->base;
+		if (WARN(address / size >= mr->page_count, "DMA past an MR's page list"))
+			return NULL;
+		address = mr->pages[address / size] + address % size + mr->moved;
 	}
 	if (iommu)
 		address = iommu_iova_to_phys(iommu, address);
 	if (WARN(!address, "DMA to an address that is not mapped"))
 		return NULL;
 	return phys_to_virt(address);
+}
+
+/* In the smallest page that a personality has. */
+static u32 left_in_page(u8 *byte)
+{
+	return MOCK_SMALL_PAGE - (uintptr_t)byte % MOCK_SMALL_PAGE;
 }
 
 bool mock_copy(struct mock_range to, struct mock_range from, u32 length)
@@ -310,11 +365,26 @@ bool mock_copy(struct mock_range to, struct mock_range from, u32 length)
 
 		if (!target || !source)
 			return false;
-		step = PAGE_SIZE - max(offset_in_page(target), offset_in_page(source));
+		step = min(left_in_page(target), left_in_page(source));
 		step = has_gaps(written) || has_gaps(read) ? 1 : min(step, length - done);
 		memmove(target, source, step);
 	}
 	mock_protect(read, false);
 	mock_protect(written, true);
+	return true;
+}
+
+bool mock_access(struct mock_range range, void *buffer, u32 length, bool write)
+{
+	if (!mock_allows(range, length))
+		return false;
+	for (u32 done = 0, step; done < length; done += step) {
+		u8 *memory = mock_locate(range, done);
+
+		if (!memory)
+			return false;
+		step = min(left_in_page(memory), length - done);
+		memcpy(write ? memory : buffer + done, write ? buffer + done : memory, step);
+	}
 	return true;
 }

@@ -8,6 +8,15 @@
  * "mock_iommu" is there if the machine has an IOMMU, which merges entries. It
  * also has MRs with gaps.
  *
+ * With the parameter "fabric", there are "mock_ib0" and "mock_ib1" instead. Their
+ * ports are cabled back to back, have QP0 and QP1, and wait for a subnet manager.
+ * Only datagrams cross the link. Of those on QP1, "lose" set to n drops the nth
+ * next, and "repeat" delivers each twice. A write to "ib0" or "ib1" gives that
+ * end a personality.
+ *
+ * The parameter "personality" has the other devices pass for a real driver: see
+ * personality.c.
+ *
  * For scripts, the parameter "keeps_qps" fails every destruction of a QP, and a
  * write to "die" reports a fatal error, after which nothing is posted or flushed.
  */
@@ -21,6 +30,8 @@
 #define MOCK_MAX_PAGES	256
 /* An MR's pages are the CPU's, or these. */
 #define MOCK_LARGE_PAGE	(16 * PAGE_SIZE)
+/* With some personalities: what 4 KiB are to a CPU with 16 KiB pages. */
+#define MOCK_SMALL_PAGE	(PAGE_SIZE / 4)
 /* The longest entry that the IOMMU of "mock_iommu" makes. */
 #define MOCK_MAX_SEGMENT (16 * PAGE_SIZE)
 
@@ -39,6 +50,8 @@ struct ibal_mock {
 	atomic_t fail_map_mr_silently;
 	atomic_t fail_check_mr;
 	atomic_t fail_dereg_mr;
+	/* As on cxgb4 during a Terminate: that many moves to the error state fail with -EINVAL. */
+	atomic_t refuse_error_state;
 	/* These count work requests, so that a post can fail halfway. */
 	atomic_t fail_send_wr;
 	atomic_t fail_recv_wr;
@@ -64,6 +77,8 @@ struct ibal_mock {
 	atomic_t mrs;
 	/* The page size of the last mapping. */
 	u32 page_size;
+	/* A bit for each rate that an address handle was made with. */
+	unsigned long static_rates;
 };
 
 extern struct ibal_mock ibal_mock;
@@ -73,6 +88,9 @@ void ibal_mock_counts(u32 counts[3]);
 
 /* The next request that fails completes twice, as on siw. Its CQ must poll in a workqueue. */
 void ibal_mock_repeat_next_failure(bool repeat);
+
+/* Changes the personality of both devices, or with NULL back. They must have no MRs. */
+int ibal_mock_impersonate(const char *name);
 
 /* Adds "mock_spare", a twin of "mock_bounce", and removes it if it is there. */
 int ibal_mock_add_spare(void);

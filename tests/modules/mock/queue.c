@@ -2,12 +2,9 @@
 /* The mock provider's CQs and QPs. */
 
 #include <linux/delay.h>
-#include <linux/kfifo.h>
 #include <linux/moduleparam.h>
 
 #include "internal.h"
-
-#define GRH_BYTES 40
 
 static bool keeps_qps;
 module_param(keeps_qps, bool, 0444);
@@ -18,22 +15,6 @@ struct mock_cq {
 	struct ib_cq ib;
 	DECLARE_KFIFO_PTR(entries, struct ib_wc);
 	bool armed;
-};
-
-struct mock_receive {
-	u64 wr_id;
-	struct ib_sge sge;
-};
-
-struct mock_qp {
-	struct ib_qp ib;
-	struct list_head entry;
-	DECLARE_KFIFO_PTR(receives, struct mock_receive);
-	bool failed;
-	bool kept;
-	bool signal_all;
-	u32 peer;
-	u32 qkey;
 };
 
 static struct mock_cq *to_cq(struct ib_cq *cq)
@@ -55,15 +36,26 @@ static int create_cq(struct ib_cq *cq, const struct ib_cq_init_attr *attr,
 	return kfifo_alloc(&to_cq(cq)->entries, max(attr->cqe, 2U), GFP_KERNEL);
 }
 
+static void do_nothing(struct work_struct *work)
+{
+}
+
 static int destroy_cq(struct ib_cq *cq, struct ib_udata *udata)
 {
+	static DECLARE_WORK(ordinary_work, do_nothing);
+
+	/* rdmavt flushes an ordinary workqueue here, of which the kernel warns under reclaim. */
+	if (mock_is(cq->device, HFI1)) {
+		queue_work(system_long_wq, &ordinary_work);
+		flush_work(&ordinary_work);
+	}
 	kfifo_free(&to_cq(cq)->entries);
 	return 0;
 }
 
 static int poll_cq(struct ib_cq *cq, int count, struct ib_wc *wc)
 {
-	guard(spinlock_irqsave)(&to_mock(cq->device)->lock);
+	guard(spinlock_irqsave)(to_mock(cq->device)->lock);
 	return kfifo_out(&to_cq(cq)->entries, wc, count);
 }
 
@@ -77,13 +69,13 @@ static int req_notify_cq(struct ib_cq *cq, enum ib_cq_notify_flags flags)
 {
 	if (in_serving_softirq() && mock_fails(&delays_arming))
 		mdelay(200);
-	guard(spinlock_irqsave)(&to_mock(cq->device)->lock);
+	guard(spinlock_irqsave)(to_mock(cq->device)->lock);
 	to_cq(cq)->armed = true;
 	return flags & IB_CQ_REPORT_MISSED_EVENTS && !kfifo_is_empty(&to_cq(cq)->entries);
 }
 
 /* The handlers of ib_alloc_cq() only schedule work, so they may run under the lock. */
-static void complete_on(struct ib_cq *cq, struct ib_wc wc)
+void mock_complete(struct ib_cq *cq, struct ib_wc wc)
 {
 	WARN(kfifo_len(&to_cq(cq)->entries) >= cq->cqe, "a CQ overflows");
 	kfifo_put(&to_cq(cq)->entries, wc);
@@ -104,7 +96,7 @@ static void fail(struct mock_qp *qp)
 		return;
 	while (!READ_ONCE(ibal_mock.no_flush) && kfifo_get(&qp->receives, &receive)) {
 		wc.wr_id = receive.wr_id;
-		complete_on(qp->ib.recv_cq, wc);
+		mock_complete(qp->ib.recv_cq, wc);
 	}
 }
 
@@ -117,8 +109,9 @@ static int create_qp(struct ib_qp *ib, struct ib_qp_init_attr *attr, struct ib_u
 	    kfifo_alloc(&qp->receives, max(attr->cap.max_recv_wr, 2U), GFP_KERNEL))
 		return -ENOMEM;
 	qp->signal_all = attr->sq_sig_type == IB_SIGNAL_ALL_WR;
-	guard(spinlock_irqsave)(&mock->lock);
-	ib->qp_num = ++mock->last_number;
+	guard(spinlock_irqsave)(mock->lock);
+	/* The types of QP0 and QP1 are their numbers. */
+	ib->qp_num = attr->qp_type <= IB_QPT_GSI ? attr->qp_type : ++mock->last_number;
 	list_add(&qp->entry, &mock->qps);
 	return 0;
 }
@@ -129,8 +122,10 @@ static int destroy_qp(struct ib_qp *qp, struct ib_udata *udata)
 		to_qp(qp)->kept = true;
 		return -EIO;
 	}
-	scoped_guard(spinlock_irqsave, &to_mock(qp->device)->lock)
+	scoped_guard(spinlock_irqsave, to_mock(qp->device)->lock) {
 		list_del(&to_qp(qp)->entry);
+		mock_polled(qp);
+	}
 	kfifo_free(&to_qp(qp)->receives);
 	return 0;
 }
@@ -140,13 +135,13 @@ static void finish_receives(struct mock_qp *qp)
 {
 	struct mock_receive receive;
 
-	guard(spinlock_irqsave)(&to_mock(qp->ib.device)->lock);
+	guard(spinlock_irqsave)(to_mock(qp->ib.device)->lock);
 	while (kfifo_get(&qp->receives, &receive)) {
 		struct mock_range range = { qp->ib.pd, receive.sge.lkey, receive.sge.addr };
 		struct ib_wc wc = { .wr_id = receive.wr_id, .qp = &qp->ib };
 
 		WARN_ON(!mock_copy(range, range, receive.sge.length));
-		complete_on(qp->ib.recv_cq, wc);
+		mock_complete(qp->ib.recv_cq, wc);
 		pr_info("a kept receive could still be written\n");
 	}
 }
@@ -183,9 +178,14 @@ static int modify_qp(struct ib_qp *qp, struct ib_qp_attr *attr, int mask, struct
 {
 	if (mock_fails(&ibal_mock.fail_modify_qp))
 		return -EIO;
-	guard(spinlock_irqsave)(&to_mock(qp->device)->lock);
+	if (mask & IB_QP_STATE && attr->qp_state == IB_QPS_ERR &&
+	    atomic_dec_if_positive(&ibal_mock.refuse_error_state) >= 0)
+		return -EINVAL;
+	guard(spinlock_irqsave)(to_mock(qp->device)->lock);
 	if (mask & IB_QP_DEST_QPN)
 		to_qp(qp)->peer = attr->dest_qp_num;
+	if (mask & IB_QP_PKEY_INDEX)
+		to_qp(qp)->pkey_index = attr->pkey_index;
 	if (mask & IB_QP_QKEY)
 		to_qp(qp)->qkey = attr->qkey;
 	if (mask & IB_QP_STATE && attr->qp_state == IB_QPS_ERR)
@@ -195,7 +195,7 @@ static int modify_qp(struct ib_qp *qp, struct ib_qp_attr *attr, int mask, struct
 
 static int post_recv(struct ib_qp *qp, const struct ib_recv_wr *wr, const struct ib_recv_wr **bad)
 {
-	guard(spinlock_irqsave)(&to_mock(qp->device)->lock);
+	guard(spinlock_irqsave)(to_mock(qp->device)->lock);
 	for (; wr; wr = wr->next) {
 		struct mock_receive receive = { .wr_id = wr->wr_id };
 
@@ -212,7 +212,7 @@ static int post_recv(struct ib_qp *qp, const struct ib_recv_wr *wr, const struct
 	return 0;
 }
 
-static struct mock_qp *find_qp(struct ib_device *device, u32 number)
+struct mock_qp *mock_find_qp(struct ib_device *device, u32 number)
 {
 	struct mock_qp *qp;
 
@@ -223,21 +223,18 @@ static struct mock_qp *find_qp(struct ib_device *device, u32 number)
 	return NULL;
 }
 
-/* Hands a message to the next receive of @peer. A datagram that finds none is dropped. */
+/* Hands a message to the next receive of @peer. */
 static enum ib_wc_status deliver(struct mock_qp *qp, struct mock_qp *peer,
 				 const struct ib_send_wr *wr, struct mock_range from, u32 length)
 {
-	bool datagram = qp->ib.qp_type == IB_QPT_UD;
-	u32 skip = datagram ? GRH_BYTES : 0;
-	struct ib_wc wc = { .opcode = IB_WC_RECV, .byte_len = skip + length, .slid = MOCK_LID };
+	struct ib_wc wc = { .opcode = IB_WC_RECV, .byte_len = length };
 	struct mock_receive receive;
 	struct mock_range to;
 
-	if (!peer || (datagram && peer->qkey != ud_wr(wr)->remote_qkey) ||
-	    !kfifo_get(&peer->receives, &receive))
-		return datagram ? IB_WC_SUCCESS : IB_WC_RNR_RETRY_EXC_ERR;
+	if (!peer || !kfifo_get(&peer->receives, &receive))
+		return IB_WC_RNR_RETRY_EXC_ERR;
 
-	to = (struct mock_range){ peer->ib.pd, receive.sge.lkey, receive.sge.addr + skip,
+	to = (struct mock_range){ peer->ib.pd, receive.sge.lkey, receive.sge.addr,
 				  IB_ACCESS_LOCAL_WRITE };
 	if (wc.byte_len > receive.sge.length)
 		wc.status = IB_WC_LOC_LEN_ERR;
@@ -252,8 +249,8 @@ static enum ib_wc_status deliver(struct mock_qp *qp, struct mock_qp *peer,
 	wc.wr_id = receive.wr_id;
 	wc.qp = &peer->ib;
 	wc.src_qp = qp->ib.qp_num;
-	complete_on(peer->ib.recv_cq, wc);
-	return wc.status && !datagram ? IB_WC_REM_OP_ERR : IB_WC_SUCCESS;
+	mock_complete(peer->ib.recv_cq, wc);
+	return wc.status ? IB_WC_REM_OP_ERR : IB_WC_SUCCESS;
 }
 
 static enum ib_wc_status transfer(struct mock_qp *peer, const struct ib_rdma_wr *wr,
@@ -277,13 +274,19 @@ static enum ib_wc_status transfer(struct mock_qp *peer, const struct ib_rdma_wr 
 	return IB_WC_SUCCESS;
 }
 
+static bool is_ibals(struct ib_qp *qp)
+{
+	return !strcmp(qp->res.kern_name, "ibal");
+}
+
 static enum ib_wc_status execute(struct mock_qp *qp, const struct ib_send_wr *wr)
 {
 	struct ib_sge sge = wr->num_sge ? wr->sg_list[0] : (struct ib_sge){};
 	struct mock_range local = { qp->ib.pd, sge.lkey, sge.addr };
-	u32 peer_number = qp->ib.qp_type == IB_QPT_UD ? ud_wr(wr)->remote_qpn : qp->peer;
-	struct mock_qp *peer = find_qp(qp->ib.device, peer_number);
+	struct mock_qp *peer = qp->peer ? mock_find_qp(qp->ib.device, qp->peer) : NULL;
 
+	if (qp->ib.qp_type != IB_QPT_RC && wr->opcode == IB_WR_SEND)
+		return mock_send_datagram(qp, ud_wr(wr));
 	switch (wr->opcode) {
 	case IB_WR_SEND:
 	case IB_WR_SEND_WITH_INV:
@@ -293,11 +296,11 @@ static enum ib_wc_status execute(struct mock_qp *qp, const struct ib_send_wr *wr
 		return transfer(peer, rdma_wr(wr), local, sge.length);
 	case IB_WR_REG_MR_INTEGRITY:
 		/* As mlx5 does. The tests' own QPs are let off, being made for rxe too. */
-		if (!qp->ib.integrity_en && !strcmp(qp->ib.res.kern_name, "ibal"))
+		if (!qp->ib.integrity_en && is_ibals(&qp->ib))
 			return IB_WC_LOC_QP_OP_ERR;
 		fallthrough;
 	case IB_WR_REG_MR:
-		return mock_register(local.pd, reg_wr(wr)) ? IB_WC_SUCCESS : IB_WC_MW_BIND_ERR;
+		return mock_register(&qp->ib, reg_wr(wr)) ? IB_WC_SUCCESS : IB_WC_MW_BIND_ERR;
 	case IB_WR_LOCAL_INV:
 		if (mock_invalidate(local.pd, wr->ex.invalidate_rkey))
 			return IB_WC_SUCCESS;
@@ -330,8 +333,8 @@ static void complete_again_late(struct ib_cq *cq, struct ib_wc wc)
 {
 	static struct ib_cqe slow = { .done = hold_poller };
 
-	complete_on(cq, (struct ib_wc){ .wr_cqe = &slow });
-	complete_on(cq, wc);
+	mock_complete(cq, (struct ib_wc){ .wr_cqe = &slow });
+	mock_complete(cq, wc);
 }
 
 static enum ib_wc_opcode completion_opcode(const struct ib_send_wr *wr)
@@ -351,16 +354,30 @@ static enum ib_wc_opcode completion_opcode(const struct ib_send_wr *wr)
 	}
 }
 
+static bool driver_takes(struct ib_device *device, const struct ib_send_wr *wr)
+{
+	const struct ib_send_wr *next = wr->next;
+
+	if (mock_is(device, HNS))
+		return !WARN_ON(wr->opcode == IB_WR_LOCAL_INV || wr->send_flags & IB_SEND_INLINE);
+	if (mock_is(device, HFI1) && wr->opcode == IB_WR_LOCAL_INV && next &&
+	    next->opcode == IB_WR_REG_MR && reg_wr(next)->key >> 8 == wr->ex.invalidate_rkey >> 8)
+		return !WARN(true, "on rdmavt, the registration could overtake the invalidation");
+	return !mock_is(device, ERDMA) || wr->opcode != IB_WR_RDMA_READ || wr->num_sge == 1;
+}
+
 static int post_send(struct ib_qp *ib, const struct ib_send_wr *wr, const struct ib_send_wr **bad)
 {
 	struct mock_qp *qp = to_qp(ib);
 
-	guard(spinlock_irqsave)(&to_mock(ib->device)->lock);
+	guard(spinlock_irqsave)(to_mock(ib->device)->lock);
 	atomic_inc(&ibal_mock.doorbells);
 	for (; wr; wr = wr->next) {
 		struct ib_wc wc = { .wr_id = wr->wr_id, .opcode = completion_opcode(wr), .qp = ib };
 
-		if (wr->num_sge > 1 || to_mock(ib->device)->dead ||
+		/* ib_mad sends a header and a payload. */
+		if (wr->num_sge > (ib->qp_type <= IB_QPT_GSI ? 2 : 1) ||
+		    to_mock(ib->device)->dead || !driver_takes(ib->device, wr) ||
 		    mock_fails(&ibal_mock.fail_send_wr)) {
 			*bad = wr;
 			return -EIO;
@@ -368,8 +385,12 @@ static int post_send(struct ib_qp *ib, const struct ib_send_wr *wr, const struct
 		if (mock_fails(&ibal_mock.lose_send_wr))
 			continue;
 		wc.status = qp->failed ? IB_WC_WR_FLUSH_ERR : execute(qp, wr);
-		if (wc.status || qp->signal_all || wr->send_flags & IB_SEND_SIGNALED)
-			complete_on(ib->send_cq, wc);
+		if (wc.status || qp->signal_all || wr->send_flags & IB_SEND_SIGNALED) {
+			WARN(wr->opcode == IB_WR_REG_MR_INTEGRITY && !wc.status && is_ibals(ib),
+			     "mlx5 would complete that registration twice");
+			mock_complete(ib->send_cq, wc);
+			mock_polled(ib);
+		}
 		if (wc.status && mock_fails(&repeats_failure))
 			complete_again_late(ib->send_cq, wc);
 		if (wc.status)

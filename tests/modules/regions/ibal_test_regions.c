@@ -231,14 +231,15 @@ static int release_async(struct ibal_cache_owner *owner, struct ibal_lease *leas
 	return release.error;
 }
 
-static int set_mock(struct ib_device *device, u32 flags)
+static int set_mock(u32 flags)
 {
 	struct ibal_mock *mock = symbol_get(ibal_mock);
 	int error = 0;
 
 	if (!mock)
 		return -ENODEV;
-	device->ops.driver_id = flags & MOCK_CXGB4 ? RDMA_DRIVER_CXGB4 : RDMA_DRIVER_UNKNOWN;
+	symbol_get(ibal_mock_impersonate)(flags & MOCK_CXGB4 ? "cxgb4" : NULL);
+	symbol_put(ibal_mock_impersonate);
 	WRITE_ONCE(mock->one_lkey, flags & MOCK_ONE_LKEY);
 	atomic_set(&mock->fail_alloc_mr, !!(flags & MOCK_FAIL_ALLOC));
 	atomic_set(&mock->fail_send_wr, !!(flags & MOCK_FAIL_POST));
@@ -316,7 +317,7 @@ static int obey(struct session *session, struct test_call *call)
 	case OP_PEER_INVALIDATE:
 		return invalidate(session, call);
 	case OP_MOCK:
-		return set_mock(session->pds[0]->device, call->flags);
+		return set_mock(call->flags);
 	default:
 		return -ENOTTY;
 	}

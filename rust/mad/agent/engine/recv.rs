@@ -32,9 +32,17 @@ pub(super) struct RmppRecord {
     mad: Option<Mad>,
     /// The single MAD that answered this request, to send again if the requester retries.
     response: Option<MadBytes>,
+    /// This is a response whose request was retried, so a first segment may start another one.
+    asked_again: bool,
+    /// The highest segment that was stored, by any of those responses.
+    furthest: u32,
 }
 
 impl RmppRecord {
+    pub(super) fn mark_asked_again(&mut self, response: Transaction) {
+        self.asked_again |= self.txn == response && response.is_response && self.mad.is_some();
+    }
+
     /// Returns whether this is the complete request that `response`, sent to `qpn`, answers.
     fn is_answered_by(&self, response: Transaction, qpn: u32) -> bool {
         self.mad.is_none() && self.txn == response.reversed() && self.src_qp == qpn
@@ -53,13 +61,20 @@ enum DropReason {
     Malformed,
     Unsolicited,
     Oversized,
+    OtherPartition,
     /// There was no element, no record, no room among the requests, or no path back.
     Overrun,
 }
 
 /// The name in `ibal/stats` of each [`DropReason`].
-pub(super) const DROP_REASONS: [&str; 5] =
-    ["short", "malformed", "unsolicited", "oversized", "overruns"];
+pub(super) const DROP_REASONS: [&str; 6] = [
+    "short",
+    "malformed",
+    "unsolicited",
+    "oversized",
+    "other_partition",
+    "overruns",
+];
 
 impl From<Error> for DropReason {
     fn from(_: Error) -> Self {
@@ -83,6 +98,9 @@ impl AgentEngine {
     fn dispatch(&mut self, wc: &RecvWc<'_>) -> RecvResult {
         if wc.is_short() {
             return Err(DropReason::Short);
+        }
+        if wc.is_of_other_partition() {
+            return Err(DropReason::OtherPartition);
         }
         let header = MadHeader::of(wc.mad)?;
         // `ib_mad` routes responses by transaction ID alone, so they may be of any class.
@@ -171,7 +189,12 @@ impl AgentEngine {
     /// Completes the request that `mad` answers, or queues `mad` for the handler.
     fn deliver(&mut self, txn: Transaction, mad: Mad, from: MadPeer) -> RecvResult {
         if txn.is_response {
-            self.request_of(txn)?.finish(Ok(Some(mad)));
+            let (now, is_busy) = (self.now(), MadHeader::of(mad.bytes())?.is_busy());
+            match self.request_of(txn)? {
+                request if is_busy && request.can_retry() => request.pause(now),
+                request => request.finish(Ok(Some(mad))),
+            }
+            self.counters.busy += u64::from(is_busy);
         } else if self.requests.push_within_capacity((mad, from)).is_err() {
             return Err(DropReason::Overrun);
         }
@@ -210,6 +233,8 @@ impl AgentEngine {
             receiver: RmppReceiver::new(wc.mad, offset),
             mad: Some(mad),
             response: None,
+            asked_again: false,
+            furthest: 0,
         };
         let transfer = KBox::new(transfer, GFP_KERNEL).map_err(Error::from)?;
         let pushed = self.transfers.push_within_capacity(transfer);
@@ -237,6 +262,12 @@ impl AgentEngine {
             return Err(DropReason::Overrun);
         }
         let is_ours = |it: &KBox<RmppRecord>| it.txn == txn && it.src_qp == wc.src_qp();
+        // A table may have changed meanwhile, so two responses must not be joined.
+        if let Some(old) = self.transfers.iter_mut().find(|it| is_ours(it)) {
+            if segment.number == 1 && core::mem::take(&mut old.asked_again) {
+                old.receiver = RmppReceiver::new(wc.mad, data_offset);
+            }
+        }
         let index = match self.transfers.iter().position(is_ours) {
             Some(index) => index,
             None if segment.number == 1 => self.add_transfer(txn, data_offset, wc)?,
@@ -269,11 +300,15 @@ impl AgentEngine {
             return Ok(());
         }
         transfer.deadline = deadline;
+        let is_progress = segment.number > transfer.furthest;
+        transfer.furthest = transfer.furthest.max(segment.number);
         let from = transfer.ah.peer;
         if let Some(mad) = transfer.mad.take_if(|_| result == SegmentResult::Complete) {
             self.deliver(txn, mad, from)?;
-        } else if txn.is_response {
+        } else if txn.is_response && is_progress {
             self.request_of(txn)?.reset_retries(now);
+        } else if txn.is_response {
+            self.request_of(txn)?.reset_timeout(now);
         }
         Ok(())
     }

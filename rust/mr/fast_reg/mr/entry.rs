@@ -11,7 +11,7 @@ use super::{
     shared::{PoolShared, SizeClass},
     state::{
         MrState, MrStateGuard, StateBits, BOUND, DESTROYED, IDLE, INTEGRITY, IN_FLIGHT,
-        LAZY_REMOTE, LEAKED, MAPPED, REVOKING, VALID,
+        LAZY_REMOTE, LEAKED, MAPPED, MUST_INVALIDATE, REVOKING, VALID,
     },
 };
 use crate::{
@@ -78,7 +78,9 @@ impl MrEntry {
         Ok(Self {
             tag: ReadOnce::new(0),
             state: MrState::new(
-                flag(INTEGRITY, kind.integrity) | flag(LAZY_REMOTE, kind.lazy_remote),
+                flag(INTEGRITY, kind.integrity)
+                    | flag(LAZY_REMOTE, kind.lazy_remote)
+                    | flag(MUST_INVALIDATE, kind.must_invalidate),
             ),
             queue: ReadOnce::new(core::ptr::null_mut()),
             raw,

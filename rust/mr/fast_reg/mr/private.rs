@@ -45,6 +45,11 @@ pub(super) enum IoAddress {
     New {
         offset: u32,
     },
+    /// The address that the driver has chosen. With `replaces_key`, the registration needs no
+    /// deferred invalidation.
+    Driver {
+        replaces_key: bool,
+    },
 }
 
 impl IoAddress {
@@ -52,6 +57,14 @@ impl IoAddress {
     #[inline(always)]
     pub(super) fn new(address: Option<u64>, extent: MrExtent, class: &SizeClass) -> Result<Self> {
         let (MrExtent { len, offset }, geometry) = (extent, &class.geometry);
+        if geometry.keeps_iova {
+            cold_path();
+            if address.is_some() {
+                return Err(log_err!(EOPNOTSUPP, "the driver chooses I/O addresses"));
+            }
+            let replaces_key = class.shared.kind.reg_replaces_key;
+            return Ok(Self::Driver { replaces_key });
+        }
         let Some(address) = address else {
             return Ok(Self::New { offset });
         };
@@ -183,6 +196,13 @@ impl MrPrivate {
             IoAddress::Fixed(address) => address,
             // Keys repeat after 256 mappings, but this address only after 2^32.
             IoAddress::New { offset } => (u64::from(sequence) << 32) | u64::from(offset),
+            IoAddress::Driver { replaces_key } => {
+                if replaces_key {
+                    self.deferred = Deferred::None;
+                }
+                // SAFETY: The MR is locked, so it is allocated and ours alone.
+                unsafe { entry.raw.iova() }
+            }
         };
         // SAFETY: The MR is locked, so it is allocated and ours alone. No work request names an
         // idle MR.

@@ -27,6 +27,9 @@ pub(crate) struct MrKind {
     pub(crate) integrity: bool,
     /// The invalidation of keys with remote access is deferred too.
     pub(crate) lazy_remote: bool,
+    /// These two are the driver's [`DriverQuirks`](crate::verbs::DriverQuirks).
+    pub(crate) must_invalidate: bool,
+    pub(crate) reg_replaces_key: bool,
     /// The ULP DMA-maps all memory itself.
     pub(crate) dma_mapped: bool,
 }
@@ -74,7 +77,7 @@ impl PoolShared {
         let threads = domain.node().owner().threads().callbacks();
         // A driver that sleeps to map cannot be called under the lock of a shared table. rxe does
         // so the first time that an MR gets large pages.
-        let may_sleep = domain.adapter.quirks()?.map_sleeps || page_size as usize > PAGE_SIZE;
+        let may_sleep = page_size as usize > PAGE_SIZE;
         let has_mappings = !kind.dma_mapped || may_sleep;
         let spare_table = (!has_mappings && !kind.integrity)
             .then(|| SgTable::new(&domain.adapter, pages, GFP_KERNEL, kind.numa_node))

@@ -59,14 +59,16 @@ pub(crate) const DESTROYED: u32 = 1 << 10;
 /// That call failed while a key may be valid, so the memory stays mapped for good.
 pub(super) const LEAKED: u32 = 1 << 11;
 
-/// The pool has integrity MRs. This and the next never change, and are here to save each step three
-/// dependent loads.
+/// The pool has integrity MRs. This and the next two never change, and are here to save each step
+/// three dependent loads.
 pub(super) const INTEGRITY: u32 = 1 << 12;
 /// The pool defers the invalidation of keys with remote access too.
 pub(crate) const LAZY_REMOTE: u32 = 1 << 13;
+/// On a ULP's queue, only a local invalidation may end a binding.
+pub(super) const MUST_INVALIDATE: u32 = 1 << 14;
 
 /// The bits from here up count the bindings, so that a `cmpxchg` cannot mistake one for the next.
-const GENERATION: u32 = 1 << 14;
+const GENERATION: u32 = 1 << 15;
 
 /// A revocation polls `LOCKED`: the bit is held briefly, and a wake-up would slow every unlock.
 const LOCK_POLL: Delta = Delta::from_micros(100);
@@ -101,7 +103,7 @@ impl StateBits {
 pub(super) struct MrState(InlineAtomic<u32>);
 
 impl MrState {
-    /// `kind` may have `INTEGRITY` and `LAZY_REMOTE`.
+    /// `kind` may have `INTEGRITY`, `LAZY_REMOTE` and `MUST_INVALIDATE`.
     pub(super) const fn new(kind: u32) -> Self {
         Self(InlineAtomic::new(IDLE | kind))
     }

@@ -29,6 +29,8 @@ pub(crate) struct FmrShared {
     pub(crate) reg_qp: Arc<RegQp>,
     pub(crate) max_pages: u32,
     pub(crate) page_size: u32,
+    /// `page_size`, or a smaller one if the device lacks that.
+    pub(crate) mr_page_size: u32,
     /// The driver's `ib_map_mr_sg` may sleep for this page size.
     pub(crate) map_sleeps: bool,
     pub(crate) permissions: Permissions,
@@ -59,11 +61,17 @@ impl FmrShared {
         self.ops.close(dereg_mrs);
     }
 
+    /// The length of an MR's page list.
+    pub(crate) fn mr_pages(&self) -> u32 {
+        // The builder has checked that this is within the device's limit.
+        self.max_pages << (self.page_size.trailing_zeros() - self.mr_page_size.trailing_zeros())
+    }
+
     /// An estimate of the memory that `count` FMRs take.
     pub(crate) fn bytes(&self, count: usize) -> usize {
         let pages = self.max_pages as usize;
         let own = size_of::<FmrMr>() + pages * size_of::<u64>();
-        count.saturating_mul(own.saturating_add(SgTable::bytes_with_mr(pages)))
+        count.saturating_mul(own.saturating_add(SgTable::bytes_with_mr(self.mr_pages() as usize)))
     }
 
     /// Checks that an FMR can map `request`, and returns its size in bytes.
