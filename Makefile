@@ -4,12 +4,12 @@
 
 MAKEFLAGS += --no-print-directory
 .DEFAULT_GOAL := $(if $(KDIR),modules,help)
-.PHONY: help demo test test-all test-kernels test-ports test-package soak lint fmt bench doc deb
+.PHONY: help demo test test-all test-device test-kernels test-ports test-package soak lint fmt bench doc deb
 .PHONY: modules ulp install uninstall clean kselftest-install
 
 define HELP
 With a toolchain and kernels of their own, which they set up on first use:
-  make demo                  run rping, NVMe and NFS on ibal, in a guest on Debian's stock kernel
+  make demo                  run rping, NVMe, NFS and OpenSM with ibal, in a guest on Debian's kernel
   make test [T=SUITE]        lint, the API checks, each feature's suite, and the demo
   make test-all              those on both kernels, the stress runs, and the tests of the tooling
   make test-kernels [T=ROW]  other series, compilers, architectures and distributions
@@ -37,9 +37,12 @@ For your own kernel, with your own tools (add LLVM=1 if Clang built it):
   make uninstall             remove both
   make kselftest-install KDIR=DIR DESTDIR=DIR
                              install the kselftest for that kernel
+  make test-device DEVICE=NAME [ADDRESS=IP]
+                             run it here, on your RDMA adapter, and write a report in build/
   make deb                   make a DKMS package for Debian, in build/
-install and uninstall take KDIR (default: the running kernel's) and DESTDIR. Where KDIR lacks the
-Rust metadata, the build makes it from Debian's source package, or from LINUX_SOURCE=DIR|TARBALL.
+install and uninstall take DESTDIR. For them and test-device, KDIR is the running kernel's by default.
+Where KDIR lacks the Rust metadata, the build makes it from Debian's source package, or from
+LINUX_SOURCE=DIR|TARBALL.
 
   make clean                 remove build/; the cache (IBAL_CACHE, or ~/.cache/ibal) stays
 endef
@@ -48,7 +51,7 @@ help:
 	@:$(info $(HELP))
 
 demo:
-	@[ -n "$$IBAL_PREBUILT" ] || scripts/build stock -s IBAL_EXTRAS='common mad_ping rping nvme nfs nvme_target'
+	@[ -n "$$IBAL_PREBUILT" ] || scripts/build stock -s IBAL_EXTRAS='common mad_ping rping nvme nfs nvme_target mock subnet'
 	@scripts/vm --kernel stock --no-build -- samples/demo.sh
 
 test:
@@ -91,7 +94,7 @@ ulp:
 clean:
 	rm -rf build
 
-ifneq ($(filter install uninstall,$(MAKECMDGOALS)),)
+ifneq ($(filter install uninstall test-device,$(MAKECMDGOALS)),)
 KDIR ?= /lib/modules/$(shell uname -r)/build
 endif
 
@@ -132,6 +135,12 @@ install: modules
 
 kselftest-install: modules
 	+@scripts/kselftest-install "$$DESTDIR" own '$(KDIR)' $(output)
+
+test-device:
+	@test -n "$$DEVICE" || { echo 'error: name the adapter: make test-device DEVICE=NAME' >&2; false; }
+	@$(MAKE) KDIR='$(KDIR)' DESTDIR=$(output)/kselftest kselftest-install
+	@$(if $(filter 0,$(shell id -u)),,sudo) env IBAL_ADDRESS="$$ADDRESS" \
+		$(output)/kselftest/ibal/report "$$DEVICE" build/report.txt
 
 uninstall:
 	@$(refuse_package)

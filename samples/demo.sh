@@ -4,12 +4,13 @@
 # The main job, step by step. "make demo" runs this in a guest on the stock kernel.
 #
 # kernels: stock
-# modules: mad_ping rping nvme nfs nvme_target
+# modules: mad_ping rping nvme nfs nvme_target subnet
 . "${0%/*}/../tests/selftests/lib/common.sh"
 . "$SELFTESTS/lib/rping.sh"
 . "$SELFTESTS/lib/nvme.sh"
 . "$SELFTESTS/lib/nvme_target.sh"
 . "$SELFTESTS/lib/nfs.sh"
+. "$SELFTESTS/lib/opensm.sh"
 
 step() { printf '\n== %s\n' "$1"; }
 show() { sed 's/^/    /'; }
@@ -45,7 +46,7 @@ REAL_TIMEOUTS=1
 need_link
 port_series=$(<"${0%/*}/ports/series")
 [[ $(uname -r) == "$port_series"[.+-]* ]] && has_port=1 || has_port=0
-plan $((22 + 6 * has_port))
+plan $((26 + 6 * has_port))
 echo "Linux $(uname -r), $LINK at $IP4"
 
 step "1. A ULP in C moves MADs from a pool, under its pool key"
@@ -107,5 +108,16 @@ else
 	echo "  Left out: the port is for Linux $port_series."
 fi
 
-step "7. Everything unloads"
-check "the ULPs and ibal unload" unload_module ibal_nvme_rdma ibal_rping ibal
+step "7. A ULP in safe Rust asks OpenSM about an InfiniBand subnet"
+require "the mock provider cables two ports together" load_module ibal_mock fabric=1
+require "OpenSM brings them up" opensm_start 0 4 8 <<<'Default=0x7fff : ALL=full ;'
+require "ibal_subnet loads" load_module ibal_subnet retries=$((2 * TIME_LIMIT))
+check_equal "it lists the nodes that saquery does" "$(saquery_nodes 1)" "$(subnet nodes 1)"
+for file in nodes counters; do
+	echo "  ibal_subnet/$file:"
+	subnet $file 1 | show
+done
+opensm_stop
+
+step "8. Everything unloads"
+check "the ULPs and ibal unload" unload_module ibal_subnet ibal_nvme_rdma ibal_rping ibal

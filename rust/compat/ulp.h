@@ -24,3 +24,8 @@
 #ifdef IBAL_LACKS_WQ_MEM_RECLAIM
 #define current_is_workqueue_mem_reclaim() false
 #endif
+
+/* Needless from Linux 7.2. */
+#ifdef IBAL_LACKS_UMEM_GET_VA
+#define ib_umem_get_va ib_umem_get
+#endif

@@ -22,6 +22,8 @@ pub(crate) struct MrGeometry {
     pub(crate) pages: u32,
     /// A power of two.
     pub(crate) page_size: u32,
+    /// What the driver is given: `page_size`, or a smaller one if the device lacks that.
+    pub(crate) mr_page_size: u32,
     /// `IB_MR_TYPE_SG_GAPS`: fragments may begin and end anywhere.
     pub(crate) gaps: bool,
     /// The most bytes from the start of the first page to the end of the memory.
@@ -40,6 +42,7 @@ impl MrGeometry {
         Self {
             pages,
             page_size,
+            mr_page_size: page_size,
             gaps,
             max_end: if gaps { MAX_LEN } else { bytes },
             gap_mask: if gaps { 0 } else { page_size - 1 },
@@ -48,16 +51,22 @@ impl MrGeometry {
         }
     }
 
+    /// The length of the driver's list.
+    pub(crate) fn mr_pages(&self) -> u32 {
+        let shift = self.page_size.trailing_zeros() - self.mr_page_size.trailing_zeros();
+        self.pages << if self.gaps { 0 } else { shift }
+    }
+
     /// The page size that maps `list` with the least work. The limits stay those of `page_size`.
     #[inline(always)]
     pub(crate) fn page_size_for(&self, list: DmaList<'_>) -> u32 {
         // A list that starts with a page or two is most likely scattered, and not worth a walk.
-        if list.first_len() / 2 <= self.page_size as usize {
-            return self.page_size;
+        if list.first_len() / 2 <= self.mr_page_size as usize {
+            return self.mr_page_size;
         }
         cold_path();
         list.largest_page_size(self.large_page_sizes)
-            .unwrap_or(self.page_size)
+            .unwrap_or(self.mr_page_size)
     }
 }
 

@@ -165,12 +165,8 @@ impl<'a> RegParams<'a> {
 
     /// The most CPU pages in a fast registration. Fails with `EOPNOTSUPP` or `ENODEV`.
     pub(crate) fn max_pages(domain: &DomainInner) -> Result<u32> {
-        let caps = MrCaps::of(domain)?;
-        let size = caps.default_page_size();
-        if caps.page_sizes & u64::from(size) == 0 {
-            return Err(log_err!(EOPNOTSUPP, "the device has only larger MR pages"));
-        }
-        Ok(caps.pages.saturating_mul(size).min(MAX_LEN) / PAGE_SIZE as u32)
+        let pages = MrCaps::of(domain)?.pages_of(PAGE_SIZE as u32);
+        Ok(pages.or(Err(EOPNOTSUPP))?.min(MAX_LEN / PAGE_SIZE as u32))
     }
 
     /// Refuses user memory with `E2BIG`, before it is pinned, if neither verb could register it.

@@ -12,6 +12,7 @@ program_dirs := programs $(MORE_PROGRAMS)
 vpath %.c $(program_dirs)
 
 TEST_PROGS := $(sort $(wildcard *.sh))
+TEST_PROGS_EXTENDED := report
 TEST_FILES := lib $(MODULES)
 TEST_GEN_FILES := $(basename $(notdir $(wildcard $(program_dirs:=/*.c))))
 LOCAL_HDRS := $(wildcard $(program_dirs:=/*.h) $(MORE_PROGRAMS:=/../*.h) ../modules/regions/*.h)

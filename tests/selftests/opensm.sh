@@ -51,8 +51,8 @@ has_no_endpoint() { ! has_endpoint; }
 need_programs opensm saquery perfquery ibstat ibping
 need_modules ib_umad ibal_mock
 plan 40
-require "the fabric loads" load_modules ib_umad
-require "with both ends" load_module ibal_mock fabric=1
+require "ib_umad loads" load_module ib_umad
+require "the fabric loads" load_module ibal_mock fabric=1
 require "the sample loads" load_module ibal_subnet retries=$((2 * TIME_LIMIT))
 check_equal "without a subnet manager there is no SA: ENETDOWN" errno=100 "$(subnet nodes 1)"
 

@@ -28,7 +28,7 @@ verdicts() { sed -nE 's/^(ok|not ok) [0-9]+ selftests: ibal: [^ ]+( # SKIP)?.*/\
 skips() { sed -nE 's/^# .*# SKIP //p' "$SCRATCH/$1" | sort -u; }
 scripts_with() { grep -lE "$1" tests/selftests/*.sh | wc -l; }
 
-plan 20
+plan 24
 check_fails "it needs a directory" "DESTDIR=DIR" make kselftest-install
 mkdir "$tree" && echo other:test.sh >"$tree/kselftest-list.txt"
 require "it installs for the debug kernel" make kselftest-install KERNEL=debug DESTDIR="$tree"
@@ -82,6 +82,20 @@ mapfile -t rest < <(cd tests/selftests && grep -lE 'run_kunit|need_siw' ./*.sh |
 given debug "${rest[*]/#.\//-t ibal:}" --iommu --append swiotlb=force
 check_equal "they pass too" "${#rest[@]} ok" "$(verdicts given-debug)"
 check_equal "with no other skip" "would delete or reconfigure the device" "$(skips given-debug)"
+
+check "the report runs" away stock report <<-'END'
+	ibal/report absent ../report.txt 2>../report-refusal
+	ibal/report rxe0 ../report.txt -t ibal:rping.sh -t ibal:fmr-kunit.sh
+END
+check_match "it has the verdict, the device, the results and the log" \
+	'^== rxe0: 1 passed, 0 failed, 1 skipped.*max_qp_wr.*rping.sh.*== kernel log.\[' \
+	"$(<"$SCRATCH/report.txt")"
+check_match "it names the devices that there are" "no RDMA device.*there are: rxe0" \
+	"$(<"$SCRATCH/report-refusal")"
+# No test may load a module here, so this device does not exist.
+check_fails "make test-device installs the tests, and starts the report" "no RDMA device is named" \
+	scripts/in-toolchain make -j"$(nproc)" KDIR="$(scripts/setup/kernel stock)/build" \
+	test-device DEVICE=absent
 
 check_match "a wrong setting fails, and is named" \
 	"no RDMA device is named 'absent'.*status 1.*no interface has.*status 1.*not port 1 of rxe0.status 1" \

@@ -44,8 +44,8 @@ enum ibal_fast_reg_flags {
  *	is 256. If the device's limit is lower, the pool uses that.
  * @size_classes: the number of pages in an MR of each smaller size class, in any
  *	order. These keep small I/Os from tying up large MRs.
- * @page_size: the size of an MR's pages. The default is PAGE_SIZE, or the next
- *	smaller size that the device supports. A large contiguous range gets larger
+ * @page_size: the size of an MR's pages. The default, PAGE_SIZE, also works on a
+ *	device with only smaller ones. A large contiguous range gets larger
  *	pages on a device that honours them, unless it has %IBAL_MR_ADDRESS.
  * @flags: &enum ibal_fast_reg_flags
  * @numa_node: with %IBAL_FAST_REG_NUMA_NODE, the node for the MRs' scatterlists.

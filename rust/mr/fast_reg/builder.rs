@@ -16,7 +16,7 @@ use crate::{
     sys::{log_err, TIMEOUTS},
     verbs::{node_possible, DomainInner, MrCaps, SgTable},
 };
-use kernel::{alloc::NumaNode, prelude::*, sync::Arc, types::ScopeGuard};
+use kernel::{alloc::NumaNode, page::PAGE_SIZE, prelude::*, sync::Arc, types::ScopeGuard};
 use pin_init::pin_init_scope;
 
 const DEFAULT_MIN: u32 = 16;
@@ -118,7 +118,7 @@ impl<'a> FastRegBuilder<'a> {
 
     /// Sets the size of an MR's pages. Only the first and last page of an MR may be partly used.
     ///
-    /// The default is `PAGE_SIZE`, or the next smaller size that the device supports.
+    /// The default, `PAGE_SIZE`, also works on a device with only smaller ones.
     pub fn page_size(self, page_size: u32) -> Self {
         let page_size = Some(page_size);
         Self { page_size, ..self }
@@ -194,25 +194,28 @@ impl<'a> FastRegBuilder<'a> {
                 "an MR has at least one page, and a pool at most three small classes"
             ));
         }
-        let page_size = self.page_size.unwrap_or(caps.default_page_size());
-        let supported = caps.page_sizes & u64::from(page_size) != 0;
-        if !page_size.is_power_of_two() || page_size > MAX_PAGE_SIZE || !supported {
-            return Err(log_err!(
-                EINVAL,
-                "the device has no MR page size of {page_size}"
-            ));
+        let page_size = self.page_size.unwrap_or(PAGE_SIZE as u32);
+        let mr_page_size = caps.mr_page_size(page_size)?;
+        if page_size > MAX_PAGE_SIZE {
+            return Err(log_err!(EINVAL, "a page has at most {MAX_PAGE_SIZE} bytes"));
         }
-        let limit = if self.integrity {
-            caps.integrity_pages
-        } else {
-            caps.pages
+        let limit = match self.integrity {
+            true => caps.integrity_pages >> (page_size.ilog2() - mr_page_size.ilog2()),
+            false => caps.pages_of(page_size)?,
         };
         if limit == 0 {
-            return Err(log_err!(EOPNOTSUPP, "the device has no integrity MRs"));
+            return Err(log_err!(EOPNOTSUPP, "the device has no such MRs"));
         }
         let (pages, gaps) = (self.max_pages.min(limit), self.gaps && caps.gaps);
         let mut geometry = MrGeometry::new(pages, page_size, gaps);
         let quirks = self.domain.adapter.quirks()?;
+        if self.lazy_remote && (quirks.must_invalidate || quirks.reg_replaces_key) {
+            return Err(log_err!(
+                EOPNOTSUPP,
+                "the driver cannot defer an invalidation"
+            ));
+        }
+        geometry.mr_page_size = mr_page_size;
         geometry.keeps_iova = quirks.keeps_iova;
         if !gaps && quirks.has_large_pages {
             let larger = 2 * u64::from(MAX_PAGE_SIZE - page_size);
@@ -255,8 +258,7 @@ impl<'a> FastRegBuilder<'a> {
         let kind = MrKind {
             numa_node,
             integrity: self.integrity,
-            // Without a deferred invalidation, nothing would record that the key is still valid.
-            lazy_remote: self.lazy_remote && !quirks.reg_replaces_key,
+            lazy_remote: self.lazy_remote,
             must_invalidate: quirks.must_invalidate,
             reg_replaces_key: quirks.reg_replaces_key,
             dma_mapped: self.dma_mapped,
@@ -266,6 +268,7 @@ impl<'a> FastRegBuilder<'a> {
             shared: shared.clone(),
             geometry: MrGeometry {
                 large_page_sizes: geometry.large_page_sizes,
+                mr_page_size: geometry.mr_page_size,
                 keeps_iova: geometry.keeps_iova,
                 ..MrGeometry::new(pages, geometry.page_size, geometry.gaps)
             },

@@ -136,11 +136,7 @@ impl<'a> FmrBuilder<'a> {
             let why = "the driver chooses I/O addresses, which an FMR's ULP must do";
             return Err(log_err!(EOPNOTSUPP, "{}", why));
         }
-        let mr_page_size = match self.page_size as usize {
-            PAGE_SIZE => caps.default_page_size(),
-            _ => self.page_size,
-        };
-        let max_pages = self.check(&caps, mr_page_size)?;
+        let (max_pages, mr_page_size) = (self.check(&caps)?, caps.mr_page_size(self.page_size)?);
         let permissions = Permissions::checked(self.access)?;
         // rxe allocates when it maps pages that are larger than the CPU's.
         let map_sleeps = self.page_size as usize > PAGE_SIZE;
@@ -163,13 +159,9 @@ impl<'a> FmrBuilder<'a> {
     }
 
     /// Checks the sizes against the device's limits, and returns the number of pages in an MR.
-    fn check(&self, device: &MrCaps, mr_page_size: u32) -> Result<u32> {
+    fn check(&self, device: &MrCaps) -> Result<u32> {
         let (size, maps) = (self.page_size, self.max_maps);
-        if !size.is_power_of_two() || device.page_sizes & u64::from(mr_page_size) == 0 {
-            return Err(log_err!(EINVAL, "the device has no MR page size of {size}"));
-        }
-        let bytes = device.pages.saturating_mul(mr_page_size).min(MAX_LEN);
-        let limit = bytes >> size.trailing_zeros();
+        let limit = device.pages_of(size)?.min(MAX_LEN >> size.trailing_zeros());
         let pages = self.max_pages.unwrap_or(DEFAULT_PAGES.min(limit));
         if !(1..=limit).contains(&pages) {
             return Err(log_err!(

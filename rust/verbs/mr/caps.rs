@@ -29,7 +29,8 @@ impl MrCaps {
         // SAFETY: The device is valid while the active reference on the domain is held.
         let node = unsafe { bindings::ibal_helper_ibdev_to_node(device) };
         let quirks = domain.adapter.quirks()?;
-        if !domain.adapter.limits.has_invalidation || quirks.max_pages == 0 {
+        let capable = attrs.device_cap_flags & bindings::IB_DEVICE_MEM_MGT_EXTENSIONS as u64 != 0;
+        if !capable || quirks.max_pages == 0 {
             return Err(log_err!(EOPNOTSUPP, "the device has no fast registration"));
         }
         let has = |flag: u32| attrs.kernel_cap_flags & u64::from(flag) != 0;
@@ -58,10 +59,23 @@ impl MrCaps {
         Ok(unsafe { (*domain.adapter.as_raw()).attrs.atomic_cap } != bindings::IB_ATOMIC_NONE)
     }
 
-    /// The CPU's page size, or else the next smaller one: irdma has none between 4 KiB and 2 MiB.
-    pub(crate) fn default_page_size(&self) -> u32 {
-        let fitting = self.page_sizes & (2 * PAGE_SIZE as u64 - 1);
-        1 << fitting.checked_ilog2().unwrap_or(PAGE_SIZE.ilog2())
+    /// The MR page size for a ULP's pages of `size` bytes. Fails with `EINVAL` if there is none.
+    ///
+    /// The CPU's page may be made of smaller ones: irdma has no size between 4 KiB and 2 MiB.
+    pub(crate) fn mr_page_size(&self, size: u32) -> Result<u32> {
+        let usable = match size as usize {
+            PAGE_SIZE => 2 * u64::from(size) - 1,
+            _ => u64::from(size) * u64::from(size.is_power_of_two()),
+        };
+        let shift = (self.page_sizes & usable).checked_ilog2();
+        let shift =
+            shift.ok_or_else(|| log_err!(EINVAL, "the device has no MR page size of {size}"))?;
+        Ok(1 << shift)
+    }
+
+    /// How many pages of `size` bytes fit in one MR. Fails as [`MrCaps::mr_page_size`] does.
+    pub(crate) fn pages_of(&self, size: u32) -> Result<u32> {
+        Ok(self.pages >> (size.trailing_zeros() - self.mr_page_size(size)?.trailing_zeros()))
     }
 }
 

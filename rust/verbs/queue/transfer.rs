@@ -62,18 +62,15 @@ impl TransferSizes {
                 "a queue cannot have {count} transfers of {max_len} bytes"
             ));
         }
-        let spanned = |page_size: usize| (max_len - 1).div_ceil(page_size) as u32 + 1;
-        let pages = spanned(PAGE_SIZE);
+        let pages = (max_len - 1).div_ceil(PAGE_SIZE) as u32 + 1;
         let limits = &domain.adapter.limits;
         let useful = pages.min(limits.max_send_sges).min(MAX_TRANSFER_SGES);
         caps.send_sges = caps.send_sges.max(useful);
         caps.read_sges = caps.send_sges.min(limits.max_read_sges);
         let (wrs, mrs) = if caps.iwarp {
-            let mr_caps = MrCaps::of(domain)?;
-            let mr_pages = spanned(mr_caps.default_page_size() as usize);
-            let mrs = mr_pages.div_ceil(mr_caps.pages);
+            let mrs = pages.div_ceil(MrCaps::of(domain)?.pages_of(PAGE_SIZE as u32)?.max(1));
             let wrs = pages.div_ceil(caps.send_sges).max(WRS_PER_MR * mrs);
-            (wrs, Some((mrs, mr_pages.div_ceil(mrs))))
+            (wrs, Some((mrs, pages.div_ceil(mrs))))
         } else {
             (pages.div_ceil(caps.read_sges), None)
         };

@@ -28,7 +28,7 @@ def function_pins(scope: Scope, path: str, function: Json) -> Iterator[str]:
     header, signature = function["header"], function["sig"]
     inputs = [scope.type(type_) for _, type_ in signature["inputs"]]
     returns = scope.returns(signature["output"])
-    opaque = returns.startswith(" -> impl")
+    opaque = "impl " in returns
     if opaque or header["is_const"]:
         names = [re.sub("^self$", "this", name) for name, _ in signature["inputs"]]
         arguments = ", ".join(f"{name}: {type_}" for name, type_ in zip(names, inputs))

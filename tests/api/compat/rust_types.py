@@ -34,6 +34,7 @@ class Scope:
 
     def __init__(self, *all_generics: Json) -> None:
         self.own = "Self"
+        self.in_result = False
         self.lifetimes: list[str] = []
         self.parameters: dict[str, list[str]] = {}
         for generics in all_generics:
@@ -86,9 +87,10 @@ class Scope:
         return name + listed(parts + list(more), "<>")
 
     def returns(self, output: Json) -> str:
-        if output and "impl_trait" in output:
-            return " -> impl " + " + ".join(self.bounds(output["impl_trait"]))
-        return f" -> {self.type(output)}" if output else ""
+        outer, self.in_result = self.in_result, True
+        text = f" -> {self.type(output)}" if output else ""
+        self.in_result = outer
+        return text
 
     def type(self, value: Json) -> str:
         match tagged(value):
@@ -113,6 +115,8 @@ class Scope:
                 return f"[{self.type(element)}]"
             case "array", array:
                 return f"[{self.type(array['type'])}; {array['len']}]"
+            case "impl_trait", bounds if self.in_result:
+                return "impl " + " + ".join(self.bounds(bounds))
             case "impl_trait", bounds:
                 unused = next(letter for letter in "ABCEFG" if letter not in self.parameters)
                 self.parameters[unused] = self.bounds(bounds)

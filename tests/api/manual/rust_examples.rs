@@ -59,6 +59,11 @@ fn mad_agent(device: Device, port: u32, key: PoolKey, path: Path) -> Result {
     Ok(())
 }
 
+fn management(device: Device, port: u32, key: PoolKey, slid: u16, dlid: u16) -> Result {
+    include!("management-1.rs");
+    Ok(())
+}
+
 fn queues(queue: Queue, buffer: Buffer) -> Result {
     include!("queues-1.rs");
     Ok(())

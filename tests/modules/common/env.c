@@ -17,6 +17,19 @@ module_param_string(ip6, ibal_test_env.ip6, sizeof(ibal_test_env.ip6), 0444);
 module_param_string(siw_device, ibal_test_env.siw_device, sizeof(ibal_test_env.siw_device), 0444);
 module_param_string(siw_ip4, ibal_test_env.siw_ip4, sizeof(ibal_test_env.siw_ip4), 0444);
 module_param_named(old_rxe, ibal_test_env.old_rxe, bool, 0444);
+module_param_named(mock_only, ibal_test_env.mock_only, bool, 0444);
+
+static char *left_out[32];
+static unsigned int left_out_count;
+module_param_array(left_out, charp, &left_out_count, 0444);
+
+bool ibal_test_is_left_out(void)
+{
+	struct kunit *test = kunit_get_current_test();
+
+	return test && match_string((const char **)left_out, left_out_count, test->name) >= 0;
+}
+EXPORT_SYMBOL_GPL(ibal_test_is_left_out);
 
 void ibal_test_skip(const char *reason)
 {

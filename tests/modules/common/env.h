@@ -20,6 +20,8 @@ struct ibal_test_env {
 	char siw_ip4[INET6_ADDRSTRLEN];
 	/* The rxe of a kernel before 7.2: see Documentation/kernels.rst. */
 	bool old_rxe;
+	/* The mock has a personality, so a case that has several devices runs only on the mock's. */
+	bool mock_only;
 };
 
 extern struct ibal_test_env ibal_test_env;
@@ -45,6 +47,9 @@ struct ibal_timeouts {
 };
 
 extern struct ibal_timeouts ibal_timeouts;
+
+/* Whether the current KUnit case is one that the script leaves out. */
+bool ibal_test_is_left_out(void);
 
 /* Marks the current KUnit case as skipped, and returns. For Rust, which has no such call. */
 void ibal_test_skip(const char *reason);

@@ -67,7 +67,8 @@ static inline const void *rig_each_device(struct kunit *test, const void *previo
 {
 	const char * const *next = previous ? (const char * const *)previous + 1 : rig_names;
 
-	if (next == rig_names + RIG_DEVICES)
+	next += ibal_test_env.mock_only && next == &rig_names[UNDER_TEST];
+	if (next == &rig_names[ibal_test_env.mock_only ? SIW : RIG_DEVICES])
 		return NULL;
 	strscpy(name, *next, KUNIT_PARAM_DESC_SIZE);
 	return next;
@@ -166,6 +167,8 @@ static inline void rig_open(struct kunit *test, enum rig_device on)
 		.sent.cqe.done = rig_on_completion,
 		.received.cqe.done = rig_on_completion,
 	};
+	if (ibal_test_is_left_out())
+		kunit_skip(test, "left out");
 	init_completion(&rig.sent.done);
 	init_completion(&rig.received.done);
 	init_completion(&rig.called);

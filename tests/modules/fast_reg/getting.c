@@ -41,7 +41,7 @@ static void attributes_are_checked_and_can_be_read_back(struct kunit *test)
 		EXPECT(ibal_fast_reg_pool_create(rig.domain, &bad[i]), -EINVAL);
 }
 
-static void the_default_page_size_is_one_that_the_device_has(struct kunit *test)
+static void the_cpus_page_is_made_of_the_devices_next_smaller_ones(struct kunit *test)
 {
 	struct ibal_fast_reg_info info = {};
 	struct ibal_fast_reg_pool *pool;
@@ -54,7 +54,8 @@ static void the_default_page_size_is_one_that_the_device_has(struct kunit *test)
 	pool = ibal_fast_reg_pool_create(rig.domain, NULL);
 	*sizes = usual;
 	EXPECT(ibal_fast_reg_pool_query(pool, &info), 0);
-	EXPECT(info.page_size, PAGE_SIZE / 2);
+	EXPECT(info.page_size, PAGE_SIZE);
+	EXPECT(info.max_pages, MOCK_MAX_PAGES / 2);
 	ibal_put(pool);
 }
 
@@ -215,7 +216,7 @@ static void the_steady_state_takes_no_lock(struct kunit *test)
 
 static struct kunit_case cases[] = {
 	KUNIT_CASE(attributes_are_checked_and_can_be_read_back),
-	KUNIT_CASE(the_default_page_size_is_one_that_the_device_has),
+	KUNIT_CASE(the_cpus_page_is_made_of_the_devices_next_smaller_ones),
 	KUNIT_CASE(a_list_keeps_no_dma_flags_from_its_last_use),
 	KUNIT_CASE(a_waiter_is_answered_exactly_once),
 	KUNIT_CASE(competing_requests_for_several_mrs_all_finish),

@@ -73,6 +73,8 @@ struct mock_mr {
 	/* The ib_mr's address as it was mapped, and how far "granule" has moved its pages. */
 	u64 mapped_iova;
 	u32 moved;
+	/* The pages of an MR from ib_reg_user_mr(). */
+	struct ib_umem *umem;
 	/* The QP of a registration that no completion has followed yet. */
 	struct ib_qp *unpolled;
 	/* Where the IOMMU led a peer's access to the first byte, or 0. */

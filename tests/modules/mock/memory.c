@@ -3,6 +3,7 @@
 
 #include <linux/io.h>
 #include <linux/iommu.h>
+#include <rdma/ib_umem.h>
 
 #include "internal.h"
 
@@ -15,21 +16,14 @@ static struct mock_mr *to_mr(struct ib_mr *mr)
 	return container_of(mr, struct mock_mr, ib);
 }
 
-static struct ib_mr *alloc_mr(struct ib_pd *pd, enum ib_mr_type type, u32 max_pages)
+static struct ib_mr *new_mr(struct ib_pd *pd, u32 max_pages)
 {
 	struct mock_device *mock = to_mock(pd->device);
 	struct mock_mr *mr;
 
-	if (!max_pages || max_pages > MOCK_MAX_PAGES)
-		return ERR_PTR(-EINVAL);
-	if (type == IB_MR_TYPE_SG_GAPS) {
-		if (!(pd->device->attrs.kernel_cap_flags & IBK_SG_GAPS_REG))
-			return ERR_PTR(-EINVAL);
-		max_pages *= 2;
-	}
 	if (READ_ONCE(ibal_mock.no_new_mrs) || mock_fails(&ibal_mock.fail_alloc_mr))
 		return ERR_PTR(-ENOMEM);
-	mr = kzalloc(struct_size(mr, pages, max_pages), GFP_KERNEL);
+	mr = kvzalloc(struct_size(mr, pages, max_pages), GFP_KERNEL);
 	if (!mr)
 		return ERR_PTR(-ENOMEM);
 	mr->max_pages = max_pages;
@@ -40,6 +34,16 @@ static struct ib_mr *alloc_mr(struct ib_pd *pd, enum ib_mr_type type, u32 max_pa
 	list_add(&mr->entry, &mock->mrs);
 	atomic_inc(&ibal_mock.mrs);
 	return &mr->ib;
+}
+
+static struct ib_mr *alloc_mr(struct ib_pd *pd, enum ib_mr_type type, u32 max_pages)
+{
+	bool gaps = type == IB_MR_TYPE_SG_GAPS;
+
+	if (!max_pages || max_pages > MOCK_MAX_PAGES ||
+	    (gaps && !(pd->device->attrs.kernel_cap_flags & IBK_SG_GAPS_REG)))
+		return ERR_PTR(-EINVAL);
+	return new_mr(pd, gaps ? 2 * max_pages : max_pages);
 }
 
 static struct ib_mr *alloc_mr_integrity(struct ib_pd *pd, u32 max_data, u32 max_meta)
@@ -75,7 +79,8 @@ static int dereg_mr(struct ib_mr *mr, struct ib_udata *udata)
 		list_del(&to_mr(mr)->entry);
 	}
 	atomic_dec(&ibal_mock.mrs);
-	kfree(to_mr(mr));
+	ib_umem_release(to_mr(mr)->umem);
+	kvfree(to_mr(mr));
 	return 0;
 }
 
@@ -214,8 +219,36 @@ static struct ib_mr *get_dma_mr(struct ib_pd *pd, int access)
 static struct ib_mr *reg_user_mr(struct ib_pd *pd, u64 start, u64 length, u64 iova, int access,
 				 struct ib_dmah *dmah, struct ib_udata *udata)
 {
+	struct sg_dma_page_iter page;
+	struct ib_umem *umem;
+	struct mock_mr *mr;
+	struct ib_mr *ib;
+
+	WARN(mock_is(pd->device, IRDMA), "irdma would dereference the null udata");
 	/* cxgb4 reports every failed pin as a lack of memory. */
-	return ERR_PTR(mock_is(pd->device, CXGB4) ? -ENOMEM : -EOPNOTSUPP);
+	if (mock_is(pd->device, CXGB4))
+		return ERR_PTR(-ENOMEM);
+	umem = ib_umem_get_va(pd->device, start, length, access);
+	if (IS_ERR(umem))
+		return ERR_CAST(umem);
+	ib = new_mr(pd, ib_umem_num_pages(umem));
+	if (IS_ERR(ib)) {
+		ib_umem_release(umem);
+		return ib;
+	}
+	mr = to_mr(ib);
+	guard(spinlock_irqsave)(to_mock(pd->device)->lock);
+	for_each_sgtable_dma_page(&umem->sgt_append.sgt, &page, 0)
+		set_page(ib, sg_page_iter_dma_address(&page));
+	mr->umem = umem;
+	mr->valid = true;
+	mr->access = access;
+	mr->iova = iova;
+	mr->mapped_iova = iova;
+	mr->length = length;
+	mr->page_size = PAGE_SIZE;
+	mr->base = round_down(iova, PAGE_SIZE);
+	return ib;
 }
 
 const struct ib_device_ops mock_memory_ops = {

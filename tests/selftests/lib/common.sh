@@ -52,13 +52,16 @@ _load() {
 }
 
 # load_module NAME [PARAMETER]...: what this loads is unloaded at the end. ibal_test_env comes
-# first, and holds ibal's time-outs unless the script has set REAL_TIMEOUTS.
+# first, and holds ibal's time-outs unless the script has set REAL_TIMEOUTS. MOCK_PERSONALITY and
+# LEFT_OUT, a list of KUnit cases with commas, are for tests/stress/personalities.sh.
 load_module() {
 	module_loaded ibal_test_env ||
 		_load ibal_test_env time_limit=$TIME_LIMIT hold=$((!${REAL_TIMEOUTS:-0})) \
 			old_rxe="$(kernel_before 7.2 && echo y || echo n)" \
+			${MOCK_PERSONALITY:+mock_only=y} ${LEFT_OUT:+"left_out=$LEFT_OUT"} \
 			${LINK:+"device=$LINK"} ${IP4:+"ip4=$IP4"} ${IP6:+"ip6=$IP6"} \
 			${SIW_LINK:+"siw_device=$SIW_LINK" "siw_ip4=$SIW_IP4"} || return
+	[[ $1 != ibal_mock || -z ${MOCK_PERSONALITY:-} ]] || set -- "$@" personality="$MOCK_PERSONALITY"
 	_load "$@"
 }
 

@@ -8,14 +8,15 @@
 
 # Turns the nested KTAP of SUITE into lines of "pass|fail|skipped NAME" and "diag TEXT".
 _flatten_kunit_results() {
-	awk -v suite="$1" '
+	awk -v suite="$1" -v left_out=",${LEFT_OUT:-}," '
 		/^    1\.\.[0-9]+$/ { planned = substr($1, 4) + 0 }
 		/^    (not )?ok [0-9]+ / {
 			verdict = $1 != "ok" ? "fail" : /# SKIP/ || skipped ? "skipped" : "pass"
 			sub(/^ *(not )?ok [0-9]+ /, "")
 			if (verdict != "pass")
 				printf "%s", notes
-			print verdict, suite "." $0 (skipped && !/# SKIP/ ? " # SKIP in part" : "")
+			if (!index(left_out, "," $1 ","))
+				print verdict, suite "." $0 (skipped && !/# SKIP/ ? " # SKIP in part" : "")
 			notes = ""; cases++; skipped = 0; failures += verdict == "fail"
 			next
 		}

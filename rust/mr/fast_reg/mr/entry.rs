@@ -69,10 +69,10 @@ impl MrEntry {
         }
         let raw = if kind.integrity {
             // SAFETY: The pool is released before its domain, and destroys all its MRs then.
-            unsafe { RawMr::allocate_integrity(domain, pages) }?
+            unsafe { RawMr::allocate_integrity(domain, geometry.mr_pages()) }?
         } else {
             // SAFETY: The pool is released before its domain, and destroys all its MRs then.
-            unsafe { RawMr::allocate(domain, pages, geometry.gaps) }?
+            unsafe { RawMr::allocate(domain, geometry.mr_pages(), geometry.gaps) }?
         };
         let flag = |flag, set| flag * u32::from(set);
         Ok(Self {

@@ -51,7 +51,10 @@ impl Mr {
         self.map_with(true, permissions, |raw, mapping, class| {
             let (mapping, geometry) = (mapping.ok_or(EINVAL)?, class.geometry);
             // Leave it to the driver to refuse the gaps that it cannot handle.
-            let geometry = MrGeometry::new(geometry.pages, geometry.page_size, true);
+            let geometry = MrGeometry {
+                mr_page_size: geometry.mr_page_size,
+                ..MrGeometry::new(geometry.pages, geometry.page_size, true)
+            };
             let dma_map_all = |table: &mut SgTable, source| {
                 let mut cursor = Cursor::new(source, 0, None)?;
                 // SAFETY: The table is this MR's, and the memory outlives the mapping.
@@ -105,5 +108,5 @@ unsafe fn map_sg_pi(
     // SAFETY: The MR is locked, so it is allocated and ours alone.
     unsafe { raw.integrity_status() }?;
     // SAFETY: It is a locked integrity MR, and no work request names an idle MR.
-    unsafe { raw.map_sg_pi(memory, geometry.page_size) }
+    unsafe { raw.map_sg_pi(memory, geometry.mr_page_size) }
 }

@@ -160,7 +160,7 @@ fn page_size(geometry: &MrGeometry, list: DmaList<'_>, large_pages: bool) -> u32
     if large_pages {
         geometry.page_size_for(list)
     } else {
-        geometry.page_size
+        geometry.mr_page_size
     }
 }
 
@@ -186,7 +186,7 @@ pub(super) unsafe fn map_part(
         let len = unsafe { dma_map(table, geometry, limit, cursor, permissions) }?;
         // SAFETY: The MR is locked, so it is allocated and ours alone. No work request names an
         // idle MR.
-        let (mapped, offset) = unsafe { mr.map_sg(table, geometry.page_size) }?;
+        let (mapped, offset) = unsafe { mr.map_sg(table, geometry.mr_page_size) }?;
         if mapped == u64::from(len) {
             return Ok(MrExtent { len, offset });
         }

@@ -69,7 +69,7 @@ impl IoAddress {
             return Ok(Self::New { offset });
         };
         let aligned =
-            geometry.gaps || address as u32 & geometry.page_size.wrapping_sub(1) == offset;
+            geometry.gaps || address as u32 & geometry.mr_page_size.wrapping_sub(1) == offset;
         if !aligned || address.checked_add(len.into()).is_none() {
             let why = "wraps, or is not as far into its page as the memory is";
             return Err(log_err!(EINVAL, "the I/O address {address:#x} {}", why));

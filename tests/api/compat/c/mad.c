@@ -4,6 +4,7 @@
 #include <rdma/ibal_mad.h>
 #include <rdma/ibal_mad_agent.h>
 #include <rdma/ibal_mad_endpoint.h>
+#include <rdma/ibal_sa.h>
 
 #include "pins.h"
 
@@ -51,6 +52,10 @@ FIELD(struct ibal_mad_peer, pkey_index, u16);
 FIELD(struct ibal_mad_peer, source_gid_index, u8);
 FIELD(struct ibal_mad_peer, service_level, u8);
 FIELD(struct ibal_mad_peer, path_bits, u8);
+FIELD(struct ibal_mad_peer, traffic_class, u8);
+FIELD(struct ibal_mad_peer, rate, u8);
+FIELD(struct ibal_mad_peer, follows_sm, bool);
+FIELD(struct ibal_mad_peer, flow_label, u32);
 FIELD(struct ibal_mad_agent_attr, port, u32);
 FIELD(struct ibal_mad_agent_attr, mgmt_class, u8);
 FIELD(struct ibal_mad_agent_attr, class_version, u8);
@@ -62,6 +67,7 @@ FIELD(struct ibal_mad_agent_attr, max_size, u32);
 FIELD(struct ibal_mad_agent_attr, context, void *);
 FIELD(struct ibal_mad_agent_attr, receive, struct ibal_mad *(*)(void *, struct ibal_mad *,
 								const struct ibal_mad_peer *));
+FIELD(struct ibal_mad_agent_attr, pkey, u16);
 FIELD(struct ibal_mad_send_attr, to, struct ibal_mad_peer);
 FIELD(struct ibal_mad_send_attr, timeout_ms, u32);
 FIELD(struct ibal_mad_send_attr, retries, u32);
@@ -87,6 +93,7 @@ FIELD(struct ibal_mad_endpoint_attr, recv_depth, u32);
 FIELD(struct ibal_mad_endpoint_attr, receive, void (*)(void *, struct ibal_mad_endpoint *,
 						       struct ibal_mad *));
 FIELD(struct ibal_mad_endpoint_attr, context, void *);
+FIELD(struct ibal_mad_endpoint_attr, pkey, u16);
 FUNCTION(ibal_mad_endpoint_open,
 	 struct ibal_mad_endpoint *(struct ibal_pool_key *, const struct ibal_mad_endpoint_attr *));
 FUNCTION(ibal_mad_endpoint_qpn, int(struct ibal_mad_endpoint *));
@@ -95,3 +102,14 @@ FUNCTION(ibal_mad_endpoint_sender,
 FUNCTION(ibal_mad_endpoint_send,
 	 int(struct ibal_mad_endpoint *, struct ibal_mad *, struct ibal_address *,
 	     void (*)(struct ibal_mad *)));
+
+/* ibal_sa.h */
+FUNCTION(ibal_device_query_port, int(struct ibal_device *, u32, struct ib_port_attr *));
+FUNCTION(ibal_device_find_pkey, int(struct ibal_device *, u32, u16));
+FUNCTION(ibal_sa_peer, int(struct ibal_device *, u32, struct ibal_mad_peer *));
+FUNCTION(ibal_sa_table, int(struct ibal_mad *, u16, size_t, size_t *));
+FIELD(struct ibal_sa_node_record, lid, __be16);
+FIELD(struct ibal_sa_node_record, reserved, __be16);
+FIELD(struct ibal_sa_node_record, info, struct ib_node_info);
+FIELD(struct ibal_sa_node_record, description, u8[64]);
+FUNCTION(ibal_sa_path_peer, int(struct ibal_device *, u32, const void *, struct ibal_mad_peer *));

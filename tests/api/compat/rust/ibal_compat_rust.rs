@@ -13,6 +13,7 @@ mod pins;
 mod data_path;
 mod mad;
 mod mr;
+mod sa;
 mod verbs;
 
 /// All the names in the pins.

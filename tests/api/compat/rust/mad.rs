@@ -54,6 +54,9 @@ function! {
         Option<Mad>]
     MadAgentBuilder::<'a>::serve => fn(MadAgentBuilder<'a>, &[u8], A) -> Result<MadAgent>
 }
+function! {
+    for ['a] MadAgentBuilder::<'a>::pkey => fn(MadAgentBuilder<'a>, u16) -> MadAgentBuilder<'a>
+}
 
 implements! { MadEndpoint => Sized + Send + Sync + Unpin + Clone + Object + Destroy }
 function! { MadEndpoint::builder => fn(&PoolKey, u32, u32) -> MadEndpointBuilder<'_> }
@@ -79,8 +82,11 @@ function! {
     for ['a, A: Fn(&MadEndpoint, Mad) + Send + Sync + 'static] as [fn(&MadEndpoint, Mad)]
     MadEndpointBuilder::<'a>::open => fn(MadEndpointBuilder<'a>, A) -> Result<MadEndpoint>
 }
+function! {
+    for ['a] MadEndpointBuilder::<'a>::pkey => fn(MadEndpointBuilder<'a>, u16) -> MadEndpointBuilder<'a>
+}
 
-implements! { MadHeader => Sized + Send + Sync + Unpin }
+implements! { MadHeader => Sized + Send + Sync + Unpin + Clone }
 function! { MadHeader::of => fn(&[u8]) -> Result<&MadHeader> }
 function! { MadHeader::of_mut => fn(&mut [u8]) -> Result<&mut MadHeader> }
 function! { MadHeader::base_version => fn(&MadHeader) -> u8 }
@@ -144,7 +150,7 @@ implements! {
 }
 function! { Retry::new => fn(Delta, u32) -> Retry }
 
-implements! { RmppHeader => Sized + Send + Sync + Unpin }
+implements! { RmppHeader => Sized + Send + Sync + Unpin + Clone }
 function! { RmppHeader::of => fn(&[u8]) -> Result<&RmppHeader> }
 function! { RmppHeader::of_mut => fn(&mut [u8]) -> Result<&mut RmppHeader> }
 function! { RmppHeader::version => fn(&RmppHeader) -> u8 }
@@ -164,7 +170,7 @@ function! { RmppHeader::set_response_time => fn(&mut RmppHeader, u8) -> &mut Rmp
 
 implements! { SendId => Sized + Send + Sync + Unpin + Clone + Copy + Debug + PartialEq + Eq }
 
-implements! { VendorHeader => Sized + Send + Sync + Unpin }
+implements! { VendorHeader => Sized + Send + Sync + Unpin + Clone }
 function! { VendorHeader::of => fn(&[u8]) -> Result<&VendorHeader> }
 function! { VendorHeader::of_mut => fn(&mut [u8]) -> Result<&mut VendorHeader> }
 function! { VendorHeader::oui => fn(&VendorHeader) -> u32 }

@@ -83,6 +83,7 @@ function! { Device::ports => fn(&Device) -> RangeInclusive<u32> }
 function! { Device::transport => fn(&Device) -> Transport }
 function! { Device::limits => fn(&Device) -> Limits }
 function! { Device::query_port => fn(&Device, u32) -> Result<PortAttr> }
+function! { Device::find_pkey => fn(&Device, u32, u16) -> Result<u16> }
 
 implements! { Dif => Sized + Send + Sync + Unpin + Clone + Copy + Debug + Default }
 function! { Dif::ip_checksum => fn(Dif) -> Dif }
@@ -151,6 +152,9 @@ field! { MadPeer => pkey_index: u16 }
 field! { MadPeer => path_bits: u8 }
 const_call! { (path: Path) -> MadPeer = MadPeer::new(path) }
 function! { MadPeer::new => fn(Path) -> MadPeer }
+field! { MadPeer => follows_sm: bool }
+function! { MadPeer::for_path => fn(&Device, u32, &PathRecord) -> Result<MadPeer> }
+function! { MadPeer::sa => fn(&Device, u32) -> Result<MadPeer> }
 
 implements! { for [T: Memory] T => Sized + Send + 'static }
 implements! { KVec<Page> => Memory }
@@ -183,6 +187,9 @@ field! { Path => service_level: u8 }
 const_call! { (port: u32) -> Path = Path::from_port(port) }
 function! { Path::from_port => fn(u32) -> Path }
 function! { Path::loopback => fn(&Device, u32) -> Result<Path> }
+field! { Path => traffic_class: u8 }
+field! { Path => flow_label: u32 }
+field! { Path => rate: u8 }
 
 implements! { for [T] Pending<T> => Sized + Unpin }
 implements! { for [T: Send] Pending<T> => Send + Sync }
@@ -207,6 +214,9 @@ field! { PortAttr => max_message_size: u32 }
 field! { PortAttr => lid: u32 }
 field! { PortAttr => gids: KVec<Gid> }
 field! { PortAttr => pkeys: KVec<u16> }
+field! { PortAttr => lmc: u8 }
+field! { PortAttr => sm_lid: u32 }
+field! { PortAttr => sm_sl: u8 }
 
 implements! { PortState => Sized + Send + Sync + Unpin + Clone + Copy + Debug + PartialEq + Eq }
 constant! { PortState::Down => PortState }
@@ -288,6 +298,7 @@ function! { for ['a] QueueBuilder::<'a>::loopback => fn(QueueBuilder<'a>, u32) -
 function! {
     for ['a] QueueBuilder::<'a>::datagram => fn(QueueBuilder<'a>, u32, u32) -> Result<Queue>
 }
+function! { for ['a] QueueBuilder::<'a>::pkey => fn(QueueBuilder<'a>, u16) -> QueueBuilder<'a> }
 
 implements! { Received => Sized + Send + Sync + Unpin + Clone + Copy + Debug }
 function! { Received::invalidated => fn(&Received) -> Option<u32> }

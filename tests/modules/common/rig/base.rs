@@ -27,6 +27,7 @@ pub(crate) struct Env {
     siw_device: [u8; 64],
     siw_ip4: [u8; 48],
     pub(crate) old_rxe: bool,
+    pub(crate) mock_only: bool,
 }
 
 /// The fields of `struct ibal_timeouts`, in their order.
@@ -52,6 +53,12 @@ extern "C" {
     /// In a module with a copy of ibal's code, this is the copy's.
     static ibal_timeouts: [Atomic<u32>; 13];
     fn ibal_test_skip(reason: *const c_char);
+    fn ibal_test_is_left_out() -> bool;
+}
+
+pub(crate) fn is_left_out() -> bool {
+    // SAFETY: It only reads a module parameter and the current task's state.
+    unsafe { ibal_test_is_left_out() }
 }
 
 pub(crate) fn env() -> &'static Env {

@@ -121,7 +121,8 @@ pub(crate) fn fresh_port() -> u16 {
 /// Runs `test` on each device. One that is absent skips the case, unless it is the one under test.
 pub(crate) fn on_devices(names: &[&CStr], test: &dyn Fn(&Rig) -> Result) -> Result {
     let mut verdict = Ok(());
-    for &name in names {
+    let is_wanted = |name: &&&CStr| !env().mock_only || [MOCK_BOUNCE, MOCK_IOMMU].contains(name);
+    for &name in names.iter().filter(is_wanted).filter(|_| !is_left_out()) {
         let client = open_client(c"test", ())?;
         let Some(device) = find_device(&client, name) else {
             ensure!(name != env().device());
