@@ -10,7 +10,6 @@ use kernel::prelude::*;
 
 pub(super) const CLASS_SA: u8 = 0x03;
 const CLASS_BM: u8 = 0x05;
-const CLASS_CM: u8 = 0x07;
 
 const METHOD_GET: u8 = 0x01;
 const METHOD_SET: u8 = 0x02;
@@ -152,8 +151,7 @@ impl MadHeader {
             (_, METHOD_SET) => METHOD_GET | METHOD_RESP,
             (_, METHOD_TRAP) => METHOD_TRAP_REPRESS,
             (CLASS_SA, METHOD_GET_TRACE_TABLE) => METHOD_GET_TABLE | METHOD_RESP,
-            // These two classes answer a Send with a Send.
-            (CLASS_CM, METHOD_SEND) => METHOD_SEND,
+            // The attribute modifier tells this class's response from its request.
             (CLASS_BM, METHOD_SEND) => {
                 self.set_attribute_modifier(self.attribute_modifier() | 1);
                 METHOD_SEND

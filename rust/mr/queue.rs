@@ -192,8 +192,8 @@ impl Queue {
         // Only the sink of a read is written.
         if needs.writes() {
             own.check_can_read()?;
-            if part.start == part.end && !self.0.domain.adapter.quirks()?.has_empty_reads {
-                return Err(log_err!(EOPNOTSUPP, "the driver has no empty reads"));
+            if part.start == part.end {
+                own.check_can_read_nothing()?;
             }
         }
         if !Arc::ptr_eq(view.domain, &self.0.domain) {

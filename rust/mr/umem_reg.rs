@@ -283,6 +283,9 @@ impl<'a> RegParams<'a> {
             if error == EFAULT {
                 return classify_fault(range, write);
             }
+            if (error == EIO || error == EREMOTEIO) && self.would_bounce(range) {
+                return EOPNOTSUPP;
+            }
             // cxgb4 reports any failed pin as `ENOMEM`, on which a cache would evict entries.
             check_pinnable(range, write).err().unwrap_or(error)
         })?;
@@ -290,6 +293,13 @@ impl<'a> RegParams<'a> {
             extent: extent(range, keys, ordering),
             reg: Reg::from_user_mr(mr, mapping),
         })
+    }
+
+    /// Whether the first page of `range` cannot stay mapped, which a driver reports as an I/O error.
+    fn would_bounce(&self, range: AddrRange) -> bool {
+        let first = AddrRange::new(range.start(), 1)
+            .and_then(|first| Umem::user(first, self.permissions.writes()));
+        first.and_then(|umem| self.dma_map(&umem)).err() == Some(EOPNOTSUPP)
     }
 
     /// Fast-registers `umem`, which is writable if the permissions are. Sleeps.

@@ -23,7 +23,7 @@ use kernel::{
     fmt,
     prelude::*,
     sync::{
-        atomic::{Atomic, Relaxed},
+        atomic::{Atomic, Relaxed, Release},
         new_mutex, new_spinlock_irq, Arc, Mutex, SpinLockIrq,
     },
     types::Opaque,
@@ -76,6 +76,8 @@ pub(crate) struct Adapter {
     pub(super) event_ops: &'static EventOps,
     /// Set under the root's mutex when removal starts. New clients then skip the adapter.
     pub(super) removing: Atomic<bool>,
+    /// Counts the events, for those who cache what a port reports.
+    pub(super) events: Atomic<u64>,
     /// The QPs that the device failed to destroy, and the operations that were leaked with them.
     leaked_queues: Atomic<u64>,
     leaked_operations: Atomic<u64>,
@@ -130,6 +132,7 @@ impl Adapter {
                 device: IbPtr::new(),
                 ports, transport, limits, event_ops,
                 removing: Atomic::new(false),
+                events: Atomic::new(0),
                 leaked_queues: Atomic::new(0),
                 leaked_operations: Atomic::new(0),
                 name <- new_spinlock_irq!(DeviceName([0; 64])),
@@ -286,6 +289,7 @@ impl Adapter {
             // A change of speed, which ibal does not report. QPs and CQs have their own handlers.
             _ => return,
         };
+        adapter.events.fetch_add(1, Release);
         (adapter.event_ops.dispatch)(adapter, event);
     }
 }

@@ -27,7 +27,10 @@ use crate::{
 use core::ptr::null_mut;
 use kernel::{
     prelude::*,
-    sync::{atomic::Atomic, new_mutex, Arc, Mutex},
+    sync::{
+        atomic::{Acquire, Atomic},
+        new_mutex, Arc, Mutex,
+    },
 };
 
 pub(crate) const GRH_BYTES: usize = 40;
@@ -68,6 +71,9 @@ pub(crate) struct RawMadAgent {
     users: ActiveRef,
     /// How many MADs from [`MadAh::post_untracked`] have not completed.
     untracked: Atomic<u32>,
+    /// The port's SA, if it had one after that many of the adapter's events.
+    #[pin]
+    sa: Mutex<Option<(u64, Option<MadPeer>)>>,
     #[pin]
     lookups: Mutex<KVVec<ah::AhLookup>>,
 }
@@ -78,17 +84,25 @@ impl RawMadAgent {
         PortAddr::new(self.is_roce, peer.path.gid, peer.path.lid)
     }
 
+    /// Asks the driver once after each event: that is a firmware command, and `ib_mad` may be
+    /// waiting with a burst of time-outs.
+    fn sa(&self) -> Option<MadPeer> {
+        let (mut cache, events) = (self.sa.lock(), self.adapter.events.load(Acquire));
+        if cache.is_none_or(|(seen, _)| seen != events) {
+            *cache = match MadPeer::sa_on(&self.adapter, self.port) {
+                sa @ (Ok(_) | Err(ENETDOWN)) => Some((events, sa.ok())),
+                Err(_) => None,
+            };
+        }
+        cache.and_then(|(_, sa)| sa)
+    }
+
     /// Returns `peer` with the SM's address and the partition's index as they are now. Sleeps.
     ///
     /// While the port has no SM, the last address stays.
     pub(crate) fn refresh(&self, peer: &MadPeer) -> Result<MadPeer> {
-        let sa = peer
-            .follows_sm
-            .then(|| MadPeer::sa_on(&self.adapter, self.port).ok());
-        let mut fresh = sa
-            .flatten()
-            .filter(|_| peer.path.port == self.port)
-            .unwrap_or(*peer);
+        let follows = peer.follows_sm && peer.path.port == self.port;
+        let mut fresh = follows.then(|| self.sa()).flatten().unwrap_or(*peer);
         if let Some(pkey) = self.pkey {
             fresh.pkey_index = self.adapter.require_pkey(self.port, pkey)?;
         }
@@ -151,6 +165,7 @@ impl MadRegistration {
             handlers,
             users <- ActiveRef::new(),
             untracked: Atomic::new(0),
+            sa <- new_mutex!(None, "ibal::MadAgent::sa"),
             lookups <- new_mutex!(KVVec::new(), "ibal::MadAgent::lookups"),
         });
         let agent = Arc::pin_init(agent, GFP_KERNEL)?;

@@ -170,7 +170,8 @@ pub struct ReadWr<M> {
 
 /// Fills `memory` from the peer's memory. [`Storage`](crate::Storage) has an example.
 ///
-/// It is refused with `EOPNOTSUPP` if the peer has granted no responder resources.
+/// It is refused with `EOPNOTSUPP` if the peer has granted no responder resources, and on some
+/// drivers if it is empty.
 ///
 /// iWARP reads only into an MR. There it is refused with `EOPNOTSUPP` on a queue without
 /// [`transfers`](QueueBuilder::transfers), and with `EINVAL` if it is empty. If the device then
@@ -228,7 +229,10 @@ impl<M: Memory> Steps<M, M> for ReadWr<M> {
             // SAFETY: `cancel` and `complete` give the memory up only after the MRs are unmapped.
             return unsafe { Sink::register(self.memory.source(), target) };
         }
-        let check = |it: &M, mapping: &_| check_size(it, mapping, target);
+        let check = |it: &M, mapping: &_| match mapping {
+            MemoryMapping::Empty => target.qp.check_can_read_nothing(),
+            _ => check_size(it, mapping, target),
+        };
         // SAFETY: `cancel` or `complete` drops the mapping before the queue stops.
         unsafe { self.memory.map_checked(target, FromDevice, check) }.map(Sink::Lkey)
     }

@@ -275,7 +275,8 @@ int ibal_mr_remote_invalidated(struct ibal_mr *set, struct ibal_queue *queue, u3
  *	once; or NULL if the caller will set &ib_send_wr.wr_id instead
  *
  * An MR that the peer has invalidated needs no work request. Nor does an MR without
- * remote access: its invalidation is deferred to its next registration.
+ * remote access: its invalidation is deferred to its next registration. On qedr,
+ * both do need one.
  *
  * If the set has IB_ACCESS_LOCAL_WRITE, the first work request has IB_SEND_FENCE, so
  * that it waits for any RDMA READ into the set.

@@ -202,10 +202,6 @@ impl AgentEngine {
                 send.renew_tid(self.registration.tid(self.last_id));
                 self.last_id += 1;
             }
-            let response = send.txn.reversed();
-            self.transfers
-                .iter_mut()
-                .for_each(|it| it.mark_asked_again(response));
             send.retry(&self.registration.agent, now);
             self.counters.retries += 1;
         }

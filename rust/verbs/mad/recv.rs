@@ -196,6 +196,8 @@ pub(super) unsafe extern "C" fn recv_handler(
     // SAFETY: `recv_wc` is ours until it is freed below, and has its own copy of the completion.
     let raw = unsafe { &mut *(*recv_wc).wc };
     raw.byte_len = raw.byte_len.saturating_add(agent.missing_len);
+    // qedr does not report the source, which is never QP0.
+    raw.src_qp = raw.src_qp.max(1);
     if agent.is_roce {
         // Some drivers leave these as the last completion had them.
         (raw.slid, raw.dlid_path_bits, raw.sl) = (0, 0, raw.sl & 0xf);

@@ -262,10 +262,12 @@ impl<'a> QueueBuilder<'a> {
             limits.max_recv_sges,
         )?;
         let has_rq = u32::from(self.srq.is_none());
+        let quirks = self.domain.adapter.quirks()?;
         let mut caps = QpCaps {
             sq_size: self.send_depth,
             fence_wrs: 0,
-            signal_all: self.domain.adapter.quirks()?.must_signal_all,
+            signal_all: quirks.must_signal_all,
+            empty_reads: quirks.has_empty_reads,
             send_sges: self.send_sges,
             read_sges: 1,
             recv_sges: self.recv_sges * has_rq,

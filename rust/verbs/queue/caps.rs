@@ -33,4 +33,5 @@ pub(crate) struct QpCaps {
     pub(crate) recv_sges: u32,
     /// A copy of the adapter's, for posts.
     pub(crate) iwarp: bool,
+    pub(crate) empty_reads: bool,
 }

@@ -104,6 +104,15 @@ impl IbalQp {
         Ok(())
     }
 
+    /// Fails with `EOPNOTSUPP` if the driver cannot take a read without an SGE.
+    #[cold]
+    pub(crate) fn check_can_read_nothing(&self) -> Result {
+        if !self.caps.empty_reads {
+            return Err(log_err!(EOPNOTSUPP, "the driver has no empty reads"));
+        }
+        Ok(())
+    }
+
     /// Fails with `EMSGSIZE` if one work request cannot move `len` bytes on the QP's port.
     #[inline]
     pub(crate) fn check_len(&self, len: u64) -> Result<u32> {
@@ -210,7 +219,9 @@ impl IbalQp {
         // SAFETY: The CQ is released after the queue.
         let wait = |msecs, wait: &dyn Fn(u32) -> bool| unsafe { self.cq.wait_for(msecs, wait) };
         let tracker = &self.tracker;
-        let ended = wait(msecs * u32::from(flushing), &|msecs| {
+        // SAFETY: `qp` is valid, so its device is registered.
+        let must_poll_all = unsafe { DriverQuirks::of((*qp).device) }.cqes_outlast_qp;
+        let ended = wait(msecs * u32::from(flushing || must_poll_all), &|msecs| {
             tracker.in_flight.drain_for(msecs)
         });
         // Without a peer, a QP has taken no receive from its SRQ. It may also still be in the reset

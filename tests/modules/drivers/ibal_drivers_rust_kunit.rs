@@ -56,7 +56,9 @@ fn read_nothing(rig: &Rig) -> Result {
     let (queue, memory) = (rig.loopback()?, region(rig, 0)?);
     let from = memory.extent().remote();
     let read = wait(|done| queue.read_registered(memory, 0..0, from, |read, _| done.keep(read)));
-    ensure!(queue.is_live());
+    let no_pages = KVec::<kernel::page::Page>::new();
+    let plain = wait(|done| queue.post(wr::read(no_pages, from), |read, _| done.keep(read)));
+    ensure!(queue.is_live() && plain == read);
     read?
 }
 

@@ -102,8 +102,10 @@ static void receive_packet(struct mock_device *mock, struct mock_packet *packet)
 		wc.status = IB_WC_LOC_LEN_ERR;
 	else if (!mock_access(to, &packet->grh, wc.byte_len, true))
 		wc.status = IB_WC_LOC_PROT_ERR;
-	if (mock_is(&mock->ib, QEDR) && packet->dest_qp == 1)
+	if (mock_is(&mock->ib, QEDR) && packet->dest_qp == 1) {
 		wc.byte_len = packet->length;
+		wc.src_qp = 0;
+	}
 	wc.wr_id = receive.wr_id;
 	wc.qp = &qp->ib;
 	mock_complete(qp->ib.recv_cq, wc);

@@ -238,7 +238,8 @@ static int set_mock(u32 flags)
 
 	if (!mock)
 		return -ENODEV;
-	symbol_get(ibal_mock_impersonate)(flags & MOCK_CXGB4 ? "cxgb4" : NULL);
+	symbol_get(ibal_mock_impersonate)(flags & MOCK_CXGB4 ? "cxgb4" :
+					  flags & MOCK_USER_MRS ? "mlx5" : NULL);
 	symbol_put(ibal_mock_impersonate);
 	WRITE_ONCE(mock->one_lkey, flags & MOCK_ONE_LKEY);
 	atomic_set(&mock->fail_alloc_mr, !!(flags & MOCK_FAIL_ALLOC));

@@ -13,9 +13,10 @@ _flatten_kunit_results() {
 		/^    (not )?ok [0-9]+ / {
 			verdict = $1 != "ok" ? "fail" : /# SKIP/ || skipped ? "skipped" : "pass"
 			sub(/^ *(not )?ok [0-9]+ /, "")
-			if (verdict != "pass")
+			is_wanted = !index(left_out, "," $1 ",")
+			if (is_wanted && verdict != "pass")
 				printf "%s", notes
-			if (!index(left_out, "," $1 ","))
+			if (is_wanted)
 				print verdict, suite "." $0 (skipped && !/# SKIP/ ? " # SKIP in part" : "")
 			notes = ""; cases++; skipped = 0; failures += verdict == "fail"
 			next

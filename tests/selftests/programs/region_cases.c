@@ -332,6 +332,9 @@ static void bounced(void)
 {
 	expect(-EOPNOTSUPP, region(A, at(map(1, 'a'), PAGE)));
 	expect(-EOPNOTSUPP, region(A, .memory = MEMORY_LINEAR, at(0, PAGE)));
+	ok(call(OP_MOCK, .flags = MOCK_USER_MRS));
+	expect(-EOPNOTSUPP, region(A, at(map(1, 'a'), PAGE)));
+	ok(call(OP_MOCK));
 }
 
 /* Only 256 lkeys are left, so two regions must come to have the same. */

@@ -32,17 +32,11 @@ pub(super) struct RmppRecord {
     mad: Option<Mad>,
     /// The single MAD that answered this request, to send again if the requester retries.
     response: Option<MadBytes>,
-    /// This is a response whose request was retried, so a first segment may start another one.
-    asked_again: bool,
-    /// The highest segment that was stored, by any of those responses.
+    /// The highest segment that was ever stored. A response can start again.
     furthest: u32,
 }
 
 impl RmppRecord {
-    pub(super) fn mark_asked_again(&mut self, response: Transaction) {
-        self.asked_again |= self.txn == response && response.is_response && self.mad.is_some();
-    }
-
     /// Returns whether this is the complete request that `response`, sent to `qpn`, answers.
     fn is_answered_by(&self, response: Transaction, qpn: u32) -> bool {
         self.mad.is_none() && self.txn == response.reversed() && self.src_qp == qpn
@@ -233,7 +227,6 @@ impl AgentEngine {
             receiver: RmppReceiver::new(wc.mad, offset),
             mad: Some(mad),
             response: None,
-            asked_again: false,
             furthest: 0,
         };
         let transfer = KBox::new(transfer, GFP_KERNEL).map_err(Error::from)?;
@@ -262,11 +255,11 @@ impl AgentEngine {
             return Err(DropReason::Overrun);
         }
         let is_ours = |it: &KBox<RmppRecord>| it.txn == txn && it.src_qp == wc.src_qp();
-        // A table may have changed meanwhile, so two responses must not be joined.
-        if let Some(old) = self.transfers.iter_mut().find(|it| is_ours(it)) {
-            if segment.number == 1 && core::mem::take(&mut old.asked_again) {
-                old.receiver = RmppReceiver::new(wc.mad, data_offset);
-            }
+        // A retry can bring a second response, which must not be joined to a part of the first.
+        let restarts = txn.is_response && segment.number == 1;
+        let mut partial = self.transfers.iter_mut().filter(|it| it.mad.is_some());
+        if let Some(old) = partial.find(|it| restarts && is_ours(it)) {
+            old.receiver = RmppReceiver::new(wc.mad, data_offset);
         }
         let index = match self.transfers.iter().position(is_ours) {
             Some(index) => index,
