@@ -5,7 +5,7 @@
 # tracepoints and of the module parameters are those in tests/api/compat/names.
 #
 # kernels: debug stock
-# modules: mr_pool disk mad_ping mad_store
+# modules: mr_pool disk mad_ping mad_store subnet
 . "${0%/*}/../selftests/lib/common.sh"
 
 # words FILE: "FILE TYPE KEY" for each key=value.
@@ -23,7 +23,7 @@ names() {
 	for event in /sys/kernel/tracing/events/ibal/*/; do
 		sed -nE "/common_/d; s/.*field:.* (\w+);.offset.*/event $(basename "$event") \1/p" "$event/format"
 	done
-	for module in ibal ibal_disk ibal_disk_target ibal_mad_ping ibal_mad_store; do
+	for module in ibal ibal_disk ibal_disk_target ibal_mad_ping ibal_mad_store ibal_subnet; do
 		modinfo -p "$module" | sed -E "s/^(\w+):.*/parameter $module \1/"
 	done
 }

@@ -10,4 +10,5 @@
 need_link
 need_mock_dma
 make_siw
-run_kunit "ibal_drivers_c_kunit ibal_drivers_rust_kunit" ibal_drivers ibal_drivers_rust
+run_kunit "ibal_drivers_c_kunit ibal_drivers_rust_kunit" \
+	ibal_drivers ibal_drivers_rust

@@ -12,7 +12,9 @@ GETTERS='ibal_is_live ibal_lease_is_stale ibal_mad_data ibal_mad_endpoint_qpn ib
 	ibal_mad_info_of ibal_mad_next ibal_mad_size ibal_mad_unchain ibal_mr_next
 	Buffer::set_len Source::iov_iter MadHeader::of MadHeader::of_mut RmppHeader::of
 	RmppHeader::of_mut VendorHeader::of VendorHeader::of_mut Message::set_len
-	Message::extend_from_slice Storage::slice Storage::read Storage::write'
+	Message::extend_from_slice Storage::slice Storage::read Storage::write ibal_sa_table
+	SaHeader::of SaHeader::of_mut NodeRecord::of NodeRecord::of_mut PathRecord::of
+	PathRecord::of_mut'
 
 # ib_drain_qp() warns when a verb fails.
 DRAINS='ibal_conn_close ibal_conn_stop'
@@ -44,7 +46,7 @@ c_calls() { sed -nE '/^void ibal_/d; s/^[a-z].*[ *](ibal_\w+)\(.*/\1/p' rust/inc
 
 # Those that return a Result, from their pins. The suite "compat" sees that each call has one.
 rust_calls() {
-	cat tests/api/compat/rust/{data_path,mad,mr,verbs}.rs | tr -s '\n ' ' ' | tr '}' '\n' |
+	cat tests/api/compat/rust/{data_path,mad,mr,sa,verbs}.rs | tr -s '\n ' ' ' | tr '}' '\n' |
 		sed -nE 's/<T as (\w+)>/\1/; s/::<[^>]*>//; s/.*function! .* (\w+::\w+) => .*-> Result\b.*/\1/p'
 }
 

@@ -20,7 +20,7 @@ struct ibal_test_env {
 	char siw_ip4[INET6_ADDRSTRLEN];
 	/* The rxe of a kernel before 7.2: see Documentation/kernels.rst. */
 	bool old_rxe;
-	/* The mock has a personality, so a case that has several devices runs only on the mock's. */
+	/* The mock has a personality, so cases leave out the other devices. */
 	bool mock_only;
 };
 

@@ -18,6 +18,7 @@ static const struct driver {
 	{ "ocrdma", .conn = -EOPNOTSUPP, .fmr = -EOPNOTSUPP },
 	{ "hns", -EOPNOTSUPP, -EOPNOTSUPP, -EOPNOTSUPP },
 };
+
 KUNIT_ARRAY_PARAM_DESC(driver, drivers, name);
 
 static void open_as(struct kunit *test, const char *name)
@@ -81,7 +82,9 @@ static void a_pool_reaches_the_right_bytes(struct kunit *test)
 		struct ibal_mr_desc desc = describe(test, set);
 		struct ib_sge from = { desc.address, 8, desc.lkey };
 		struct ib_sge to = { rig_map_page(test, RIG_PAGES - 1), 8, rig.pd->local_dma_lkey };
-		struct ib_recv_wr receive = { .wr_cqe = &rig.received.cqe, .sg_list = &to, .num_sge = 1 };
+		struct ib_recv_wr receive = {
+			.wr_cqe = &rig.received.cqe, .sg_list = &to, .num_sge = 1,
+		};
 		struct ib_send_wr send = { .opcode = IB_WR_SEND, .sg_list = &from, .num_sge = 1 };
 
 		ASSERT(register_set(test, link, set), IB_WC_SUCCESS);
@@ -167,24 +170,27 @@ static void regions_and_leases_reach_the_right_bytes(struct kunit *test)
 static void a_page_size_that_the_driver_gets_wrong_is_refused(struct kunit *test)
 {
 	static const struct { const char *driver; u32 size; } wrong[] = {
-		{ "erdma", MOCK_LARGE_PAGE }, { "unknown", MOCK_LARGE_PAGE }, { "rxe", MOCK_SMALL_PAGE },
+		{ "erdma", MOCK_LARGE_PAGE }, { "unknown", MOCK_LARGE_PAGE },
+		{ "rxe", MOCK_SMALL_PAGE },
 	};
 
 	rig_open(test, MOCK_IOMMU);
 	for (int i = 0; i < ARRAY_SIZE(wrong); i++) {
+		struct ibal_fast_reg_attr pool = { .page_size = wrong[i].size };
 		struct ibal_fmr_attr fmr = { .page_size = wrong[i].size };
 
 		mock_personality(test, wrong[i].driver);
 		KUNIT_ASSERT_TRUE(test, rig.ib_device->attrs.page_size_cap & wrong[i].size);
-		EXPECT(create_pool((struct ibal_fast_reg_attr){ .page_size = wrong[i].size }), -EINVAL);
+		EXPECT(create_pool(pool), -EINVAL);
 		EXPECT(ibal_fmr_create(rig.domain, &fmr), -EINVAL);
 	}
 }
 
 static void ocrdma_chooses_addresses_and_cannot_drain(struct kunit *test)
 {
-	struct ibal_mr_map_attr attr = { .pages = rig.pages, .count = 1, .length = 8, .address = IOVA,
-					 .flags = IBAL_MR_ADDRESS };
+	struct ibal_mr_map_attr attr = {
+		.pages = rig.pages, .count = 1, .address = IOVA, .flags = IBAL_MR_ADDRESS,
+	};
 	struct ibal_queue_attr loan = {};
 	struct ibal_mr *set;
 
@@ -212,8 +218,10 @@ static void an_entry_that_is_too_long_is_split(struct kunit *test)
 	sg_dma_len(&entry) = 4 * PAGE_SIZE;
 	attr.sg = &entry;
 	for (int i = 0; i < ARRAY_SIZE(cases); i++) {
+		struct ibal_fast_reg_attr pool = { .max_pages = cases[i].pages };
+
 		mock_personality(test, cases[i].driver);
-		the_pool = KEEP(create_pool((struct ibal_fast_reg_attr){ .max_pages = cases[i].pages }));
+		the_pool = KEEP(create_pool(pool));
 		set = ibal_mr_get(the_pool, 3);
 		EXPECT(ibal_mr_map(set, &attr), cases[i].pages * PAGE_SIZE - 8);
 		EXPECT(ibal_mr_put(set), 0);
@@ -270,8 +278,13 @@ static struct kunit_case cases[] = {
 	{}
 };
 
-kunit_test_suites(&(struct kunit_suite){
-	.name = "ibal_drivers", .exit = conn_exit, .test_cases = cases });
+static struct kunit_suite suite = {
+	.name = "ibal_drivers",
+	.exit = conn_exit,
+	.test_cases = cases,
+};
+
+kunit_test_suite(suite);
 
 MODULE_DESCRIPTION("Tests of ibal under the ways of real drivers");
 MODULE_LICENSE("GPL");

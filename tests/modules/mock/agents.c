@@ -34,7 +34,8 @@ static void report(struct mock_device *mock, bool happened, enum ib_event_type t
 
 static void set_port_info(struct mock_device *mock, const struct ib_port_info *new)
 {
-	enum ib_port_state was = mock_port_state(mock), state = new->linkspeed_portstate & 0xf ?: was;
+	enum ib_port_state was = mock_port_state(mock);
+	enum ib_port_state state = new->linkspeed_portstate & 0xf ?: was;
 	struct ib_port_info old = mock->port;
 
 	mock->port = *new;
@@ -44,7 +45,8 @@ static void set_port_info(struct mock_device *mock, const struct ib_port_info *n
 	report(mock, new->lid != old.lid || mock_lmc(mock) != (old.mkeyprot_resv_lmc & 7),
 	       IB_EVENT_LID_CHANGE);
 	report(mock, new->sm_lid != old.sm_lid, IB_EVENT_SM_CHANGE);
-	report(mock, new->clientrereg_resv_subnetto & CLIENT_REREGISTER, IB_EVENT_CLIENT_REREGISTER);
+	report(mock, new->clientrereg_resv_subnetto & CLIENT_REREGISTER,
+	       IB_EVENT_CLIENT_REREGISTER);
 	report(mock, state != was && state == IB_PORT_ACTIVE, IB_EVENT_PORT_ACTIVE);
 	report(mock, state != was && was == IB_PORT_ACTIVE, IB_EVENT_PORT_ERR);
 }

@@ -68,9 +68,11 @@ static int receiving_index(struct mock_qp *qp, u16 pkey)
 {
 	struct mock_device *mock = to_mock(qp->ib.device);
 
+	if (qp->ib.qp_type == IB_QPT_SMI)
+		return 0;
 	for (int i = 0; i < MOCK_PKEYS; i++) {
-		if (qp->ib.qp_type == IB_QPT_SMI || (pkeys_match(mock->pkeys[i], pkey) &&
-		    (qp->ib.qp_type == IB_QPT_GSI || i == qp->pkey_index)))
+		if (pkeys_match(mock->pkeys[i], pkey) &&
+		    (qp->ib.qp_type == IB_QPT_GSI || i == qp->pkey_index))
 			return i;
 	}
 	mock->counters.port_rcv_constraint_errors++;

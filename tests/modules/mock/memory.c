@@ -151,11 +151,12 @@ static void move_list(struct scatterlist *list, int count, int by)
 
 static int set_pages(struct ib_mr *ib, struct scatterlist *sg, int count, unsigned int *offset)
 {
-	u32 granule = device_iommu_mapped(ib->device->dma_device) ? to_mock(ib->device)->granule : 0;
+	u32 granule = to_mock(ib->device)->granule;
 	struct mock_mr *mr = to_mr(ib);
 	int mapped;
 
-	mr->moved = granule && count == 1 ? round_down(offset_in_page(sg_dma_address(sg)), granule) : 0;
+	if (granule && count == 1 && device_iommu_mapped(ib->device->dma_device))
+		mr->moved = round_down(offset_in_page(sg_dma_address(sg)), granule);
 	move_list(sg, count, -mr->moved);
 	mapped = ib_sg_to_pages(ib, sg, count, mock_is(ib->device, QEDR) ? NULL : offset, set_page);
 	move_list(sg, count, mr->moved);

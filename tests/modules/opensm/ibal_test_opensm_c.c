@@ -37,7 +37,8 @@ static void add(void *context, struct ibal_device *device, struct ib_device *ib_
 
 static DECLARE_COMPLETION(answered);
 
-static void keep_response(void *context, int status, struct ibal_mad *mad, struct ibal_mad *response)
+static void keep_response(void *context, int status, struct ibal_mad *mad,
+			  struct ibal_mad *response)
 {
 	ibal_mad_put(mad);
 	*(struct ibal_mad **)context = response;
@@ -68,7 +69,8 @@ static struct ibal_mad *ask(const struct ibal_mad_agent_attr *class, const struc
 static struct ibal_mad *get_table(struct ib_sa_mad *query, u16 attr_id)
 {
 	struct ibal_mad_agent_attr class = {
-		.port = 1, .mgmt_class = IB_MGMT_CLASS_SUBN_ADM, .class_version = IB_SA_CLASS_VERSION,
+		.port = 1, .mgmt_class = IB_MGMT_CLASS_SUBN_ADM,
+		.class_version = IB_SA_CLASS_VERSION,
 	};
 	struct ibal_mad_peer sa;
 
@@ -112,8 +114,8 @@ static void follow_path(const struct ib_port_attr *port)
 		.rec_type = SA_PATH_REC_TYPE_IB, .pkey = cpu_to_be16(SHARED), .sl = 3,
 	};
 	struct ib_sa_mad query = {
-		.sa_hdr.comp_mask = IB_SA_PATH_REC_SLID | IB_SA_PATH_REC_DLID | IB_SA_PATH_REC_PKEY |
-				    IB_SA_PATH_REC_SL,
+		.sa_hdr.comp_mask = IB_SA_PATH_REC_SLID | IB_SA_PATH_REC_DLID |
+				    IB_SA_PATH_REC_PKEY | IB_SA_PATH_REC_SL,
 	};
 	struct ibal_mad *table, *counters;
 	struct ibal_mad_peer peer;
@@ -146,6 +148,7 @@ static void check_refusals(void)
 {
 	struct ibal_mad_agent_attr agent = { .port = 1, .mgmt_class = 9, .pkey = NEAR_ONLY };
 	struct ibal_mad_endpoint_attr endpoint = { .port = 1, .receive = drop, .pkey = NEAR_ONLY };
+	static const u8 nowhere[64];
 	struct ibal_mad_peer peer;
 	struct ib_port_attr port;
 
@@ -159,7 +162,7 @@ static void check_refusals(void)
 	CHECK(ibal_sa_peer(NULL, 1, &peer) == -EINVAL);
 	CHECK(!ethernet || ibal_sa_peer(ethernet, 1, &peer) == -EOPNOTSUPP);
 	CHECK(ibal_sa_path_peer(far, 1, NULL, &peer) == -EINVAL);
-	CHECK(ibal_sa_path_peer(far, 1, (u8[64]){}, &peer) == -EADDRNOTAVAIL);
+	CHECK(ibal_sa_path_peer(far, 1, nowhere, &peer) == -EADDRNOTAVAIL);
 }
 
 static int __init test_init(void)

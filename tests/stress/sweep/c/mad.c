@@ -260,11 +260,36 @@ static void mad_requests(void)
 	SWEPT_AS("ibal_mad_agent_request", "memory background", ask(asker, key));
 }
 
+/* This port has no SA, which shows only after the call's one verb. */
+static int finds_no_sa(void)
+{
+	int err = ibal_sa_peer(fix.device, 1, &(struct ibal_mad_peer){});
+
+	return err == -EOPNOTSUPP ? 0 : err ?: -EEXIST;
+}
+
+static void mad_management(void)
+{
+	struct sa_path_rec path = { .rec_type = SA_PATH_REC_TYPE_IB, .pkey = cpu_to_be16(0x8001) };
+	struct ibal_mad_peer peer;
+	struct ib_port_attr port;
+	u8 record[64];
+
+	SWEPT("query_port", ibal_device_query_port(fix.device, 1, &port));
+	sa_path_set_slid(&path, port.lid);
+	ENSURE(!rdma_query_gid(fix.ib_device, 1, 0, &path.sgid));
+	ib_sa_pack_path(&path, record);
+	SWEPT("query_port", ibal_sa_path_peer(fix.device, 1, record, &peer));
+	ENSURE(SWEPT("none", ibal_device_find_pkey(fix.device, 1, 1)) == peer.pkey_index);
+	SWEPT_AS("ibal_sa_peer", "query_port", finds_no_sa());
+}
+
 const struct story mad_stories[] = {
 	STORY(mad_pools, "mock_bounce"),
 	STORY(mad_elements, "mock_iommu"),
 	STORY(mad_endpoints, "mock_bounce"),
 	STORY(mad_traffic, "mock_bounce"),
+	STORY(mad_management, "mock_bounce"),
 	STORY(mad_agents, "under_test"),
 	STORY(mad_requests, "under_test"),
 	{}

@@ -14,6 +14,7 @@ pub(crate) fn sweep_all() {
     sweep(c"rust_elements", c"mock_iommu", elements);
     sweep(c"rust_endpoints", c"mock_bounce", endpoints);
     sweep(c"rust_mad_traffic", c"mock_bounce", traffic);
+    sweep(c"rust_management", c"mock_bounce", management);
     sweep(c"rust_agents", env().device(), agents);
     sweep(c"rust_requests", env().device(), requests);
 }
@@ -163,4 +164,24 @@ fn requests(rig: &Rig) -> Result {
     )?;
     ensure!(MadHeader::of(response.bytes())?.method() == 0x80 | GET);
     Ok(())
+}
+
+fn management(rig: &Rig) -> Result {
+    let (device, mut mad) = (&rig.device, [0; 256]);
+    let attr = device.query_port(PORT)?;
+    let record = PathRecord::of_mut(&mut mad)?.set_pkey(0x8001);
+    let gid = attr.gids.first().ok_or(ENOENT)?.address.to_bits();
+    record.set_slid(attr.lid as u16).set_sgid(gid);
+    let index = swept(c"Device::find_pkey", c"none", || device.find_pkey(PORT, 1))?;
+    let peer = swept(c"MadPeer::for_path", c"query_port", || {
+        MadPeer::for_path(device, PORT, record)
+    })?;
+    ensure!(peer.pkey_index == index);
+    // This port has no SA, which shows only after the call's one verb.
+    swept(c"MadPeer::sa", c"query_port", || {
+        match MadPeer::sa(device, PORT) {
+            Err(EOPNOTSUPP) => Ok(()),
+            other => other.and(Err(EEXIST)),
+        }
+    })
 }
