@@ -15,6 +15,8 @@ mod atomic;
 pub mod configfs;
 #[cfg(lacks_shared_cursor)]
 pub mod cursor;
+#[cfg(lacks_core_cstr)]
+pub mod debugfs;
 #[cfg(lacks_errnos)]
 mod errnos;
 #[cfg(lacks_spin_lock_irq)]

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     bindings,
     object::{Handle, Kind, Node, NodeBuilder, Resource},
-    sys::Escaped,
+    sys::{Escaped, ReadOnce},
 };
 use core::ops::RangeInclusive;
 use kernel::{
@@ -24,7 +24,7 @@ use kernel::{
     prelude::*,
     sync::{
         atomic::{Atomic, Relaxed, Release},
-        new_mutex, new_spinlock_irq, Arc, Mutex, SpinLockIrq,
+        new_mutex, Arc, Mutex,
     },
     types::Opaque,
 };
@@ -81,8 +81,9 @@ pub(crate) struct Adapter {
     /// The QPs that the device failed to destroy, and the operations that were leaked with them.
     leaked_queues: Atomic<u64>,
     leaked_operations: Atomic<u64>,
-    #[pin]
-    name: SpinLockIrq<DeviceName>,
+    /// It has no lock, since `printk()` formats it with interrupts off even on `PREEMPT_RT`. A reader
+    /// that races with a rename may get a mix of the two names.
+    name: [ReadOnce<u8>; 64],
     #[pin]
     event_handler: Opaque<bindings::ib_event_handler>,
     /// Serialises [`Adapter::shared`].
@@ -135,7 +136,7 @@ impl Adapter {
                 events: Atomic::new(0),
                 leaked_queues: Atomic::new(0),
                 leaked_operations: Atomic::new(0),
-                name <- new_spinlock_irq!(DeviceName([0; 64])),
+                name: core::array::from_fn(|_| ReadOnce::new(0)),
                 event_handler: Opaque::new(event_handler),
                 shared_lock <- new_mutex!(()),
             })
@@ -160,7 +161,7 @@ impl Adapter {
     }
 
     pub(crate) fn name(&self) -> DeviceName {
-        *self.name.lock()
+        DeviceName(self.name.each_ref().map(ReadOnce::get))
     }
 
     pub(crate) fn ports(&self) -> RangeInclusive<u32> {
@@ -242,7 +243,11 @@ impl Adapter {
         if let Ok(_guard) = self.node.enter() {
             // SAFETY: The device is valid while the active reference is held. This runs in the
             // `add` and `rename` callbacks, during which the core does not change the name.
-            *self.name.lock() = DeviceName(unsafe { (*self.as_raw()).name });
+            let name = unsafe { (*self.as_raw()).name };
+            self.name
+                .iter()
+                .zip(name)
+                .for_each(|(to, byte)| to.set(byte));
         }
     }
 

@@ -69,10 +69,10 @@ impl TransferSizes {
         caps.read_sges = caps.send_sges.min(limits.max_read_sges);
         let (wrs, mrs) = if caps.iwarp {
             let mrs = pages.div_ceil(MrCaps::of(domain)?.pages_of(PAGE_SIZE as u32)?.max(1));
-            let wrs = pages.div_ceil(caps.send_sges).max(WRS_PER_MR * mrs);
-            (wrs, Some((mrs, pages.div_ceil(mrs))))
+            let wrs = pages.div_ceil(caps.send_sges.max(1)).max(WRS_PER_MR * mrs);
+            (wrs, Some((mrs, pages.div_ceil(mrs.max(1)))))
         } else {
-            (pages.div_ceil(caps.read_sges), None)
+            (pages.div_ceil(caps.read_sges.max(1)), None)
         };
         Ok(Self {
             attr,

@@ -41,7 +41,10 @@ mod tests {
         let id = CmId::resolve(&rig.client, address)?;
         let (active, outcomes) = (queue_for(&id)?, Outcomes::new()?);
         assert_eq!(queue_for(&id).err(), Some(EISCONN));
-        assert_eq!(id.path(), rig.path());
+        // The connection manager chooses these two.
+        let (path, mut loopback) = (id.path()?, rig.path()?);
+        (loopback.flow_label, loopback.rate) = (path.flow_label, path.rate);
+        assert_eq!(path, loopback);
         assert_eq!(
             active
                 .send(Buffer::new(1)?, into(&outcomes))
