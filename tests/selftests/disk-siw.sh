@@ -5,7 +5,7 @@
 . "${0%/*}/lib/common.sh"
 . "$SELFTESTS/lib/disk.sh"
 
-need_siw
+need_iwarp
 plan 10
 head -c 1M /dev/urandom >"$SCRATCH/data"
 
@@ -17,6 +17,7 @@ check "a file is written" put_file "$SCRATCH/data"
 require "the initiator connects again, over IPv6" reattach "$SIW_IP6"
 check "the target has kept the file" holds_file "$SCRATCH/data"
 
+rest_needs_own_siw
 require "readers are busy" start_reading
 check "the link is deleted under them" siw_delete
 check "they get EIO" readers_get_eio

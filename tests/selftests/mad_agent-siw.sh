@@ -4,7 +4,7 @@
 # iWARP has no MADs. Debian's kernel has no siw.
 . "${0%/*}/lib/common.sh"
 
-need_siw
+need_iwarp
 plan 3
 require "ibal loads" load_module ibal
 check_fails "an agent is refused" "Operation not supported" \

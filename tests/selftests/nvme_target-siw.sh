@@ -6,7 +6,7 @@
 . "$SELFTESTS/lib/nvme.sh"
 . "$SELFTESTS/lib/nvme_target.sh"
 
-need_siw
+need_iwarp
 need_programs fio nvme nvme_host block_load
 need_modules ibal_nvme_target nvme-rdma
 plan 23
@@ -23,6 +23,7 @@ check "the controller is reset under it" nvme_reset
 require "fio goes on" fio_reads 48
 check "it finds no error" stop_fio
 
+rest_needs_own_siw
 require "a reader is at work" start_reader
 require "the link is deleted under it" siw_delete
 check_fails "it gets an error" 'an I/O returned' fio_ends

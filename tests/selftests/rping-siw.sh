@@ -7,7 +7,7 @@
 
 no_siw_objects() { no_object "name=$SIW_LINK|^ *(domain|fast_reg_pool|queue|cm_id|cq) "; }
 
-need_siw
+need_iwarp
 plan 16
 require "load" load_module ibal_rping
 
@@ -20,6 +20,7 @@ check "the client, over IPv4" server_gets_pings "$SIW_IP4" 65535 5
 check "the client, over IPv6" server_gets_pings "$SIW_IP6" $((PING_PAGE + 1)) 5
 check "connections end with their clients" wait_until no_connections
 
+rest_needs_own_siw
 require "traffic flows" start_traffic "$SIW_IP4"
 check "the link is deleted under traffic" siw_delete
 check "no object of the device is left" no_siw_objects

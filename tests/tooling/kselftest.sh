@@ -28,7 +28,7 @@ verdicts() { sed -nE 's/^(ok|not ok) [0-9]+ selftests: ibal: [^ ]+( # SKIP)?.*/\
 skips() { sed -nE 's/^# .*# SKIP //p' "$SCRATCH/$1" | sort -u; }
 scripts_with() { grep -lE "$1" tests/selftests/*.sh | wc -l; }
 
-plan 24
+plan 27
 check_fails "it needs a directory" "DESTDIR=DIR" make kselftest-install
 mkdir "$tree" && echo other:test.sh >"$tree/kselftest-list.txt"
 require "it installs for the debug kernel" make kselftest-install KERNEL=debug DESTDIR="$tree"
@@ -48,7 +48,7 @@ check "the stock kernel runs them, beside another device" away stock own <<-'END
 	done >../refusals
 	./run_kselftest.sh -c ibal
 END
-all=$(scripts_with .) lacking=$(scripts_with 'run_kunit|need_siw|need_mock_dma')
+all=$(scripts_with .) lacking=$(scripts_with 'run_kunit|need_siw|need_iwarp|need_mock_dma')
 check_equal "all pass that can run there" "$((all - lacking)) ok $lacking ok # SKIP" "$(verdicts own)"
 check_equal "the others say what they need" \
 	$'needs KUnit, with its results in debugfs\nneeds siw\nneeds swiotlb=force and an IOMMU' "$(skips own)"
@@ -72,7 +72,7 @@ given() {
 }
 
 given stock '-c ibal'
-whole=$(scripts_with 'run_kunit|need_siw|need_mock_dma|^need_own_link')
+whole=$(scripts_with 'run_kunit|need_siw|need_iwarp|need_mock_dma|^need_own_link')
 check_equal "all pass that leave it as it is" "$((all - whole)) ok $whole ok # SKIP" "$(verdicts given-stock)"
 check_equal "there is one more reason to skip" "would delete or reconfigure the device" \
 	"$(skips given-stock | grep -vxFf <(skips own))"
@@ -82,6 +82,17 @@ mapfile -t rest < <(cd tests/selftests && grep -lE 'run_kunit|need_siw' ./*.sh |
 given debug "${rest[*]/#.\//-t ibal:}" --iommu --append swiotlb=force
 check_equal "they pass too" "${#rest[@]} ok" "$(verdicts given-debug)"
 check_equal "with no other skip" "would delete or reconfigure the device" "$(skips given-debug)"
+
+mapfile -t iwarp < <(cd tests/selftests && grep -l ^need_iwarp ./*.sh)
+check "some run on a given iWARP device, which stays" away debug iwarp <<-END
+	rdma link delete rxe0 && modprobe siw && rdma link add given type siw netdev dummy0 || exit
+	before=\$(rdma dev show)
+	IBAL_DEVICE=given ./run_kselftest.sh ${iwarp[*]/#.\//-t ibal:} -t ibal:rping.sh
+	test "\$(rdma dev show)" = "\$before"
+END
+check_equal "they pass" "${#iwarp[@]} ok 1 ok # SKIP" "$(verdicts iwarp)"
+check_equal "the rest says why not" \
+	$'needs RoCE or InfiniBand\nwould delete or reconfigure the device' "$(skips iwarp)"
 
 check "the report runs" away stock report <<-'END'
 	ibal/report absent ../report.txt 2>../report-refusal

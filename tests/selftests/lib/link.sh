@@ -15,6 +15,7 @@ need_link() {
 	local device
 	if ! own_link; then
 		_use_given_link
+		! _is_iwarp || skip_all "needs RoCE or InfiniBand"
 	elif [[ -n ${RXE_IP4:-} && -n ${RXE_IP6:-} ]]; then
 		IP4=$RXE_IP4 IP6=$RXE_IP6 NETDEV=$(_netdev_with "$RXE_IP4")
 		LINK=$(grep -lsxF "$NETDEV" "$_DEVICES"/*/parent) || skip_all "no rxe link is at $RXE_IP4"
@@ -67,6 +68,8 @@ _link_on() {
 	return 1
 }
 
+_is_iwarp() { [[ $(<"$_DEVICES/$LINK/node_type") == *RNIC ]]; }
+
 _use_given_link() {
 	local given=${IBAL_ADDRESS:-} address
 	LINK=${IBAL_DEVICE:-} NETDEV='' IP4='' IP6=''
@@ -82,8 +85,6 @@ _use_given_link() {
 		if [[ $address == *:* ]]; then IP6=$address; else IP4=$address; fi
 	done
 	[ -n "$LINK" ] || bail_out "IBAL_ADDRESS has no address in it"
-	[[ $(<"$_DEVICES/$LINK/node_type") != *RNIC ]] ||
-		skip_all "$LINK is an iWARP device, and these tests need RoCE or InfiniBand"
 	: "${NETDEV:=$(_netdevs_of "$LINK" | head -n 1)}"
 	[ -n "$NETDEV" ] || bail_out "port 1 of $LINK has no network interface"
 	: "${IP4:=$(_address_of "$NETDEV" 4)}" "${IP6:=$(_address_of "$NETDEV" 6)}"
@@ -124,6 +125,20 @@ make_siw() {
 	_add_netdev $SIW_NETDEV $SIW_IP4 $SIW_IP6 && defer _remove $SIW_LINK && siw_add
 }
 need_siw() { make_siw || skip_all "needs siw"; }
+
+# need_iwarp: as need_siw, but the user's device takes the link's place if it is iWARP. Then
+# rest_needs_own_siw, after the plan, skips what would delete it.
+need_iwarp() {
+	local LINK NETDEV IP4 IP6
+	if own_link || ! { _use_given_link && _is_iwarp; }; then
+		need_siw
+	else
+		need_ip6
+		modprobe rdma_ucm || skip_all "needs rdma_ucm"
+		SIW_LINK=$LINK SIW_IP4=$IP4 SIW_IP6=$IP6 _iwarp_given=yes
+	fi
+}
+rest_needs_own_siw() { [ -z "${_iwarp_given:-}" ] || skip_rest "$_NOT_OURS"; }
 
 siw_add() { rdma link add "$SIW_LINK" type siw netdev "$SIW_NETDEV"; }
 siw_delete() { rdma link delete "$SIW_LINK"; }
