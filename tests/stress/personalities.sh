@@ -28,7 +28,7 @@ REMOTE_INVALIDATION='only_a_fresh_invalidation_of_its_own_key_counts
 	a_reply_that_overtakes_its_send_waits_for_it'
 # These fail as hns does, or leave a QP that qedr would have to leak.
 OTHER_FAULTS='a_mapping_that_the_device_skips_is_an_error
-	a_driver_that_maps_nothing_fails_the_mapping
+	a_driver_that_maps_nothing_fails_the_mapping a_failing_device_leaves_an_fmr_usable
 	a_lost_request_holds_up_no_other_and_ends_with_the_domain'
 WHOLE_LISTS='an_integrity_mr_has_its_status_after_the_invalidation
 	a_long_list_crosses_the_links_of_both_chains
