@@ -135,6 +135,14 @@ impl DriverQuirks {
         this
     }
 
+    /// # Safety
+    ///
+    /// `qp` is valid.
+    pub(crate) unsafe fn of_qp(qp: *const bindings::ib_qp) -> Self {
+        // SAFETY: `qp` is valid, so its device is registered.
+        unsafe { Self::of((*qp).device) }
+    }
+
     fn row(driver: bindings::rdma_driver_id) -> Self {
         match driver {
             // It may not report a failed QP's last receive.

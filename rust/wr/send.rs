@@ -96,7 +96,7 @@ impl<P: Payload> Steps<P, P> for SendWr<P> {
         target.qp.check_reliable()?;
         match self.extra {
             Extra::Immediate(_) => check_immediate(target)?,
-            Extra::Invalidate(_) if !target.queue.domain.adapter.limits.has_invalidation => {
+            Extra::Invalidate(_) if !target.qp.caps.has_invalidation => {
                 return Err(log_err!(
                     EOPNOTSUPP,
                     "the device has no send with invalidate"

@@ -272,6 +272,7 @@ impl<'a> QueueBuilder<'a> {
             read_sges: 1,
             recv_sges: self.recv_sges * has_rq,
             iwarp: self.domain.adapter.is_iwarp(),
+            has_invalidation: limits.has_invalidation,
         };
         let size = |attr| TransferSizes::new(attr, self.domain, &mut caps);
         let transfers = self.transfers.map(size).transpose()?;

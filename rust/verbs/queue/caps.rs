@@ -31,7 +31,8 @@ pub(crate) struct QpCaps {
     pub(crate) read_sges: u32,
     /// 0 with an SRQ.
     pub(crate) recv_sges: u32,
-    /// A copy of the adapter's, for posts.
+    // Copies of the adapter's, for posts.
     pub(crate) iwarp: bool,
+    pub(crate) has_invalidation: bool,
     pub(crate) empty_reads: bool,
 }

@@ -31,8 +31,8 @@ pub(crate) unsafe fn check_can_drain(qp: *mut bindings::ib_qp, what: &str) -> Re
             what
         ));
     }
-    // SAFETY: `qp` is valid, so its device is registered.
-    if !unsafe { DriverQuirks::of((*qp).device) }.drains_qps {
+    // SAFETY: `qp` is valid.
+    if !unsafe { DriverQuirks::of_qp(qp) }.drains_qps {
         return Err(log_err!(EOPNOTSUPP, "the driver cannot drain {}", what));
     }
     Ok(())
@@ -44,8 +44,8 @@ pub(crate) unsafe fn check_can_drain(qp: *mut bindings::ib_qp, what: &str) -> Re
 ///
 /// `qp` is valid.
 pub(super) unsafe fn move_to_error(qp: *mut bindings::ib_qp) -> Result {
-    // SAFETY: `qp` is valid, so its device is registered.
-    let may_delay = unsafe { DriverQuirks::of((*qp).device) }.delays_error_state;
+    // SAFETY: `qp` is valid.
+    let may_delay = unsafe { DriverQuirks::of_qp(qp) }.delays_error_state;
     let start = Instant::<Monotonic>::now();
     loop {
         let mut attr: bindings::ib_qp_attr = pin_init::zeroed();
@@ -67,8 +67,8 @@ pub(super) unsafe fn move_to_error(qp: *mut bindings::ib_qp) -> Result {
 ///
 /// `qp` is valid.
 pub(crate) unsafe fn prepare_drain(qp: *mut bindings::ib_qp) -> *mut bindings::ib_qp {
-    // SAFETY: `qp` is valid, so its device is registered.
-    if unsafe { DriverQuirks::of((*qp).device) }.delays_error_state {
+    // SAFETY: `qp` is valid.
+    if unsafe { DriverQuirks::of_qp(qp) }.delays_error_state {
         // SAFETY: `qp` is valid. The core tries again, and warns of a failure.
         let _ = unsafe { move_to_error(qp) };
     }

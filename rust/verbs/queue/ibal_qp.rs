@@ -219,8 +219,8 @@ impl IbalQp {
         // SAFETY: The CQ is released after the queue.
         let wait = |msecs, wait: &dyn Fn(u32) -> bool| unsafe { self.cq.wait_for(msecs, wait) };
         let tracker = &self.tracker;
-        // SAFETY: `qp` is valid, so its device is registered.
-        let must_poll_all = unsafe { DriverQuirks::of((*qp).device) }.cqes_outlast_qp;
+        // SAFETY: `qp` is valid.
+        let must_poll_all = unsafe { DriverQuirks::of_qp(qp) }.cqes_outlast_qp;
         let ended = wait(msecs * u32::from(flushing || must_poll_all), &|msecs| {
             tracker.in_flight.drain_for(msecs)
         });
@@ -270,8 +270,8 @@ impl IbalQp {
             srq.abandon();
         }
         let destroy = || {
-            // SAFETY: `qp` is valid, so its device is registered.
-            if !drained && unsafe { DriverQuirks::of((*qp).device) }.cqes_outlast_qp {
+            // SAFETY: `qp` is valid.
+            if !drained && unsafe { DriverQuirks::of_qp(qp) }.cqes_outlast_qp {
                 return Err(EBUSY);
             }
             // SAFETY: The queue owns `qp`, and nothing uses it after this.
