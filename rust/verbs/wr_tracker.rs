@@ -35,8 +35,10 @@ use core::{
 use drain::DrainWr;
 use failure::UnsignalledCqe;
 use kernel::{
+    io::poll::read_poll_timeout,
     prelude::*,
     sync::{new_spinlock_irq, Arc, SpinLockIrq},
+    time::Delta,
 };
 
 /// An estimate of a provider's memory for each work request, including its rounding of the depth.
@@ -148,6 +150,13 @@ impl WorkQueue {
     #[inline]
     pub(super) fn unreserve(&self, requests: u32) {
         self.avail.fetch_add(requests);
+    }
+
+    /// Returns whether every operation has completed within `msecs`. Sleeps.
+    pub(super) fn wait_until_idle(&self, msecs: u32) -> bool {
+        let (step, limit) = (Delta::from_millis(1), Delta::from_millis(msecs.into()));
+        let avail = || Ok(self.avail.read());
+        read_poll_timeout(avail, |&avail| avail == self.depth, step, limit).is_ok()
     }
 
     /// Takes a free slot. The caller must have reserved at least one WR, which guarantees that

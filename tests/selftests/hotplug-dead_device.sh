@@ -22,7 +22,7 @@ count() { kernel_log | grep -cE "$1"; }
 leaks() { sed -nE 's/^adapter .* (leaked_queues=)/\1/p' "$STATS"; }
 
 need_mock_dma
-plan 23
+plan 29
 require "ibal loads" load_module ibal
 
 require "a ULP has receives posted" start
@@ -33,6 +33,14 @@ check "the queue whose post was refused is gone" wait_until no_object qp=loopbac
 check "the ULP unloads, though nothing is flushed" unload_module ibal_test_dead_device
 check_equal "nothing is leaked" "" "$(leaks)"
 check "the device goes" unload_module ibal_mock
+
+require "qedr would follow a late completion to its QP" start personality=qedr
+die
+check "the teardown ends all the same" wait_until no_object qp=loopback
+check "its ULP unloads" unload_module ibal_test_dead_device
+check_equal "the QPs that did not drain are kept" "leaked_queues=2 leaked_operations=6" "$(leaks)"
+check_equal "so are their buffers" 0 "$(count "ends: (Ok|Err)")"
+check "qedr goes" unload_module ibal_mock
 
 require "a device will keep its QPs" start keeps_qps=1
 check "the ULP unloads" unload_module ibal_test_dead_device

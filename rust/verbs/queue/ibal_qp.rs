@@ -219,8 +219,19 @@ impl IbalQp {
         // SAFETY: The CQ is released after the queue.
         let wait = |msecs, wait: &dyn Fn(u32) -> bool| unsafe { self.cq.wait_for(msecs, wait) };
         let tracker = &self.tracker;
+        let drain_sq = || {
+            // SAFETY: `qp` is an RC QP in the error state, and each path calls this at most once.
+            // Without the event, `drain` returns `false`.
+            let posted = unsafe { tracker.drain_wr.post(qp) };
+            posted.is_some_and(|done| wait(msecs, &|msecs| done.wait_timeout(msecs)))
+        };
         // SAFETY: `qp` is valid.
         let must_poll_all = unsafe { DriverQuirks::of_qp(qp) }.cqes_outlast_qp;
+        // An operation whose post failed never ends, and such a driver's QP would leak for it.
+        let is_plain_rc = self.srq.is_none() && !self.is_datagram();
+        if must_poll_all && self.post_failed.get() && modified.is_ok() && is_plain_rc {
+            return drain_sq() && wait(msecs, &|msecs| tracker.rq.wait_until_idle(msecs));
+        }
         let ended = wait(msecs * u32::from(flushing || must_poll_all), &|msecs| {
             tracker.in_flight.drain_for(msecs)
         });
@@ -242,9 +253,7 @@ impl IbalQp {
                 return false;
             }
         }
-        // SAFETY: `qp` is an RC QP in the error state. Without the event, this returns `false`.
-        let posted = unsafe { tracker.drain_wr.post(qp) };
-        posted.is_some_and(|done| wait(msecs, &|msecs| done.wait_timeout(msecs)))
+        drain_sq()
     }
 
     /// Flushes every operation, and destroys the QP. If the device does neither, the operations are
