@@ -54,9 +54,14 @@ static int __init env_init(void)
 	error = siw_accept_init();
 	if (error)
 		goto undo_irq_poll;
+	error = mad_close_init();
+	if (error)
+		goto undo_siw_accept;
 	error = timeouts_init();
 	if (!error)
 		return 0;
+	mad_close_exit();
+undo_siw_accept:
 	siw_accept_exit();
 undo_irq_poll:
 	irq_poll_fix_exit();
@@ -67,6 +72,7 @@ module_init(env_init);
 static void __exit env_exit(void)
 {
 	timeouts_exit();
+	mad_close_exit();
 	siw_accept_exit();
 	irq_poll_fix_exit();
 }
