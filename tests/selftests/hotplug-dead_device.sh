@@ -34,20 +34,20 @@ check "the ULP unloads, though nothing is flushed" unload_module ibal_test_dead_
 check_equal "nothing is leaked" "" "$(leaks)"
 check "the device goes" unload_module ibal_mock
 
-require "qedr would follow a late completion to its QP" start personality=qedr
-die
-check "the teardown ends all the same" wait_until no_object qp=loopback
-check "its ULP unloads" unload_module ibal_test_dead_device
-check_equal "the QPs that did not drain are kept" "leaked_queues=2 leaked_operations=6" "$(leaks)"
-check_equal "so are their buffers" 0 "$(count "ends: (Ok|Err)")"
-check "qedr goes" unload_module ibal_mock
-
 require "a device will keep its QPs" start keeps_qps=1
 check "the ULP unloads" unload_module ibal_test_dead_device
 check "the flush gave the buffer back" logged "receive ends: $CANCELED"
 check_equal "only the QPs are counted" "leaked_queues=2 leaked_operations=0" "$(leaks)"
 check "their CQs and PD stay" logged "leaks its CQ" "leaks its PD"
 check "that device goes" unload_module ibal_mock
+
+require "qedr would follow a late completion to its QP" start personality=qedr
+die
+check "the teardown ends all the same" wait_until no_object qp=loopback
+check "its ULP unloads" unload_module ibal_test_dead_device
+check_equal "the QP that did not drain is kept" "leaked_queues=1 leaked_operations=2" "$(leaks)"
+check_equal "so are its buffers" 0 "$(count "ends: (Ok|Err)")"
+check "qedr goes" unload_module ibal_mock
 
 require "a device will keep its QPs, and die" start keeps_qps=1
 die

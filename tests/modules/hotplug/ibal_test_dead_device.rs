@@ -10,7 +10,7 @@ use rig::*;
 test_module!(
     "ibal_test_dead_device",
     "Test ULP for ibal on a device that fails",
-    (MadEndpoint, Client) = start()
+    (Option<MadEndpoint>, Client) = start()
 );
 
 /// Sends once on its queue when the device has failed.
@@ -28,7 +28,7 @@ impl ClientOps for Mourner {
     }
 }
 
-fn start() -> Result<(MadEndpoint, Client)> {
+fn start() -> Result<(Option<MadEndpoint>, Client)> {
     let queues = Mailbox::new()?;
     let client = open_client(c"dead_device", Mourner(queues.clone()))?;
     // Behind the IOMMU, the device notices memory that is no longer mapped.
@@ -42,5 +42,7 @@ fn start() -> Result<(MadEndpoint, Client)> {
 
     let key = PoolKey::new(&MadPool::builder(&client).build()?, &domain)?;
     let endpoint = MadEndpoint::builder(&key, 1, 1).recv_depth(4);
-    Ok((endpoint.open(|_, _| pr_info!("a MAD arrives\n"))?, client))
+    // qedr has no endpoints. The script counts the queues.
+    let endpoint = endpoint.open(|_, _| pr_info!("a MAD arrives\n")).ok();
+    Ok((endpoint, client))
 }

@@ -155,7 +155,8 @@ bool mock_reap_qps(struct mock_device *mock)
 		struct ib_cq *cq = qp->ib.recv_cq;
 		struct ib_pd *pd = qp->ib.pd;
 
-		if (!qp->kept)
+		/* ibal does not ask qedr to destroy a QP that has not drained. */
+		if (!qp->kept && !(mock->dead && mock_is(&mock->ib, QEDR)))
 			continue;
 		reachable |= !kfifo_is_empty(&qp->receives);
 		finish_receives(qp);
