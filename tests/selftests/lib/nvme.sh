@@ -48,7 +48,18 @@ nvme_connect() {
 	[[ ${reply:-} =~ ^instance=([0-9]+) ]] || return
 	NVME_CONTROLLER=/sys/class/nvme/nvme${BASH_REMATCH[1]}
 	defer nvme_disconnect
-	wait_until _nvme_find_disk
+	nvme_wait_for_disk
+}
+
+# The host's MRs have 4 KiB pages, so merged I/Os can jump in the middle of a larger CPU page. siw
+# and rxe would read on to that page's end.
+nvme_wait_for_disk() {
+	local file
+	wait_until _nvme_find_disk || return
+	[ "$(getconf PAGESIZE)" != 4096 ] || return 0
+	for file in "$NVME_CONTROLLER"/nvme*/queue/nomerges; do
+		echo 2 >"$file" || return
+	done
 }
 
 # With multipath, the controller's own path is hidden behind its subsystem's disk.

@@ -36,7 +36,7 @@ nvme_cli_connect() {
 		found=$(grep -lxF "$NVME_NQN" /sys/class/nvme/*/subsysnqn) || return
 	NVME_CONTROLLER=${found%/*}
 	defer nvme_disconnect
-	wait_until _nvme_find_disk
+	nvme_wait_for_disk
 }
 
 # bad_host CASE [NUMBER]: see programs/nvme_host.c.

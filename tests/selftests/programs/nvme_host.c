@@ -142,6 +142,18 @@ static void post_receive(struct queue *q, struct response *response)
 	must(!rdma_post_recv(q->id, response, response, sizeof(*response), q->mr));
 }
 
+/*
+ * siw's library takes the mmap offset 0x90000 for an error. With 64 KiB pages the third queue would
+ * get that, so a CQ of 1 MiB covers it first.
+ */
+static void cover_bad_offset(struct ibv_context *device)
+{
+	static struct ibv_cq *cq;
+
+	if (!cq && device->device->transport_type == IBV_TRANSPORT_IWARP)
+		must(cq = ibv_create_cq(device, 32768, NULL, NULL, 0));
+}
+
 /* Returns NULL, and the status in @reject, if the target rejects the request. */
 static struct queue *request_queue(struct request request, int size, int receives, int *reject)
 {
@@ -170,6 +182,7 @@ static struct queue *request_queue(struct request request, int size, int receive
 	expect(next_event(q, NULL), RDMA_CM_EVENT_ADDR_RESOLVED);
 	must(!rdma_resolve_route(q->id, time_limit() * 1000));
 	expect(next_event(q, NULL), RDMA_CM_EVENT_ROUTE_RESOLVED);
+	cover_bad_offset(q->id->verbs);
 	must(!rdma_create_qp(q->id, NULL, &attr));
 	q->mr = ibv_reg_mr(q->id->pd, q, sizeof(*q), IBV_ACCESS_LOCAL_WRITE |
 			   IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE);
