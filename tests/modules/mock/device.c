@@ -25,6 +25,7 @@ static int query_device(struct ib_device *device, struct ib_device_attr *attr,
 	attr->kernel_cap_flags = IBK_LOCAL_DMA_LKEY | IBK_INTEGRITY_HANDOVER;
 	if (device_iommu_mapped(device->dma_device))
 		attr->kernel_cap_flags |= IBK_SG_GAPS_REG;
+	attr->page_size_cap = to_mock(device)->page_sizes;
 	attr->max_mr_size = U32_MAX;
 	attr->max_mr = 1 << 20;
 	attr->max_qp_wr = MOCK_MAX_WR;
@@ -100,12 +101,12 @@ static int add_device(struct mock_device **added, const char *name, struct devic
 	if (!mock)
 		return -ENOMEM;
 	mock_configure_port(mock);
-	err = ib_register_device(&mock->ib, name, dma);
+	err = mock_impersonate(mock, NULL) ?: ib_register_device(&mock->ib, name, dma);
 	if (err)
 		ib_dealloc_device(&mock->ib);
 	else
 		*added = mock;
-	return err ?: mock_impersonate(mock, NULL);
+	return err;
 }
 
 /* A packet goes from one device to the other within the post, so the two share a lock. */
@@ -121,13 +122,13 @@ static int add_fabric(void)
 			return -ENOMEM;
 		mock->lock = &lock;
 		mock_add_agents(mock, i);
+		mock_impersonate(mock, "plain");
 		err = ib_register_device(&mock->ib, i ? "mock_ib1" : "mock_ib0", &platform->dev);
 		if (err) {
 			ib_dealloc_device(&mock->ib);
 			return err;
 		}
 		ends[i] = mock;
-		mock_impersonate(mock, "plain");
 	}
 	guard(spinlock_irqsave)(&lock);
 	ends[0]->cabled = ends[1];

@@ -33,6 +33,8 @@ struct mock_device {
 	bool dead;
 	/* Unless 0, the IOMMU seems to keep only a buffer's offset within this many bytes. */
 	u32 granule;
+	u64 page_sizes;
+	bool needs_grh;
 	struct ib_port_info port;
 	u16 pkeys[MOCK_PKEYS];
 	struct ib_pma_portcounters counters;

@@ -49,6 +49,11 @@ int mock_impersonate(struct mock_device *mock, const char *name)
 	mock->granule = it->granule;
 	mock->ib.ops.driver_id = it->driver;
 	mock->ib.ops.query_ah = it->driver == RDMA_DRIVER_QEDR ? NULL : mock_datagram_ops.query_ah;
+	mock->page_sizes = it->page_sizes;
+	mock->needs_grh = it->needs_grh;
+	if (!mock->ib.port_data)
+		return 0;
+	/* The core has copied these as it registered the device. */
 	mock->ib.attrs.page_size_cap = it->page_sizes;
 	caps = &mock->ib.port_data[1].immutable.core_cap_flags;
 	*caps &= ~RDMA_CORE_CAP_IB_GRH_REQUIRED;

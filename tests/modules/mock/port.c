@@ -80,6 +80,8 @@ static int get_port_immutable(struct ib_device *device, u32 port, struct ib_port
 		fixed->core_cap_flags = RDMA_CORE_PORT_IBA_IB;
 		fixed->max_mad_size = IB_MGMT_MAD_SIZE;
 	}
+	if (to_mock(device)->needs_grh)
+		fixed->core_cap_flags |= RDMA_CORE_CAP_IB_GRH_REQUIRED;
 	return 0;
 }
 
