@@ -255,7 +255,7 @@ impl MadPeer {
             let why = "a path record has another port's LID or GID as its source";
             return Err(log_err!(EADDRNOTAVAIL, "{}", why));
         };
-        let has_grh = record.hop_limit() > 1 || adapter.needs_grh(port);
+        let has_grh = record.hop_limit() > 1 || adapter.needs_grh(port)?;
         let path = Path {
             port,
             source_gid_index,

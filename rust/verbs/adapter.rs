@@ -213,15 +213,15 @@ impl Adapter {
         value
     }
 
-    /// Whether `port` exists, and has any of the `RDMA_CORE_CAP_*` in `caps`.
-    pub(super) fn port_has(&self, port: u32, caps: u32) -> bool {
-        let valid = self.check_port(port).and_then(|()| self.node().enter());
+    /// Whether `port` has any of the `RDMA_CORE_CAP_*` in `caps`. Fails with `EINVAL` or `ENODEV`.
+    pub(super) fn port_has(&self, port: u32, caps: u32) -> Result<bool> {
+        self.check_port(port)?;
+        let _guard = self.node().enter()?;
         // SAFETY: The device is valid while the active reference is held, and `port` was checked.
-        let read = |_guard| unsafe { bindings::ibal_helper_port_caps(self.as_raw(), port) };
-        valid.map_or(0, read) & caps != 0
+        Ok(unsafe { bindings::ibal_helper_port_caps(self.as_raw(), port) } & caps != 0)
     }
 
-    pub(super) fn is_roce(&self, port: u32) -> bool {
+    pub(super) fn is_roce(&self, port: u32) -> Result<bool> {
         use bindings::{RDMA_CORE_CAP_PROT_ROCE, RDMA_CORE_CAP_PROT_ROCE_UDP_ENCAP};
         self.port_has(
             port,
@@ -230,8 +230,8 @@ impl Adapter {
     }
 
     /// Whether every path from `port` needs a GID: on RoCE, and on some virtual functions.
-    pub(crate) fn needs_grh(&self, port: u32) -> bool {
-        self.is_roce(port) || self.port_has(port, bindings::RDMA_CORE_CAP_IB_GRH_REQUIRED)
+    pub(crate) fn needs_grh(&self, port: u32) -> Result<bool> {
+        Ok(self.is_roce(port)? || self.port_has(port, bindings::RDMA_CORE_CAP_IB_GRH_REQUIRED)?)
     }
 
     pub(super) fn count_leaked_queue(&self, operations: u64) {

@@ -100,7 +100,7 @@ impl Path {
                 "iWARP has no paths without a connection"
             ));
         }
-        if !adapter.needs_grh(port) {
+        if !adapter.needs_grh(port)? {
             return Ok(path);
         }
         // Prefer other GIDs to the link-local default, which is in the table even if the interface
@@ -131,7 +131,7 @@ impl Path {
     pub(super) fn loopback_attr(adapter: &Adapter, port: u32) -> Result<bindings::rdma_ah_attr> {
         let path = Self::loopback_on(adapter, port)?;
         let mut attr = path.to_raw(adapter)?;
-        if adapter.is_roce(port) {
+        if adapter.is_roce(port)? {
             let mut dmac = [0; 6];
             adapter.with_gid_entry(port, path.source_gid_index, |entry| {
                 // SAFETY: `with_gid_entry` passes a valid entry, the VLAN pointer may be null, and
@@ -148,7 +148,7 @@ impl Path {
     /// Drivers would cut a value short, or shift it into the next field.
     fn check(&self, adapter: &Adapter) -> Result {
         adapter.check_port(self.port)?;
-        let why = if self.gid.is_none() && adapter.needs_grh(self.port) {
+        let why = if self.gid.is_none() && adapter.needs_grh(self.port)? {
             "a path from this port needs a GID"
         } else if self.service_level > MAX_SERVICE_LEVEL {
             "a path's service level is above 15"
@@ -220,7 +220,7 @@ impl AddressInner {
         grh: &[u8; size_of::<bindings::ib_grh>()],
     ) -> Result<Handle<Self>> {
         // On RoCE the core assumes that there is a GRH.
-        if !arrival.has_grh && domain.adapter.is_roce(port) {
+        if !arrival.has_grh && domain.adapter.is_roce(port)? {
             return Err(EINVAL);
         }
         let wc = arrival.to_raw();

@@ -24,7 +24,7 @@ fn dispatch(adapter: &Adapter, event: Event) {
     if let Event::PortChanged(port) = event {
         for device in adapter.node().dependents_of::<DeviceInner>() {
             check_listeners(&device.client);
-            if adapter.is_roce(port) {
+            if adapter.is_roce(port) == Ok(true) {
                 let ids = device.node().dependents_of::<CmIdInner>();
                 ids.for_each(|id| id.check_source(port));
             } else {

@@ -139,9 +139,8 @@ impl MadRegistration {
         pkey: Option<u16>,
         handlers: Arc<dyn MadHandlers>,
     ) -> Result<Self> {
-        adapter.check_port(port)?;
         let device = adapter.as_raw();
-        if !adapter.port_has(port, bindings::RDMA_CORE_CAP_IB_MAD) {
+        if !adapter.port_has(port, bindings::RDMA_CORE_CAP_IB_MAD)? {
             let name = adapter.name();
             return Err(log_err!(
                 EOPNOTSUPP,
@@ -153,7 +152,7 @@ impl MadRegistration {
         if let Some(pkey) = pkey {
             adapter.require_pkey(port, pkey)?;
         }
-        let is_roce = adapter.is_roce(port);
+        let is_roce = adapter.is_roce(port)?;
         let missing_len = GRH_BYTES as u32 * u32::from(adapter.quirks()?.mad_len_lacks_grh);
         let agent = pin_init!(RawMadAgent {
             raw: IbPtr::new(),

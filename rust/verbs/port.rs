@@ -160,15 +160,13 @@ impl Adapter {
         }
     }
 
-    /// Whether the entry at `index` of the P_Key table is for the partition of `pkey`.
-    pub(super) fn is_partition(&self, port: u32, index: u16, pkey: u16) -> bool {
-        let mut entry = 0;
+    /// Whether the entry at `index` of the P_Key table is for the partition of `pkey`, or `ENODEV`.
+    pub(super) fn is_partition(&self, port: u32, index: u16, pkey: u16) -> Result<bool> {
+        let (_guard, device, mut entry) = (self.node().enter()?, self.as_raw(), 0);
         // SAFETY: The device is valid while the active reference is held. The core checks `port`
         // and `index`.
-        let read = |_guard| unsafe {
-            bindings::ib_get_cached_pkey(self.as_raw(), port, index.into(), &mut entry) == 0
-        };
-        self.node().enter().is_ok_and(read) && (entry ^ pkey) & PARTITION_BITS == 0
+        let errno = unsafe { bindings::ib_get_cached_pkey(device, port, index.into(), &mut entry) };
+        Ok(errno == 0 && (entry ^ pkey) & PARTITION_BITS == 0)
     }
 
     /// Calls `visit` for each valid GID of `port`, whose attributes are `attr`, until that fails.
@@ -195,7 +193,8 @@ impl Adapter {
                 visit(gid)?;
             }
         }
-        Ok(())
+        // A removal hides entries, and is not to look like a port without them.
+        self.node().enter().map(drop)
     }
 }
 

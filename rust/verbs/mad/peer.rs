@@ -54,7 +54,7 @@ impl MadPeer {
 
     pub(super) fn sa_on(adapter: &Adapter, port: u32) -> Result<Self> {
         let attr = adapter.query_port(port)?;
-        if !adapter.port_has(port, bindings::RDMA_CORE_CAP_IB_SA) {
+        if !adapter.port_has(port, bindings::RDMA_CORE_CAP_IB_SA)? {
             let name = adapter.name();
             return Err(log_err!(EOPNOTSUPP, "port {port} of {} has no SA", name));
         }
@@ -63,7 +63,7 @@ impl MadPeer {
         }
         let gid = u128::from(attr.subnet_prefix) << 64 | SA_WELL_KNOWN_GUID;
         let path = Path {
-            gid: adapter.needs_grh(port).then_some(gid.into()),
+            gid: adapter.needs_grh(port)?.then_some(gid.into()),
             lid: attr.sm_lid,
             service_level: attr.sm_sl,
             ..Path::from_port(port)

@@ -51,7 +51,7 @@ impl RecvWc<'_> {
     /// Returns whether the agent has a partition, and the MAD came in another.
     pub(crate) fn is_of_other_partition(&self) -> bool {
         let RawMadAgent { adapter, port, .. } = self.agent;
-        let matches = |pkey| adapter.is_partition(*port, self.wc.pkey_index, pkey);
+        let matches = |pkey| adapter.is_partition(*port, self.wc.pkey_index, pkey) == Ok(true);
         !self.agent.pkey.is_none_or(matches)
     }
 

@@ -49,7 +49,7 @@ impl QueueInner {
         let adapter = &self.domain.adapter;
         if own
             .partition
-            .is_some_and(|it| !adapter.is_partition(it.port, it.index, it.pkey))
+            .is_some_and(|it| adapter.is_partition(it.port, it.index, it.pkey) == Ok(false))
         {
             own.tracker.end(EndReason::AddressChanged);
         }
