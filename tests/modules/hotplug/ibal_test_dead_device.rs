@@ -42,7 +42,9 @@ fn start() -> Result<(Option<MadEndpoint>, Client)> {
 
     let key = PoolKey::new(&MadPool::builder(&client).build()?, &domain)?;
     let endpoint = MadEndpoint::builder(&key, 1, 1).recv_depth(4);
-    // qedr has no endpoints. The script counts the queues.
-    let endpoint = endpoint.open(|_, _| pr_info!("a MAD arrives\n")).ok();
-    Ok((endpoint, client))
+    match endpoint.open(|_, _| pr_info!("a MAD arrives\n")) {
+        // qedr has no endpoints.
+        Err(EOPNOTSUPP) => Ok((None, client)),
+        endpoint => Ok((Some(endpoint?), client)),
+    }
 }
