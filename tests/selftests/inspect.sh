@@ -6,15 +6,15 @@
 # kernels: debug stock
 # modules: hotplug rping tree
 . "${0%/*}/lib/common.sh"
+. "$SELFTESTS/lib/rping.sh"
 
 TRACING=/sys/kernel/tracing
 
 no_pds() { local pds; pds=$(rdma resource show pd) && [[ $pds != *'[ibal]'* ]]; }
 
 need_link
-need_programs rping
 [ -d $TRACING/events ] || skip_all "needs tracefs mounted"
-plan 18
+plan 19
 
 REAL_TIMEOUTS=1 require "ibal loads" load_module ibal
 check_equal "its time-outs, which other tests set, have their defaults" \
@@ -57,7 +57,7 @@ check "and none after the ULP has gone" wait_until no_pds
 
 load_module ibal_rping
 echo 1 >$TRACING/events/ibal/ibal_mr/enable
-rping -c -a "$IP4" -C 1
+check "a ping is answered" pings "$IP4" 64 1
 echo 0 >$TRACING/events/ibal/ibal_mr/enable
 check_equal "a tracepoint follows each MR" "mapped registering idle mapped registering idle" \
 	"$(sed -nE 's/.*ibal_mr: pool=[0-9]+ rkey=0x[0-9a-f]+ state=//p' $TRACING/trace | xargs)"
