@@ -64,14 +64,34 @@ static struct ib_device *find_device(const char *name)
 	return NULL;
 }
 
-/* The QP is not destroyed until rdma_restrack_put(). */
+/*
+ * The QP is not destroyed until put_qp(). siw can reuse a number that restrack still holds, and
+ * restrack then misses the new QP, so an iWARP driver is asked itself.
+ */
 static struct ib_qp *get_qp(const char *name, u32 qpn)
 {
 	struct ib_device *device = find_device(name);
 	struct rdma_restrack_entry *entry;
+	struct ib_qp *qp;
 
-	entry = device ? rdma_restrack_get_byid(device, RDMA_RESTRACK_QP, qpn) : NULL;
-	return IS_ERR_OR_NULL(entry) ? NULL : container_of(entry, struct ib_qp, res);
+	if (!device)
+		return NULL;
+	if (device->ops.iw_get_qp) {
+		qp = device->ops.iw_get_qp(device, qpn);
+		if (qp)
+			device->ops.iw_add_ref(qp);
+		return qp;
+	}
+	entry = rdma_restrack_get_byid(device, RDMA_RESTRACK_QP, qpn);
+	return IS_ERR(entry) ? NULL : container_of(entry, struct ib_qp, res);
+}
+
+static void put_qp(struct ib_qp *qp)
+{
+	if (qp->device->ops.iw_get_qp)
+		qp->device->ops.iw_rem_ref(qp);
+	else
+		rdma_restrack_put(&qp->res);
 }
 
 /* Only rdma_cm's tracepoints lead to another module's ID. Their first argument starts with it. */
@@ -124,7 +144,7 @@ int ibal_test_cm_event(const char *device, u32 qpn, const char *name)
 	/* This call also keeps rdma_cm loaded, and so its tracepoints. */
 	pr_info("QP %u gets the event \"%s\"\n", qpn, rdma_event_msg(kind));
 	err = id ? id->event_handler(id, &event) : -ENOENT;
-	rdma_restrack_put(&qp->res);
+	put_qp(qp);
 	return err;
 }
 EXPORT_SYMBOL_GPL(ibal_test_cm_event);
@@ -138,7 +158,7 @@ int ibal_test_hold_cm_events(const char *device, u32 qpn, bool hold)
 	if (!qp)
 		return -ENOENT;
 	id = id_of(qp);
-	rdma_restrack_put(&qp->res);
+	put_qp(qp);
 	if (!id)
 		return -ENOENT;
 	if (hold)
@@ -157,7 +177,7 @@ int ibal_test_mute_qp(const char *device, u32 qpn)
 	if (!qp)
 		return -ENOENT;
 	WRITE_ONCE(qp->registered_event_handler, NULL);
-	rdma_restrack_put(&qp->res);
+	put_qp(qp);
 	return 0;
 }
 EXPORT_SYMBOL_GPL(ibal_test_mute_qp);
@@ -206,7 +226,7 @@ int ibal_test_qp_event(const char *device, u32 qpn, const char *name)
 			qp->send_cq->event_handler(&event, qp->send_cq->cq_context);
 		}
 	}
-	rdma_restrack_put(&qp->res);
+	put_qp(qp);
 	return 0;
 }
 EXPORT_SYMBOL_GPL(ibal_test_qp_event);
@@ -238,7 +258,7 @@ int ibal_test_query_qp(const char *device, u32 qpn, struct ibal_test_qp *out)
 	err = ib_query_qp(qp, &attr, IB_QP_STATE | IB_QP_AV | IB_QP_TIMEOUT | IB_QP_RETRY_CNT |
 			  IB_QP_MIN_RNR_TIMER | IB_QP_RNR_RETRY | IB_QP_MAX_QP_RD_ATOMIC |
 			  IB_QP_MAX_DEST_RD_ATOMIC, &init_attr);
-	rdma_restrack_put(&qp->res);
+	put_qp(qp);
 	*out = (struct ibal_test_qp){
 		.ready_to_send = attr.qp_state == IB_QPS_RTS,
 		.traffic_class = attr.ah_attr.grh.traffic_class,
