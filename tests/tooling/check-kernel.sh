@@ -49,7 +49,7 @@ refused() {
 series() { sed -i "s/MAJOR 7/MAJOR $1/; s/LEVEL 3/LEVEL $2/" "$kdir/include/generated/uapi/linux/version.h"; }
 accepted() { fake_kernel && series "$@" && "$TOP/scripts/check-kernel" "$kdir"; }
 
-plan 21
+plan 22
 fake_kernel
 check "a sound kernel is accepted" "$TOP/scripts/check-kernel" "$kdir"
 check "so is the oldest series" accepted 6 18
@@ -70,6 +70,7 @@ refused "no such source" "source does not exist" rm rust/libkernel.rmeta
 refused "another version's source" "of Linux 7\.3\.2, not 7\.3\.1" fake_source 2
 refused "tools that change the config" "< CONFIG_MODULES=y.*Install the tools" fake_source 1
 refused "another rustc" "another rustc.*1\.90\.0.*1\.85\.1.*RUSTC=" sed -i s/85.1/90.0/ .config
+refused "an older rustc" "built by rustc 1\.78\.0.*needs 1\.85 or later" sed -i s/85.1/78.0/ .config
 refused "no symbol versions" "lacks Module.symvers" rm Module.symvers
 refused "foreign metadata" "does not match.*Make it again" sed -i s/Cs1/Cs2/ Module.symvers
 RUSTC=$SCRATCH/none refused "no rustc" "cannot run.*Install rustc 1\.85\.1" true
