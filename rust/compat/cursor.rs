@@ -19,9 +19,10 @@ impl<'a, K, V> Cursor<'a, K, V> {
         // SAFETY: The copy is never dropped, and only serves to read nodes.
         let mut root = ManuallyDrop::new(unsafe { ptr::read(tree) });
         let cursor = find(&mut root)?;
-        // SAFETY: The nodes belong to `tree`, which is borrowed for `'a`.
-        let extend =
-            |(key, value): (&K, &V)| unsafe { (&*ptr::from_ref(key), &*ptr::from_ref(value)) };
+        let extend = |(key, value): (&K, &V)| {
+            // SAFETY: The nodes belong to `tree`, which is borrowed for `'a`.
+            unsafe { (&*ptr::from_ref(key), &*ptr::from_ref(value)) }
+        };
         Some(Self {
             current: extend(cursor.current()),
             prev: cursor.peek_prev().map(extend),

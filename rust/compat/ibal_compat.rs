@@ -167,7 +167,7 @@ impl<T> DataOffset for kernel::sync::Arc<T> {
 }
 
 #[cfg(lacks_millis_ceil)]
-pub trait MillisCeil {
+pub trait MillisCeil: Copy {
     fn as_millis_ceil(self) -> i64;
 }
 

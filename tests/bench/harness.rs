@@ -2,7 +2,7 @@
 
 //! `bench.h` for Rust, so that the loops need no `unsafe`.
 
-use core::{cell::UnsafeCell, mem::MaybeUninit};
+use core::cell::UnsafeCell;
 use ibal::{Client, Device};
 use kernel::{
     bindings, error::to_result, prelude::*, str::CString, sync::Completion, types::Opaque,
@@ -59,7 +59,14 @@ pub(crate) fn without_softirqs<T>(body: impl FnOnce() -> T) -> T {
 
 /// Carries one value from a completion closure to the task that waits for it, as a C ULP would
 /// with a `struct completion`.
-pub(crate) struct Outcome<T>(*const (Completion, UnsafeCell<Option<T>>));
+pub(crate) struct Outcome<T>(*const Shared<T>);
+
+#[pin_data]
+struct Shared<T> {
+    #[pin]
+    done: Completion,
+    value: UnsafeCell<Option<T>>,
+}
 
 // SAFETY: The value moves to the waiting task, and a completion may be signalled from anywhere.
 unsafe impl<T: Send> Send for Outcome<T> {}
@@ -67,32 +74,28 @@ unsafe impl<T: Send> Send for Outcome<T> {}
 impl<T> Outcome<T> {
     /// Calls `start`, and waits until the `Outcome` that it was given is dropped.
     pub(crate) fn wait(start: impl FnOnce(Self) -> Result) -> Result<T> {
-        let mut place = MaybeUninit::<(Completion, UnsafeCell<Option<T>>)>::uninit();
-        let shared = place.as_mut_ptr();
-        // SAFETY: Both fields are valid for writes, and stay in place until the wait has ended.
-        let Ok(()) = unsafe {
-            (&raw mut (*shared).1).write(UnsafeCell::new(None));
-            pin_init::raw_try_init(&raw mut (*shared).0, Completion::new())
-        };
+        pin_init::stack_pin_init!(let shared = pin_init!(Shared {
+            done <- Completion::new(),
+            value: UnsafeCell::new(None),
+        }));
+        let shared = shared.into_ref().get_ref();
         let started = start(Self(shared));
-        // SAFETY: The fields are initialised, and the value is ours once the `Outcome` is dropped.
-        let value = unsafe {
-            (*shared).0.wait_for_completion();
-            (*(*shared).1.get()).take()
-        };
+        shared.done.wait_for_completion();
+        // SAFETY: The value is ours once the `Outcome` is dropped.
+        let value = unsafe { (*shared.value.get()).take() };
         started.and(value.ok_or(EIO))
     }
 
     pub(crate) fn give(self, value: T) {
         // SAFETY: The waiter leaves the place alone, and allocated, until `self` is dropped.
-        unsafe { *(*self.0).1.get() = Some(value) };
+        unsafe { *(*self.0).value.get() = Some(value) };
     }
 }
 
 impl<T> Drop for Outcome<T> {
     fn drop(&mut self) {
         // SAFETY: The waiter keeps the completion until this has signalled it.
-        unsafe { (*self.0).0.complete_all() };
+        unsafe { (*self.0).done.complete_all() };
     }
 }
 
