@@ -44,7 +44,8 @@ unsafe extern "C" fn run(story: &Story, device: *const c_char) {
     if FAILED_CHECKS.set(0) != 0 {
         complain(c"a check in Rust", line!());
     } else if let Err(error) = told {
-        complain(error.name().unwrap_or(c"an error"), line!());
+        pr_err!("the story's error is {:?}\n", error);
+        complain(c"a story in Rust", line!());
     }
 }
 
