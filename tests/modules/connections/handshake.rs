@@ -22,6 +22,13 @@ fn has_data(id: &CmId, expected: &[u8]) -> bool {
     rest.is_some_and(|padding| padding.iter().all(|&byte| byte == 0))
 }
 
+/// For a test that counts IDs: those of the earlier tests go in the background.
+fn rig_without_cm_ids() -> Result<Rig> {
+    let rig = Rig::new()?;
+    ensure!(eventually(|| cm_ids(&rig.device) == Ok(0)));
+    Ok(rig)
+}
+
 /// A listener with room for one request, whose handler waits for a value in the first mailbox. The
 /// second gets a value for each call.
 fn listen_slowly(rig: &Rig) -> Result<(Listener, Mailbox<()>, Mailbox<()>)> {
@@ -238,7 +245,7 @@ mod tests {
 
     #[test]
     fn of_140_peers_of_a_busy_handler_128_wait_and_all_are_answered() -> Result {
-        let rig = Rig::new()?;
+        let rig = rig_without_cm_ids()?;
         let (go, called) = (Mailbox::new()?, Mailbox::new()?);
         let (gate, call) = (go.clone(), called.sender());
         let listener = Listener::bind(&rig.client, any_port(&rig)?, move |request| {
@@ -278,7 +285,7 @@ mod tests {
 
     #[test]
     fn a_request_that_its_peer_gives_up_leaves_the_backlog() -> Result {
-        let rig = Rig::new()?;
+        let rig = rig_without_cm_ids()?;
         let (listener, go, called) = listen_slowly(&rig)?;
         let first = start_connect(&rig, &listener)?;
         called.take()?;

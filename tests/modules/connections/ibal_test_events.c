@@ -36,8 +36,16 @@ static_assert(ARRAY_SIZE(ib_events) == IB_EVENT_WQ_FATAL + 2);
 
 static DEFINE_XARRAY(devices);
 
+static struct ib_client client;
+
+static long count_cm_ids(struct ib_device *device)
+{
+	return rdma_restrack_count(device, RDMA_RESTRACK_CM_ID, false);
+}
+
 static int add_device(struct ib_device *device)
 {
+	ib_set_client_data(device, &client, (void *)count_cm_ids(device));
 	return xa_insert(&devices, device->index, device, GFP_KERNEL);
 }
 
@@ -273,12 +281,12 @@ int ibal_test_query_qp(const char *device, u32 qpn, struct ibal_test_qp *out)
 }
 EXPORT_SYMBOL_GPL(ibal_test_query_qp);
 
-/* How many IDs are bound to the device. */
+/* How many IDs are bound to the device, beyond those that it had before the tests. */
 int ibal_test_cm_ids(const char *name)
 {
 	struct ib_device *device = find_device(name);
 
-	return device ? rdma_restrack_count(device, RDMA_RESTRACK_CM_ID, false) : -ENOENT;
+	return device ? count_cm_ids(device) - (long)ib_get_client_data(device, &client) : -ENOENT;
 }
 EXPORT_SYMBOL_GPL(ibal_test_cm_ids);
 
