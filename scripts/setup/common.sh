@@ -50,6 +50,7 @@ use_kernel() {
 	done
 	# Debian's name for a kernel of this kind.
 	FLAVOUR=$rt$ARCH$pages
+	[ "$KIND-$rt" != debug-rt- ] || CONFIGS+=(debug-rt)
 	[ "$KIND" != kcsan ] || CONFIGS+=(kcsan)
 	CONFIGS+=("${KIND/kcsan/debug}" "$ARCH" guest)
 	[ "$KIND" = stock ] || KBUILD_FLAGS+=(LLVM=1)

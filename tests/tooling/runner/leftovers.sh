@@ -24,4 +24,5 @@ if [[ $(uname -r) == *-ibal-debug ]]; then
 	check "kmemleak finds no leak" scan_finds_nothing
 	# Lockdep also stops, for good, when it runs out of room.
 	check "lockdep is still on" grep -E 'debug_locks: +1' /proc/lockdep_stats
+	diag "$(grep -F '[max:' /proc/lockdep_stats)"
 fi
