@@ -50,7 +50,7 @@ on_machine() {
 install_and_run() {
 	check_match "its compilers are its own" 'aarch64.*host: aarch64' "$(on_machine sh -c 'uname -m; rustc -vV')"
 	require "make install" on_machine make -C /home/ibal -j"$(nproc)" KDIR="$MODULES/build" "$@" install
-	require "a ULP in Rust builds" on_machine make -C "$MODULES/ibal" M=/home/samples/rping "$@"
+	require "a ULP in Rust builds" build_ulp rping "$@"
 	check "they run" "$TOP/scripts/vm" --kernel "$KERNEL" --no-build --log "$SCRATCH/vm.log" -- bash -ec "
 		ln -sfn ${MACHINE@Q}$MODULES $MODULES
 		modprobe ibal

@@ -40,12 +40,11 @@ manifest() {
 remember_machine() { manifest >"$SCRATCH/manifest"; }
 machine_is_as_before() { manifest | diff "$SCRATCH/manifest" -; }
 
-# build_ulp NAME: with the installed files alone, and the sample's own Kbuild.
+# build_ulp NAME [MAKE_ARG]...: with the installed files alone, and the sample's own Kbuild.
 build_ulp() {
-	on_machine sh -ec "make -C /lib/modules/$RELEASE/ibal M=/home/samples/$1
-		make -C /lib/modules/$RELEASE/ibal M=/home/samples/$1 modules_install \
-			INSTALL_MOD_PATH=/home/installed
-		ls /home/installed/lib/modules/$RELEASE/updates/ibal_$1.ko*"
+	local make=(make -C "/lib/modules/$RELEASE/ibal" M="/home/samples/$1" "${@:2}")
+	on_machine "${make[@]}" && on_machine "${make[@]}" modules_install INSTALL_MOD_PATH=/home/installed &&
+		ls "$MACHINE/home/installed/lib/modules/$RELEASE/updates/ibal_$1".ko*
 }
 
 # check_installation: seven results. The samples must be in /home/samples.
