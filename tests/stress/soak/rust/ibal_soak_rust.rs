@@ -58,7 +58,7 @@ impl Provider {
 }
 
 fn fault(what: &CStr, device: &CStr, error: Error) {
-    pr_err!("ibal_soak: {:?} on {:?}: {:?}\n", what, device, error);
+    pr_err!("ibal_soak: fault in {what:?} on {device:?}: {error:?}\n");
     // SAFETY: It only adds to an atomic counter.
     unsafe { soak_rust_fault() };
 }
