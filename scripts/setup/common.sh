@@ -79,8 +79,7 @@ debian_root() {
 	# A mount namespace of its own leaves no mount behind after an interrupt.
 	logged "$1/log" as_root unshare --mount mmdebstrap --verbose \
 		--include="$(xargs <<<"$2" | tr ' ' ,)" "$SUITE" "$root" "${@:3}"
-	as_root chown -hR "$(id -u):$(id -g)" "$root"
-	find "$root/dev" -mindepth 1 -delete
+	as_root chown -hR "$(id -u):$(id -g)" "$root" && find "$root/dev" -mindepth 1 -delete
 }
 
 # need_space GIB: in the cache.
@@ -93,7 +92,7 @@ need_space() {
 # once DIR FUNCTION: runs FUNCTION unless DIR is complete. Only success marks
 # it so, which lets an interrupted step run again. Concurrent callers wait.
 once() {
-	local dir=$1 lock
+	local dir=$1 lock status=0
 	[ -e "$dir/.complete" ] && return
 	mkdir -p "$dir"
 	exec {lock}>"$dir.lock"
@@ -102,10 +101,13 @@ once() {
 		flock "$lock"
 	fi
 	if [ ! -e "$dir/.complete" ]; then
+		# With "||" here, "set -e" would not stop FUNCTION at a failed step.
 		"$2" "$dir" >&2
-		touch "$dir/.complete"
+		status=$?
+		[ $status != 0 ] || touch "$dir/.complete"
 	fi
 	exec {lock}>&-
+	return $status
 }
 
 # logged LOG COMMAND...: keeps the output in LOG, and shows a line of progress

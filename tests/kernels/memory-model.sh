@@ -15,13 +15,13 @@ HERD=$CACHE/herd-$HERD_SUITE
 
 # A mirror that is a snapshot needs the host's setting.
 unpack_herd() {
-	apt-config dump Acquire::Check-Valid-Until >"$1/apt.conf"
-	SUITE=$HERD_SUITE debian_root "$1" herdtools7 --variant=extract --aptopt="$1/apt.conf"
+	apt-config dump Acquire::Check-Valid-Until >"$1/apt.conf" &&
+		SUITE=$HERD_SUITE debian_root "$1" herdtools7 --variant=extract --aptopt="$1/apt.conf"
 }
 
 set_up() {
 	local source
-	(set -e; once "$HERD" unpack_herd) && source=$("$TOP/scripts/setup/kernel" source stock) &&
+	(once "$HERD" unpack_herd) && source=$("$TOP/scripts/setup/kernel" source stock) &&
 		cp "$source"/tools/memory-model/*.{bell,cat,cfg,def} "$SCRATCH" &&
 		sed -E 's/__fence\{[^}]*\}/__fence{barrier}/; s/\{(MB|ACQUIRE|RELEASE)\}/{ONCE}/' \
 			"$SCRATCH/linux-kernel.def" >"$SCRATCH/relaxed.def"
@@ -37,7 +37,13 @@ verdict() {
 }
 
 named_files() { grep -ohE '[a-z_/]+\.rs' "${TESTS[@]}" | sort -u; }
-missing_files() { named_files | env -C "$TOP/rust" xargs ls 2>&1 | grep -vxFf <(named_files); }
+
+missing_files() {
+	local file
+	for file in $(named_files); do
+		[ -e "$TOP/rust/$file" ] || echo "$file"
+	done
+}
 
 # The files that order accesses without a lock, and that no test names.
 untested_files() {

@@ -41,7 +41,7 @@ fetch_packages() {
 }
 
 install_other_kernel() {
-	(set -e; once "$CACHE/packages-$other" fetch_packages) &&
+	(once "$CACHE/packages-$other" fetch_packages) &&
 		cp "$CACHE/packages-$other"/*.deb "$MACHINE/srv/packages/" &&
 		on_machine sh -c 'cd /srv/packages && dpkg-scanpackages . >Packages && apt-get update' &&
 		with_logs apt-get install -y linux-{binary,modules,headers}-"$other"

@@ -17,9 +17,9 @@ ELF_MASK='\xff\xff\xff\xff\xff\xff\xff\x00\xff\xff\xff\xff\xff\xff\xff\xff\xfe\x
 
 # The packages are only unpacked, so this adds what their scripts would.
 unpack_root() {
-	cat "$TOOLCHAIN/root/etc/apt/sources.list" "$TOOLCHAIN/backports.list" >"$1/sources.list"
-	debian_root "$1" "$packages" "$1/sources.list" --variant=extract --architectures=arm64,amd64
-	ln -sf mawk "$1/root/usr/bin/awk"
+	cat "$TOOLCHAIN/root/etc/apt/sources.list" "$TOOLCHAIN/backports.list" >"$1/sources.list" &&
+		debian_root "$1" "$packages" "$1/sources.list" --variant=extract --architectures=arm64,amd64 &&
+		ln -sf mawk "$1/root/usr/bin/awk"
 }
 
 # new_machine PACKAGE...: it has those, what ibal's package depends on, and the sources in /home.
@@ -30,7 +30,7 @@ new_machine() {
 	packages+=" qemu-user:amd64 $*"
 	root=$CACHE/native-$SUITE-$(key <<<"$packages")
 	defer remove_machine
-	(set -e; once "$root" unpack_root) && source=$("$TOP/scripts/setup/kernel" source "$KERNEL") &&
+	(once "$root" unpack_root) && source=$("$TOP/scripts/setup/kernel" source "$KERNEL") &&
 		cp -a --reflink=auto "$root/root" "$MACHINE" && mkdir -p "$MACHINE/home/ibal" &&
 		cp -a --reflink=auto "$source/." "$MACHINE/home/linux" &&
 		cp -R "$TOP"/{Kbuild,Makefile,rust,scripts} "$MACHINE/home/ibal/" &&
