@@ -60,7 +60,8 @@ runs() {
 }
 
 version=$(sed -n 's/^PACKAGE_VERSION=//p' "$TOP/scripts/package/dkms.conf")
-other=$(<"$("$TOP/scripts/setup/kernel" "$OTHER_KERNEL")/release")
+other_dir=$("$TOP/scripts/setup/kernel" "$OTHER_KERNEL") || exit
+other=$(<"$other_dir/release")
 
 plan 13
 require "a fresh machine" new_machine

@@ -9,7 +9,7 @@
 . "$TOP/tests/tooling/package/lib.sh"
 . "$TOP/scripts/setup/common.sh"
 
-KERNEL_DIR=$("$TOP/scripts/setup/kernel" "$KERNEL")
+KERNEL_DIR=$("$TOP/scripts/setup/kernel" "$KERNEL") || exit
 RELEASE=$(<"$KERNEL_DIR/release")
 MODULES=/usr/lib/modules/$RELEASE
 ELF_AARCH64='\x7fELF\x02\x01\x01\x00\x00\x00\x00\x00\x00\x00\x00\x00\x02\x00\xb7\x00'

@@ -6,7 +6,8 @@
 # Builds run on a copy of scripts/setup/machine's root, natively. A guest then
 # boots the same kernel with that root's /lib/modules.
 
-RELEASE=$(<"$("$TOP/scripts/setup/kernel" stock)/release")
+KERNEL_DIR=$("$TOP/scripts/setup/kernel" stock) || exit
+RELEASE=$(<"$KERNEL_DIR/release")
 MODULES=/usr/lib/modules/$RELEASE
 # Not in $SCRATCH, which may be in memory.
 MACHINE=$TOP/build/machine-${SCRATCH##*.}
